@@ -1,5 +1,8 @@
 //! Compiles the kernels for the CPU and for every GPU target, and embeds the results.
 
+#[path = "packaging/build_command.rs"]
+mod command;
+
 use std::env;
 use std::fmt::Write as _;
 use std::fs;
@@ -83,6 +86,7 @@ fn build() -> Result<()> {
         }
     }
     run_all(jobs)?;
+    command::build(&out)?;
     embed_amd_source(&out).map_err(|error| format!("cannot embed the kernel source: {error}"))?;
 
     let mut table = String::from("&[\n");

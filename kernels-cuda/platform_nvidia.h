@@ -17,6 +17,9 @@ constexpr u32 kReducePacks = 2;
 constexpr u32 kSpinsPerCheck = 1024;
 constexpr bool kHoldsOnFailure = true;
 constexpr bool kUnalignedPacks = false;
+constexpr bool kFlushesPorts = false;
+constexpr bool kCheapAcquire = true;
+constexpr bool kPrefetches = true;
 #define OX_NATIVE_HALF
 
 struct Thread {
@@ -48,6 +51,7 @@ struct Thread {
         asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
     }
     OX_FN void store_after_reads(Address at, u64 value) const { store_relaxed(at, value); }
+    OX_FN void flush_port(Address) const {}
     OX_FN void fence() const { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
     OX_FN Line load_line(Address at) const {
@@ -76,6 +80,12 @@ struct Thread {
         return __atomic_fetch_add(&shared, 1u, __ATOMIC_RELAXED);
     }
 };
+
+OX_FN void prefetch(Address at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
+OX_FN u32 from_thread(u32 word, u32 thread) {
+    return __nvvm_shfl_sync_idx_i32(~0u, word, thread % kWave, kWave - 1);
+}
 
 // Payload is read once, so it should be the first to leave the caches.
 OX_FN Pack load_pack(Address at) {

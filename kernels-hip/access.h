@@ -23,6 +23,9 @@ OX_FN void copy_words(u32* to, const u32* from) {
 // Bits `shift` to `shift + 31` of `high:low`, for a shift of 0 to 32.
 OX_FN u32 funnel(u32 low, u32 high, u32 shift) { return u32((u64(high) << 32 | low) >> shift); }
 
+// Takes values: a choice between two array elements would put the array in scratch memory.
+OX_FN u32 pick(bool first, u32 a, u32 b) { return first ? a : b; }
+
 // An unaligned run of words is a head of 1 to 4 bytes, aligned words, and a tail of 0 to 3 bytes.
 template <u32 Words>
 OX_FN void load_words(Address at, u32* words) {
@@ -117,7 +120,8 @@ struct Tile {
     }
 
     OX_FN void load_any(Address chunk, u32* words) const {
-        if (is_even() && is_aligned(chunk)) return load_whole(chunk, words);
+        if (!chunk || (is_even() && is_aligned(chunk))) return load_whole(chunk, words);
+        if (!is_aligned(chunk) && is_whole()) return load_shifted(chunk, words);
         OX_UNROLL
         for (u32 i = 0; i < Packs; ++i) {
             load_clipped<4>(chunk + offset + i * kGap, bytes_from(i), words + 4 * i);
@@ -135,6 +139,7 @@ struct Tile {
 
     OX_FN void store_any(Address chunk, const u32* words) const {
         if (is_even() && is_aligned(chunk)) return store_whole<kNotByUs>(chunk, words);
+        if (!is_aligned(chunk) && is_whole()) return store_shifted(chunk, words);
         OX_UNROLL
         for (u32 i = 0; i < Packs; ++i) {
             store_clipped<4>(chunk + offset + i * kGap, bytes_from(i), words + 4 * i);
@@ -142,6 +147,76 @@ struct Tile {
     }
 
 private:
+    // Whether the tile lies within the chunk, for every thread of the wave.
+    OX_FN bool is_whole() const { return left + i32(offset % kGap) >= i32(kBytes); }
+
+    // Aligned loads, all in flight at once, and then each thread takes the next one's first bytes.
+    // The packs at the tile's two ends are loaded as they lie.
+    OX_FN void load_shifted(Address chunk, u32* words) const {
+        const u32 skew = chunk % sizeof(Pack);
+        const u32 thread = offset % kGap / sizeof(Pack);
+        const Address start = chunk + offset;
+        Pack packs[Packs];
+        OX_UNROLL
+        for (u32 i = 0; i < Packs; ++i)
+            packs[i] = i > 0 || thread > 0 ? load_pack(start + i * kGap - skew) : Pack{};
+        u32 edge[4] = {};
+        if (thread == 0 || thread == kWave - 1)
+            load_words<4>(start + (thread ? kBytes - kGap : 0), edge);
+        OX_UNROLL
+        for (u32 i = 0; i < Packs; ++i) {
+            u32 both[8];
+            OX_UNROLL
+            for (u32 j = 0; j < 4; ++j) {
+                both[j] = packs[i][j];
+                const u32 passed = pick(thread == 0, packs[least(i + 1, Packs - 1)][j], both[j]);
+                both[4 + j] = from_thread(passed, thread + 1);
+            }
+            const Pack pack = pack_at(both, skew);
+            const bool is_edge = (i == 0 && thread == 0) || (i == Packs - 1 && thread == kWave - 1);
+            OX_UNROLL
+            for (u32 j = 0; j < 4; ++j) words[4 * i + j] = pick(is_edge, edge[j], pack[j]);
+        }
+    }
+
+    // Narrow stores would each write a part of every cache line. So a thread takes the last bytes
+    // of the pack before its own, and only the tile's two ends are unaligned.
+    OX_FN void store_shifted(Address chunk, const u32* words) const {
+        const u32 skew = chunk % sizeof(Pack);
+        const u32 thread = offset % kGap / sizeof(Pack);
+        const Address start = chunk + offset;
+        OX_UNROLL
+        for (u32 i = 0; i < Packs; ++i) {
+            const u32* own = words + 4 * i;
+            u32 both[8];
+            OX_UNROLL
+            for (u32 j = 0; j < 4; ++j) {
+                const u32 passed =
+                    pick(thread == kWave - 1, words[4 * (i ? i - 1 : 0) + j], own[j]);
+                both[j] = from_thread(passed, thread - 1);
+                both[4 + j] = own[j];
+            }
+            const Pack pack = pack_at(both, sizeof(Pack) - skew);
+            if (i > 0 || thread > 0) store_pack<kNotByUs>(start + i * kGap - skew, pack);
+        }
+        if (thread != 0 && thread != kWave - 1) return;
+        u32 edge[4];
+        OX_UNROLL
+        for (u32 j = 0; j < 4; ++j) edge[j] = pick(thread, words[kWords - 4 + j], words[j]);
+        store_words<4>(start + (thread ? kBytes - kGap : 0), edge);
+    }
+
+    // Bytes `skip` to `skip + 15` of eight words. Registers cannot be indexed at run time.
+    OX_FN static Pack pack_at(u32 (&words)[8], u32 skip) {
+        OX_UNROLL
+        for (u32 j = 0; j < 6; ++j) words[j] = pick(skip & 8, words[j + 2], words[j]);
+        OX_UNROLL
+        for (u32 j = 0; j < 5; ++j) words[j] = pick(skip & 4, words[j + 1], words[j]);
+        const u32 shift = 8 * (skip & 3);
+        return Pack{funnel(words[0], words[1], shift), funnel(words[1], words[2], shift),
+                    funnel(words[2], words[3], shift), funnel(words[3], words[4], shift)};
+    }
+
     OX_FN u32 bytes_from(u32 pack) const {
         return i32(pack * kGap) < left ? left - pack * kGap : 0;
     }

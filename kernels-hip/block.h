@@ -12,11 +12,25 @@ namespace ox {
 OX_FN u32 peer_of(u32 port) { return port / 2; }
 OX_FN bool is_sending(u32 port) { return port % 2; }
 
+// What a thread waits for, in the form that the watchdog reads.
+struct Awaited {
+    u64 word;
+    u64 signature;
+    Traffic traffic;
+    // Where the proxy tells that nothing more will cross a far link; 0 for a near one.
+    Address broken;
+
+    OX_FN static u64 word_for(u32 peer, bool sending, u32 lane, u64 position) {
+        return position << 32 | lane << 24 | 1u << 17 | u32(sending) << 16 | peer;
+    }
+    OX_FN u32 peer() const { return u16(word); }
+};
+
 // Shared memory that every protocol uses.
 struct Common {
-    Link links[kMaxRanks];
+    Link links[kMaxLinks];
     // Each source's operand, in the order of the reduction.
-    u64 operands[kMaxRanks];
+    u64 operands[kMaxLinks];
     // By the parity of the barrier that will report it, so that all threads see it at the same one.
     u32 halted[2];
 };
@@ -28,11 +42,15 @@ struct Block {
     Geometry geometry;
     u32 parity = 0;
 
+    OX_FN Link load_link(u32 peer) const {
+        const Address link = OX_FIELD(home, Home, links) + peer * sizeof(Link);
+        return {load<u64>(link), load<u64>(link + 8), kFlushesPorts ? load<u64>(link + 16) : 0};
+    }
+
     // Returns false if the rank has failed or was stopped before.
     OX_FN bool start() {
         for (u32 peer = thread.id(); peer < geometry.ranks; peer += thread.count()) {
-            const Address link = OX_FIELD(home, Home, links) + peer * sizeof(Link);
-            common.links[peer] = {load<u64>(link), load<u64>(link + 8)};
+            common.links[peer] = load_link(peer);
         }
         if (thread.id() == last_thread()) {
             common.halted[0] = u32(thread.load_relaxed(OX_FIELD(home, Home, halted)));
@@ -49,6 +67,31 @@ struct Block {
         return !halted;
     }
 
+    // Counts a collective on the lane, and tells the host of it. One thread calls this.
+    OX_FN u64 begin_collective(u32 lane, u64 signature) const {
+        const Address counter = OX_FIELD(home, Home, collectives_begun) + 8 * lane;
+        const Address page = status();
+        const u64 number = load<u64>(counter) + 1;
+        store<u64>(counter, number);
+        if (lane != 0) return number;
+        const Address entry = OX_FIELD(page, Status, recent) + number % kRecentCalls * sizeof(Line);
+        thread.store_line(entry, {signature, signature ^ number});
+        thread.store_relaxed(OX_FIELD(page, Status, collectives_begun), number);
+        return number;
+    }
+
+    // The same in a launch of one small call: not by a wave that the peers wait for, if it can be.
+    OX_FN void begin_alone(u32 lane, u64 signature) const {
+        if (lane == 0 && reverse_id() == least(last_thread(), kWave))
+            begin_collective(0, signature);
+    }
+
+    OX_FN void begin_transfers() const {
+        const u64 number = load<u64>(OX_FIELD(home, Home, transfers_begun)) + 1;
+        store<u64>(OX_FIELD(home, Home, transfers_begun), number);
+        thread.store_relaxed(OX_FIELD(status(), Status, transfers_begun), number);
+    }
+
     // Keeps the stream from running on with partial data.
     OX_FN void hold() const {
         if (thread.id() != 0) return;
@@ -62,6 +105,7 @@ struct Block {
     // Counted from the far end, so that bookkeeping and the first data fall to different waves.
     OX_FN u32 last_thread() const { return thread.count() - 1; }
     OX_FN u32 reverse_id() const { return last_thread() - thread.id(); }
+    OX_FN bool is_middle_thread() const { return thread.id() == last_thread() / 2; }
 
     OX_FN u32 ports() const { return 2 * geometry.ranks; }
     OX_FN u32 mailbox_bytes() const { return kMailboxHeaderBytes + 4 * geometry.mailbox_payload; }
@@ -94,32 +138,29 @@ struct Block {
         thread.store_release(OX_FIELD(page, Status, fault), kind);
     }
 
-    // For a wait on `peer` that has lasted a while. Returns false if it should end in failure.
+    // For a wait that has lasted a while. Returns false if it should end in failure.
     template <class Ready>
-    OX_FN bool may_still_come(u32 peer, u64 signature, Ready ready) const {
+    OX_FN bool may_still_come(const Awaited& awaited, Ready ready) const {
         const Address page = status();
         if (thread.load_relaxed(OX_FIELD(home, Home, halted)) ||
             thread.load_relaxed(OX_FIELD(page, Status, stop))) {
             halt();
             return false;
         }
-        if (!(thread.load_relaxed(OX_FIELD(page, Status, gone)) >> peer & 1)) return true;
+        const bool gone =
+            awaited.broken
+                ? thread.load_relaxed(awaited.broken)
+                : thread.load_relaxed(OX_FIELD(page, Status, gone)) >> awaited.peer() & 1;
+        if (!gone) {
+            thread.store_line(OX_FIELD(page, Status, waits) + awaited.traffic * sizeof(Line),
+                              {awaited.word, awaited.signature});
+            return true;
+        }
         // The peer may have delivered just before it left.
         thread.fence();
         if (ready()) return true;
-        fail(kPeerGone, peer, signature, 0);
+        fail(kPeerGone, awaited.peer(), awaited.signature, 0);
         return false;
-    }
-
-    // Polls until `ready`. On false the thread must send nothing more, and go to the next sync().
-    template <class Ready>
-    OX_FN bool wait(u32 peer, u64 signature, Ready ready) const {
-        for (u32 spins = 1; !ready(); ++spins) {
-            thread.pause(spins);
-            if (spins % kSpinsPerCheck == 0 && !may_still_come(peer, signature, ready))
-                return false;
-        }
-        return true;
     }
 
 private:

@@ -1,5 +1,6 @@
 // A FIFO with credits. Its slots and its `posted` counter lie in the receiver's memory and its
 // `freed` counter in the sender's, so each side polls at home and only writes to the other.
+// On a far link the other side is this rank's proxy, and both counters lie in host memory.
 #pragma once
 
 #include "block.h"
@@ -7,68 +8,165 @@
 namespace ox {
 
 // One end of a FIFO, at its chunk number `count`.
-struct FifoEnd {
+class FifoEnd {
     const Block& block;
     Traffic traffic;
-    u32 port;
+    u32 lane;
+    // A near peer's number, or kMaxLinks above a far one's rank.
+    u32 peer;
     u64 count;
-    Address inbox;
-    Address outbox;
+    Address own_control;
+    Address peer_control;
+    Address chunk;
+    // How many slots a wait is for.
+    u32 wanted = 1;
+
+public:
+    const bool sending;
 
     OX_FN FifoEnd(const Block& block, Traffic traffic, u32 lane, u32 port, u64 count)
         : block(block),
           traffic(traffic),
-          port(port),
+          lane(lane),
+          peer(peer_of(port)),
           count(count),
-          inbox(block.common.links[peer_of(port)].inbox + block.lane_at(lane)),
-          outbox(block.common.links[peer_of(port)].outbox + block.lane_at(lane)) {}
+          sending(is_sending(port)) {
+        const Address inbox = block.common.links[peer].inbox + block.lane_at(lane);
+        const Address outbox = block.common.links[peer].outbox + block.lane_at(lane);
+        own_control = inbox + traffic * kControlBytes;
+        peer_control = outbox + traffic * kControlBytes;
+        chunk = (sending ? outbox : inbox) + block.slots_at(traffic) +
+                index() * block.geometry.slot_bytes[traffic];
+    }
+
+    OX_FN FifoEnd(const Block& block, Traffic traffic, u32 lane, const FarEnd& far, u64 count)
+        : block(block),
+          traffic(traffic),
+          lane(lane),
+          peer(kMaxLinks + far.rank),
+          count(count),
+          own_control(far.control + lane * kControlBytes),
+          peer_control(own_control),
+          chunk(far.slots + (lane * kSlots + index()) * (kFarHeaderBytes + far.slot_bytes) +
+                kFarHeaderBytes),
+          sending(far.sending) {}
+
+    // The count with which the last launch left this end. A far end reads back what it posted.
+    OX_FN u64 stored_count() const {
+        return is_far() ? block.thread.load_relaxed(signal()) : load<u64>(counter());
+    }
+    OX_FN void store_count() const {
+        if (!is_far()) store<u64>(counter(), count);
+    }
+
+    // The same sending end, but ready only once the proxy has sent all. A launch waits for that, so
+    // that a process may exit as soon as its calls have finished.
+    OX_FN FifoEnd draining() const {
+        FifoEnd end = *this;
+        end.wanted = kSlots;
+        return end;
+    }
 
     // Whether the slot is free to fill, or full to read. Only `acquire` makes it safe to touch.
-    OX_FN bool looks_ready() const { return allows(block.thread.load_relaxed(watched())); }
-    OX_FN bool acquire() const { return allows(block.thread.load_acquire(watched())); }
+    OX_FN bool looks_ready() const { return lead(block.thread.load_relaxed(watched())) >= wanted; }
 
+    // Also false, after a failure, if the counter holds what no peer would write.
+    OX_FN bool acquire(u64 signature) const {
+        const u64 theirs = block.thread.load_acquire(watched());
+        if (lead(theirs) > kSlots) block.fail(kDamaged, peer, signature, theirs);
+        return lead(theirs) >= wanted && lead(theirs) <= kSlots;
+    }
+
+    OX_FN bool may_still_come(u64 signature) const {
+        const Awaited awaited = {Awaited::word_for(peer, sending, lane, count), signature, traffic,
+                                 is_far() ? own_control + kBrokenAt : 0};
+        return block.may_still_come(awaited, [&]() OX_LAMBDA { return looks_ready(); });
+    }
+
+    // On false the thread must send nothing more, and go to the next sync().
     OX_FN bool wait(u64 signature) const {
-        return acquire() ||
-               (block.wait(peer_of(port), signature, [&] { return looks_ready(); }) && acquire());
+        return poll(signature, [&]() OX_LAMBDA { return acquire(signature); });
     }
 
-    OX_FN Address slot() const {
-        return storage() + block.slots_at(traffic) + index() * block.geometry.slot_bytes[traffic];
-    }
+    OX_FN Address slot() const { return chunk; }
 
-    // Sends our signature and operand, or checks the sender's signature and takes its operand.
-    OX_FN bool exchange_header(u64 signature, u64& operand) const {
-        const Address header = control(storage()) + kHeadersAt + 16 * index();
-        if (is_sending(port)) {
-            store<u64>(header, signature);
-            store<u64>(header + 8, operand);
+    // What goes with a chunk. `call` counts the lane's collectives.
+    struct Label {
+        u64 signature;
+        u32 call;
+        u32 bytes;
+        // A receiver gets the sender's in its place, if it needs that.
+        u64 operand;
+        bool needs_operand;
+    };
+
+    // If the slot is ready, takes it and sends the label, or checks it against the sender's.
+    OX_FN bool try_claim(Label& label) const {
+        const Address headers = (sending ? peer_control : own_control) + kHeadersAt;
+        const Address at = is_far() ? chunk - kFarHeaderBytes : headers + sizeof(Header) * index();
+        const u64 seal = label.signature + (u64(label.call) << 32 | u32(count)) * kStir;
+        // Read beside the counter, which saves a trip. No stale seal can be the one that is due.
+        const u64 early = sending ? 0 : block.thread.load_relaxed(OX_FIELD(at, Header, seal));
+        if (!acquire(label.signature)) return false;
+        if (sending) {
+            store<u64>(OX_FIELD(at, Header, signature), label.signature);
+            store<u64>(OX_FIELD(at, Header, operand), label.operand);
+            block.thread.store_relaxed(OX_FIELD(at, Header, seal), seal);
+            if (is_far()) block.thread.store_relaxed(headers + 8 * index(), label.bytes);
             return true;
         }
-        const u64 theirs = load<u64>(header);
-        operand = load<u64>(header + 8);
-        if (theirs != signature) block.fail(kMismatch, peer_of(port), signature, theirs);
-        return theirs == signature;
+        if (early == seal && !label.needs_operand) return true;
+        const Header theirs = {load<u64>(OX_FIELD(at, Header, signature)),
+                               load<u64>(OX_FIELD(at, Header, operand)),
+                               load<u64>(OX_FIELD(at, Header, seal))};
+        label.operand = theirs.operand;
+        if (theirs.seal == seal) return true;
+        const bool damaged = u32((theirs.seal - theirs.signature) * kUnstir) != u32(count);
+        const FaultKind kind = damaged                               ? kDamaged
+                               : theirs.signature != label.signature ? kMismatch
+                                                                     : kOutOfStep;
+        block.fail(kind, peer, label.signature, damaged ? theirs.seal : theirs.signature);
+        return false;
+    }
+
+    OX_FN bool claim(Label& label) const {
+        return poll(label.signature, [&]() OX_LAMBDA { return try_claim(label); });
     }
 
     // Hands the slot to the other side. A barrier must lie between this and the block's accesses.
     OX_FN void post() const {
-        if (!is_sending(port))
-            block.thread.store_after_reads(control(outbox) + kFreedAt, count + 1);
-        if (is_sending(port)) block.thread.store_release(control(outbox) + kPostedAt, count + 1);
+        if (!sending) block.thread.store_after_reads(signal(), count + 1);
+        if (sending && kFlushesPorts && !is_far() && block.common.links[peer].flush)
+            block.thread.flush_port(block.common.links[peer].flush);
+        if (sending) block.thread.store_release(signal(), count + 1);
     }
 
 private:
-    OX_FN u32 index() const { return u32(count) % kSlots; }
-    OX_FN Address storage() const { return is_sending(port) ? outbox : inbox; }
-    OX_FN Address control(Address lane) const { return lane + traffic * kControlBytes; }
-    OX_FN Address watched() const {
-        return control(inbox) + (is_sending(port) ? kFreedAt : kPostedAt);
+    // An odd number and its inverse, so that no other signature makes up for another stamp.
+    static constexpr u64 kStir = 0x9e3779b97f4a7c15;
+    static constexpr u64 kUnstir = 0xf1de83e19937733d;
+    static_assert(kStir * kUnstir == 1);
+
+    // An attempt that fails for good has halted the rank, which the next check finds.
+    template <class Attempt>
+    OX_FN bool poll(u64 signature, Attempt attempt) const {
+        for (u32 spins = 0; !attempt();) {
+            do {
+                block.thread.pause(++spins);
+                if (spins % kSpinsPerCheck == 0 && !may_still_come(signature)) return false;
+            } while (!kCheapAcquire && !looks_ready());
+        }
+        return true;
     }
 
-    // By difference, so that the counters may wrap.
-    OX_FN bool allows(u64 theirs) const {
-        return i64(theirs + (is_sending(port) ? kSlots : 0) - count) > 0;
-    }
+    OX_FN bool is_far() const { return peer >= kMaxLinks; }
+    OX_FN u32 index() const { return u32(count) % kSlots; }
+    OX_FN Address counter() const { return block.counter_at(lane, traffic, 2 * peer + sending); }
+    OX_FN Address watched() const { return own_control + (sending ? kFreedAt : kPostedAt); }
+    OX_FN Address signal() const { return peer_control + (sending ? kPostedAt : kFreedAt); }
+
+    // How many slots are ready. It is a difference, so that the counters may wrap.
+    OX_FN u64 lead(u64 theirs) const { return theirs + (sending ? kSlots : 0) - count; }
 };
 
 }  // namespace ox

@@ -17,7 +17,7 @@ public:
 
     OX_FN bool run() {
         const u64 operand = own_operand(op);
-        for (; offset < op.part_bytes; offset += u64(op.lanes) * op.chunk_bytes) {
+        for (; has_chunk_at(op, offset); offset += u64(op.lanes) * op.chunk_bytes) {
             const Mailbox box(block, op.signature, lane);
             box.send_headers(operand);
             u32 index = 0;
@@ -45,7 +45,7 @@ public:
 private:
     OX_FN bool run_fused(const Mailbox& box, const Step step) const {
         const u32 rank = block.geometry.rank;
-        const Chunk chunk(op, step, rank, offset);
+        const Chunk chunk(op, hop_of(step, op, block.geometry), rank, offset);
         const u64 to = peers_in(step.to, op, block.geometry);
         const u64 sources = peers_in(step.from, op, block.geometry) | u64(step.input != kNowhere)
                                                                           << rank;
@@ -53,8 +53,7 @@ private:
              byte += 8 * block.thread.count()) {
             Partial<2> result = {};
             if (step.input) load_clipped<2>(chunk.input + byte, chunk.bytes - byte, result.words);
-            if ((step.from || Chunk::reduces(op, step)) &&
-                !gather(box, step, sources, byte, result))
+            if ((step.from || reduces(op, step)) && !gather(box, step, sources, byte, result))
                 return false;
             for (u64 rest = to; rest; rest &= rest - 1) {
                 const Address at =
@@ -90,7 +89,7 @@ private:
             }
             batch.last = !rest;
             if (!box.receive(at, peers, batch.words)) return false;
-            if (Chunk::reduces(op, step)) {
+            if (reduces(op, step)) {
                 with_operator(op.reduction, [&](auto kind) OX_LAMBDA {
                     fold(kind, result, batch, op.reduction.divisor);
                 });
@@ -124,7 +123,7 @@ private:
     }
 
     OX_FN bool move_part(const Mailbox& box, const Step step, u32 peer, u32 first, u32 gap) const {
-        const Chunk chunk(op, step, peer, offset);
+        const Chunk chunk(op, hop_of(step, op, block.geometry), peer, offset);
         OX_NO_UNROLL
         for (; first < chunk.bytes; first += kBatch * gap) {
             u32 words[kBatch][2] = {};

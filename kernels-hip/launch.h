@@ -2,6 +2,7 @@
 #pragma once
 
 #include "flagged.h"
+#include "one_shot.h"
 #include "pipeline.h"
 #include "transfer.h"
 
@@ -13,7 +14,7 @@ struct Shared {
     union {
         struct {
             Collective op;
-            PortCounts counts;
+            PipelineState state;
         } collective;
         Queues queues;
     };
@@ -31,11 +32,14 @@ OX_FN bool run_collectives(Block& block, Shared& shared, const Collective* list,
             ((u64*)&op)[word] = ((const u64*)&list[index])[word];
         }
         block.thread.barrier();
+        const u8* route = op.route ? (const u8*)(list + length) + op.route - 1 : nullptr;
         for (u32 lane = first_lane; lane < lanes; lane += lane_gap) {
+            if (op.protocol == kFlagged && lane == 0 && block.is_middle_thread())
+                block.begin_collective(lane, op.signature);
             const bool done =
                 op.protocol == kFlagged
                     ? Flagged(block, op, lane).run()
-                    : Pipeline(block, shared.moves, shared.collective.counts, op, lane).run();
+                    : Pipeline(block, shared.moves, shared.collective.state, op, route, lane).run();
             if (!done) return false;
         }
         block.thread.barrier();
@@ -52,20 +56,28 @@ OX_FN void run_group(Thread thread, Shared& shared, const GroupArguments& argume
 
     Block block{thread, shared.common, task->home, task->geometry};
     const u8* list = bytes + task->offset;
+    if (task->counts_launch && index == 0 && block.is_middle_thread()) block.begin_transfers();
     const bool done =
-        block.start() && (task->traffic == kCollectives
-                              ? run_collectives(block, shared, (const Collective*)list, task->count,
-                                                index, task->blocks)
-                              : Transfers(block, shared.moves, shared.queues, (const Transfer*)list,
-                                          task->count, index, task->blocks)
-                                    .run());
+        block.start() &&
+        (task->traffic == kCollectives
+             ? run_collectives(block, shared, (const Collective*)list, task->count, index,
+                               task->blocks)
+             : Transfers(block, shared.moves, shared.queues, *task, (const Transfer*)list, index)
+                   .run());
     if (!done) block.hold();
 }
 
 // One small collective with a block for each lane: few arguments, little code, few registers.
 OX_FN void run_single(Thread thread, Common& common, const SingleArguments& arguments, u32 lane) {
     Block block{thread, common, arguments.task.home, arguments.task.geometry};
-    if (!block.start() || !Flagged(block, arguments.collective, lane).run()) block.hold();
+    const Collective& op = arguments.collective;
+    if (!op.is_plain_sum) block.begin_alone(lane, op.signature);
+    const u32 ranks = block.geometry.ranks;
+    const bool done = !op.is_plain_sum ? block.start() && Flagged(block, op, lane).run()
+                      : ranks <= 2     ? OneShot<2>(block, op, lane).run()
+                      : ranks <= 4     ? OneShot<4>(block, op, lane).run()
+                                       : OneShot<8>(block, op, lane).run();
+    if (!done) block.hold();
 }
 
 OX_FN void run_add(Thread thread, const AddArguments& arguments, u32 block) {

@@ -36,8 +36,10 @@ public:
         if (block.thread.id() == 0) store<u64>(block.sequence_at(lane), sequence + 1);
     }
 
-    OX_FN Address inbox(u32 peer) const { return block.common.links[peer].inbox + offset; }
-    OX_FN Address outbox(u32 peer) const { return block.common.links[peer].outbox + offset; }
+    // This round's mailbox in one end of a link.
+    OX_FN Address in(Address end) const { return end + offset; }
+    OX_FN Address inbox(u32 peer) const { return in(block.common.links[peer].inbox); }
+    OX_FN Address outbox(u32 peer) const { return in(block.common.links[peer].outbox); }
 
     // Where a stage's line for the payload at `byte` lies in a mailbox.
     OX_FN u32 line_at(u32 stage, u32 byte) const {
@@ -74,7 +76,8 @@ public:
             if (spins % kSpinsPerCheck != 0) continue;
             const u32 missing = __builtin_ctzll(late);
             const auto delivered = [&]() OX_LAMBDA { return !has(poll(), missing); };
-            if (!block.may_still_come(missing, signature, delivered)) return false;
+            const u64 word = Awaited::word_for(missing, false, lane, ~sequence);
+            if (!block.may_still_come({word, signature, kCollectives, 0}, delivered)) return false;
         }
     }
 
@@ -117,8 +120,9 @@ public:
                 block.thread.store_line(inbox(peer) + at, {});
             }
         }
-        block.thread.fence();
+        // In this order, so that the fence of a wave that sends covers the other waves' wipes.
         block.thread.barrier();
+        block.thread.fence();
     }
 
 private:

@@ -1,4 +1,4 @@
-// The two loops that move a block's bulk data: many copies at once, or one reduction.
+// The loops that move a block's bulk data: many copies at once, or one reduction.
 #pragma once
 
 #include "access.h"
@@ -75,6 +75,34 @@ OX_FN void reduce_all(const Thread& thread, const Moves& moves, const u64* opera
             copy_words<Share::kWords>(result, partial.words);
         });
         deliver(tile, result, moves.slots, fan, moves.outputs[0]);
+    }
+}
+
+// Adds `input` to the accumulators in `carry`, or starts them if that is 0. They go on unrounded,
+// at `widening` times the input's size, unless this `finishes` them.
+OX_FN void carry_on(const Thread& thread, const Moves& moves, Address carry, Address input,
+                    u64 operand, Reduction reduction, u32 widening, bool finishes, u32 fan) {
+    const u32 bytes = moves.bytes[0];
+    for (u32 byte = 8 * thread.id(); byte < bytes; byte += 8 * thread.count()) {
+        Batch<2, 1> batch = {{}, {operand}, 1, !carry, finishes};
+        load_clipped<2>(input + byte, bytes - byte, batch.words[0]);
+        Partial<2> partial = {};
+        OX_UNROLL
+        for (u32 i = 0; i < 4; ++i) {
+            if (carry && i < widening)
+                put_element<u64, 8>(partial.words, i, load<u64>(carry + byte * widening + 8 * i));
+        }
+        with_operator(reduction,
+                      [&](auto op) OX_LAMBDA { fold(op, partial, batch, reduction.divisor); });
+        const u32 width = finishes ? 1 : widening;
+        OX_UNROLL
+        for (u32 i = 0; i < 4; ++i) {
+            if (fan && i < width)
+                store<u64>(moves.slots[0] + byte * width + 8 * i,
+                           element<u64, 8>(partial.words, i));
+        }
+        if (moves.outputs[0])
+            store_clipped<2>(moves.outputs[0] + byte, bytes - byte, partial.words);
     }
 }
 

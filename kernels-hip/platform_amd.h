@@ -22,6 +22,9 @@ constexpr u32 kReducePacks = kWave == 64 ? 2 : 1;
 constexpr u32 kSpinsPerCheck = 1024;
 constexpr bool kHoldsOnFailure = true;
 constexpr bool kUnalignedPacks = false;
+constexpr bool kFlushesPorts = true;
+constexpr bool kCheapAcquire = false;
+constexpr bool kPrefetches = false;
 #define OX_NATIVE_HALF
 // src/device/gpu/hip_targets.rs must name the same targets.
 #if defined(__gfx942__)
@@ -58,6 +61,10 @@ struct Thread {
         store_relaxed(at, value);
     }
     OX_FN void store_after_reads(Address at, u64 value) const { store_relaxed(at, value); }
+    OX_FN void flush_port(Address at) const {
+        write_back();
+        __atomic_store_n((OX_GLOBAL u32*)at, 1, __ATOMIC_RELAXED);
+    }
     OX_FN void fence() const {
         write_back();
         __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
@@ -92,6 +99,12 @@ private:
         drain_on_gfx9();
     }
 };
+
+OX_FN void prefetch(Address) {}
+
+OX_FN u32 from_thread(u32 word, u32 thread) {
+    return __builtin_amdgcn_ds_bpermute(4 * (thread % kWave), word);
+}
 
 OX_FN Pack load_pack(Address at) { return __builtin_nontemporal_load((OX_GLOBAL Pack*)at); }
 template <Reuse>

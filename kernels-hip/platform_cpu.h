@@ -25,6 +25,12 @@ constexpr u32 kSpinsPerCheck = 32;
 constexpr bool kHoldsOnFailure = OX_HOLDS_ON_FAILURE;
 // Whether load_pack and store_pack take any address.
 constexpr bool kUnalignedPacks = true;
+// Whether a link may have a register that must be written before its counter.
+constexpr bool kFlushesPorts = true;
+// Whether polling with an acquire costs no more than polling without.
+constexpr bool kCheapAcquire = false;
+// Whether prefetch does anything.
+constexpr bool kPrefetches = false;
 // fp8 is OCP unless OX_FNUZ_FP8 is defined, as it is when this build stands in for gfx942.
 
 // Filled in by src/device/host/.
@@ -64,6 +70,8 @@ struct Thread {
     }
     // Ordered after the block's loads before the last barrier; it publishes no store.
     OX_FN void store_after_reads(Address at, u64 value) const { store_release(at, value); }
+    // Pushes the stores before the last barrier through a peer's PCIe port (HDP), by its register.
+    OX_FN void flush_port(Address at) const { __atomic_store_n((u32*)at, 1, __ATOMIC_RELEASE); }
     OX_FN void fence() const { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
     // Like store_after_reads, a line is ordered after the loads before the last barrier.
@@ -87,6 +95,12 @@ private:
         return (u64*)at;
     }
 };
+
+// Starts to bring the 128 bytes round an address into the device's cache.
+OX_FN void prefetch(Address) {}
+
+// The word that another thread of the wave passes. All of the wave must call this.
+OX_FN u32 from_thread(u32 word, u32) { return word; }
 
 OX_FN Pack load_pack(Address at) {
     Pack pack;

@@ -13,32 +13,59 @@ OX_FN u32 position_in(u64 ranks, u32 rank) { return count_of(ranks & ((u64(1) <<
 // The ranks that a step's `from` or `to` names, never this one.
 OX_FN u64 peers_in(u8 peers, const Collective& op, const Geometry& geometry) {
     const u64 root = u64(1) << op.root;
-    const u64 all = ~u64(0) >> (kMaxRanks - geometry.ranks);
+    const u64 all = ~u64(0) >> (kMaxLinks - geometry.ranks);
     const u64 named = (peers & kRoot ? root : 0) | (peers & kNonRoots ? all & ~root : 0);
     return named & ~(u64(1) << geometry.rank);
 }
 
-// The bytes of part `part` that one lane moves in one round. It may be empty.
+// Inputs travel as they are; the step that holds its own input last does the arithmetic.
+OX_FN bool reduces(const Collective& op, const Step& step) {
+    return op.reduction.fold != kCopy && step.shape == kFused && step.input &&
+           (step.from || step.output);
+}
+
+OX_FN Hop hop_of(const Step& step, const Collective& op, const Geometry& geometry) {
+    const u64 from = peers_in(step.from, op, geometry);
+    return {.from = from,
+            .to = peers_in(step.to, op, geometry),
+            .input = op.input,
+            .output = op.output,
+            .total_bytes = op.total_bytes,
+            .position = step.shape == kFused ? geometry.rank : 0,
+            .first_round = 0,
+            .end_round = 1,
+            .stage = step.stage,
+            .shape = step.shape,
+            .duty = reduces(op, step) ? kFinish : kMove,
+            .input_place = step.input,
+            .output_place = step.output,
+            .own_position = u8(position_in(from, geometry.rank)),
+            .input_is_merged = false};
+}
+
+// An empty call has one empty chunk, so that it too is compared with the peers' calls.
+OX_FN bool has_chunk_at(const Collective& op, u64 offset) {
+    return offset < op.part_bytes || offset == 0;
+}
+
+// The bytes of part `part` that one lane moves at a time. It may be empty.
 struct Chunk {
     Address input;
     Address output;
     u32 bytes;
 
-    // `input` and `output` are 0 where the step does not touch them.
-    OX_FN Chunk(const Collective& op, const Step& step, u32 part, u64 offset) {
+    // `input` and `output` are 0 where the hop does not touch them.
+    OX_FN Chunk(const Collective& op, const Hop& hop, u32 part, u64 offset) {
         const u64 start = part * op.stride;
         const u64 length =
-            start < op.total_bytes ? least(op.part_bytes, op.total_bytes - start) : 0;
+            start < hop.total_bytes ? least(op.part_bytes, hop.total_bytes - start) : 0;
         bytes = offset < length ? u32(least<u64>(op.chunk_bytes, length - offset)) : 0;
-        input = step.input ? op.input + offset + (step.input == kPart ? start : 0) : 0;
-        output = step.output ? op.output + offset + (step.output == kPart ? start : 0) : 0;
-        if (output == input && !reduces(op, step)) output = 0;
-    }
-
-    // Inputs travel as they are; the step that holds its own input last does the arithmetic.
-    OX_FN static bool reduces(const Collective& op, const Step& step) {
-        return op.reduction.fold != kCopy && step.shape == kFused && step.input &&
-               (step.from || step.output);
+        const auto locate = [&](Address buffer, Place place) OX_LAMBDA {
+            return place == kPart ? buffer + start + offset : place == kFlat ? buffer + offset : 0;
+        };
+        input = locate(hop.input, hop.input_place);
+        output = locate(hop.output, hop.output_place);
+        if (output == input && hop.duty == kMove) output = 0;
     }
 };
 

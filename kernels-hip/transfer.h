@@ -18,7 +18,8 @@ struct Queues {
     u32 unfinished[2];
 };
 
-// The signature of a transfer is its size.
+// A task's transfers are all near, with whole lanes for each block, or all far. Far ports are
+// numbered by the launch, and their queues are dealt out one by one, as there may be thousands.
 class Transfers {
     Block& block;
     Moves& moves;
@@ -26,26 +27,28 @@ class Transfers {
     // Sorted by port, and in the order of the calls within a port.
     const Transfer* const list;
     const u32 length;
-    const u32 first_lane;
-    const u32 lane_gap;
+    const u32 far_ports;
+    const u32 index;
+    const u32 blocks;
 
 public:
-    OX_FN Transfers(Block& block, Moves& moves, Queues& queues, const Transfer* list, u32 length,
-                    u32 first_lane, u32 lane_gap)
+    OX_FN Transfers(Block& block, Moves& moves, Queues& queues, const Task& task,
+                    const Transfer* list, u32 index)
         : block(block),
           moves(moves),
           queues(queues),
           list(list),
-          length(length),
-          first_lane(first_lane),
-          lane_gap(lane_gap) {}
+          length(task.count),
+          far_ports(task.far_ports),
+          index(index),
+          blocks(task.blocks) {}
 
     OX_FN bool run() {
-        const u32 lanes = (block.geometry.lanes - first_lane + lane_gap - 1) / lane_gap;
-        const u32 total = lanes * block.ports();
+        const u32 lanes = block.geometry.lanes;
+        const u32 total = far_ports ? share_of(lanes * far_ports) : share_of(lanes) * block.ports();
         const u32 id = block.thread.id();
         for (u32 queue = id; queue < total; queue += block.thread.count()) {
-            queues.count[queue] = load<u64>(counter(queue));
+            queues.count[queue] = end_of(queue).stored_count();
             seek(queue, first_of(port_of(queue)));
         }
         if (id == 0) queues.copies[0] = queues.unfinished[0] = 0;
@@ -69,14 +72,23 @@ public:
     }
 
 private:
-    OX_FN u32 port_of(u32 queue) const { return queue % block.ports(); }
-    OX_FN u32 lane_of(u32 queue) const { return first_lane + queue / block.ports() * lane_gap; }
-    OX_FN bool is_local(u32 queue) const { return peer_of(port_of(queue)) == block.geometry.rank; }
-    OX_FN Address counter(u32 queue) const {
-        return block.counter_at(lane_of(queue), kTransfers, port_of(queue));
+    OX_FN u32 share_of(u32 items) const { return (items - index + blocks - 1) / blocks; }
+    OX_FN u32 port_of(u32 queue) const {
+        return far_ports ? (index + queue * blocks) % far_ports : queue % block.ports();
+    }
+    OX_FN u32 lane_of(u32 queue) const {
+        return far_ports ? (index + queue * blocks) / far_ports
+                         : index + queue / block.ports() * blocks;
+    }
+    OX_FN bool is_local(u32 queue) const {
+        return !far_ports && peer_of(port_of(queue)) == block.geometry.rank;
     }
     OX_FN FifoEnd end_of(u32 queue) const {
-        return FifoEnd(block, kTransfers, lane_of(queue), port_of(queue), queues.count[queue]);
+        const u32 port = port_of(queue);
+        const u64 count = queues.count[queue];
+        if (!far_ports) return FifoEnd(block, kTransfers, lane_of(queue), port, count);
+        const FarEnd& far = ((const FarEnd*)(list + length))[port];
+        return FifoEnd(block, kTransfers, lane_of(queue), far, count);
     }
 
     OX_FN u32 first_of(u32 port) const {
@@ -92,41 +104,54 @@ private:
         return low;
     }
 
-    // Moves the queue to the first transfer from `index` on that uses its lane.
-    OX_FN void seek(u32 queue, u32 index) {
+    // Moves the queue to the first transfer from `next` on that uses its lane.
+    OX_FN void seek(u32 queue, u32 next) {
         const u32 lanes = block.geometry.lanes;
-        for (; index < length && list[index].port == port_of(queue); ++index) {
-            const u32 turn = (lane_of(queue) + lanes - list[index].first_lane) % lanes;
-            if (turn >= list[index].lanes) continue;
-            queues.transfer[queue] = index;
-            queues.offset[queue] = u64(turn) * list[index].chunk_bytes;
+        for (; next < length && list[next].port == port_of(queue); ++next) {
+            const u32 turn = (lane_of(queue) + lanes - list[next].first_lane) % lanes;
+            if (turn >= list[next].lanes) continue;
+            queues.transfer[queue] = next;
+            queues.offset[queue] = u64(turn) * list[next].chunk_bytes;
             return;
         }
         queues.transfer[queue] = length;
     }
 
+    // A queue at `length` has no chunk left, and past it has nothing to wait for either.
+    OX_FN void drain(u32 queue, u32 pass, u32 idle) {
+        const FifoEnd end = end_of(queue).draining();
+        if (!far_ports || !end.sending || end.looks_ready()) {
+            ++queues.transfer[queue];
+            return;
+        }
+        queues.unfinished[pass] = 1;
+        if (is_time_to_check(idle))
+            end.may_still_come(list[first_of(port_of(queue) + 1) - 1].signature);
+    }
+
+    OX_FN static bool is_time_to_check(u32 idle) { return (idle + 1) % kSpinsPerCheck == 0; }
+
     // Adds the queue's next chunk to this pass, if its slot is ready.
     OX_FN void offer(u32 queue, u32 pass, u32 idle) {
         queues.moving[queue] = false;
-        if (queues.transfer[queue] == length) return;
+        if (queues.transfer[queue] == length) drain(queue, pass, idle);
+        if (queues.transfer[queue] >= length) return;
         queues.unfinished[pass] = 1;
         const Transfer transfer = list[queues.transfer[queue]];
         const u64 offset = queues.offset[queue];
         Address source = transfer.source + offset;
         Address output = transfer.target + offset;
         Address slot = 0;
+        const u32 bytes = u32(least<u64>(transfer.chunk_bytes, transfer.bytes - offset));
         if (!is_local(queue)) {
             const FifoEnd end = end_of(queue);
-            const auto looks_ready = [&] { return end.looks_ready(); };
-            if ((idle && !looks_ready()) || !end.acquire()) {
-                if (idle % kSpinsPerCheck == kSpinsPerCheck - 1) {
-                    block.may_still_come(peer_of(end.port), transfer.bytes, looks_ready);
-                }
+            if (idle && !end.looks_ready()) {
+                if (is_time_to_check(idle)) end.may_still_come(transfer.signature);
                 return;
             }
-            u64 no_operand = 0;
-            if (!end.exchange_header(transfer.bytes, no_operand)) return;
-            if (is_sending(end.port)) {
+            FifoEnd::Label label = {transfer.signature, 0, bytes, 0, false};
+            if (!end.try_claim(label)) return;
+            if (end.sending) {
                 slot = end.slot();
                 output = 0;
             } else {
@@ -137,14 +162,15 @@ private:
         moves.sources[copy] = source;
         moves.slots[copy] = slot;
         moves.outputs[copy] = output;
-        moves.bytes[copy] = u32(least<u64>(transfer.chunk_bytes, transfer.bytes - offset));
+        moves.bytes[copy] = bytes;
         queues.moving[queue] = true;
     }
 
     OX_FN void advance(u32 queue) {
         if (!is_local(queue)) {
             end_of(queue).post();
-            store<u64>(counter(queue), ++queues.count[queue]);
+            ++queues.count[queue];
+            end_of(queue).store_count();
         }
         const Transfer& transfer = list[queues.transfer[queue]];
         queues.offset[queue] += u64(transfer.lanes) * transfer.chunk_bytes;

@@ -5,15 +5,18 @@
 
 namespace ox {
 
-constexpr u32 kMaxRanks = 64;
+// Ranks that share memory are near each other; all others are far, and reached by the network.
+constexpr u32 kMaxLinks = 64;
+constexpr u32 kMaxLanes = 64;
 constexpr u32 kSlots = 4;
 constexpr u32 kMaxSteps = 3;
+constexpr u32 kMaxHops = 8;
 constexpr u32 kMaxQueues = 256;
 constexpr u32 kArgumentBytes = 4000;
 
-enum Shape : u8 { kFused, kPerPeer };
+enum Shape : u8 { kFused, kPerPeer, kChained };
 enum Peers : u8 { kRoot = 1, kNonRoots = 2 };
-enum Place : u8 { kNowhere, kFlat, kPart };
+enum Place : u8 { kNowhere, kFlat, kPart, kZeros };
 
 struct Step {
     Shape shape;
@@ -22,6 +25,51 @@ struct Step {
     u8 to;
     Place input;
     Place output;
+};
+
+enum Duty : u8 { kMove, kMerge, kFinish };
+
+// A step with its links and buffers spelled out.
+struct Hop {
+    u64 from;
+    u64 to;
+    Address input;
+    Address output;
+    u64 total_bytes;
+    u32 position;
+    u16 first_round;
+    u16 end_round;
+    u16 stage;
+    Shape shape;
+    Duty duty;
+    Place input_place;
+    Place output_place;
+    u8 own_position;
+    bool input_is_merged;
+};
+
+// One direction of a far link.
+struct FarEnd {
+    Address control;
+    Address slots;
+    u32 slot_bytes;
+    u16 rank;
+    u16 sending;
+};
+
+// Each variant's hops follow it, and then two ends for each far link.
+struct Route {
+    Address order;
+    u64 merged_operand;
+    u16 parts;
+    u16 turn;
+    u16 rounds;
+    u16 last_stage;
+    u8 braid_shift;
+    u8 widening;
+    u8 variants;
+    u8 hop_count;
+    u32 far_links;
 };
 
 enum Protocol : u8 { kFlagged, kFifo };
@@ -33,8 +81,9 @@ struct Reduction {
     Format format;
     Fold fold;
     Operand operand;
+    u8 unused;
     // An integer sum is divided by this many ranks, negated for a signed type; 0 for none.
-    signed char divisor;
+    short divisor;
 };
 
 struct Collective {
@@ -46,6 +95,7 @@ struct Collective {
     u64 operand;
     u64 signature;
     u32 chunk_bytes;
+    u32 route;
     Reduction reduction;
     Protocol protocol;
     u8 lanes;
@@ -53,18 +103,19 @@ struct Collective {
     u8 step_count;
     Step steps[kMaxSteps];
     u8 lag;
-    u8 unused;
+    bool is_plain_sum;
+    u8 unused[2];
 };
 
 struct Transfer {
     Address source;
     Address target;
     u64 bytes;
+    u64 signature;
     u32 chunk_bytes;
-    u8 port;
+    u16 port;
     u8 first_lane;
     u8 lanes;
-    u8 unused;
 };
 
 enum Traffic : u32 { kCollectives, kTransfers };
@@ -84,6 +135,8 @@ struct Task {
     u32 offset;
     u32 count;
     u32 blocks;
+    u32 far_ports;
+    u32 counts_launch;
 };
 
 struct GroupArguments {
@@ -116,6 +169,7 @@ struct AddArguments {
 struct Link {
     Address inbox;
     Address outbox;
+    Address flush;
 };
 
 // A rank's private device state. The lanes' counters follow it.
@@ -123,10 +177,15 @@ struct Home {
     Address status;
     // 1 after a failure or a stop, and kSuspended while the links are gone.
     u64 halted;
-    Link links[kMaxRanks];
+    Link links[kMaxLinks];
+    u64 transfers_begun;
+    // By lane. Every collective runs on lane 0, so that lane's count numbers them.
+    u64 collectives_begun[kMaxLanes];
 };
 
-enum FaultKind : u64 { kNoFault, kPeerGone, kMismatch, kSuspended };
+enum FaultKind : u64 { kNoFault, kPeerGone, kMismatch, kSuspended, kDamaged, kOutOfStep };
+
+constexpr u32 kRecentCalls = 64;
 
 // Host memory, through which the host and a running kernel speak.
 struct Status {
@@ -136,16 +195,33 @@ struct Status {
     u64 fault_peer;
     u64 our_signature;
     u64 their_signature;
+    u64 collectives_begun;
+    u64 transfers_begun;
+    Line waits[2];
+    u64 unused[4];
+    Line recent[kRecentCalls];
 };
 
-// Offsets within one lane of an inbox.
+// What goes with each chunk.
+struct Header {
+    u64 signature;
+    u64 operand;
+    // The signature mixed with a stamp: the lane's count of collectives above the FIFO's of chunks.
+    u64 seal;
+};
+
+// Offsets within a FIFO's control block.
 constexpr u32 kControlBytes = 256;
 constexpr u32 kPostedAt = 0;
+// A far link's headers precede their chunks, and the chunks' lengths lie here instead.
 constexpr u32 kHeadersAt = 16;
 constexpr u32 kFreedAt = 128;
+constexpr u32 kBrokenAt = 136;
+constexpr u32 kFarHeaderBytes = 128;
 constexpr u32 kMailboxHeaderBytes = 128;
 
-static_assert(sizeof(Collective) == 88 && sizeof(Transfer) == 32 && sizeof(Task) == 48);
-static_assert(sizeof(Home) == 1040 && sizeof(Status) == 48);
+static_assert(sizeof(Collective) == 96 && sizeof(Transfer) == 40 && sizeof(Task) == 56);
+static_assert(sizeof(Hop) == 56 && sizeof(FarEnd) == 24 && sizeof(Route) == 32);
+static_assert(sizeof(Home) == 2072 && sizeof(Status) == 1152);
 
 }  // namespace ox

@@ -70,6 +70,7 @@ impl Error {
         let remedy = match cause.raw_os_error() {
             Some(libc::EMFILE | libc::ENFILE) => "; raise the descriptor limit (ulimit -n)",
             Some(libc::ENOMEM | libc::ENOSPC) => "; free some memory or lower NCCL_BUFFSIZE",
+            Some(libc::EAGAIN) => "; free some memory, or raise the limits (ulimit -u and -v)",
             _ => "",
         };
         Self::new(ErrorKind::System, format!("cannot {action}: {cause}{remedy}"))

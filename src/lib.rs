@@ -30,9 +30,13 @@ mod ffi;
 mod health;
 mod link;
 mod log;
+mod net;
 mod os;
 mod plan;
 mod settings;
+#[doc(hidden)]
+pub mod tools;
+mod topo;
 mod wire;
 
 pub use api::{AbortHandle, Buffer, Communicator, Element, Op, UniqueId};

@@ -28,7 +28,9 @@ static STUB: LazyLock<PathBuf> = LazyLock::new(|| {
 fn clean(program: &str) -> Command {
     let mut command = Command::new(program);
     command.env_clear().envs(env::vars_os().filter(|(name, _)| name == "PATH" || name == "HOME"));
-    command.env("OXCCL_BACKEND", "host").stdout(Stdio::piped()).stderr(Stdio::piped());
+    command.envs([("OXCCL_BACKEND", "host"), ("NCCL_SOCKET_IFNAME", "lo")]);
+    command.env("OXCCL_RECORD_DIR", "none");
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
 
@@ -159,6 +161,9 @@ fn json_names_the_setup_and_the_method() {
     assert_eq!([&library["library"], &library["version"]], ["builtin", "2.30.4"]);
     assert_eq!(library["backend"], "host");
     assert_eq!(library["devices"][3]["rank"], 3);
+    for cost in ["resident_bytes", "descriptors", "threads", "cpu_us"] {
+        assert!(library["init_costs"][3][cost].as_u64() > Some(0), "{}", library["init_costs"]);
+    }
 
     let result = &library["results"][0]["in_place"];
     let number = |value: &Value| value.as_f64().unwrap();
@@ -263,6 +268,7 @@ fn bad_command_lines_are_explained() {
         ("-e 99999999999G", 2, "no machine has that much memory"),
         ("-d float,quad", 2, "'quad' is unknown; use int8,"),
         ("--ranks 0", 2, "--ranks"),
+        ("--ranks 2 --hosts 3", 1, "more than the 2 ranks"),
         ("-n 0", 2, "--iters"),
         ("-g 8", 2, "use --ranks N"),
         ("--sizes 8 -b 8", 2, "cannot be used with"),
@@ -312,6 +318,38 @@ fn each_launchers_variables_are_understood() {
         assert_eq!((&document["launcher"], &document["ranks"]), (&json!(launcher), &json!(3)));
         assert_eq!(document["runs"][1]["results"][0]["in_place"]["wrong"], 0);
         assert!(ranks[1].stdout.is_empty() && ranks[2].stdout.is_empty());
+    }
+}
+
+#[test]
+fn hosts_gives_any_library_its_ranks_in_blocks() {
+    let mut command = stub("", "--ranks 5 --hosts 2 --sizes 1K -c 0 --json");
+    command.env_remove("NCCL_SOCKET_IFNAME");
+    let outcome = run(command).passes();
+    let mut lines: Vec<_> =
+        outcome.stderr.lines().filter_map(|line| line.strip_prefix("rank ")).collect();
+    lines.sort_unstable();
+    assert_eq!(lines, ["0 host0 lo", "1 host0 lo", "2 host0 lo", "3 host1 lo", "4 host1 lo"]);
+    assert_eq!(outcome.json()["simulated_hosts"], 2);
+}
+
+#[test]
+fn each_launchers_job_spans_hosts() {
+    let open_mpi = "OMPI_COMM_WORLD_RANK={} OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=2";
+    let slurm = "SLURM_PROCID={} SLURM_STEP_NUM_TASKS=4 SLURM_STEP_TASKS_PER_NODE=2(x2)";
+    let torchrun = "RANK={} WORLD_SIZE=4 LOCAL_WORLD_SIZE=2 MASTER_ADDR=127.0.0.1";
+    for (variables, flags) in [
+        (format!("{torchrun} TORCHELASTIC_RUN_ID="), ""),
+        (format!("{open_mpi} PMIX_NAMESPACE="), "--rendezvous 127.0.0.1"),
+        (format!("{slurm} SLURM_STEP_NODELIST=127.0.0.[1-2] SLURM_JOB_ID="), ""),
+    ] {
+        let ranks = launch(4, &format!("{variables}{}", fastrand::u64(..)), |rank| {
+            let mut command = bench(&format!("--collective all --sizes 1K,300K --json {flags}"));
+            command.env("NCCL_HOSTID", format!("node{}", rank / 2));
+            command
+        });
+        let ranks: Vec<_> = ranks.into_iter().map(Outcome::passes).collect();
+        assert_eq!(ranks[0].column("/out_of_place/wrong"), vec![json!(0); 9 * 2], "{variables}");
     }
 }
 

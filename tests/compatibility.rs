@@ -59,7 +59,8 @@ fn the_unsupported_functions_are_those_that_refuse() {
 /// A unit test holds docs/configuration.md to the table of settings.
 #[test]
 fn the_supported_variables_are_those_that_are_read() {
-    let read = rows(CONFIGURATION, "Variables").map(|row| row[0].trim_matches('`'));
+    let tables = rows(CONFIGURATION, "Variables").chain(rows(CONFIGURATION, "Network variables"));
+    let read = tables.map(|row| row[0].trim_matches('`'));
     let vendors = read.filter(|name| !name.starts_with("OXCCL_"));
     assert_same(names_where("Variables", |supported| supported), vendors.collect());
 }

@@ -77,7 +77,11 @@ impl Child {
             .args(["--exact", std::thread::current().name().unwrap(), "--nocapture", "--quiet"])
             .current_dir(&self.home)
             .env_clear()
-            .envs([("SETTINGS_CHILD", "1"), ("OXCCL_BACKEND", "host")])
+            .envs([
+                ("SETTINGS_CHILD", "1"),
+                ("OXCCL_BACKEND", "host"),
+                ("NCCL_SOCKET_IFNAME", "lo"),
+            ])
             .env("HOME", self.home.path())
             .envs(variables.iter().copied())
             .stdout(stdout)
@@ -200,7 +204,7 @@ fn a_refusal_is_printed_only_on_request() {
 
 #[test]
 fn warnings_carry_the_local_time() {
-    let child = Child::new(|| provoke_notice("NCCL_ALGO"));
+    let child = Child::new(|| provoke_notice("NCCL_NTHREADS"));
     let day = |zone| child.run(&[("TZ", zone)]).stderr[.."\n[2000-01-01".len()].to_owned();
     // More than a day apart, so the dates differ at any hour.
     assert!(day("AAA+12") < day("BBB-14"));
@@ -212,9 +216,10 @@ fn odd_and_unused_variables_are_each_named_once() {
         (0..2).for_each(|_| init());
         provoke_notice("OXCCL_BAKEND");
     });
-    let variables = [("NCCL_DEBUG", "loud"), ("NCCL_IB_HCA", "mlx5"), ("NCCL_PROTO", "LL128")];
+    let variables = [("NCCL_DEBUG", "loud"), ("NCCL_CROSS_NIC", "1"), ("NCCL_PROTO", "LL128")];
     let stderr = child.run(&variables).stderr;
-    for said in ["NCCL_DEBUG=loud", "NCCL_IB_HCA", "NCCL_PROTO=LL128", "did you mean OXCCL_BACKEND"]
+    for said in
+        ["NCCL_DEBUG=loud", "NCCL_CROSS_NIC", "NCCL_PROTO=LL128", "did you mean OXCCL_BACKEND"]
     {
         assert_eq!(stderr.matches(said).count(), 1, "{said} in {stderr}");
     }
@@ -356,10 +361,10 @@ fn an_applications_subscriber_sees_our_events_and_its_own() {
         tracing::subscriber::set_global_default(Recorder).unwrap();
         set("NCCL_MAX_CTAS", "1");
         init();
-        provoke_notice("NCCL_ALGO");
+        provoke_notice("NCCL_NTHREADS");
         tracing::info!("from the application");
         let events = EVENTS.lock().unwrap().clone();
-        for said in [BANNER, "NCCL_MAX_CTAS set by", "NCCL_ALGO", "from the application"] {
+        for said in [BANNER, "NCCL_MAX_CTAS set by", "NCCL_NTHREADS", "from the application"] {
             assert_eq!(events.matches(said).count(), 1, "{said} in {events}");
         }
     });
@@ -390,7 +395,7 @@ unsafe extern "C" fn getenv(name: *const c_char) -> *const c_char {
 fn the_librarys_threads_never_read_the_environment() {
     let child = Child::new(|| {
         CALLER.store(rustix::thread::gettid().as_raw_nonzero().get(), SeqCst);
-        provoke_notice("NCCL_ALGO");
+        provoke_notice("NCCL_NTHREADS");
         init();
         let by_library = READS_ELSEWHERE.load(SeqCst);
         std::thread::spawn(|| env::var_os("HOME")).join().unwrap();

@@ -1,5 +1,10 @@
 //! What a test is, and where it can run.
 
+use std::collections::BTreeSet;
+use std::env;
+
+use crate::case::Promises;
+use crate::hosts::Hosts;
 use crate::options::Options;
 use crate::rig::Context;
 
@@ -29,6 +34,10 @@ pub struct Test {
     pub ranks: usize,
     pub layout: Layout,
     pub settings: Settings,
+    /// Variables that the last rank's process alone gets, on top of those.
+    pub last_rank_settings: Settings,
+    /// Each rank's `NCCL_HOSTID`; empty if they are left on the one real host.
+    pub hosts: Vec<String>,
     /// Whether it needs processes in which no other test has run.
     pub isolated: bool,
     /// Whether each buffer is an allocation of its own that ends where the buffer does.
@@ -44,6 +53,16 @@ pub struct Test {
 impl Test {
     pub fn set(&mut self, variable: &'static str, value: impl ToString) -> &mut Self {
         self.settings.push((variable, value.to_string()));
+        self
+    }
+
+    pub fn set_on_last_rank(&mut self, variable: &'static str, value: impl ToString) -> &mut Self {
+        self.last_rank_settings.push((variable, value.to_string()));
+        self
+    }
+
+    pub fn on(&mut self, hosts: &Hosts) -> &mut Self {
+        self.hosts = hosts.place(self.ranks);
         self
     }
 
@@ -70,6 +89,14 @@ impl Test {
         self.requires(!self.on_gpu, "needs the host back end")
     }
 
+    pub fn one_host_only(&mut self) -> &mut Self {
+        self.requires(self.host_count() == 1, "needs all ranks on one host")
+    }
+
+    pub fn rank_order_only(&mut self) -> &mut Self {
+        self.requires(self.promises() == Promises::RankOrder, "needs reductions in rank order")
+    }
+
     /// Leaves the test out of a control run.
     pub fn oxccl_only(&mut self) -> &mut Self {
         self.requires(!self.control, "only oxccl promises this")
@@ -79,6 +106,31 @@ impl Test {
     pub fn requires(&mut self, condition: bool, reason: &'static str) -> &mut Self {
         self.obstacle = self.obstacle.or((!condition).then_some(reason));
         self
+    }
+
+    pub fn host_count(&self) -> usize {
+        BTreeSet::from_iter(&self.hosts).len().max(1)
+    }
+
+    pub fn promises(&self) -> Promises {
+        let is_reproducible = self.setting("OXCCL_REPRODUCIBLE").is_some_and(|value| value == "1");
+        let is_mesh =
+            self.setting("NCCL_ALGO").is_none_or(|list| list.eq_ignore_ascii_case("mesh"));
+        if self.control {
+            Promises::Common
+        } else if is_reproducible || (is_mesh && self.host_count() == 1) {
+            Promises::RankOrder
+        } else {
+            Promises::AnyOrder
+        }
+    }
+
+    /// The value that rank 0 will see. Every process must give the same answer.
+    fn setting(&self, variable: &str) -> Option<String> {
+        let own = self.settings.iter().rev().find(|(name, _)| *name == variable);
+        let is_shared = self.last_rank_settings.iter().all(|(name, _)| *name != variable);
+        own.map(|(_, value)| value.clone())
+            .or_else(|| env::var(variable).ok().filter(|_| is_shared))
     }
 
     pub fn processes(&self) -> usize {
@@ -93,6 +145,9 @@ impl Test {
         !self.isolated
             && !other.isolated
             && self.settings == other.settings
+            && self.hosts == other.hosts
+            && self.last_rank_settings == other.last_rank_settings
+            && (self.last_rank_settings.is_empty() || self.ranks == other.ranks)
             && kind(self) == kind(other)
     }
 }
@@ -143,6 +198,8 @@ impl<'a> Catalog<'a> {
             ranks,
             layout,
             settings: Vec::new(),
+            last_rank_settings: Vec::new(),
+            hosts: self.options.hosts.as_ref().map_or(Vec::new(), |hosts| hosts.place(ranks)),
             isolated: false,
             exact_buffers: false,
             slowness: 1,
@@ -151,16 +208,21 @@ impl<'a> Catalog<'a> {
             control: self.options.control,
         });
         let test = &mut self.tests[index];
+        if layout == Layout::Threads {
+            // They share one NCCL_HOSTID, which a single thread can change between its ranks.
+            test.one_host_only();
+        }
         // Other libraries do not promise that ranks of one process can share a GPU.
         if layout == Layout::Processes { test } else { test.oxccl_only() }
     }
 
     /// Every rank count that was asked for.
     pub fn all_rank_counts(&self) -> Vec<usize> {
-        let mut counts = match self.options.ranks.as_slice() {
-            [] if self.on_gpu => vec![1, 2, 3, 4, 5, 8],
-            [] => vec![1, 2, 3, 4, 5, 8, 17, 64],
-            chosen => chosen.to_vec(),
+        let mut counts = match (self.options.ranks.as_slice(), &self.options.hosts) {
+            ([], Some(Hosts::Listed(names))) => vec![names.len()],
+            ([], _) if self.on_gpu => vec![1, 2, 3, 4, 5, 8],
+            ([], _) => vec![1, 2, 3, 4, 5, 8, 17, 64],
+            (chosen, _) => chosen.to_vec(),
         };
         counts.sort_unstable();
         counts.dedup();

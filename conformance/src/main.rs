@@ -7,6 +7,7 @@
 
 mod case;
 mod catalog;
+mod hosts;
 mod options;
 mod rig;
 mod runner;

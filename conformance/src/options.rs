@@ -6,6 +6,8 @@ use std::time::Duration;
 use clap::Parser;
 use clap::builder::RangedU64ValueParser;
 
+use crate::hosts::Hosts;
+
 /// Tests a library with the NCCL ABI on the back end that is present; OXCCL_BACKEND forces one.
 #[derive(Parser)]
 #[command(about, long_about = None, after_help = None)]
@@ -17,8 +19,18 @@ pub struct Options {
 
     /// Rank counts [default: 1,2,3,4,5,8, and on the host a light run at 17 and 64]
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=64))]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=16384))]
     pub ranks: Vec<usize>,
+
+    /// Spread the ranks over hosts by NCCL_HOSTID: in N blocks, or by a list such as a,b,a,a,c,
+    /// whose length is then the default for --ranks
+    #[arg(long, value_name = "N|LIST")]
+    pub hosts: Option<Hosts>,
+
+    /// Run each host's ranks in the network namespace of its name, which `ip netns add` has made;
+    /// N hosts are called host0, host1 and so on
+    #[arg(long, requires = "hosts")]
+    pub namespaces: bool,
 
     /// Run only the tests made for a memory checker: one process, exactly sized buffers
     #[arg(long, conflicts_with = "control")]

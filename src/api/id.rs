@@ -24,10 +24,10 @@ pub struct UniqueId {
 }
 
 impl UniqueId {
-    /// Makes an id whose ranks meet at this process.
+    /// Makes an id whose ranks meet at this process, or at `NCCL_COMM_ID` if that is set.
     pub fn new() -> Result<Self> {
-        Settings::read()?;
-        Self::of(bootstrap::UniqueId::new()?)
+        bootstrap::configure(&Settings::read()?);
+        Self::of(bootstrap::UniqueId::for_job()?)
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) or oxccl's `ncclGetUniqueId` gave.

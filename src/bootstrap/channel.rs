@@ -1,163 +1,205 @@
-//! Length-prefixed messages over a socket, with descriptors attached.
+//! A wire on a socket. Nothing here blocks.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use oxccl_net_socket::PrivateSocket;
+use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use socket2::TcpKeepalive;
 
-use super::{Address, Cancel};
-use crate::error::{Error, Result};
+use super::handshake::{Opening, SHORT_BYTES};
+use super::wire::{self, Garbled, Queue, Wire};
+use super::{local, poller};
+use crate::os;
 
-const PREFIX_BYTES: usize = 4;
-const MAX_FILES: usize = 4;
-/// How long a wait lasts before it asks whether it was cancelled.
-const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+pub const MAX_FILES: usize = 4;
+const READ_BYTES: usize = 16 << 10;
 
-/// The other end has closed, or sent what no rank would.
-#[derive(Debug)]
-pub struct Broken;
-
-pub struct Channel {
-    socket: OwnedFd,
-    /// The part of the next message that has arrived.
-    partial: Vec<u8>,
-    pub files: Vec<OwnedFd>,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Broken {
+    Closed,
+    Garbled,
+    /// The other host's kernel has stopped answering.
+    Silent,
 }
 
-pub fn socket() -> Result<OwnedFd> {
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)
-        .map_err(|cause| Error::system("open a socket", cause))
+impl From<Garbled> for Broken {
+    fn from(_: Garbled) -> Self {
+        Self::Garbled
+    }
+}
+
+impl From<Errno> for Broken {
+    fn from(cause: Errno) -> Self {
+        // A connection that times out reports the last complaint of the network, if there was one.
+        match cause {
+            Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH => Self::Silent,
+            Errno::HOSTDOWN | Errno::NETDOWN => Self::Silent,
+            _ => Self::Closed,
+        }
+    }
+}
+
+/// Says whether anything had arrived.
+fn read(socket: BorrowedFd, input: &mut Queue, files: &mut Vec<OwnedFd>) -> Result<bool, Broken> {
+    let mut bytes = [0; READ_BYTES];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let buffers = &mut [IoSliceMut::new(&mut bytes)];
+    let count = match net::recvmsg(socket, buffers, &mut control, RecvFlags::CMSG_CLOEXEC) {
+        Err(Errno::AGAIN) => return Ok(false),
+        outcome => outcome?.bytes,
+    };
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(received) = message {
+            files.extend(received);
+        }
+    }
+    files.truncate(MAX_FILES);
+    input.add(&bytes[..count]);
+    if count == 0 { Err(Broken::Closed) } else { Ok(true) }
+}
+
+/// Writes what the socket will take. `files` go with the first byte.
+fn write(socket: BorrowedFd, output: &mut Queue, files: &[BorrowedFd]) -> Result<(), Errno> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !files.is_empty() {
+        control.push(SendAncillaryMessage::ScmRights(files));
+    }
+    while !output.waiting().is_empty() {
+        let buffers = &[IoSlice::new(output.waiting())];
+        match net::sendmsg(socket, buffers, &mut control, SendFlags::NOSIGNAL) {
+            Err(Errno::AGAIN) => break,
+            sent => output.take(sent?),
+        }
+        control.clear();
+    }
+    Ok(())
+}
+
+/// Takes the first two steps of a handshake as far as they will go.
+pub fn open(socket: BorrowedFd, opening: &mut Opening) -> Result<Option<Wire>, Broken> {
+    write(socket, &mut opening.buffers.output, &[])?;
+    while read(socket, &mut opening.buffers.input, &mut Vec::new())? {
+        if let Some(wire) = opening.advance()? {
+            return Ok(Some(wire));
+        }
+    }
+    Ok(None)
+}
+
+/// Makes an idle TCP connection fail when the other host has been silent for too long, and gives
+/// that time. A Unix socket gives `None`.
+pub fn keep_alive(socket: &PrivateSocket) -> Option<Duration> {
+    let limit = local::settings().host_timeout;
+    let interval = (limit.as_secs() / 6).clamp(1, i16::MAX as u64);
+    let probes = (limit.as_secs() / interval).saturating_sub(1).clamp(1, i8::MAX as u64);
+    let interval = Duration::from_secs(interval);
+    let keepalive = TcpKeepalive::new().with_time(interval).with_interval(interval);
+    socket.set_tcp_keepalive(&keepalive.with_retries(probes as u32)).ok().map(|()| limit)
+}
+
+pub struct Channel {
+    socket: PrivateSocket,
+    wire: Wire,
+    pub files: Vec<OwnedFd>,
+    host_timeout: Option<Duration>,
+    /// Why a write failed. It is told after what had arrived before.
+    broken: Option<Broken>,
 }
 
 impl Channel {
-    pub fn new(socket: OwnedFd) -> Self {
-        Self { socket, partial: Vec::new(), files: Vec::new() }
-    }
-
-    /// Gives `None` if nothing listens there.
-    pub fn dial(address: &Address, cancel: Cancel) -> Result<Option<Self>> {
-        let socket = socket()?;
-        loop {
-            match address.socket().and_then(|name| net::connect(&socket, &name)) {
-                Ok(()) => return Ok(Some(Self::new(socket))),
-                Err(Errno::CONNREFUSED | Errno::NOENT) => return Ok(None),
-                // The listener's backlog is full.
-                Err(Errno::AGAIN | Errno::INTR) => _ = poll(&mut [], Some(&TICK)),
-                Err(cause) => return Err(Error::system("connect to another rank", cause)),
-            }
-            cancel()?;
-        }
+    pub fn new(socket: PrivateSocket, wire: Wire) -> Self {
+        let host_timeout = keep_alive(&socket);
+        Self { socket, wire, files: Vec::new(), host_timeout, broken: None }
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
 
-    pub fn is_closed(&self) -> bool {
-        let mut watched = [PollFd::new(&self.socket, PollFlags::RDHUP)];
-        poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+    /// What to sleep on until there is something to receive, or room for what waits to be sent.
+    pub fn watch(&self) -> PollFd<'_> {
+        let room = if self.is_flushed() { PollFlags::empty() } else { PollFlags::OUT };
+        PollFd::new(&self.socket, PollFlags::IN | room)
     }
 
-    fn wait(&self, flags: PollFlags, cancel: Cancel) -> Result<()> {
-        while !poll(&mut [PollFd::new(&self.socket, flags)], Some(&TICK))
-            .is_ok_and(|ready| ready > 0)
-        {
-            cancel()?;
-        }
-        Ok(())
+    pub fn watch_room(&self) -> PollFd<'_> {
+        PollFd::new(&self.socket, PollFlags::OUT)
+    }
+
+    pub fn is_tcp(&self) -> bool {
+        self.host_timeout.is_some()
+    }
+
+    pub fn is_closed(&self) -> bool {
+        poller::wait(&mut [PollFd::new(&self.socket, PollFlags::RDHUP)], Duration::ZERO)
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.wire.buffers.output.waiting().is_empty()
+    }
+
+    pub fn push(&mut self, message: &[u8]) {
+        self.wire.push(message);
     }
 
     /// A closed peer is no error here: the next receive tells why it left.
-    pub fn send(
-        &self,
-        message: &impl Serialize,
-        files: &[BorrowedFd],
-        cancel: Cancel,
-    ) -> Result<()> {
-        let mut frame =
-            postcard::to_extend(message, vec![0; PREFIX_BYTES]).map_err(Error::internal)?;
-        let length = (frame.len() - PREFIX_BYTES) as u32;
-        frame[..PREFIX_BYTES].copy_from_slice(&length.to_le_bytes());
-
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if !files.is_empty() && !control.push(SendAncillaryMessage::ScmRights(files)) {
-            return Err(Error::internal("too many files in a message"));
-        }
-        let mut rest = &frame[..];
-        while !rest.is_empty() {
-            match net::sendmsg(
-                &self.socket,
-                &[IoSlice::new(rest)],
-                &mut control,
-                SendFlags::NOSIGNAL,
-            ) {
-                Ok(sent) => {
-                    rest = &rest[sent..];
-                    control.clear();
-                }
-                Err(Errno::AGAIN | Errno::INTR) => self.wait(PollFlags::OUT, cancel)?,
-                Err(Errno::PIPE | Errno::CONNRESET) => break,
-                Err(cause) => return Err(Error::system("send to another rank", cause)),
-            }
-        }
-        Ok(())
+    pub fn flush(&mut self) {
+        let _ = self.flush_with(&[]);
     }
 
-    /// Reads what has arrived, never past the end of the next message.
-    pub fn try_receive<T: DeserializeOwned>(
-        &mut self,
-        most_bytes: usize,
-    ) -> Result<Option<T>, Broken> {
+    pub fn flush_with(&mut self, files: &[BorrowedFd]) -> Result<(), Errno> {
+        let output = &mut self.wire.buffers.output;
+        write(self.socket.as_fd(), output, files).inspect_err(|&cause| {
+            *output = Queue::default();
+            self.broken.get_or_insert(cause.into());
+        })
+    }
+
+    /// For the bootstrap's own messages, which always have an encoding.
+    pub fn send(&mut self, message: &impl Serialize) {
+        self.push(&wire::encode(message).unwrap_or_default());
+        self.flush();
+    }
+
+    pub fn receive_bytes(&mut self, most_bytes: usize) -> Result<Option<Vec<u8>>, Broken> {
+        self.flush();
         loop {
-            let length =
-                self.partial.first_chunk().map(|prefix| u32::from_le_bytes(*prefix) as usize);
-            let (have, want) = (self.partial.len(), PREFIX_BYTES + length.unwrap_or(0));
-            if want > PREFIX_BYTES + most_bytes {
-                return Err(Broken);
+            if let Some(message) = self.wire.pop(most_bytes)? {
+                return Ok(Some(message));
             }
-            if have == want {
-                let message = postcard::from_bytes(&self.partial[PREFIX_BYTES..]);
-                self.partial.clear();
-                return message.map(Some).map_err(|_| Broken);
-            }
-            self.partial.resize(want, 0);
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
-            let mut control = RecvAncillaryBuffer::new(&mut space);
-            let buffer = IoSliceMut::new(&mut self.partial[have..]);
-            let read =
-                net::recvmsg(&self.socket, &mut [buffer], &mut control, RecvFlags::CMSG_CLOEXEC);
-            let read = read.map(|message| message.bytes);
-            self.partial.truncate(have + read.unwrap_or(0));
-            for message in control.drain() {
-                if let RecvAncillaryMessage::ScmRights(files) = message {
-                    self.files.extend(files);
-                }
-            }
-            match read {
-                Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
-                Ok(1..) if self.files.len() <= MAX_FILES => {}
-                _ => return Err(Broken),
+            match read(self.socket.as_fd(), &mut self.wire.buffers.input, &mut self.files) {
+                Ok(true) => {}
+                Ok(false) => return self.broken.map_or(Ok(None), Err),
+                Err(broken) => return Err(self.broken.unwrap_or(broken)),
             }
         }
     }
 
-    /// Gives `None` if the other end has gone.
-    pub fn receive<T: DeserializeOwned>(&mut self, cancel: Cancel) -> Result<Option<T>> {
-        loop {
-            match self.try_receive(16 << 20) {
-                Ok(None) => self.wait(PollFlags::IN, cancel)?,
-                outcome => return Ok(outcome.ok().flatten()),
-            }
+    /// For short messages.
+    pub fn receive<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Broken> {
+        let message = self.receive_bytes(SHORT_BYTES)?;
+        message.map(|bytes| wire::decode(&bytes).ok_or(Broken::Garbled)).transpose()
+    }
+
+    /// Whether the other host has yet to acknowledge something. Keepalive rests meanwhile, so ask
+    /// again now and then.
+    pub fn is_owed(&self) -> Result<bool, Broken> {
+        let Some(limit) = self.host_timeout else { return Ok(false) };
+        match os::unanswered_for(self.fd()) {
+            Some(silence) if silence >= limit => Err(Broken::Silent),
+            owed => Ok(owed.is_some()),
         }
     }
 }

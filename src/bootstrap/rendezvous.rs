@@ -1,69 +1,113 @@
 //! The meeting of one communicator's ranks, as a state machine with no I/O.
 //!
-//! When all have arrived, each learns its parent's address. When all have dialled their parents,
-//! they may go. So a rank that dies at any point is noticed either here or by its tree neighbours.
+//! Ranks take the seats of a binary tree in the order in which they arrive. Each is told its parent
+//! at once, dials it, says so and hangs up. Only the first stays, and news for all goes through it.
+//! So the meeting holds few connections, and a rank that dies is noticed here or by a neighbour.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
 use super::Address;
+use super::handshake::Door;
+use super::vigil::{after, stall_message, timed_out};
 use crate::error::Error;
+
+/// How many runs of ranks a message lists.
+const RUNS_NAMED: usize = 32;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Hello {
-    pub rank: usize,
+    pub door: Door,
     pub ranks: usize,
     pub address: Address,
+    pub stall_warning: Duration,
+    pub timeout: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Reply {
-    Parent(Address),
+    Seat {
+        seat: usize,
+        parent: Option<(Door, Address)>,
+    },
+    /// A warning to print.
+    Stalled(String),
     Go,
     Refused(Error),
+}
+
+/// What a guest says after its hello.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Report {
+    Linked,
+    Failed(Error),
 }
 
 /// Replies, each with the connection that it is for.
 pub type Replies = Vec<(u64, Reply)>;
 
-pub fn parent_of(rank: usize) -> usize {
-    rank.saturating_sub(1) / 2
+pub fn parent_of(seat: usize) -> usize {
+    seat.saturating_sub(1) / 2
+}
+
+pub fn children_of(seat: usize, ranks: usize) -> impl Iterator<Item = usize> {
+    (seat.saturating_mul(2).saturating_add(1)..ranks).take(2)
+}
+
+struct First {
+    connection: u64,
+    hello: Hello,
+    arrived: Instant,
 }
 
 #[derive(Default)]
 pub struct Rendezvous {
-    /// By rank.
-    guests: BTreeMap<usize, (u64, Hello)>,
-    linked: usize,
+    first: Option<First>,
+    seats: Vec<(Door, Address)>,
+    present: BTreeSet<usize>,
+    /// The ranks that are dialling their parents, by connection.
+    unlinked: BTreeMap<u64, usize>,
+    warning: Option<Instant>,
+    /// The earliest of any guest.
+    deadline: Option<Instant>,
     failure: Option<Error>,
 }
 
 impl Rendezvous {
-    pub fn arrive(&mut self, connection: u64, hello: Hello) -> Replies {
+    pub fn arrive(&mut self, connection: u64, hello: Hello, now: Instant) -> Replies {
         if let Some(error) = self.failure.clone().or_else(|| self.objection(&hello)) {
             let mut replies = self.fail(error.clone());
             replies.push((connection, Reply::Refused(error)));
             return replies;
         }
-        self.guests.insert(hello.rank, (connection, hello));
-        if self.guests.len() < hello.ranks {
-            return Vec::new();
+        let seat = self.seats.len();
+        let parent = self.seats.get(parent_of(seat)).copied();
+        self.seats.push((hello.door, hello.address));
+        self.present.insert(hello.door.rank);
+        let deadline = hello.timeout.and_then(|timeout| after(now, timeout));
+        self.deadline = self.deadline.into_iter().chain(deadline).min();
+        if seat == 0 {
+            self.first = Some(First { connection, hello, arrived: now });
+            self.warning = after(now, hello.stall_warning);
+        } else {
+            self.unlinked.insert(connection, hello.door.rank);
         }
-        self.tell_all(|rank| Reply::Parent(self.guests[&parent_of(rank)].1.address))
+        [(connection, Reply::Seat { seat, parent })].into_iter().chain(self.go()).collect()
     }
 
     fn objection(&self, hello: &Hello) -> Option<Error> {
-        let Hello { rank, ranks, .. } = *hello;
-        let first = self.guests.values().next().map_or(hello, |guest| &guest.1);
+        let (rank, ranks) = (hello.door.rank, hello.ranks);
+        let first = self.first.as_ref().map_or(hello, |first| &first.hello);
         let problem = if rank >= ranks {
             format!("rank {rank} is out of range for {ranks} ranks")
         } else if first.ranks != ranks {
             format!(
                 "rank {} asked for {} ranks and rank {rank} for {ranks}",
-                first.rank, first.ranks
+                first.door.rank, first.ranks
             )
-        } else if self.guests.contains_key(&rank) {
+        } else if self.present.contains(&rank) {
             format!("two callers claim to be rank {rank}")
         } else {
             return None;
@@ -72,86 +116,81 @@ impl Rendezvous {
     }
 
     /// A guest has dialled its parent.
-    pub fn linked(&mut self) -> Replies {
-        self.linked += 1;
-        if self.is_done() { self.tell_all(|_| Reply::Go) } else { Vec::new() }
+    pub fn linked(&mut self, connection: u64) -> Replies {
+        self.unlinked.remove(&connection).and_then(|_| self.go()).into_iter().collect()
     }
 
-    pub fn leave(&mut self, connection: u64) -> Replies {
-        match self.guests.values().find(|guest| guest.0 == connection) {
-            Some((_, hello)) => self.fail(Error::remote(format!(
-                "rank {} died or aborted while waiting for the others; see its own log",
-                hello.rank
-            ))),
-            None => Vec::new(),
-        }
+    fn go(&self) -> Option<(u64, Reply)> {
+        self.first.as_ref().filter(|_| self.is_done()).map(|first| (first.connection, Reply::Go))
+    }
+
+    /// The rank at a connection that the meeting still needs.
+    pub fn rank_at(&self, connection: u64) -> Option<usize> {
+        let first = self.first.as_ref().filter(|first| first.connection == connection);
+        first.map(|first| first.hello.door.rank).or(self.unlinked.get(&connection).copied())
     }
 
     pub fn is_done(&self) -> bool {
-        self.guests.values().next().is_some_and(|guest| self.linked == guest.1.ranks)
+        let is_full = self.first.as_ref().is_some_and(|it| it.hello.ranks == self.seats.len());
+        is_full && self.unlinked.is_empty()
     }
 
-    /// A failed meeting is kept, so that late ranks are told and do not wait for ever.
     pub fn has_failed(&self) -> bool {
         self.failure.is_some()
     }
 
-    fn fail(&mut self, error: Error) -> Replies {
-        let replies = self.tell_all(|_| Reply::Refused(error.clone()));
-        self.guests.clear();
-        self.failure = Some(error);
-        replies
+    /// The first failure is kept, so that late ranks are told and do not wait for ever.
+    pub fn fail(&mut self, error: Error) -> Replies {
+        let error = self.failure.take().unwrap_or(error);
+        let ended =
+            std::mem::replace(self, Self { failure: Some(error.clone()), ..Self::default() });
+        let guests =
+            ended.first.iter().map(|first| first.connection).chain(ended.unlinked.into_keys());
+        guests.map(|connection| (connection, Reply::Refused(error.clone()))).collect()
     }
 
-    fn tell_all(&self, reply: impl Fn(usize) -> Reply) -> Replies {
-        self.guests.iter().map(|(&rank, guest)| (guest.0, reply(rank))).collect()
+    /// When [`Self::tick`] has something to do.
+    pub fn due(&self) -> Option<Instant> {
+        self.warning.into_iter().chain(self.deadline).min()
+    }
+
+    pub fn tick(&mut self, now: Instant) -> Replies {
+        let is_due = self.due().is_some_and(|due| due <= now);
+        let Some(first) = self.first.as_ref().filter(|_| is_due) else { return Vec::new() };
+        let whom = self.awaited(first.hello.ranks);
+        let stall = stall_message(Some(first.hello.door.rank), now - first.arrived, &whom);
+        if self.deadline.is_some_and(|deadline| deadline <= now) {
+            return self.fail(timed_out(&stall));
+        }
+        self.warning = after(now, first.hello.stall_warning);
+        vec![(first.connection, Reply::Stalled(stall))]
+    }
+
+    fn awaited(&self, ranks: usize) -> String {
+        let count = self.present.len();
+        if count == ranks {
+            let stuck: BTreeSet<_> = self.unlinked.values().collect();
+            let stuck = name_ranks(stuck.into_iter().map(|&rank| (rank, rank)));
+            return format!("{stuck} to connect to the others; see the log there");
+        }
+        let starts = [0].into_iter().chain(self.present.iter().map(|rank| rank + 1));
+        let gaps = starts.zip(self.present.iter().copied().chain([ranks]));
+        let missing = name_ranks(gaps.filter(|gap| gap.0 < gap.1).map(|gap| (gap.0, gap.1 - 1)));
+        format!(
+            "{missing} to join ({count} of {ranks} have); check that every rank has started, and \
+             calls init with the same unique id"
+        )
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::error::ErrorKind;
-    use crate::os::Token;
-
-    fn hello(rank: usize, ranks: usize) -> Hello {
-        let address = Address { name: Token::new().unwrap(), secret: Token::new().unwrap() };
-        Hello { rank, ranks, address }
-    }
-
-    fn refusals(replies: Replies, kind: ErrorKind) -> Vec<u64> {
-        let refused =
-            |reply: &Reply| matches!(reply, Reply::Refused(error) if error.kind() == kind);
-        replies.into_iter().filter(|reply| refused(&reply.1)).map(|reply| reply.0).collect()
-    }
-
-    #[test]
-    fn ranks_learn_their_parent_and_go_once_all_are_linked() {
-        let hellos: Vec<_> = (0..4).map(|rank| hello(rank, 4)).collect();
-        let mut meeting = Rendezvous::default();
-        for rank in [3, 0, 2] {
-            assert!(meeting.arrive(rank as u64, hellos[rank]).is_empty());
-        }
-        assert_eq!(meeting.arrive(1, hellos[1])[3], (3, Reply::Parent(hellos[1].address)));
-        assert!((0..3).all(|_| meeting.linked().is_empty()));
-        assert_eq!(meeting.linked(), (0..4).map(|rank| (rank, Reply::Go)).collect::<Vec<_>>());
-    }
-
-    #[test]
-    fn a_disagreement_is_told_to_early_and_late_ranks() {
-        for odd in [hello(0, 3), hello(1, 4), hello(3, 3)] {
-            let mut meeting = Rendezvous::default();
-            meeting.arrive(10, hello(0, 3));
-            assert_eq!(refusals(meeting.arrive(11, odd), ErrorKind::InvalidUsage), [10, 11]);
-            assert_eq!(refusals(meeting.arrive(12, hello(2, 3)), ErrorKind::InvalidUsage), [12]);
-        }
-    }
-
-    #[test]
-    fn a_rank_that_leaves_fails_the_others() {
-        let mut meeting = Rendezvous::default();
-        meeting.arrive(10, hello(0, 3));
-        meeting.arrive(11, hello(1, 3));
-        assert!(refusals(meeting.leave(11), ErrorKind::Remote).contains(&10));
+/// "rank 3" or "ranks 1, 4-7", from the first and last of each run.
+pub fn name_ranks(mut runs: impl Iterator<Item = (usize, usize)>) -> String {
+    let name =
+        |(first, last)| if first == last { format!("{first}") } else { format!("{first}-{last}") };
+    let list = runs.by_ref().take(RUNS_NAMED).map(name).collect::<Vec<_>>().join(", ");
+    match runs.map(|(first, last)| last - first + 1).sum::<usize>() {
+        0 if !list.contains([',', '-']) => format!("rank {list}"),
+        0 => format!("ranks {list}"),
+        more => format!("ranks {list} and {more} more"),
     }
 }

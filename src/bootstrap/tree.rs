@@ -1,128 +1,191 @@
 //! A binary tree over a communicator's ranks: all-gathers in logarithmic rounds, and failures that
 //! reach every rank with their cause.
 
+use std::time::Duration;
+
+use rustix::event::PollFd;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::channel::Channel;
-use super::rendezvous::{Hello, Reply, parent_of};
-use super::switchboard::{self, Edge, Knock, Name};
-use super::{Address, UniqueId};
-use crate::error::{Error, Result};
+use super::failure::Failure;
+use super::rendezvous::children_of;
+use super::vigil::{Cancel, Vigil};
+use super::{poller, wire};
+use crate::error::{Error, ErrorKind, Result};
 
-/// Asked during every wait; an error ends the wait.
-pub type Cancel<'a> = &'a dyn Fn() -> Result<()>;
+/// The limit on one all-gather's result: 16 KiB a rank at 16,384 ranks.
+pub const TABLE_BYTES: usize = 256 << 20;
+pub const LEFT: &str = "died or aborted during the call; see its own log";
+/// Each level of a tree is this much slower to time out than the one below, which knows more.
+const SLACK_A_LEVEL: Duration = Duration::from_millis(100);
 
 pub struct Tree<'a> {
     pub rank: usize,
     pub ranks: usize,
     pub cancel: Cancel<'a>,
-    parent: Option<Neighbour>,
-    children: Vec<Neighbour>,
+    /// The place in the tree, counted level by level from the top.
+    pub(super) seat: usize,
+    pub(super) parent: Option<Neighbour>,
+    pub(super) children: Vec<Neighbour>,
 }
 
-struct Neighbour {
-    rank: usize,
-    channel: Channel,
-}
-
-fn gone(rank: usize) -> Error {
-    Error::remote(format!("rank {rank} died or aborted during the call; see its own log"))
+pub(super) struct Neighbour {
+    pub rank: usize,
+    pub channel: Channel,
 }
 
 impl Neighbour {
-    fn receive<T: DeserializeOwned>(&mut self, cancel: Cancel) -> Result<T> {
-        self.channel.receive::<Result<T>>(cancel)?.ok_or_else(|| gone(self.rank))?
+    /// Never blocks. A message is an encoded `Result`, and an error in it is raised.
+    pub fn receive(&mut self) -> Result<Option<Vec<u8>>> {
+        let received = self.channel.receive_bytes(TABLE_BYTES).and_then(|message| match message {
+            None => self.channel.is_owed().map(|_| None),
+            message => Ok(message),
+        });
+        let message =
+            received.map_err(|broken| Failure::from(broken).explain(&self.name(), LEFT))?;
+        if let Some(bytes) = &message {
+            self.decode::<()>(bytes)?;
+        }
+        Ok(message)
     }
 
-    fn send<T: Serialize>(&self, message: Result<T, &Error>, cancel: Cancel) -> Result<()> {
-        self.channel.send(&message, &[], cancel)
+    /// For a neighbour that has nothing to say now, unless it has failed.
+    pub fn check(&mut self) -> Result<()> {
+        self.receive()?.map_or(Ok(()), |_| Err(self.out_of_step()))
+    }
+
+    fn decode<T: DeserializeOwned>(&self, message: &[u8]) -> Result<T> {
+        wire::decode::<Result<T>>(message).ok_or_else(|| self.out_of_step())?
+    }
+
+    pub fn send_go_ahead(&mut self) {
+        self.channel.send(&Result::<()>::Ok(()));
+    }
+
+    fn name(&self) -> String {
+        format!("rank {}", self.rank)
+    }
+
+    fn out_of_step(&self) -> Error {
+        Error::usage(format!(
+            "{} is in a different call; make the same calls in the same order on every rank",
+            self.name()
+        ))
     }
 }
 
+fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>> {
+    let bytes = wire::encode(&Result::<&T>::Ok(value))?;
+    if bytes.len() > TABLE_BYTES {
+        return Err(Error::internal(format!("an all-gather of {} bytes is too long", bytes.len())));
+    }
+    Ok(bytes)
+}
+
 impl<'a> Tree<'a> {
-    /// Meets the other ranks that hold `id`.
-    pub fn meet(id: &UniqueId, rank: usize, ranks: usize, cancel: Cancel<'a>) -> Result<Self> {
-        let unreachable = || {
-            Error::remote(
-                "the process that made the unique id cannot be reached; it must run on this host, \
-                 in this network namespace, until every rank has joined",
-            )
-        };
-        let name = (id.job, [0; 2]);
-        let hello = Hello { rank, ranks, address: super::own_address()? };
-        let host = switchboard::knock(&id.meeting_place, Knock::Meet(id.job, hello), cancel)?;
-        let mut host = host.ok_or_else(unreachable)?;
-        let mut tree = Self { rank, ranks, cancel, parent: None, children: Vec::new() };
-        loop {
-            match host.receive(cancel)?.ok_or_else(unreachable)? {
-                Reply::Parent(address) => {
-                    tree.dial_parent(name, &address)?;
-                    host.send(&true, &[], cancel)?;
-                }
-                Reply::Go => return tree.claim_children(name).map(|()| tree),
-                Reply::Refused(error) => return Err(error),
-            }
-        }
+    pub(super) fn alone(rank: usize, ranks: usize, cancel: Cancel<'a>) -> Self {
+        Self { rank, ranks, cancel, seat: rank, parent: None, children: Vec::new() }
     }
 
-    /// Joins ranks that know each other's addresses, and have no meeting to tell of a departure.
-    /// So `absent` is asked in its place; no rank gets through an all-gather while that goes on.
-    pub fn among(
-        name: Name,
-        addresses: &[Address],
-        rank: usize,
-        cancel: Cancel<'a>,
-        absent: Cancel,
-    ) -> Result<Self> {
-        let either = || cancel().and_then(|()| absent());
-        let ranks = addresses.len();
-        let mut tree = Tree { rank, ranks, cancel: &either, parent: None, children: Vec::new() };
-        tree.dial_parent(name, &addresses[parent_of(rank)])?;
-        tree.claim_children(name)?;
-        // From this word on, a child hears of its parent's departure through the socket.
-        tree.children.iter().try_for_each(|child| child.send(Ok(()), &either))?;
-        if let Some(parent) = &mut tree.parent {
-            parent.receive::<()>(&either)?;
-        }
-        Ok(Self { rank, ranks, cancel, parent: tree.parent, children: tree.children })
+    pub(super) fn has_all_children(&self) -> bool {
+        self.children.len() >= children_of(self.seat, self.ranks).count()
     }
 
-    fn dial_parent(&mut self, tree: Name, address: &Address) -> Result<()> {
-        if self.rank > 0 {
-            let (rank, edge) = (parent_of(self.rank), Edge { tree, child: self.rank });
-            let channel = switchboard::knock(address, Knock::Join(edge), self.cancel)?;
-            self.parent = Some(Neighbour { rank, channel: channel.ok_or_else(|| gone(rank))? });
-        }
-        Ok(())
+    fn neighbours(&mut self) -> impl Iterator<Item = &mut Neighbour> {
+        self.parent.iter_mut().chain(&mut self.children)
     }
 
-    fn claim_children(&mut self, tree: Name) -> Result<()> {
-        for child in (2 * self.rank + 1..self.ranks).take(2) {
-            let channel = switchboard::claim(Edge { tree, child }, self.cancel)?;
-            self.children.push(Neighbour { rank: child, channel });
-        }
+    /// Sleeps until a neighbour or one of `others` stirs, for a tick at most.
+    pub(super) fn sleep(&self, vigil: &Vigil, others: &[PollFd]) -> Result<()> {
+        (self.cancel)()?;
+        let neighbours = self.parent.iter().chain(&self.children).map(|it| it.channel.watch());
+        poller::wait(
+            &mut neighbours.chain(others.iter().cloned()).collect::<Vec<_>>(),
+            vigil.tick(),
+        );
         Ok(())
     }
 
     /// Every rank's value, by rank.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&mut self, own: T) -> Result<Vec<T>> {
-        let mut entries = vec![(self.rank, own)];
-        for child in &mut self.children {
-            entries.extend(child.receive::<Vec<(usize, T)>>(self.cancel)?);
-        }
-        let all: Vec<T> = if let Some(parent) = &mut self.parent {
-            parent.send(Ok(&entries), self.cancel)?;
-            parent.receive(self.cancel)?
+        let mut entries = self.gather_from_children(own)?;
+        let (table, all) = if self.parent.is_some() {
+            let entries = encode(&std::mem::take(&mut entries))?;
+            (self.ask_parent(&entries)?, None)
         } else {
             entries.sort_by_key(|entry| entry.0);
-            entries.into_iter().map(|entry| entry.1).collect()
+            let all: Vec<_> = entries.into_iter().map(|entry| entry.1).collect();
+            (encode(&all)?, Some(all))
+        };
+        self.tell_children(&table)?;
+        let all = match &self.parent {
+            Some(parent) => parent.decode(&table)?,
+            None => all.unwrap_or_default(),
         };
         if all.len() != self.ranks {
             return Err(Error::internal("an all-gather lost a rank"));
         }
-        self.children.iter().try_for_each(|child| child.send(Ok(&all), self.cancel))?;
         Ok(all)
+    }
+
+    fn gather_from_children<T: DeserializeOwned>(&mut self, own: T) -> Result<Vec<(usize, T)>> {
+        let levels_below = self.ranks.ilog2().saturating_sub((self.seat + 1).ilog2());
+        let mut vigil = Vigil::new(Some(self.rank), SLACK_A_LEVEL * levels_below);
+        let mut entries = vec![(self.rank, own)];
+        let mut awaited: Vec<_> = self.children.iter().map(|child| child.rank).collect();
+        loop {
+            for child in &mut self.children {
+                if !awaited.contains(&child.rank) {
+                    child.check()?;
+                } else if let Some(message) = child.receive()? {
+                    entries.extend(child.decode::<Vec<(usize, T)>>(&message)?);
+                    awaited.retain(|&rank| rank != child.rank);
+                }
+            }
+            let Some(&slow) = awaited.first() else { return Ok(entries) };
+            self.parent.iter_mut().try_for_each(Neighbour::check)?;
+            vigil.check(true, || held_up_by(slow))?;
+            self.sleep(&vigil, &[])?;
+        }
+    }
+
+    fn ask_parent(&mut self, entries: &[u8]) -> Result<Vec<u8>> {
+        let levels = self.ranks.ilog2() + (self.seat + 1).ilog2();
+        let mut vigil =
+            Vigil::new(Some(self.rank), Duration::from_secs(2) + SLACK_A_LEVEL * levels);
+        self.parent.iter_mut().for_each(|parent| parent.channel.push(entries));
+        while let Some(parent) = &mut self.parent {
+            if let Some(table) = parent.receive()? {
+                return Ok(table);
+            }
+            // Every rank but the top one is named by its parent.
+            vigil.check(self.seat == 1, || held_up_by(parent.rank))?;
+            self.children.iter_mut().try_for_each(Neighbour::check)?;
+            self.sleep(&vigil, &[])?;
+        }
+        Err(Error::internal("the top of a tree has no parent"))
+    }
+
+    fn tell_children(&mut self, table: &[u8]) -> Result<()> {
+        let mut vigil = Vigil::new(Some(self.rank), Duration::ZERO);
+        for child in &mut self.children {
+            child.channel.push(table);
+            child.channel.flush();
+        }
+        while let Some(child) = self.children.iter_mut().find(|it| !it.channel.is_flushed()) {
+            (self.cancel)()?;
+            vigil.check(true, || held_up_by(child.rank))?;
+            let owed = child.channel.is_owed();
+            owed.map_err(|broken| Failure::from(broken).explain(&child.name(), LEFT))?;
+            let unflushed = self.children.iter().filter(|it| !it.channel.is_flushed());
+            poller::wait(
+                &mut unflushed.map(|it| it.channel.watch_room()).collect::<Vec<_>>(),
+                vigil.tick(),
+            );
+            self.children.iter_mut().for_each(|child| child.channel.flush());
+        }
+        Ok(())
     }
 
     pub fn barrier(&mut self) -> Result<()> {
@@ -131,14 +194,25 @@ impl<'a> Tree<'a> {
 
     /// Runs `work`, and if it fails here, makes it fail on the other ranks with the same cause.
     pub fn together<T>(mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        work(&mut self).inspect_err(|error| {
-            let news = match error.kind() {
-                crate::ErrorKind::Remote => error.clone(),
-                _ => Error::remote(format!("rank {} failed: {error}", self.rank)),
-            };
-            for neighbour in self.children.iter().chain(&self.parent) {
-                let _ = neighbour.send::<()>(Err(&news), self.cancel);
-            }
-        })
+        work(&mut self).inspect_err(|error| self.spread(&self.as_news(error)))
     }
+
+    /// An error of this rank's, as the others should hear it.
+    pub(super) fn as_news(&self, error: &Error) -> Error {
+        match error.kind() {
+            ErrorKind::Remote => error.clone(),
+            _ => Error::remote(format!("rank {} failed: {error}", self.rank)),
+        }
+    }
+
+    pub(super) fn spread(&mut self, news: &Error) {
+        self.neighbours().for_each(|it| it.channel.send(&Result::<(), _>::Err(news)));
+    }
+}
+
+fn held_up_by(rank: usize) -> String {
+    format!(
+        "rank {rank}, or a rank that it waits for in turn, to finish a step of setting up; that \
+         process may be stopped, or stuck in its GPU runtime"
+    )
 }

@@ -1,5 +1,8 @@
 //! What each rank says of itself at init, and what all of them conclude from that.
 
+use std::collections::HashMap;
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::Config;
@@ -7,14 +10,16 @@ use crate::bootstrap::{self, Address};
 use crate::device::{DeviceInfo, Fp8Encoding};
 use crate::error::{Error, Result};
 use crate::log;
-use crate::os::Token;
-use crate::plan::{self, Collective, DataType, Needs, Protocols};
+use crate::os::{self, Token};
+use crate::plan::{Choices, Collective, DataType, Fabric, Outlook, Placement};
 use crate::settings::{self, Backend, Settings};
-use crate::wire::{Geometry, Protocol};
+use crate::wire::Protocol;
 
 /// By default a communicator takes a quarter of its share of the GPU, so that several fit at once.
 const COMMUNICATORS_AT_ONCE: u32 = 4;
 const DEFAULT_MAX_LANES: u32 = 32;
+/// Across hosts each lane costs a connection and pinned memory for every far link.
+const DEFAULT_MAX_FAR_LANES: u32 = 8;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Profile {
@@ -24,6 +29,9 @@ pub struct Profile {
     pub shm_disable: bool,
     /// Rank 0's names the communicator.
     name: Token,
+    machine: u64,
+    /// Only ranks in one network namespace can pass each other memory.
+    namespace: u64,
     host_id: Option<String>,
     min_ctas: Option<u32>,
     max_ctas: Option<u32>,
@@ -32,17 +40,17 @@ pub struct Profile {
 
 /// Settings that shape the wire format, so that all ranks must use the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tuning {
+struct Tuning {
     fifo_bytes: Option<u64>,
-    pub protocols: Protocols,
-    pub first_sequence: u64,
+    choices: Choices,
+    first_sequence: u64,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Agreement {
     pub name: Token,
-    pub geometry: Geometry,
-    pub tuning: Tuning,
+    pub outlook: Outlook,
+    pub first_sequence: u64,
     /// How many blocks this rank may run, with the other ranks on its GPU running as many.
     pub share: u32,
     fp8_conflict: Option<Fp8Conflict>,
@@ -91,96 +99,130 @@ impl Profile {
                 _ => None,
             }
         });
+        let rings = Collective::ALL.map(|collective| {
+            use settings::Algorithm::{Mesh, Ring, Tree};
+            let allows = |algorithm| settings.algorithms.allows(collective.name(), algorithm);
+            (allows(Ring) != (allows(Mesh) || allows(Tree))).then(|| allows(Ring))
+        });
+        let reproducible = settings.reproducible;
         Ok(Self {
             address: bootstrap::own_address()?,
             device: device.clone(),
             p2p_disable: settings.p2p_disable,
             shm_disable: settings.shm_disable,
             name: Token::new()?,
+            machine: os::host_identity(),
+            namespace: os::network_identity(),
             host_id: settings.host_id.clone(),
             min_ctas: settings.min_ctas.or(config.min_ctas),
             max_ctas: settings.max_ctas.or(config.max_ctas),
             tuning: Tuning {
                 fifo_bytes: settings.buffsize,
-                protocols: Protocols {
-                    forced: protocols,
-                    on_cpu: device.backend == Backend::Host,
-                    ranks_a_gpu: 1,
-                },
+                choices: Choices { protocols, rings, reproducible, ..Choices::default() },
                 first_sequence: settings.first_sequence,
             },
         })
     }
 
-    /// The ranks on this one's GPU, itself included.
-    fn sharers<'a>(&'a self, all: &'a [Self]) -> impl Iterator<Item = usize> + 'a {
-        let identity = &self.device.identity;
-        (0..all.len())
-            .filter(move |&rank| identity.is_some() && all[rank].device.identity == *identity)
+    fn fabric(&self) -> Fabric {
+        // The data-centre families, which have links of their own between GPUs.
+        let target = self.device.target.as_deref().unwrap_or_default();
+        let has_fast_links =
+            ["gfx9", "sm_70", "sm_80", "sm_9", "sm_10"].iter().any(|kind| target.starts_with(kind));
+        match self.device.backend {
+            Backend::Host => Fabric::Cpu,
+            _ if self.p2p_disable || !has_fast_links => Fabric::Pcie,
+            Backend::Hip => Fabric::Xgmi,
+            Backend::Cuda => Fabric::NvLink,
+        }
     }
 
-    fn share(&self, all: &[Self]) -> u32 {
-        self.device.resident_blocks / self.sharers(all).count().max(1) as u32
+    fn gpu(&self) -> Option<(u64, &str)> {
+        Some((self.machine, self.device.identity.as_deref()?))
     }
 
-    fn lanes(&self, all: &[Self]) -> u32 {
-        let (share, least) = (self.share(all), self.min_ctas.unwrap_or(1));
+    fn lanes(&self, share: u32, usual_most: u32) -> u32 {
+        let least = self.min_ctas.unwrap_or(1);
         let wanted = match self.device.identity {
             // Each lane would cost the host a thread for every call.
             None => least,
-            Some(_) => (share / COMMUNICATORS_AT_ONCE).min(DEFAULT_MAX_LANES).max(least),
+            Some(_) => (share / COMMUNICATORS_AT_ONCE).min(usual_most).max(least),
         };
         let budget = self.max_ctas.filter(|&most| self.device.identity.is_some() || most < wanted);
         budget.unwrap_or(wanted).min(share)
     }
 }
 
-pub fn agree(rank: usize, all: &[Profile]) -> Result<Agreement> {
+pub fn place(all: &[Profile]) -> Placement {
+    Placement::new(all.iter().enumerate().map(|(rank, profile)| {
+        let has_peer_memory = profile.device.backend != Backend::Host && !profile.p2p_disable;
+        let is_alone = profile.shm_disable && !has_peer_memory;
+        (profile.machine, profile.namespace, &profile.host_id, is_alone.then_some(rank))
+    }))
+}
+
+/// `most_lanes` is what the network can use, if there is one.
+pub fn agree(
+    rank: usize,
+    all: &[Profile],
+    placement: Placement,
+    most_lanes: Option<u32>,
+) -> Result<Agreement> {
     let first = &all[0];
-    if let Some(other) = all.iter().position(|profile| profile.host_id != first.host_id) {
+    let reproducible = |profile: &Profile| profile.tuning.choices.reproducible;
+    if let Some(other) = all.iter().position(|other| reproducible(other) != reproducible(first)) {
+        let (with, without) = if reproducible(first) { (0, other) } else { (other, 0) };
         return Err(Error::usage(format!(
-            "NCCL_HOSTID puts ranks 0 and {other} on different hosts, and oxccl has no network \
-             transport; give all ranks the same NCCL_HOSTID"
+            "rank {with} has OXCCL_REPRODUCIBLE=1 and rank {without} has not; set it alike on \
+             every rank"
         )));
     }
-    // A group may need one block for its collectives and one for its transfers.
-    if let Some(crowded) = all.iter().position(|profile| profile.share(all) < 2) {
+    let mut sharers = HashMap::<_, Vec<usize>>::new();
+    for (rank, profile) in all.iter().enumerate() {
+        profile.gpu().into_iter().for_each(|gpu| sharers.entry(gpu).or_default().push(rank));
+    }
+    let crowd = |profile: &Profile| profile.gpu().map_or(1, |gpu| sharers[&gpu].len() as u32);
+    let share = |profile: &Profile| profile.device.resident_blocks / crowd(profile);
+
+    // A group may need a block each for its collectives, its near transfers and its far ones.
+    let tasks = 2 + u32::from(placement.spans_hosts());
+    if let Some(crowded) = all.iter().position(|profile| share(profile) < tasks) {
         let blocks = all[crowded].device.resident_blocks;
         return Err(Error::usage(format!(
             "too many ranks share the GPU of rank {crowded}, which runs {blocks} blocks at once; \
              put at most {} ranks on it",
-            blocks / 2
+            blocks / tasks
         )));
     }
     if rank == 0 {
-        warn_of_surprises(all);
+        warn_of_surprises(all, sharers.values().filter(|ranks| ranks.len() > 1).min());
     }
-    let lanes = all.iter().map(|profile| profile.lanes(all)).min().unwrap_or(1);
-    let needs = Needs { ranks: all.len() as u32, lanes, fifo_bytes: first.tuning.fifo_bytes };
-    let geometry = plan::geometry(rank as u32, needs);
-    let mut tuning = first.tuning;
-    tuning.protocols.ranks_a_gpu =
-        all.iter().map(|profile| profile.sharers(all).count() as u32).fold(1, u32::max);
+    let usual_most = most_lanes.map_or(DEFAULT_MAX_LANES, |_| DEFAULT_MAX_FAR_LANES);
+    let lanes = all.iter().map(|profile| profile.lanes(share(profile), usual_most));
+    let lanes = lanes.chain(most_lanes).min().unwrap_or(1);
+    let choices = Choices {
+        fabric: all.iter().map(Profile::fabric).fold(Fabric::NvLink, Fabric::min),
+        ranks_a_gpu: all.iter().map(crowd).fold(1, u32::max),
+        ..first.tuning.choices
+    };
+    let outlook = Outlook::new(rank, Arc::new(placement), lanes, first.tuning.fifo_bytes, choices);
     Ok(Agreement {
         name: first.name,
-        geometry,
-        tuning,
-        share: all[rank].share(all),
+        outlook,
+        first_sequence: first.tuning.first_sequence,
+        share: share(&all[rank]),
         fp8_conflict: Fp8Conflict::among(all),
     })
 }
 
-fn warn_of_surprises(all: &[Profile]) {
+fn warn_of_surprises(all: &[Profile], sharers: Option<&Vec<usize>>) {
     if let Some(other) = all.iter().position(|profile| profile.tuning != all[0].tuning) {
         log::alert!(
-            "ranks 0 and {other} differ in NCCL_PROTO, NCCL_BUFFSIZE or OXCCL_FIRST_SEQUENCE; all \
-             use the values of rank 0"
+            "ranks 0 and {other} differ in NCCL_PROTO, NCCL_ALGO, NCCL_BUFFSIZE or \
+             OXCCL_FIRST_SEQUENCE; all use the values of rank 0"
         );
     }
-    let mut groups = all.iter().map(|profile| profile.sharers(all).collect::<Vec<_>>());
-    if let Some(ranks) =
-        groups.find(|ranks| ranks.len() > 1).filter(|_| log::first_time("shared GPU"))
-    {
+    if let Some(ranks) = sharers.filter(|_| log::first_time("shared GPU")) {
         log::alert!(
             "ranks {ranks:?} share one GPU; if that is a mistake, set each rank's device before \
              init. Ranks on separate threads need a hardware queue each (GPU_MAX_HW_QUEUES, \

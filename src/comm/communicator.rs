@@ -133,11 +133,12 @@ impl Communicator {
 
     /// How an operation that has just left the host back end went.
     pub(super) fn check_completed(&self) -> Result<()> {
-        self.engine()?.health.check()?;
+        let health = &self.engine()?.health;
+        health.check()?;
         if self.revoked.load(SeqCst) {
             return Err(Error::usage("the communicator was revoked during the call"));
         }
-        self.check_open()
+        self.check_open().map(|()| health.note_finished())
     }
 
     /// The failure of init or of an operation, if there was one. Revoking puts the latter behind.
@@ -219,7 +220,7 @@ impl Communicator {
         self.close(if delivered { State::Destroyed } else { State::Aborted });
     }
 
-    /// Needs no peer and waits for nothing.
+    /// Needs no peer, and waits only a moment for its goodbye to leave.
     pub fn abort(&self) {
         self.close(State::Aborted);
     }
@@ -230,6 +231,7 @@ impl Communicator {
         drop(closing);
         if let Ok(engine) = self.engine() {
             engine.health.leave(state);
+            engine.health.flush_news();
         }
         window::forget_all(self);
         let (rank, operations) = (self.rank, self.operations.load(Relaxed));

@@ -1,6 +1,7 @@
 //! New communicators from an old one: split, shrink and grow. They share nothing with it
 //! afterwards, so either may end first.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::engine::Engine;
@@ -14,7 +15,26 @@ use crate::health::{Need, State};
 pub type Publish = Box<dyn FnOnce(Arc<Communicator>) -> Result<()> + Send>;
 
 /// Only some ranks shrink, so a shrink is labelled by who does and not by a running number.
-const SHRINK: u64 = u64::MAX;
+fn shrink_label(members: &[usize]) -> [u64; 2] {
+    let mut hasher = blake3::Hasher::new();
+    members.iter().for_each(|&rank| _ = hasher.update(&(rank as u64).to_le_bytes()));
+    let mut digest = [0; 8];
+    hasher.finalize_xof().fill(&mut digest);
+    [u64::MAX, u64::from_le_bytes(digest)]
+}
+
+/// A new communicator's place and engine.
+struct Child {
+    rank: usize,
+    ranks: usize,
+    engine: Engine,
+}
+
+impl Child {
+    fn connect(init: &Init, tree: Tree) -> Result<Option<Self>> {
+        Ok(Some(Self { rank: tree.rank, ranks: tree.ranks, engine: init.connect(tree)? }))
+    }
+}
 
 impl Communicator {
     /// Runs `work` with a tree over `members`, which lists ranks of this communicator.
@@ -29,7 +49,8 @@ impl Communicator {
         let addresses: Vec<_> = members.iter().map(|&rank| engine.profiles[rank].address).collect();
         let rank = members.iter().take_while(|&&rank| rank != self.rank).count();
         let (cancel, absent) = (|| self.check_open(), || engine.health.check_peers(members, need));
-        work(Tree::among((engine.agreement.name, label), &addresses, rank, &cancel, &absent)?)
+        let (name, old_rank) = ((engine.agreement.name, label), |rank: usize| members[rank]);
+        work(Tree::among(name, &addresses, rank, &cancel, &absent, &old_rank)?)
     }
 
     pub(super) fn gather_all<T>(
@@ -48,13 +69,14 @@ impl Communicator {
         self: &Arc<Self>,
         config: Option<Config>,
         publish: Publish,
-        connect: impl FnOnce(&Self, &Init, u64) -> Result<Option<Engine>> + Send + 'static,
+        connect: impl FnOnce(&Self, &Init, u64) -> Result<Option<Child>> + Send + 'static,
     ) -> Result<Job> {
         let init = self.init.child(config)?;
         Ok(Job::new(self, !self.init.is_blocking(), move |parent, go| {
-            let Some(engine) = connect(parent, &init, go?)? else { return Ok(()) };
-            let geometry = engine.agreement.geometry;
-            let child = init.communicator(geometry.rank.into(), geometry.ranks.into())?;
+            let Some(Child { rank, ranks, engine }) = connect(parent, &init, go?)? else {
+                return Ok(());
+            };
+            let child = init.communicator(rank as i64, ranks as i64)?;
             child.settle(Ok(engine))?;
             parent.while_open(|| publish(child))
         }))
@@ -75,11 +97,9 @@ impl Communicator {
             let Some(own) = color else { return Ok(None) };
             let mut members: Vec<_> = (0..all.len()).filter(|&rank| all[rank].0 == color).collect();
             members.sort_by_key(|&rank| all[rank].1);
-            parent
-                .gather([gathering, 1 + u64::from(own)], &members, Need::Present, |tree| {
-                    init.connect(tree)
-                })
-                .map(Some)
+            parent.gather([gathering, 1 + u64::from(own)], &members, Need::Present, |tree| {
+                Child::connect(init, tree)
+            })
         });
         group::defer(job?)
     }
@@ -104,10 +124,11 @@ impl Communicator {
         } else if engine.health.check().is_err() {
             engine.health.leave(State::Failed);
         }
+        let excluded: HashSet<_> = excluded.iter().collect();
         let members: Vec<_> = (0..self.ranks).filter(|rank| !excluded.contains(rank)).collect();
-        let label = [SHRINK, members.iter().fold(0, |set, rank| set | 1 << rank)];
+        let label = shrink_label(&members);
         let job = self.derive(config, publish, move |parent, init, _| {
-            parent.gather(label, &members, Need::Present, |tree| init.connect(tree)).map(Some)
+            parent.gather(label, &members, Need::Present, |tree| Child::connect(init, tree))
         });
         group::defer(job?.unnumbered())
     }
@@ -133,7 +154,7 @@ impl Communicator {
             let id = ids.into_iter().flatten().next().ok_or_else(|| {
                 Error::usage("no old rank passed the unique id; pass it on the rank that made it")
             })?;
-            init.connect(Tree::meet(&id, parent.rank, ranks, &|| parent.check_open())?).map(Some)
+            Child::connect(init, Tree::meet(&id, parent.rank, ranks, &|| parent.check_open())?)
         });
         group::defer(job?)
     }

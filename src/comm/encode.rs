@@ -3,10 +3,11 @@
 use zerocopy::{Immutable, IntoBytes};
 
 use super::launch::Member;
+use super::lists::append;
 use crate::device::{self, Arguments, Kernel, Launch, Stream};
 use crate::error::{Error, Result};
-use crate::plan;
-use crate::wire::{self, Protocol, SingleArguments, Task, Traffic};
+use crate::plan::{self, Class};
+use crate::wire::{self, Protocol, SingleArguments, Task, Traffic, Transfer};
 
 pub struct Encoder {
     arguments: Box<Arguments>,
@@ -23,12 +24,6 @@ impl Default for Encoder {
             words: Vec::new(),
         }
     }
-}
-
-fn append(words: &mut Vec<u64>, items: &[impl IntoBytes + Immutable]) {
-    let start = words.len();
-    words.resize(start + size_of_val(items) / 8, 0);
-    words[start..].as_mut_bytes().copy_from_slice(items.as_bytes());
 }
 
 impl Encoder {
@@ -75,50 +70,94 @@ impl Encoder {
         let communicators = members.iter().enumerate().filter(is_first).count() as u32;
 
         self.tasks.clear();
-        for Member { engine, lists, .. } in members {
-            let (home, geometry) = (engine.home, engine.agreement.geometry);
-            let collective_lanes =
-                lists.collectives.iter().map(|op| op.lanes).max().map_or(0, u32::from);
-            let collective_lanes = collective_lanes.min(lists.most_blocks.unwrap_or(u32::MAX));
-            let transfer_lanes = if lists.transfers.is_empty() { 0 } else { geometry.lanes };
-            let fewest_transfer_blocks =
-                transfer_lanes.div_ceil(wire::MAX_QUEUES / (2 * geometry.ranks));
+        members.iter().try_for_each(|member| self.add_tasks(member, communicators))
+    }
 
-            let budget = geometry.lanes.min(engine.agreement.share / communicators);
-            let for_collectives =
-                collective_lanes.min(if transfer_lanes > 0 { budget / 2 } else { budget }.max(1));
-            let for_transfers = transfer_lanes
-                .min(budget.saturating_sub(for_collectives))
-                .max(fewest_transfer_blocks);
-            let tasks = [
-                (Traffic::Collectives, lists.collectives.len(), for_collectives),
-                (Traffic::Transfers, lists.transfers.len(), for_transfers),
-            ];
-            for (traffic, count, blocks) in tasks.into_iter().filter(|task| task.1 > 0) {
-                let count = u32::try_from(count).map_err(|_| too_large())?;
-                self.tasks.push(Task { home, geometry, traffic, offset: 0, count, blocks });
+    fn add_tasks(&mut self, member: &Member, communicators: u32) -> Result<()> {
+        let Member { engine, lists, .. } = member;
+        let (outlook, share) = (&engine.agreement.outlook, engine.agreement.share);
+        let (near, far) = (outlook.near, outlook.far[Class::Transfers as usize]);
+        let collective_lanes = lists.collectives.iter().map(|op| op.lanes).max().unwrap_or(0);
+        let far_ports = lists.far_ends.len() as u32;
+        let fewest_far_blocks = (far.lanes * far_ports).div_ceil(wire::MAX_QUEUES);
+        if fewest_far_blocks > share {
+            return Err(Error::usage(format!(
+                "a group has {far_ports} far peers and directions, too many for this GPU; split it"
+            )));
+        }
+
+        // Each kind of work: its operations, the blocks that it could use, and those it must have.
+        let kinds = [
+            (
+                lists.collectives.len(),
+                u32::from(collective_lanes).min(lists.most_blocks.unwrap_or(u32::MAX)),
+                1,
+            ),
+            (
+                lists.near_transfers.len(),
+                near.lanes,
+                near.lanes.div_ceil(wire::MAX_QUEUES / (2 * near.ranks)),
+            ),
+            (lists.far_transfers.len(), far.lanes * far_ports, fewest_far_blocks),
+        ];
+        let mut budget = near.lanes.min(share / communicators);
+        let mut takers = kinds.iter().filter(|kind| kind.0 > 0).count() as u32;
+        let mut counts_launch = 1;
+        for (kind, (count, most, fewest)) in kinds.into_iter().enumerate() {
+            if count == 0 {
+                continue;
             }
+            let blocks = most.min(budget / takers).max(fewest);
+            (budget, takers) = (budget.saturating_sub(blocks), takers - 1);
+            let mut task = Task {
+                home: engine.home,
+                geometry: near,
+                traffic: Traffic::Collectives,
+                offset: 0,
+                count: u32::try_from(count).map_err(|_| too_large())?,
+                blocks,
+                far_ports: 0,
+                counts_launch: 0,
+            };
+            if kind > 0 {
+                task.traffic = Traffic::Transfers;
+                task.counts_launch = std::mem::take(&mut counts_launch);
+            }
+            if kind == 2 {
+                (task.far_ports, task.geometry.lanes) = (far_ports, far.lanes);
+                task.geometry.slot_bytes[Traffic::Transfers as usize] = far.slot_bytes;
+            }
+            self.tasks.push(task);
         }
         Ok(())
     }
 
     /// Returns how many words of the arguments are in use.
     fn lay_out(&mut self, members: &[Member], stream: Stream) -> Result<usize> {
-        let mut offset = size_of_val(&self.tasks[..]);
-        for task in &mut self.tasks {
-            task.offset = u32::try_from(offset).map_err(|_| too_large())?;
-            offset += task.count as usize
-                * match task.traffic {
-                    Traffic::Collectives => size_of::<wire::Collective>(),
-                    Traffic::Transfers => size_of::<wire::Transfer>(),
-                };
+        let Self { words, tasks, .. } = self;
+        words.clear();
+        words.resize(size_of_val(&tasks[..]) / 8, 0);
+        let mut unplaced = tasks.iter_mut();
+        let mut place = |words: &[u64], is_empty: bool| {
+            if let Some(task) = (!is_empty).then(|| unplaced.next()).flatten() {
+                task.offset = size_of_val(words) as u32;
+            }
+        };
+        for Member { lists, .. } in members {
+            place(words, lists.collectives.is_empty());
+            append(words, &lists.collectives);
+            words.extend(&lists.routes);
+            place(words, lists.near_transfers.is_empty());
+            append(words, &lists.near_transfers);
+            place(words, lists.far_transfers.is_empty());
+            let ports = lists.far_transfers.chunk_by(|a, b| a.port == b.port);
+            for (port, transfers) in (0..).zip(ports) {
+                transfers.iter().for_each(|&each| append(words, &[Transfer { port, ..each }]));
+            }
+            append(words, &lists.far_ends);
         }
-        self.words.clear();
-        append(&mut self.words, &self.tasks);
-        for member in members {
-            append(&mut self.words, &member.lists.collectives);
-            append(&mut self.words, &member.lists.transfers);
-        }
+        u32::try_from(size_of_val(&words[..])).map_err(|_| too_large())?;
+        words.as_mut_bytes()[..size_of_val(&tasks[..])].copy_from_slice(tasks.as_bytes());
 
         let length = self.words.len();
         if length <= wire::ARGUMENT_WORDS {

@@ -8,17 +8,22 @@ use zerocopy::IntoBytes;
 
 use super::agree::{self, Agreement, Profile};
 use super::order::Order;
-use super::reaper::Estate;
+use super::reaper::{self, Estate};
 use crate::bootstrap::Tree;
 use crate::device::Device;
-use crate::error::Result;
-use crate::health::Health;
-use crate::link::{self, End, Site};
+use crate::error::{Error, Result};
+use crate::health::{Circle, Health};
+use crate::link::{self, End, Network, Premises, Site, Transport};
 use crate::log;
-use crate::wire::{self, Address, Link};
+use crate::plan::{Class, Fabric, Outlook, Placement, SMALL_SLOT_BYTES};
+use crate::settings::{Backend, Settings};
+use crate::topo::{GpuId, Topology};
+use crate::wire::{self, Address, FarEnd, Link};
 
 /// Enough for some 1,500 collectives, so that launches hardly ever allocate.
 const FIRST_SPILL_WORDS: usize = 16 << 10;
+const TALLIES_AT: u64 = size_of::<wire::Home>() as u64;
+const COUNTERS_AT: u64 = TALLIES_AT + 8 * wire::TALLY_WORDS as u64;
 
 pub struct Engine {
     pub device: Arc<dyn Device>,
@@ -26,6 +31,8 @@ pub struct Engine {
     /// By rank.
     pub profiles: Vec<Profile>,
     pub health: Arc<Health>,
+    /// Absent on one host.
+    pub network: Option<Arc<Network>>,
     status: Address,
     pub home: Address,
     /// Absent where launches finish before they return.
@@ -37,47 +44,95 @@ pub struct Engine {
 
 impl Engine {
     /// Collective.
-    pub fn connect(tree: &mut Tree, device: Arc<dyn Device>, profile: Profile) -> Result<Self> {
+    pub fn connect(
+        tree: &mut Tree,
+        device: Arc<dyn Device>,
+        profile: Profile,
+        settings: &Settings,
+    ) -> Result<Self> {
         let profiles = tree.all_gather(profile)?;
-        let agreement = agree::agree(tree.rank, &profiles)?;
-        let geometry = agreement.geometry;
-        let addresses: Vec<_> = profiles.iter().map(|profile| profile.address).collect();
-        let health = Health::connect(tree, &addresses)?;
+        let (placement, only_pcie) = place(tree, &profiles, settings)?;
+        let transport = placement.spans_hosts().then(|| Transport::agree(tree, &device, settings));
+        let transport = transport.transpose()?;
+        let most_lanes = transport.as_ref().map(Transport::most_lanes);
+        let mut agreement = agree::agree(tree.rank, &profiles, placement, most_lanes)?;
+        if only_pcie {
+            agreement.outlook.choices.fabric = Fabric::Pcie;
+        }
+        let (name, first_sequence) = (agreement.name, agreement.first_sequence);
+        let addresses: Arc<[_]> = profiles.iter().map(|profile| profile.address).collect();
+        let near: Vec<usize> = agreement.outlook.near_ranks().iter().map(|&r| r.into()).collect();
+        let gpus: Vec<_> = near.iter().map(|&rank| GpuId::of(&profiles[rank].device)).collect();
+        let circle = Circle { name, addresses: addresses.clone(), near, first_sequence };
+        let health = Health::connect(tree, circle, settings)?;
         let mut estate = Estate::new(device.clone(), health.clone());
         let order = device.streams().map(Order::new).transpose()?;
         estate.follow(order.as_ref().map(Order::events));
 
         let status = estate.keep(device.attach(health.mapping())?, 0);
-        let spill_at = (size_of::<wire::Home>() + 8 * geometry.counter_words()) as u64;
-        let home_bytes = spill_at + 8 * FIRST_SPILL_WORDS as u64;
-        let home = estate.keep(device.allocate_coherent(home_bytes)?, home_bytes);
-        let (spill, estate) =
-            (Mutex::new((home + spill_at, FIRST_SPILL_WORDS)), Mutex::new(estate));
-        let engine =
-            Self { device, agreement, profiles, health, status, home, order, spill, estate };
-        engine.link(tree)?;
-        log::info!(Init, "communicator {:#x} is ready: {geometry:?}", agreement.name.short());
-        Ok(engine)
+        let (home, spill) = furnish(&*device, &mut estate, &mut agreement.outlook, first_sequence)?;
+        let network = transport.map(|transport| {
+            let (device, health, outlook) = (device.clone(), health.clone(), &agreement.outlook);
+            let retire = reaper::release_later;
+            let premises =
+                Premises { name, addresses, device, health, outlook, gpus, first_sequence, retire };
+            Network::open(transport, premises, settings)
+        });
+        let network = network.transpose()?;
+        estate.holdings().network = network.as_ref().map(|network| network.store());
+        log::info!(Init, "communicator {:#x} has {:?}", name.short(), agreement.outlook.near);
+
+        let (spill, estate) = (Mutex::new((spill, FIRST_SPILL_WORDS)), Mutex::new(estate));
+        let engine = Self {
+            device,
+            agreement,
+            profiles,
+            health,
+            network,
+            status,
+            home,
+            order,
+            spill,
+            estate,
+        };
+        engine.link(tree).map(|()| engine)
     }
 
-    /// Collective. Makes the links, and starts the protocols afresh on them.
+    pub fn rank(&self) -> usize {
+        self.agreement.outlook.rank
+    }
+
+    /// Collective. Makes the near links, and starts the protocols afresh on them.
     pub fn link(&self, tree: &mut Tree) -> Result<()> {
-        let ends: Vec<_> = self.profiles.iter().map(end).collect();
-        let site = Site { device: &*self.device, geometry: self.agreement.geometry, ends: &ends };
+        let Agreement { outlook, first_sequence, .. } = &self.agreement;
+        let end = |&rank: &u16| {
+            let rank = usize::from(rank);
+            let Profile { address, device, p2p_disable, shm_disable, .. } = &self.profiles[rank];
+            End { rank, address, device, p2p_disable: *p2p_disable, shm_disable: *shm_disable }
+        };
+        let ends: Vec<_> = outlook.near_ranks().iter().map(end).collect();
+        let site = Site { device: &*self.device, geometry: outlook.near, ends: &ends };
         let mut estate = self.estate.lock();
         estate.holdings().device_bytes = 0;
         let links = link::connect(tree, &site, estate.holdings())?;
         drop(estate);
         self.write_home(0, links)?;
-        if self.agreement.tuning.first_sequence != 0 {
-            self.start_fifos_at(self.agreement.tuning.first_sequence, &links)?;
+        if *first_sequence != 0 {
+            self.start_fifos_at(*first_sequence, &links)?;
         }
         tree.barrier()
     }
 
+    /// One direction of a far link, which is made on first use.
+    pub fn far_end(&self, peer: usize, class: Class, sending: bool) -> Result<FarEnd> {
+        let network =
+            self.network.as_ref().ok_or_else(|| Error::internal("there is no network"))?;
+        network.end(peer, class, sending)
+    }
+
     /// Collective, with no kernel running on any rank. The memory is free when this returns.
     pub fn unlink(&self, tree: &mut Tree) -> Result<()> {
-        self.write_home(wire::status::SUSPENDED, [Link::default(); wire::MAX_RANKS])?;
+        self.write_home(wire::status::SUSPENDED, [Link::default(); wire::MAX_LINKS])?;
         self.estate.lock().holdings().imported.clear();
         tree.barrier()?;
         let mut estate = self.estate.lock();
@@ -86,22 +141,25 @@ impl Engine {
         Ok(())
     }
 
-    fn write_home(&self, halted: u64, links: [Link; wire::MAX_RANKS]) -> Result<()> {
+    fn write_home(&self, halted: u64, links: [Link; wire::MAX_LINKS]) -> Result<()> {
         let home = wire::Home { status: self.status, halted, links };
-        let length = size_of_val(&home) / 8 + self.agreement.geometry.counter_words();
-        let mut words = vec![self.agreement.tuning.first_sequence; length];
-        words.as_mut_bytes()[..size_of_val(&home)].copy_from_slice(home.as_bytes());
-        self.device.write(self.home, &words)
+        let mut words = [0; size_of::<wire::Home>() / 8];
+        words.as_mut_bytes().copy_from_slice(home.as_bytes());
+        self.device.write(self.home, &words)?;
+        let Agreement { outlook, first_sequence, .. } = &self.agreement;
+        let counters = vec![*first_sequence; outlook.near.counter_words()];
+        self.device.write(self.home + COUNTERS_AT, &counters)
     }
 
     /// The device memory of the links, and that of the rest.
     pub fn device_bytes(&self) -> (u64, u64) {
         let mut estate = self.estate.lock();
-        (estate.holdings().device_bytes, estate.kept_bytes())
+        let far = self.network.as_ref().map_or(0, |network| network.device_bytes());
+        (estate.holdings().device_bytes, estate.kept_bytes() + far)
     }
 
     fn start_fifos_at(&self, first: u64, links: &[Link]) -> Result<()> {
-        let geometry = &self.agreement.geometry;
+        let geometry = &self.agreement.outlook.near;
         let mut control = [0; 2 * wire::CONTROL_BYTES as usize / 8];
         for at in wire::CONTROL_COUNTERS_AT {
             control[at as usize / 8] = first;
@@ -136,7 +194,46 @@ impl Engine {
     }
 }
 
-fn end(profile: &Profile) -> End<'_> {
-    let Profile { address, device, p2p_disable, shm_disable, .. } = profile;
-    End { address, device, p2p_disable: *p2p_disable, shm_disable: *shm_disable }
+/// Collective. Ranks may see different parts of sysfs, so all take the word of rank 0: the
+/// rings, and whether it knows that no two of the GPUs have a link of their own.
+fn place(tree: &mut Tree, profiles: &[Profile], settings: &Settings) -> Result<(Placement, bool)> {
+    let placement = agree::place(profiles);
+    let all_amd = profiles.iter().all(|profile| profile.device.backend == Backend::Hip);
+    if placement.spans_hosts() || !all_amd || profiles.len() == 1 {
+        return Ok((placement, false));
+    }
+    let gpus: Vec<_> = profiles.iter().map(|profile| GpuId::of(&profile.device)).collect();
+    let own = (tree.rank == 0).then(|| {
+        let topology = Topology::read(&settings.sysfs_root);
+        let mut pairs = gpus.iter().flat_map(|a| gpus.iter().map(move |b| (a, b)));
+        let is_known = gpus[0] != gpus[1] && topology.route(&gpus[0], &gpus[1]).is_some();
+        (topology.rings(&gpus), is_known && pairs.all(|(a, b)| topology.links(a, b) == 0))
+    });
+    let (rings, only_pcie) = tree.all_gather(own)?.swap_remove(0).unwrap_or_default();
+    if !rings.is_empty() && tree.rank == 0 {
+        log::info!(Init, "the GPUs are no full mesh, so large calls take the rings {rings:?}");
+    }
+    Ok((placement.with_rings(&rings), only_pcie))
+}
+
+/// Allocates the rank's home, and after it what routes read and the first spill area.
+/// Returns the addresses of the home and of that area.
+fn furnish(
+    device: &dyn Device,
+    estate: &mut Estate,
+    outlook: &mut Outlook,
+    first_sequence: u64,
+) -> Result<(Address, Address)> {
+    let rings = outlook.placement.rings().concat();
+    let mut ring_words = vec![0; rings.len().div_ceil(4)];
+    ring_words.as_mut_bytes()[..2 * rings.len()].copy_from_slice(rings.as_bytes());
+    let rings_at = COUNTERS_AT + 8 * outlook.near.counter_words() as u64;
+    let scratch_at = (rings_at + size_of_val(&ring_words[..]) as u64).next_multiple_of(128);
+    let spill_at = scratch_at + u64::from(SMALL_SLOT_BYTES);
+    let bytes = spill_at + 8 * FIRST_SPILL_WORDS as u64;
+    let home = estate.keep(device.allocate_coherent(bytes)?, bytes);
+    device.write(home + TALLIES_AT, &[first_sequence; wire::TALLY_WORDS])?;
+    device.write(home + rings_at, &ring_words)?;
+    (outlook.rings, outlook.scratch) = (home + rings_at, home + scratch_at);
+    Ok((home, home + spill_at))
 }

@@ -26,7 +26,7 @@ static GATE: PerProcess<Gate> = PerProcess::new();
 
 pub fn enrol(engine: &Arc<Engine>) {
     let gate = GATE.get();
-    let own = engine.profiles[engine.agreement.geometry.rank as usize].address;
+    let own = engine.profiles[engine.rank()].address;
     let local_ranks = engine.profiles.iter().filter(|profile| profile.address == own).count();
     if engine.order.is_some() {
         gate.crowded.fetch_or(local_ranks > 1, Relaxed);

@@ -9,6 +9,7 @@ use super::jobs::{self, Job, Progress};
 use super::launch::{Launcher, Lists};
 use crate::device::Stream;
 use crate::error::{Error, Result};
+use crate::health::{Caller, Health};
 
 #[derive(Default)]
 struct Group {
@@ -18,6 +19,16 @@ struct Group {
     blocking: Option<bool>,
     jobs: Vec<Job>,
     launcher: Launcher,
+    calling: Vec<Calling>,
+}
+
+/// Shows a rank's watchdog that a call is under way, in case it never comes to a launch.
+struct Calling(Arc<Health>);
+
+impl Drop for Calling {
+    fn drop(&mut self) {
+        self.0.note_caller(Caller::Outside);
+    }
 }
 
 thread_local!(static GROUP: RefCell<Group> = RefCell::default());
@@ -99,6 +110,11 @@ pub(super) fn add(
     with_group(|group| {
         group.admit(comm)?;
         fill(group.launcher.lists_of(comm, stream)?);
+        let health = &comm.engine()?.health;
+        if !group.calling.iter().any(|calling| Arc::ptr_eq(&calling.0, health)) {
+            health.note_caller(Caller::Grouping);
+            group.calling.push(Calling(health.clone()));
+        }
         group.finish_if_outermost(Launcher::launch).map(drop)
     })
 }
@@ -143,7 +159,9 @@ impl Group {
         }
         self.blocking = None;
         let jobs = std::mem::take(&mut self.jobs);
+        self.calling.iter().for_each(|calling| calling.0.note_caller(Caller::Launching));
         let launched = self.error.take().map_or_else(|| launch(&mut self.launcher), Err);
+        self.calling.clear();
         self.launcher.clear();
         match launched {
             Ok(()) if jobs.is_empty() => Ok(Progress::Done),

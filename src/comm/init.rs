@@ -6,7 +6,7 @@ use super::agree::Profile;
 use super::engine::Engine;
 use super::jobs::{Job, Progress};
 use super::{Communicator, group};
-use crate::bootstrap::{Tree, UniqueId};
+use crate::bootstrap::{self, Tree, UniqueId};
 use crate::device::{self, Device, Runtime};
 use crate::error::{Error, Result};
 use crate::log;
@@ -30,10 +30,14 @@ pub struct Init {
     pub ordinal: i32,
 }
 
+fn read_settings() -> Result<Settings> {
+    Settings::read().inspect(bootstrap::configure)
+}
+
 impl Init {
     /// For device `ordinal`, or for the thread's current one.
     pub fn new(ordinal: Option<i32>, config: Config) -> Result<Self> {
-        let settings = Settings::read()?;
+        let settings = read_settings()?;
         let runtime = device::runtime(&settings)?;
         let ordinal = ordinal.map_or_else(|| runtime.current(), Ok)?;
         log::set_device(ordinal);
@@ -43,7 +47,7 @@ impl Init {
     /// For a communicator on the same device. With no config of its own, it inherits this one's.
     pub(super) fn child(&self, config: Option<Config>) -> Result<Self> {
         let config = config.unwrap_or_else(|| self.config.clone());
-        Ok(Self { settings: Settings::read()?, config, ..self.clone() })
+        Ok(Self { settings: read_settings()?, config, ..self.clone() })
     }
 
     pub fn device(&self) -> Result<Arc<dyn Device>> {
@@ -82,7 +86,7 @@ impl Init {
         tree.together(|tree| {
             let device = self.device()?;
             let profile = Profile::new(device.info(), &self.settings, &self.config)?;
-            Engine::connect(tree, device, profile)
+            Engine::connect(tree, device, profile, &self.settings)
         })
     }
 }

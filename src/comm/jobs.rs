@@ -60,6 +60,7 @@ impl Job {
 
     fn run(self, go: Result<()>) -> Result<()> {
         let Self { comm, body, number, .. } = self;
+        let _attendance = comm.engine().map(|engine| engine.health.attend_meeting());
         body(&comm, go.map(|()| number.unwrap_or(0)))
             .map_err(|error| health::report(comm.blame(error)))
     }

@@ -6,25 +6,10 @@ use super::Communicator;
 use super::encode::Encoder;
 use super::engine::Engine;
 use super::gate;
-
+pub(super) use super::lists::Lists;
 use crate::device::{Capture, Stream};
 use crate::error::{Error, Result};
-use crate::wire::{self, Transfer};
 use crate::{health, plan};
-
-/// One communicator's operations in a group.
-#[derive(Default)]
-pub struct Lists {
-    pub collectives: Vec<wire::Collective>,
-    pub transfers: Vec<Transfer>,
-    /// They run after all the rest.
-    pub additions: Vec<wire::AddArguments>,
-    /// The caller's events, to record when the launch is next in its stream.
-    pub events: Vec<usize>,
-    /// The caller's limit on the blocks for the collectives.
-    pub most_blocks: Option<u32>,
-    streams: Vec<Stream>,
-}
 
 pub struct Member {
     comm: Arc<Communicator>,
@@ -58,12 +43,7 @@ impl Launcher {
 
     pub fn clear(&mut self) {
         for Member { mut lists, .. } in self.members.drain(..) {
-            lists.collectives.clear();
-            lists.transfers.clear();
-            lists.additions.clear();
-            lists.events.clear();
-            lists.most_blocks = None;
-            lists.streams.clear();
+            lists.clear();
             self.spare.push(lists);
         }
     }
@@ -78,7 +58,8 @@ impl Launcher {
     pub fn estimate(&mut self) -> Result<f64> {
         self.prepare()?;
         let each = |member: &Member| {
-            plan::microseconds(&member.lists.collectives, &member.lists.transfers)
+            let Lists { collectives, near_transfers, far_transfers, .. } = &member.lists;
+            plan::microseconds(collectives, near_transfers, far_transfers)
         };
         Ok(self.members.iter().map(each).fold(0.0, f64::max))
     }
@@ -86,6 +67,10 @@ impl Launcher {
     /// Nothing runs unless every member is in order.
     pub fn launch(&mut self) -> Result<()> {
         self.prepare()?;
+        for Member { engine, lists, capture, .. } in &self.members {
+            engine.health.note_launch(lists.issued(&engine.agreement.outlook), capture.is_some());
+            engine.network.iter().for_each(|network| network.wake());
+        }
         let mut outcome = Ok(());
         let mut rest = &mut self.members[..];
         while !rest.is_empty() {
@@ -115,10 +100,7 @@ impl Member {
 
     fn prepare(&mut self) -> Result<()> {
         self.comm.working_engine()?;
-        if !self.lists.transfers.is_empty() {
-            self.lists.transfers.sort_by_key(|transfer| transfer.port);
-            pair_own_transfers(&mut self.lists.transfers, self.comm.rank)?;
-        }
+        self.lists.complete(&self.engine)?;
         if let Some(streams) = self.engine.device.streams() {
             self.capture = streams.capture(self.lists.streams[0])?;
             for &stream in &self.lists.streams[1..] {
@@ -148,31 +130,6 @@ fn gather_companions(members: &mut [Member]) -> usize {
         }
     }
     count
-}
-
-/// Turns each send to this rank itself, and its receive, into one local copy.
-fn pair_own_transfers(sorted: &mut Vec<Transfer>, rank: usize) -> Result<()> {
-    let start_of = |port| sorted.partition_point(|transfer| transfer.port < port);
-    let receives = start_of(wire::port(rank, false))..start_of(wire::port(rank, true));
-    let sends = receives.end..start_of(wire::port(rank, true) + 1);
-    if sends.len() != receives.len() {
-        return Err(Error::usage(format!(
-            "a group has {} sends to this rank itself and {} receives from it; put each pair in one group",
-            sends.len(),
-            receives.len()
-        )));
-    }
-    for (send, receive) in sends.zip(receives.clone()) {
-        let (sent, wanted) = (sorted[send].bytes, sorted[receive].bytes);
-        if sent != wanted {
-            return Err(Error::usage(format!(
-                "a send of {sent} bytes to this rank itself meets a receive of {wanted}; make them equal"
-            )));
-        }
-        sorted[send].target = sorted[receive].target;
-    }
-    sorted.drain(receives);
-    Ok(())
 }
 
 /// The kernel runs on the first stream; the others join it before and follow it after.

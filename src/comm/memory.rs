@@ -1,11 +1,12 @@
 //! Buffers that the application asks the library for, or tells it of.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
-use crate::device::{self, Region};
+use crate::device::{self, Device, Region};
 use crate::error::{Error, Result};
 use crate::log;
 use crate::os::PerProcess;
@@ -19,8 +20,7 @@ pub fn allocate(bytes: u64) -> Result<Address> {
     if bytes == 0 {
         return Ok(0);
     }
-    let runtime = device::runtime(&Settings::read()?)?;
-    let device = runtime.open(runtime.current()?)?;
+    let device = current_device()?;
     let region = device.virtual_memory().allocate_shareable(bytes).or_else(|reason| {
         log::info!(Alloc, "a buffer of {bytes} bytes cannot become a window: {reason}");
         device.allocate(bytes)
@@ -33,12 +33,18 @@ pub fn allocate(bytes: u64) -> Result<Address> {
 pub fn free(address: Address) -> Result<()> {
     // The free may wait for the GPU, so it happens after the lock is released.
     let region = ALLOCATED.get().lock().remove(&address);
-    if region.is_none() && address != 0 {
-        return Err(Error::argument(format!(
-            "{address:#x} is not a live buffer from ncclMemAlloc"
-        )));
+    if region.is_some() || address == 0 {
+        return Ok(());
     }
-    Ok(())
+    // RCCL takes any allocation here, and programs rely on that.
+    current_device().and_then(|device| device.free_foreign(address)).map_err(|_| {
+        Error::argument(format!("{address:#x} is not a live buffer from ncclMemAlloc"))
+    })
+}
+
+fn current_device() -> Result<Arc<dyn Device>> {
+    let runtime = device::runtime(&Settings::read()?)?;
+    runtime.open(runtime.current()?)
 }
 
 pub(super) fn check_range(buffer: Address, bytes: u64) -> Result<()> {

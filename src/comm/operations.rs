@@ -6,10 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Communicator;
 use super::engine::Engine;
 use super::group;
+use super::lists::{self, FarEnds};
 use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::log;
-use crate::plan::{self, Call, DataType};
+use crate::plan::{self, Algorithm, Call, DataType, Exchange, Plan};
 use crate::wire::{self, Address};
 
 /// One side of an uneven all-to-all: each rank's count and offset, in elements.
@@ -89,13 +90,23 @@ impl Communicator {
             agreement.check_reduction(call.data_type)?;
         }
         log::info!(Coll, "rank {}: {}", self.rank, plan::describe_signature(call.signature()));
-        if call.count == 0 {
+        if call.count == 0 && self.ranks == 1 {
             return Ok(());
         }
-        let op = plan::collective(&call, &agreement.geometry, &agreement.tuning.protocols);
+        let outlook = &agreement.outlook;
+        let algorithm = plan::select(&call, outlook);
+        log::info!(Tuning, "{call:?} runs {algorithm:?}");
         let blocks = if engine.order.is_some() { agreement.share } else { 1 };
+        // What can fail comes first, so that a call is added whole or not at all.
+        let (plan, mut ends) = (Plan::new(&call, algorithm, outlook), FarEnds::new());
+        if let Plan::Route(itinerary) = &plan {
+            lists::resolve(engine, itinerary, &mut ends)?;
+        }
         group::add(self, stream, |lists| {
-            lists.collectives.push(op);
+            lists.add_collective(&plan, &ends);
+            if matches!(algorithm, Algorithm::Transfers) {
+                plan::exchanges(&call, outlook).for_each(|each| lists.add_transfer(each, outlook));
+            }
             lists.additions.extend(extras.bias.map(|bias| plan::addition(&call, bias, blocks)));
             lists.events.extend(extras.event);
             lists.most_blocks = lists.most_blocks.into_iter().chain(extras.most_blocks).min();
@@ -105,10 +116,13 @@ impl Communicator {
     /// How `call` would run: the name of its algorithm, and its descriptor.
     pub fn plan(&self, call: &Call) -> Result<(&'static str, wire::Collective)> {
         span("send", 1, call.count, self.ranks as u64, call.data_type)?;
-        let agreement = &self.ready_engine()?.agreement;
-        let (geometry, protocols) = (&agreement.geometry, &agreement.tuning.protocols);
-        let (template, _) = plan::select(call.collective, geometry.ranks, call.bytes(), protocols);
-        Ok((template.name, plan::collective(call, geometry, protocols)))
+        let outlook = &self.ready_engine()?.agreement.outlook;
+        let algorithm = plan::select(call, outlook);
+        Ok((algorithm.name(), *Plan::new(call, algorithm, outlook).op()))
+    }
+
+    pub fn hosts(&self) -> Result<usize> {
+        Ok(self.ready_engine()?.agreement.outlook.placement.hosts())
     }
 
     /// The same on all ranks, and different for every communicator.
@@ -128,10 +142,10 @@ impl Communicator {
     ) -> Result<()> {
         let name = if sending { "send" } else { "receive" };
         let bytes = span(name, buffer, count, 1, data_type)?;
-        let geometry = &self.engine_for(stream)?.agreement.geometry;
+        let outlook = &self.engine_for(stream)?.agreement.outlook;
         log::info!(Coll, "rank {}: {name} of {bytes} bytes with rank {peer}", self.rank);
-        let transfer = plan::transfer(buffer, bytes, peer, sending, geometry);
-        group::add(self, stream, |lists| lists.transfers.push(transfer))
+        let exchange = Exchange { peer, sending, buffer, bytes, signature: bytes };
+        group::add(self, stream, |lists| lists.add_transfer(exchange, outlook))
     }
 
     /// A send to every rank and a receive from every rank.
@@ -150,7 +164,7 @@ impl Communicator {
                 span(name, side.buffer, count.saturating_add(offset) as u64, 1, data_type)?;
             }
         }
-        let geometry = &self.engine_for(stream)?.agreement.geometry;
+        let outlook = &self.engine_for(stream)?.agreement.outlook;
         log::info!(
             Coll,
             "rank {}: alltoallv sending {:?} x {}",
@@ -162,9 +176,12 @@ impl Communicator {
             (0..self.ranks).map(move |peer| {
                 let bytes = |elements: usize| (elements as u64).wrapping_mul(data_type.bytes());
                 let buffer = side.buffer.wrapping_add(bytes(side.offsets[peer]));
-                plan::transfer(buffer, bytes(side.counts[peer]), peer, sending, geometry)
+                let bytes = bytes(side.counts[peer]);
+                Exchange { peer, sending, buffer, bytes, signature: bytes }
             })
         });
-        group::add(self, stream, |lists| lists.transfers.extend(transfers))
+        group::add(self, stream, |lists| {
+            transfers.for_each(|each| lists.add_transfer(each, outlook))
+        })
     }
 }

@@ -1,8 +1,8 @@
 //! Keeps a communicator's launches in the order of issue, across streams and graph replays.
 //!
-//! One event stands for "all launches so far". An eager launch waits for it and records it anew.
-//! A graph does the same once for each replay, with a node at each end; inside the graph, each
-//! launch follows the one before.
+//! Two events stand for "all launches so far". An eager launch waits for both and records one anew.
+//! A graph waits for both and records the other once for each replay, with nodes at its ends;
+//! inside the graph, each launch follows the one before.
 
 use std::sync::{Arc, Weak};
 
@@ -14,13 +14,15 @@ use crate::error::Result;
 
 pub struct Events {
     finished: Event,
+    /// Apart from `finished`, which HIP takes for passed once its last stream is destroyed.
+    replayed: Event,
     /// Recorded and waited for at once, to make one stream follow another.
     hand_over: Event,
 }
 
 impl Events {
     pub fn have_passed(&self, streams: &dyn Streams) -> Result<bool> {
-        streams.has_passed(&self.finished)
+        Ok(streams.has_passed(&self.finished)? && streams.has_passed(&self.replayed)?)
     }
 }
 
@@ -49,7 +51,8 @@ struct Graph {
 
 impl Order {
     pub fn new(streams: &dyn Streams) -> Result<Self> {
-        let events = Events { finished: streams.event()?, hand_over: streams.event()? };
+        let event = || streams.event();
+        let events = Events { finished: event()?, replayed: event()?, hand_over: event()? };
         Ok(Self { events: Arc::new(events), history: Mutex::default() })
     }
 
@@ -74,7 +77,9 @@ impl Order {
         let mut history = self.history.lock();
         let Some(capture) = capture else {
             let same = history.stream == Some(stream) && stream != Stream::PER_THREAD;
-            if same && !history.ever_captured {
+            if history.ever_captured {
+                streams.wait(stream, &self.events.replayed)?;
+            } else if same {
                 return Ok(());
             }
             return streams.wait(stream, &self.events.finished);
@@ -84,7 +89,13 @@ impl Order {
         }
         let hold = Arc::new(engine.clone());
         streams.keep(capture, hold.clone())?;
-        let (wait, record) = streams.event_nodes(capture, &self.events.finished)?;
+        let (wait, record) = streams.event_nodes(capture, &self.events.replayed)?;
+        streams.move_edge(
+            capture,
+            wait,
+            None,
+            streams.wait_node(capture, &self.events.finished)?,
+        )?;
         history.ever_captured = true;
         history.graphs.retain(|graph| graph.hold.strong_count() > 0);
         history.graphs.push(Graph {

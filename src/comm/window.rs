@@ -78,6 +78,10 @@ impl Communicator {
     ) -> Result<Progress> {
         self.working_engine()?;
         super::memory::check_range(buffer, bytes)?;
+        if self.hosts()? > 1 {
+            log::warning!("no window: the communicator spans hosts; split it by host first");
+            return Ok(Progress::Done);
+        }
         group::defer(Job::new(self, false, move |comm, go| {
             match comm
                 .gather_all(go?, Need::Working, |tree| map_everywhere(comm, tree, buffer, bytes))?

@@ -41,6 +41,14 @@ pub fn runtime(settings: &Settings) -> Result<Arc<dyn Runtime>> {
     Ok(runtime)
 }
 
+/// Why each GPU runtime that was tried cannot be used.
+pub fn absences() -> Vec<String> {
+    let cause = |(backend, outcome): &(Backend, Result<_, Absent>)| {
+        Some(format!("{backend}: {}", outcome.as_ref().err()?.error))
+    };
+    TRIED.get().lock().iter().filter_map(cause).collect()
+}
+
 fn best_gpu(settings: &Settings) -> Result<Option<Arc<dyn Runtime>>> {
     let mut candidates = [Backend::Hip, Backend::Cuda];
     candidates.sort_by_key(|&backend| !gpu::is_loaded(backend));

@@ -8,11 +8,12 @@ mod gpu;
 mod host;
 
 use std::any::Any;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub use choose::runtime;
+pub use choose::{absences, runtime};
 
 use crate::error::Result;
 use crate::os::{Mapping, SharedFile};
@@ -22,6 +23,9 @@ use crate::wire::{self, Address};
 /// A back end, with all its devices.
 pub trait Runtime: Send + Sync {
     fn backend(&self) -> Backend;
+    /// The runtime's release, where it has one.
+    fn version(&self) -> Option<String>;
+    fn device_count(&self) -> i32;
     /// The calling thread's device.
     fn current(&self) -> Result<i32>;
     fn open(&self, ordinal: i32) -> Result<Arc<dyn Device>>;
@@ -33,6 +37,11 @@ pub struct DeviceInfo {
     pub ordinal: i32,
     /// The same for one GPU in every process. The host has none: its cores are not taken over.
     pub identity: Option<String>,
+    /// The PCI address, as sysfs spells it. Partitions of a GPU differ in `identity`; depending on
+    /// the driver they share this address or put their number in its last digit.
+    pub bus: Option<String>,
+    /// As in `gfx942` or `sm_90`.
+    pub target: Option<String>,
     /// How many of our blocks can run at once.
     pub resident_blocks: u32,
     pub fp8: Fp8Encoding,
@@ -49,10 +58,17 @@ pub enum Fp8Encoding {
 pub trait Device: Send + Sync {
     fn info(&self) -> &DeviceInfo;
 
+    /// Runs `work` with this device current, as vendors' plugins expect. If the runtime refuses,
+    /// `work` runs all the same.
+    fn bind_thread(&self, work: &mut dyn FnMut());
+
     /// Plain memory.
     fn allocate(&self, bytes: u64) -> Result<Region>;
     /// Zeroed memory in which writes from other devices show while a kernel runs.
     fn allocate_coherent(&self, bytes: u64) -> Result<Region>;
+    /// Frees plain memory of the application's, as RCCL's `ncclMemFree` does and NCCL's does not.
+    /// It waits for every running kernel.
+    fn free_foreign(&self, address: Address) -> Result<()>;
     /// Lets kernels reach host memory.
     fn attach(&self, mapping: Arc<Mapping>) -> Result<Region>;
 
@@ -98,6 +114,11 @@ pub trait PeerMemory {
     fn import(&self, handle: &[u8]) -> Result<Region>;
     /// Makes the addresses of another device in this process usable.
     fn reach(&self, ordinal: i32) -> Result<()>;
+    /// Where this device's kernels must store a 32-bit 1 between the data that they write to `peer`
+    /// and its counter, if anywhere. After an error the peer's memory is not safe to use.
+    fn flush_register(&self, peer: &DeviceInfo) -> Result<Option<Address>>;
+    /// The first `bytes` of an allocation as a dma-buf, and their offset in it.
+    fn dma_buf(&self, region: &Region, bytes: u64) -> Result<(OwnedFd, u64)>;
 }
 
 /// Ordering between streams, and in the graphs that capture them.
@@ -120,6 +141,8 @@ pub trait Streams {
     fn follow(&self, stream: Stream, node: Node) -> Result<()>;
     /// Adds nodes that, in each replay, wait for `event` and record it.
     fn event_nodes(&self, capture: Capture, event: &Event) -> Result<(Node, Node)>;
+    /// Adds a node that, in each replay, waits for `event`.
+    fn wait_node(&self, capture: Capture, event: &Event) -> Result<Node>;
     /// Makes `node` follow `new`, which itself follows `old`, in place of `old`.
     fn move_edge(&self, capture: Capture, node: Node, old: Option<Node>, new: Node) -> Result<()>;
     /// Keeps `owner` until the graph and its copies are gone. Dropping it must not call the runtime.

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use super::handles::{self, Handle};
 use super::{Out, array, config, guard, guard_grouped, on};
-use crate::bootstrap::UniqueId;
+use crate::bootstrap::{self, UniqueId};
 
 use crate::comm::{Config, Init, Progress, group};
 use crate::error::{Error, Result};
@@ -18,9 +18,9 @@ pub struct Id(pub [u8; 128]);
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclGetUniqueId(id: *mut Id) -> c_int {
     guard("ncclGetUniqueId", || {
-        Settings::read()?;
+        bootstrap::configure(&Settings::read()?);
         // SAFETY: see `ffi`.
-        unsafe { Out::new("uniqueId", id) }?.set(Id(UniqueId::new()?.to_bytes()?));
+        unsafe { Out::new("uniqueId", id) }?.set(Id(UniqueId::for_job()?.to_bytes()?));
         Ok(())
     })
 }
@@ -129,6 +129,7 @@ unsafe extern "C" fn ncclCommInitAll(
             (outs, (!devices.is_null()).then(|| array("devlist", devices, ranks)).transpose()?)
         };
         outs.iter().for_each(|out| out.set(handles::NULL));
+        bootstrap::configure(&Settings::read()?);
         let id = UniqueId::new()?;
         group::start()?;
         let added = (0..count).zip(&outs).try_for_each(|(rank, out)| {

@@ -5,9 +5,10 @@ use std::ffi::{c_int, c_void};
 use super::communicator::{Id, init_rank};
 use super::handles::{self, Handle};
 use super::{Out, array, config, guard, guard_grouped, null, on};
-use crate::bootstrap::UniqueId;
+use crate::bootstrap::{self, UniqueId};
 use crate::comm::{Config, Publish};
 use crate::error::{Error, Result};
+use crate::settings::Settings;
 
 const NO_COLOR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
@@ -74,6 +75,7 @@ unsafe extern "C" fn ncclCommShrink(
 unsafe extern "C" fn ncclCommGetUniqueId(comm: Handle, id: *mut Id) -> c_int {
     guard("ncclCommGetUniqueId", || {
         on(comm, |_| {
+            bootstrap::configure(&Settings::read()?);
             // SAFETY: see `ffi`.
             unsafe { Out::new("uniqueId", id) }?.set(Id(UniqueId::new()?.to_bytes()?));
             Ok(())

@@ -8,7 +8,7 @@ use super::config::Versioned;
 use super::handles::{self, Handle};
 use super::{Out, guard};
 use crate::comm::group;
-use crate::{health, log};
+use crate::{health, settings};
 
 /// The release of RCCL whose behaviour this library has.
 const VERSION: c_int = 23004;
@@ -88,7 +88,7 @@ unsafe extern "C" fn ncclGroupSimulateEnd(info: *mut c_void) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclResetDebugInit() {
-    let _ = catch_unwind(log::reset);
+    let _ = catch_unwind(settings::reread_debug);
 }
 
 #[unsafe(no_mangle)]

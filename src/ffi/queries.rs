@@ -92,7 +92,7 @@ unsafe extern "C" fn ncclCommQueryProperties(comm: Handle, properties: *mut c_vo
                 device: comm.init.ordinal,
                 management_device: comm.init.ordinal,
                 device_api: [0; 8],
-                hosts: 1,
+                hosts: comm.hosts()? as c_int,
                 one_sided: [0; 12],
                 hash: comm.hash()?,
                 network: [0; 88],
@@ -113,7 +113,7 @@ unsafe extern "C" fn ncclCommQueryProperties(comm: Handle, properties: *mut c_vo
 }
 
 /// RCCL's own algorithms keep their numbers, for callers that list them; ours follow.
-const ALGORITHMS: [&CStr; 10] = [
+const ALGORITHMS: [&CStr; 12] = [
     c"TREE",
     c"RING",
     c"COLLNET_DIRECT",
@@ -124,6 +124,8 @@ const ALGORITHMS: [&CStr; 10] = [
     c"one-shot",
     c"two-shot",
     c"local",
+    c"chain",
+    c"transfers",
 ];
 const PROTOCOLS: [&CStr; 3] = [c"LL", c"LL128", c"SIMPLE"];
 

@@ -1,79 +1,167 @@
-//! Notices that a rank has failed or left, and says which and why.
+//! Notices that a rank has failed, left or stalled, and says which and why.
+//!
+//! Near ranks read each other's status pages, and far ones exchange messages. Either way the result
+//! is a [`Snapshot`], and all reasoning is done on those: see `cause`, `deadlock` and `diagnosis`.
 
 #![forbid(unsafe_code)]
 
+mod cause;
+mod clock;
+mod contacts;
+mod deadlock;
+pub mod desk;
+mod diagnosis;
+mod errands;
+mod failure;
+mod journal;
+mod mail;
 mod page;
+mod patrol;
+mod peers;
+pub mod record;
 mod report;
+pub mod snapshot;
+mod stall;
+#[cfg(test)]
+mod tests;
+mod waits;
 mod watchdog;
 
-use std::sync::{Arc, OnceLock};
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant};
 
-pub use page::State;
+use parking_lot::Mutex;
+
+pub use cause::departure;
+pub use contacts::{Flow, Standing};
+pub use diagnosis::{Known, diagnose};
+pub use journal::Issued;
+pub use peers::Need;
 pub use report::{last_error, remember, report};
+pub use snapshot::{Caller, State};
 
-use self::page::{Fault, Page};
-use crate::bootstrap::{self, Address, Offer, Tree};
+use self::contacts::Contacts;
+use self::mail::{Inbox, Message};
+use self::page::Page;
+use self::peers::{Near, Roll};
+use self::snapshot::Snapshot;
+use crate::bootstrap::{self, Address, Offer, Post, Topic, Tree};
 use crate::error::{Error, Result};
-use crate::os::{Lifeline, Mapping};
-use crate::plan::describe_signature;
+use crate::os::{self, Lifeline, Mapping, Token};
+use crate::settings::Settings;
+use crate::wire::Traffic;
+
+/// Abort must return within a second.
+const LONGEST_GOODBYE: Duration = Duration::from_millis(300);
 
 /// One rank's view of itself and of its peers. It reads host memory only, and never calls the GPU
 /// runtime, which may itself be stuck.
 pub struct Health {
+    name: u64,
     rank: usize,
+    roll: Roll,
+    policy: Policy,
     own: Page,
-    peers: Vec<Peer>,
+    /// As in [`Circle`].
+    near_ranks: Vec<usize>,
+    /// All of those but this one.
+    near: Vec<Near>,
+    post: Post,
+    inbox: Arc<Inbox>,
+    contacts: Mutex<Contacts>,
+    /// The departures that have failed a call on the host, for ranks that come to it late.
+    absentees: Mutex<Vec<Snapshot>>,
+    departures: AtomicU64,
+    gauge: OnceLock<Weak<dyn Gauge>>,
+    waited_lately: AtomicBool,
+    fault_noticed: OnceLock<Instant>,
     failure: OnceLock<Error>,
 }
 
-/// What a call on the host needs of the ranks that take part.
+/// The ranks of a communicator.
+pub struct Circle {
+    pub name: Token,
+    /// By rank.
+    pub addresses: Arc<[Address]>,
+    /// In rising order, the ranks that share memory with this one, itself included.
+    pub near: Vec<usize>,
+    /// Where the kernels' counts start.
+    pub first_sequence: u64,
+}
+
+struct Policy {
+    stall_warning_ms: u64,
+    timeout_ms: Option<u64>,
+    exit_on_error: bool,
+    record_dir: Option<PathBuf>,
+}
+
+/// What tells a network proxy when it may sleep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Need {
-    /// That they still have the communicator, even if it has failed or was revoked.
-    Present,
-    Working,
+pub struct Activity {
+    /// Changes when kernels begin work.
+    pub pulse: u64,
+    /// Eager work is issued and not begun, or a kernel waited lately.
+    pub expecting: bool,
+    /// Some launch was captured, so work may begin at any time.
+    pub replayable: bool,
 }
 
-struct Peer {
-    rank: usize,
-    pid: u32,
-    page: Page,
-    lifeline: Lifeline,
-}
-
-impl Peer {
-    fn is_gone(&self) -> bool {
-        self.page.state() != State::Live || self.lifeline.is_cut()
-    }
-
-    fn departure(&self) -> String {
-        let what = match self.page.state() {
-            State::Live => "died; see its own log, or the system's for a kill".into(),
-            State::Destroyed => {
-                "destroyed its communicator; make the same calls on every rank".into()
-            }
-            State::Aborted => "aborted its communicator; abort this one too".into(),
-            State::Revoked => "revoked its communicator; shrink, split or destroy this one".into(),
-            State::Failed | State::Mismatched => format!("failed ({})", self.page.message()),
-        };
-        format!("rank {} (pid {}) {what}", self.rank, self.pid)
-    }
+/// Tells a slow network from a deadlock. It must not wait for anything that calls the GPU runtime.
+pub trait Gauge: Send + Sync {
+    fn flow(&self, peer: usize, traffic: Traffic) -> Flow;
 }
 
 impl Health {
-    /// Collective. `addresses` are those of all ranks.
-    pub fn connect(tree: &mut Tree, addresses: &[Address]) -> Result<Arc<Self>> {
-        let (own, file) = Page::create()?;
+    /// Collective.
+    pub fn connect(tree: &mut Tree, circle: Circle, settings: &Settings) -> Result<Arc<Self>> {
+        let Circle { name, addresses, near: near_ranks, first_sequence } = circle;
+        let (rank, inbox) = (tree.rank, Arc::<Inbox>::default());
+        let ear = Arc::downgrade(&inbox);
+        let post = Post::open(name, Topic::Health, rank, addresses.clone(), ear)?;
+        let (own, file) = Page::create(first_sequence)?;
         let offer = Offer::new(vec![file, watchdog::lifeline()?])?;
-        let offers = tree.all_gather((offer.token(), std::process::id()))?;
-        let others = offers.into_iter().enumerate().filter(|(rank, _)| *rank != tree.rank);
-        let peers = others.map(|(rank, (offer, pid))| {
-            let [page, lifeline] = bootstrap::fetch(rank, &addresses[rank], offer, tree.cancel)?;
-            Ok(Peer { rank, pid, page: Page::open(&page)?, lifeline: Lifeline::watch(&lifeline)? })
+        let host = match &settings.host_id {
+            Some(id) => format!("{}/{id}", os::host_name()),
+            None => os::host_name(),
+        };
+        let cards = tree.all_gather((offer.token(), std::process::id(), host))?;
+        let others = near_ranks.iter().enumerate().filter(|(_, other)| **other != rank);
+        let near = others.map(|(place, &rank)| {
+            let [page, lifeline] =
+                bootstrap::fetch(rank, &addresses[rank], cards[rank].0, tree.cancel)?;
+            let (page, lifeline) =
+                (Page::open(&page, first_sequence)?, Lifeline::watch(&lifeline)?);
+            Ok(Near { rank, place, page, lifeline })
         });
-        let peers = peers.collect::<Result<_>>()?;
+        let near = near.collect::<Result<_>>()?;
         tree.barrier()?;
-        let health = Arc::new(Self { rank: tree.rank, own, peers, failure: OnceLock::new() });
+        let health = Arc::new(Self {
+            name: name.short(),
+            rank,
+            roll: cards.into_iter().map(|(_, pid, host)| (pid, host)).collect(),
+            policy: Policy {
+                stall_warning_ms: clock::millis(settings.stall_warning),
+                timeout_ms: settings.timeout.map(clock::millis),
+                exit_on_error: settings.exit_on_error,
+                record_dir: settings.record_dir.clone(),
+            },
+            own,
+            near_ranks,
+            near,
+            post,
+            inbox,
+            contacts: Mutex::default(),
+            absentees: Mutex::default(),
+            departures: AtomicU64::new(0),
+            gauge: OnceLock::new(),
+            waited_lately: AtomicBool::new(false),
+            fault_noticed: OnceLock::new(),
+            failure: OnceLock::new(),
+        });
         watchdog::watch(&health);
         Ok(health)
     }
@@ -83,75 +171,81 @@ impl Health {
         self.own.mapping()
     }
 
-    /// The rank's first failure. Cheap while there is none.
-    pub fn check(&self) -> Result<()> {
-        match self.own.fault() {
-            Some(fault) if self.failure.get().is_none() => Err(self.explain(fault)),
-            _ => self.failure.get().cloned().map_or(Ok(()), Err),
+    /// Records the operations of one launch, just before it is made.
+    pub fn note_launch(&self, operations: impl Iterator<Item = Issued>, captured: bool) {
+        self.own.journal().note_launch(operations, captured, &self.near_ranks, || self.own.begun());
+    }
+
+    /// Every launch so far has ended well.
+    pub fn note_finished(&self) {
+        self.own.journal().note_finished();
+    }
+
+    pub fn note_caller(&self, caller: Caller) {
+        self.own.journal().set_caller(caller);
+    }
+
+    /// This rank now exchanges data with the far rank `peer`.
+    pub fn follow(&self, peer: usize) {
+        if self.contacts.lock().follow(peer) {
+            self.inbox.ring();
         }
     }
 
-    /// Ends the communicator's useful life, and returns its first failure.
-    pub fn fail(&self, error: Error) -> Error {
-        self.fail_as(State::Failed, error)
+    pub fn standing(&self, peer: usize) -> Standing {
+        self.contacts.lock().standing(peer)
     }
 
-    fn fail_as(&self, state: State, error: Error) -> Error {
-        let first = self.failure.get_or_init(|| {
-            let error = report(error.within(format_args!("rank {}", self.rank)));
-            self.own.leave(state, &error.to_string());
-            error
-        });
-        first.clone()
+    /// Rises whenever some far rank's standing changes.
+    pub fn departures(&self) -> u64 {
+        self.departures.load(Acquire)
     }
 
-    fn explain(&self, fault: Fault) -> Error {
-        let (peer, ours) = match fault {
-            Fault::PeerGone { peer, ours } => (peer, describe_signature(ours)),
-            Fault::Mismatch { peer, ours, theirs } => {
-                let [ours, theirs] = [ours, theirs].map(describe_signature);
-                let error = Error::usage(format!(
-                    "mismatched calls: this rank made {ours} where rank {peer} made {theirs}; make \
-                     the same calls in the same order on every rank"
-                ));
-                return self.fail_as(State::Mismatched, error);
-            }
-            Fault::Suspended => {
-                return self.fail(Error::usage(
-                    "a graph ran while the communicator was suspended; resume it first",
-                ));
-            }
-        };
-        let Some(peer) = self.peers.iter().find(|other| other.rank == peer) else {
-            return self.fail(Error::internal("a kernel blamed a rank that does not exist"));
-        };
-        let message = format!("{ours} cannot finish: {}", peer.departure());
-        match peer.page.state() {
-            // Whichever rank notices first, a mismatch is the fault of the calls.
-            State::Mismatched => self.fail_as(State::Mismatched, Error::usage(message)),
-            _ => self.fail(Error::remote(message)),
+    /// Keeps the transport's error, in case a kernel then gives up on `peer`.
+    pub fn link_failed(&self, peer: usize, cause: Error) {
+        self.contacts.lock().note_link_failure(peer, cause);
+    }
+
+    pub fn set_gauge(&self, gauge: Weak<dyn Gauge>) {
+        self.gauge.get_or_init(|| gauge);
+    }
+
+    pub fn activity(&self) -> Activity {
+        let (begun, journal) = (self.own.begun(), self.own.journal());
+        let waits = self.own.has_waits() || self.waited_lately.load(Relaxed);
+        Activity {
+            pulse: begun.collectives.wrapping_add(begun.transfers),
+            expecting: !self.has_left() && (waits || journal.issued(begun) != begun),
+            replayable: journal.is_replayable(),
         }
     }
 
-    /// Fails if one of `ranks` can no longer do what is needed of it.
-    pub fn check_peers(&self, ranks: &[usize], need: Need) -> Result<()> {
-        if need == Need::Working && self.own.state() != State::Live {
-            return self
-                .check()
-                .and(Err(Error::usage("the communicator was revoked during the call")));
-        }
-        let lost = |peer: &&Peer| match need {
-            Need::Present => peer.page.is_closed() || peer.lifeline.is_cut(),
-            Need::Working => peer.is_gone(),
-        };
-        let mut named = self.peers.iter().filter(|peer| ranks.contains(&peer.rank));
-        named.find(lost).map_or(Ok(()), |peer| Err(Error::remote(peer.departure())))
+    pub fn has_left(&self) -> bool {
+        self.own.state() != State::Live
     }
 
     /// Tells the peers that this rank will send no more, and ends its kernels' waits.
     pub fn leave(&self, state: State) {
         self.own.stop_kernels();
-        self.own.leave(state, "");
+        self.announce(state);
+    }
+
+    fn announce(&self, state: State) {
+        if self.own.leave(state) && !self.is_all_near() {
+            self.tell_listeners(&Message::News(self.snapshot()));
+        }
+    }
+
+    fn tell_listeners(&self, message: &Message) {
+        let listeners = self.contacts.lock().listeners();
+        listeners.into_iter().for_each(|rank| self.post.send(rank, message));
+    }
+
+    /// Lets a goodbye get out, so that a process which exits next is not taken for dead.
+    pub fn flush_news(&self) {
+        if !self.is_all_near() {
+            self.post.flush(LONGEST_GOODBYE);
+        }
     }
 
     /// Tells the peers that this rank no longer maps their memory.
@@ -161,13 +255,6 @@ impl Health {
 
     /// Whether no peer can touch this rank's memory any more.
     pub fn is_released(&self) -> bool {
-        self.peers.iter().all(|peer| peer.page.has_released() || peer.lifeline.is_cut())
-    }
-
-    /// A peer that has left fails only the operations that then wait for it, so kernels decide.
-    fn patrol(&self) {
-        let gone = self.peers.iter().filter(|peer| peer.is_gone());
-        self.own.set_gone(gone.fold(0, |ranks, peer| ranks | 1 << peer.rank));
-        let _ = self.check();
+        self.near.iter().all(|peer| peer.page.has_released() || peer.lifeline.is_cut())
     }
 }

@@ -1,111 +1,146 @@
-//! A rank's status page: shared with its kernels, and read by the other ranks of its host.
+//! A rank's status page: shared with its kernels, and read by the near ranks.
 
+use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use zerocopy::IntoBytes;
+
+use super::cause::Cause;
+use super::clock;
+use super::journal::{self, Journal};
+use super::snapshot::{Caller, Counts, SILENCE, Snapshot, State, Waiting};
 use crate::error::Result;
 use crate::os::{Mapping, SharedFile};
-use crate::wire::status;
+use crate::wire::{Peer, Wait, status};
 
-const BYTES: u64 = 4096;
+const BYTES: u64 = 16 << 10;
 // The host's own words follow the kernels'.
-const STATE: usize = 16;
-const RELEASED: usize = 17;
-const CLOSED: usize = 18;
-const MESSAGE: usize = 32;
+const STATE: usize = status::KERNEL_WORDS;
+const RELEASED: usize = STATE + 1;
+const CLOSED: usize = STATE + 2;
+const EXITING: usize = STATE + 3;
+const HEARTBEAT: usize = STATE + 4;
+const STALL_REPORTED_AT: usize = STATE + 5;
+const WAITS_ELSEWHERE: usize = STATE + 6;
+const MEETINGS: usize = STATE + 7;
+const CAUSE: Range<usize> = STATE + 8..STATE + 264;
+const WAITING: Range<usize> = CAUSE.end..CAUSE.end + 64;
+const JOURNAL: Range<usize> = WAITING.end..WAITING.end + journal::WORDS;
+const _: () = assert!(JOURNAL.end <= BYTES as usize / 8);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
-    Live,
-    Failed,
-    /// Failed because the ranks' calls differ.
-    Mismatched,
-    Revoked,
-    Destroyed,
-    Aborted,
-}
+/// Leaves room in `CAUSE` for the rest of it.
+const LONGEST_CAUSE: usize = 1800;
 
-/// What a kernel gave up on. The numbers are signatures.
+/// What a kernel gave up on.
 #[derive(Clone, Copy, Debug)]
-pub enum Fault {
-    PeerGone { peer: usize, ours: u64 },
-    Mismatch { peer: usize, ours: u64, theirs: u64 },
-    Suspended,
+pub struct Fault {
+    pub kind: u64,
+    pub peer: Peer,
+    pub ours: u64,
+    pub theirs: u64,
 }
 
-pub struct Page(Arc<Mapping>);
+pub struct Page {
+    mapping: Arc<Mapping>,
+    first_sequence: u64,
+}
 
 impl Page {
-    pub fn create() -> Result<(Self, SharedFile)> {
+    pub fn create(first_sequence: u64) -> Result<(Self, SharedFile)> {
         let file = SharedFile::new("oxccl-status", BYTES)?;
-        Ok((Self::open(&file)?, file))
+        let page = Self::open(&file, first_sequence)?;
+        page.word(status::COLLECTIVES_BEGUN).store(first_sequence, Relaxed);
+        page.word(status::TRANSFERS_BEGUN).store(first_sequence, Relaxed);
+        page.beat(None);
+        Ok((page, file))
     }
 
-    pub fn open(file: &SharedFile) -> Result<Self> {
-        Ok(Self(Arc::new(file.map(0, BYTES)?)))
+    pub fn open(file: &SharedFile, first_sequence: u64) -> Result<Self> {
+        Ok(Self { mapping: Arc::new(file.map(0, BYTES)?), first_sequence })
     }
 
     pub fn mapping(&self) -> Arc<Mapping> {
-        self.0.clone()
+        self.mapping.clone()
     }
 
     fn word(&self, index: usize) -> &AtomicU64 {
-        &self.0.words()[index]
+        &self.mapping.words()[index]
+    }
+
+    pub fn journal(&self) -> Journal<'_> {
+        Journal(&self.mapping.words()[JOURNAL])
     }
 
     pub fn stop_kernels(&self) {
         self.word(status::STOP).store(1, Release);
     }
 
-    pub fn set_gone(&self, ranks: u64) {
-        self.word(status::GONE).store(ranks, Release);
+    /// Returns whether any of these near ranks is new among the gone.
+    pub fn add_gone(&self, places: u64) -> bool {
+        places != 0 && places & !self.word(status::GONE).fetch_or(places, Release) != 0
     }
 
     pub fn fault(&self) -> Option<Fault> {
         let kind = self.word(status::FAULT).load(Acquire);
-        if kind == status::NO_FAULT {
-            return None;
-        }
-        let words = [status::FAULT_PEER, status::OUR_SIGNATURE, status::THEIR_SIGNATURE];
-        let [peer, ours, theirs] = words.map(|index| self.word(index).load(Relaxed));
-        Some(match kind {
-            status::PEER_GONE => Fault::PeerGone { peer: peer as usize, ours },
-            status::MISMATCH => Fault::Mismatch { peer: peer as usize, ours, theirs },
-            _ => Fault::Suspended,
+        (kind != status::NO_FAULT).then(|| {
+            let words = [status::FAULT_PEER, status::OUR_SIGNATURE, status::THEIR_SIGNATURE];
+            let [peer, ours, theirs] = words.map(|index| self.word(index).load(Relaxed));
+            Fault { kind, peer: Peer::from_code(peer), ours, theirs }
         })
+    }
+
+    pub fn begun(&self) -> Counts {
+        let [collectives, transfers] = [status::COLLECTIVES_BEGUN, status::TRANSFERS_BEGUN]
+            .map(|index| self.word(index).load(Acquire).wrapping_sub(self.first_sequence));
+        Counts { collectives, transfers }
+    }
+
+    pub fn has_waits(&self) -> bool {
+        [0, 2].iter().any(|offset| self.word(status::WAITS + offset).load(Relaxed) != 0)
+    }
+
+    /// What kernels have waited for since the last call, with the signature.
+    pub fn take_wait(&self, in_collective: bool) -> Option<(Wait, u64)> {
+        let at = status::WAITS + if in_collective { 0 } else { 2 };
+        let word = self.word(at).swap(0, Acquire);
+        (word != 0).then(|| (Wait(word), self.word(at + 1).load(Relaxed)))
+    }
+
+    fn recent(&self, begun: u64) -> Vec<(u64, u64)> {
+        let call = |number: u64| {
+            let sequence = number.wrapping_add(self.first_sequence);
+            let at = status::RECENT + 2 * (sequence % status::RECENT_CALLS as u64) as usize;
+            let [signature, check] = [at, at + 1].map(|index| self.word(index).load(Relaxed));
+            (signature != 0 && signature ^ check == sequence).then_some((number, signature))
+        };
+        let oldest = begun.saturating_sub(status::RECENT_CALLS as u64);
+        (oldest..begun).filter_map(|before| call(before + 1)).collect()
     }
 
     pub fn state(&self) -> State {
         use State::*;
-        let states = [Live, Failed, Mismatched, Revoked, Destroyed, Aborted];
-        states.get(self.word(STATE).load(Acquire) as usize).copied().unwrap_or(State::Failed)
+        let states = [Live, Failed, Revoked, Destroyed, Aborted];
+        states.get(self.word(STATE).load(Acquire) as usize).copied().unwrap_or(Failed)
     }
 
-    /// The first reason to leave is the one that peers see.
-    pub fn leave(&self, state: State, message: &str) {
-        for (word, piece) in self.0.words()[MESSAGE..].iter().zip(message.as_bytes().chunks(8)) {
-            let mut bytes = [0; 8];
-            bytes[..piece.len()].copy_from_slice(piece);
-            word.store(u64::from_ne_bytes(bytes), Relaxed);
-        }
-        let _ =
-            self.word(STATE).compare_exchange(State::Live as u64, state as u64, Release, Relaxed);
-        if matches!(state, State::Destroyed | State::Aborted) {
-            self.word(CLOSED).store(1, Release);
-        }
+    /// The first reason to leave is the one that peers see. Returns whether they see a change.
+    pub fn leave(&self, state: State) -> bool {
+        let live = State::Live as u64;
+        let left = self.word(STATE).compare_exchange(live, state as u64, Release, Relaxed).is_ok();
+        let closes = matches!(state, State::Destroyed | State::Aborted);
+        (closes && self.word(CLOSED).swap(1, Release) == 0) || left
     }
 
-    /// Whether the communicator is gone, and not just unable to carry operations.
     pub fn is_closed(&self) -> bool {
         self.word(CLOSED).load(Acquire) != 0
     }
 
-    pub fn message(&self) -> String {
-        let bytes =
-            self.0.words()[MESSAGE..].iter().flat_map(|word| word.load(Relaxed).to_ne_bytes());
-        String::from_utf8_lossy(&bytes.take_while(|&byte| byte != 0).collect::<Vec<_>>())
-            .into_owned()
+    pub fn note_exit(&self) {
+        self.word(EXITING).store(1, Release);
     }
 
     pub fn release(&self) {
@@ -114,5 +149,91 @@ impl Page {
 
     pub fn has_released(&self) -> bool {
         self.word(RELEASED).load(Acquire) != 0
+    }
+
+    pub fn count_meeting(&self, begins: bool) {
+        self.word(MEETINGS).fetch_add(if begins { 1 } else { u64::MAX }, Relaxed);
+    }
+
+    fn is_meeting(&self) -> bool {
+        self.word(MEETINGS).load(Relaxed) != 0
+    }
+
+    pub fn beat(&self, waits_elsewhere: Option<u64>) {
+        self.word(HEARTBEAT).store(clock::of_host(), Relaxed);
+        self.word(WAITS_ELSEWHERE).store(waits_elsewhere.unwrap_or(0), Relaxed);
+    }
+
+    /// True for the first caller in a stall that has lasted so long.
+    pub fn claim_stall(&self, lasted_ms: u64) -> bool {
+        let now = clock::of_host();
+        let is_new = |at| (at == 0 || now.saturating_sub(at) > lasted_ms).then_some(now);
+        self.word(STALL_REPORTED_AT).fetch_update(Relaxed, Relaxed, is_new).is_ok()
+    }
+
+    pub fn set_cause(&self, cause: &Cause) {
+        let mut cause = cause.clone();
+        let fits = |&end: &usize| cause.text.is_char_boundary(end);
+        cause.text.truncate((0..=LONGEST_CAUSE).rfind(fits).unwrap_or(0));
+        self.write(CAUSE, &cause);
+    }
+
+    pub fn set_waits(&self, waits: &[Waiting]) {
+        self.write(WAITING, &waits);
+    }
+
+    /// An area has one writer. Its first word is odd while that writes.
+    fn write(&self, area: Range<usize>, value: &impl Serialize) {
+        let Some((version, words)) = self.mapping.words()[area].split_first() else { return };
+        let mut buffer = vec![0u64; words.len()];
+        if postcard::to_slice(value, buffer.as_mut_bytes()).is_ok() {
+            version.fetch_add(1, Relaxed);
+            fence(Release);
+            words.iter().zip(buffer).for_each(|(word, value)| word.store(value, Relaxed));
+            version.fetch_add(1, Release);
+        }
+    }
+
+    fn read<T: DeserializeOwned>(&self, area: Range<usize>) -> Option<T> {
+        let (version, words) = self.mapping.words()[area].split_first()?;
+        let attempt = |_| {
+            let before = version.load(Acquire);
+            let buffer: Vec<_> = words.iter().map(|word| word.load(Relaxed)).collect();
+            fence(Acquire);
+            let is_whole = before % 2 == 0 && version.load(Relaxed) == before;
+            is_whole.then_some(buffer).or_else(|| {
+                std::thread::yield_now();
+                None
+            })
+        };
+        postcard::from_bytes((0..8).find_map(attempt)?.as_bytes()).ok()
+    }
+
+    /// All but who the rank is, with the latest `entries` of its journal.
+    pub fn snapshot(&self, near: &[usize], is_dead: bool, entries: usize) -> Snapshot {
+        let state = match self.state() {
+            State::Live if is_dead && self.word(EXITING).load(Acquire) != 0 => State::Exited,
+            State::Live if is_dead => State::Died,
+            state => state,
+        };
+        let begun = self.begun();
+        let journal = self.journal().snapshot(begun, near, entries);
+        let is_done = journal.finished == begun;
+        let unheard = clock::of_host().saturating_sub(self.word(HEARTBEAT).load(Relaxed));
+        Snapshot {
+            first_near: near.first().copied(),
+            state,
+            closed: is_dead || self.is_closed(),
+            silent: state == State::Live && unheard >= SILENCE,
+            cause: (state == State::Failed).then(|| self.read::<Cause>(CAUSE)).flatten().filter(
+                // A page of zeroes reads as a cause with no words.
+                |cause| !cause.text.is_empty(),
+            ),
+            caller: if self.is_meeting() { Caller::Meeting } else { self.journal().caller() },
+            waits: self.read(WAITING).filter(|_| !is_done).unwrap_or_default(),
+            waits_elsewhere: Some(self.word(WAITS_ELSEWHERE).load(Relaxed)).filter(|&n| n != 0),
+            recent: self.recent(begun.collectives),
+            ..journal
+        }
     }
 }

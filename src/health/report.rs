@@ -1,6 +1,7 @@
 //! Tells the user of each failure once, and keeps the latest for `ncclGetLastError`.
 
 use std::cell::Cell;
+use std::path::Path;
 
 use parking_lot::Mutex;
 
@@ -19,6 +20,22 @@ pub fn report(mut error: Error) -> Error {
     }
     remember(&error);
     error
+}
+
+/// The same for the failure that ends a communicator, with where its flight record is.
+pub fn failure(mut error: Error, record: Option<&Path>) -> Error {
+    if !std::mem::replace(&mut error.reported, true) {
+        log::alert!("{error}{}", record_note(record));
+    }
+    report(error)
+}
+
+pub fn stall(text: &str) {
+    log::alert!("{text}");
+}
+
+pub fn record_note(record: Option<&Path>) -> String {
+    record.map_or(String::new(), |path| format!(" (flight record: {})", path.display()))
 }
 
 pub fn remember(error: &Error) {

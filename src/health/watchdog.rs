@@ -1,21 +1,32 @@
 //! The process's one watchdog thread. It also holds the lifeline, and so never ends.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use super::Health;
+use super::clock::Awake;
+use super::desk::Desk;
+use super::mail::Message;
+use super::patrol::{Patrol, RESTING_PERIOD};
+use super::{Health, LONGEST_GOODBYE};
 use crate::error::{Error, Result};
 use crate::os::{self, Lifeline, PerProcess, SharedFile};
-
-const PERIOD: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 struct Watchdog {
     lifeline: Mutex<Option<SharedFile>>,
-    watched: Mutex<Vec<Weak<Health>>>,
+    agenda: Mutex<Agenda>,
     has_work: Condvar,
+}
+
+#[derive(Default)]
+struct Agenda {
+    ranks: Vec<Weak<Health>>,
+    /// How many of those the thread has taken on.
+    adopted: usize,
+    is_woken: bool,
 }
 
 static WATCHDOG: PerProcess<Watchdog> = PerProcess::new();
@@ -26,32 +37,87 @@ pub fn lifeline() -> Result<SharedFile> {
     if let Some(file) = &*known {
         return Ok(file.clone());
     }
-    let (sender, receiver) = mpsc::channel();
+    let (desk, (sender, receiver)) = (Desk::open()?, mpsc::channel());
     os::spawn("watchdog", move || {
         let lifeline = Lifeline::hold();
         let held = lifeline.is_ok();
         if sender.send(lifeline).is_ok() && held {
-            patrol();
+            run(desk);
         }
     })?;
-    Ok(known.insert(receiver.recv().map_err(Error::internal)??).clone())
+    let file = receiver.recv().map_err(Error::internal)??;
+    os::at_exit(note_exit);
+    Ok(known.insert(file).clone())
 }
 
 pub fn watch(health: &Arc<Health>) {
+    WATCHDOG.get().agenda.lock().ranks.push(Arc::downgrade(health));
+    wake();
+}
+
+pub fn wake() {
     let watchdog = WATCHDOG.get();
-    watchdog.watched.lock().push(Arc::downgrade(health));
+    watchdog.agenda.lock().is_woken = true;
     watchdog.has_work.notify_one();
 }
 
-fn patrol() -> ! {
+/// The ranks stay live, since later exit handlers may still use them.
+extern "C" fn note_exit() {
+    let _ = catch_unwind(|| {
+        let ranks = WATCHDOG.get().agenda.lock().ranks.clone();
+        let ranks: Vec<_> = ranks.iter().filter_map(Weak::upgrade).collect();
+        for health in &ranks {
+            health.own.note_exit();
+            health.tell_listeners(&Message::Exiting);
+        }
+        let deadline = Instant::now() + LONGEST_GOODBYE;
+        for health in ranks.iter().filter(|health| !health.is_all_near()) {
+            health.post.flush(deadline.saturating_duration_since(Instant::now()));
+        }
+    });
+}
+
+fn run(mut desk: Desk) -> ! {
     let watchdog = WATCHDOG.get();
+    let (mut patrols, mut clock) = (Vec::<(Weak<Health>, Patrol)>::new(), Awake::new());
+    let mut due = 0_u64;
     loop {
-        let mut watched = watchdog.watched.lock();
-        watched.retain(|health| health.strong_count() > 0);
-        watchdog.has_work.wait_while(&mut watched, |watched| watched.is_empty());
-        let round: Vec<_> = watched.iter().filter_map(Weak::upgrade).collect();
-        drop(watched);
-        round.into_iter().for_each(|health| health.patrol());
-        std::thread::sleep(PERIOD);
+        let mut agenda = watchdog.agenda.lock();
+        if !agenda.is_woken && patrols.is_empty() {
+            desk.set_idle(true);
+            watchdog.has_work.wait(&mut agenda);
+            desk.set_idle(false);
+        } else if !agenda.is_woken {
+            let pause = Duration::from_millis(due.saturating_sub(clock.now()));
+            watchdog.has_work.wait_for(&mut agenda, pause);
+        }
+        let newcomers = agenda.ranks[agenda.adopted..].iter();
+        patrols.extend(newcomers.map(|health| (health.clone(), Patrol::default())));
+        agenda.ranks.retain(|health| health.strong_count() > 0);
+        (agenda.adopted, agenda.is_woken) = (agenda.ranks.len(), false);
+        drop(agenda);
+
+        patrols.retain(|(health, _)| health.strong_count() > 0);
+        let now = clock.now();
+        // The end of this thread would tell every peer that the process has died.
+        due = catch_unwind(AssertUnwindSafe(|| make_round(&mut patrols, &mut desk, now)))
+            .unwrap_or(now + RESTING_PERIOD);
     }
+}
+
+/// Returns when the next round is due.
+fn make_round(patrols: &mut [(Weak<Health>, Patrol)], desk: &mut Desk, now: u64) -> u64 {
+    let mut round: Vec<_> = patrols
+        .iter_mut()
+        .filter_map(|(health, patrol)| Some((health.upgrade()?, patrol)))
+        .collect();
+    let stuck = round.iter().filter(|(_, patrol)| patrol.is_stuck());
+    let stuck: Vec<_> = stuck.map(|(health, _)| health.name).collect();
+    let mut due = now + RESTING_PERIOD;
+    for (health, patrol) in &mut round {
+        let elsewhere = stuck.iter().copied().find(|&name| name != health.name);
+        due = due.min(patrol.attend(health, elsewhere, now));
+    }
+    desk.attend(&mut round, now);
+    due
 }

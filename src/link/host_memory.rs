@@ -8,7 +8,7 @@ use crate::device::Region;
 use crate::error::Result;
 use crate::os::{SharedFile, Token};
 use crate::settings::Backend;
-use crate::wire::Address;
+use crate::wire::{Address, Link};
 
 pub struct HostMemory<'a> {
     cancel: Cancel<'a>,
@@ -58,8 +58,11 @@ impl Medium for HostMemory<'_> {
         offer: &Token,
         offset: u64,
         holdings: &mut Holdings,
-    ) -> Result<Address> {
-        let [file] = bootstrap::fetch(peer, site.ends[peer].address, *offer, self.cancel)?;
-        attach(site, &file, offset, site.geometry.inbox_bytes(), &mut holdings.imported)
+    ) -> Result<Link> {
+        let peer = &site.ends[peer];
+        let [file] = bootstrap::fetch(peer.rank, peer.address, *offer, self.cancel)?;
+        let bytes = site.geometry.inbox_bytes();
+        let outbox = attach(site, &file, offset, bytes, &mut holdings.imported)?;
+        Ok(Link { outbox, ..Link::default() })
     }
 }

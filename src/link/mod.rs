@@ -1,4 +1,5 @@
-//! Gives every pair of ranks on a host a link: by peer memory, or else by host memory.
+//! Gives every pair of near ranks a link: by peer memory, or else by host memory. Far ranks are
+//! linked by the [`Network`].
 //!
 //! A rank owns one inbox for each peer, and that peer maps it as its outbox. A link is used only
 //! after a kernel's write has been seen to cross it in both directions.
@@ -6,10 +7,16 @@
 #![forbid(unsafe_code)]
 
 mod host_memory;
+mod network;
 mod peer_memory;
+
+use std::collections::HashSet;
+use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+pub use network::{Network, Premises, Store, Transport, try_gpu_direct};
 
 use self::host_memory::HostMemory;
 use self::peer_memory::PeerMemory;
@@ -21,6 +28,7 @@ use crate::wire::{self, Address, Geometry, Link};
 
 /// What a link needs to know of a rank.
 pub struct End<'a> {
+    pub rank: usize,
     pub address: &'a bootstrap::Address,
     pub device: &'a DeviceInfo,
     pub p2p_disable: bool,
@@ -38,13 +46,22 @@ pub struct Holdings {
     pub private: Vec<Region>,
     /// How much of the device's own memory all this takes.
     pub device_bytes: u64,
+    /// The memory of the far links, which stay through a suspension.
+    pub network: Option<Arc<Store>>,
 }
 
 /// Everything that is the same for all of one rank's links.
 pub struct Site<'a> {
     pub device: &'a dyn Device,
     pub geometry: Geometry,
+    /// The near ranks, by seat.
     pub ends: &'a [End<'a>],
+}
+
+impl Site<'_> {
+    fn seat(&self) -> usize {
+        self.geometry.rank as usize
+    }
 }
 
 /// A way to share inboxes. A rank keeps those of `peers` one after another, in that order.
@@ -60,7 +77,7 @@ trait Medium {
         holdings: &mut Holdings,
     ) -> Result<(Address, Self::Ticket)>;
 
-    /// Maps the inbox at `offset` among those of `peer`.
+    /// Maps the inbox at `offset` among those of the rank in seat `peer`. The link has no inbox yet.
     fn open(
         &self,
         site: &Site,
@@ -68,19 +85,19 @@ trait Medium {
         ticket: &Self::Ticket,
         offset: u64,
         holdings: &mut Holdings,
-    ) -> Result<Address>;
+    ) -> Result<Link>;
 }
 
 /// Two ranks that a medium cannot link, and why.
 type Failure = (usize, usize, Error);
 
-/// Collective. Returns the link to each rank.
+/// Collective over all hosts. Returns the link to each seat.
 pub fn connect(
     tree: &mut Tree,
     site: &Site,
     holdings: &mut Holdings,
-) -> Result<[Link; wire::MAX_RANKS]> {
-    let mut links = [Link::default(); wire::MAX_RANKS];
+) -> Result<[Link; wire::MAX_LINKS]> {
+    let mut links = [Link::default(); wire::MAX_LINKS];
     let direct = |a: usize, b: usize| peer_memory::suits(&site.ends[a], &site.ends[b]);
     let failures = attempt(tree, site, PeerMemory, &direct, holdings, &mut links)?;
     if let Some((a, b, cause)) = failures.first().filter(|_| tree.rank == 0)
@@ -93,16 +110,16 @@ pub fn connect(
         );
     }
 
-    let failed =
-        |a, b| failures.iter().any(|failure| [(a, b), (b, a)].contains(&(failure.0, failure.1)));
-    let staged = |a: usize, b: usize| !direct(a, b) || failed(a, b);
-    let own = tree.rank;
-    if let Some(peer) =
-        peers_of(own, tree.ranks, &staged).next().filter(|_| site.ends[own].shm_disable)
-    {
+    let failed: HashSet<_> = failures.iter().flat_map(|&(a, b, _)| [(a, b), (b, a)]).collect();
+    let staged = |a: usize, b: usize| {
+        !direct(a, b) || failed.contains(&(site.ends[a].rank, site.ends[b].rank))
+    };
+    let (own, near) = (site.seat(), site.ends.len());
+    if let Some(peer) = peers_of(own, near, &staged).next().filter(|_| site.ends[own].shm_disable) {
         return Err(Error::usage(format!(
-            "only host memory reaches rank {peer}, and NCCL_SHM_DISABLE forbids it; unset that \
-             variable, since oxccl does not use /dev/shm"
+            "only host memory reaches rank {}, and NCCL_SHM_DISABLE forbids it; unset that \
+             variable, since oxccl does not use /dev/shm",
+            site.ends[peer].rank
         )));
     }
     let medium = HostMemory::new(tree.cancel);
@@ -111,20 +128,21 @@ pub fn connect(
     {
         return Err(cause.within(format_args!("cannot link ranks {a} and {b}")));
     }
-    let count = |linked| peers_of(own, tree.ranks, linked).count();
-    let by_host = count(&staged);
+    let by_host = peers_of(own, near, &staged).count();
     log::info!(
         Init,
-        "rank {own}: {} links by peer memory, {by_host} by host memory",
-        tree.ranks - 1 - by_host
+        "rank {}: {} links by peer memory, {by_host} by host memory",
+        tree.rank,
+        near - 1 - by_host
     );
     Ok(links)
 }
 
+/// Of seats.
 type Pairs<'a> = &'a dyn Fn(usize, usize) -> bool;
 
-fn peers_of(rank: usize, ranks: usize, pairs: Pairs) -> impl Iterator<Item = usize> {
-    (0..ranks).filter(move |&peer| peer != rank && pairs(rank, peer))
+fn peers_of(seat: usize, near: usize, pairs: Pairs) -> impl Iterator<Item = usize> {
+    (0..near).filter(move |&peer| peer != seat && pairs(seat, peer))
 }
 
 /// Collective. Links `pairs` through `medium`, and returns every rank's failures.
@@ -136,36 +154,38 @@ fn attempt<M: Medium>(
     holdings: &mut Holdings,
     links: &mut [Link],
 ) -> Result<Vec<Failure>> {
-    let (own, ranks) = (tree.rank, tree.ranks);
-    if (0..ranks).all(|rank| peers_of(rank, ranks, pairs).next().is_none()) {
+    let (own, near) = (site.seat(), site.ends.len());
+    let rank_at = |seat: usize| site.ends[seat].rank;
+    let peers: Vec<_> = peers_of(own, near, pairs).collect();
+    let inbox_bytes = site.geometry.inbox_bytes();
+    let created = (!peers.is_empty())
+        .then(|| medium.create(site, peers.len() as u64 * inbox_bytes, holdings));
+    let inboxes = created.iter().flatten().next().map_or(0, |created| created.0);
+    let tickets = tree.all_gather(created.map(|created| created.map(|created| created.1)))?;
+    if tickets.iter().all(Option::is_none) {
         return Ok(Vec::new());
     }
-    let peers: Vec<_> = peers_of(own, ranks, pairs).collect();
-    let inbox_bytes = site.geometry.inbox_bytes();
-    let created = match peers.len() as u64 {
-        0 => Err(Error::internal("a rank without such links was asked for one")),
-        count => medium.create(site, count * inbox_bytes, holdings),
+    let ticket_of = |seat| match &tickets[rank_at(seat)] {
+        Some(ticket) => ticket.as_ref().map_err(Error::clone),
+        None => Err(Error::internal("a rank without such links was asked for one")),
     };
-    let inboxes = created.as_ref().map_or(0, |created| created.0);
-    let tickets = tree.all_gather(created.map(|created| created.1))?;
 
     let mut failures = Vec::new();
     let mut opened = Vec::new();
     for (index, &peer) in peers.iter().enumerate() {
-        let offset = peers_of(peer, ranks, pairs).take_while(|&other| other != own).count() as u64;
+        let offset = peers_of(peer, near, pairs).take_while(|&other| other != own).count() as u64;
         let mut open = || {
-            tickets[own].as_ref().map_err(Error::clone)?;
-            let ticket = tickets[peer].as_ref().map_err(Error::clone)?;
-            let outbox = medium.open(site, peer, ticket, offset * inbox_bytes, holdings)?;
-            site.device.write(outbox + wire::PROBE_AT, &[probe(own, peer)])?;
-            Ok(Link { inbox: inboxes + index as u64 * inbox_bytes, outbox })
+            ticket_of(own)?;
+            let link = medium.open(site, peer, ticket_of(peer)?, offset * inbox_bytes, holdings)?;
+            site.device.write(link.outbox + wire::PROBE_AT, &[probe(own, peer)])?;
+            Ok(Link { inbox: inboxes + index as u64 * inbox_bytes, ..link })
         };
         match open() {
             Ok(link) => {
                 links[peer] = link;
                 opened.push(peer);
             }
-            Err(cause) => failures.push((own, peer, cause)),
+            Err(cause) => failures.push((rank_at(own), rank_at(peer), cause)),
         }
     }
     let mut failures = tree.all_gather(failures)?.concat();
@@ -175,7 +195,7 @@ fn attempt<M: Medium>(
         let mut word = [0; 8];
         site.device.download(&mut word, links[peer].inbox + wire::PROBE_AT)?;
         if u64::from_ne_bytes(word) != probe(peer, own) {
-            lost.push((peer, own, Error::device("a test write was lost")));
+            lost.push((rank_at(peer), rank_at(own), Error::device("a test write was lost")));
         }
     }
     // The first failure is the cause: a rank that could not map an outbox wrote nothing.

@@ -6,10 +6,10 @@ use super::{End, Holdings, Medium, Site};
 use crate::device;
 use crate::error::{Error, Result};
 use crate::settings::Backend;
-use crate::wire::Address;
+use crate::wire::{Address, Link};
 
 /// Smaller allocations may be pieces of a block, and a runtime exports the whole block.
-const DEDICATED_BYTES: u64 = 2 << 20;
+pub const DEDICATED_BYTES: u64 = 2 << 20;
 
 pub struct PeerMemory;
 
@@ -53,15 +53,18 @@ impl Medium for PeerMemory {
         ticket: &Ticket,
         offset: u64,
         holdings: &mut Holdings,
-    ) -> Result<Address> {
-        let (own, peer) = (&site.ends[site.geometry.rank as usize], &site.ends[peer]);
-        if own.address == peer.address {
+    ) -> Result<Link> {
+        let (own, peer) = (&site.ends[site.seat()], &site.ends[peer]);
+        let start = if own.address == peer.address {
             access(site)?.reach(peer.device.ordinal)?;
-            return Ok(ticket.address + offset);
-        }
-        let region = access(site)?.import(ticket.handle.as_ref().map_err(Error::clone)?)?;
-        let outbox = region.address() + offset;
-        holdings.imported.push(region);
-        Ok(outbox)
+            ticket.address
+        } else {
+            let region = access(site)?.import(ticket.handle.as_ref().map_err(Error::clone)?)?;
+            let start = region.address();
+            holdings.imported.push(region);
+            start
+        };
+        let flush = access(site)?.flush_register(peer.device)?.unwrap_or(0);
+        Ok(Link { inbox: 0, outbox: start + offset, flush })
     }
 }

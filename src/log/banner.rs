@@ -1,21 +1,22 @@
 //! The line that tells users which library they are really running.
 
+use std::fmt::Display;
+
 use tracing::level_filters::LevelFilter;
 
 use super::{DEVICE, Level, first_time, line, sink};
-use crate::settings::Backend;
 
 /// The NCCL release whose interface this library has.
 const NCCL_VERSION: &str = "2.30.4";
 
 /// Names this library, its path and its back end, once per process.
-pub(crate) fn banner(backend: Backend) {
+pub(crate) fn banner(backend: impl Display) {
     if LevelFilter::current() >= LevelFilter::INFO && first_time("banner event") {
-        tracing::info!(target: "oxccl", "{}", text(backend));
+        tracing::info!(target: "oxccl", "{}", text(&backend));
     }
     let sink = sink::current();
     if sink.level() >= Level::Version && first_time("banner line") {
-        let text = text(backend);
+        let text = text(&backend);
         sink.print(&match sink.level() {
             Level::Info => line::info(&sink.author(DEVICE.get()), format_args!("{text}")),
             _ => line::plain(format_args!("{text}")),
@@ -24,7 +25,7 @@ pub(crate) fn banner(backend: Backend) {
 }
 
 /// Starts as NCCL's own does, since scripts look for that.
-fn text(backend: Backend) -> String {
+fn text(backend: &impl Display) -> String {
     let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
     let maps = String::from_utf8_lossy(&maps);
     let path = mapped_file(&maps, NCCL_VERSION.as_ptr().addr()).unwrap_or("an unknown path");

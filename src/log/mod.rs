@@ -26,9 +26,6 @@ pub(crate) use filter::{Level, Subsystem, Subsystems};
 pub(crate) use once::first_time;
 pub(crate) use sink::{Config, configure};
 
-/// Rereads the debug settings, on the calling thread.
-pub(crate) use crate::settings::reread_debug as reset;
-
 /// Logs an INFO line: `info!(Init, "rank {rank} is ready")`.
 macro_rules! info {
     ($subsystem:ident, $($format:tt)+) => {

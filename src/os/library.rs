@@ -61,3 +61,14 @@ pub fn loaded_path(prefix: &str) -> Option<String> {
         .into_iter()
         .find(|path| path.rsplit('/').next().is_some_and(|name| name.starts_with(prefix)))
 }
+
+/// The path of the file that holds this code.
+pub fn own_path() -> Option<String> {
+    // SAFETY: `Dl_info` is plain pointers, and the loader's name lasts as long as this code does.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(own_path as *const c_void, &mut info);
+        let name = info.dli_fname;
+        (!name.is_null()).then(|| CStr::from_ptr(name).to_string_lossy().into_owned())
+    }
+}

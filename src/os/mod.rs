@@ -1,11 +1,17 @@
 //! Safe wrappers round what the operating system offers: shared memory, fork, threads and loading.
 
+mod host;
 mod library;
 mod lifeline;
 mod process;
 mod shared_memory;
+mod tcp;
 
-pub use library::{Library, loaded_path};
+pub use host::{host_identity, host_name, network_identity};
+pub use library::{Library, loaded_path, own_path};
 pub use lifeline::Lifeline;
-pub use process::{PerProcess, Token, at_exit, close_in_children, epoch, spawn};
+#[cfg(test)]
+pub use process::fork_sleeper;
+pub use process::{PerProcess, Token, at_exit, epoch, exit_at_once, spawn};
 pub use shared_memory::{Mapping, SharedFile};
+pub use tcp::unanswered_for;

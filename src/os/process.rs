@@ -3,10 +3,9 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::null_mut;
 use std::sync::Once;
-use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 use std::thread::{Builder, JoinHandle};
 
 use serde::{Deserialize, Serialize};
@@ -14,15 +13,9 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 
 static EPOCH: AtomicU32 = AtomicU32::new(0);
-static CLOSE_IN_CHILDREN: AtomicI32 = AtomicI32::new(-1);
 
 extern "C" fn in_child() {
     EPOCH.fetch_add(1, Ordering::Relaxed);
-    let descriptor = CLOSE_IN_CHILDREN.swap(-1, Ordering::Relaxed);
-    if descriptor >= 0 {
-        // SAFETY: its owner is a thread of the parent, which does not exist here.
-        unsafe { libc::close(descriptor) };
-    }
 }
 
 /// A number that differs between a process and its forked children.
@@ -31,13 +24,6 @@ pub fn epoch() -> u32 {
     // SAFETY: the handler is async-signal-safe, and the library is never unloaded.
     WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
     EPOCH.load(Ordering::Relaxed)
-}
-
-/// Keeps a child from holding the process's listener open after the parent has died.
-/// A background thread must own it, and never close it.
-pub fn close_in_children(listener: BorrowedFd) {
-    epoch();
-    CLOSE_IN_CHILDREN.store(listener.as_raw_fd(), Ordering::Relaxed);
 }
 
 /// A global that starts afresh in a forked child, where the parent's threads are gone and the
@@ -95,6 +81,26 @@ pub fn at_exit(handler: extern "C" fn()) {
     unsafe { libc::atexit(handler) };
 }
 
+/// Ends the process without its exit handlers, which may wait for a GPU that is stuck.
+pub fn exit_at_once(status: i32) -> ! {
+    // SAFETY: the call takes any status, and does not return.
+    unsafe { libc::_exit(status) }
+}
+
+/// Forks a child that does nothing for a minute, and gives its pid.
+#[cfg(test)]
+pub fn fork_sleeper() -> i32 {
+    // SAFETY: the child makes only async-signal-safe calls.
+    unsafe {
+        let pid = libc::fork();
+        if pid == 0 {
+            libc::sleep(60);
+            libc::_exit(0);
+        }
+        pid
+    }
+}
+
 /// An unguessable name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Token([u8; 16]);
@@ -106,6 +112,14 @@ impl Token {
         rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, flags))
             .map_err(|cause| Error::system("get random bytes", cause))?;
         Ok(Self(bytes))
+    }
+
+    pub fn from_bytes(bytes: [u8; 16]) -> Self {
+        Self(bytes)
+    }
+
+    pub fn bytes(&self) -> &[u8; 16] {
+        &self.0
     }
 
     /// Half of the name, which is enough to tell it from others.

@@ -5,12 +5,18 @@ use crate::wire::{Collective, Peers, Protocol, Step, Transfer};
 const LAUNCH_MICROSECONDS: f64 = 4.0;
 const FLAGGED_TRIP_MICROSECONDS: f64 = 1.5;
 const FIFO_TRIP_MICROSECONDS: f64 = 4.0;
+/// A tree over a few hosts, and a 400 Gb/s port.
+const ROUTE_MICROSECONDS: f64 = 25.0;
+const PORT_BYTES_A_MICROSECOND: f64 = 50e3;
 /// One xGMI link of an MI300X, by AMD's published figure.
 const LINK_BYTES_A_MICROSECOND: f64 = 45e3;
 
 /// A template takes one trip or two, and each puts one part on every link.
-pub fn microseconds(collectives: &[Collective], transfers: &[Transfer]) -> f64 {
+pub fn microseconds(collectives: &[Collective], transfers: &[Transfer], far: &[Transfer]) -> f64 {
     let collective = |op: &Collective| {
+        if op.route != 0 {
+            return ROUTE_MICROSECONDS + 2.0 * op.total_bytes as f64 / PORT_BYTES_A_MICROSECOND;
+        }
         let relays = |step: &Step| step.stage == 1 && step.to != Peers::Nobody;
         let trips = if op.steps.iter().any(relays) { 2.0 } else { 1.0 };
         let bytes = op.part_bytes as f64 / LINK_BYTES_A_MICROSECOND;
@@ -26,5 +32,7 @@ pub fn microseconds(collectives: &[Collective], transfers: &[Transfer]) -> f64 {
                 / LINK_BYTES_A_MICROSECOND
     };
     let busiest_port = transfers.chunk_by(|a, b| a.port == b.port).map(port).fold(0.0, f64::max);
-    LAUNCH_MICROSECONDS + collectives.iter().map(collective).sum::<f64>().max(busiest_port)
+    let far_bytes = far.iter().map(|transfer| transfer.bytes as f64).sum::<f64>();
+    let transfers = busiest_port.max(far_bytes / PORT_BYTES_A_MICROSECOND);
+    LAUNCH_MICROSECONDS + collectives.iter().map(collective).sum::<f64>().max(transfers)
 }

@@ -1,44 +1,83 @@
 //! How many lanes a communicator has, and how large their FIFOs are.
 
-use crate::wire::{Geometry, SLOTS};
+use serde::{Deserialize, Serialize};
+
+use crate::wire::{FarGeometry, Geometry, MAX_LANES, SLOTS, Traffic};
 
 const KIB: u64 = 1 << 10;
-const MAX_LANES: u32 = 64;
 /// For all of a rank's inboxes; with their rounding to pages they stay within 64 MiB.
 const MEMORY_BUDGET: u64 = 59 << 20;
 /// A lane holds two FIFOs, and mailboxes as large as two slots.
 const SLOTS_A_LANE: u64 = 2 * SLOTS as u64 + 2;
 /// What a block should move in one step, over all peers, to hide the step's fence.
 const STEP_BYTES: u64 = 256 * KIB;
+/// A chunk is one message on the network, whose cost is hidden only by longer ones.
+const FAR_SLOT_BYTES: u64 = 256 * KIB;
+pub const SMALL_SLOT_BYTES: u32 = 32 << 10;
+/// For the FIFOs of an all-to-all with every other rank, until their slots reach the least size.
+const TRANSFER_BUDGET: u64 = 128 << 20;
 
 /// What the ranks have agreed on.
 #[derive(Clone, Copy, Debug)]
 pub struct Needs {
     pub ranks: u32,
+    /// The most ranks on any one host.
+    pub most_near: u32,
     pub lanes: u32,
     /// The size of one FIFO, if the user chose it.
     pub fifo_bytes: Option<u64>,
 }
 
-pub fn geometry(rank: u32, needs: Needs) -> Geometry {
-    let peers = u64::from(needs.ranks.max(2) - 1);
+impl Needs {
+    fn slot(&self, default: u64, most: u64) -> u32 {
+        let wanted = self.fifo_bytes.map_or(default, |bytes| bytes / u64::from(SLOTS));
+        1 << wanted.min(most).clamp(KIB, 1024 * KIB).ilog2()
+    }
+}
+
+/// For the rank at `seat` among `near` ranks on a host.
+pub fn geometry(seat: u32, near: u32, needs: Needs) -> Geometry {
+    let peers = u64::from(needs.most_near.max(2) - 1);
     let affordable_lanes = MEMORY_BUDGET / (peers * SLOTS_A_LANE * 4 * KIB);
     let lanes = needs.lanes.clamp(1, MAX_LANES).min(affordable_lanes as u32);
     let lane_budget = MEMORY_BUDGET / (peers * u64::from(lanes));
-    let slot = |default: u64, most: u64| {
-        let wanted = needs.fifo_bytes.map_or(default, |bytes| bytes / u64::from(SLOTS));
-        1 << wanted.min(most).clamp(KIB, 1024 * KIB).ilog2()
+    let spans_hosts = needs.most_near < needs.ranks;
+    let usual = match spans_hosts {
+        true => (2 * STEP_BYTES / peers).min(FAR_SLOT_BYTES),
+        false => (STEP_BYTES / peers).min(64 * KIB),
     };
-    let collective: u32 = slot((STEP_BYTES / peers).min(64 * KIB), lane_budget / SLOTS_A_LANE);
+    let collective = needs.slot(usual, lane_budget / SLOTS_A_LANE);
     let left = lane_budget - u64::from((SLOTS + 2) * collective);
-    let transfer = slot(64 * KIB, left / u64::from(SLOTS));
+    let transfer = needs.slot(64 * KIB, left / u64::from(SLOTS));
     Geometry {
-        rank,
-        ranks: needs.ranks,
+        rank: seat,
+        ranks: near,
         lanes,
-        mailbox_payload: collective / 4,
+        // Across hosts the mailboxes carry headers alone.
+        mailbox_payload: if spans_hosts { 0 } else { collective / 4 },
         slot_bytes: [collective, transfer],
     }
+}
+
+/// Each class of traffic has far links of its own, so that a small call connects and pins little.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Class {
+    Small,
+    Bulk,
+    Transfers,
+}
+
+/// By `Class`.
+pub fn far_geometries(near: &Geometry, needs: Needs) -> [FarGeometry; 3] {
+    let slot_bytes = near.slot_bytes[Traffic::Collectives as usize];
+    let lanes = near.lanes.min((256 / needs.ranks).clamp(1, 4));
+    let affordable = TRANSFER_BUDGET / u64::from(2 * SLOTS * lanes * needs.ranks);
+    let transfer = needs.slot(FAR_SLOT_BYTES, affordable.max(16 * KIB));
+    [
+        FarGeometry { lanes: 1, slot_bytes: slot_bytes.min(SMALL_SLOT_BYTES) },
+        FarGeometry { lanes: near.lanes, slot_bytes },
+        FarGeometry { lanes, slot_bytes: transfer },
+    ]
 }
 
 #[cfg(test)]
@@ -50,9 +89,12 @@ mod tests {
         for ranks in 1..=64 {
             for lanes in 0..=70 {
                 for fifo_bytes in [None, Some(0), Some(5000), Some(4 << 20), Some(u64::MAX)] {
-                    let geometry = geometry(0, Needs { ranks, lanes, fifo_bytes });
-                    let total = geometry.inbox_bytes() * u64::from(ranks - 1);
-                    assert!(geometry.lanes >= 1 && total <= 64 << 20, "{geometry:?}");
+                    for all in [ranks, 2 * ranks] {
+                        let needs = Needs { ranks: all, most_near: ranks, lanes, fifo_bytes };
+                        let geometry = geometry(0, ranks, needs);
+                        let total = geometry.inbox_bytes() * u64::from(ranks - 1);
+                        assert!(geometry.lanes >= 1 && total <= 64 << 20, "{geometry:?}");
+                    }
                 }
             }
         }

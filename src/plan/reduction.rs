@@ -28,11 +28,17 @@ pub fn encode(call: &Call, ranks: u32) -> (Reduction, u64) {
         Operator::Max => (Fold::Least, Operand::Common, rising ^ all_bits),
     };
     let divisor = match call.operator {
-        Operator::Avg if signed => -(ranks as i8),
-        Operator::Avg if integer => ranks as i8,
+        Operator::Avg if signed => -(ranks as i16),
+        Operator::Avg if integer => ranks as i16,
         _ => 0,
     };
-    (Reduction { format: format(data_type), fold, operand, divisor }, value)
+    (Reduction { format: format(data_type), fold, operand, unused: 0, divisor }, value)
+}
+
+/// The operand of a partial result, whose terms have been scaled already.
+pub fn merged_operand(call: &Call) -> u64 {
+    let scales = matches!(call.operator, Operator::Avg | Operator::PreMulSum(_));
+    encode(&Call { operator: if scales { Operator::Sum } else { call.operator }, ..*call }, 2).1
 }
 
 fn format(data_type: DataType) -> Format {

@@ -1,72 +1,117 @@
-//! Which template and protocol serve a call. The choice depends only on what all ranks share.
+//! Which algorithm serves a call. The choice depends only on what all ranks share.
 
 use serde::{Deserialize, Serialize};
 
 use super::call::Collective::{self, *};
+use super::fabric::Fabric;
 use super::templates::{self as t, Template};
+use super::{Call, Class, Outlook};
+use crate::wire::Geometry;
 use crate::wire::Protocol::{self, Fifo, Flagged};
 
-const KIB: u64 = 1 << 10;
-const ANY_SIZE: u64 = u64::MAX;
-const ANY_RANKS: u32 = u32::MAX;
-
-/// The collective, the most ranks, the most bytes of the call's count, and the choice.
-pub type Row = (Collective, u32, u64, &'static Template, Protocol);
-
-/// The first row that fits wins. One-shot takes one trip and two-shot takes two, but on more than
-/// two ranks one-shot puts `ranks / 2` times the bytes on each link. A flag in the data saves a
-/// fence, and doubles the bytes.
-pub const TABLE: &[Row] = &[
-    (AllReduce, 2, 512 * KIB, &t::ALL_REDUCE_ONE_SHOT, Flagged),
-    (AllReduce, 2, 4096 * KIB, &t::ALL_REDUCE_ONE_SHOT, Fifo),
-    (AllReduce, ANY_RANKS, 32 * KIB, &t::ALL_REDUCE_ONE_SHOT, Flagged),
-    (AllReduce, ANY_RANKS, 512 * KIB, &t::ALL_REDUCE_TWO_SHOT, Flagged),
-    (AllReduce, ANY_RANKS, ANY_SIZE, &t::ALL_REDUCE_TWO_SHOT, Fifo),
-    (Reduce, ANY_RANKS, 128 * KIB, &t::REDUCE_ONE_SHOT, Flagged),
-    (Reduce, 2, ANY_SIZE, &t::REDUCE_ONE_SHOT, Fifo),
-    (Reduce, ANY_RANKS, 512 * KIB, &t::REDUCE_TWO_SHOT, Flagged),
-    (Reduce, ANY_RANKS, ANY_SIZE, &t::REDUCE_TWO_SHOT, Fifo),
-    (Broadcast, ANY_RANKS, 128 * KIB, &t::BROADCAST_ONE_SHOT, Flagged),
-    (Broadcast, 2, ANY_SIZE, &t::BROADCAST_ONE_SHOT, Fifo),
-    (Broadcast, ANY_RANKS, 512 * KIB, &t::BROADCAST_TWO_SHOT, Flagged),
-    (Broadcast, ANY_RANKS, ANY_SIZE, &t::BROADCAST_TWO_SHOT, Fifo),
-    (ReduceScatter, ANY_RANKS, 64 * KIB, &t::REDUCE_SCATTER, Flagged),
-    (ReduceScatter, ANY_RANKS, ANY_SIZE, &t::REDUCE_SCATTER, Fifo),
-    (AllGather, ANY_RANKS, 64 * KIB, &t::ALL_GATHER, Flagged),
-    (AllGather, ANY_RANKS, ANY_SIZE, &t::ALL_GATHER, Fifo),
-    (AllToAll, ANY_RANKS, 64 * KIB, &t::ALL_TO_ALL, Flagged),
-    (AllToAll, ANY_RANKS, ANY_SIZE, &t::ALL_TO_ALL, Fifo),
-    (Gather, ANY_RANKS, 64 * KIB, &t::GATHER, Flagged),
-    (Gather, ANY_RANKS, ANY_SIZE, &t::GATHER, Fifo),
-    (Scatter, ANY_RANKS, 64 * KIB, &t::SCATTER, Flagged),
-    (Scatter, ANY_RANKS, ANY_SIZE, &t::SCATTER, Fifo),
+/// A mesh's template for each collective, and the one for larger calls if there is another.
+/// One-shot takes one trip and two-shot takes two, but on more than two ranks one-shot puts
+/// `ranks / 2` times the bytes on each link.
+pub const TEMPLATES: [(Collective, &Template, Option<&Template>); Collective::ALL.len()] = [
+    (AllReduce, &t::ALL_REDUCE_ONE_SHOT, Some(&t::ALL_REDUCE_TWO_SHOT)),
+    (Reduce, &t::REDUCE_ONE_SHOT, Some(&t::REDUCE_TWO_SHOT)),
+    (ReduceScatter, &t::REDUCE_SCATTER, None),
+    (Broadcast, &t::BROADCAST_ONE_SHOT, Some(&t::BROADCAST_TWO_SHOT)),
+    (AllGather, &t::ALL_GATHER, None),
+    (AllToAll, &t::ALL_TO_ALL, None),
+    (Gather, &t::GATHER, None),
+    (Scatter, &t::SCATTER, None),
 ];
 
-/// What all ranks know beyond the table, and that bears on how a call travels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Protocols {
+/// On two ranks both all-reduces load the link alike, but one-shot reads and stages more memory.
+const PAIR_ONE_SHOT_BYTES: u64 = 4 << 20;
+/// Past this a block needs longer for its flagged words than for a FIFO, however fast the link.
+const FLAGGED_BYTES_A_LANE: u64 = 32 << 10;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Algorithm {
+    Mesh(&'static Template, Protocol),
+    Ring,
+    Tree,
+    SmallTree,
+    Chain,
+    Transfers,
+}
+
+impl Algorithm {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Mesh(template, _) => template.name,
+            Self::Ring => "RING",
+            Self::Tree | Self::SmallTree => "TREE",
+            Self::Chain => "chain",
+            Self::Transfers => "transfers",
+        }
+    }
+}
+
+/// What all ranks know beyond the table and the placement, and that bears on how a call travels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Choices {
     /// For each collective, the one protocol that the user allows, if not both.
-    pub forced: [Option<Protocol>; Collective::ALL.len()],
-    /// A CPU's fences are cheap and its threads few, so the flag in the data pays only when tiny.
-    pub on_cpu: bool,
+    pub protocols: [Option<Protocol>; Collective::ALL.len()],
+    /// For each collective, whether the user allows rings alone, or no rings.
+    pub rings: [Option<bool>; Collective::ALL.len()],
+    /// Reductions must give the bits of a full mesh.
+    pub reproducible: bool,
+    /// The slowest among the ranks'.
+    pub fabric: Fabric,
     /// The most ranks on any one GPU, which then share its cache.
     pub ranks_a_gpu: u32,
 }
 
-const CPU_FLAGGED_BYTES: u64 = 128;
+pub fn select(call: &Call, outlook: &Outlook) -> Algorithm {
+    let (collective, placement, choices) = (call.collective, &outlook.placement, &outlook.choices);
+    let keeps_order = choices.reproducible && collective.reduces();
+    let has_ring = !keeps_order && !matches!(collective, AllToAll | Gather | Scatter);
+    let wants_ring = choices.rings[collective as usize];
+    if placement.ranks() == 1 {
+        return Algorithm::Mesh(&t::LOCAL, Fifo);
+    }
+    if !placement.spans_hosts() {
+        let (template, protocol) = on_mesh(collective, &outlook.near, call.bytes(), choices);
+        // A small call takes the few trips of a mesh, by whatever way the hardware routes them.
+        let suits_ring = placement.prefers_rings() && protocol == Fifo;
+        let by_ring = has_ring && wants_ring.unwrap_or(suits_ring);
+        return if by_ring { Algorithm::Ring } else { Algorithm::Mesh(template, protocol) };
+    }
+    let small_bytes = outlook.far[Class::Small as usize].slot_bytes.into();
+    match collective {
+        _ if keeps_order => Algorithm::Chain,
+        _ if !has_ring => Algorithm::Transfers,
+        _ if wants_ring == Some(true) => Algorithm::Ring,
+        _ if outlook.whole_bytes(call) <= small_bytes => Algorithm::SmallTree,
+        ReduceScatter | AllGather => Algorithm::Ring,
+        _ => Algorithm::Tree,
+    }
+}
 
-pub fn select(
+fn on_mesh(
     collective: Collective,
-    ranks: u32,
+    near: &Geometry,
     bytes: u64,
-    protocols: &Protocols,
+    choices: &Choices,
 ) -> (&'static Template, Protocol) {
-    let fits = |row: &&Row| row.0 == collective && ranks <= row.1 && bytes <= row.2;
-    let Some(&(.., template, preferred)) = TABLE.iter().find(fits).filter(|_| ranks > 1) else {
-        return (&t::LOCAL, Fifo);
+    let (_, one_shot, two_shot) = TEMPLATES[collective as usize];
+    let (ranks, costs) = (u64::from(near.ranks), choices.fabric.costs());
+    // What one trip puts on the busiest link or port, if each peer gets `bytes`.
+    let load = |bytes: u64| bytes.saturating_mul(if costs.shares_port { ranks - 1 } else { 1 });
+    let saved_by_two_shot = load(bytes - bytes / ranks * 2);
+    let is_large_pair = collective == AllReduce && bytes > PAIR_ONE_SHOT_BYTES;
+    let (template, each) = match two_shot {
+        Some(two_shot) if is_large_pair || (ranks > 2 && saved_by_two_shot > costs.trip_bytes) => {
+            (two_shot, bytes / ranks)
+        }
+        _ => (one_shot, bytes),
     };
-    let preferred = if protocols.on_cpu && bytes > CPU_FLAGGED_BYTES { Fifo } else { preferred };
-    (template, protocols.forced[collective as usize].unwrap_or(preferred))
+    let is_light = each.saturating_mul(ranks - 1) <= u64::from(near.lanes) * FLAGGED_BYTES_A_LANE;
+    let preferred = if is_light && load(each) <= costs.fence_bytes { Flagged } else { Fifo };
+    (template, choices.protocols[collective as usize].unwrap_or(preferred))
 }
 
 #[cfg(test)]
@@ -74,10 +119,27 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_collective_has_a_row_for_any_size_and_rank_count() {
-        for collective in Collective::ALL {
-            let last = TABLE.iter().rfind(|row| row.0 == collective).unwrap();
-            assert_eq!((last.1, last.2), (ANY_RANKS, ANY_SIZE), "{collective:?}");
-        }
+    fn the_templates_are_in_the_order_of_the_collectives() {
+        assert_eq!(TEMPLATES.map(|row| row.0), Collective::ALL);
+    }
+
+    #[test]
+    fn slower_links_leave_one_shot_and_the_flag_sooner() {
+        let choose = |fabric, ranks, kib: u64| {
+            let choices = Choices { fabric, ..Choices::default() };
+            let near =
+                Geometry { rank: 0, ranks, lanes: 32, mailbox_payload: 0, slot_bytes: [0; 2] };
+            let (template, protocol) = on_mesh(AllReduce, &near, kib << 10, &choices);
+            (template.name, protocol)
+        };
+        assert_eq!(choose(Fabric::Xgmi, 8, 32), ("one-shot", Flagged));
+        assert_eq!(choose(Fabric::Xgmi, 8, 64), ("two-shot", Flagged));
+        assert_eq!(choose(Fabric::Xgmi, 8, 1024), ("two-shot", Flagged));
+        assert_eq!(choose(Fabric::Xgmi, 8, 2048), ("two-shot", Fifo));
+        assert_eq!(choose(Fabric::Xgmi, 2, 1024), ("one-shot", Fifo));
+        assert_eq!(choose(Fabric::NvLink, 2, 1024), ("one-shot", Flagged));
+        assert_eq!(choose(Fabric::NvLink, 2, 8192), ("two-shot", Fifo));
+        assert_eq!(choose(Fabric::Pcie, 8, 32), ("two-shot", Flagged));
+        assert_eq!(choose(Fabric::Pcie, 8, 128), ("two-shot", Fifo));
     }
 }

@@ -1,9 +1,13 @@
-//! Runs templates on symbolic data, as the kernels would, to prove them right and deadlock-free.
+//! Runs plans on symbolic data, as the kernels would, to prove them right and deadlock-free.
 //!
 //! It takes the descriptors that the kernels take, and mirrors `pipeline.h` and `flagged.h`. Ranks
-//! run one step at a time in a seeded order. A FIFO has a finite number of credits, a mailbox is
+//! run one hop at a time in a seeded order. A FIFO has a finite number of credits, a mailbox is
 //! reused every second round, and in place the input and the output are the same cells.
 
+mod clusters;
+mod loads;
 mod machine;
 mod model;
-mod tests;
+mod program;
+mod rig;
+mod templates;

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::num::IntErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use super::text;
 use crate::log::{Subsystem, Subsystems};
@@ -32,7 +33,7 @@ pub(super) trait Grammar {
 }
 
 /// A whole number as C writes it: decimal, `0x` hexadecimal or `0` octal. Saturates.
-fn integer(value: &[u8]) -> Option<i128> {
+pub(super) fn integer(value: &[u8]) -> Option<i128> {
     let (sign, unsigned) = match value {
         [b'-', rest @ ..] => (-1, rest),
         [b'+', rest @ ..] | rest => (1, rest),
@@ -129,6 +130,32 @@ impl<T: Copy + Display + PartialOrd + TryFrom<i128>> Grammar for Between<T> {
     }
 }
 
+/// A length of time.
+pub(super) struct Seconds;
+
+impl Seconds {
+    /// Some thirty years: as good as for ever, and safe to add to any clock.
+    const LONGEST: f64 = 1e9;
+}
+
+impl Grammar for Seconds {
+    type Value = Duration;
+
+    fn allowed(&self) -> String {
+        "seconds, 0.001 or more".into()
+    }
+
+    fn read(&self, value: &[u8]) -> Reading<Duration> {
+        let is_decimal = value.iter().all(|&byte| byte.is_ascii_digit() || byte == b'.');
+        match Text::decode(value).parse::<f64>() {
+            Ok(seconds @ 0.001..) if is_decimal => {
+                Reading::Valid(Duration::from_secs_f64(seconds.min(Self::LONGEST)))
+            }
+            _ => Reading::Invalid,
+        }
+    }
+}
+
 /// One of some keywords.
 pub(super) struct OneOf<T: 'static>(pub &'static [(&'static str, T)]);
 
@@ -164,6 +191,13 @@ impl<G: Grammar> Grammar for Lenient<G> {
 
 pub(super) struct Text;
 
+impl Text {
+    /// Escapes what is not UTF-8 rather than replacing it, so that different values stay different.
+    pub fn decode(value: &[u8]) -> String {
+        str::from_utf8(value).map_or_else(|_| value.escape_ascii().to_string(), Into::into)
+    }
+}
+
 impl Grammar for Text {
     type Value = String;
 
@@ -172,10 +206,7 @@ impl Grammar for Text {
     }
 
     fn read(&self, value: &[u8]) -> Reading<String> {
-        // Escaped rather than replaced, so that different values stay different.
-        let text =
-            str::from_utf8(value).map_or_else(|_| value.escape_ascii().to_string(), Into::into);
-        Reading::Valid(text)
+        Reading::Valid(Self::decode(value))
     }
 }
 
@@ -193,44 +224,19 @@ impl Grammar for FilePath {
     }
 }
 
-/// The greatest distance at which GPUs use peer memory. Reads as whether that rules it out.
-pub(super) struct Distance;
+/// A folder, or none.
+pub(super) struct OptionalPath;
 
-impl Distance {
-    /// With the number that old releases of NCCL used, or that of the next one out.
-    const NAMES: [(&str, i128); 11] = [
-        ("LOC", 0),
-        ("NVL", 1),
-        ("XGMI", 1),
-        ("NVB", 1),
-        ("C2C", 1),
-        ("PIX", 1),
-        ("PXB", 2),
-        ("P2C", 3),
-        ("PXN", 3),
-        ("PHB", 3),
-        ("SYS", 4),
-    ];
-}
-
-impl Grammar for Distance {
-    type Value = bool;
+impl Grammar for OptionalPath {
+    type Value = Option<PathBuf>;
 
     fn allowed(&self) -> String {
-        format!("one of {}, or an integer, 0 or more", names(&Self::NAMES))
+        "a path, or none".into()
     }
 
-    fn read(&self, value: &[u8]) -> Reading<bool> {
-        match look_up(&Self::NAMES, value).or_else(|| integer(value)) {
-            Some(0) => Reading::Valid(true),
-            Some(1..4) => {
-                let caveat = "has no effect: oxccl uses peer memory at any distance, unless \
-                              NCCL_P2P_DISABLE=1";
-                Reading::Caveat(false, caveat.into())
-            }
-            Some(4..) => Reading::Valid(false),
-            _ => Reading::Ignored,
-        }
+    fn read(&self, value: &[u8]) -> Reading<Option<PathBuf>> {
+        let is_path = !value.eq_ignore_ascii_case(b"none");
+        Reading::Valid(is_path.then(|| OsStr::from_bytes(value).into()))
     }
 }
 

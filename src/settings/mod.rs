@@ -5,10 +5,13 @@
 
 #![forbid(unsafe_code)]
 
+mod choices;
+mod distance;
 mod file;
 mod grammar;
-mod protocols;
+mod network;
 mod reader;
+mod run;
 mod sources;
 mod table;
 #[cfg(test)]
@@ -18,12 +21,14 @@ mod unused;
 
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::log;
-pub(crate) use protocols::{Protocol, Protocols};
+pub(crate) use choices::{Algorithm, Algorithms, Protocol, Protocols};
+pub(crate) use network::Variables;
 use reader::Reader;
 use sources::Sources;
 
@@ -46,7 +51,7 @@ impl fmt::Display for Backend {
 }
 
 /// The user's settings at one moment. `None` leaves the choice to the library.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Settings {
     pub backend: Option<Backend>,
     /// For kernels compiled at run time. `None` if the user has no home.
@@ -54,6 +59,11 @@ pub(crate) struct Settings {
     pub p2p_disable: bool,
     pub shm_disable: bool,
     pub host_id: Option<String>,
+    /// `NCCL_COMM_ID`, as it was written.
+    pub comm_id: Option<String>,
+    pub network: Variables,
+    /// The greatest distance for GPUDirect: 0 none, 1 PIX, 2 PXB, 3 PHB, 4 SYS.
+    pub gdr_level: Option<u8>,
     /// At least 1, and no more than `max_ctas`.
     pub min_ctas: Option<u32>,
     /// At least 1.
@@ -62,12 +72,32 @@ pub(crate) struct Settings {
     pub buffsize: Option<u64>,
     pub comm_blocking: Option<bool>,
     pub protocols: Protocols,
+    pub algorithms: Algorithms,
+    /// Whether reductions keep rank order across hosts.
+    pub reproducible: bool,
+    pub stall_warning: Duration,
+    /// `None` waits for ever.
+    pub timeout: Option<Duration>,
+    pub host_timeout: Duration,
+    pub exit_on_error: bool,
+    /// For flight records. `None` if the user wants none.
+    pub record_dir: Option<PathBuf>,
+    /// Where `oxccl run` listens.
+    pub run_socket: Option<String>,
+    /// The folder that holds `sys` and `proc`.
+    pub sysfs_root: PathBuf,
     /// Cooperative threads in each block of the host back end.
     pub host_threads: Option<u32>,
     /// Seeds the order in which those threads run.
     pub host_seed: u64,
     /// Where protocol counters start.
     pub first_sequence: u64,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self::from_reader(&mut Reader::new(&Sources::default()))
+    }
 }
 
 impl Settings {
@@ -82,10 +112,23 @@ impl Settings {
         settings.cache_dir = settings.cache_dir.or_else(|| sources.default_cache_dir());
         report(&reader);
         report_unused(&sources);
+        if let Some(name) = &settings.run_socket {
+            _ = run::report_use(name);
+        }
+        reader.finish().map(|()| settings)
+    }
+
+    /// What `bytes` would set as the only configuration file. Reads, prints and changes nothing.
+    pub(crate) fn parse_file(bytes: &[u8]) -> Result<Self> {
+        let mut sources = Sources::default();
+        sources.add_lines("nccl.conf", bytes);
+        let mut reader = Reader::new(&sources);
+        let settings = Self::from_reader(&mut reader);
         reader.finish().map(|()| settings)
     }
 
     fn from_reader(reader: &mut Reader) -> Self {
+        const MINUTE: Duration = Duration::from_secs(60);
         let p2p_off = [reader.get(&table::P2P_DISABLE), reader.get(&table::P2P_LEVEL)];
         // Both spellings of a bound apply, and the upper bound wins a conflict, as in NCCL.
         let upper = [reader.get(&table::MAX_CTAS), reader.get(&table::MAX_NCHANNELS)];
@@ -99,16 +142,60 @@ impl Settings {
             p2p_disable: p2p_off.contains(&Some(true)),
             shm_disable: reader.get(&table::SHM_DISABLE).unwrap_or(false),
             host_id: reader.get(&table::HOSTID),
+            comm_id: reader.get(&table::COMM_ID),
+            network: Variables::read(reader),
+            gdr_level: reader.get(&table::NET_GDR_LEVEL),
             min_ctas,
             max_ctas,
             buffsize: reader.get(&table::BUFFSIZE),
             comm_blocking: reader.get(&table::COMM_BLOCKING),
             protocols: reader.get(&table::PROTO).unwrap_or_default(),
+            algorithms: reader.get(&table::ALGO).unwrap_or_default(),
+            reproducible: reader.get(&table::REPRODUCIBLE).unwrap_or(false),
+            stall_warning: reader.get(&table::STALL_WARNING).unwrap_or(MINUTE),
+            timeout: reader.get(&table::TIMEOUT),
+            host_timeout: reader.get(&table::HOST_TIMEOUT).unwrap_or(MINUTE),
+            exit_on_error: reader.get(&table::ON_ERROR).unwrap_or(false),
+            record_dir: reader
+                .get(&table::RECORD_DIR)
+                .unwrap_or_else(|| Some(reader.sources.default_record_dir())),
+            run_socket: reader.get(&table::RUN_SOCKET),
+            sysfs_root: reader.get(&table::SYSFS_ROOT).unwrap_or_else(|| "/".into()),
             host_threads: reader.get(&table::HOST_THREADS),
             host_seed: reader.get(&table::HOST_SEED).unwrap_or(0),
             first_sequence: reader.get(&table::FIRST_SEQUENCE).unwrap_or(0),
         }
     }
+}
+
+/// A variable that is set, but does not do what it asks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Ignored {
+    pub name: String,
+    /// "environment", or a file and a line.
+    pub origin: String,
+    pub reason: String,
+}
+
+/// The variables that have no effect, and those whose value is passed over in whole or in part.
+/// Leaves out those meant for other software, and the bad values that make `Settings::read` fail.
+///
+/// Prints nothing. Call this only on a thread of the application's.
+pub(crate) fn ignored() -> Vec<Ignored> {
+    ignored_in(&Sources::of_this_process())
+}
+
+fn ignored_in(sources: &Sources) -> Vec<Ignored> {
+    let mut reader = Reader::new(sources);
+    log_config(&mut reader);
+    Settings::from_reader(&mut reader);
+    let unused =
+        unused::find(sources).filter(|unused| !unused.is_foreign()).map(|unused| Ignored {
+            name: unused.name.into(),
+            origin: unused.origin.to_string(),
+            reason: unused.why(),
+        });
+    reader.passed_over.into_iter().chain(unused).collect()
 }
 
 /// Reads the debug settings alone. Call this only on a thread of the application's.

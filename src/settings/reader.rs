@@ -3,7 +3,7 @@
 use super::grammar::{Grammar, Reading};
 use super::sources::{Entry, Sources};
 use super::table::Variable;
-use super::text;
+use super::{Ignored, text};
 use crate::error::{Error, Result};
 
 pub(super) struct Reader<'a> {
@@ -11,13 +11,15 @@ pub(super) struct Reader<'a> {
     /// One line for each value that took effect.
     pub applied: Vec<String>,
     pub warnings: Vec<String>,
+    /// The values that those warnings are about.
+    pub passed_over: Vec<Ignored>,
     errors: Vec<String>,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(sources: &'a Sources) -> Self {
         let warnings = sources.warnings.clone();
-        Self { sources, applied: Vec::new(), warnings, errors: Vec::new() }
+        Self { sources, applied: Vec::new(), warnings, passed_over: Vec::new(), errors: Vec::new() }
     }
 
     /// The value, if it is set and usable.
@@ -41,7 +43,13 @@ impl<'a> Reader<'a> {
 
     /// `problem` goes on from "NAME=VALUE ...".
     pub fn warn(&mut self, name: &str, problem: &str) {
-        self.warnings.extend(self.sources.get(name).map(|entry| about(name, entry, problem)));
+        let Some(entry) = self.sources.get(name) else { return };
+        self.warnings.push(about(name, entry, problem));
+        self.passed_over.push(Ignored {
+            name: name.into(),
+            origin: entry.origin.to_string(),
+            reason: format!("{} {problem}", text::show(&entry.value)),
+        });
     }
 
     /// Names every bad value at once, since each try may cost a wait in a job queue.
@@ -49,7 +57,7 @@ impl<'a> Reader<'a> {
         if self.errors.is_empty() { Ok(()) } else { Err(Error::argument(self.errors.join(". "))) }
     }
 
-    fn note_applied(&mut self, name: &str, entry: &Entry) {
+    pub fn note_applied(&mut self, name: &str, entry: &Entry) {
         let value = text::show(&entry.value);
         self.applied.push(format!("{name} set by {} to {value}", entry.origin));
     }

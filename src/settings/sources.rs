@@ -42,6 +42,7 @@ pub(super) struct Sources {
     pub time_zone: Option<String>,
     /// The user's folder for all programs' caches.
     cache_home: Option<PathBuf>,
+    temp_dir: Option<PathBuf>,
 }
 
 impl Sources {
@@ -57,6 +58,9 @@ impl Sources {
                 b"HOME" if !value.is_empty() => home = Some(PathBuf::from(value)),
                 b"XDG_CACHE_HOME" if Path::new(&value).is_absolute() => {
                     sources.cache_home = Some(value.into());
+                }
+                b"TMPDIR" if Path::new(&value).is_absolute() => {
+                    sources.temp_dir = Some(value.into());
                 }
                 b"TZ" => sources.time_zone = value.into_string().ok(),
                 name if has_our_prefix(name) => {
@@ -81,6 +85,11 @@ impl Sources {
 
     pub fn default_cache_dir(&self) -> Option<PathBuf> {
         Some(self.cache_home.as_ref()?.join("oxccl"))
+    }
+
+    pub fn default_record_dir(&self) -> PathBuf {
+        let user = rustix::process::geteuid().as_raw();
+        self.temp_dir.as_deref().unwrap_or(Path::new("/tmp")).join(format!("oxccl-{user}"))
     }
 
     /// An empty value hides those of lower precedence and means the default.
@@ -109,9 +118,14 @@ impl Sources {
                 return;
             }
         };
+        self.add_lines(&shown, &bytes);
+    }
+
+    /// `shown` names the file that `bytes` came from.
+    pub fn add_lines(&mut self, shown: &str, bytes: &[u8]) {
         let mut malformed = Vec::new();
-        for file::Line { number, content } in file::parse(&bytes) {
-            let origin = Origin::File { path: shown.clone(), line: number };
+        for file::Line { number, content } in file::parse(bytes) {
+            let origin = Origin::File { path: shown.into(), line: number };
             match content {
                 Ok((name, value)) => self.offer(text::show(name.as_bytes()), value, origin),
                 Err(line) => malformed.push((origin, line)),

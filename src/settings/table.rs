@@ -1,10 +1,13 @@
 //! Every variable that has an effect. A test checks docs/configuration.md against this table.
 
+use std::marker::PhantomData;
+
 use super::Backend;
+use super::choices::{Algorithm, ChoiceList, Protocol};
+use super::distance::{Distance, NicDistance};
 use super::grammar::{
-    Between, Distance, FilePath, Lenient, OneOf, Positive, SubsystemList, Switch, Text,
+    Between, FilePath, Lenient, OneOf, OptionalPath, Positive, Seconds, SubsystemList, Switch, Text,
 };
-use super::protocols::ProtocolList;
 use crate::log::Level;
 
 pub(super) struct Variable<G> {
@@ -52,6 +55,8 @@ const LEVELS: &[(&str, Level)] = &[
     ("TRACE", Level::Info),
 ];
 
+const REACTIONS: &[(&str, bool)] = &[("return", false), ("exit", true)];
+
 variables! {
     /// Forces a back end. Otherwise: the GPU runtime already loaded, else hip, cuda, host.
     BACKEND: OneOf<Backend> = "OXCCL_BACKEND", OneOf(BACKENDS), default "automatic";
@@ -75,6 +80,10 @@ variables! {
     SHM_DISABLE: Switch = "NCCL_SHM_DISABLE", Switch, default "0";
     /// Ranks with different values count as being on different hosts.
     HOSTID: Text = "NCCL_HOSTID", Text, default "automatic";
+    /// Where rank 0 listens, as `HOST:PORT`, so that ranks need not pass a unique id around.
+    COMM_ID: Text = "NCCL_COMM_ID", Text, default "none";
+    /// The greatest distance from a GPU to a NIC for GPUDirect. LOC or 0 rules it out; PIX is 1, PXB 2, PHB 3 and SYS 4.
+    NET_GDR_LEVEL: NicDistance = "NCCL_NET_GDR_LEVEL", NicDistance, default "automatic";
 
     /// The lower bound on a communicator's thread blocks, as far as they fit.
     MIN_CTAS: Positive<u32> = "NCCL_MIN_CTAS", Positive(u32::MAX), default "automatic";
@@ -87,10 +96,29 @@ variables! {
     /// Bytes of one FIFO between two ranks on one lane, rounded and clamped to a usable size.
     BUFFSIZE: Positive<u64> = "NCCL_BUFFSIZE", Positive(u64::MAX), default "automatic";
     /// The protocols that collectives may use.
-    PROTO: ProtocolList = "NCCL_PROTO", ProtocolList, default "all";
+    PROTO: ChoiceList<Protocol> = "NCCL_PROTO", ChoiceList(PhantomData), default "all";
+    /// The algorithms that collectives may use.
+    ALGO: ChoiceList<Algorithm> = "NCCL_ALGO", ChoiceList(PhantomData), default "all";
+    /// 1 makes reductions give the bits that they give on one host, wherever the ranks are. It costs bandwidth.
+    REPRODUCIBLE: Switch = "OXCCL_REPRODUCIBLE", Switch, default "0";
     /// 1 makes communicators blocking and 0 non-blocking, whatever their configuration says.
     COMM_BLOCKING: Switch = "NCCL_COMM_BLOCKING", Switch, default "as configured";
 
+    /// How long an operation may make no progress before the stall is reported.
+    STALL_WARNING: Seconds = "OXCCL_STALL_WARNING", Seconds, default "60";
+    /// How long an operation may make no progress before that is an error.
+    TIMEOUT: Seconds = "OXCCL_TIMEOUT", Seconds, default "for ever";
+    /// How long another host may be silent before its ranks count as dead.
+    HOST_TIMEOUT: Seconds = "OXCCL_HOST_TIMEOUT", Seconds, default "60";
+    /// `exit` ends the process once a communicator has failed, for programs that never poll for errors.
+    ON_ERROR: OneOf<bool> = "OXCCL_ON_ERROR", OneOf(REACTIONS), default "return";
+    /// Where a rank writes its record of recent operations when it fails.
+    RECORD_DIR: OptionalPath = "OXCCL_RECORD_DIR", OptionalPath, default "oxccl-UID in TMPDIR, or in /tmp";
+    /// The abstract Unix socket on which `oxccl run`, which sets this, learns that a process uses oxccl.
+    RUN_SOCKET: Text = "OXCCL_RUN_SOCKET", Text, default "none";
+
+    /// Test aid: the folder that holds the `sys` and `proc` that describe the machine.
+    SYSFS_ROOT: FilePath = "OXCCL_SYSFS_ROOT", FilePath, default "/";
     /// Test aid: the host back end runs each block as this many cooperative threads.
     HOST_THREADS: Between<u32> = "OXCCL_HOST_THREADS", Between(1, 64), default "off";
     /// Test aid: seeds the order in which those threads run.

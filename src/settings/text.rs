@@ -35,6 +35,14 @@ pub(super) fn clean(value: &[u8]) -> &[u8] {
     }
 }
 
+/// A final `*` in a pattern stands for any ending.
+pub(super) fn matches_any(patterns: &[&str], name: &str) -> bool {
+    patterns.iter().any(|pattern| match pattern.strip_suffix('*') {
+        Some(prefix) => name.starts_with(prefix),
+        None => name == *pattern,
+    })
+}
+
 /// Text fit for one line of a message: printable, and not too long.
 pub(super) fn show(text: &[u8]) -> String {
     const LIMIT: usize = 256;

@@ -1,13 +1,12 @@
 //! Variables that are set and have no effect here, and why.
 
 use super::sources::{Origin, Sources, has_our_prefix};
-use super::table;
+use super::{network, table, text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Reason {
     Misspelt { meant: &'static str },
     Network,
-    NotYet,
     Unknown,
     OnlyInEnvironment,
     NotExported,
@@ -15,24 +14,19 @@ pub(super) enum Reason {
 }
 
 /// Names that we know and do not act on. A final `*` stands for any ending.
-pub(super) const KNOWN: [(Reason, &[&str]); 3] = [
+pub(super) const KNOWN: [(Reason, &[&str]); 2] = [
     (
         Reason::Network,
         &[
-            "NCCL_COMM_ID",
             "NCCL_CROSS_NIC",
-            "NCCL_DMABUF_ENABLE",
             "NCCL_IB_*",
-            "NCCL_NET",
             "NCCL_NET_*",
-            "NCCL_NSOCKS_PERTHREAD",
             "NCCL_PXN_*",
             "NCCL_SOCKET_*",
             "RCCL_FORCE_ENABLE_*",
             "RCCL_IB_*",
         ],
     ),
-    (Reason::NotYet, &["NCCL_ALGO", "OXCCL_REPRODUCIBLE", "OXCCL_TIMEOUT"]),
     (
         Reason::Foreign,
         &[
@@ -53,6 +47,9 @@ pub(super) const KNOWN: [(Reason, &[&str]); 3] = [
             "NCCL_BLOCKING_WAIT",
             "NCCL_DESYNC_DEBUG",
             "NCCL_ENABLE_TIMING",
+            // The loader's module of `oxccl run`.
+            "OXCCL_RUN_BRIDGE",
+            "OXCCL_RUN_LIBRARY",
             // nccl-tests, and this project's build and tests.
             "NCCL_TESTS_*",
             "OXCCL_CLANG",
@@ -67,7 +64,7 @@ pub(super) const KNOWN: [(Reason, &[&str]); 3] = [
 
 pub(super) struct Unused<'a> {
     pub name: &'a str,
-    origin: &'a Origin,
+    pub origin: &'a Origin,
     reason: Reason,
 }
 
@@ -75,6 +72,10 @@ impl Unused<'_> {
     /// Whether it is meant for other software, and so no cause for a warning.
     pub fn is_foreign(&self) -> bool {
         self.reason == Reason::Foreign
+    }
+
+    pub fn why(&self) -> String {
+        explain(self.reason)
     }
 }
 
@@ -105,8 +106,7 @@ pub(super) fn describe(unused: &[Unused]) -> String {
 fn explain(reason: Reason) -> String {
     match reason {
         Reason::Misspelt { meant } => return format!("did you mean {meant}?"),
-        Reason::Network => "there is no network transport yet",
-        Reason::NotYet => "not implemented yet",
+        Reason::Network => "the built-in transports have no such setting",
         Reason::Unknown => "no such setting here",
         Reason::OnlyInEnvironment => "only read from the environment",
         Reason::NotExported => "lines of a file are not exported to the environment",
@@ -115,21 +115,23 @@ fn explain(reason: Reason) -> String {
     .into()
 }
 
+fn honoured() -> impl Iterator<Item = &'static str> {
+    table::NAMES.iter().chain(network::HONOURED).copied()
+}
+
 /// `None` for a variable that has an effect.
 fn reason(name: &str, origin: &Origin) -> Option<Reason> {
     let in_file = *origin != Origin::Environment;
-    if table::NAMES.contains(&name) {
+    if honoured().any(|known| known == name) {
         return (in_file && name == table::CONF_FILE.name).then_some(Reason::OnlyInEnvironment);
     }
-    let matches = |pattern: &&str| match pattern.strip_suffix('*') {
-        Some(prefix) => name.starts_with(prefix),
-        None => name == *pattern,
-    };
-    Some(match KNOWN.iter().find(|(_, patterns)| patterns.iter().any(matches)) {
+    let misspelt = || nearest(name).map(|meant| Reason::Misspelt { meant });
+    Some(match KNOWN.iter().find(|(_, patterns)| text::matches_any(patterns, name)) {
+        Some((Reason::Network, _)) => misspelt().unwrap_or(Reason::Network),
         Some((Reason::Foreign, _)) if in_file => Reason::NotExported,
         Some(&(reason, _)) => reason,
         None if !has_our_prefix(name.as_bytes()) => Reason::NotExported,
-        None => nearest(name).map_or(Reason::Unknown, |meant| Reason::Misspelt { meant }),
+        None => misspelt().unwrap_or(Reason::Unknown),
     })
 }
 
@@ -139,8 +141,7 @@ fn nearest(name: &str) -> Option<&'static str> {
     let (prefix, stem) = name.split_once('_')?;
     // NCCL has hundreds of real names, some only two letters from one of ours.
     let tolerance = if prefix == "OXCCL" { (stem.len() / 3).max(2) } else { 1 };
-    let distances = table::NAMES
-        .iter()
-        .filter_map(|&known| Some((strsim::osa_distance(stem, known.split_once('_')?.1), known)));
+    let distances = honoured()
+        .filter_map(|known| Some((strsim::osa_distance(stem, known.split_once('_')?.1), known)));
     distances.min().filter(|&(distance, _)| distance <= tolerance).map(|(_, known)| known)
 }

@@ -90,6 +90,8 @@ int ncclCommInitRank(void** comm, int ranks, UniqueId id, int rank) {
     is_last_rank = rank == ranks - 1;
     *comm = &is_last_rank;
     puts("the stub logs to stdout");
+    const char *host = getenv("NCCL_HOSTID"), *interface = getenv("NCCL_SOCKET_IFNAME");
+    if (host && interface) printf("rank %d %s %s\n", rank, host, interface);
     return SUCCESS;
 }
 

@@ -4,6 +4,7 @@ use fastrand::Rng;
 use oxccl_harness::api::{DataType, RedOp};
 use oxccl_harness::reference::{Collective, Operator};
 
+use super::values::EXACT_TERMS;
 use super::{Kind, Op, Placement, Shape, Values, Variant};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,21 +26,33 @@ impl OperatorKind {
     ];
 }
 
+/// What a test may expect of the library.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Promises {
+    /// Everything that oxccl promises on one host.
+    RankOrder,
+    /// The same, but floats may be summed and multiplied in any order, and rounded on the way.
+    AnyOrder,
+    /// Only what NCCL and RCCL also promise.
+    Common,
+}
+
 /// Every rank holds one with the same seed, and must ask it the same questions.
 pub struct Generator {
     pub rng: Rng,
     ranks: usize,
-    /// Whether to keep to what NCCL and RCCL also promise.
-    control: bool,
+    promises: Promises,
 }
 
 impl Generator {
-    pub fn new(seed: u64, ranks: usize, control: bool) -> Self {
-        Self { rng: Rng::with_seed(seed), ranks, control }
+    pub fn new(seed: u64, ranks: usize, promises: Promises) -> Self {
+        Self { rng: Rng::with_seed(seed), ranks, promises }
     }
 
     pub fn kinds(&self) -> Vec<Kind> {
-        Kind::ALL.into_iter().filter(|&kind| !(self.control && kind == Kind::AllToAllv)).collect()
+        let is_promised =
+            |&kind: &Kind| kind != Kind::AllToAllv || self.promises != Promises::Common;
+        Kind::ALL.into_iter().filter(is_promised).collect()
     }
 
     pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
@@ -61,6 +74,10 @@ impl Generator {
     ) -> Op {
         let scalar_on_device = operator == OperatorKind::PreMulSum { on_device: true };
         let operator = self.operator(operator, data_type);
+        let values = match Kind::REDUCING.contains(&kind) {
+            true => self.values_to_reduce(&operator, data_type),
+            false => Values::Noise,
+        };
         let root = self.rng.usize(..self.ranks);
         let shape = match kind {
             Kind::AllReduce => Shape::Collective(Collective::AllReduce(operator)),
@@ -74,11 +91,6 @@ impl Generator {
             Kind::Scatter => Shape::Collective(Collective::Scatter { root }),
             Kind::AllToAllv => Shape::AllToAllv { layout_seed: self.rng.u64(..) },
             Kind::Transfer => Shape::Transfer { from: root, to: self.rng.usize(..self.ranks) },
-        };
-        let values = match Kind::REDUCING.contains(&kind) {
-            true if self.control && data_type.is_float() => Values::Exact,
-            true => Values::Awkward,
-            false => Values::Noise,
         };
         let op = Op {
             shape,
@@ -95,7 +107,7 @@ impl Generator {
             offsets: [self.rng.usize(..16), self.rng.usize(..16)],
             offset_step: self.rng.usize(..2),
             null_if_unused: self.rng.bool(),
-            rccl_spelling: self.rng.bool() && !self.control,
+            rccl_spelling: self.rng.bool() && self.promises != Promises::Common,
             scalar_on_device,
         };
         // Aligned buffers take other paths, and would be rare if left to chance.
@@ -139,12 +151,24 @@ impl Generator {
         ops
     }
 
+    fn values_to_reduce(&self, operator: &Operator, data_type: DataType) -> Values {
+        let only_picks = matches!(operator, Operator::Max | Operator::Min);
+        let sums_too_many = !only_picks && *operator != Operator::Prod && self.ranks > EXACT_TERMS;
+        match self.promises {
+            _ if !data_type.is_float() => Values::Awkward,
+            Promises::RankOrder => Values::Awkward,
+            Promises::AnyOrder if only_picks => Values::Awkward,
+            _ if sums_too_many && data_type.size() <= 2 => Values::Sparse { ranks: self.ranks },
+            _ => Values::Exact,
+        }
+    }
+
     fn operator(&mut self, kind: OperatorKind, data_type: DataType) -> Operator {
-        let must_be_exact = self.control && data_type.is_float();
+        let must_be_exact = self.promises != Promises::RankOrder && data_type.is_float();
+        // Every type holds 1/128.
+        let share_is_exact = self.ranks.is_power_of_two() && self.ranks <= 128;
         match kind {
-            OperatorKind::BuiltIn(RedOp::Avg) if must_be_exact && !self.ranks.is_power_of_two() => {
-                Operator::Sum
-            }
+            OperatorKind::BuiltIn(RedOp::Avg) if must_be_exact && !share_is_exact => Operator::Sum,
             OperatorKind::BuiltIn(op) => op.into(),
             OperatorKind::PreMulSum { .. } => {
                 let ranks = 0..self.ranks;
@@ -154,6 +178,48 @@ impl Generator {
                     false => self.rng.u64(..) & data_type.mask(),
                 };
                 Operator::PreMulSum(ranks.map(scalar).collect())
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use oxccl_harness::reference::reduce;
+
+    use super::*;
+
+    /// Goes from the last rank to the first, and rounds after the scaling and after every hop.
+    fn reduce_backwards(op: &Op, ranks: usize, input: impl Fn(usize) -> Vec<u8>) -> Vec<u8> {
+        let (data_type, operator) = (op.data_type, op.operator().unwrap());
+        let scale = |rank: usize| match operator {
+            Operator::Avg => Some(data_type.bits_of(1.0 / ranks as f64)),
+            Operator::PreMulSum(scalars) => Some(scalars[rank]),
+            _ => None,
+        };
+        let term = |rank| match scale(rank) {
+            Some(scalar) => {
+                reduce(data_type, &Operator::PreMulSum(vec![scalar]), 1, |_| input(rank))
+            }
+            None => input(rank),
+        };
+        let hop = if scale(0).is_some() { &Operator::Sum } else { operator };
+        let join =
+            |a: Vec<u8>, b: Vec<u8>| reduce(data_type, hop, 2, |side| [&a, &b][side].clone());
+        (0..ranks).rev().map(term).reduce(join).unwrap()
+    }
+
+    #[test]
+    fn without_rank_order_the_inputs_reduce_alike_in_another() {
+        for ranks in [2, 3, 8, 17, 128, 256] {
+            let mut generator = Generator::new(1, ranks, Promises::AnyOrder);
+            for data_type in DataType::ALL.into_iter().filter(|data_type| data_type.is_float()) {
+                for operator in OperatorKind::ALL {
+                    let op = generator.op_with(Kind::AllReduce, operator, data_type, 200);
+                    let input = |rank| op.values.bytes(data_type, op.seed, rank, 0..op.count);
+                    let in_order = reduce(data_type, op.operator().unwrap(), ranks, input);
+                    assert!(reduce_backwards(&op, ranks, input) == in_order, "{ranks}: {op:?}");
+                }
             }
         }
     }

@@ -6,6 +6,6 @@ mod op;
 mod values;
 
 pub use buffers::{Buffers, Region, Spot};
-pub use generator::{Generator, OperatorKind};
+pub use generator::{Generator, OperatorKind, Promises};
 pub use op::{Kind, Op, Placement, Shape, Variant};
 pub use values::{Values, hash, noise};

@@ -5,6 +5,9 @@ use std::ops::Range;
 
 use oxccl_harness::api::DataType;
 
+/// Every type holds the whole numbers up to this one.
+pub const EXACT_TERMS: usize = 8;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Values {
     /// Random bits, which for floats include NaN payloads.
@@ -14,8 +17,12 @@ pub enum Values {
     /// Over 65,536 elements, every pair of 8-bit patterns on ranks 0 and 1, or every 16-bit pattern
     /// on rank 0.
     EveryPattern,
-    /// -1, 0 and 1, which up to 8 ranks reduce without rounding in any type and order.
+    /// -1, 0 and 1, which `EXACT_TERMS` ranks reduce without rounding in any type and order.
     Exact,
+    /// The same for any number of ranks, since at each index all but `EXACT_TERMS` of them hold 0.
+    Sparse { ranks: usize },
+    /// Floats of either sign from 1/2 to 2, with every bit in use: they round, but never overflow.
+    NearOne,
 }
 
 impl Values {
@@ -38,10 +45,22 @@ impl Values {
                 let pick = |index| palette.pick(hash(!seed, index), hash(own_seed, index));
                 data_type.pack(indices.map(pick))
             }
-            (Self::Exact, ..) => {
+            (Self::NearOne, ..) => {
+                let Palette { sign, binade, one, .. } = Palette::new(data_type);
+                let near = |random: u64| random & sign | (one - binade + random % (2 * binade));
+                data_type.pack(indices.map(|index| near(hash(own_seed, index))))
+            }
+            (Self::Exact | Self::Sparse { .. }, ..) => {
+                let takes_part = |index| match self {
+                    Self::Sparse { ranks } => {
+                        (hash(!seed, index) as usize % ranks + rank) % ranks < EXACT_TERMS
+                    }
+                    _ => true,
+                };
                 let choices = [0.0, 1.0, 1.0, 1.0, 1.0, -1.0, -1.0, -1.0];
                 let choices = choices.map(|value| data_type.bits_of(value));
-                data_type.pack(indices.map(|index| choices[hash(own_seed, index) as usize % 8]))
+                let pick = |index| choices[hash(own_seed, index) as usize % 8];
+                data_type.pack(indices.map(|index| if takes_part(index) { pick(index) } else { 0 }))
             }
         }
     }

@@ -96,6 +96,17 @@ impl<'a> Batch<'a> {
         self.compare_all(|region| Some(&region.after))
     }
 
+    /// What the receive buffer of operation `index` holds, on the thread's first rank. The
+    /// operation must be out of place.
+    pub fn received(&self, index: usize) -> Result<Vec<u8>> {
+        let (station, part) = (self.seats[0].station, &self.parts[0][index]);
+        let Some(Spot { region, .. }) = part.buffers.recv else { return Ok(Vec::new()) };
+        let (home, mut bytes) = (&part.homes[region], part.buffers.regions[region].before.clone());
+        let start = home.start + home.guard_before.len();
+        home.memory(station).download(start, &mut bytes, &station.stream)?;
+        Ok(bytes)
+    }
+
     /// Checks that nothing ran.
     pub fn verify_untouched(&self) -> Result<()> {
         self.compare_all(|region| Some(&region.before)).context("nothing should have run")

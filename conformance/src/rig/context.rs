@@ -6,7 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Barrier;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use oxccl_harness::api::{Api, UniqueId};
 use oxccl_harness::job::Job;
 use oxccl_harness::runtime::{Buffer, Runtime, Stream};
@@ -109,7 +109,7 @@ impl<'a> Context<'a> {
     pub fn generator_for(&self, ranks: usize) -> Generator {
         let mut hasher = DefaultHasher::new();
         (self.options.seed, &self.test.name).hash(&mut hasher);
-        Generator::new(hasher.finish(), ranks, self.options.control)
+        Generator::new(hasher.finish(), ranks, self.test.promises())
     }
 
     /// Names what this thread does from now on, and restarts its deadline.
@@ -158,6 +158,12 @@ impl<'a> Context<'a> {
             }
             Peers::Nobody => Ok(own),
         }
+    }
+
+    /// The value of every rank. They must be processes.
+    pub fn gather(&self, own: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        let Peers::Processes(job) = self.peers else { bail!("the ranks are not processes") };
+        Ok(job.all_gather(&Some(own))?.into_iter().flatten().collect())
     }
 
     fn driver(&self) -> String {

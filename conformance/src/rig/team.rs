@@ -1,7 +1,7 @@
 //! One communicator, as the ranks of one thread hold it.
 
 use std::ffi::c_int;
-use std::{ptr, thread};
+use std::{env, ptr, thread};
 
 use anyhow::{Result, ensure};
 use oxccl_harness::api::ResultCode;
@@ -28,6 +28,11 @@ impl<'a> Team<'a> {
         together(cx, || {
             for (station, handle) in cx.stations.iter().zip(&mut handles) {
                 cx.runtime.set_device(station.device)?;
+                if let (2.., Some(host)) = (cx.stations.len(), cx.test.hosts.get(station.rank)) {
+                    // SAFETY: the variable exists already, so only one pointer of the environment
+                    // changes, and the C library never frees the old value.
+                    unsafe { env::set_var("NCCL_HOSTID", host) };
+                }
                 let (ranks, rank) = (cx.ranks as c_int, station.rank as c_int);
                 // SAFETY: the handle outlives the group.
                 let code = unsafe { (cx.api.comm_init_rank)(handle, ranks, id, rank) };

@@ -89,13 +89,16 @@ impl Runner {
     }
 
     fn command(&self, test: &Test) -> String {
-        let Options { library, ranks, seed, control, .. } = &*self.options;
+        let Options { library, ranks, seed, control, hosts, namespaces, .. } = &*self.options;
         let ranks = ranks.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
         let ranks = if ranks.is_empty() { ranks } else { format!(" --ranks {ranks}") };
+        let hosts = hosts.as_ref().map_or(String::new(), |hosts| format!(" --hosts {hosts}"));
+        let namespaces = if *namespaces { " --namespaces" } else { "" };
         let control = if *control { " --control" } else { "" };
         let (library, name) = (library.display(), &test.name);
         format!(
-            "oxccl-conformance --library {library}{ranks}{control} --seed {seed} --exact {name}"
+            "oxccl-conformance --library {library}{ranks}{hosts}{namespaces}{control} \
+             --seed {seed} --exact {name}"
         )
     }
 }

@@ -49,6 +49,8 @@ impl Session {
             processes: tests.iter().map(|test| test.processes()).max().unwrap_or(1),
             tests: tests.len(),
             settings,
+            last_rank_settings: tests[0].last_rank_settings.clone(),
+            hosts: tests[0].hosts.clone(),
             capture_output: !options.libtest.nocapture,
             case_deadline: options.case_deadline(backend != Backend::Host),
         };
@@ -73,6 +75,12 @@ impl Session {
 
 fn environment(test: &Test, options: &Options, backend: Backend) -> Settings {
     let mut defaults = vec![("OXCCL_BACKEND", backend.name())];
+    // Many tests fail a communicator on purpose.
+    defaults.push(("OXCCL_RECORD_DIR", "none"));
+    if !options.namespaces {
+        // Every rank is on this machine, so nothing need show on its network.
+        defaults.push(("NCCL_SOCKET_IFNAME", "lo"));
+    }
     if backend == Backend::Cuda && test.layout != Layout::Processes {
         // Each rank needs a hardware queue, and loading a kernel late waits for those that spin.
         defaults.extend([("CUDA_DEVICE_MAX_CONNECTIONS", "32"), ("CUDA_MODULE_LOADING", "EAGER")]);
@@ -89,6 +97,8 @@ struct Plan {
     processes: usize,
     tests: usize,
     settings: Settings,
+    last_rank_settings: Settings,
+    hosts: Vec<String>,
     capture_output: bool,
     case_deadline: Duration,
 }
@@ -116,6 +126,10 @@ impl Plan {
             let (stdout, stderr) = (output.as_file().try_clone()?, output.as_file().try_clone()?);
             processes.spawn(&seat, |command: &mut Command| {
                 command.args(env::args_os().skip(1)).envs(self.settings.clone());
+                command.envs(self.hosts.get(rank).map(|host| ("NCCL_HOSTID", host)));
+                if rank == size - 1 {
+                    command.envs(self.last_rank_settings.clone());
+                }
                 if self.capture_output {
                     command.stdout(stdout).stderr(stderr);
                 }

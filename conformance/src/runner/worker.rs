@@ -1,5 +1,8 @@
 //! A rank process: it runs its tests in turn, and leaves the GPU in good order if one fails.
 
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
@@ -9,6 +12,7 @@ use anyhow::{Context as _, Result};
 use oxccl_harness::api::Api;
 use oxccl_harness::job::Job;
 use oxccl_harness::runtime::Runtime;
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::session::{News, TESTS_VARIABLE, TIME_TO_EXIT};
 use crate::catalog::{Layout, Test};
@@ -48,6 +52,15 @@ fn keep_freed_memory() {
     }
 }
 
+/// Moves this thread and those that it will start. The connection to the leader stays as it is.
+fn enter_network_namespace(name: &str) -> Result<()> {
+    let enter = || {
+        let namespace = File::open(Path::new("/run/netns").join(name))?;
+        anyhow::Ok(move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?)
+    };
+    enter().with_context(|| format!("cannot enter the network namespace {name}"))
+}
+
 /// Reports a failure. The leader then ends the job, and so this process.
 fn fail(job: &Job, report: String) -> ! {
     _ = job.report(&News::Failed(report));
@@ -79,6 +92,9 @@ struct Worker<'a> {
 
 impl<'a> Worker<'a> {
     fn new(job: &'a Job, options: &'a Options, progress: &'a Progress) -> Result<Self> {
+        if options.namespaces {
+            enter_network_namespace(&env::var("NCCL_HOSTID")?)?;
+        }
         let runtime = Runtime::detect()?;
         // SAFETY: the user vouches for the library.
         let api = Box::leak(Box::new(unsafe { Api::open(&options.library) }?));

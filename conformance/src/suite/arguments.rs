@@ -207,12 +207,13 @@ fn init_and_queries(cx: &Context) -> Result<()> {
     let mut config = Config { magic: 0, ..Config::default() };
     let config = &raw mut config;
     // SAFETY: each pointer is valid or NULL, which the library must refuse.
-    let cases: [(&str, &dyn Fn() -> ResultCode); 14] = unsafe {
+    let cases: [(&str, &dyn Fn() -> ResultCode); 15] = unsafe {
         [
             ("a NULL id", &|| (api.get_unique_id)(ptr::null_mut())),
             ("a NULL result", &|| (api.comm_init_rank)(ptr::null_mut(), 1, id, 0)),
             ("no ranks", &|| (api.comm_init_rank)(out, 0, id, 0)),
             ("-1 ranks", &|| (api.comm_init_rank)(out, -1, id, 0)),
+            ("16,385 ranks", &|| (api.comm_init_rank)(out, 16_385, id, 0)),
             ("rank -1", &|| (api.comm_init_rank)(out, 2, id, -1)),
             ("rank 2 of 2", &|| (api.comm_init_rank)(out, 2, id, 2)),
             ("a config without its magic", &|| (api.comm_init_rank_config)(out, 1, id, 0, config)),

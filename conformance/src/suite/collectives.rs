@@ -4,10 +4,11 @@ use anyhow::Result;
 use oxccl_harness::api::{DataType, RedOp};
 
 use super::{KIB, MIB};
-use crate::case::{Kind, Op, OperatorKind, Placement, Values};
+use crate::case::{Kind, Op, OperatorKind, Placement, Values, hash};
 use crate::catalog::{Catalog, Layout};
-use crate::rig::{Context, Team};
+use crate::rig::{Context, Team, compare};
 
+const MOST_RANKS_A_HOST: usize = 64;
 const PLACEMENTS: [Placement; 2] = [Placement::OutOfPlace, Placement::InPlace];
 const ONE_TYPE_OF_EACH_SIZE: [DataType; 4] =
     [DataType::Uint8, DataType::Bfloat16, DataType::Float32, DataType::Int64];
@@ -19,11 +20,23 @@ pub fn register(catalog: &mut Catalog) {
         catalog.add("collectives::offsets", ranks, offsets);
         catalog.add("collectives::count_zero", ranks, count_zero);
         catalog.add("collectives::sizes", ranks, sizes);
+        if ranks > 1 {
+            catalog.add("collectives::thresholds", ranks, thresholds);
+        }
         if ranks <= 3 {
-            catalog.add("collectives::every_bit_pattern", ranks, every_bit_pattern).oxccl_only();
+            catalog
+                .add("collectives::every_bit_pattern", ranks, every_bit_pattern)
+                .oxccl_only()
+                .rank_order_only();
         }
     }
     for ranks in catalog.all_rank_counts().into_iter().filter(|ranks| !full.contains(ranks)) {
+        if ranks > MOST_RANKS_A_HOST {
+            let test = catalog.add("collectives::hundreds_of_ranks", ranks, hundreds_of_ranks);
+            let fits = ranks <= MOST_RANKS_A_HOST * test.host_count();
+            test.slow().requires(fits, "needs more --hosts");
+            continue;
+        }
         catalog.add("collectives::many_ranks", ranks, many_ranks);
         catalog.add_as(Layout::OneThread, "collectives::many_ranks", ranks, many_ranks).host_only();
     }
@@ -112,6 +125,25 @@ fn sizes(cx: &Context) -> Result<()> {
     Ok(())
 }
 
+/// The last count within, and the first past, each limit that `sizes` does not pin down: the large
+/// ones, and those on a whole buffer whose blocks are then no power of two.
+fn thresholds(cx: &Context) -> Result<()> {
+    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    for kind in Kind::REDUCING.into_iter().chain([Kind::Broadcast, Kind::AllGather]) {
+        let blocks = kind.blocks(cx.ranks);
+        let (limits, data_type) = match kind {
+            _ if blocks > 1 => (10..=18, DataType::Uint8),
+            Kind::AllReduce => (19..=22, DataType::Int64),
+            _ => (19..=19, DataType::Int64),
+        };
+        for limit in limits.map(|power| 1usize << power) {
+            let within = limit / data_type.size() / blocks;
+            team.run_each([within, within + 1].map(|count| generator.op(kind, data_type, count)))?;
+        }
+    }
+    Ok(())
+}
+
 fn every_bit_pattern(cx: &Context) -> Result<()> {
     let (team, mut generator) = (Team::new(cx)?, cx.generator());
     for data_type in DataType::ALL.into_iter().filter(|data_type| data_type.size() <= 2) {
@@ -133,4 +165,31 @@ fn many_ranks(cx: &Context) -> Result<()> {
     }
     cx.case("a group");
     team.run_as_group(generator.mixture(20, KIB))
+}
+
+/// Leaves out the calls that would connect every rank to every other. The model takes each rank a
+/// time that grows with the rank count, so the one large sum has a closed form instead.
+fn hundreds_of_ranks(cx: &Context) -> Result<()> {
+    const COUNT: usize = 10_001;
+    const TYPE: DataType = DataType::Uint64;
+    let (buffer, team) = (cx.runtime.alloc(COUNT * TYPE.size())?, Team::new(cx)?);
+    team.check_queries()?;
+    let mut generator = cx.generator();
+    for kind in Kind::REDUCING.into_iter().chain([Kind::AllGather, Kind::Broadcast]) {
+        team.run(generator.op(kind, DataType::Float32, 3))?;
+    }
+
+    cx.case("a large all-reduce");
+    let factor = |rank: usize| hash(cx.options.seed, rank as u64);
+    let times = |factor: u64| TYPE.pack((0..COUNT as u64).map(|i| hash(0, i).wrapping_mul(factor)));
+    let mut bytes = times(factor(cx.rank()));
+    buffer.upload(0, &bytes, cx.stream())?;
+    let (data, sum, comm) = (buffer.at(0), RedOp::Sum.raw(), team.comm().raw);
+    // SAFETY: the buffer holds `COUNT` elements, and freeing it waits for the device.
+    let code =
+        unsafe { (cx.api.all_reduce)(data, data, COUNT, TYPE.raw(), sum, comm, cx.stream().raw()) };
+    cx.api.check("ncclAllReduce", code)?;
+    team.wait_for(cx.stream())?;
+    buffer.download(0, &mut bytes, cx.stream())?;
+    compare(TYPE, &bytes, &times((0..cx.ranks).map(factor).fold(0, u64::wrapping_add)), 0)
 }

@@ -17,7 +17,7 @@ pub const HEAD_START: Duration = Duration::from_millis(50);
 
 pub fn register(catalog: &mut Catalog) {
     let ranks = catalog.typical_rank_count();
-    let tests: [(&str, usize, Body); 10] = [
+    let tests: [(&str, usize, Body); 11] = [
         ("abort_unblocks_a_waiting_call", ranks, abort_unblocks),
         ("peer_destroyed", ranks, |cx| peer_leaves(cx, Comm::destroy)),
         ("peer_aborted", ranks, |cx| peer_leaves(cx, Comm::abort)),
@@ -25,6 +25,7 @@ pub fn register(catalog: &mut Catalog) {
         ("mismatched_operator", 2, |cx| mismatch(cx, other_operator)),
         ("mismatched_type", 2, |cx| mismatch(cx, other_type)),
         ("mismatched_root", 2, |cx| mismatch(cx, other_root)),
+        ("one_rank_has_count_zero", 2, lone_count_zero),
         ("unequal_send_and_receive", 2, unequal_transfer),
         ("two_claim_one_rank", 2, two_claim_one_rank),
         ("ranks_disagree_on_their_number", 2, disagree_on_size),
@@ -193,6 +194,20 @@ fn mismatch(cx: &Context, op_of: fn(&mut Generator, usize, usize) -> Op) -> Resu
     Ok(())
 }
 
+/// A call of count 0 has its place in the order, so the calls after it do not match either.
+fn lone_count_zero(cx: &Context) -> Result<()> {
+    let team = Team::new(cx)?;
+    let mut ops = vec![sum(&mut cx.generator(), 100)];
+    if cx.rank() == 1 {
+        ops.insert(0, sum(&mut cx.generator(), 0));
+    }
+    let batch = Batch::new(cx, ops)?;
+    expect_failure(&team, team.enqueue_all(&batch), ResultCode::INVALID_USAGE)?;
+    cx.barrier()?;
+    team.comm().abort()?;
+    batch.verify_guards()
+}
+
 fn unequal_transfer(cx: &Context) -> Result<()> {
     for [sent, received] in [[100, 101], [101, 100], [0, 100], [MIB, 100], [100, MIB]] {
         let team = Team::new(cx)?;
@@ -223,13 +238,17 @@ fn disagree_on_size(cx: &Context) -> Result<()> {
         .try_for_each(|sizes| init_is_refused(cx, cx.rank(), sizes[cx.rank()]))
 }
 
+pub fn refusal_of_init(cx: &Context, rank: usize, ranks: usize) -> Result<(ResultCode, String)> {
+    let joined = Comm::init(cx.api, cx.unique_id()?, rank, ranks);
+    match joined.err().map(|error| error.downcast()) {
+        Some(Ok(oxccl_harness::Error::Call { code, message, .. })) => Ok((code, message)),
+        _ => anyhow::bail!("ncclCommInitRank succeeded"),
+    }
+}
+
 fn init_is_refused(cx: &Context, rank: usize, ranks: usize) -> Result<()> {
     cx.case(format_args!("joining as rank {rank} of {ranks}"));
-    let joined = Comm::init(cx.api, cx.unique_id()?, rank, ranks);
-    let message = match joined.err().map(|error| error.downcast()) {
-        Some(Ok(oxccl_harness::Error::Call { message, .. })) => message,
-        _ => anyhow::bail!("ncclCommInitRank succeeded"),
-    };
+    let (_, message) = refusal_of_init(cx, rank, ranks)?;
     ensure!(message.contains("rank"), "{message:?} does not say what is wrong with the ranks");
     Team::new(cx)?.run(sum(&mut cx.generator(), 100))
 }

@@ -105,6 +105,7 @@ fn vllm(cx: &Context) -> Result<()> {
         }
         // `all_gatherv` and `reduce_scatterv` are a group with a call for each root. A rank with
         // no tokens has a count of 0.
+        let tokens = [81, 0, 20, 57];
         let gather = |root| Collective::Broadcast { root };
         let scatter = |root| Collective::Reduce { operator: Operator::Sum, root };
         for collective in [gather, scatter] {
@@ -112,12 +113,10 @@ fn vllm(cx: &Context) -> Result<()> {
             let part = |root: usize| Op {
                 shape: Shape::Collective(collective(root)),
                 null_if_unused: false,
-                ..on_tensors(
-                    &mut generator,
-                    Kind::Reduce,
-                    data_type,
-                    [81, 0, 20, 57][root % 4] * 64,
-                )
+                ..generator
+                    .op_with(Kind::Reduce, OperatorKind::SUM, data_type, tokens[root % 4] * 64)
+                    .aligned()
+                    .out_of_place()
             };
             team.run_as_group((0..cx.ranks).map(part).collect())?;
         }
@@ -128,7 +127,7 @@ fn vllm(cx: &Context) -> Result<()> {
     cx.case("symmetric memory, then sleep and wake-up");
     let memory = mem_alloc(cx, MIB)?;
     let window = register_window(&team, memory.at(0), memory.len())?.get();
-    ensure!(!window.is_null(), "the registration gave no window");
+    ensure!(window.is_null() == (cx.test.host_count() > 1), "the registration gave {window:?}");
     sum_in(&team, &memory)?;
     suspend(&team)?;
     resume(&team)?;

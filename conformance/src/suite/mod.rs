@@ -12,11 +12,14 @@ mod frameworks;
 mod graphs;
 mod groups;
 mod grow;
+mod hosts;
 mod huge;
 mod life_cycle;
+mod mixtures;
 mod non_blocking;
 mod queries;
 mod random_lives;
+mod rounding;
 mod shrink;
 mod split;
 mod streams;
@@ -64,6 +67,8 @@ fn tests_for(options: &Options, gpus: Option<usize>) -> Vec<Test> {
         forks::register(&mut catalog);
         huge::register(&mut catalog);
         variants::register(&mut catalog);
+        hosts::register(&mut catalog);
+        mixtures::register(&mut catalog);
     }
     exact_buffers::register(&mut catalog);
     catalog.tests

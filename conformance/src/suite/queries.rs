@@ -14,16 +14,17 @@ use crate::rig::with_ctas;
 use crate::rig::{Batch, Context, Fenced, Team, expect_code, exported, refuses, refuses_each};
 
 /// `ncclFuncAllReduce`.
-const ALL_REDUCE: c_int = 4;
+pub const ALL_REDUCE: c_int = 4;
 const FLOAT: c_int = DataType::Float32.raw();
 const UNWRITTEN: u8 = 0xa5;
 
 pub fn register(catalog: &mut Catalog) {
+    let ranks = catalog.typical_rank_count();
+    catalog.add("queries::algorithms", ranks, algorithms).oxccl_only().one_host_only();
     catalog.add_own(
         "queries",
-        catalog.typical_rank_count(),
+        ranks,
         &[
-            ("algorithms", algorithms),
             ("properties", properties),
             ("simulated_groups", simulated_groups),
             ("bad_arguments", bad_arguments),
@@ -32,7 +33,7 @@ pub fn register(catalog: &mut Catalog) {
 }
 
 /// The algorithm, the protocol and the channels for `count` floats.
-fn algo_info(team: &Team, function: c_int, count: usize) -> Result<[c_int; 3]> {
+pub fn algo_info(team: &Team, function: c_int, count: usize) -> Result<[c_int; 3]> {
     let (api, mut answers) = (team.cx.api, [-1; 3]);
     let ([algorithm, protocol, channels], comm) = (answers.each_mut(), team.comm().raw);
     let ask = exported(api.get_algo_info)?;
@@ -87,7 +88,7 @@ fn query_properties(team: &Team, version: u32, size: usize) -> Result<Vec<u8>> {
     Ok(room.bytes().to_vec())
 }
 
-fn properties(cx: &Context) -> Result<()> {
+pub fn properties(cx: &Context) -> Result<()> {
     let parent = Team::new(cx)?;
     let team = parent.reversed(None)?;
     // The version, the size, and where the fields end that both cover.
@@ -110,7 +111,9 @@ fn properties(cx: &Context) -> Result<()> {
         ensure!(got == want, "size, version, rank, nRanks and cudaDev are {got:?}, want {want:?}");
         ensure!(bytes[32..34] == [0, 0], "it claims the device API or multimem");
         if end >= 56 {
-            ensure!(int_at(40) == 1 && bytes[44] == 0, "nLsaTeams or hostRmaSupport is wrong");
+            let (teams, hosts) = (int_at(40), cx.test.host_count());
+            ensure!(teams == hosts, "nLsaTeams is {teams}, with {hosts} hosts");
+            ensure!(bytes[44] == 0, "it claims hostRmaSupport");
         }
         ensure!(bytes[..end].iter().skip(72).all(|&byte| byte == 0), "it claims GIN or CFT");
         ensure!(bytes[end..].iter().all(|&byte| byte == UNWRITTEN), "it wrote past byte {end}");

@@ -31,7 +31,7 @@ struct Life<'a> {
 
 impl<'a> Life<'a> {
     fn new(team: Team<'a>, rng: &mut Rng) -> Self {
-        let generator = Generator::new(rng.u64(..), team.members.len(), false);
+        let generator = Generator::new(rng.u64(..), team.members.len(), team.cx.test.promises());
         Self { team, generator, finalized: false }
     }
 

@@ -18,7 +18,11 @@ const SUSPEND_MEMORY: c_int = 1;
 pub fn register(catalog: &mut Catalog) {
     let ranks = catalog.typical_rank_count();
     // Earlier tests' memory is released in the background, which would blur the measurement.
-    catalog.add("suspend::memory_comes_back", 2, memory_comes_back).isolated().oxccl_only();
+    catalog
+        .add("suspend::memory_comes_back", 2, memory_comes_back)
+        .isolated()
+        .oxccl_only()
+        .one_host_only();
     catalog.add_own("suspend", ranks, &[("with_work_in_flight", in_flight), ("misuse", misuse)]);
     catalog.add_as(Layout::OneThread, "suspend::with_work_in_flight", ranks, in_flight);
     catalog.add("suspend::an_earlier_graph", ranks, earlier_graph).gpu_only().oxccl_only();

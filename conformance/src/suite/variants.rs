@@ -4,7 +4,7 @@ use anyhow::Result;
 use oxccl_harness::api::DataType;
 
 use super::groups::{Cuts, run_program};
-use super::{KIB, MIB, collectives, graphs, transfers};
+use super::{KIB, MIB, collectives, graphs, rounding, transfers};
 use crate::case::{Kind, hash};
 use crate::catalog::{Body, Catalog, Layout, Test};
 use crate::rig::{Context, Team};
@@ -28,6 +28,9 @@ fn settings(catalog: &mut Catalog) {
         ("pipelined", "NCCL_PROTO", "Simple"),
         ("tiny_fifos", "NCCL_BUFFSIZE", "4096"),
         ("three_lanes", "NCCL_MIN_CTAS", "3"),
+        ("ring", "NCCL_ALGO", "Ring"),
+        ("tree", "NCCL_ALGO", "Tree"),
+        ("mesh", "NCCL_ALGO", "Mesh"),
     ] {
         let counts = catalog.rank_counts_from(2);
         let mut add = |test: &str, ranks, body: Body| {
@@ -38,6 +41,10 @@ fn settings(catalog: &mut Catalog) {
         };
         for ranks in counts {
             add("sample", ranks, |cx| sample(cx, MIB));
+        }
+        if variable == "NCCL_ALGO" {
+            add("rounding", typical, rounding::same_bits_within_a_bound);
+            add("types_and_operators", typical, collectives::types_and_operators);
         }
         // Left to choose, a library runs these small cases by one protocol only.
         if variable == "NCCL_PROTO" {
@@ -86,7 +93,7 @@ fn scheduler(catalog: &mut Catalog) {
 }
 
 /// Some of everything, with buffers of up to `most` bytes.
-fn sample(cx: &Context, most: usize) -> Result<()> {
+pub fn sample(cx: &Context, most: usize) -> Result<()> {
     let (team, mut generator) = (Team::new(cx)?, cx.generator());
     team.run_each(generator.tour(&[1, 100, 3001, most / 16 + 1, most]))?;
     cx.case("a ring");

@@ -12,7 +12,7 @@ use oxccl_harness::runtime::Buffer;
 use super::suspend::shared_mappings;
 use super::{KIB, MIB};
 use crate::case::{hash, noise};
-use crate::catalog::{Catalog, Layout};
+use crate::catalog::{Body, Catalog, Layout};
 use crate::rig::{Context, Slot, Team, code_of, compare, exported, group, refuses_each};
 
 /// `NCCL_WIN_COLL_SYMMETRIC`.
@@ -23,18 +23,17 @@ const NOTE_BYTES: usize = 100;
 pub fn register(catalog: &mut Catalog) {
     let ranks = catalog.typical_rank_count();
     catalog.add_own("windows", 1, &[("whole_allocations", whole_allocations)]);
-    catalog.add_own(
-        "windows",
-        ranks,
-        &[
-            ("whole_allocations", whole_allocations),
-            ("parts_of_an_allocation_in_a_group", parts_in_a_group),
-            ("other_memory_gives_none", other_memory),
-            ("deregistration", deregistration),
-            ("bad_arguments", bad_arguments),
-            ("plain_registration", plain_registration),
-        ],
-    );
+    let need_windows: [(&str, Body); 5] = [
+        ("whole_allocations", whole_allocations),
+        ("parts_of_an_allocation_in_a_group", parts_in_a_group),
+        ("other_memory_gives_none", other_memory),
+        ("deregistration", deregistration),
+        ("bad_arguments", bad_arguments),
+    ];
+    for (name, body) in need_windows {
+        catalog.add(&format!("windows::{name}"), ranks, body).oxccl_only().one_host_only();
+    }
+    catalog.add_own("windows", ranks, &[("plain_registration", plain_registration)]);
     catalog.add_as(Layout::Threads, "windows::whole_allocations", ranks, whole_allocations);
 }
 

@@ -1,11 +1,15 @@
 //! The `oxccl` command.
 
 mod bench;
+mod completions;
+mod doctor;
+mod run;
+mod status;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Tools for oxccl, a collective communication library that replaces RCCL and NCCL.
 #[derive(Parser)]
@@ -17,13 +21,25 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a program on oxccl, even one that bundles its own RCCL or NCCL
+    Run(run::Options),
     /// Measure collectives and check their results, with this library or any other
-    Bench(bench::Options),
+    Bench(Box<bench::Options>),
+    /// Describe this machine, test its GPUs, and say how to mend what is wrong
+    Doctor(doctor::Options),
+    /// Show the ranks of running jobs and who lags, or explain flight records
+    Status(status::Options),
+    /// Print the completion script for a shell
+    Completions(completions::Options),
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
+        Command::Run(options) => run::run(&options),
         Command::Bench(options) => bench::run(&options),
+        Command::Doctor(options) => doctor::run(&options),
+        Command::Status(options) => status::run(&options),
+        Command::Completions(options) => completions::run(&options, Cli::command()),
     };
     outcome.unwrap_or_else(|error| {
         // A reader such as `head` that has seen enough wants no complaint.

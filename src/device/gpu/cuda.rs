@@ -3,19 +3,23 @@
 
 use std::borrow::Cow;
 use std::ffi::{c_char, c_int, c_uint};
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::path::Path;
 
 use super::api::{self, Api, Code, Handle, call, table};
-use super::{Context, Vendor, images};
-use crate::device::Fp8Encoding;
+use super::{Context, Driver, Vendor, images};
+use crate::device::{DeviceInfo, Fp8Encoding};
 use crate::error::Result;
 use crate::os::{Library, loaded_path};
+use crate::wire::Address;
 
 const MULTIPROCESSOR_COUNT: c_int = 16;
 const CAPABILITY_MAJOR: c_int = 75;
 const CAPABILITY_MINOR: c_int = 76;
+const RANGE_AS_DMA_BUF: c_uint = 1;
 
 table!(Cuda {
+    version = "cuDriverGetVersion" (*mut c_int);
     current_context = "cuCtxGetCurrent" (*mut Handle);
     set_context = "cuCtxSetCurrent" (Handle);
     context_device = "cuCtxGetDevice" (*mut c_int);
@@ -23,6 +27,10 @@ table!(Cuda {
     retain_context = "cuDevicePrimaryCtxRetain" (*mut Handle, c_int);
     enable_peer = "cuCtxEnablePeerAccess" (Handle, c_uint);
     error_string = "cuGetErrorString" (Code, *mut *const c_char);
+});
+
+table!(Ranges {
+    export = "cuMemGetHandleForAddressRange" (*mut c_int, u64, usize, c_uint, u64);
 });
 
 /// The runtime library opens the driver only at its first call.
@@ -47,6 +55,16 @@ impl Cuda {
         Ok(context)
     }
 
+    fn capability(&self, api: &Api, ordinal: i32) -> Result<(c_int, c_int)> {
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe {
+            call!(self, api.attribute, &mut major, CAPABILITY_MAJOR, ordinal)?;
+            call!(self, api.attribute, &mut minor, CAPABILITY_MINOR, ordinal)?;
+        }
+        Ok((major, minor))
+    }
+
     fn generation(&self, context: Handle) -> Result<u64> {
         let mut id = 0;
         // SAFETY: a primary context's handle stays valid, even across a reset.
@@ -63,6 +81,17 @@ impl Vendor for Cuda {
             (self.error_string.call)(code, &mut text);
             api::string(text)
         }
+    }
+
+    fn has_pending_error(&self) -> bool {
+        false
+    }
+
+    fn version(&self) -> Result<String> {
+        let mut version = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(self, self.version, &mut version) }?;
+        Ok(format!("{}.{}", version / 1000, version % 1000 / 10))
     }
 
     fn current(&self) -> Result<i32> {
@@ -98,17 +127,16 @@ impl Vendor for Cuda {
         MULTIPROCESSOR_COUNT
     }
 
-    fn fp8_encoding(&self, _: i32) -> Result<Fp8Encoding> {
-        Ok(Fp8Encoding::Ocp)
+    fn target(&self, api: &Api, ordinal: i32) -> Result<String> {
+        self.capability(api, ordinal).map(|(major, minor)| format!("sm_{major}{minor}"))
+    }
+
+    fn fp8_encoding(&self, _: &str) -> Fp8Encoding {
+        Fp8Encoding::Ocp
     }
 
     fn load_module(&self, api: &Api, ordinal: i32, _: Option<&Path>) -> Result<Handle> {
-        let (mut major, mut minor) = (0, 0);
-        // SAFETY: the pointers are to locals.
-        unsafe {
-            call!(self, api.attribute, &mut major, CAPABILITY_MAJOR, ordinal)?;
-            call!(self, api.attribute, &mut minor, CAPABILITY_MINOR, ordinal)?;
-        }
+        let (major, minor) = self.capability(api, ordinal)?;
         // A cubin runs on later minor versions too. The driver reads PTX as a C string.
         let cubin = (0..=minor).rev().find_map(|minor| images::find(&format!("sm_{major}{minor}")));
         let ptx = || images::find("ptx").map(|text| Cow::Owned([text, &[0]].concat()));
@@ -132,6 +160,24 @@ impl Vendor for Cuda {
     fn enable_peer(&self, peer: Context) -> (&'static str, Code) {
         // SAFETY: the handle is a primary context.
         (self.enable_peer.name, unsafe { (self.enable_peer.call)(peer.handle, 0) })
+    }
+
+    fn flush_register(&self, _: &Driver, _: i32, _: &DeviceInfo) -> Result<Option<Address>> {
+        Ok(None)
+    }
+
+    fn dma_buf(&self, address: Address, bytes: usize) -> Result<(OwnedFd, u64)> {
+        let ranges = Ranges::load(library()?, 0)?;
+        // The driver exports whole pages of the host's size.
+        let page = rustix::param::page_size();
+        let offset = address % page as u64;
+        let (start, bytes) = (address - offset, (offset as usize + bytes).next_multiple_of(page));
+        let mut descriptor = -1;
+        // SAFETY: the driver checks the range, and the descriptor is ours to close.
+        unsafe {
+            call!(self, ranges.export, &mut descriptor, start, bytes, RANGE_AS_DMA_BUF, 0)?;
+            Ok((OwnedFd::from_raw_fd(descriptor), offset))
+        }
     }
 
     fn launch_end_marker(&self) -> usize {

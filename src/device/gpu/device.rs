@@ -1,6 +1,7 @@
 //! A GPU's memory and kernels.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::CStr;
+use std::os::fd::OwnedFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -12,6 +13,7 @@ use crate::device::{
 use crate::error::{Error, Result};
 use crate::log;
 use crate::os::Mapping;
+use crate::settings::Backend;
 use crate::wire::{self, Address};
 
 /// In the order of `Kernel`.
@@ -27,12 +29,13 @@ pub struct Gpu {
 
 impl Gpu {
     pub(super) fn open(driver: &'static Driver, ordinal: i32) -> Result<Self> {
-        let fp8 = driver.vendor.fp8_encoding(ordinal)?;
+        let target = driver.vendor.target(&driver.api, ordinal)?;
+        let (bus, identity) = driver.names(ordinal)?;
         let binding = Binding { driver, context: driver.vendor.context(ordinal)? };
         binding.with_relaxed(|api, vendor| {
             let (mut kernels, mut stream) = ([0; KERNELS.len()], 0);
-            let (mut units, mut bus, mut uuid) = (0, [0_u8; 32], [0; 16]);
-            // SAFETY: the module outlives its use, and the pointers are to locals of the stated sizes.
+            let mut units = 0;
+            // SAFETY: the module outlives its use, and the pointers are to locals.
             unsafe {
                 call!(
                     vendor,
@@ -41,8 +44,6 @@ impl Gpu {
                     vendor.multiprocessor_attribute(),
                     ordinal
                 )?;
-                call!(vendor, api.bus_id, bus.as_mut_ptr().cast(), bus.len() as c_int, ordinal)?;
-                call!(vendor, api.uuid, &mut uuid, ordinal)?;
                 let module = vendor.load_module(api, ordinal, driver.cache_dir.as_deref())?;
                 let mut named = kernels.iter_mut().zip(KERNELS);
                 named
@@ -54,15 +55,14 @@ impl Gpu {
                     })
                     .inspect_err(|_| drop(call!(vendor, api.unload_module, module)))?;
             }
-            // Partitions of a GPU share its bus address, and some GPUs have no UUID.
-            let bus = CStr::from_bytes_until_nul(&bus).unwrap_or_default().to_string_lossy();
-            let identity = Some(format!("{bus} ({:032x})", u128::from_be_bytes(uuid)));
             let info = DeviceInfo {
                 backend: driver.backend,
                 ordinal,
-                identity,
+                identity: Some(identity),
+                bus: Some(bus),
                 resident_blocks: units as u32,
-                fp8,
+                fp8: vendor.fp8_encoding(&target),
+                target: Some(target),
             };
             Ok(Self { binding, info, kernels, stream })
         })
@@ -115,6 +115,17 @@ impl Device for Gpu {
         &self.info
     }
 
+    fn bind_thread(&self, work: &mut dyn FnMut()) {
+        let bound = self.binding.with_relaxed_here(|_, _| {
+            work();
+            Ok(())
+        });
+        if let Err(error) = bound {
+            log::warning!("cannot make GPU {} current: {error}", self.info.ordinal);
+            work();
+        }
+    }
+
     fn allocate(&self, bytes: u64) -> Result<Region> {
         let mut address = 0;
         // SAFETY: the pointer is to a local.
@@ -134,6 +145,14 @@ impl Device for Gpu {
             call!(vendor, api.fill, address, 0, bytes, self.stream)
         })?;
         Ok(region)
+    }
+
+    fn free_foreign(&self, address: Address) -> Result<()> {
+        if self.info.backend != Backend::Hip {
+            return Err(Error::argument("the memory is not from ncclMemAlloc"));
+        }
+        // SAFETY: the runtime checks the address, which the application gives up.
+        self.binding.with_relaxed(|api, vendor| unsafe { call!(vendor, api.free, address) })
     }
 
     fn attach(&self, mapping: Arc<Mapping>) -> Result<Region> {
@@ -253,5 +272,17 @@ impl PeerMemory for Gpu {
             let result = api::check(vendor, name, code);
             if code == api::PEER_ACCESS_ALREADY_ENABLED { Ok(()) } else { result }
         })
+    }
+
+    fn flush_register(&self, peer: &DeviceInfo) -> Result<Option<Address>> {
+        if peer.identity == self.info.identity {
+            return Ok(None);
+        }
+        let (driver, own) = (self.binding.driver, self.info.ordinal);
+        self.binding.with_relaxed(|_, vendor| vendor.flush_register(driver, own, peer))
+    }
+
+    fn dma_buf(&self, region: &Region, bytes: u64) -> Result<(OwnedFd, u64)> {
+        self.binding.with_relaxed(|_, vendor| vendor.dma_buf(region.address, bytes as usize))
     }
 }

@@ -1,19 +1,23 @@
 //! Where HIP differs from CUDA. One binary serves ROCm 6 and 7.
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use super::api::{self, Api, Code, Handle, call, table};
-use super::{Context, Vendor, hip_kernels, hip_targets};
-use crate::device::Fp8Encoding;
-use crate::error::Result;
+use super::{Context, Driver, Vendor, hip_kernels, hip_targets, hsa};
+use crate::device::{DeviceInfo, Fp8Encoding};
+use crate::error::{Error, Result};
 use crate::os::{Library, loaded_path};
+use crate::wire::Address;
 
 const PREFIX: &str = "libamdhip64";
 const VERSION_7_1: c_int = 70_100_000;
 const MALLOC_UNCACHED: c_uint = 3;
 const LAUNCH_END: usize = 3;
 const MULTIPROCESSOR_COUNT: c_int = 63;
+const HDP_FLUSH_REGISTER: c_int = 10005;
+const LINK_XGMI: u32 = 4;
 
 /// `hipDeviceProp_t` of ROCm 6 and later.
 #[repr(C, align(8))]
@@ -27,8 +31,10 @@ table!(Hip {
     properties = "hipGetDevicePropertiesR0600" (*mut DeviceProperties, c_int);
     allocate_with_flags = "hipExtMallocWithFlags" (*mut u64, usize, c_uint);
     enable_peer = "hipDeviceEnablePeerAccess" (c_int, c_uint);
+    link_type = "hipExtGetLinkTypeAndHopCount" (c_int, c_int, *mut u32, *mut u32);
     error_string = "hipGetErrorString" (Code) -> *const c_char;
     last_error = "hipGetLastError" ();
+    peek_error = "hipPeekAtLastError" ();
 });
 
 pub fn is_loaded() -> bool {
@@ -59,14 +65,6 @@ impl Hip {
         unsafe { call!(self, self.version, &mut version) }?;
         Ok(version)
     }
-
-    fn target(&self, ordinal: i32) -> Result<String> {
-        let mut properties = DeviceProperties([0; 1472]);
-        // SAFETY: the struct has the size that this symbol's version fixes.
-        unsafe { call!(self, self.properties, &mut properties, ordinal) }?;
-        let name = CStr::from_bytes_until_nul(&properties.0[ARCHITECTURE_AT..]).unwrap_or_default();
-        Ok(hip_targets::of_architecture(&name.to_string_lossy()).into())
-    }
 }
 
 impl Vendor for Hip {
@@ -77,6 +75,16 @@ impl Vendor for Hip {
             (self.last_error.call)();
             api::string((self.error_string.call)(code))
         }
+    }
+
+    fn has_pending_error(&self) -> bool {
+        // SAFETY: the call has no preconditions.
+        unsafe { (self.peek_error.call)() != api::SUCCESS }
+    }
+
+    fn version(&self) -> Result<String> {
+        let release = self.release()?;
+        Ok(format!("{}.{}.{}", release / 10_000_000, release / 100_000 % 100, release % 100_000))
     }
 
     fn current(&self) -> Result<i32> {
@@ -107,12 +115,20 @@ impl Vendor for Hip {
         MULTIPROCESSOR_COUNT
     }
 
-    fn fp8_encoding(&self, ordinal: i32) -> Result<Fp8Encoding> {
-        Ok(hip_targets::fp8_encoding(&self.target(ordinal)?))
+    fn target(&self, _: &Api, ordinal: i32) -> Result<String> {
+        let mut properties = DeviceProperties([0; 1472]);
+        // SAFETY: the struct has the size that this symbol's version fixes.
+        unsafe { call!(self, self.properties, &mut properties, ordinal) }?;
+        let name = CStr::from_bytes_until_nul(&properties.0[ARCHITECTURE_AT..]).unwrap_or_default();
+        Ok(hip_targets::of_architecture(&name.to_string_lossy()).into())
+    }
+
+    fn fp8_encoding(&self, target: &str) -> Fp8Encoding {
+        hip_targets::fp8_encoding(target)
     }
 
     fn load_module(&self, api: &Api, ordinal: i32, cache: Option<&Path>) -> Result<Handle> {
-        hip_kernels::load(&self.target(ordinal)?, self.release()?, cache, |image| {
+        hip_kernels::load(&self.target(api, ordinal)?, self.release()?, cache, |image| {
             let mut module = 0;
             // SAFETY: the image is whole and static, and the pointer is to a local.
             unsafe { call!(self, api.load_module, &mut module, image.as_ptr()) }?;
@@ -130,6 +146,49 @@ impl Vendor for Hip {
     fn enable_peer(&self, peer: Context) -> (&'static str, Code) {
         // SAFETY: the runtime checks the ordinal.
         (self.enable_peer.name, unsafe { (self.enable_peer.call)(peer.handle as c_int, 0) })
+    }
+
+    fn flush_register(
+        &self,
+        driver: &Driver,
+        own: i32,
+        peer: &DeviceInfo,
+    ) -> Result<Option<Address>> {
+        if !peer.target.as_deref().is_none_or(hip_targets::buffers_pcie_writes) {
+            return Ok(None);
+        }
+        let name = peer.bus.as_deref().unwrap_or("of the peer");
+        let peer = driver.ordinal_of(peer)?.ok_or_else(|| {
+            Error::device(format!(
+                "GPU {name} is hidden from a process that must flush its writes to it; let every \
+                 rank see all the GPUs, through the *_VISIBLE_DEVICES variables"
+            ))
+        })?;
+        let (mut link, mut hops, mut register) = (0, 0, 0_u64);
+        // SAFETY: the pointers are to locals. This attribute is a pointer, and fills 8 bytes.
+        unsafe {
+            call!(self, self.link_type, own, peer, &mut link, &mut hops)?;
+            if link == LINK_XGMI {
+                return Ok(None);
+            }
+            call!(
+                self,
+                driver.api.attribute,
+                (&raw mut register).cast(),
+                HDP_FLUSH_REGISTER,
+                peer
+            )?;
+        }
+        if register == 0 {
+            return Err(Error::device(format!(
+                "the driver offers no HDP flush register for GPU {name}, which writes over PCIe need"
+            )));
+        }
+        Ok(Some(register))
+    }
+
+    fn dma_buf(&self, address: Address, bytes: usize) -> Result<(OwnedFd, u64)> {
+        hsa::dma_buf(address, bytes)
     }
 
     fn launch_end_marker(&self) -> usize {

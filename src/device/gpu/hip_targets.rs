@@ -18,6 +18,11 @@ pub fn fp8_encoding(target: &str) -> Fp8Encoding {
     if target == "gfx942" { Fp8Encoding::Fnuz } else { Fp8Encoding::Ocp }
 }
 
+/// Whether writes that reach such a GPU over PCIe wait in its host data path (HDP) for a flush.
+pub fn buffers_pcie_writes(target: &str) -> bool {
+    !matches!(target, "gfx90a" | "gfx942" | "gfx950")
+}
+
 fn generic(target: &str) -> Option<&'static str> {
     // The last character is the stepping, which a generic target spans.
     let family = target.get(..target.len().checked_sub(1)?)?;

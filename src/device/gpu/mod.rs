@@ -1,18 +1,21 @@
 //! The HIP and CUDA back ends: what they share is written once, over a [`Vendor`].
 
 mod api;
+mod aside;
 mod cuda;
 mod device;
 mod hip;
 mod hip_kernels;
 mod hip_targets;
 mod hiprtc;
+mod hsa;
 mod images;
 mod kernel_cache;
 mod streams;
 mod virtual_memory;
 
-use std::ffi::{c_int, c_uint};
+use std::ffi::{CStr, c_int, c_uint};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -21,10 +24,11 @@ use parking_lot::Mutex;
 use self::api::{Api, Code, Handle, call, table};
 use self::device::Gpu;
 use self::virtual_memory::VirtualApi;
-use super::{Device, Fp8Encoding, Runtime};
+use super::{Device, DeviceInfo, Fp8Encoding, Runtime};
 use crate::error::{Error, Result};
 use crate::os::Library;
 use crate::settings::{Backend, Settings};
+use crate::wire::Address;
 
 /// What makes a device current. A device reset gives it a new generation.
 #[derive(Clone, Copy, Debug)]
@@ -37,17 +41,29 @@ pub struct Context {
 pub trait Vendor: Send + Sync {
     /// Describes an error of ours, and hides it from the application.
     fn take_error(&self, code: Code) -> String;
+    /// Whether the application has yet to collect an error that one of ours would replace.
+    fn has_pending_error(&self) -> bool;
+    fn version(&self) -> Result<String>;
     fn current(&self) -> Result<i32>;
     fn context(&self, ordinal: i32) -> Result<Context>;
     /// Makes a context current, and returns the one that was.
     fn switch_to(&self, handle: usize) -> Result<usize>;
     fn is_alive(&self, context: Context) -> bool;
     fn multiprocessor_attribute(&self) -> c_int;
-    fn fp8_encoding(&self, ordinal: i32) -> Result<Fp8Encoding>;
+    fn target(&self, api: &Api, ordinal: i32) -> Result<String>;
+    fn fp8_encoding(&self, target: &str) -> Fp8Encoding;
     /// Loads the kernels on the current device. `cache` is for any that must be compiled first.
     fn load_module(&self, api: &Api, ordinal: i32, cache: Option<&Path>) -> Result<Handle>;
     fn allocate_coherent(&self, api: &Api, bytes: usize) -> Result<u64>;
     fn enable_peer(&self, peer: Context) -> (&'static str, Code);
+    /// See [`super::PeerMemory::flush_register`]. `peer` is another GPU than `own`.
+    fn flush_register(
+        &self,
+        driver: &Driver,
+        own: i32,
+        peer: &DeviceInfo,
+    ) -> Result<Option<Address>>;
+    fn dma_buf(&self, address: Address, bytes: usize) -> Result<(OwnedFd, u64)>;
     fn launch_end_marker(&self) -> usize;
     /// Whether a launch may pass less than the kernel's whole argument struct.
     fn takes_short_arguments(&self) -> bool;
@@ -63,7 +79,7 @@ pub struct Absent {
     pub broken: bool,
 }
 
-struct Driver {
+pub struct Driver {
     backend: Backend,
     api: Api,
     /// Optional: without it there are no windows.
@@ -72,6 +88,34 @@ struct Driver {
     devices: i32,
     cache_dir: Option<PathBuf>,
     opened: Mutex<Vec<Arc<Gpu>>>,
+}
+
+impl Driver {
+    /// A device's PCI address and its identity.
+    fn names(&self, ordinal: i32) -> Result<(String, String)> {
+        let (api, vendor) = (&self.api, &*self.vendor);
+        let (mut bus, mut uuid) = ([0_u8; 32], [0; 16]);
+        // SAFETY: the pointers are to locals of the stated sizes.
+        unsafe {
+            call!(vendor, api.bus_id, bus.as_mut_ptr().cast(), bus.len() as c_int, ordinal)?;
+            call!(vendor, api.uuid, &mut uuid, ordinal)?;
+        }
+        let bus = CStr::from_bytes_until_nul(&bus).unwrap_or_default();
+        let bus = bus.to_string_lossy().to_ascii_lowercase();
+        // Partitions of a GPU may share its bus address, and some GPUs have no UUID.
+        let identity = format!("{bus} ({:032x})", u128::from_be_bytes(uuid));
+        Ok((bus, identity))
+    }
+
+    /// What this process calls a device that any process described.
+    fn ordinal_of(&self, device: &DeviceInfo) -> Result<Option<i32>> {
+        for ordinal in 0..self.devices {
+            if Some(self.names(ordinal)?.1) == device.identity {
+                return Ok(Some(ordinal));
+            }
+        }
+        Ok(None)
+    }
 }
 
 pub fn is_loaded(backend: Backend) -> bool {
@@ -134,6 +178,14 @@ impl Runtime for &'static Driver {
         self.backend
     }
 
+    fn version(&self) -> Option<String> {
+        self.vendor.version().ok()
+    }
+
+    fn device_count(&self) -> i32 {
+        self.devices
+    }
+
     fn current(&self) -> Result<i32> {
         self.vendor.current()
     }
@@ -175,8 +227,23 @@ impl Binding {
         result
     }
 
-    /// Also lets `work` allocate and synchronise while some stream is being captured.
+    /// For set-up, whose calls may fail with no harm: leaves the application's last error alone.
+    /// `work` may run on another thread, so it must not name the per-thread stream.
     fn with_relaxed<T>(self, work: impl FnOnce(&Api, &dyn Vendor) -> Result<T>) -> Result<T> {
+        self.probing(|| self.with_relaxed_here(work))
+    }
+
+    fn probing<T>(self, work: impl FnOnce() -> T) -> T {
+        if self.driver.vendor.has_pending_error() {
+            // SAFETY: our calls hold only pointers, handles and regions, which suit any thread.
+            unsafe { aside::run(work) }
+        } else {
+            work()
+        }
+    }
+
+    /// Also lets `work` allocate and synchronise while some stream is being captured.
+    fn with_relaxed_here<T>(self, work: impl FnOnce(&Api, &dyn Vendor) -> Result<T>) -> Result<T> {
         self.with(|api, vendor| {
             let mut mode = api::CAPTURE_MODE_RELAXED;
             // SAFETY: the pointer is to a local.

@@ -40,7 +40,8 @@ impl Streams for Gpu {
 
     fn synchronize(&self, stream: Stream) -> Result<()> {
         // SAFETY: see the module.
-        self.binding.with_relaxed(|api, vendor| unsafe { call!(vendor, api.synchronize, stream.0) })
+        self.binding
+            .with_relaxed_here(|api, vendor| unsafe { call!(vendor, api.synchronize, stream.0) })
     }
 
     fn event(&self) -> Result<Event> {
@@ -68,16 +69,20 @@ impl Streams for Gpu {
     }
 
     fn wait(&self, stream: Stream, event: &Event) -> Result<()> {
-        // SAFETY: see the module.
-        self.binding.with(|api, vendor| unsafe {
-            let code = (api.wait_event.call)(stream.0, handle(event), 0);
-            let outcome = api::check(vendor, api.wait_event.name, code);
-            if code != api::CAPTURE_ISOLATION {
-                return outcome;
-            }
-            // HIP refuses once the event's stream has begun a capture, so the host must wait.
-            self.binding.with_relaxed(|api, vendor| call!(vendor, api.await_event, handle(event)))
-        })
+        let wait = || {
+            // SAFETY: see the module.
+            self.binding.with(|api, vendor| unsafe {
+                let code = (api.wait_event.call)(stream.0, handle(event), 0);
+                let outcome = api::check(vendor, api.wait_event.name, code);
+                if code != api::CAPTURE_ISOLATION {
+                    return outcome;
+                }
+                // HIP refuses once the event's stream has begun a capture, so the host must wait.
+                self.binding
+                    .with_relaxed(|api, vendor| call!(vendor, api.await_event, handle(event)))
+            })
+        };
+        if stream == Stream::PER_THREAD { wait() } else { self.binding.probing(wait) }
     }
 
     fn has_passed(&self, event: &Event) -> Result<bool> {
@@ -148,23 +153,33 @@ impl Streams for Gpu {
     }
 
     fn event_nodes(&self, capture: Capture, event: &Event) -> Result<(Node, Node)> {
-        let (mut wait, mut record) = (0, 0);
+        let (wait, mut record) = (self.wait_node(capture, event)?, 0);
         // SAFETY: see the module; the pointers are to locals.
         self.binding.with(|api, vendor| unsafe {
-            call!(vendor, api.add_wait_node, &mut wait, capture.graph, null(), 0, handle(event))?;
             call!(vendor, api.add_record_node, &mut record, capture.graph, null(), 0, handle(event))
         })?;
-        Ok((Node(wait), Node(record)))
+        Ok((wait, Node(record)))
+    }
+
+    fn wait_node(&self, capture: Capture, event: &Event) -> Result<Node> {
+        let mut wait = 0;
+        // SAFETY: see the module; the pointer is to a local.
+        self.binding.with(|api, vendor| unsafe {
+            call!(vendor, api.add_wait_node, &mut wait, capture.graph, null(), 0, handle(event))
+        })?;
+        Ok(Node(wait))
     }
 
     fn move_edge(&self, capture: Capture, node: Node, old: Option<Node>, new: Node) -> Result<()> {
-        // SAFETY: see the module.
-        self.binding.with(|api, vendor| unsafe {
-            if let Some(old) = old {
-                // A graph that allocates memory refuses this, and the edge is only redundant.
-                let _ = call!(vendor, api.remove_edges, capture.graph, &old.0, &node.0, 1);
-            }
-            call!(vendor, api.add_edges, capture.graph, &new.0, &node.0, 1)
+        self.binding.probing(|| {
+            // SAFETY: see the module.
+            self.binding.with(|api, vendor| unsafe {
+                if let Some(old) = old {
+                    // A graph that allocates memory refuses this, and the edge is only redundant.
+                    let _ = call!(vendor, api.remove_edges, capture.graph, &old.0, &node.0, 1);
+                }
+                call!(vendor, api.add_edges, capture.graph, &new.0, &node.0, 1)
+            })
         })
     }
 

@@ -31,6 +31,8 @@ pub fn runtime(settings: &Settings) -> Arc<dyn Runtime> {
             backend: Backend::Host,
             ordinal: 0,
             identity: None,
+            bus: None,
+            target: None,
             resident_blocks: u32::MAX,
             fp8: Fp8Encoding::Ocp,
         },
@@ -41,6 +43,14 @@ pub fn runtime(settings: &Settings) -> Arc<dyn Runtime> {
 impl Runtime for Host {
     fn backend(&self) -> Backend {
         Backend::Host
+    }
+
+    fn version(&self) -> Option<String> {
+        None
+    }
+
+    fn device_count(&self) -> i32 {
+        0
     }
 
     fn current(&self) -> Result<i32> {
@@ -62,6 +72,10 @@ impl Device for Host {
         &self.info
     }
 
+    fn bind_thread(&self, work: &mut dyn FnMut()) {
+        work();
+    }
+
     fn allocate(&self, bytes: u64) -> Result<Region> {
         let refused = || {
             Error::new(ErrorKind::System, format!("cannot allocate {bytes} bytes: out of memory"))
@@ -81,6 +95,10 @@ impl Device for Host {
         // SAFETY: the region is new, and that long.
         unsafe { (region.address as *mut u8).write_bytes(0, bytes as usize) };
         Ok(region)
+    }
+
+    fn free_foreign(&self, _: Address) -> Result<()> {
+        Err(Error::argument("the memory is not from ncclMemAlloc"))
     }
 
     fn attach(&self, mapping: Arc<Mapping>) -> Result<Region> {

@@ -1,20 +1,31 @@
 //! Runs each block of a launch as one thread, the first on the caller's.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::sync::OnceLock;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::kernels::{self, Hooks, Shared};
 use crate::device::Launch;
 use crate::error::{Error, Result};
 
+/// On a crowded machine each yield costs a round of the scheduler, and the watchdog hears of a wait
+/// only once in many polls.
+const LONGEST_YIELDING: Duration = Duration::from_millis(10);
+
+thread_local!(static YIELDING_SINCE: Cell<Instant> = Cell::new(Instant::now()));
+
 /// Spins while the peer may be running, yields while it may be waiting for this core, then sleeps.
 extern "C" fn pause(_: *const c_void, spins: u32) {
     match spins {
         0..64 => std::hint::spin_loop(),
-        64..4096 => thread::yield_now(),
-        _ => thread::sleep(Duration::from_micros(u64::from(spins - 4096).clamp(20, 1000))),
+        64 => YIELDING_SINCE.set(Instant::now()),
+        65..4096 if YIELDING_SINCE.get().elapsed() < LONGEST_YIELDING => thread::yield_now(),
+        _ => {
+            let micros = spins.saturating_sub(4096).clamp(20, 1000);
+            thread::sleep(Duration::from_micros(micros.into()));
+        }
     }
 }
 

@@ -1,133 +1,120 @@
 //! The ranks' blocks, and the FIFOs and mailboxes between them.
 
 use std::collections::{HashMap, VecDeque};
+use std::iter::Peekable;
 
-use super::model::{CELL, Memory, Value};
-use crate::wire::{Collective, Fold, Peers, Place, Protocol, Shape, Step};
+use super::model::{Memory, Value};
+use super::program::{Action, Program};
+use crate::plan::{Class, Placement};
+use crate::wire::{Duty, Hop, Place, Protocol, Shape};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Flaw {
     Deadlock,
     OutOfBounds,
-    /// A step takes a message that was meant for another.
+    /// A hop takes a message that was meant for another.
     WrongMessage,
     /// A mailbox is written again before it was read.
     Overwritten,
     Unread,
     WrongResult,
-    /// The kernels cannot run this step.
+    /// The results are right but for their order or rounding, which differ where they must not.
+    WrongBits,
+    /// The kernels cannot run this hop.
     Malformed,
-}
-
-/// What a block does next.
-#[derive(Clone, Copy)]
-enum Action {
-    Step(Step, u64),
-    SendHeaders,
-    AwaitHeaders,
 }
 
 struct Block<'a> {
     rank: usize,
     lane: u64,
-    /// Flag-in-data rounds begun.
-    rounds: u64,
-    actions: VecDeque<(&'a Collective, Action)>,
+    actions: Peekable<Box<dyn Iterator<Item = (&'a Program, Action)> + 'a>>,
 }
 
-/// The lane, the sender and the receiver.
-type Edge = (u64, usize, usize);
-type Message = Vec<Value>;
+/// The lane, the sender, the receiver, and the class of a far link.
+type Edge = (u64, usize, usize, Option<Class>);
+
+#[derive(Clone)]
+struct Message {
+    operand: u64,
+    cells: Vec<Value>,
+}
 
 pub struct Machine<'a> {
     credits: usize,
+    placement: &'a Placement,
     pub memories: Vec<Memory>,
-    blocks: Vec<Block<'a>>,
+    /// The bytes that each sender has sent to each receiver.
+    pub loads: HashMap<(usize, usize), u64>,
+    /// Header rounds begun, by lane and rank.
+    rounds: HashMap<(u64, usize), u64>,
     fifos: HashMap<Edge, VecDeque<Message>>,
     /// By edge, parity of the round, and stage; each message has its round.
-    mailboxes: HashMap<(Edge, u64, u8), (u64, Message)>,
+    mailboxes: HashMap<(Edge, u64, u16), (u64, Message)>,
 }
 
-/// One lane's actions for one operation.
-fn actions(op: &Collective, lane: u64) -> Vec<Action> {
-    let steps = &op.steps[..op.step_count.into()];
-    let tick = u64::from(op.lanes) * u64::from(op.chunk_bytes);
-    let offsets: Vec<_> =
-        (lane * u64::from(op.chunk_bytes)..op.part_bytes).step_by(tick as usize).collect();
-    let mut actions = Vec::new();
-    if op.protocol == Protocol::Flagged {
-        for offset in offsets {
-            let (first, later) = steps.split_at(steps.partition_point(|step| step.stage == 0));
-            actions.push(Action::SendHeaders);
-            actions.extend(first.iter().map(|&step| Action::Step(step, offset)));
-            actions.push(Action::AwaitHeaders);
-            actions.extend(later.iter().map(|&step| Action::Step(step, offset)));
-        }
-    } else {
-        let delay = |step: &Step| usize::from(step.stage * op.lag);
-        for front in 0..offsets.len() + delay(&steps[steps.len() - 1]) {
-            let due = |step: &Step| {
-                Some(Action::Step(*step, *offsets.get(front.checked_sub(delay(step))?)?))
-            };
-            actions.extend(steps.iter().filter_map(due));
+/// One block's hop on one chunk.
+#[derive(Clone, Copy)]
+struct Turn<'a> {
+    program: &'a Program,
+    hop: Hop,
+    offset: u64,
+    round: u32,
+    rank: usize,
+    lane: u64,
+}
+
+impl Turn<'_> {
+    fn edge(&self, link: u32, sending: bool) -> Edge {
+        let (peer, class) = self.program.links[link as usize];
+        if sending {
+            (self.lane, self.rank, peer, class)
+        } else {
+            (self.lane, peer, self.rank, class)
         }
     }
-    actions
 }
 
-fn is_well_formed(op: &Collective) -> bool {
-    let steps = &op.steps[..op.step_count.into()];
-    let runs = |step: &Step| {
-        let (receives, sends) = (step.from != Peers::Nobody, step.to != Peers::Nobody);
-        let reads = step.input != Place::Nowhere;
-        let shaped = match step.shape {
-            Shape::PerPeer => receives != sends && reads == sends,
-            // Several sources need a fold, and a fold needs this rank's input among them.
-            Shape::Fused if reads => !receives || op.reduction.fold != Fold::Copy,
-            Shape::Fused => step.from == Peers::Root,
-        };
-        // A mailbox has room for what stages 0 and 1 send.
-        shaped && !(receives && step.stage == 0) && !(sends && step.stage > 1)
-    };
-    steps.is_sorted_by_key(|step| step.stage) && steps.iter().all(runs)
+fn bits(mask: u64) -> impl Iterator<Item = u32> {
+    let rests = std::iter::successors(Some(mask), |rest| Some(rest & rest.wrapping_sub(1)));
+    rests.take_while(|&rest| rest != 0).map(u64::trailing_zeros)
 }
 
 impl<'a> Machine<'a> {
-    /// `programs` has each rank's operations.
-    pub fn new(
-        programs: &'a [Vec<Collective>],
-        memories: Vec<Memory>,
-        credits: usize,
-    ) -> Result<Self, Flaw> {
-        if !programs.iter().flatten().all(is_well_formed) {
+    pub fn new(placement: &'a Placement, memories: Vec<Memory>, credits: usize) -> Self {
+        let (loads, rounds, fifos, mailboxes) = Default::default();
+        Self { credits, placement, memories, loads, rounds, fifos, mailboxes }
+    }
+
+    /// `programs` has each rank's calls.
+    pub fn run(&mut self, programs: &[Vec<Program>], seed: u64) -> Result<(), Flaw> {
+        if !programs.iter().flatten().all(Program::is_well_formed) {
             return Err(Flaw::Malformed);
         }
         let mut blocks = Vec::new();
-        for (rank, program) in programs.iter().enumerate() {
-            for lane in 0..program.iter().map(|op| op.lanes).max().unwrap_or(0) {
-                let own = program.iter().filter(|op| lane < op.lanes);
-                let actions = own.flat_map(|op| {
-                    actions(op, lane.into()).into_iter().map(move |action| (op, action))
-                });
-                blocks.push(Block {
-                    rank,
-                    lane: lane.into(),
-                    rounds: 0,
-                    actions: actions.collect(),
-                });
+        for (rank, calls) in programs.iter().enumerate() {
+            for lane in 0..calls.iter().map(|call| call.op.lanes.into()).max().unwrap_or(0) {
+                let own = calls.iter().filter(move |call| lane < call.op.lanes.into());
+                let actions = own.flat_map(move |call| call.actions(lane).map(move |a| (call, a)));
+                let actions: Box<dyn Iterator<Item = _>> = Box::new(actions);
+                blocks.push(Block { rank, lane, actions: actions.peekable() });
             }
         }
-        Ok(Self { credits, memories, blocks, fifos: HashMap::new(), mailboxes: HashMap::new() })
-    }
-
-    pub fn run(&mut self, random: &mut fastrand::Rng) -> Result<(), Flaw> {
-        let mut order: Vec<_> = (0..self.blocks.len()).collect();
-        while self.blocks.iter().any(|block| !block.actions.is_empty()) {
-            random.shuffle(&mut order);
+        let mut random = fastrand::Rng::with_seed(seed);
+        for pass in 0.. {
+            blocks.retain_mut(|block| block.actions.peek().is_some());
+            if blocks.is_empty() {
+                break;
+            }
+            // A long chain would take a random order as many passes as it has ranks.
+            match pass % 3 {
+                0 => random.shuffle(&mut blocks),
+                1 => blocks.sort_by_key(|block| block.rank),
+                _ => blocks.reverse(),
+            }
             let mut moved = false;
-            for &block in &order {
+            for block in &mut blocks {
                 // Some turns let a block run as far ahead as it can.
-                for _ in 0..1 << random.u32(..8) {
+                for _ in 0..2 << random.u32(..8) {
                     if !self.advance(block)? {
                         break;
                     }
@@ -142,125 +129,147 @@ impl<'a> Machine<'a> {
         if drained { Ok(()) } else { Err(Flaw::Unread) }
     }
 
+    fn rounds(&self, lane: u64, rank: usize) -> u64 {
+        self.rounds.get(&(lane, rank)).copied().unwrap_or(0)
+    }
+
     /// Takes the block's next action, unless it must wait.
-    fn advance(&mut self, index: usize) -> Result<bool, Flaw> {
-        let Block { rank, lane, rounds, ref actions } = self.blocks[index];
-        match actions.front().copied() {
+    fn advance(&mut self, block: &mut Block) -> Result<bool, Flaw> {
+        let (rank, lane) = (block.rank, block.lane);
+        match block.actions.peek().copied() {
             None => return Ok(false),
-            Some((_, Action::SendHeaders)) => self.blocks[index].rounds += 1,
+            Some((_, Action::SendHeaders)) => *self.rounds.entry((lane, rank)).or_default() += 1,
             Some((_, Action::AwaitHeaders)) => {
-                if self.blocks.iter().any(|peer| peer.lane == lane && peer.rounds < rounds) {
+                let near = self.placement.members(self.placement.seat_of(rank).0);
+                let own = self.rounds(lane, rank);
+                if near.iter().any(|&peer| self.rounds(lane, peer.into()) < own) {
                     return Ok(false);
                 }
             }
-            Some((op, Action::Step(step, offset))) => {
-                let turn = Turn { op, step, offset, rank, lane, rounds };
+            Some((program, Action::Run(hop, offset, round))) => {
+                let turn = Turn { program, hop, offset, round, rank, lane };
                 if !self.is_ready(&turn) {
                     return Ok(false);
                 }
-                self.take(&turn)?;
+                self.take(turn)?;
             }
         }
-        self.blocks[index].actions.pop_front();
+        block.actions.next();
         Ok(true)
     }
 
-    fn peers(&self, turn: &Turn, peers: Peers) -> Vec<usize> {
-        let named =
-            |rank: usize| peers as u8 & if rank == turn.op.root.into() { 1 } else { 2 } != 0;
-        (0..self.memories.len()).filter(|&rank| rank != turn.rank && named(rank)).collect()
+    fn mailbox(&self, turn: &Turn, link: u32, sending: bool) -> (Edge, u64, u16) {
+        let stage = turn.hop.stage - u16::from(!sending);
+        (turn.edge(link, sending), self.rounds(turn.lane, turn.rank) % 2, stage)
     }
 
     fn is_ready(&self, turn: &Turn) -> bool {
-        let queued = |from, to| self.fifos.get(&(turn.lane, from, to)).map_or(0, VecDeque::len);
-        let (from, to) = (self.peers(turn, turn.step.from), self.peers(turn, turn.step.to));
-        match turn.op.protocol {
+        let queued =
+            |link, sending| self.fifos.get(&turn.edge(link, sending)).map_or(0, VecDeque::len);
+        match turn.program.op.protocol {
             Protocol::Fifo => {
-                from.iter().all(|&peer| queued(peer, turn.rank) > 0)
-                    && to.iter().all(|&peer| queued(turn.rank, peer) < self.credits)
+                bits(turn.hop.from).all(|link| queued(link, false) > 0)
+                    && bits(turn.hop.to).all(|link| queued(link, true) < self.credits)
             }
-            Protocol::Flagged => from.iter().all(|&peer| {
-                self.mailboxes
-                    .get(&turn.incoming(peer))
-                    .is_some_and(|message| message.0 == turn.rounds)
+            Protocol::Flagged => bits(turn.hop.from).all(|link| {
+                let message = self.mailboxes.get(&self.mailbox(turn, link, false));
+                message.is_some_and(|message| message.0 == self.rounds(turn.lane, turn.rank))
             }),
         }
     }
 
-    fn take(&mut self, turn: &Turn) -> Result<(), Flaw> {
-        let (from, to) = (self.peers(turn, turn.step.from), self.peers(turn, turn.step.to));
-        if turn.step.shape == Shape::Fused {
-            return self.fuse(turn, turn.rank, &from, &to);
+    fn take(&mut self, turn: Turn) -> Result<(), Flaw> {
+        let hop = turn.hop;
+        if hop.shape != Shape::PerPeer {
+            return self.fuse(&turn);
         }
-        from.iter().try_for_each(|&peer| self.fuse(turn, peer, &[peer], &[]))?;
-        to.iter().try_for_each(|&peer| self.fuse(turn, peer, &[], &[peer]))
+        bits(hop.from | hop.to).try_for_each(|link| {
+            let (from, to) = (hop.from & 1 << link, hop.to & 1 << link);
+            self.fuse(&Turn { hop: Hop { from, to, position: hop.position + link, ..hop }, ..turn })
+        })
     }
 
-    fn fuse(&mut self, turn: &Turn, part: usize, from: &[usize], to: &[usize]) -> Result<(), Flaw> {
-        let (op, step) = (turn.op, turn.step);
-        let start = part as u64 * op.stride;
-        let length = op.part_bytes.min(op.total_bytes.saturating_sub(start));
-        let cells = length.saturating_sub(turn.offset).min(op.chunk_bytes.into()) / CELL;
-        let address = |buffer: u64, place, cell: usize| {
-            buffer + turn.offset + cell as u64 * CELL + if place == Place::Part { start } else { 0 }
+    fn part(&self, turn: &Turn) -> u64 {
+        let route = &turn.program.route;
+        let mut position = turn.hop.position;
+        if turn.round > 0 {
+            position = (position + turn.round * u32::from(route.turn)) % u32::from(route.parts);
+        }
+        match route.order {
+            0 => position.into(),
+            _ => self.placement.rings()[turn.program.variant(turn.lane)][position as usize].into(),
+        }
+    }
+
+    fn fuse(&mut self, turn: &Turn) -> Result<(), Flaw> {
+        let (op, hop, merged) = (&turn.program.op, &turn.hop, turn.program.route.merged_operand);
+        let start = self.part(turn) * op.stride;
+        let length = op.part_bytes.min(hop.total_bytes.saturating_sub(start));
+        let bytes = length.saturating_sub(turn.offset).min(op.chunk_bytes.into());
+        let at =
+            |buffer, place| buffer + turn.offset + if place == Place::Part { start } else { 0 };
+        let count = (bytes / self.memories[turn.rank].cell) as usize;
+
+        let mut sources: Vec<_> = bits(hop.from).map(|link| self.receive(turn, link)).collect();
+        let own_operand = if hop.input_is_merged { merged } else { op.operand };
+        let memory = &mut self.memories[turn.rank];
+        let input = match hop.input_place {
+            Place::Nowhere => None,
+            Place::Zeros => Some(vec![Value::default(); count]),
+            place => {
+                Some(memory.cells(at(hop.input, place), bytes).ok_or(Flaw::OutOfBounds)?.to_vec())
+            }
         };
-
-        let mut result: Message = vec![Vec::new(); cells as usize];
-        for source in 0..self.memories.len() {
-            let message = if from.contains(&source) {
-                self.receive(turn, source)
-            } else if source == turn.rank && step.input != Place::Nowhere {
-                let read =
-                    |cell| self.memories[source].get(&address(op.input, step.input, cell)).cloned();
-                (0..result.len()).map(read).collect::<Option<_>>().ok_or(Flaw::OutOfBounds)?
-            } else {
-                continue;
-            };
-            if message.len() != result.len() {
-                return Err(Flaw::WrongMessage);
+        if let Some(cells) = input {
+            sources.insert(hop.own_position.into(), Message { operand: own_operand, cells });
+        }
+        if sources.iter().any(|source| source.cells.len() != count) {
+            return Err(Flaw::WrongMessage);
+        }
+        let result = match hop.duty {
+            Duty::Move => Message { operand: own_operand, ..sources.swap_remove(0) },
+            _ => {
+                // A template's results travel with the sender's operand, which nobody uses.
+                let operand = if op.step_count > 0 { op.operand } else { merged };
+                let cells = (0..count).map(|cell| reduce(hop, &sources, cell)).collect();
+                Message { operand, cells }
             }
-            result.iter_mut().zip(message).for_each(|(sum, term)| sum.extend(term));
+        };
+        if hop.output_place != Place::Nowhere {
+            let target = memory.cells(at(hop.output, hop.output_place), bytes);
+            target.ok_or(Flaw::OutOfBounds)?.copy_from_slice(&result.cells);
         }
-        for (cell, value) in result.iter().enumerate().filter(|_| step.output != Place::Nowhere) {
-            let target = self.memories[turn.rank].get_mut(&address(op.output, step.output, cell));
-            target.ok_or(Flaw::OutOfBounds)?.clone_from(value);
-        }
-        to.iter().try_for_each(|&peer| self.send(turn, peer, result.clone()))
+        bits(hop.to).try_for_each(|link| self.send(turn, link, result.clone(), bytes))
     }
 
-    fn receive(&mut self, turn: &Turn, peer: usize) -> Message {
-        match turn.op.protocol {
+    fn receive(&mut self, turn: &Turn, link: u32) -> Message {
+        match turn.program.op.protocol {
             Protocol::Fifo => {
-                self.fifos.get_mut(&(turn.lane, peer, turn.rank)).unwrap().pop_front().unwrap()
+                self.fifos.get_mut(&turn.edge(link, false)).unwrap().pop_front().unwrap()
             }
-            Protocol::Flagged => self.mailboxes.remove(&turn.incoming(peer)).unwrap().1,
+            Protocol::Flagged => self.mailboxes.remove(&self.mailbox(turn, link, false)).unwrap().1,
         }
     }
 
-    fn send(&mut self, turn: &Turn, peer: usize, message: Message) -> Result<(), Flaw> {
-        let edge = (turn.lane, turn.rank, peer);
-        if turn.op.protocol == Protocol::Fifo {
+    fn send(&mut self, turn: &Turn, link: u32, message: Message, bytes: u64) -> Result<(), Flaw> {
+        let edge = turn.edge(link, true);
+        *self.loads.entry((edge.1, edge.2)).or_default() += bytes;
+        if turn.program.op.protocol == Protocol::Fifo {
             self.fifos.entry(edge).or_default().push_back(message);
             return Ok(());
         }
-        let unread =
-            self.mailboxes.insert((edge, turn.rounds % 2, turn.step.stage), (turn.rounds, message));
+        let round = self.rounds(turn.lane, turn.rank);
+        let unread = self.mailboxes.insert(self.mailbox(turn, link, true), (round, message));
         unread.map_or(Ok(()), |_| Err(Flaw::Overwritten))
     }
 }
 
-/// One block's step on one chunk.
-struct Turn<'a> {
-    op: &'a Collective,
-    step: Step,
-    offset: u64,
-    rank: usize,
-    lane: u64,
-    rounds: u64,
-}
-
-impl Turn<'_> {
-    fn incoming(&self, peer: usize) -> (Edge, u64, u8) {
-        ((self.lane, peer, self.rank), self.rounds % 2, self.step.stage - 1)
+fn reduce(hop: &Hop, sources: &[Message], cell: usize) -> Value {
+    let terms = sources.iter().map(|source| source.cells[cell].scaled(source.operand));
+    let sum = terms.reduce(Value::plus).unwrap();
+    match (hop.duty, hop.shape) {
+        (Duty::Finish, _) => sum.finished().rounded(),
+        (_, Shape::Chained) => sum,
+        _ => sum.rounded(),
     }
 }

@@ -14,11 +14,73 @@ fn with(name: &str, value: &str) -> Settings {
 fn nothing_set_gives_the_defaults() {
     assert_eq!(read(&[]).log, log::Config::default());
     assert_eq!(read(&[("PATH", "/bin"), ("NCCL_BUFFSIZE", " ")]).clean(), Settings::default());
+    let Settings { stall_warning, host_timeout, timeout, sysfs_root, .. } = Settings::default();
+    assert_eq!((stall_warning.as_secs(), host_timeout.as_secs(), timeout), (60, 60, None));
+    assert_eq!(sysfs_root, PathBuf::from("/"));
+}
+
+#[test]
+fn records_go_to_a_folder_of_the_users_own_among_the_temporary_files() {
+    let own = format!("oxccl-{}", rustix::process::geteuid().as_raw());
+    for (temporary, parent) in [("", "/tmp"), ("relative", "/tmp"), ("/scratch", "/scratch")] {
+        assert_eq!(with("TMPDIR", temporary).record_dir, Some(PathBuf::from(parent).join(&own)));
+    }
+}
+
+#[test]
+fn gpudirect_distances_have_nccls_old_numbers() {
+    let level = |value| with("NCCL_NET_GDR_LEVEL", value).gdr_level.unwrap();
+    assert_eq!(["loc", "PIX", "PXB", "PHB", "SYS"].map(level), [0, 1, 2, 3, 4]);
+    assert_eq!(["0", "1", "2", "3", "4", "5", "1000"].map(level), [0, 1, 2, 3, 4, 4, 4]);
+}
+
+#[test]
+fn transports_get_their_variables_as_text_from_files_too() {
+    let machine = Machine::new();
+    machine.write("etc/nccl.conf", "NCCL_IB_HCA=^=mlx5_0:1\nNCCL_NET=IB\nNCCL_IB_SL=1\n");
+    let environment = [("NCCL_NET", "'Socket'"), ("NCCL_IB_SL", ""), ("NCCL_HOSTID", "a")];
+    let network = machine.read(&environment).clean().network;
+    let values = ["NCCL_IB_HCA", "NCCL_NET", "NCCL_IB_SL", "NCCL_HOSTID"].map(|n| network.get(n));
+    assert_eq!(values, [Some("^=mlx5_0:1".into()), Some("Socket".into()), None, None]);
+}
+
+#[test]
+fn algorithm_lists_follow_nccl() {
+    for (list, expected) in [
+        ("ring", [[true, false, false]; 2]),
+        ("^NVLS,NVLSTree,PAT", [[true; 3]; 2]),
+        ("Tree,CollnetDirect,CollnetChain", [[false, true, false]; 2]),
+        ("^Ring;allreduce:Ring,Mesh", [[true, false, true], [false, true, true]]),
+    ] {
+        let algorithms = with("NCCL_ALGO", list).algorithms;
+        let allowed = ["allreduce", "broadcast"].map(|function| {
+            [Algorithm::Ring, Algorithm::Tree, Algorithm::Mesh]
+                .map(|a| algorithms.allows(function, a))
+        });
+        assert_eq!(allowed, expected, "{list}");
+    }
+}
+
+#[test]
+fn the_ignored_settings_are_listed_with_their_reasons() {
+    let mut sources = Sources::default();
+    sources.add_lines("f", b"NCCL_MIN_CTAS=0\nNCCL_IB_HCA=a\nNCCL_CROSS_NIC=1\nNCCL_MAX_CTAS=4");
+    let line = |Ignored { name, origin, reason }| format!("{name} {origin} {reason}");
+    let lines: Vec<_> = ignored_in(&sources).into_iter().map(line).collect();
+    let [passed_over, unused] = &lines[..] else { panic!("{lines:?}") };
+    assert!(passed_over.starts_with("NCCL_MIN_CTAS f:1 0 is not valid"), "{passed_over}");
+    assert_eq!(unused, "NCCL_CROSS_NIC f:3 the built-in transports have no such setting");
+}
+
+#[test]
+fn bytes_parse_as_a_file() {
+    assert_eq!(Settings::parse_file(b"\xff=\nNCCL_MAX_CTAS=4").unwrap().max_ctas, Some(4));
+    assert!(Settings::parse_file(b"NCCL_MAX_CTAS=four").is_err());
 }
 
 #[test]
 fn each_variable_reaches_its_field() {
-    let base = Settings::default;
+    let (base, millis) = (Settings::default, Duration::from_millis);
     for (name, value, expected) in [
         ("OXCCL_BACKEND", "Host", Settings { backend: Some(Backend::Host), ..base() }),
         ("NCCL_P2P_DISABLE", "1", Settings { p2p_disable: true, ..base() }),
@@ -33,6 +95,21 @@ fn each_variable_reaches_its_field() {
         ("NCCL_MAX_CTAS", &"9".repeat(60), Settings { max_ctas: Some(u32::MAX), ..base() }),
         ("NCCL_BUFFSIZE", " \"0x100000\"\r", Settings { buffsize: Some(1 << 20), ..base() }),
         ("NCCL_COMM_BLOCKING", "0", Settings { comm_blocking: Some(false), ..base() }),
+        ("NCCL_COMM_ID", "[::1]:7", Settings { comm_id: Some("[::1]:7".into()), ..base() }),
+        ("OXCCL_REPRODUCIBLE", "1", Settings { reproducible: true, ..base() }),
+        ("OXCCL_TIMEOUT", "0.25", Settings { timeout: Some(millis(250)), ..base() }),
+        (
+            "OXCCL_TIMEOUT",
+            &"9".repeat(400),
+            Settings { timeout: Some(millis(10u64.pow(12))), ..base() },
+        ),
+        ("OXCCL_STALL_WARNING", "010", Settings { stall_warning: millis(10_000), ..base() }),
+        ("OXCCL_HOST_TIMEOUT", ".5", Settings { host_timeout: millis(500), ..base() }),
+        ("OXCCL_ON_ERROR", "Exit", Settings { exit_on_error: true, ..base() }),
+        ("OXCCL_ON_ERROR", "return", base()),
+        ("OXCCL_RECORD_DIR", "/r", Settings { record_dir: Some("/r".into()), ..base() }),
+        ("OXCCL_RECORD_DIR", "None", Settings { record_dir: None, ..base() }),
+        ("OXCCL_SYSFS_ROOT", "/s", Settings { sysfs_root: "/s".into(), ..base() }),
         ("OXCCL_HOST_THREADS", "64", Settings { host_threads: Some(64), ..base() }),
         ("OXCCL_HOST_SEED", "7", Settings { host_seed: 7, ..base() }),
         ("OXCCL_FIRST_SEQUENCE", "0xffffffffffffffff", Settings { first_sequence: !0, ..base() }),
@@ -66,6 +143,12 @@ fn bad_values_fail_with_name_value_origin_and_what_is_allowed() {
         ("NCCL_BUFFSIZE", "0x+4", "an integer"),
         ("NCCL_MAX_CTAS", "08", "an integer"),
         ("NCCL_P2P_DISABLE", "maybe", "0 or 1"),
+        ("OXCCL_TIMEOUT", "0", "seconds, 0.001 or more"),
+        ("OXCCL_TIMEOUT", "inf", "seconds"),
+        ("OXCCL_HOST_TIMEOUT", "60s", "seconds"),
+        ("OXCCL_STALL_WARNING", "-1", "seconds"),
+        ("OXCCL_ON_ERROR", "abort", "one of return, exit"),
+        ("NCCL_ALGO", "Rings", "Ring, Tree, Mesh"),
         ("NCCL_PROTO", "LL64", "LL, LL128, Simple"),
         ("NCCL_PROTO", "allreduce:LL;Simple", "FUNCTION:LIST"),
         ("NCCL_PROTO", "all_reduce:LL", "allreduce, broadcast"),
@@ -98,9 +181,11 @@ fn values_that_nccl_shrugs_off_warn_and_leave_the_default() {
         ("NCCL_COMM_BLOCKING", "2", "0 or 1"),
         ("NCCL_P2P_LEVEL", "far", "one of LOC"),
         ("NCCL_P2P_LEVEL", "NVL", "has no effect"),
-        ("NCCL_PROTO", "LL128", "neither LL nor Simple for any collective"),
-        ("NCCL_PROTO", "^LL128;allreduce:LL128", "neither LL nor Simple for allreduce,"),
-        ("NCCL_PROTO", "^LL,Simple", "allowing both"),
+        ("NCCL_PROTO", "LL128", "(LL, Simple) for any collective"),
+        ("NCCL_PROTO", "^LL128;allreduce:LL128", "(LL, Simple) for allreduce;"),
+        ("NCCL_PROTO", "^LL,Simple", "allowing them all"),
+        ("NCCL_ALGO", "NVLS", "(Ring, Tree, Mesh) for any collective"),
+        ("NCCL_NET_GDR_LEVEL", "-1", "one of LOC"),
     ] {
         let Outcome { settings, log, warnings, .. } = read(&[(name, value)]);
         assert_eq!((settings, log), (Ok(Settings::default()), log::Config::default()));
@@ -167,8 +252,8 @@ fn bytes_that_are_not_utf8_survive() {
 #[test]
 fn variables_without_effect_are_named_with_the_reason() {
     for (name, reason) in [
-        ("NCCL_SOCKET_IFNAME", "there is no network transport yet"),
-        ("NCCL_ALGO", "not implemented yet"),
+        ("NCCL_IB_MERGE_NICS", "the built-in transports have no such setting"),
+        ("NCCL_SOCKET_IFNAM", "did you mean NCCL_SOCKET_IFNAME?"),
         ("RCCL_MSCCL_ENABLE", "no such setting here"),
         ("NCCL_NVB_DISABLE", "no such setting here"),
         ("OXCCL_FROBNICATE", "no such setting here"),
@@ -181,7 +266,7 @@ fn variables_without_effect_are_named_with_the_reason() {
         let expected = format!("set, but without effect in oxccl: {name} ({reason})");
         assert_eq!(read(&[(name, "1")]).unused, Some(expected));
     }
-    let others = [("NCCL_VERSION", "2"), ("TORCH_NCCL_BLOCKING_WAIT", "1"), ("NCCL_ALGO", "")];
+    let others = [("NCCL_VERSION", "2"), ("TORCH_NCCL_BLOCKING_WAIT", "1"), ("NCCL_NTHREADS", "")];
     assert_eq!(read(&others).unused, None);
 }
 

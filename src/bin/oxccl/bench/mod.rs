@@ -8,6 +8,7 @@ mod check;
 mod collective;
 mod communicator;
 mod comparison;
+mod footprint;
 mod library;
 mod options;
 mod pattern;
@@ -22,6 +23,7 @@ mod workload;
 
 use std::process::ExitCode;
 
+pub use library::Library;
 pub use options::Options;
 
 pub fn run(options: &Options) -> anyhow::Result<ExitCode> {

@@ -19,6 +19,7 @@ Examples:
   oxccl bench --ranks 4 -b 8 -e 256M -f 2
   oxccl bench --collective all --sizes 1K,1M -d all -o all
   oxccl bench -G 10 --library builtin --library /usr/lib/libnccl.so.2
+  oxccl bench --ranks 4 --hosts 2
   mpirun -np 8 oxccl bench --json results.json";
 
 #[derive(Args, Debug)]
@@ -27,6 +28,10 @@ pub struct Options {
     /// Start this many ranks on this host [default: a launcher's; else one a GPU, at least 2]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
     pub ranks: Option<u32>,
+
+    /// Make the library take the ranks for this many hosts, in blocks, so that it uses the network
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
+    pub hosts: Option<u32>,
 
     /// A library with NCCL's ABI, or `builtin`; repeat it to compare libraries
     #[arg(long = "library", value_name = "PATH", default_value = "builtin")]

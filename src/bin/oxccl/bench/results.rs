@@ -6,7 +6,8 @@ use oxccl_harness::runtime::Backend;
 use serde::{Deserialize, Serialize};
 
 use super::case::Case;
-use super::options::Method;
+use super::footprint::Footprint;
+use super::options::{Method, Options};
 
 /// Raised when a field changes its meaning or goes away, but not when one is added.
 const FORMAT_VERSION: u32 = 1;
@@ -17,6 +18,8 @@ pub struct Document {
     format_version: u32,
     oxccl_version: &'static str,
     pub ranks: usize,
+    /// What `--hosts` asked for.
+    pub simulated_hosts: Option<u32>,
     pub launcher: &'static str,
     pub method: Method,
     /// The variables that steer a collective library.
@@ -44,6 +47,8 @@ pub struct Setup {
     pub devices: Vec<Device>,
     /// The slowest rank's time to make the communicator and finish a first call.
     pub init_ms: f64,
+    /// What each rank took for the same.
+    pub init_costs: Vec<Footprint>,
 }
 
 /// Where one rank ran.
@@ -83,7 +88,7 @@ pub enum Progress {
 }
 
 impl Document {
-    pub fn new(ranks: usize, launcher: &'static str, method: &Method) -> Self {
+    pub fn new(ranks: usize, launcher: &'static str, options: &Options) -> Self {
         let steers = |name: &str| ["NCCL_", "RCCL_", "OXCCL_"].iter().any(|p| name.starts_with(p));
         let environment = std::env::vars_os()
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
@@ -93,8 +98,9 @@ impl Document {
             format_version: FORMAT_VERSION,
             oxccl_version: env!("CARGO_PKG_VERSION"),
             ranks,
+            simulated_hosts: options.hosts,
             launcher,
-            method: method.clone(),
+            method: options.method.clone(),
             environment: environment.collect(),
             runs: Vec::new(),
             error: None,

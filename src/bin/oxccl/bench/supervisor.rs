@@ -1,5 +1,6 @@
 //! Starts the workers of each library in turn, and on rank 0 presents what they report.
 
+use std::env;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::ops::Range;
@@ -63,14 +64,26 @@ impl Crew {
         format!("{:016x}/{library}", self.identity)
     }
 
-    fn start(&self, library: usize) -> Result<Processes> {
+    fn is_on_one_machine(&self) -> bool {
+        self.address.starts_with('@')
+    }
+
+    fn start(&self, options: &Options, library: usize) -> Result<Processes> {
+        let hosts = options.hosts.map(|hosts| hosts as usize);
+        ensure!(hosts <= Some(self.size), "--hosts is more than the {} ranks", self.size);
         let mut processes = Processes::default();
         for rank in self.own_ranks.clone() {
             let (size, address, job) = (self.size, self.address.clone(), self.job(library));
             processes.spawn(&Seat { rank, size, address, job }, |command| {
                 // Libraries log to stdout, which belongs to the table or the JSON.
                 command.stdout(io::stderr());
-                command.args(std::env::args_os().skip(1)).arg(format!("--worker={library}"));
+                if let Some(hosts) = hosts {
+                    command.env("NCCL_HOSTID", format!("host{}", rank * hosts / self.size));
+                    if self.is_on_one_machine() && env::var_os("NCCL_SOCKET_IFNAME").is_none() {
+                        command.env("NCCL_SOCKET_IFNAME", "lo");
+                    }
+                }
+                command.args(env::args_os().skip(1)).arg(format!("--worker={library}"));
             })?;
         }
         Ok(processes)
@@ -82,7 +95,7 @@ fn follow(options: &Options, crew: &Crew) -> Result<ExitCode> {
     // Rank 0 stops at a bad selection without serving anyone.
     Case::list(&options.selection, crew.size)?;
     for library in 0..options.libraries.len() {
-        match crew.start(library)?.wait_for_failure()? {
+        match crew.start(options, library)?.wait_for_failure()? {
             None => {}
             Some(status) if status.code() == Some(EXPLAINED.into()) => {
                 return Ok(ExitCode::FAILURE);
@@ -103,7 +116,7 @@ fn lead(options: &Options, crew: &Crew, hub: &Hub, launcher: &'static str) -> Re
             (Box::new(io::stdout()), Some(Box::new(file)))
         }
     };
-    let document = Document::new(crew.size, launcher, &options.method);
+    let document = Document::new(crew.size, launcher, options);
     let mut leader = Leader { options, crew, hub, cases, text, document };
     let outcome = leader.measure_libraries();
 
@@ -139,7 +152,7 @@ impl Leader<'_> {
 
     fn measure_library(&mut self, library: usize) -> Result<()> {
         let (crew, hub, patience) = (self.crew, self.hub, placement::join_patience(self.options));
-        let mut processes = crew.start(library)?;
+        let mut processes = crew.start(self.options, library)?;
         let mut last_progress = Instant::now();
         let mut output_error = None;
         let served = processes.serve(hub, &crew.job(library), crew.size, patience, |report| {

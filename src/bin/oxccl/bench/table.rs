@@ -5,6 +5,7 @@ use std::io::{Result, Write};
 
 use super::case::Case;
 use super::collective::Collective;
+use super::footprint::Footprint;
 use super::options::{Average, Method};
 use super::results::{Document, Measurement, Row, Run, Setup};
 
@@ -25,6 +26,9 @@ pub fn write_method(out: &mut impl Write, document: &Document) -> Result<()> {
     };
     let buffers = if method.fixed_buffers { "fixed" } else { "rotating" };
     writeln!(out, "# oxccl bench {}, ranks: {ranks} ({launcher})", env!("CARGO_PKG_VERSION"))?;
+    if let Some(hosts) = document.simulated_hosts {
+        writeln!(out, "# Hosts: {hosts}, by NCCL_HOSTID")?;
+    }
     writeln!(out, "# Loop: {iters} x {agg_iters} calls, {launch}, warm-up: {warmup_iters}")?;
     writeln!(out, "# Time: one call, {whose}; the median of {repeats} loops")?;
     writeln!(out, "# Data: random, {buffers} buffers, unalign: {unalign}, checks: {checks}")?;
@@ -37,6 +41,14 @@ pub fn write_setup(out: &mut impl Write, setup: &Setup) -> Result<()> {
     let Setup { library, version, backend, init_ms, .. } = setup;
     writeln!(out, "#\n# Library: {}, version {version}", setup.path.as_ref().unwrap_or(library))?;
     writeln!(out, "# Back end: {backend}; init and first call: {init_ms:.0} ms")?;
+    let Footprint { resident_bytes, descriptors, threads, .. } =
+        Footprint::largest(&setup.init_costs);
+    let mebibytes = resident_bytes as f64 / f64::from(1 << 20);
+    writeln!(
+        out,
+        "# Most that a rank took for it: {mebibytes:.1} MiB resident, {descriptors} descriptors, \
+         {threads} threads"
+    )?;
     setup.devices.iter().try_for_each(|device| {
         let (rank, host, index, name) = (device.rank, &device.host, device.index, &device.name);
         writeln!(out, "#   rank {rank:>2} on {host}, device {index}: {name}")

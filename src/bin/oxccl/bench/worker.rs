@@ -12,6 +12,7 @@ use oxccl_harness::runtime::Runtime;
 use super::case::Case;
 use super::check::{self, Verdict};
 use super::communicator::Communicator;
+use super::footprint::Footprint;
 use super::library::Library;
 use super::options::{Method, Options};
 use super::pattern::Pattern;
@@ -111,11 +112,14 @@ impl<'a> Worker<'a> {
 
         let advice = init_advice(library, &runtime, &devices);
         let advise = |error| anyhow!("{error}{advice}");
+        let before = Footprint::of_this_process()?;
         let id = job.unique_id(&api).map_err(advise)?;
         let start = Instant::now();
         let comm = Communicator::new(api, &runtime, job, id).map_err(advise)?;
         comm.align()?;
-        let init_times = job.all_gather(&start.elapsed().as_secs_f64())?;
+        let (time, cost) = (start.elapsed(), Footprint::of_this_process()?.since(before));
+        let (init_times, init_costs): (Vec<_>, _) =
+            job.all_gather(&(time.as_secs_f64(), cost))?.into_iter().unzip();
 
         let setup = Setup {
             library: library.to_string(),
@@ -124,6 +128,7 @@ impl<'a> Worker<'a> {
             backend: runtime.backend(),
             devices,
             init_ms: init_times.into_iter().fold(0.0, f64::max) * 1e3,
+            init_costs,
         };
         Ok(Self { job, method, runtime, comm, buffers, setup })
     }

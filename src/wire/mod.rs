@@ -2,13 +2,26 @@
 
 #![forbid(unsafe_code)]
 
+mod layout;
+mod route;
+pub mod status;
+
 use serde::{Deserialize, Serialize};
 use zerocopy::{Immutable, IntoBytes};
+
+pub use layout::*;
+pub use route::*;
+pub use status::{Peer, Wait};
 
 /// An address that a kernel can use.
 pub type Address = u64;
 
-pub const MAX_RANKS: usize = 64;
+/// As many as a signature can name.
+pub const MAX_RANKS: usize = 1 << 14;
+/// Ranks that share memory are near each other; all others are far, and reached by the network.
+/// This bounds the near ranks together with the far ones that one collective uses.
+pub const MAX_LINKS: usize = 64;
+pub const MAX_LANES: u32 = 64;
 /// Slots in a FIFO.
 pub const SLOTS: u32 = 4;
 pub const MAX_STEPS: usize = 3;
@@ -26,6 +39,8 @@ pub enum Shape {
     Fused,
     /// Copies each named peer's part, to that peer or from it.
     PerPeer,
+    /// Adds this rank's input to accumulators that travel unrounded.
+    Chained,
 }
 
 /// A set of ranks that never includes the one that runs the step.
@@ -47,6 +62,8 @@ pub enum Place {
     Flat,
     /// The buffer holds every rank's part.
     Part,
+    /// No buffer: the input is all zeros.
+    Zeros,
 }
 
 /// One step of a template. What a step sends at one stage is received at the next.
@@ -109,8 +126,9 @@ pub struct Reduction {
     pub format: Format,
     pub fold: Fold,
     pub operand: Operand,
+    pub unused: u8,
     /// An integer sum is divided by this many ranks, negated for a signed type; 0 for none.
-    pub divisor: i8,
+    pub divisor: i16,
 }
 
 /// Part `p` begins at `p * stride`, and ends after `part_bytes` or at `total_bytes`.
@@ -126,6 +144,9 @@ pub struct Collective {
     pub operand: u64,
     pub signature: u64,
     pub chunk_bytes: u32,
+    /// 0 to run the steps. Otherwise 1 more than the bytes from the end of the task's list to the
+    /// [`Route`] that runs in their place.
+    pub route: u32,
     pub reduction: Reduction,
     pub protocol: Protocol,
     pub lanes: u8,
@@ -134,7 +155,9 @@ pub struct Collective {
     pub steps: [Step; MAX_STEPS],
     /// Ticks by which each stage runs behind the one before, on FIFOs: 0 or 1.
     pub lag: u8,
-    pub unused: u8,
+    /// Whether `one_shot.h` can run it, when it is launched alone.
+    pub is_plain_sum: bool,
+    pub unused: [u8; 2],
 }
 
 /// A send, a receive, or on a rank's own port a local copy.
@@ -144,16 +167,26 @@ pub struct Transfer {
     pub source: Address,
     pub target: Address,
     pub bytes: u64,
+    pub signature: u64,
     pub chunk_bytes: u32,
-    pub port: u8,
+    pub port: u16,
     pub first_lane: u8,
     pub lanes: u8,
-    pub unused: u8,
 }
 
 /// One direction of one peer.
-pub fn port(peer: usize, sending: bool) -> u8 {
-    (2 * peer) as u8 + u8::from(sending)
+pub fn port(peer: usize, sending: bool) -> u16 {
+    2 * peer as u16 + u16::from(sending)
+}
+
+impl Transfer {
+    pub fn peer(&self) -> usize {
+        usize::from(self.port / 2)
+    }
+
+    pub fn is_send(&self) -> bool {
+        self.port % 2 == 1
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Immutable, IntoBytes)]
@@ -161,19 +194,6 @@ pub fn port(peer: usize, sending: bool) -> u8 {
 pub enum Traffic {
     Collectives,
     Transfers,
-}
-
-/// The sizes from which every offset in an inbox follows. Only `rank` differs between ranks.
-#[derive(Clone, Copy, Debug, Immutable, IntoBytes)]
-#[repr(C)]
-pub struct Geometry {
-    pub rank: u32,
-    pub ranks: u32,
-    pub lanes: u32,
-    /// The largest chunk of the flag-in-data protocol.
-    pub mailbox_payload: u32,
-    /// By `Traffic`.
-    pub slot_bytes: [u32; 2],
 }
 
 /// One kind of one rank's traffic in a launch.
@@ -187,6 +207,10 @@ pub struct Task {
     pub offset: u32,
     pub count: u32,
     pub blocks: u32,
+    /// For far transfers: how many [`FarEnd`]s follow the list, one for each of its ports.
+    pub far_ports: u32,
+    /// 1 in the first of a rank's tasks with transfers.
+    pub counts_launch: u32,
 }
 
 #[derive(Clone, Copy, Debug, Immutable, IntoBytes)]
@@ -210,66 +234,7 @@ pub struct AddArguments {
     pub blocks: u32,
 }
 
-/// A rank reads its inbox and writes its outbox, which is the peer's inbox.
-#[derive(Clone, Copy, Debug, Default, Immutable, IntoBytes)]
-#[repr(C)]
-pub struct Link {
-    pub inbox: Address,
-    pub outbox: Address,
-}
-
-/// A rank's private device state. The lanes' counters follow it.
-#[derive(Immutable, IntoBytes)]
-#[repr(C)]
-pub struct Home {
-    pub status: Address,
-    pub halted: u64,
-    pub links: [Link; MAX_RANKS],
-}
-
-/// Word numbers in the status page, and the values of `FAULT`.
-pub mod status {
-    pub const STOP: usize = 0;
-    pub const GONE: usize = 1;
-    pub const FAULT: usize = 2;
-    pub const FAULT_PEER: usize = 3;
-    pub const OUR_SIGNATURE: usize = 4;
-    pub const THEIR_SIGNATURE: usize = 5;
-
-    pub const NO_FAULT: u64 = 0;
-    pub const PEER_GONE: u64 = 1;
-    pub const MISMATCH: u64 = 2;
-    /// Also what `Home::halted` holds while the links are gone.
-    pub const SUSPENDED: u64 = 3;
-}
-
-/// Each lane of an inbox starts with a control block for each kind of traffic.
-pub const CONTROL_BYTES: u64 = 256;
-/// The counters in a control block.
-pub const CONTROL_COUNTERS_AT: [u64; 2] = [0, 128];
-/// A word of the first control block that the kernels leave alone.
-pub const PROBE_AT: u64 = 192;
-const MAILBOX_HEADER_BYTES: u64 = 128;
-
-impl Geometry {
-    pub fn lane_bytes(&self) -> u64 {
-        let mailbox = MAILBOX_HEADER_BYTES + 4 * u64::from(self.mailbox_payload);
-        let slots = u64::from(SLOTS * (self.slot_bytes[0] + self.slot_bytes[1]));
-        2 * CONTROL_BYTES + 2 * mailbox + slots
-    }
-
-    /// All that one peer writes for this rank, in whole pages of any size in use.
-    pub fn inbox_bytes(&self) -> u64 {
-        (u64::from(self.lanes) * self.lane_bytes()).next_multiple_of(64 << 10)
-    }
-
-    /// Counters that follow `Home`.
-    pub fn counter_words(&self) -> usize {
-        (self.lanes * (1 + 4 * self.ranks)) as usize
-    }
-}
-
 const _: () = {
-    assert!(size_of::<Collective>() == 88 && size_of::<Transfer>() == 32);
-    assert!(size_of::<Task>() == 48 && size_of::<Home>() == 1040);
+    assert!(size_of::<Collective>() == 96 && size_of::<Transfer>() == 40);
+    assert!(size_of::<Task>() == 56);
 };

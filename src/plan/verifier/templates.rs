@@ -1,15 +1,16 @@
+//! The algorithms for a full mesh.
+
 use fastrand::Rng;
 
-use super::machine::{Flaw, Machine};
-use super::model::{self, CELL, Memory};
-use crate::plan::chunks::instantiate;
-use crate::plan::select::TABLE;
+use super::machine::Flaw;
+use super::rig::{self, Rig};
+use crate::plan::select::TEMPLATES;
 use crate::plan::templates::{self as t, Parts, Template, collect, deal, fused, symmetric};
-use crate::plan::{Call, Collective, DataType, Needs, Operator, geometry};
+use crate::plan::{Algorithm, Collective};
 use crate::wire::Peers::{All, Nobody, Root};
 use crate::wire::Place::{Flat, Nowhere, Part};
 use crate::wire::Protocol::{self, Fifo, Flagged};
-use crate::wire::{self, SLOTS};
+use crate::wire::SLOTS;
 
 const CREDITS: usize = SLOTS as usize;
 
@@ -24,48 +25,26 @@ struct Case {
     lag: u8,
 }
 
-/// Runs `cases` back to back, on FIFOs so small that they wrap many times.
 fn verify(cases: &[Case], ranks: usize, lanes: u32, credits: usize, seed: u64) -> Result<(), Flaw> {
-    let needs = Needs { ranks: ranks as u32, lanes, fifo_bytes: Some(0) };
-    let mut programs = vec![Vec::new(); ranks];
-    let (mut before, mut after) = (vec![Memory::new(); ranks], vec![Memory::new(); ranks]);
-    for (index, case) in cases.iter().enumerate() {
-        let call = Call {
-            collective: case.collective,
-            input: 0,
-            output: 0,
-            count: case.cells * CELL,
-            data_type: DataType::U8,
-            operator: Operator::Sum,
-            root: if case.collective.has_root() { case.root } else { 0 },
-        };
-        let base = (index as u64 + 1) << 32;
-        let calls: Vec<_> =
-            (0..ranks).map(|rank| model::place(call, rank, ranks, base, case.in_place)).collect();
-        for rank in 0..ranks {
-            let geometry = geometry(rank as u32, needs);
-            let op = instantiate(&calls[rank], &geometry, &case.template, case.protocol);
-            programs[rank].push(wire::Collective { lag: case.lag, ..op });
-            let (start, end) = model::before_and_after(&calls, rank);
-            before[rank].extend(start);
-            after[rank].extend(end);
-        }
-    }
-    let mut machine = Machine::new(&programs, before, credits)?;
-    machine.run(&mut Rng::with_seed(seed))?;
-    if machine.memories == after { Ok(()) } else { Err(Flaw::WrongResult) }
+    let each = |case: &Case| {
+        let Case { collective, template, protocol, cells, root, in_place, lag } = *case;
+        let algorithm = Some(Algorithm::Mesh(Box::leak(Box::new(template)), protocol));
+        rig::Case { collective, algorithm, cells, root, in_place, lag: Some(lag) }
+    };
+    let rig = Rig { credits, seed, ..Rig::new(vec![0; ranks], lanes) };
+    rig.verify(&cases.iter().map(each).collect::<Vec<_>>()).map(drop)
 }
 
 /// Every template, on both protocols, since `NCCL_PROTO` can force either.
 fn choices() -> Vec<(Collective, Template, Protocol)> {
-    let mut rows: Vec<_> = TABLE.iter().map(|row| (row.0, *row.3)).collect();
-    rows.sort_by_key(|row| (row.0 as u8, row.1.name));
-    rows.dedup_by_key(|row| (row.0, row.1.name));
-    rows.into_iter()
-        .flat_map(|(collective, template)| {
-            [Flagged, Fifo].map(|protocol| (collective, template, protocol))
-        })
-        .collect()
+    let rows = TEMPLATES.into_iter();
+    rows.flat_map(|(collective, one, two)| {
+        [one].into_iter().chain(two).map(move |t| (collective, *t))
+    })
+    .flat_map(|(collective, template)| {
+        [Flagged, Fifo].map(|protocol| (collective, template, protocol))
+    })
+    .collect()
 }
 
 fn random_case(random: &mut Rng, ranks: usize) -> Case {

@@ -1,0 +1,52 @@
+//! What changes when ranks are on several hosts. `--hosts` runs the other tests that way too.
+
+use anyhow::{Result, ensure};
+
+use super::rounding::same_bits_within_a_bound;
+use super::windows::{deregister_window, mem_alloc, mem_free, register_window, sum_in};
+use super::{KIB, MIB, collectives, graphs, queries, variants};
+use crate::catalog::{Body, Catalog, Test};
+use crate::hosts::Hosts;
+use crate::rig::{Context, Team};
+
+pub fn register(catalog: &mut Catalog) {
+    for (index, (hosts, ranks)) in placements(catalog).into_iter().enumerate() {
+        let add = |catalog: &mut Catalog, name: &str, body: Body, adjust: fn(&mut Test)| {
+            let name = format!("hosts::{name}::on_{}", hosts.to_string().replace(',', "_"));
+            let test = catalog.add(&name, ranks, body).on(&hosts).oxccl_only();
+            let is_spread = test.host_count() > 1;
+            adjust(test.requires(is_spread, "needs several hosts"));
+        };
+        let plain = |_: &mut Test| {};
+        let reproducible = |test: &mut Test| _ = test.set("OXCCL_REPRODUCIBLE", 1);
+        add(catalog, "sample", |cx| variants::sample(cx, MIB), plain);
+        add(catalog, "rounding", same_bits_within_a_bound, plain);
+        add(catalog, "reproducible::sample", |cx| variants::sample(cx, MIB), reproducible);
+        if index == 0 {
+            add(catalog, "reproducible::types", collectives::types_and_operators, reproducible);
+            add(catalog, "replays", graphs::replays, |test| _ = test.gpu_only());
+            add(catalog, "properties", queries::properties, plain);
+            add(catalog, "no_windows", no_windows, plain);
+        }
+    }
+}
+
+/// With the rank count of each: those asked for, or an even one, an uneven one that is interleaved,
+/// and one where every rank is alone.
+pub fn placements(catalog: &Catalog) -> Vec<(Hosts, usize)> {
+    let listed =
+        |names: &str| (Hosts::Listed(names.chars().map(Into::into).collect()), names.len());
+    match &catalog.options.hosts {
+        Some(hosts) => vec![(hosts.clone(), catalog.rank_count_near(4))],
+        None => ["aabb", "abaac", "abc"].map(listed).into(),
+    }
+}
+
+fn no_windows(cx: &Context) -> Result<()> {
+    let (team, memory) = (Team::new(cx)?, mem_alloc(cx, 64 * KIB)?);
+    let window = register_window(&team, memory.at(0), memory.len())?.get();
+    ensure!(window.is_null(), "the registration gave {window:?}, not NULL");
+    sum_in(&team, &memory)?;
+    deregister_window(&team, window)?;
+    mem_free(cx, memory)
+}

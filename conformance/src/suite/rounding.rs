@@ -1,0 +1,117 @@
+//! Reductions that round, where their order is the library's to choose.
+//!
+//! The bits must be the same on every rank and in every run. With `n` ranks and a unit roundoff `u`
+//! of the element type, a result must also lie within `(exp(2nu) - 1) * s + n * d` of the true one,
+//! where `s` is the same reduction of the terms' magnitudes and `d` the type's least positive value.
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, ensure};
+use oxccl_harness::api::{DataType, RedOp};
+use oxccl_harness::reference::{Collective, Operator};
+
+use super::{KIB, MIB};
+use crate::case::{Generator, Kind, Op, OperatorKind, Promises, Shape, Values};
+use crate::rig::{Context, Team, compare, group};
+
+const OPERATORS: [OperatorKind; 4] = [
+    OperatorKind::SUM,
+    OperatorKind::BuiltIn(RedOp::Prod),
+    OperatorKind::BuiltIn(RedOp::Avg),
+    OperatorKind::PreMulSum { on_device: false },
+];
+
+pub fn same_bits_within_a_bound(cx: &Context) -> Result<()> {
+    same_bits_of(cx, &DataType::ALL)
+}
+
+/// The same for the floats among `types` alone.
+pub fn same_bits_of(cx: &Context, types: &[DataType]) -> Result<()> {
+    let teams = [Team::new(cx)?, Team::new(cx)?];
+    // Told that any inputs will do, it keeps averages and scalars that round.
+    let mut generator = Generator::new(cx.generator().rng.u64(..), cx.ranks, Promises::RankOrder);
+    for &data_type in types.iter().filter(|data_type| data_type.is_float()) {
+        cx.case(format_args!("inexact reductions of {data_type}"));
+        let ops = inexact_reductions(&mut generator, data_type, cx.ranks);
+        let first = outputs(&teams[0], &ops, false)?;
+        // The second run has other connections, another timing and another grouping.
+        thread::sleep(Duration::from_millis(3 * cx.rank() as u64));
+        let second = outputs(&teams[1], &ops, true)?;
+        let mut any_rounded = false;
+        for ((op, first), second) in ops.iter().zip(first).zip(second) {
+            let check = || {
+                compare(data_type, &second, &first, 0).context("the second run differs")?;
+                if let Shape::Collective(Collective::AllReduce(_)) = op.shape {
+                    let theirs = cx.share(first.clone())?;
+                    compare(data_type, &first, &theirs, 0).context("rank 0 has other bits")?;
+                }
+                largest_error(cx, op, &first)
+            };
+            any_rounded |= check().with_context(|| format!("{op:?}"))? > 0.0;
+        }
+        // The true results are worked out in f64, and so may round just as the library's do.
+        ensure!(any_rounded || data_type == DataType::Float64, "these inputs never round");
+    }
+    Ok(())
+}
+
+fn inexact_reductions(generator: &mut Generator, data_type: DataType, ranks: usize) -> Vec<Op> {
+    let mut cases = Vec::new();
+    for kind in Kind::REDUCING {
+        cases.extend(OPERATORS.map(|operator| (kind, operator, KIB)));
+        cases.push((kind, generator.pick(&OPERATORS), 100 * KIB));
+    }
+    if data_type.size() > 1 {
+        cases.push((Kind::AllReduce, generator.pick(&OPERATORS), MIB + 8));
+    }
+    let op = |(kind, operator, bytes): (Kind, _, usize)| {
+        let count = bytes / data_type.size() / kind.blocks(ranks);
+        let op = generator.op_with(kind, operator, data_type, count).out_of_place();
+        Op { values: Values::NearOne, null_if_unused: true, ..op }
+    };
+    cases.into_iter().map(op).collect()
+}
+
+fn outputs(team: &Team, ops: &[Op], grouped: bool) -> Result<Vec<Vec<u8>>> {
+    let batch = team.batch(ops.to_vec())?;
+    let enqueue = || team.enqueue_all(&batch);
+    if grouped { group(team.cx.api, enqueue) } else { enqueue() }?;
+    team.wait_for(team.cx.stream())?;
+    batch.verify_guards()?;
+    (0..ops.len()).map(|index| batch.received(index)).collect()
+}
+
+/// Checks every element of this rank's `output` against the bound.
+fn largest_error(cx: &Context, op: &Op, output: &[u8]) -> Result<f64> {
+    let (data_type, ranks) = (op.data_type, cx.ranks as f64);
+    let operator = op.operator().context("the operation does not reduce")?;
+    let count = output.len() / data_type.size();
+    let start = match op.shape {
+        Shape::Collective(Collective::ReduceScatter(_)) => cx.rank() * count,
+        _ => 0,
+    };
+    let value = |bytes: &[u8], index| data_type.value_of(data_type.load(bytes, index));
+    let input = |rank| op.values.bytes(data_type, op.seed, rank, start..start + count);
+    let inputs: Vec<Vec<u8>> = (0..cx.ranks).map(input).collect();
+    let scale = |rank: usize| match operator {
+        Operator::Avg => 1.0 / ranks,
+        Operator::PreMulSum(scalars) => data_type.value_of(scalars[rank]),
+        _ => 1.0,
+    };
+    let roundoff = (data_type.value_of(data_type.bits_of(1.0) + 1) - 1.0) / 2.0;
+    let (relative, absolute) = ((2.0 * ranks * roundoff).exp_m1(), ranks * data_type.value_of(1));
+    let mut largest = 0f64;
+    for index in 0..count {
+        let terms = (0..cx.ranks).map(|rank| scale(rank) * value(&inputs[rank], index));
+        let [exact, size] = match operator {
+            Operator::Prod => [terms.clone().product(), terms.map(f64::abs).product::<f64>()],
+            _ => [terms.clone().sum(), terms.map(f64::abs).sum()],
+        };
+        let (got, bound) = (value(output, index), relative * size + absolute);
+        let error = (got - exact).abs();
+        ensure!(error <= bound, "index {index}: got {got}, want {exact} within {bound}");
+        largest = largest.max(error);
+    }
+    Ok(largest)
+}

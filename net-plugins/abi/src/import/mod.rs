@@ -1,0 +1,187 @@
+//! A plugin's C table as a [`Net`]. Calls reach the plugin on the caller's thread, and in the order
+//! that NCCL makes them, since that is all that plugins are tested with. Where a plugin's connect or
+//! accept waits for the peer, so does polling its opening.
+
+mod connection;
+mod devices;
+mod logger;
+mod opening;
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use crate::c::{self, Later, Pointer, Signature, Status, Table, Version};
+use crate::{Error, ErrorKind, Handle, Host, Net, Opening, Properties, Result};
+
+type Start = unsafe fn(Found, &Arc<dyn Host>) -> Result<Arc<dyn Net>>;
+
+const NEWEST_FIRST: [(u32, Start); 7] = [
+    (12, start::<c::V12>),
+    (11, start::<c::V11>),
+    (10, start::<c::V10>),
+    (9, start::<c::V9>),
+    (8, start::<c::V8>),
+    (7, start::<c::V7>),
+    (6, start::<c::V6>),
+];
+
+/// The newest table of a library, not yet initialised.
+#[derive(Clone, Debug)]
+pub struct Found {
+    pub name: String,
+    pub version: u32,
+    table: NonNull<c_void>,
+    start: Start,
+}
+
+/// Looks for the tables with `symbol`, which gives the address of a name.
+///
+/// # Safety
+/// What `symbol` finds must be a plugin's table of that version, and stay loaded for good.
+pub unsafe fn find(symbol: impl Fn(&str) -> Option<NonNull<c_void>>) -> Result<Found> {
+    let (version, start, table) = NEWEST_FIRST
+        .into_iter()
+        .find_map(|(n, start)| Some((n, start, symbol(&format!("ncclNetPlugin_v{n}"))?)))
+        .ok_or_else(|| unfit("it exports none of ncclNetPlugin_v6 to ncclNetPlugin_v12"))?;
+    // SAFETY: every version begins with the name.
+    let name = unsafe { text(table.cast::<*const c_char>().read()) };
+    Ok(Found { name: name.ok_or_else(|| unfit("its table has no name"))?, version, table, start })
+}
+
+impl Found {
+    /// Tells one library's table from another's.
+    pub fn address(&self) -> usize {
+        self.table.addr().get()
+    }
+
+    /// Initialises the plugin and checks its devices, of which there may be none.
+    ///
+    /// # Safety
+    /// Before version 11, a process may do this once for each table.
+    pub unsafe fn start(self, host: &Arc<dyn Host>) -> Result<Arc<dyn Net>> {
+        // SAFETY: `find` paired the function with the table's version.
+        unsafe { (self.start)(self, host) }
+    }
+}
+
+fn unfit(why: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidUsage, why)
+}
+
+/// # Safety
+/// The pointer must be null or a terminated string.
+unsafe fn text(pointer: *const c_char) -> Option<String> {
+    // SAFETY: the caller vouches for it.
+    let text = (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) })?;
+    (!text.is_empty()).then(|| text.to_string_lossy().into_owned())
+}
+
+/// An initialised plugin. Its connections keep it alive.
+struct Plugin<V: Version> {
+    name: String,
+    table: &'static Table<V>,
+    /// From version 11 on.
+    context: Pointer,
+    /// Version 10 takes it on each connect. A plugin may keep the pointer.
+    config: Box<std::cell::UnsafeCell<c::Config>>,
+    devices: Vec<Properties>,
+    max_message: usize,
+    /// How many senders and how many receivers have been begun.
+    begun: [AtomicUsize; 2],
+}
+
+// SAFETY: NCCL also uses one context from several threads, and only the plugin reads the config.
+unsafe impl<V: Version> Send for Plugin<V> {}
+// SAFETY: as above.
+unsafe impl<V: Version> Sync for Plugin<V> {}
+
+impl<V: Version> Plugin<V> {
+    fn call<F>(&self, name: &str, member: Option<F>, call: impl FnOnce(F) -> Status) -> Result<()> {
+        let member = member.ok_or_else(|| self.error(format_args!("it has no {name}")))?;
+        logger::check(&self.name, name, || call(member))
+    }
+
+    fn error(&self, what: std::fmt::Arguments) -> Error {
+        Error::new(ErrorKind::System, format!("net plugin {}: {what}", self.name))
+    }
+
+    fn index(&self, device: usize) -> Result<c_int> {
+        let index = c_int::try_from(device).ok().filter(|_| device < self.devices.len());
+        index.ok_or_else(|| self.error(format_args!("it has no device {device}")))
+    }
+}
+
+impl<V: Version> Drop for Plugin<V> {
+    fn drop(&mut self) {
+        // SAFETY: init gave the context, and no connection is left.
+        let _ = self.call("finalize", self.table.finalize.get(), |f| unsafe { f(self.context) });
+    }
+}
+
+fn missing_members<V: Version>(table: &Table<V>) -> Vec<&'static str> {
+    let members = [
+        ("init", table.init.is_some()),
+        ("devices", table.devices.is_some()),
+        ("getProperties", table.get_properties.is_some()),
+        ("listen", table.listen.is_some()),
+        ("connect", table.connect.is_some()),
+        ("accept", table.accept.is_some()),
+        ("regMr", table.reg_mr.is_some()),
+        ("deregMr", table.dereg_mr.is_some()),
+        ("isend", table.isend.is_some()),
+        ("irecv", table.irecv.is_some()),
+        ("test", table.test.is_some()),
+        ("closeSend", table.close_send.is_some()),
+        ("closeRecv", table.close_recv.is_some()),
+        ("closeListen", table.close_listen.is_some()),
+    ];
+    members.into_iter().filter(|(_, present)| !present).map(|(name, _)| name).collect()
+}
+
+extern "C" fn no_profiler(_: *mut Pointer, _: c_int, _: Pointer, _: i64, _: Pointer) -> Status {
+    c::SUCCESS
+}
+
+unsafe fn start<V: Version>(found: Found, host: &Arc<dyn Host>) -> Result<Arc<dyn Net>> {
+    // SAFETY: the table is of this version, and is never unloaded.
+    let table = unsafe { found.table.cast::<Table<V>>().as_ref() };
+    let (name, missing) = (found.name, missing_members(table));
+    let (Some(init), []) = (table.init, &missing[..]) else {
+        return Err(unfit(format!("net plugin {name}: it has no {}", missing.join(", "))));
+    };
+    let config = Box::new(std::cell::UnsafeCell::new(c::Config { traffic_class: -1 }));
+    let mut context = null_mut();
+    let arguments = c::Init {
+        context: &raw mut context,
+        comm_id: 0,
+        config: config.get(),
+        logger: Some(logger::to(host)),
+        profiler: Some(no_profiler),
+    };
+    // SAFETY: the pointers are valid, and the caller vouches that init may be called.
+    logger::check(&name, "init", || unsafe { init.call(arguments) })?;
+    let (devices, begun) = Default::default();
+    let mut plugin = Plugin { name, table, context, config, devices, max_message: 0, begun };
+    (plugin.devices, plugin.max_message) = devices::enumerate(&plugin)?;
+    Ok(Arc::new(Arc::new(plugin)))
+}
+
+impl<V: Version> Net for Arc<Plugin<V>> {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn devices(&self) -> &[Properties] {
+        &self.devices
+    }
+
+    fn listen(&self, device: usize) -> Result<(Box<dyn Opening>, Handle)> {
+        opening::listen(self, self.index(device)?)
+    }
+
+    fn connect(&self, device: usize, handle: &Handle) -> Result<Box<dyn Opening>> {
+        Ok(opening::connect(self, self.index(device)?, handle))
+    }
+}

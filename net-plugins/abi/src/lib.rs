@@ -1,0 +1,15 @@
+//! What a network transport is to oxccl: one-way connections that carry messages in order.
+//!
+//! [`import`] makes a [`Net`] of a plugin for NCCL or RCCL, and [`export!`] makes a plugin of a `Net`.
+
+pub mod c;
+pub mod export;
+mod host;
+pub mod import;
+mod transport;
+
+pub use host::{Host, Level};
+pub use transport::{
+    Connection, Error, ErrorKind, GpuDirect, Handle, Key, Memory, MemoryKind, Net, Opening,
+    Properties, Request, Result,
+};

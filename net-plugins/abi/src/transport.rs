@@ -1,0 +1,132 @@
+//! The traits that every transport implements. No call waits for the peer.
+
+use std::os::fd::RawFd;
+use std::path::PathBuf;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Numbered as `ncclResult_t`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    System = 2,
+    Internal = 3,
+    InvalidArgument = 4,
+    InvalidUsage = 5,
+    /// The peer has gone, or the link to it is down.
+    Remote = 6,
+}
+
+/// The message names the device or link, the cause and the remedy. The caller adds the ranks.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub kind: ErrorKind,
+    pub message: String,
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+}
+
+/// What a sender needs to reach a listener. It travels by other means.
+pub type Handle = [u8; 128];
+
+/// The ways in which a device may be able to reach GPU memory. Only a registration proves one.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct GpuDirect {
+    pub peer_memory: bool,
+    pub dma_buf: bool,
+    /// Why, in words.
+    pub reason: String,
+}
+
+/// One port or interface.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Properties {
+    pub name: String,
+    /// Its folder under /sys/devices, unless it is virtual.
+    pub pci_path: Option<PathBuf>,
+    pub guid: u64,
+    pub port: u32,
+    pub megabits: u32,
+    pub gpu_direct: GpuDirect,
+}
+
+pub trait Net: Send + Sync {
+    /// As `NCCL_NET` spells it.
+    fn name(&self) -> &str;
+    fn devices(&self) -> &[Properties];
+    /// Begins the receiving end of one connection.
+    fn listen(&self, device: usize) -> Result<(Box<dyn Opening>, Handle)>;
+    /// Begins the sending end.
+    fn connect(&self, device: usize, handle: &Handle) -> Result<Box<dyn Opening>>;
+}
+
+/// One end of a connection that is being made. Both ends must be polled.
+pub trait Opening: Send {
+    /// Is not called again after it has given a connection or an error.
+    fn poll(&mut self) -> Result<Option<Box<dyn Connection>>>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MemoryKind {
+    Host,
+    /// GPU memory, through the kernel's peer memory client.
+    Gpu,
+    /// GPU memory that begins at `offset` in a dma-buf. The descriptor stays the caller's.
+    DmaBuf {
+        file: RawFd,
+        offset: u64,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Memory {
+    pub address: usize,
+    pub bytes: usize,
+    pub kind: MemoryKind,
+}
+
+/// A registration on one connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Key(pub usize);
+
+/// A send, a receive or a flush in flight on one connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request(pub usize);
+
+/// The sending or the receiving end. The nth send fills the nth receive, which may be longer.
+///
+/// Requests advance while they are tested. After an error the connection is of no more use.
+/// Dropping it ends every registration and every access to their memory, and does not wait for the
+/// peer; a send that has finished is still delivered.
+pub trait Connection: Send {
+    /// # Safety
+    /// The memory must stay valid until it is deregistered or the connection is dropped.
+    unsafe fn register(&mut self, memory: Memory) -> Result<Key>;
+
+    /// # Safety
+    /// The key must be live, and no request on its memory in flight.
+    unsafe fn deregister(&mut self, key: Key) -> Result<()>;
+
+    /// Starts a send or a receive, whichever this end does. `None` means: try again later.
+    ///
+    /// # Safety
+    /// The range must lie in the memory of the live `key`, and be left alone until the request ends.
+    unsafe fn post(&mut self, key: Key, address: usize, bytes: usize) -> Result<Option<Request>>;
+
+    /// Makes a finished receive into GPU memory visible to kernels. `None` means that it already is,
+    /// and is always the sending end's answer.
+    ///
+    /// # Safety
+    /// The range must lie in the memory of the live `key`.
+    unsafe fn flush(&mut self, key: Key, address: usize, bytes: usize) -> Result<Option<Request>>;
+
+    /// The message's length, once the request has ended.
+    ///
+    /// # Safety
+    /// The request must be this connection's, and must not have ended before.
+    unsafe fn test(&mut self, request: Request) -> Result<Option<usize>>;
+}

@@ -1,0 +1,56 @@
+//! What the safe wrappers of the system calls lack.
+
+mod addresses;
+mod private;
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use rustix::event::{PollFd, Timespec};
+
+pub use addresses::assigned_addresses;
+pub use private::PrivateSocket;
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Threads that `action` starts inherit the mask, and so never take the application's signals.
+pub fn with_signals_blocked<T>(action: impl FnOnce() -> T) -> T {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is written before it is read.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let result = action();
+    // SAFETY: the call above wrote `before`.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
+    result
+}
+
+/// Sleeps until a descriptor is ready or a signal comes, for at most `limit`.
+pub fn wait(descriptors: &mut [PollFd<'_>], limit: Option<Duration>) {
+    let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
+    _ = rustix::event::poll(descriptors, limit.as_ref());
+}
+
+/// Whether the call should simply be made again later.
+pub fn is_transient(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}
+
+pub fn is_out_of_descriptors(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+}
+
+/// The error in words, with its remedy if it has one.
+pub fn explain(error: &io::Error) -> String {
+    if is_out_of_descriptors(error) {
+        format!("out of file descriptors ({error}); raise the limit with `ulimit -n`")
+    } else {
+        error.to_string()
+    }
+}

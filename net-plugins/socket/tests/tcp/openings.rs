@@ -1,0 +1,188 @@
+//! Settings, handles, and who gets a connection.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+use oxccl_net::ErrorKind;
+use oxccl_net_socket::PrivateSocket;
+use oxccl_net_socket::dial::{Dial, Patience};
+use oxccl_net_socket::names::NameList;
+
+use crate::rig::*;
+
+tests![
+    name_lists_follow_the_grammar,
+    bad_settings_are_named,
+    openings_share_a_listener_and_are_not_confused,
+    strangers_delay_nobody_and_do_not_pile_up,
+    every_part_of_the_secret_must_be_right,
+    a_sender_that_is_crowded_out_dials_again,
+    a_late_receiver_is_awaited,
+    a_listener_that_has_gone_is_an_error,
+    a_damaged_handle_is_refused,
+    a_refusal_can_be_retried_until_somebody_listens,
+];
+
+const MOMENT: Duration = Duration::from_millis(200);
+
+fn name_lists_follow_the_grammar() {
+    for (text, expected) in [
+        ("", "eth1 eth10 ib0 lo"),
+        ("eth", "eth1 eth10"),
+        ("eth1", "eth1 eth10"),
+        ("=eth1", "eth1"),
+        ("=eth", ""),
+        ("th", ""),
+        (" ib, ,lo,", "ib0 lo"),
+        ("=ib0,eth1", "eth1 ib0"),
+        ("^eth1,lo", "ib0"),
+        ("^=eth1,lo", "eth10 ib0"),
+        ("^", "eth1 eth10 ib0 lo"),
+    ] {
+        let list = NameList::parse(text);
+        let mut names = vec!["eth1", "eth10", "ib0", "lo"];
+        names.retain(|name| list.admits(name));
+        assert_eq!(names.join(" "), expected, "{text:?}");
+    }
+}
+
+fn bad_settings_are_named() {
+    let host = TestHost::new(&[("NCCL_SOCKET_IFNAME", "=nonesuch")]);
+    let error = oxccl_net_socket::open(host).err().unwrap();
+    assert_eq!(error.kind, ErrorKind::InvalidUsage);
+    assert_mentions(&error.message, &["NCCL_SOCKET_IFNAME==nonesuch", "lo 127.0.0.1"]);
+
+    let host = TestHost::new(&[
+        ("NCCL_SOCKET_IFNAME", "=lo,nonesuch"),
+        ("NCCL_SOCKET_FAMILY", "AF_UNIX"),
+        ("NCCL_SOCKET_NTHREADS", "-1"),
+        ("NCCL_NSOCKS_PERTHREAD", "0"),
+    ]);
+    let net = oxccl_net_socket::open(host.clone()).unwrap();
+    assert_mentions(&host.warnings(), &["\"nonesuch\"", "=AF_UNIX", "THREADS=-1", "THREAD=0"]);
+    assert_eq!((net.name(), net.devices().len()), ("Socket", 1));
+    assert_eq!(net.listen(1).err().unwrap().kind, ErrorKind::InvalidArgument);
+    carry(&mut pair(&*net), 100);
+}
+
+fn openings_share_a_listener_and_are_not_confused() {
+    let net = loopback(INLINE);
+    let before = count("/proc/self/fd");
+    let listening: Vec<_> = (0..100).map(|_| net.listen(0).unwrap()).collect();
+    assert_eq!(count("/proc/self/fd"), before + 2);
+    let sending = listening.iter().map(|(_, handle)| net.connect(0, handle).unwrap());
+    let mut sending: Vec<_> = sending.collect();
+    sending.iter_mut().rev().for_each(|opening| assert!(opening.poll().unwrap().is_none()));
+    let mut pairs = Vec::new();
+    for ((mut receiving, _), mut sending) in listening.into_iter().zip(sending) {
+        pairs.push(join(|| sending.poll(), || receiving.poll()).unwrap());
+    }
+    assert_eq!(count("/proc/self/fd"), before + 201);
+    pairs.iter_mut().enumerate().for_each(|(index, pair)| carry(pair, index));
+}
+
+fn strangers_delay_nobody_and_do_not_pile_up() {
+    let net = loopback(THREADED);
+    let (mut receiving, handle) = net.listen(0).unwrap();
+    let before = count("/proc/self/fd");
+    let stranger = |index: usize| {
+        let mut stranger = TcpStream::connect(door(&handle)).unwrap();
+        let words = [&b""[..], b"ox", b"GET / HTTP/1.1\r\n\r\n", b"ox\x01no ticket"];
+        stranger.write_all(words[index % 4]).unwrap();
+        assert!(receiving.poll().unwrap().is_none());
+        stranger
+    };
+    let strangers: Vec<_> = (0..300).map(stranger).collect();
+    assert!(count("/proc/self/fd") - before - strangers.len() <= 40);
+    carry(&mut accept(&*net, (receiving, handle)), 100_000);
+}
+
+fn every_part_of_the_secret_must_be_right() {
+    let net = loopback(INLINE);
+    let (mut receiving, handle) = net.listen(0).unwrap();
+    for (byte, why) in [(12, "expects no such connection"), (20, "another program answered")] {
+        let mut wrong = handle;
+        wrong[byte] ^= 1;
+        let mut sending = net.connect(0, &wrong).unwrap();
+        let error = join(|| sending.poll(), || receiving.poll()).err().unwrap();
+        assert_mentions(&error.message, &[why]);
+    }
+    // What a wrong host learns by being dialled does not let it in.
+    let mut thief = TcpStream::connect(door(&handle)).unwrap();
+    thief.write_all(&[&handle[..3], &handle[12..20], &[0; 9]].concat()).unwrap();
+    for_a_while(MOMENT, || assert!(receiving.poll().unwrap().is_none()));
+    assert_eq!(thief.read_to_end(&mut Vec::new()).unwrap(), 8);
+    carry(&mut accept(&*net, (receiving, handle)), 100);
+}
+
+fn a_sender_that_is_crowded_out_dials_again() {
+    let net = loopback(INLINE);
+    let (mut receiving, handle) = net.listen(0).unwrap();
+    // It stands in for a crowded listener, hanging up once and then relaying.
+    let relay = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut diverted = handle;
+    diverted[41..43].copy_from_slice(&relay.local_addr().unwrap().port().to_le_bytes());
+    std::thread::spawn(move || {
+        drop(relay.accept());
+        let (near, far) = (relay.accept().unwrap().0, TcpStream::connect(door(&handle)).unwrap());
+        std::thread::scope(|scope| {
+            scope.spawn(|| std::io::copy(&mut &near, &mut &far));
+            scope.spawn(|| std::io::copy(&mut &far, &mut &near));
+        });
+    });
+    let mut sending = net.connect(0, &diverted).unwrap();
+    carry(&mut join(|| sending.poll(), || receiving.poll()).unwrap(), 100);
+}
+
+fn a_late_receiver_is_awaited() {
+    let net = loopback(&[("NCCL_SOCKET_RETRY_CNT", "0")]);
+    let (mut receiving, handle) = net.listen(0).unwrap();
+    let mut sending = net.connect(0, &handle).unwrap();
+    for_a_while(3 * MOMENT, || assert!(sending.poll().unwrap().is_none()));
+    carry(&mut join(|| sending.poll(), || receiving.poll()).unwrap(), 100);
+}
+
+fn a_listener_that_has_gone_is_an_error() {
+    let net = loopback(INLINE);
+    let (mut other, _) = net.listen(0).unwrap();
+    let (_, handle) = net.listen(0).unwrap();
+    let mut sending = net.connect(0, &handle).unwrap();
+    let error = join(|| sending.poll(), || other.poll()).err().unwrap();
+    assert_eq!(error.kind, ErrorKind::Remote);
+    assert_mentions(&error.message, &[&door(&handle).to_string(), "no such connection"]);
+}
+
+/// Nothing is dialled, since the openings are never polled.
+fn a_damaged_handle_is_refused() {
+    let net = loopback(INLINE);
+    let (_receiving, handle) = net.listen(0).unwrap();
+    for (byte, value) in [(0, 0), (2, 2), (3, 0), (3, 65), (36, 5)] {
+        let mut damaged = handle;
+        damaged[byte] = value;
+        assert_eq!(net.connect(0, &damaged).err().unwrap().kind, ErrorKind::InvalidArgument);
+    }
+    let mut rng = fastrand::Rng::with_seed(0);
+    for _ in 0..2000 {
+        let mut damaged = handle;
+        damaged[rng.usize(3..128)..].fill_with(|| [0, 4, 6, 6, rng.u8(..)][rng.usize(..5)]);
+        if let Err(error) = net.connect(0, &damaged) {
+            assert!(matches!(error.kind, ErrorKind::InvalidArgument | ErrorKind::InvalidUsage));
+        }
+    }
+}
+
+fn a_refusal_can_be_retried_until_somebody_listens() {
+    let any_port = SocketAddr::from(([127, 0, 0, 1], 0));
+    let late = PrivateSocket::tcp(any_port).unwrap();
+    late.bind(&any_port.into()).unwrap();
+    let address = late.local_addr().unwrap().as_socket().unwrap();
+    let patience = Patience { unreachable: Duration::from_secs(60), retry_refused: true };
+    let mut dial = Dial::<()>::new(&[address], patience);
+    assert!(!dial.was_refused());
+    let mut refused = || (dial.poll(|_, _| Ok(false)).unwrap(), dial.was_refused()).1;
+    until(|| refused().then_some(()));
+    late.listen(1).unwrap();
+    until(|| (!refused()).then_some(()));
+    assert_eq!(until(|| dial.poll(|_, _| Ok(true)).unwrap()).address, address);
+}

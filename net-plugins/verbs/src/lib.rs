@@ -1,0 +1,31 @@
+//! The InfiniBand and RoCE transport. docs/rdma.md describes it.
+//!
+//! `sysfs_root` is always the folder that holds `sys` and `proc`: `/`, or a copy of it.
+
+mod fabric;
+mod ibv;
+mod link;
+mod net;
+mod protocol;
+mod report;
+mod settings;
+mod survey;
+mod unforked;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use oxccl_net::{Host, Net, Result};
+
+pub use report::{PortReport, PortUse, describe};
+pub use survey::Gid;
+
+/// Opens every usable port. With none, the error says why.
+pub fn open(host: Arc<dyn Host>, sysfs_root: &Path) -> Result<Arc<dyn Net>> {
+    Ok(Arc::new(net::VerbsNet::open(host, sysfs_root)?))
+}
+
+/// Every RDMA port of this host, usable or not, as `device:port`.
+pub fn rdma_ports(sysfs_root: &Path) -> Vec<String> {
+    survey::ports(sysfs_root).iter().map(survey::Port::name).collect()
+}

@@ -1,0 +1,249 @@
+//! The queue pairs of one generation of one rail. Signals take the first, and data each in turn.
+
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::route::{Address, Route};
+use crate::fabric::{Fabric, Source};
+use crate::ibv::abi::{self, QpAttr, Sge, Wc};
+use crate::ibv::{CompletionQueue, Mailboxes, QueuePair, Work};
+use crate::protocol::{Event, Grant, LONGEST_SIGNAL, Role, Signal, WINDOW};
+
+/// Receives on a pair, and signals in flight: a window of messages or grants, and some notices.
+const DEPTH: usize = WINDOW + 16;
+const FLUSHES: usize = 2 * WINDOW;
+/// The mailboxes are those for receiving, those for sending, and one that flushes read into.
+const SCRATCH: usize = 2 * DEPTH;
+/// A device that has failed may never give its work back.
+const LONGEST_DRAIN: Duration = Duration::from_secs(1);
+
+// The high half of a work request's id. A failed completion has no valid opcode.
+const RECEIVE: u64 = 0;
+const SIGNAL: u64 = 1;
+const WRITE: u64 = 2;
+const READ: u64 = 3;
+
+pub struct Queues {
+    // The pairs come first, so that they are destroyed before the mailboxes.
+    pairs: Vec<QueuePair>,
+    /// Connected to itself, on the first flush.
+    loopback: Option<QueuePair>,
+    mailboxes: Mailboxes<LONGEST_SIGNAL>,
+    completions: Arc<CompletionQueue>,
+    fabric: Arc<Fabric>,
+    port: usize,
+    role: Role,
+    pub source: Source,
+    pub address: Address,
+    backlog: VecDeque<Signal>,
+    signals_sent: usize,
+    signals_done: usize,
+    in_flight: usize,
+    failure: Option<String>,
+    halted_at: Option<Instant>,
+}
+
+impl Queues {
+    pub fn new(
+        fabric: &Arc<Fabric>,
+        port: usize,
+        role: Role,
+        pairs: usize,
+    ) -> Result<Self, String> {
+        let device = &fabric.ports[port].device;
+        let source = fabric.ports[port].source(&fabric.settings)?;
+        let mut queues = Self {
+            pairs: Vec::new(),
+            loopback: None,
+            mailboxes: Mailboxes::new(device, SCRATCH + 1)?,
+            completions: CompletionQueue::new(device, (pairs + 1) * DEPTH + WINDOW + FLUSHES)?,
+            fabric: fabric.clone(),
+            port,
+            role,
+            address: Address {
+                gid: source.gid.address.octets(),
+                lid: source.lid,
+                mtu: source.mtu,
+                first_packet: RandomState::new().hash_one(()) as u32 & 0xff_ffff,
+                pairs: Vec::new(),
+            },
+            source,
+            backlog: VecDeque::new(),
+            signals_sent: 0,
+            signals_done: 0,
+            in_flight: 0,
+            failure: None,
+            halted_at: None,
+        };
+        (0..pairs).try_for_each(|index| queues.add_pair(index))?;
+        Ok(queues)
+    }
+
+    fn add_pair(&mut self, index: usize) -> Result<(), String> {
+        let signals = if index == 0 { DEPTH } else { 0 };
+        let (sends, receives, access) = match self.role {
+            Role::Sender => (signals + WINDOW, signals, 0),
+            Role::Receiver => (signals, DEPTH, abi::ACCESS_REMOTE_WRITE),
+        };
+        let pair = QueuePair::new(&self.completions, sends, receives)?;
+        self.route().prepare(&pair, access)?;
+        self.address.pairs.push(pair.number);
+        self.pairs.push(pair);
+        (0..receives).try_for_each(|slot| self.expect(index * DEPTH + slot))
+    }
+
+    fn route(&self) -> Route<'_> {
+        let settings = &self.fabric.settings;
+        Route {
+            settings,
+            port: &self.fabric.ports[self.port],
+            source: &self.source,
+            traffic_class: match self.role {
+                Role::Sender => settings.traffic_class,
+                Role::Receiver => settings.credit_traffic_class,
+            },
+        }
+    }
+
+    fn expect(&mut self, slot: usize) -> Result<(), String> {
+        let signals = slot < DEPTH;
+        let buffer = if signals { self.mailboxes.entry(slot, usize::MAX) } else { Sge::default() };
+        self.pairs[slot / DEPTH].receive(RECEIVE << 32 | slot as u64, buffer)?;
+        self.in_flight += 1;
+        Ok(())
+    }
+
+    fn check(&mut self, outcome: Result<(), String>) {
+        if let Err(cause) = outcome {
+            self.failure.get_or_insert(cause);
+        }
+    }
+
+    fn count(&mut self, posted: Result<(), String>) {
+        self.in_flight += usize::from(posted.is_ok());
+        self.check(posted);
+    }
+
+    pub fn connect(&mut self, peer: &[u8]) {
+        let peer = postcard::from_bytes::<Address>(peer).ok();
+        let outcome = match peer.filter(|peer| peer.pairs.len() == self.pairs.len()) {
+            Some(peer) => self.pairs.iter().zip(&peer.pairs).try_for_each(|(pair, &number)| {
+                self.route().connect(pair, &self.address, &peer, number)
+            }),
+            None => Err("the peer's address is malformed".into()),
+        };
+        self.check(outcome);
+    }
+
+    pub fn halt(&mut self) {
+        for pair in self.pairs.iter().chain(&self.loopback) {
+            // If even this fails the device is gone, and the wait for its work runs out.
+            let _ = pair.modify(QpAttr { qp_state: abi::QPS_ERR, ..QpAttr::default() }, 0);
+        }
+        self.halted_at = Some(Instant::now());
+    }
+
+    pub fn signal(&mut self, signal: Signal) {
+        if self.signals_sent - self.signals_done == DEPTH {
+            return self.backlog.push_back(signal);
+        }
+        let (mut bytes, mailbox) = ([0; LONGEST_SIGNAL], DEPTH + self.signals_sent % DEPTH);
+        let length = postcard::to_slice(&signal, &mut bytes).map_or(0, |used| used.len());
+        self.mailboxes.set(mailbox, bytes);
+        self.signals_sent += 1;
+        let local = self.mailboxes.entry(mailbox, length);
+        let work = Work { id: SIGNAL << 32, opcode: abi::WR_SEND, local, ..Work::default() };
+        self.count(self.pairs[0].send(work));
+    }
+
+    pub fn write(&mut self, immediate: u32, local: Sge, grant: &Grant, remote_key: u32) {
+        self.count(self.pairs[immediate as usize % self.pairs.len()].send(Work {
+            id: WRITE << 32 | u64::from(immediate),
+            opcode: abi::WR_RDMA_WRITE_WITH_IMM,
+            local,
+            immediate,
+            remote_address: grant.address,
+            remote_key,
+        }));
+    }
+
+    pub fn read_back(&mut self, flush: u32, remote_address: u64, remote_key: u32) {
+        let work = Work {
+            id: READ << 32 | u64::from(flush),
+            opcode: abi::WR_RDMA_READ,
+            local: self.mailboxes.entry(SCRATCH, 1),
+            immediate: 0,
+            remote_address,
+            remote_key,
+        };
+        let posted = self.loopback().and_then(|pair| pair.send(work));
+        self.count(posted);
+    }
+
+    fn loopback(&mut self) -> Result<&QueuePair, String> {
+        if let Some(pair) = self.loopback.take() {
+            return Ok(self.loopback.insert(pair));
+        }
+        let pair = QueuePair::new(&self.completions, FLUSHES, 0)?;
+        self.route().prepare(&pair, abi::ACCESS_REMOTE_READ)?;
+        self.route().connect(&pair, &self.address, &self.address, pair.number)?;
+        Ok(self.loopback.insert(pair))
+    }
+
+    /// The queues are to be dropped before [`Event::Drained`] is acted on.
+    pub fn poll(&mut self) -> Option<Event> {
+        if let Some(cause) = self.failure.take() {
+            return Some(Event::Failed(cause));
+        }
+        match (self.completions.poll(), self.halted_at) {
+            (Ok(Some(completion)), _) => {
+                self.in_flight = self.in_flight.saturating_sub(1);
+                Some(self.complete(&completion).unwrap_or_else(Event::Failed))
+            }
+            (_, Some(at)) => {
+                (self.in_flight == 0 || at.elapsed() > LONGEST_DRAIN).then_some(Event::Drained)
+            }
+            (polled, None) => polled.err().map(Event::Failed),
+        }
+    }
+
+    fn complete(&mut self, completion: &Wc) -> Result<Event, String> {
+        if completion.status != abi::WC_SUCCESS {
+            return Err(self.completions.explain(completion));
+        }
+        let (number, live) = (completion.wr_id as u32, self.halted_at.is_none());
+        match completion.wr_id >> 32 {
+            WRITE => Ok(Event::Written { immediate: number }),
+            READ => Ok(Event::ReadBack { flush: number }),
+            SIGNAL => {
+                self.signals_done += 1;
+                if let Some(signal) = self.backlog.pop_front().filter(|_| live) {
+                    self.signal(signal);
+                }
+                Ok(Event::Signalled)
+            }
+            _ => {
+                let event = self.received(number as usize, completion);
+                if live {
+                    let posted = self.expect(number as usize);
+                    self.check(posted);
+                }
+                event
+            }
+        }
+    }
+
+    fn received(&self, slot: usize, completion: &Wc) -> Result<Event, String> {
+        let bytes = completion.byte_len;
+        if completion.opcode == abi::WC_RECV_RDMA_WITH_IMM {
+            return Ok(Event::Arrived { immediate: u32::from_be(completion.imm_data), bytes });
+        }
+        let mailbox = (slot < DEPTH).then(|| self.mailboxes.get(slot));
+        let signal = mailbox.and_then(|it| postcard::from_bytes(it.get(..bytes as usize)?).ok());
+        signal.map(Event::Heard).ok_or_else(|| "the peer sent a malformed signal".into())
+    }
+}

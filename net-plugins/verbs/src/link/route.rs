@@ -1,0 +1,113 @@
+//! Takes a queue pair from reset to ready.
+
+#![forbid(unsafe_code)]
+
+use serde::{Deserialize, Serialize};
+
+use crate::fabric::{Fabric, Port, Source};
+use crate::ibv::abi::{self, AhAttr, GlobalRoute, QpAttr};
+use crate::ibv::{CompletionQueue, QueuePair};
+use crate::settings::Settings;
+use crate::survey::LinkLayer;
+
+/// 0.64 ms.
+const RNR_PAUSE: u8 = 12;
+/// A receiver that is not ready is waited for without end.
+const RNR_RETRY_FOR_EVER: u8 = 7;
+
+/// One end of one generation of a rail.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Address {
+    pub gid: [u8; 16],
+    pub lid: u16,
+    pub mtu: u32,
+    /// Random, so that a stray packet for an earlier pair of the same number does not fit.
+    pub first_packet: u32,
+    pub pairs: Vec<u32>,
+}
+
+pub struct Route<'a> {
+    pub settings: &'a Settings,
+    pub port: &'a Port,
+    pub source: &'a Source,
+    pub traffic_class: u8,
+}
+
+impl Route<'_> {
+    /// After this, receives can be posted.
+    pub fn prepare(&self, pair: &QueuePair, access: u32) -> Result<(), String> {
+        let attributes = QpAttr {
+            qp_state: abi::QPS_INIT,
+            pkey_index: self.settings.partition_index,
+            port_num: self.port.sysfs.number,
+            qp_access_flags: access,
+            ..QpAttr::default()
+        };
+        pair.modify(attributes, abi::QP_PKEY_INDEX | abi::QP_PORT | abi::QP_ACCESS_FLAGS)
+    }
+
+    pub fn connect(
+        &self,
+        pair: &QueuePair,
+        own: &Address,
+        peer: &Address,
+        peer_pair: u32,
+    ) -> Result<(), String> {
+        let other_subnet = own.gid[..8] != peer.gid[..8];
+        let ah_attr = AhAttr {
+            grh: GlobalRoute {
+                dgid: peer.gid,
+                flow_label: 0,
+                sgid_index: self.source.gid.index as u8,
+                hop_limit: 255,
+                traffic_class: self.traffic_class,
+            },
+            dlid: peer.lid,
+            sl: self.settings.service_level,
+            is_global: (self.source.needs_global_route || other_subnet).into(),
+            port_num: self.port.sysfs.number,
+            ..AhAttr::default()
+        };
+        let receiving = QpAttr {
+            qp_state: abi::QPS_RTR,
+            ah_attr,
+            path_mtu: own.mtu.min(peer.mtu),
+            dest_qp_num: peer_pair,
+            rq_psn: peer.first_packet,
+            max_dest_rd_atomic: 1,
+            min_rnr_timer: RNR_PAUSE,
+            ..QpAttr::default()
+        };
+        let path = abi::QP_AV | abi::QP_PATH_MTU | abi::QP_DEST_QPN | abi::QP_RQ_PSN;
+        let mask = path | abi::QP_MAX_DEST_RD_ATOMIC | abi::QP_MIN_RNR_TIMER;
+        self.port.resolve(peer.gid, || pair.modify(receiving, mask))?;
+        let sending = QpAttr {
+            qp_state: abi::QPS_RTS,
+            timeout: self.settings.timeout,
+            retry_cnt: self.settings.retries,
+            rnr_retry: RNR_RETRY_FOR_EVER,
+            sq_psn: own.first_packet,
+            max_rd_atomic: 1,
+            ..QpAttr::default()
+        };
+        let retries = abi::QP_TIMEOUT | abi::QP_RETRY_CNT | abi::QP_RNR_RETRY;
+        pair.modify(sending, retries | abi::QP_SQ_PSN | abi::QP_MAX_QP_RD_ATOMIC)
+    }
+}
+
+/// On RoCE, connecting waits for the neighbour's address, and for a second if there is none. This
+/// takes that wait on a spare pair. Then the kernel remembers a success, and the port a failure.
+pub fn rehearse(fabric: &Fabric, port: usize, peer: &[u8]) {
+    let (port, settings) = (&fabric.ports[port], &fabric.settings);
+    let connect = || {
+        let peer: Address = postcard::from_bytes(peer).ok()?;
+        let source = port.source(settings).ok()?;
+        let pair = QueuePair::new(&CompletionQueue::new(&port.device, 1).ok()?, 0, 0).ok()?;
+        let route = Route { settings, port, source: &source, traffic_class: 0 };
+        let own = Address { mtu: source.mtu, ..peer.clone() };
+        route.prepare(&pair, 0).and_then(|()| route.connect(&pair, &own, &peer, pair.number)).ok()
+    };
+    if port.layer == LinkLayer::Roce {
+        connect();
+    }
+}

@@ -1,0 +1,217 @@
+//! What the state machine drives: a connection's rails, registrations and side channel.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use oxccl_net::{Error, ErrorKind, Key, Level, Memory, MemoryKind};
+
+use super::SideChannel;
+use super::queues::Queues;
+use crate::fabric::Fabric;
+use crate::ibv::Registration;
+use crate::ibv::abi::{self, Sge};
+use crate::protocol::{Event, Grant, MAX_RAILS, Note, Role, Signal, Span, Wire};
+
+struct Rail {
+    port: usize,
+    queues: Option<Queues>,
+    changes_seen: u64,
+    /// Why it is never to be opened again.
+    retired: Option<String>,
+}
+
+struct Region {
+    memory: Memory,
+    /// By rail.
+    registrations: Vec<Option<Registration>>,
+}
+
+/// Rails that are to be given up or tested, with the causes.
+pub type Faults = Vec<(usize, String)>;
+
+pub struct VerbsWire {
+    // The rails come first, so that traffic ends before the registrations do.
+    rails: Vec<Rail>,
+    regions: Vec<Option<Region>>,
+    pub side: Option<SideChannel>,
+    pub fabric: Arc<Fabric>,
+    role: Role,
+    queue_pairs: usize,
+    longest_message: u32,
+}
+
+impl VerbsWire {
+    pub fn new(
+        fabric: Arc<Fabric>,
+        role: Role,
+        ports: &[usize],
+        queue_pairs: usize,
+        side: SideChannel,
+    ) -> Self {
+        let rail = |&port: &usize| Rail { port, queues: None, changes_seen: 0, retired: None };
+        let limits = ports.iter().map(|&port| fabric.ports[port].longest_message);
+        Self {
+            rails: ports.iter().map(rail).collect(),
+            regions: Vec::new(),
+            side: Some(side),
+            longest_message: limits.min().unwrap_or(0),
+            fabric,
+            role,
+            queue_pairs,
+        }
+    }
+
+    /// Only the first rail's refusal is an error. A spare that refuses is retired.
+    ///
+    /// # Safety
+    /// The memory must outlive the registration.
+    pub unsafe fn register(&mut self, memory: Memory) -> Result<(Key, Faults), Error> {
+        let mut access = match (self.role, memory.kind) {
+            (Role::Sender, _) => 0,
+            (_, MemoryKind::Host) => abi::ACCESS_LOCAL_WRITE | abi::ACCESS_REMOTE_WRITE,
+            _ => abi::ACCESS_LOCAL_WRITE | abi::ACCESS_REMOTE_WRITE | abi::ACCESS_REMOTE_READ,
+        };
+        // A flush's read might pass relaxed writes, and AMD's own transports do not risk that.
+        let is_flushed = access & abi::ACCESS_REMOTE_READ != 0;
+        if self.fabric.settings.relaxed_ordering.unwrap_or(!is_flushed) {
+            access |= abi::ACCESS_RELAXED_ORDERING;
+        }
+        let (mut registrations, mut faults) = (Vec::new(), Faults::new());
+        for (index, rail) in self.rails.iter_mut().enumerate() {
+            let port = &self.fabric.ports[rail.port];
+            let wanted = memory.bytes > 0 && rail.retired.is_none();
+            // SAFETY: as the caller promises.
+            let made = wanted.then(|| unsafe { Registration::new(&port.device, memory, access) });
+            if let Some(Err(cause)) = &made {
+                let kind = if memory.kind == MemoryKind::Host { "host" } else { "GPU" };
+                let (name, bytes) = (port.sysfs.name(), memory.bytes);
+                let text = format!("{name} refuses {bytes} bytes of {kind} memory: {cause}");
+                if index == 0 {
+                    return Err(Error::new(ErrorKind::System, text));
+                }
+                faults.push((index, rail.retired.insert(text).clone()));
+            }
+            registrations.push(made.and_then(Result::ok));
+        }
+        let free = self.regions.iter().position(Option::is_none).unwrap_or(self.regions.len());
+        self.regions.resize_with(self.regions.len().max(free + 1), || None);
+        self.regions[free] = Some(Region { memory, registrations });
+        Ok((Key(free), faults))
+    }
+
+    pub fn deregister(&mut self, key: Key) {
+        self.regions.get_mut(key.0).map(Option::take);
+    }
+
+    fn region(&self, index: usize) -> Option<&Region> {
+        self.regions.get(index)?.as_ref()
+    }
+
+    pub fn needs_flush(&self, key: Key) -> bool {
+        let on_gpu = |region: &Region| region.memory.kind != MemoryKind::Host;
+        self.role == Role::Receiver && self.region(key.0).is_some_and(on_gpu)
+    }
+
+    pub fn port_of(&self, rail: usize) -> Option<usize> {
+        self.rails.get(rail).map(|rail| rail.port)
+    }
+
+    /// An empty range needs no key.
+    pub fn span(&self, key: Key, address: usize, bytes: usize) -> Result<Span, Error> {
+        let holds = |Region { memory, .. }: &Region| {
+            let end = address.checked_sub(memory.address).and_then(|at| at.checked_add(bytes));
+            end.is_some_and(|end| end <= memory.bytes)
+        };
+        let refuse = |text| Err(Error::new(ErrorKind::InvalidArgument, text));
+        if bytes > 0 && !self.region(key.0).is_some_and(holds) {
+            return refuse(format!("{bytes} bytes at {address:#x} lie outside their registration"));
+        }
+        let limit = self.longest_message;
+        if self.role == Role::Sender && bytes > limit as usize {
+            return refuse(format!("a message of {bytes} bytes exceeds the port's limit, {limit}"));
+        }
+        let bytes = bytes.try_into().unwrap_or(u32::MAX);
+        Ok(Span { region: key.0, address: address as u64, bytes })
+    }
+
+    fn registration(&self, span: Span, rail: usize) -> Option<&Registration> {
+        self.region(span.region)?.registrations.get(rail)?.as_ref()
+    }
+
+    /// The rails whose ports have gone down, or changed address, since the last call.
+    pub fn port_faults(&mut self) -> Faults {
+        let mut faults = Faults::new();
+        for (index, rail) in self.rails.iter_mut().enumerate() {
+            let port = &self.fabric.ports[rail.port];
+            let changes = port.changes.load(Relaxed);
+            if std::mem::replace(&mut rail.changes_seen, changes) != changes
+                && let Some(Err(cause)) = rail.queues.as_ref().map(|it| port.confirm(&it.source))
+            {
+                faults.push((index, cause));
+            }
+        }
+        faults
+    }
+
+    fn on(&mut self, rail: usize, act: impl FnOnce(&mut Queues)) {
+        self.rails[rail].queues.as_mut().map(act);
+    }
+}
+
+impl Wire for VerbsWire {
+    fn open(&mut self, rail: usize) -> Result<Vec<u8>, String> {
+        let rail = &mut self.rails[rail];
+        rail.retired.clone().map_or(Ok(()), Err)?;
+        self.fabric.collect_events(&self.fabric.ports[rail.port]);
+        let queues = Queues::new(&self.fabric, rail.port, self.role, self.queue_pairs)?;
+        let address = postcard::to_stdvec(&queues.address).map_err(|error| error.to_string())?;
+        rail.queues = Some(queues);
+        Ok(address)
+    }
+
+    fn connect(&mut self, rail: usize, peer: &[u8]) {
+        self.on(rail, |queues| queues.connect(peer));
+    }
+
+    fn halt(&mut self, rail: usize) {
+        self.on(rail, Queues::halt);
+    }
+
+    fn poll(&mut self, rail: usize) -> Option<Event> {
+        let queues = &mut self.rails[rail].queues;
+        let event = queues.as_mut()?.poll()?;
+        if matches!(event, Event::Drained) {
+            *queues = None;
+        }
+        Some(event)
+    }
+
+    fn signal(&mut self, rail: usize, signal: Signal) {
+        self.on(rail, |queues| queues.signal(signal));
+    }
+
+    fn write(&mut self, rail: usize, immediate: u32, source: Span, grant: &Grant) {
+        let lkey = self.registration(source, rail).map_or(0, |it| it.local_key);
+        let local = Sge { addr: source.address, length: source.bytes, lkey };
+        self.on(rail, |queues| queues.write(immediate, local, grant, grant.keys[rail]));
+    }
+
+    fn read_back(&mut self, rail: usize, flush: u32, span: Span) {
+        let key = self.remote_keys(span)[rail];
+        self.on(rail, |queues| queues.read_back(flush, span.address, key));
+    }
+
+    fn remote_keys(&self, span: Span) -> [u32; MAX_RAILS] {
+        std::array::from_fn(|rail| self.registration(span, rail).map_or(0, |it| it.remote_key))
+    }
+
+    fn tell(&mut self, note: Note) {
+        if let Some(side) = &mut self.side {
+            side.send(&note);
+        }
+    }
+
+    fn log(&mut self, level: Level, message: &str) {
+        self.fabric.log(level, message);
+    }
+}

@@ -1,0 +1,135 @@
+//! The transport itself.
+
+#![forbid(unsafe_code)]
+
+use std::path::Path;
+use std::sync::{Arc, Weak};
+
+use oxccl_net::{Error, ErrorKind, Handle, Host, Level, Net, Opening, Properties, Result};
+use parking_lot::Mutex;
+
+use crate::fabric::{self, Fabric, Port};
+use crate::link::{Keeper, SideChannel, VerbsOpening};
+use crate::protocol::Role;
+use crate::settings::Settings;
+use crate::survey;
+use crate::unforked::Unforked;
+
+/// The slowest that InfiniBand has been, for a port that does not say.
+const UNKNOWN_MEGABITS: u32 = 2500;
+
+pub struct VerbsNet {
+    fabric: Unforked<Arc<Fabric>>,
+    devices: Vec<Properties>,
+    tcp: Arc<dyn Net>,
+    /// Weak, so that the thread goes with the last connection.
+    keeper: Mutex<Weak<Keeper>>,
+}
+
+impl VerbsNet {
+    pub fn open(host: Arc<dyn Host>, root: &Path) -> Result<Self> {
+        let settings = Settings::read(&*host);
+        let ports = usable_ports(&*host, &settings, root)?;
+        let tcp = SideChannel::transport(host.clone()).map_err(|error| {
+            Error::new(error.kind, format!("RDMA connections are arranged over TCP, but {error}"))
+        })?;
+        Ok(Self {
+            devices: ports.iter().map(properties).collect(),
+            fabric: Unforked::new(Arc::new(Fabric::new(host, settings, ports))),
+            tcp,
+            keeper: Mutex::default(),
+        })
+    }
+
+    fn begin(&self, device: usize, role: Role, side: SideChannel) -> Result<Box<dyn Opening>> {
+        if self.fabric.is_inherited() {
+            let text = "RDMA devices do not survive a fork; start the process with exec or spawn";
+            return Err(Error::new(ErrorKind::InvalidUsage, text));
+        }
+        if device >= self.devices.len() {
+            let text = format!("IB has {} devices, and no {device}", self.devices.len());
+            return Err(Error::new(ErrorKind::InvalidArgument, text));
+        }
+        let mut known = self.keeper.lock();
+        let keeper = known.upgrade().map_or_else(|| Keeper::start(self.fabric.clone()), Ok)?;
+        *known = Arc::downgrade(&keeper);
+        let ports: Vec<_> = self.fabric.ports.iter().map(|port| &port.sysfs).collect();
+        let rails = survey::rails(&ports, device, self.fabric.settings.rails);
+        Ok(Box::new(VerbsOpening::new(keeper, self.tcp.clone(), role, rails, side)))
+    }
+}
+
+impl Net for VerbsNet {
+    fn name(&self) -> &str {
+        "IB"
+    }
+
+    fn devices(&self) -> &[Properties] {
+        &self.devices
+    }
+
+    fn listen(&self, device: usize) -> Result<(Box<dyn Opening>, Handle)> {
+        let side = SideChannel::listen(&*self.tcp)?;
+        let handle = side.handle;
+        Ok((self.begin(device, Role::Receiver, side)?, handle))
+    }
+
+    fn connect(&self, device: usize, handle: &Handle) -> Result<Box<dyn Opening>> {
+        let mut side = SideChannel::listen(&*self.tcp)?;
+        side.connect(&*self.tcp, handle)?;
+        self.begin(device, Role::Sender, side)
+    }
+}
+
+fn usable_ports(host: &dyn Host, settings: &Settings, root: &Path) -> Result<Vec<Port>> {
+    let refuse = |text: String| Err(Error::new(ErrorKind::System, text));
+    if settings.disabled {
+        return refuse("NCCL_IB_DISABLE=1".into());
+    }
+    let found = fabric::open_ports(settings, root);
+    if found.is_empty() {
+        let folder = root.join(survey::DEVICES);
+        return refuse(format!("this host has no RDMA device in {}", folder.display()));
+    }
+    let names: Vec<_> = found.iter().map(|(port, _)| (&*port.device, port.number)).collect();
+    let unmatched = settings.ports.unmatched(&names).join(", ");
+    if !unmatched.is_empty() {
+        let all = found.iter().map(|(port, _)| port.name()).collect::<Vec<_>>().join(", ");
+        let text = format!("NCCL_IB_HCA names {unmatched}, but this host's ports are {all}");
+        host.log(Level::Warning, &text);
+    }
+    let (mut ports, mut refusals) = (Vec::new(), Vec::new());
+    for (sysfs, opened) in found {
+        match opened {
+            Ok(port) => {
+                let (name, layer, gid) = (sysfs.name(), port.layer.name(), &port.first_gid);
+                let reason = &port.gpu_direct.reason;
+                host.log(Level::Info, &format!("using {name}, {layer}, GID {gid}; {reason}"));
+                ports.push(port);
+            }
+            Err(why) => {
+                let wanted = settings.ports.admits(&sysfs.device, sysfs.number);
+                let surprise = wanted && sysfs.is_active() && sysfs.layer.is_some();
+                refusals.push((surprise, format!("{} is not used: {why}", sysfs.name())));
+            }
+        }
+    }
+    if ports.is_empty() {
+        return refuse(refusals.into_iter().map(|(_, text)| text).collect::<Vec<_>>().join(". "));
+    }
+    for (surprise, text) in refusals {
+        host.log(if surprise { Level::Warning } else { Level::Info }, &text);
+    }
+    Ok(ports)
+}
+
+fn properties(port: &Port) -> Properties {
+    Properties {
+        name: port.sysfs.device.clone(),
+        pci_path: port.sysfs.pci_path.clone(),
+        guid: port.sysfs.guid,
+        port: port.sysfs.number.into(),
+        megabits: port.sysfs.megabits.unwrap_or(UNKNOWN_MEGABITS),
+        gpu_direct: port.gpu_direct.clone(),
+    }
+}

@@ -1,0 +1,157 @@
+//! The life of each rail, as both ends keep it.
+
+use std::time::Duration;
+
+use oxccl_net::Level;
+
+use super::Wire;
+use super::messages::{Note, Route, Signal};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+/// For a spare that has never worked: it is probably on another network.
+const LONGEST_PAUSE_UNPROVED: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Down,
+    /// The sender waits for the receiver's address.
+    Offered,
+    /// Connected, but nothing has crossed yet.
+    Trial,
+    Up,
+    Draining,
+}
+
+pub struct Rail {
+    name: String,
+    pub phase: Phase,
+    pub generation: u64,
+    /// Why it failed, until it is up again.
+    cause: Option<String>,
+    proved: bool,
+    pause: Duration,
+    retry_at: Option<Duration>,
+    /// The latest word on its failure, for rails that come up afterwards.
+    notice: Option<Signal>,
+}
+
+pub struct Rails(pub Vec<Rail>);
+
+impl Rails {
+    pub fn new(names: Vec<String>) -> Self {
+        let rail = |name| Rail {
+            name,
+            phase: Phase::Down,
+            generation: 0,
+            cause: None,
+            proved: false,
+            pause: Duration::ZERO,
+            retry_at: None,
+            notice: None,
+        };
+        Self(names.into_iter().map(rail).collect())
+    }
+
+    pub fn route(&self, rail: usize) -> Route {
+        Route { rail, generation: self.0[rail].generation }
+    }
+
+    /// `route` may come from the peer, and so name no rail at all.
+    pub fn is_current(&self, route: Route) -> bool {
+        route.rail < self.0.len() && self.route(route.rail) == route
+    }
+
+    pub fn up(&self) -> impl Iterator<Item = usize> + '_ {
+        (0..self.0.len()).filter(|&rail| self.0[rail].phase == Phase::Up)
+    }
+
+    pub fn best(&self) -> Option<Route> {
+        self.up().next().map(|rail| self.route(rail))
+    }
+
+    /// Whether the first rail is up, or has failed and left another.
+    pub fn are_settled(&self) -> bool {
+        self.best().is_some_and(|best| best.rail == 0 || self.0[0].cause.is_some())
+    }
+
+    pub fn have_all_failed(&self) -> bool {
+        self.0.iter().all(|rail| rail.cause.is_some())
+    }
+
+    pub fn describe(&self) -> String {
+        let describe = |rail: &Rail| match &rail.cause {
+            Some(cause) => format!("{} ({cause})", rail.name),
+            None => rail.name.clone(),
+        };
+        self.0.iter().map(describe).collect::<Vec<_>>().join(", and ")
+    }
+
+    pub fn raise(&mut self, wire: &mut impl Wire, index: usize) {
+        let rail = &mut self.0[index];
+        rail.phase = Phase::Up;
+        if rail.cause.take().is_some() {
+            wire.log(Level::Info, &format!("the link {} is up again", rail.name));
+        }
+        (rail.proved, rail.pause) = (true, Duration::ZERO);
+        for notice in self.0.iter().filter_map(|rail| rail.notice) {
+            wire.signal(index, notice);
+        }
+    }
+
+    /// Says whether the rail was live.
+    pub fn halt(&mut self, wire: &mut impl Wire, index: usize, cause: String) -> bool {
+        let phase = self.0[index].phase;
+        if matches!(phase, Phase::Down | Phase::Draining) {
+            return false;
+        }
+        wire.halt(index);
+        self.0[index].phase = Phase::Draining;
+        if phase == Phase::Up {
+            let next = match self.best() {
+                Some(best) => format!("traffic takes the link {}", self.0[best.rail].name),
+                None => "waiting for a rail to return".into(),
+            };
+            let name = &self.0[index].name;
+            wire.log(Level::Warning, &format!("the link {name} is down: {cause}; {next}"));
+        }
+        self.blame(wire, index, cause);
+        true
+    }
+
+    /// Keeps the first cause: later ones only say that the rail is still down.
+    pub fn blame(&mut self, wire: &mut impl Wire, index: usize, cause: String) {
+        let rail = &mut self.0[index];
+        if rail.cause.is_none() && !rail.proved {
+            let level = if index == 0 { Level::Warning } else { Level::Info };
+            wire.log(level, &format!("the link {} does not work: {cause}", rail.name));
+        }
+        rail.cause.get_or_insert(cause);
+    }
+
+    /// Says `notice` about the rail `about` by every means there is.
+    pub fn announce(&mut self, wire: &mut impl Wire, about: usize, notice: Signal) {
+        self.0[about].notice = Some(notice);
+        for rail in self.up() {
+            wire.signal(rail, notice);
+        }
+        wire.tell(Note::Signal(notice));
+    }
+
+    /// Whether it is time to try a rail that is down. Each try lengthens the pause before the next.
+    pub fn is_due(&mut self, index: usize, now: Duration) -> bool {
+        let needless = !self.0[index].proved && self.best().is_some();
+        let rail = &mut self.0[index];
+        if rail.phase != Phase::Down {
+            return false;
+        }
+        let longest = if needless { LONGEST_PAUSE_UNPROVED } else { LONGEST_PAUSE };
+        let retry_at = rail.retry_at.unwrap_or(now + rail.pause).min(now + longest);
+        let due = now >= retry_at;
+        rail.retry_at = (!due).then_some(retry_at);
+        if due {
+            rail.pause = (rail.pause * 2).clamp(FIRST_PAUSE, longest);
+        }
+        due
+    }
+}

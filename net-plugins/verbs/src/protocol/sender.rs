@@ -1,0 +1,148 @@
+//! The messages of a sending end.
+
+use std::collections::VecDeque;
+
+use oxccl_net::{Error, ErrorKind, Result};
+
+use super::messages::{Arrivals, Grant, Route};
+use super::rails::Rails;
+use super::{MAX_RAILS, Span, WINDOW, Wire, window_index};
+
+/// The receiver's window may begin where ours ends.
+const GRANTS: usize = 2 * WINDOW;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Waiting,
+    /// Stays so after the route fails, until the receiver says whether it arrived.
+    Sent(Route),
+    Delivered,
+    Reported,
+}
+
+struct Message {
+    source: Span,
+    state: State,
+    attempts: u32,
+}
+
+pub struct Sender {
+    base: u64,
+    messages: VecDeque<Message>,
+    grants: Box<[Option<Grant>; GRANTS]>,
+    /// The message that each rail acknowledged last.
+    acknowledged: [Option<(Route, u64)>; MAX_RAILS],
+}
+
+impl Sender {
+    pub fn new(base: u64) -> Self {
+        let (messages, grants) = (VecDeque::with_capacity(WINDOW), Box::new([None; GRANTS]));
+        Self { base, messages, grants, acknowledged: [None; MAX_RAILS] }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.messages.iter().any(|message| matches!(message.state, State::Waiting | State::Sent(_)))
+    }
+
+    pub fn post(&mut self, source: Span) -> Option<u64> {
+        let count = self.messages.len();
+        (count < WINDOW).then(|| {
+            self.messages.push_back(Message { source, state: State::Waiting, attempts: 0 });
+            self.base + count as u64
+        })
+    }
+
+    pub fn take(&mut self, sequence: u64) -> Option<u32> {
+        let message = self.messages.get_mut(sequence.wrapping_sub(self.base) as usize)?;
+        if message.state != State::Delivered {
+            return None;
+        }
+        message.state = State::Reported;
+        let bytes = message.source.bytes;
+        while self.messages.front().is_some_and(|message| message.state == State::Reported) {
+            self.messages.pop_front();
+            self.base += 1;
+        }
+        Some(bytes)
+    }
+
+    pub fn granted(&mut self, grant: Grant) {
+        if grant.sequence.wrapping_sub(self.base) < GRANTS as u64 {
+            self.grants[grant.sequence as usize % GRANTS] = Some(grant);
+        }
+    }
+
+    pub fn written(&mut self, immediate: u32) {
+        let index = window_index(self.base, immediate);
+        if let Some(message) = self.messages.get_mut(index)
+            && let State::Sent(route) = message.state
+        {
+            message.state = State::Delivered;
+            self.acknowledged[route.rail] = Some((route, self.base + index as u64));
+        }
+    }
+
+    /// Whether the receiver's adapter acknowledged a message on `fenced`, and failed before it
+    /// delivered it. Its buffer may have been reused, so it cannot be sent again.
+    pub fn has_lost_one(&self, arrivals: Arrivals, fenced: Route) -> bool {
+        let mut acknowledged = self.acknowledged.iter().flatten();
+        acknowledged.any(|&(route, sequence)| route == fenced && !arrivals.include(sequence))
+    }
+
+    /// Ends what has arrived, and queues again what `fenced` has lost.
+    pub fn settle(&mut self, arrivals: Arrivals, fenced: Option<Route>) {
+        for (sequence, message) in (self.base..).zip(&mut self.messages) {
+            match message.state {
+                State::Sent(_) if arrivals.include(sequence) => message.state = State::Delivered,
+                State::Sent(route) if Some(route) == fenced => message.state = State::Waiting,
+                _ => {}
+            }
+        }
+    }
+
+    pub fn dispatch(&mut self, wire: &mut impl Wire, rails: &Rails, attempts: u32) -> Result<()> {
+        let Some(route) = rails.best() else { return Ok(()) };
+        for (sequence, message) in (self.base..).zip(&mut self.messages) {
+            let grant = self.grants[sequence as usize % GRANTS].as_ref();
+            let (State::Waiting, Some(grant)) =
+                (message.state, grant.filter(|grant| grant.sequence == sequence))
+            else {
+                continue;
+            };
+            let (bytes, room) = (message.source.bytes, grant.bytes);
+            if bytes > room {
+                let text = format!("a message of {bytes} bytes was sent to a receive of {room}");
+                return Err(Error::new(ErrorKind::InvalidUsage, text));
+            }
+            if message.attempts == attempts {
+                let text = format!(
+                    "a message of {bytes} bytes was lost {attempts} times on the link {}, though \
+                     probes cross it; check the MTU along the path, and GPUDirect",
+                    rails.describe()
+                );
+                return Err(Error::new(ErrorKind::Remote, text));
+            }
+            wire.write(route.rail, sequence as u32, message.source, grant);
+            (message.state, message.attempts) = (State::Sent(route), message.attempts + 1);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_acknowledged_message_that_never_arrived_is_noticed() {
+        let (route, mut sender) = (Route { rail: 1, generation: 3 }, Sender::new(7));
+        sender.post(Span { region: 0, address: 0, bytes: 1 });
+        sender.messages[0].state = State::Sent(route);
+        sender.written(7);
+        assert_eq!(sender.take(7), Some(1));
+        let (missing, arrived) = (Arrivals { base: 7, bits: 0 }, Arrivals { base: 7, bits: 1 });
+        assert!(sender.has_lost_one(missing, route));
+        assert!(!sender.has_lost_one(arrived, route));
+        assert!(!sender.has_lost_one(missing, Route { generation: 2, ..route }));
+    }
+}

@@ -1,0 +1,172 @@
+//! The variables that this transport honours, read once when it is opened.
+
+#![forbid(unsafe_code)]
+
+use std::net::{IpAddr, Ipv6Addr};
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use oxccl_net::{Host, Level};
+
+use crate::protocol::MAX_RAILS;
+
+pub const MAX_QUEUE_PAIRS: usize = 128;
+
+pub struct Settings {
+    pub disabled: bool,
+    pub ports: PortFilter,
+    pub gid: GidWish,
+    pub traffic_class: u8,
+    pub credit_traffic_class: u8,
+    pub service_level: u8,
+    pub partition_index: u16,
+    pub timeout: u8,
+    pub retries: u8,
+    pub queue_pairs: usize,
+    /// `None` leaves it to the kind of memory.
+    pub relaxed_ordering: Option<bool>,
+    pub dma_buf: bool,
+    pub force_peer_memory: Option<bool>,
+    pub rails: usize,
+    pub patience: Duration,
+}
+
+pub struct GidWish {
+    pub index: Option<u8>,
+    pub roce_version: u8,
+    pub ipv6: bool,
+    pub range: Option<AddressRange>,
+}
+
+impl Settings {
+    pub fn read(host: &dyn Host) -> Self {
+        let number = |name, range: RangeInclusive<i64>| {
+            let expected = format!("a number from {} to {}", range.start(), range.end());
+            // As in NCCL, -1 stands for the default.
+            parsed(host, name, &expected, |text| integer(text).filter(|n| range.contains(n)))
+                .and_then(|number| u32::try_from(number).ok())
+        };
+        let byte = |name, range| number(name, range).map(|number| number as u8);
+        let family = |text: &str| ["AF_INET", "AF_INET6"].iter().position(|name| *name == text);
+        let traffic_class = byte("NCCL_IB_TC", -1..=255).unwrap_or(0);
+        Self {
+            disabled: number("NCCL_IB_DISABLE", 0..=1) == Some(1),
+            ports: parsed(host, "NCCL_IB_HCA", "a list of name[:port]", PortFilter::parse)
+                .unwrap_or_default(),
+            gid: GidWish {
+                index: byte("NCCL_IB_GID_INDEX", -1..=255),
+                roce_version: byte("NCCL_IB_ROCE_VERSION_NUM", 1..=2).unwrap_or(2),
+                ipv6: parsed(host, "NCCL_IB_ADDR_FAMILY", "AF_INET or AF_INET6", family) == Some(1),
+                range: parsed(host, "NCCL_IB_ADDR_RANGE", "address/bits", AddressRange::parse),
+            },
+            traffic_class,
+            credit_traffic_class: byte("NCCL_IB_FIFO_TC", -1..=255).unwrap_or(traffic_class),
+            service_level: byte("NCCL_IB_SL", -1..=15).unwrap_or(0),
+            partition_index: number("NCCL_IB_PKEY", 0..=0xffff).unwrap_or(0) as u16,
+            timeout: byte("NCCL_IB_TIMEOUT", 0..=31).unwrap_or(20),
+            retries: byte("NCCL_IB_RETRY_CNT", 0..=7).unwrap_or(7),
+            queue_pairs: number("NCCL_IB_QPS_PER_CONNECTION", 1..=MAX_QUEUE_PAIRS as i64)
+                .unwrap_or(1) as usize,
+            relaxed_ordering: number("NCCL_IB_PCI_RELAXED_ORDERING", 0..=2)
+                .filter(|&value| value != 2)
+                .map(|value| value == 1),
+            dma_buf: number("NCCL_DMABUF_ENABLE", 0..=1) != Some(0),
+            force_peer_memory: number("RCCL_FORCE_ENABLE_GDRDMA", -1..=1).map(|n| n == 1),
+            rails: number("OXCCL_IB_RAILS", 1..=MAX_RAILS as i64).unwrap_or(2) as usize,
+            patience: Duration::from_secs(
+                number("OXCCL_IB_PATIENCE", 0..=86_400).unwrap_or(30).into(),
+            ),
+        }
+    }
+}
+
+fn parsed<T>(
+    host: &dyn Host,
+    name: &str,
+    expected: &str,
+    parse: impl FnOnce(&str) -> Option<T>,
+) -> Option<T> {
+    let text = host.variable(name).filter(|text| !text.trim().is_empty())?;
+    let value = parse(text.trim());
+    if value.is_none() {
+        host.log(Level::Warning, &format!("{name}={text} is ignored: it must be {expected}"));
+    }
+    value
+}
+
+/// In C's notation.
+fn integer(text: &str) -> Option<i64> {
+    match text.strip_prefix('0') {
+        Some(rest) if rest.starts_with(['x', 'X']) => i64::from_str_radix(&rest[1..], 16).ok(),
+        Some(_) => i64::from_str_radix(text, 8).ok(),
+        None => text.parse().ok(),
+    }
+}
+
+/// `NCCL_IB_HCA`. With no entry it admits every port.
+#[derive(Default)]
+pub struct PortFilter {
+    exclude: bool,
+    exact: bool,
+    entries: Vec<(String, Option<u8>)>,
+}
+
+impl PortFilter {
+    fn parse(text: &str) -> Option<Self> {
+        let (exclude, text) = text.strip_prefix('^').map_or((false, text), |rest| (true, rest));
+        let (exact, text) = text.strip_prefix('=').map_or((false, text), |rest| (true, rest));
+        let entry = |entry: &str| {
+            // A rail and a plane may follow the port.
+            let mut fields = entry.split(':');
+            let name = fields.next()?.to_owned();
+            match fields.next() {
+                None | Some("" | "-1") => Some((name, None)),
+                Some(port) => Some((name, Some(port.parse().ok()?))),
+            }
+        };
+        let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
+        Some(Self { exclude, exact, entries: entries.map(entry).collect::<Option<_>>()? })
+    }
+
+    fn matches(&self, (name, number): &(String, Option<u8>), device: &str, port: u8) -> bool {
+        let named = if self.exact { device == name } else { device.starts_with(name.as_str()) };
+        named && number.is_none_or(|number| number == port)
+    }
+
+    pub fn admits(&self, device: &str, port: u8) -> bool {
+        self.entries.is_empty()
+            || self.entries.iter().any(|entry| self.matches(entry, device, port)) != self.exclude
+    }
+
+    /// The entries that name none of `ports`.
+    pub fn unmatched(&self, ports: &[(&str, u8)]) -> Vec<String> {
+        let used = |entry| ports.iter().any(|&(device, port)| self.matches(entry, device, port));
+        let spell = |(name, port): &(String, Option<u8>)| match port {
+            Some(port) => format!("{name}:{port}"),
+            None => name.clone(),
+        };
+        self.entries.iter().filter(|entry| !used(entry)).map(spell).collect()
+    }
+}
+
+/// IPv4 ranges are held as GIDs hold their addresses: mapped into IPv6.
+pub struct AddressRange {
+    base: Ipv6Addr,
+    bits: u32,
+}
+
+impl AddressRange {
+    fn parse(text: &str) -> Option<Self> {
+        let (address, bits) = text.split_once('/')?;
+        let bits = u32::from(bits.parse::<u8>().ok()?);
+        let (base, bits) = match address.parse().ok()? {
+            IpAddr::V4(address) => (address.to_ipv6_mapped(), bits + 96),
+            IpAddr::V6(address) => (address, bits),
+        };
+        (bits <= 128).then_some(Self { base, bits })
+    }
+
+    pub fn holds(&self, address: Ipv6Addr) -> bool {
+        (self.base.to_bits() ^ address.to_bits()).leading_zeros() >= self.bits
+    }
+}

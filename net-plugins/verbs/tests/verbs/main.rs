@@ -1,0 +1,63 @@
+//! The transport through its public interface. `OXCCL_TEST_RDMA` names the bed: `make verbs-test`
+//! gives `stand-in`, and `make rdma-test` gives `soft-roce`. With neither, all are skipped.
+
+mod bed;
+mod connections;
+mod fail_over;
+mod fixture;
+mod gpu_direct;
+mod traffic;
+
+use bed::Bed;
+use libtest_mimic::{Arguments, Trial};
+
+macro_rules! cases {
+    ($($test:path),* $(,)?) => { [$((stringify!($test), $test as fn(&Bed))),*] };
+}
+
+fn main() {
+    let anywhere = cases![
+        connections::messages_arrive_in_order_on_one_pair_or_several,
+        connections::a_host_connects_to_itself,
+        connections::a_late_receiver_fails_nobody,
+        connections::a_finished_send_outlives_its_sender,
+        connections::misuse_is_an_error,
+        connections::a_forked_child_releases_nothing,
+        connections::nothing_leaks,
+        fail_over::traffic_leaves_a_dead_rail_and_returns,
+        fail_over::a_rail_that_goes_silent_is_left,
+        fail_over::the_only_rail_may_flap,
+        fail_over::a_gid_may_move,
+        fail_over::with_no_rail_left_the_error_names_the_links,
+    ];
+    let stand_in = cases![
+        connections::settings_reach_the_queue_pairs,
+        connections::infiniband_goes_by_lid_and_not_to_roce,
+        fail_over::an_idle_receiver_answers_for_lost_acknowledgements,
+        fail_over::traffic_flows_while_a_neighbour_is_awaited,
+        fail_over::a_connection_opens_on_whichever_rail_works,
+        gpu_direct::data_is_there_after_the_flush_on_either_rail,
+        gpu_direct::data_is_not_there_without_the_flush,
+        gpu_direct::a_refusal_says_why_and_leaves_the_connection_usable,
+        gpu_direct::a_spare_that_refuses_is_done_without,
+    ];
+    let soft_roce = cases![gpu_direct::soft_roce_says_that_it_has_none];
+
+    let bed = std::env::var("OXCCL_TEST_RDMA").unwrap_or_default();
+    let (simulated, real) = (bed == "stand-in", bed == "soft-roce");
+    let groups = [(&anywhere[..], simulated || real), (&stand_in, simulated), (&soft_roce, real)];
+    let mut trials = Vec::new();
+    for (cases, runs) in groups {
+        for &(name, test) in cases {
+            let trial = Trial::test(name, move || {
+                let bed = if real { Bed::SoftRoce } else { Bed::stand_in() };
+                bed.mend();
+                test(&bed);
+                Ok(())
+            });
+            trials.push(trial.with_ignored_flag(!runs));
+        }
+    }
+    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    libtest_mimic::run(&arguments, trials).exit();
+}

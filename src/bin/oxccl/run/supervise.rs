@@ -1,0 +1,90 @@
+//! Stands between a launcher and a program, so that neither can tell.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitCode, ExitStatus};
+
+use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, c_int, sigset_t};
+use rustix::process::{self, DumpableBehavior, Signal};
+
+const AWAITED: [c_int; 8] = [SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
+
+pub struct Job(Child);
+
+/// The program is killed if this process is.
+pub fn start(mut command: Command) -> io::Result<Job> {
+    let inherited = change_mask(libc::SIG_BLOCK, &set_of(&AWAITED));
+    // Were it ignored, the exit status would be lost.
+    reset(SIGCHLD);
+    // SAFETY: the closure makes two system calls and allocates nothing, as it must after a fork.
+    unsafe {
+        command.pre_exec(move || {
+            change_mask(libc::SIG_SETMASK, &inherited);
+            Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
+        })
+    };
+    command.spawn().map(Job)
+}
+
+impl Job {
+    /// Passes signals on until the program ends.
+    pub fn wait(mut self) -> io::Result<ExitStatus> {
+        let awaited = set_of(&AWAITED);
+        loop {
+            if let Some(status) = self.0.try_wait()? {
+                return Ok(status);
+            }
+            // SAFETY: zeroes are a valid `siginfo_t`, and the pid is ours until it is reaped above.
+            unsafe {
+                let mut info: libc::siginfo_t = std::mem::zeroed();
+                match libc::sigwaitinfo(&awaited, &mut info) {
+                    -1 | SIGCHLD => {}
+                    // A terminal's keys have reached the program already.
+                    SIGINT | SIGQUIT if info.si_code == libc::SI_KERNEL => {}
+                    signal => _ = libc::kill(self.0.id() as libc::pid_t, signal),
+                }
+            }
+        }
+    }
+}
+
+/// Dies of the signal that the program died of, or else returns its exit code.
+pub fn end_as(status: ExitStatus) -> ExitCode {
+    let Some(signal) = status.signal() else {
+        return ExitCode::from(status.code().unwrap_or(1) as u8);
+    };
+    // Our core file would replace the program's.
+    _ = process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
+    reset(signal);
+    change_mask(libc::SIG_UNBLOCK, &set_of(&[signal]));
+    // SAFETY: the signal has no handler.
+    unsafe { libc::raise(signal) };
+    // The first process of a container cannot kill itself.
+    ExitCode::from(128 + signal as u8)
+}
+
+fn set_of(signals: &[c_int]) -> sigset_t {
+    let mut set = MaybeUninit::zeroed();
+    // SAFETY: `sigemptyset` initialises the set.
+    unsafe {
+        libc::sigemptyset(set.as_mut_ptr());
+        for &signal in signals {
+            libc::sigaddset(set.as_mut_ptr(), signal);
+        }
+        set.assume_init()
+    }
+}
+
+/// Returns the mask as it was.
+fn change_mask(how: c_int, set: &sigset_t) -> sigset_t {
+    let mut old = *set;
+    // SAFETY: both point to valid sets.
+    unsafe { libc::pthread_sigmask(how, set, &mut old) };
+    old
+}
+
+fn reset(signal: c_int) {
+    // SAFETY: the default action runs none of our code.
+    unsafe { libc::signal(signal, libc::SIG_DFL) };
+}

@@ -1,0 +1,298 @@
+//! Calling another process's switchboard: finding a way there, and the caller's handshake.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use oxccl_net_socket::PrivateSocket;
+use oxccl_net_socket::dial::{Dial, Patience};
+use rustix::event::{PollFd, PollFlags};
+
+use super::channel::{self, Broken, Channel};
+use super::failure::Failure;
+use super::handshake::{Answer, Introduction, Knock, Opening, Welcome};
+use super::local::{self, Local};
+use super::vigil::{Cancel, TICKS, Vigil};
+use super::wire::{self, Wire};
+use super::{Address, poller};
+use crate::error::{Error, Result};
+use crate::log;
+use crate::os::Token;
+
+/// Once one address has refused, the others get this long: it may lead to another host.
+const SECOND_OPINION: Duration = Duration::from_secs(4);
+/// When a call that has reached nothing says what it is trying.
+const EARLY_WARNING: Duration = Duration::from_secs(10);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+
+/// The state of one TCP connection's handshake.
+#[derive(Default)]
+struct Proof {
+    opening: Option<Opening>,
+    wire: Option<Wire>,
+}
+
+enum Stage {
+    PausedUntil(Instant),
+    Unix(PrivateSocket, Opening),
+    /// `quiet_since` is when the dial began, or last had a connection.
+    Tcp {
+        dial: Dial<Proof>,
+        quiet_since: Instant,
+    },
+    Introduced(Box<Channel>),
+}
+
+/// A busy switchboard may hang up at any point before its welcome, and is then called again.
+pub struct Call {
+    local: Arc<Local>,
+    peer: Address,
+    introduction: Introduction,
+    /// Under `NCCL_COMM_ID`, the callee may not listen yet.
+    is_patient: bool,
+    stage: Stage,
+    paused: Duration,
+    last_dialled: Instant,
+    /// Whether a TCP connection was open when last polled.
+    is_connected: bool,
+}
+
+impl Call {
+    pub fn new(local: &Arc<Local>, peer: Address, knock: &Knock) -> Self {
+        let knock = wire::encode(knock).unwrap_or_default();
+        Self {
+            local: local.clone(),
+            peer,
+            introduction: Introduction { build: local.build.clone(), job: None, knock },
+            is_patient: false,
+            stage: Stage::PausedUntil(Instant::now()),
+            paused: Duration::ZERO,
+            last_dialled: Instant::now(),
+            is_connected: false,
+        }
+    }
+
+    /// `job` is the unique id's.
+    pub fn for_meeting(mut self, job: Option<Token>) -> Self {
+        (self.introduction.job, self.is_patient) = (job, job.is_none());
+        self
+    }
+
+    pub fn is_introduced(&self) -> bool {
+        matches!(self.stage, Stage::Introduced(_))
+    }
+
+    /// Never blocks. Gives the channel once it has been welcomed.
+    pub fn poll(&mut self) -> Result<Option<Channel>, Failure> {
+        loop {
+            let now = Instant::now();
+            let stage = std::mem::replace(&mut self.stage, Stage::PausedUntil(now));
+            self.stage = match stage {
+                Stage::PausedUntil(end) if now < end => return self.rest(stage),
+                Stage::PausedUntil(_) => self.begin()?,
+                Stage::Unix(socket, mut opening) => {
+                    match channel::open(socket.as_fd(), &mut opening) {
+                        Ok(None) => return self.rest(Stage::Unix(socket, opening)),
+                        Ok(Some(wire)) => self.introduce(socket, wire),
+                        Err(broken) => self.call_again(broken)?,
+                    }
+                }
+                Stage::Tcp { mut dial, mut quiet_since } => {
+                    match self.poll_dial(&mut dial, &mut quiet_since)? {
+                        None => return self.rest(Stage::Tcp { dial, quiet_since }),
+                        Some((socket, wire)) => self.introduce(socket, wire),
+                    }
+                }
+                Stage::Introduced(mut channel) => match channel.receive() {
+                    Ok(None) => {
+                        channel.is_owed()?;
+                        return self.rest(Stage::Introduced(channel));
+                    }
+                    Ok(Some(welcome)) => return self.check(&welcome).map(|()| Some(*channel)),
+                    Err(broken) => self.call_again(broken)?,
+                },
+            };
+        }
+    }
+
+    fn rest(&mut self, stage: Stage) -> Result<Option<Channel>, Failure> {
+        self.stage = stage;
+        Ok(None)
+    }
+
+    fn begin(&self) -> Result<Stage, Failure> {
+        let began = Instant::now();
+        if self.peer.is_near(&self.local.address) {
+            let failed = |cause| Error::system("connect to another rank", cause);
+            let (socket, path) = local::unix_socket(&self.peer).map_err(failed)?;
+            return match socket.connect(&path) {
+                Ok(()) => Ok(Stage::Unix(socket, Opening::caller(self.peer.secret, Token::new()?))),
+                Err(cause) => match cause.kind() {
+                    io::ErrorKind::ConnectionRefused => Err(Failure::Gone),
+                    // The listener's backlog is full.
+                    io::ErrorKind::WouldBlock => Ok(Stage::PausedUntil(began + TICKS[0])),
+                    _ => Err(failed(cause).into()),
+                },
+            };
+        }
+        let mut routes = self.local.routes_to(&self.peer);
+        // Every host may have a bridge at one address, and this one's refusal would pass for a death.
+        if !self.is_patient && !routes.iter().all(|route| self.local.has(route.ip())) {
+            routes.retain(|route| !self.local.has(route.ip()));
+        }
+        if routes.is_empty() {
+            return Err(Failure::Unreachable(
+                "it is on another host or in another network namespace, and listens on no \
+                 interface but loopback; NCCL_SOCKET_IFNAME there must allow one that joins the \
+                 hosts, and that one must be up when the process makes its first id or communicator"
+                    .into(),
+            ));
+        }
+        let limit = if self.is_patient { Duration::MAX } else { local::settings().host_timeout };
+        let patience = Patience { unreachable: limit, retry_refused: self.is_patient };
+        Ok(Stage::Tcp { dial: Dial::new(&routes, patience), quiet_since: began })
+    }
+
+    fn poll_dial(
+        &mut self,
+        dial: &mut Dial<Proof>,
+        quiet_since: &mut Instant,
+    ) -> Result<Option<(PrivateSocket, Wire)>, Failure> {
+        // Time for which this process was stopped says nothing about the peer.
+        if std::mem::replace(&mut self.last_dialled, Instant::now()).elapsed() > SECOND_OPINION / 2
+        {
+            *quiet_since = Instant::now();
+        }
+        self.is_connected = false;
+        let outcome = dial.poll(|socket, proof| {
+            *quiet_since = Instant::now();
+            let done = prove(socket, proof, self.peer.secret)?;
+            self.is_connected = true;
+            Ok(done)
+        });
+        let refused = !self.is_patient && dial.was_refused();
+        match outcome {
+            Ok(Some(dialled)) => Ok(dialled.proof.wire.map(|wire| (dialled.socket, wire))),
+            Ok(None) if !refused || quiet_since.elapsed() < SECOND_OPINION => Ok(None),
+            Err(error) if error.kind == oxccl_net::ErrorKind::System => {
+                Err(Error::new(crate::ErrorKind::System, error.message).into())
+            }
+            _ if refused => {
+                log::info!(Init, "a process has gone: tried {}", dial.tried());
+                Err(Failure::Gone)
+            }
+            _ => Err(Failure::Unreachable(self.advice(dial))),
+        }
+    }
+
+    fn advice(&self, dial: &Dial<Proof>) -> String {
+        let here = self.local.interfaces.as_ref().err().map(|why| format!(". Here, {why}"));
+        format!(
+            "host {} tried {}; check that no firewall is in the way, or set NCCL_SOCKET_IFNAME to \
+             an interface that joins the hosts{}",
+            self.local.build.host,
+            dial.tried(),
+            here.unwrap_or_default()
+        )
+    }
+
+    fn introduce(&self, socket: PrivateSocket, wire: Wire) -> Stage {
+        let mut channel = Channel::new(socket, wire);
+        channel.send(&self.introduction);
+        Stage::Introduced(Box::new(channel))
+    }
+
+    fn call_again(&mut self, broken: Broken) -> Result<Stage, Failure> {
+        if broken != Broken::Closed {
+            return Err(broken.into());
+        }
+        // Only pauses count, since this process may itself have been stopped.
+        if !self.is_patient && self.paused >= local::settings().host_timeout {
+            return Err(Failure::Unreachable("it keeps hanging up; see its own log".into()));
+        }
+        let pause = self.paused.clamp(Duration::from_millis(1), LONGEST_PAUSE);
+        self.paused += pause;
+        Ok(Stage::PausedUntil(Instant::now() + pause))
+    }
+
+    fn check(&self, welcome: &Welcome) -> Result<(), Failure> {
+        self.local.build.check_against(&welcome.build)?;
+        match wire::decode(&welcome.answer) {
+            Some(Answer::Granted) => Ok(()),
+            Some(Answer::Refused(error)) => Err(error.into()),
+            Some(Answer::Absent) | None => Err(Failure::Gone),
+        }
+    }
+
+    /// What to sleep on between polls, for at most [`Self::longest_sleep`].
+    pub fn descriptors(&self) -> Vec<PollFd<'_>> {
+        match &self.stage {
+            Stage::PausedUntil(_) => Vec::new(),
+            Stage::Unix(socket, _) => vec![PollFd::new(socket, PollFlags::IN)],
+            Stage::Tcp { dial, .. } => dial.descriptors().collect(),
+            Stage::Introduced(channel) => vec![channel.watch()],
+        }
+    }
+
+    pub fn longest_sleep(&self) -> Duration {
+        match &self.stage {
+            Stage::PausedUntil(end) => end.saturating_duration_since(Instant::now()),
+            Stage::Tcp { dial, .. } => dial.longest_sleep(),
+            _ => Duration::from_secs(1),
+        }
+    }
+
+    /// Blocks until the call is over. `who` names the callee.
+    pub fn finish(
+        mut self,
+        who: &str,
+        vigil: &mut Vigil,
+        cancel: Cancel,
+    ) -> Result<Channel, Failure> {
+        let mut has_warned = self.is_patient;
+        loop {
+            if let Some(channel) = self.poll()? {
+                return Ok(channel);
+            }
+            cancel()?;
+            let searching = match &self.stage {
+                Stage::Tcp { dial, quiet_since } if !self.is_connected => Some((dial, quiet_since)),
+                _ => None,
+            };
+            let whom = || match searching {
+                Some((dial, _)) => format!("{who}: {}", self.advice(dial)),
+                None => format!("{who}, which does not answer; it may be stopped"),
+            };
+            if !has_warned && searching.is_some_and(|(_, since)| since.elapsed() > EARLY_WARNING) {
+                has_warned = true;
+                log::alert!("still trying to reach {}", whom());
+            }
+            vigil.check(true, whom)?;
+            poller::wait(&mut self.descriptors(), self.longest_sleep().min(vigil.tick()));
+        }
+    }
+}
+
+/// Says whether the other end has proved to be the peer.
+fn prove(socket: &PrivateSocket, proof: &mut Proof, secret: Token) -> io::Result<bool> {
+    let opening = match &mut proof.opening {
+        Some(opening) => opening,
+        unopened => {
+            channel::keep_alive(socket);
+            unopened.insert(Opening::caller(secret, Token::new().map_err(io::Error::other)?))
+        }
+    };
+    proof.wire = channel::open(socket.as_fd(), opening).map_err(|broken| match broken {
+        Broken::Closed => io::Error::new(io::ErrorKind::ConnectionAborted, "it hung up"),
+        Broken::Silent => io::ErrorKind::TimedOut.into(),
+        Broken::Garbled => {
+            io::Error::new(io::ErrorKind::ConnectionRefused, "another job or program listens there")
+        }
+    })?;
+    let silence = crate::os::unanswered_for(socket.as_fd());
+    if silence.is_some_and(|silence| silence >= local::settings().host_timeout) {
+        return Err(io::ErrorKind::TimedOut.into());
+    }
+    Ok(proof.wire.is_some())
+}

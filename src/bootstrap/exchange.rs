@@ -1,0 +1,163 @@
+//! Which posts are in touch with which, and who must hear what. It does no I/O.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Weak};
+
+use serde::{Deserialize, Serialize};
+
+use super::poller::Key;
+use super::{Address, Ear, Loss, Topic};
+use crate::os::Token;
+
+/// Names one post.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Mailbox {
+    pub name: Token,
+    pub topic: Topic,
+    pub rank: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Letter {
+    to: Mailbox,
+    from: usize,
+    /// `None` says that the sender's post is gone.
+    body: Option<Vec<u8>>,
+}
+
+pub struct Delivery {
+    ear: Weak<dyn Ear>,
+    peer: usize,
+    news: Result<Vec<u8>, Loss>,
+}
+
+impl Delivery {
+    pub fn make(self) {
+        // The thread serves every communicator of the process.
+        let _ = catch_unwind(AssertUnwindSafe(|| match (self.ear.upgrade(), self.news) {
+            (Some(ear), Ok(message)) => ear.hear(self.peer, &message),
+            (Some(ear), Err(loss)) => ear.lost(self.peer, loss),
+            (None, _) => {}
+        }));
+    }
+}
+
+struct Desk {
+    addresses: Arc<[Address]>,
+    ear: Weak<dyn Ear>,
+    /// The ranks that it is in touch with, and the lines that lead to them.
+    contacts: HashMap<usize, u64>,
+    lost: HashSet<usize>,
+}
+
+#[derive(Default)]
+pub struct Exchange {
+    desks: HashMap<Mailbox, Desk>,
+    /// The contacts that depend on each line.
+    users: HashMap<u64, HashSet<(Mailbox, usize)>>,
+    pub outgoing: VecDeque<(Address, Letter)>,
+    pub deliveries: Vec<Delivery>,
+}
+
+impl Exchange {
+    /// Says whether the mailbox was free.
+    pub fn open(&mut self, own: Mailbox, addresses: Arc<[Address]>, ear: Weak<dyn Ear>) -> bool {
+        let is_free = !self.desks.contains_key(&own);
+        let (contacts, lost) = Default::default();
+        self.desks.entry(own).or_insert(Desk { addresses, ear, contacts, lost });
+        is_free
+    }
+
+    pub fn close(&mut self, own: Mailbox) {
+        let Some(desk) = self.desks.remove(&own) else { return };
+        for (peer, line) in desk.contacts {
+            self.release(line, own, peer);
+            self.write(own, peer, desk.addresses[peer], None);
+        }
+    }
+
+    /// A message that could not be encoded loses the peer, since later ones would be out of order.
+    pub fn send(&mut self, own: Mailbox, peer: usize, message: Result<Vec<u8>, String>) {
+        let Some(desk) = self.desks.get(&own).filter(|desk| !desk.lost.contains(&peer)) else {
+            return;
+        };
+        let Some(&address) = desk.addresses.get(peer) else {
+            return self.lose(own, peer, Loss::Unreachable(format!("there is no rank {peer}")));
+        };
+        match message {
+            Ok(message) => {
+                self.touch(own, peer, &address);
+                self.write(own, peer, address, Some(message));
+            }
+            Err(why) => {
+                self.write(own, peer, address, None);
+                self.lose(own, peer, Loss::Unreachable(why));
+            }
+        }
+    }
+
+    pub fn receive(&mut self, sender: Address, Letter { to, from, body }: Letter) {
+        let expects = |desk: &&Desk| desk.addresses.get(from) == Some(&sender);
+        let desk = self.desks.get(&to).filter(expects).filter(|desk| !desk.lost.contains(&from));
+        match (desk, body) {
+            (Some(desk), Some(message)) => {
+                self.deliveries.push(Delivery {
+                    ear: desk.ear.clone(),
+                    peer: from,
+                    news: Ok(message),
+                });
+                self.touch(to, from, &sender);
+            }
+            (Some(desk), None) if desk.contacts.contains_key(&from) => {
+                self.lose(to, from, Loss::Closed);
+            }
+            (None, Some(_)) => self.write(to, from, sender, None),
+            (_, None) => {}
+        }
+    }
+
+    pub fn lose_line(&mut self, line: u64, loss: &Loss) {
+        for (own, peer) in self.users.remove(&line).unwrap_or_default() {
+            self.lose(own, peer, loss.clone());
+        }
+    }
+
+    pub fn needs(&self, line: u64) -> bool {
+        self.users.contains_key(&line)
+    }
+
+    pub fn lines_of(&self, own: Mailbox) -> impl Iterator<Item = u64> {
+        self.desks.get(&own).into_iter().flat_map(|desk| desk.contacts.values().copied())
+    }
+
+    fn write(&mut self, own: Mailbox, peer: usize, address: Address, body: Option<Vec<u8>>) {
+        let letter = Letter { to: Mailbox { rank: peer, ..own }, from: own.rank, body };
+        self.outgoing.push_back((address, letter));
+    }
+
+    fn touch(&mut self, own: Mailbox, peer: usize, address: &Address) {
+        if let Some(desk) = self.desks.get_mut(&own) {
+            let line = *desk.contacts.entry(peer).or_insert_with(|| Key::line_of(address));
+            self.users.entry(line).or_default().insert((own, peer));
+        }
+    }
+
+    fn lose(&mut self, own: Mailbox, peer: usize, loss: Loss) {
+        let Some(desk) = self.desks.get_mut(&own) else { return };
+        desk.lost.insert(peer);
+        self.deliveries.push(Delivery { ear: desk.ear.clone(), peer, news: Err(loss) });
+        if let Some(line) = desk.contacts.remove(&peer) {
+            self.release(line, own, peer);
+        }
+    }
+
+    fn release(&mut self, line: u64, own: Mailbox, peer: usize) {
+        if let Some(users) = self.users.get_mut(&line) {
+            users.remove(&(own, peer));
+            if users.is_empty() {
+                self.users.remove(&line);
+            }
+        }
+    }
+}

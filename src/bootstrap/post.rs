@@ -1,0 +1,97 @@
+//! Control messages between the ranks of a live communicator.
+//!
+//! Once two posts have exchanged a message, each hears of the other's loss: once, and after all the
+//! messages that came before. A paused process is not lost. Nothing more passes between the two.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Address;
+use super::exchange::{Exchange, Mailbox};
+use super::switchboard::Switchboard;
+use super::wire;
+pub use super::wire::decode;
+use crate::error::{Error, Result};
+use crate::os::Token;
+
+/// The limit on one encoded message.
+pub const MESSAGE_BYTES: usize = 16 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Topic {
+    Health,
+    Links,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Loss {
+    /// The connection was reset, closed or refused.
+    Died,
+    /// The process lives, but that rank's post is gone.
+    Closed,
+    /// The host gave no sign for as long as the settings allow.
+    Silent,
+    Unreachable(String),
+}
+
+/// Called on the switchboard's thread with no lock held. It must not block, and may send.
+pub trait Ear: Send + Sync {
+    fn hear(&self, from: usize, message: &[u8]);
+    fn lost(&self, peer: usize, loss: Loss);
+}
+
+/// One rank's end. Dropping it never blocks, and what it has sent is still delivered.
+pub struct Post(Mailbox);
+
+/// Does nothing in a forked child, whose switchboard does not have its parent's posts.
+fn in_exchange(change: impl FnOnce(&mut Exchange)) {
+    if let Some(switchboard) = Switchboard::running() {
+        let lines = &mut switchboard.board.lock().lines;
+        change(&mut lines.exchange);
+        lines.dispatch(&switchboard.poller);
+        switchboard.poller.bell.ring();
+    }
+}
+
+impl Post {
+    /// Local. No rank may send until all have opened theirs.
+    pub fn open(
+        name: Token,
+        topic: Topic,
+        rank: usize,
+        addresses: Arc<[Address]>,
+        ear: Weak<dyn Ear>,
+    ) -> Result<Self> {
+        let own = Mailbox { name, topic, rank };
+        if !Switchboard::get()?.board.lock().lines.exchange.open(own, addresses, ear) {
+            return Err(Error::internal(format!("rank {rank} has two posts for {topic:?}")));
+        }
+        Ok(Self(own))
+    }
+
+    /// Never blocks, and keeps the order for each peer. Failures come through [`Ear::lost`].
+    pub fn send(&self, to: usize, message: &impl Serialize) {
+        let message = wire::encode(message).and_then(|bytes| match bytes.len() {
+            ..=MESSAGE_BYTES => Ok(bytes),
+            length => Err(Error::internal(format!("a message of {length} bytes is too long"))),
+        });
+        let message = message.map_err(|error| error.to_string());
+        in_exchange(|exchange| exchange.send(self.0, to, message));
+    }
+
+    /// Waits until what was sent has left the process. An [`Ear`] must not call this.
+    pub fn flush(&self, longest: Duration) {
+        if let Some(switchboard) = Switchboard::running() {
+            let board = &mut switchboard.board.lock();
+            switchboard.worked.wait_while_for(board, |it| !it.lines.is_flushed(self.0), longest);
+        }
+    }
+}
+
+impl Drop for Post {
+    fn drop(&mut self) {
+        in_exchange(|exchange| exchange.close(self.0));
+    }
+}

@@ -1,0 +1,142 @@
+//! The root cause of a failure, in words that hold on any rank, and the rules by which one rank's
+//! snapshot fails another. All of it is pure.
+
+use serde::{Deserialize, Serialize};
+
+use super::snapshot::{Caller, Snapshot, State, Waiting, is_collective};
+use crate::error::ErrorKind;
+use crate::plan::describe_signature;
+
+/// Ranks that fail in turn pass it on unchanged.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cause {
+    /// What the ranks get that fail by it.
+    pub kind: ErrorKind,
+    pub text: String,
+    /// The ranks at fault.
+    pub ranks: Vec<usize>,
+    /// The first collective that it is known to have failed.
+    pub collective: Option<u64>,
+}
+
+const SAME_CALLS: &str = "make the same calls in the same order on every rank";
+
+impl Cause {
+    pub fn remote(rank: usize, text: String) -> Self {
+        Self { kind: ErrorKind::Remote, text, ranks: vec![rank], collective: None }
+    }
+
+    pub fn usage(ranks: Vec<usize>, text: String) -> Self {
+        Self { kind: ErrorKind::InvalidUsage, text, ranks, collective: None }
+    }
+
+    /// Each side is a rank and its call's signature.
+    pub fn mismatch(number: u64, mut sides: [(usize, u64); 2]) -> Self {
+        sides.sort();
+        let [one, other] =
+            sides.map(|(rank, call)| format!("rank {rank} made {}", describe_signature(call)));
+        let text =
+            format!("mismatched calls at collective {number}: {one} where {other}; {SAME_CALLS}");
+        Self { collective: Some(number), ..Self::usage(sides.map(|side| side.0).into(), text) }
+    }
+
+    /// At least one of the two signatures is a transfer's.
+    pub fn unequal_transfer(receiver: &Snapshot, wanted: u64, sender: usize, sent: u64) -> Self {
+        let (rank, launch) = (receiver.rank(), receiver.begun.transfers);
+        let remedy = if is_collective(wanted | sent) { SAME_CALLS } else { "make the sizes equal" };
+        let [wanted, sent] = [("receives", wanted), ("sends", sent)].map(|(verb, signature)| {
+            match is_collective(signature) {
+                true => format!("made {}", describe_signature(signature)),
+                false => format!("{verb} {signature} bytes"),
+            }
+        });
+        let text = format!(
+            "mismatched calls at rank {rank}'s transfer {launch}: rank {rank} {wanted} where rank \
+             {sender} {sent}; {remedy}"
+        );
+        Self::usage(vec![rank, sender], text)
+    }
+
+    pub fn out_of_step(rank: usize, number: u64, signature: u64, peer: usize) -> Self {
+        let text = format!(
+            "mismatched calls at or before collective {number}: rank {rank} made {} and got data \
+             that rank {peer} sent for another collective; {SAME_CALLS}",
+            describe_signature(signature)
+        );
+        Self { collective: Some(number), ..Self::usage(vec![rank, peer], text) }
+    }
+
+    pub fn damage(rank: usize, peer: usize, evidence: &str) -> Self {
+        let text = format!(
+            "damaged state between rank {rank} and rank {peer}: {evidence}; something overwrote \
+             oxccl's memory, so look for a kernel that writes out of bounds, or for faulty hardware"
+        );
+        Self { ranks: vec![rank, peer], ..Self::remote(rank, text) }
+    }
+}
+
+/// Why a rank that has left can no longer take part.
+pub fn departure(gone: &Snapshot) -> Cause {
+    let what = match (gone.state, &gone.cause) {
+        (State::Failed | State::Unreachable, Some(cause)) => return cause.clone(),
+        (State::Live | State::Failed | State::Unreachable, _) => "failed; see its own log",
+        (State::Died, _) => "died; see its own log, or the system's for a kill",
+        (State::Exited, _) => "exited; see its own log for the reason",
+        (State::Destroyed, _) => "destroyed its communicator; make the same calls on every rank",
+        (State::Aborted, _) => "aborted its communicator; abort this one too",
+        (State::Revoked, _) => "revoked its communicator; shrink, split or destroy this one",
+    };
+    Cause::remote(gone.rank(), format!("{} {what}", gone.who))
+}
+
+/// The first collective that both remember, and that they made differently.
+pub fn divergence(one: &Snapshot, other: &Snapshot) -> Option<Cause> {
+    one.recent.iter().find_map(|&(number, ours)| {
+        let at = other.recent.binary_search_by_key(&number, |call| call.0).ok()?;
+        let theirs = other.recent[at].1;
+        (ours != theirs)
+            .then(|| Cause::mismatch(number, [(one.rank(), ours), (other.rank(), theirs)]))
+    })
+}
+
+/// Why `own` must fail, given `other`, even if no kernel of its own waits for that rank.
+///
+/// This carries a failure to all the ranks of a collective at the speed of a message.
+pub fn consequence(own: &Snapshot, other: &Snapshot) -> Option<Cause> {
+    if let Some(mismatch) = divergence(own, other) {
+        return Some(mismatch);
+    }
+    if !other.has_left() {
+        return None;
+    }
+    let cause = departure(other);
+    let has_reached = cause.collective.is_some_and(|number| number <= own.begun.collectives);
+    if cause.kind == ErrorKind::InvalidUsage && (has_reached || cause.ranks.contains(&own.rank())) {
+        return Some(cause);
+    }
+    // A far rank that vanished may have gone further than it last said.
+    let is_final = own.is_near(other)
+        || !matches!(other.state, State::Exited | State::Died | State::Unreachable);
+    let never_came = is_final && other.begun.collectives < own.begun.collectives;
+    let waits = own.waits.iter().any(|wait| is_collective(wait.signature) && wait.is_fresh());
+    (waits && (has_reached || never_came)).then_some(cause)
+}
+
+/// Whether `peer` has finished the call in which `own` waits for it, with nothing on its way.
+pub fn is_overtaken(own: &Snapshot, wait: &Waiting, peer: &Snapshot) -> bool {
+    // Nothing tells how many credits a network still holds.
+    if wait.in_flight != Some(false) || (wait.sending && !own.is_near(peer)) {
+        return false;
+    }
+    if !is_collective(wait.signature) {
+        // In the middle of a call, its tallies run ahead of its counts.
+        let is_at_rest = !peer.silent && peer.caller == Caller::Outside;
+        return is_at_rest
+            && peer.has_matched(own, wait)
+            && peer.finished.transfers == peer.issued.transfers;
+    }
+    // Other lanes may be further on in a launch than the one that counts.
+    let furthest = own.begun.collectives.saturating_add(own.longest_launch.saturating_sub(1));
+    let furthest = if own.replayable { furthest } else { furthest.min(own.issued.collectives) };
+    peer.finished.collectives >= furthest
+}

@@ -1,0 +1,144 @@
+//! Finds sends and receives that can never be met, by passing a probe along them.
+//!
+//! A launch's transfers advance together and launches run one after another. So a transfer that
+//! waits for a peer, with nothing in flight, needs that peer's launch to end. The ranks are
+//! deadlocked if such waits lead back to the first of them, or to a rank that is stuck in a
+//! collective which the first has yet to begin.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use serde::{Deserialize, Serialize};
+
+use super::cause::Cause;
+use super::snapshot::{Snapshot, Waiting, name_transfer};
+
+/// A finding must come again this much later, since its parts were not seen at one moment.
+const CONFIRMATION: u64 = 400;
+const HOPS_NAMED: usize = 4;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Probe {
+    origin: usize,
+    collectives: u64,
+    round: u64,
+    /// Of every launch and wait on the way.
+    digest: u64,
+    length: usize,
+    /// The first few ranks, and what each waits in.
+    hops: Vec<(usize, String)>,
+}
+
+pub enum Outcome {
+    /// To each of these ranks.
+    Pass(Vec<(usize, Probe)>),
+    Deadlock(Cause),
+}
+
+pub fn digest(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// Findings that have been made once, by digest.
+#[derive(Default)]
+pub struct Suspicions(HashMap<u64, u64>);
+
+impl Suspicions {
+    pub fn confirm(&mut self, finding: u64, now: u64) -> bool {
+        self.0.retain(|_, since| now - *since < 10 * CONFIRMATION);
+        now - *self.0.entry(finding).or_insert(now) >= CONFIRMATION
+    }
+}
+
+/// One rank's part in the search.
+#[derive(Default)]
+pub struct Prober {
+    /// The latest round of each origin.
+    passed: HashMap<usize, u64>,
+    suspicions: Suspicions,
+}
+
+/// Only the rank that comes first in a cycle gets its probe round. The order is scrambled, so that
+/// a ring takes n log n messages and not n squared.
+fn precedence(collectives: u64, rank: usize) -> (u64, u64) {
+    (collectives, digest(rank))
+}
+
+impl Prober {
+    pub fn start(own: &Snapshot, now: u64) -> Vec<(usize, Probe)> {
+        // Its own launch may yet hold the collective that the others are in.
+        if own.waits.iter().any(|wait| wait.in_collective) {
+            return Vec::new();
+        }
+        let (origin, collectives) = (own.rank(), own.begun.collectives);
+        Probe { origin, collectives, round: now, digest: 0, length: 0, hops: Vec::new() }.pass(own)
+    }
+
+    pub fn receive(&mut self, own: &Snapshot, probe: Probe, now: u64) -> Outcome {
+        let nowhere = Outcome::Pass(Vec::new());
+        if !own.is_waiting() {
+            return nowhere;
+        }
+        let ahead = own.waits.iter().find(|wait| {
+            wait.in_collective && wait.is_stuck() && own.begun.collectives > probe.collectives
+        });
+        if ahead.is_some() || probe.origin == own.rank() {
+            let confirmed = self.suspicions.confirm(digest((probe.digest, own.begun)), now);
+            return if confirmed { Outcome::Deadlock(probe.verdict(own, ahead)) } else { nowhere };
+        }
+        let comes_first = precedence(probe.collectives, probe.origin)
+            < precedence(own.begun.collectives, own.rank());
+        if !comes_first || self.passed.insert(probe.origin, probe.round) == Some(probe.round) {
+            return nowhere;
+        }
+        Outcome::Pass(probe.pass(own))
+    }
+}
+
+impl Probe {
+    fn pass(&self, own: &Snapshot) -> Vec<(usize, Self)> {
+        let is_blocked = |wait: &&Waiting| {
+            !wait.in_collective && wait.is_stuck() && wait.in_flight == Some(false)
+        };
+        let extend = |wait: &Waiting| {
+            let mut probe = self.clone();
+            probe.digest = digest((self.digest, own.rank(), own.begun, wait.peer, wait.sending));
+            probe.length += 1;
+            if probe.hops.len() < HOPS_NAMED {
+                let call = name_transfer(wait.peer, wait.sending, wait.signature);
+                probe.hops.push((own.rank(), call));
+            }
+            (wait.peer, probe)
+        };
+        own.waits.iter().filter(is_blocked).map(extend).collect()
+    }
+
+    fn verdict(&self, own: &Snapshot, collective: Option<&Waiting>) -> Cause {
+        let mut ranks: Vec<_> = self.hops.iter().map(|hop| hop.0).collect();
+        let mut steps: Vec<_> =
+            self.hops.iter().map(|(rank, call)| format!("rank {rank} waits in {call}")).collect();
+        let unnamed = self.length - self.hops.len();
+        if let Some(last) = steps.last_mut().filter(|_| unnamed > 0) {
+            *last += &format!(", and so on through {unnamed} more");
+        }
+        let (place, remedy) = match collective {
+            Some(wait) => {
+                let (rank, call) = (own.rank(), own.name_wait(wait));
+                steps.push(format!("rank {rank} waits in {call}"));
+                ranks.push(rank);
+                (
+                    format!("collective {}", self.collectives + 1),
+                    "put sends, receives and collectives in the same order on every rank",
+                )
+            }
+            None => (
+                format!("rank {}'s transfer {}", own.rank(), own.begun.transfers),
+                "put sends and receives that depend on each other in one group",
+            ),
+        };
+        let steps = steps.join(", while ");
+        Cause::usage(ranks, format!("mismatched calls deadlock at {place}: {steps}; {remedy}"))
+    }
+}

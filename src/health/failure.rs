@@ -1,0 +1,177 @@
+//! How a rank fails: what a kernel's fault means, and who is told.
+
+use std::time::{Duration, Instant};
+
+use super::cause::{self, Cause};
+use super::page::Fault;
+use super::snapshot::{Snapshot, State, is_collective, name_collective};
+use super::{Health, record, report};
+use crate::error::{Error, ErrorKind, Result};
+use crate::os;
+use crate::wire::status;
+
+/// How long a far rank gets to say what happened, before this one makes do with what it knows.
+const PATIENCE: Duration = Duration::from_millis(800);
+
+/// The operation in which a rank fails, and whom it waited for.
+#[derive(Clone, Copy)]
+pub struct Call {
+    signature: u64,
+    peer: usize,
+}
+
+impl Call {
+    /// The collective that the rank waits in.
+    pub fn awaited(own: &Snapshot) -> Option<Self> {
+        own.collective_wait().map(|wait| Self { signature: wait.signature, peer: wait.peer })
+    }
+
+    pub fn number(self, own: &Snapshot) -> Option<u64> {
+        is_collective(self.signature).then(|| own.number_of(self.signature))
+    }
+
+    fn name(self, own: &Snapshot) -> String {
+        match self.number(own) {
+            Some(number) => name_collective(number, self.signature) + ",",
+            None => format!("a transfer of {} bytes with rank {}", self.signature, self.peer),
+        }
+    }
+}
+
+impl Health {
+    /// The rank's first failure. Cheap while there is none.
+    pub fn check(&self) -> Result<()> {
+        while self.failure.get().is_none() {
+            let Some(fault) = self.own.fault() else { return Ok(()) };
+            if !self.explain(fault) {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        }
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Ends the communicator's useful life, and returns its first failure.
+    pub fn fail(&self, error: Error) -> Error {
+        let cause = Cause::remote(self.rank, format!("{} failed: {error}", self.who(self.rank)));
+        self.fail_as(error, cause)
+    }
+
+    /// For a cause that this rank found or heard of, and that `call` cannot survive.
+    pub(super) fn fail_by(&self, own: &Snapshot, call: Option<Call>, mut cause: Cause) {
+        let number = call.and_then(|call| call.number(own));
+        let is_party = cause.kind == ErrorKind::InvalidUsage && cause.ranks.contains(&self.rank);
+        let message = match call.filter(|_| !is_party) {
+            Some(call) => format!("{} cannot finish: {}", call.name(own), cause.text),
+            None => cause.text.clone(),
+        };
+        // A mismatch keeps its own number, by which ranks tell whether they took part.
+        if cause.kind != ErrorKind::InvalidUsage {
+            cause.collective = cause.collective.or(number);
+        }
+        self.fail_as(Error::new(cause.kind, message), cause);
+    }
+
+    pub(super) fn fail_damaged(&self, peer: usize, evidence: &str) {
+        let cause = Cause::damage(self.rank, peer, evidence);
+        self.fail_as(Error::new(ErrorKind::Internal, &cause.text), cause);
+    }
+
+    pub(super) fn fail_as(&self, error: Error, cause: Cause) -> Error {
+        let first = self.failure.get_or_init(|| {
+            let was_live = !self.has_left();
+            self.own.set_cause(&cause);
+            self.announce(State::Failed);
+            // Its kernels give up on near peers, as the proxy makes them do on far ones.
+            self.own.add_gone(u64::MAX);
+
+            let error = error.within(format_args!("rank {}", self.rank));
+            let path = record::write(self, &error.to_string(), &cause.ranks);
+            let error = report::failure(error, path.as_deref());
+            if was_live && self.policy.exit_on_error {
+                self.flush_news();
+                os::exit_at_once(error.kind() as i32);
+            }
+            error
+        });
+        first.clone()
+    }
+
+    /// Fails the rank, unless a far peer may yet tell more.
+    pub(super) fn explain(&self, fault: Fault) -> bool {
+        let Fault { kind, peer, ours, theirs } = fault;
+        if kind == status::SUSPENDED {
+            let text = "a graph ran while the communicator was suspended; resume it first";
+            self.fail(Error::usage(text));
+            return true;
+        }
+        let Some(peer) = self.rank_of(peer) else {
+            self.fail(Error::internal("a kernel blamed a rank that does not exist"));
+            return true;
+        };
+        let is_waiting_for_news = || {
+            let noticed = self.fault_noticed.get_or_init(|| {
+                self.contacts.lock().follow(peer);
+                self.inbox.ring();
+                Instant::now()
+            });
+            noticed.elapsed() < PATIENCE && !self.has_left()
+        };
+        let (own, near) = (self.snapshot(), self.near_snapshot(peer, 1));
+        let call = Call { signature: ours, peer };
+        let cause = match kind {
+            status::PEER_GONE => {
+                let far = || self.contacts.lock().departure(peer).cloned();
+                let own_fault = self.contacts.lock().link_failure(peer);
+                let own_fault = own_fault.is_some_and(|error| error.kind() != ErrorKind::Remote);
+                match near.or_else(far) {
+                    // The peer saw only a hang-up; the reason is at this end.
+                    Some(gone) if gone.state == State::Failed && own_fault => {
+                        self.broken_link(peer)
+                    }
+                    Some(gone) => cause::departure(&self.likelier_than(gone, ours)),
+                    None if is_waiting_for_news() => return false,
+                    None => self.broken_link(peer),
+                }
+            }
+            status::MISMATCH if !is_collective(ours) || !is_collective(theirs) => {
+                Cause::unequal_transfer(&own, ours, peer, theirs)
+            }
+            status::MISMATCH | status::OUT_OF_STEP if is_collective(ours) => {
+                let number = own.number_of(ours);
+                match near.as_ref().map(|near| cause::divergence(&own, near)) {
+                    Some(Some(first)) => first,
+                    // The peer's data may be left from an earlier call, which its answer will show.
+                    None if is_waiting_for_news() => return false,
+                    _ if ours == theirs => Cause::out_of_step(self.rank, number, ours, peer),
+                    _ => Cause::mismatch(number, [(self.rank, ours), (peer, theirs)]),
+                }
+            }
+            _ => {
+                let call = call.name(&own);
+                let evidence = format!("{call} found {theirs:#x} in a control word of their link");
+                self.fail_damaged(peer, &evidence);
+                return true;
+            }
+        };
+        self.fail_by(&own, Some(call), cause);
+        true
+    }
+
+    /// Ranks abort and revoke when they see another die, and a collective needs that one too.
+    fn likelier_than(&self, gone: Snapshot, call: u64) -> Snapshot {
+        if !is_collective(call) || !matches!(gone.state, State::Aborted | State::Revoked) {
+            return gone;
+        }
+        let dead = self.near_departures().find(|peer| peer.state == State::Died);
+        dead.unwrap_or(gone)
+    }
+
+    fn broken_link(&self, peer: usize) -> Cause {
+        let link = format!("the link between rank {} and {}", self.rank, self.who(peer));
+        let text = match self.contacts.lock().link_failure(peer) {
+            Some(error) => format!("{link} failed: {error}"),
+            None => format!("{link} closed; see that rank's log"),
+        };
+        Cause::remote(peer, text)
+    }
+}

@@ -1,0 +1,189 @@
+//! The flight recorder: what the application has issued, in a fixed ring in the status page.
+//!
+//! A communicator's calls come from one thread at a time, so the writer needs no lock and no
+//! read-modify-write, and readers check each entry's stamp.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+
+use super::clock;
+use super::snapshot::{Caller, Counts, Entry, Snapshot, Tally, name_collective, name_transfer};
+use crate::plan::describe_signature;
+
+/// An operation that was handed to the device.
+#[derive(Clone, Copy, Debug)]
+pub enum Issued {
+    Collective { signature: u64 },
+    Transfer { peer: usize, sending: bool, bytes: u64 },
+}
+
+pub const ENTRIES: usize = 256;
+/// So that one large all-to-all does not push out all that came before.
+const TRANSFERS_KEPT: usize = 32;
+const MOST_NEAR: usize = 64;
+
+const HEAD: usize = 0;
+const ISSUED: usize = 1;
+const FINISHED: usize = 3;
+const LONGEST_LAUNCH: usize = 5;
+const REPLAYABLE: usize = 6;
+const CALLER: usize = 7;
+/// Receives, then sends, for each near rank.
+const TALLIES: usize = 8;
+/// An entry is its stamp, its time above these flags, a signature, and a number or a peer.
+const RING: usize = TALLIES + 2 * MOST_NEAR;
+pub const WORDS: usize = RING + 4 * ENTRIES;
+
+const IS_TRANSFER: u64 = 1;
+const IS_SENDING: u64 = 2;
+const IS_CAPTURED: u64 = 4;
+const FLAG_BITS: u32 = 3;
+
+#[derive(Clone, Copy)]
+pub struct Journal<'a>(pub &'a [AtomicU64]);
+
+impl Journal<'_> {
+    fn get(self, index: usize) -> u64 {
+        self.0[index].load(Relaxed)
+    }
+
+    fn set(self, index: usize, value: u64) {
+        self.0[index].store(value, Relaxed);
+    }
+
+    fn counts(self, index: usize) -> Counts {
+        Counts { collectives: self.get(index), transfers: self.get(index + 1) }
+    }
+
+    fn set_counts(self, index: usize, counts: Counts) {
+        self.set(index, counts.collectives);
+        self.set(index + 1, counts.transfers);
+    }
+
+    /// The kernels write `begun`, so asking for it costs a cache miss.
+    pub fn note_launch(
+        self,
+        operations: impl Iterator<Item = Issued>,
+        captured: bool,
+        near: &[usize],
+        begun: impl FnOnce() -> Counts,
+    ) {
+        let mut issued =
+            self.issued(if self.is_replayable() { begun() } else { Counts::default() });
+        let stamp = (clock::of_host() << FLAG_BITS) | (u64::from(captured) * IS_CAPTURED);
+        let (mut collectives, mut transfers) = (0, 0);
+        for operation in operations {
+            match operation {
+                Issued::Collective { signature } => {
+                    collectives += 1;
+                    self.append([stamp, signature, issued.collectives.wrapping_add(collectives)]);
+                }
+                Issued::Transfer { peer, sending, bytes } => {
+                    transfers += 1;
+                    if transfers <= TRANSFERS_KEPT {
+                        let flags = IS_TRANSFER | (u64::from(sending) * IS_SENDING);
+                        self.append([stamp | flags, bytes, peer as u64]);
+                    }
+                    if let Ok(place @ 0..MOST_NEAR) = near.binary_search(&peer) {
+                        let at = TALLIES + 2 * place + usize::from(sending);
+                        self.set(at, self.get(at).wrapping_add(1));
+                    }
+                }
+            }
+        }
+        self.set(LONGEST_LAUNCH, self.get(LONGEST_LAUNCH).max(collectives));
+        if captured {
+            return self.set(REPLAYABLE, 1);
+        }
+        issued.collectives = issued.collectives.wrapping_add(collectives);
+        issued.transfers = issued.transfers.wrapping_add(u64::from(transfers > 0));
+        self.set_counts(ISSUED, issued);
+    }
+
+    fn append(self, words: [u64; 3]) {
+        let head = self.get(HEAD);
+        let at = RING + 4 * (head as usize % ENTRIES);
+        self.set(at, 0);
+        fence(Release);
+        (1..).zip(words).for_each(|(offset, word)| self.set(at + offset, word));
+        self.0[at].store(head.wrapping_add(1), Release);
+        self.set(HEAD, head.wrapping_add(1));
+    }
+
+    /// All that was issued has ended.
+    pub fn note_finished(self) {
+        self.set_counts(FINISHED, self.counts(ISSUED));
+    }
+
+    pub fn set_caller(self, caller: Caller) {
+        self.set(CALLER, caller as u64);
+    }
+
+    pub fn caller(self) -> Caller {
+        let all = [Caller::Outside, Caller::Grouping, Caller::Launching];
+        all.get(self.get(CALLER) as usize).copied().unwrap_or_default()
+    }
+
+    /// Rises with every launch, captured or not.
+    pub fn length(self) -> u64 {
+        self.get(HEAD)
+    }
+
+    pub fn is_replayable(self) -> bool {
+        self.get(REPLAYABLE) != 0
+    }
+
+    /// Replays are issued behind our back, so whatever has begun was issued.
+    pub fn issued(self, begun: Counts) -> Counts {
+        let eager = self.counts(ISSUED);
+        Counts {
+            collectives: eager.collectives.max(begun.collectives),
+            transfers: eager.transfers.max(begun.transfers),
+        }
+    }
+
+    fn entry(self, index: u64, now: u64) -> Option<Entry> {
+        let at = RING + 4 * (index as usize % ENTRIES);
+        let before = self.0[at].load(Acquire);
+        let [stamp, signature, detail] = [1, 2, 3].map(|offset| self.get(at + offset));
+        fence(Acquire);
+        if before != index + 1 || self.get(at) != before {
+            return None;
+        }
+        let transfer = || name_transfer(detail as usize, stamp & IS_SENDING != 0, signature);
+        let call = match (stamp & IS_TRANSFER != 0, stamp & IS_CAPTURED != 0) {
+            (false, false) => name_collective(detail, signature),
+            (false, true) => format!("the capture of {}", describe_signature(signature)),
+            (true, false) => transfer(),
+            (true, true) => format!("the capture of {}", transfer()),
+        };
+        Some(Entry { call, ms_ago: now.saturating_sub(stamp >> FLAG_BITS) })
+    }
+
+    /// The journal's part of a snapshot, with its latest `entries`.
+    pub fn snapshot(self, begun: Counts, near: &[usize], entries: usize) -> Snapshot {
+        let (head, now) = (self.length(), clock::of_host());
+        let longest_launch = self.get(LONGEST_LAUNCH);
+        let mut finished = self.counts(FINISHED);
+        // Launches run one after another, so only the latest can be unfinished.
+        finished.collectives =
+            finished.collectives.max(begun.collectives.saturating_sub(longest_launch));
+        finished.transfers = finished.transfers.max(begun.transfers.saturating_sub(1));
+        let tally = |(place, &peer)| {
+            let at = TALLIES + 2 * place;
+            Tally { peer, receives: self.get(at), sends: self.get(at + 1) }
+        };
+        let tallies = near.iter().take(MOST_NEAR).enumerate().map(tally);
+        let kept = head.saturating_sub(entries as u64)..head;
+        Snapshot {
+            issued: self.issued(begun),
+            begun,
+            finished,
+            longest_launch,
+            replayable: self.is_replayable(),
+            tallies: tallies.filter(|tally| tally.sends | tally.receives != 0).collect(),
+            journal: kept.filter_map(|index| self.entry(index, now)).collect(),
+            ..Snapshot::default()
+        }
+    }
+}

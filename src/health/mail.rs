@@ -1,0 +1,79 @@
+//! What watchdogs say to each other, and where it waits for the watchdog's thread.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::contacts::Flow;
+use super::deadlock::Probe;
+use super::errands::Errand;
+use super::snapshot::Snapshot;
+use super::watchdog;
+use crate::bootstrap::{self, Ear, Loss};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Message {
+    /// Also asks to be told when the rank leaves.
+    Question(Snapshot),
+    /// With the flows to and from the asker: for collectives, then for transfers.
+    Answer(Snapshot, Option<[Flow; 2]>),
+    /// Of the sender's own departure, or of one that failed a call on the host.
+    News(Snapshot),
+    /// The end of the connection will be no death.
+    Exiting,
+    Probe(Probe),
+    /// The sender has stalled behind this rank, and cannot see the end of the chain.
+    Nudge {
+        lasted_ms: u64,
+        is_fatal: bool,
+    },
+    Errand(u64, Errand),
+    Receipt(u64),
+    /// On its way to the rank that began a survey.
+    Surveyed {
+        origin: usize,
+        snapshot: Snapshot,
+    },
+}
+
+pub enum Letter {
+    Message(Box<Message>),
+    Lost(Loss),
+}
+
+#[derive(Default)]
+pub struct Inbox {
+    letters: Mutex<Vec<(usize, Letter)>>,
+    rung: AtomicBool,
+}
+
+impl Inbox {
+    /// Has the watchdog attend to this rank now.
+    pub fn ring(&self) {
+        self.rung.store(true, Release);
+        watchdog::wake();
+    }
+
+    pub fn take(&self) -> Option<Vec<(usize, Letter)>> {
+        self.rung.swap(false, Acquire).then(|| std::mem::take(&mut *self.letters.lock()))
+    }
+
+    fn put(&self, from: usize, letter: Letter) {
+        self.letters.lock().push((from, letter));
+        self.ring();
+    }
+}
+
+impl Ear for Inbox {
+    fn hear(&self, from: usize, message: &[u8]) {
+        if let Some(message) = bootstrap::decode(message) {
+            self.put(from, Letter::Message(message));
+        }
+    }
+
+    fn lost(&self, peer: usize, loss: Loss) {
+        self.put(peer, Letter::Lost(loss));
+    }
+}

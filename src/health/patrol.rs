@@ -1,0 +1,267 @@
+//! What the watchdog does for one rank: it reads the mail, and at intervals looks round.
+
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use super::Health;
+use super::cause::{self, consequence};
+use super::deadlock::{self, Outcome, Probe, Prober, Suspicions};
+use super::errands::Errands;
+use super::failure::Call;
+use super::mail::{Letter, Message};
+use super::snapshot::{FRESH, SUSPECT, Snapshot, Waiting};
+use super::stall::Stall;
+use super::waits::{Sample, Waits};
+
+const PERIOD: u64 = 50;
+/// For a rank that has done and heard nothing for a while.
+pub const RESTING_PERIOD: u64 = 200;
+const REST_AFTER: u64 = 1000;
+/// While a wait is young, so that enough of a kernel's many waits are seen twice in time.
+const SAMPLING_PERIOD: u64 = 10;
+const YOUNG: u64 = 3000;
+/// For a while after a departure, since a chain of waits fails one link at a time.
+const HURRIED_PERIOD: u64 = 2;
+const HURRY: u64 = 300;
+/// Between two rounds of thinking about a rank that is at work, and about one that is not.
+const REVIEW_PERIOD: u64 = 100;
+const IDLE_REVIEW_PERIOD: u64 = 400;
+const COMPARISON_PERIOD: u64 = 400;
+
+/// The watchdog's own notes on one rank.
+#[derive(Default)]
+pub struct Patrol {
+    pub errands: Errands,
+    waits: Waits,
+    listed: Vec<Waiting>,
+    stall: Stall,
+    prober: Prober,
+    damage: Suspicions,
+    due: u64,
+    reviewed_at: u64,
+    compared_at: u64,
+    active_at: u64,
+    hurry_until: u64,
+}
+
+impl Patrol {
+    pub fn is_stuck(&self) -> bool {
+        self.listed.iter().any(|wait| wait.lasted_ms >= SUSPECT)
+    }
+
+    /// Returns when to come again. `elsewhere` names another communicator that is stuck.
+    pub fn attend(&mut self, health: &Health, elsewhere: Option<u64>, now: u64) -> u64 {
+        let letters = health.inbox.take();
+        let was_rung = letters.is_some();
+        for (from, letter) in letters.into_iter().flatten() {
+            self.read(health, from, letter, now);
+        }
+        if was_rung {
+            self.active_at = now;
+        }
+        if was_rung || now >= self.due {
+            let has_news = self.look_round(health, elsewhere, now);
+            let period = if self.listed.is_empty() { IDLE_REVIEW_PERIOD } else { REVIEW_PERIOD };
+            let is_review = has_news || now - self.reviewed_at >= period;
+            if is_review && !health.has_left() {
+                self.reviewed_at = now;
+                self.review(health, now);
+            }
+            self.ask(health, now);
+            self.stall.attend(health, &self.listed, elsewhere, &mut self.errands, now);
+            self.errands.chase(health, now);
+            // On a common grid, so that one waking serves all communicators.
+            let period = self.period(now);
+            self.due = (now / period + 1) * period;
+        }
+        self.due
+    }
+
+    fn period(&self, now: u64) -> u64 {
+        if now < self.hurry_until {
+            HURRIED_PERIOD
+        } else if self.listed.first().is_some_and(|wait| wait.is_fresh() && wait.lasted_ms < YOUNG)
+        {
+            SAMPLING_PERIOD
+        } else if now - self.active_at < REST_AFTER {
+            PERIOD
+        } else {
+            RESTING_PERIOD
+        }
+    }
+
+    /// Returns whether some rank has just left.
+    fn look_round(&mut self, health: &Health, elsewhere: Option<u64>, now: u64) -> bool {
+        health.own.beat(elsewhere);
+        let mut has_news = !health.is_all_near() && health.contacts.lock().settle(now);
+        if has_news {
+            health.departures.fetch_add(1, Release);
+        }
+        if health.has_left() {
+            self.listed.clear();
+            return false;
+        }
+        // A peer that has left fails only the operations that then wait for it, so kernels decide.
+        let gone = health.near.iter().filter(|peer| peer.is_gone());
+        has_news |= health.own.add_gone(gone.fold(0, |places, peer| places | 1 << peer.place));
+        self.sample(health, now);
+        if has_news && health.waited_lately.load(Relaxed) {
+            self.hurry_until = now + HURRY;
+        }
+        if let Some(fault) = health.own.fault() {
+            health.explain(fault);
+        }
+        has_news
+    }
+
+    fn sample(&mut self, health: &Health, now: u64) {
+        let samples = [true, false].map(|in_collective| {
+            let (wait, signature) = health.own.take_wait(in_collective)?;
+            Some(Sample { wait, peer: health.rank_of(wait.peer())?, in_collective, signature })
+        });
+        let is_sighted = samples.iter().any(Option::is_some);
+        let moved = self.waits.note(now, health.own.begun(), samples.into_iter().flatten());
+        if moved {
+            self.stall = Stall::default();
+        }
+        if moved || is_sighted {
+            self.active_at = now;
+        }
+        let mut waits = self.waits.list(now);
+        for wait in &mut waits {
+            wait.in_flight = in_flight(health, wait, now);
+        }
+        health
+            .waited_lately
+            .store(is_sighted || waits.first().is_some_and(Waiting::is_fresh), Relaxed);
+        if waits != self.listed {
+            health.own.set_waits(&waits);
+            self.listed = waits;
+        }
+    }
+
+    /// Looks for reasons why this rank's calls can never succeed.
+    fn review(&mut self, health: &Health, now: u64) {
+        let has_departures = health.departures() > 0 || health.near.iter().any(|p| p.is_gone());
+        if !has_departures && !self.is_stuck() {
+            return;
+        }
+        let own = health.snapshot();
+        let far = health.contacts.lock().departures().find_map(|gone| consequence(&own, gone));
+        let near = || health.near_departures().find_map(|gone| consequence(&own, &gone));
+        if let Some(cause) = far.or_else(near) {
+            return fail(health, &own, cause);
+        }
+        for wait in own.waits.iter().filter(|wait| wait.is_stuck()) {
+            let Some(peer) = health.peer(wait.peer, now) else { continue };
+            if let Some(mismatch) = cause::divergence(&own, &peer) {
+                return fail(health, &own, mismatch);
+            }
+            let finding = deadlock::digest((own.begun, wait.peer, wait.in_collective));
+            if cause::is_overtaken(&own, wait, &peer) && self.damage.confirm(finding, now) {
+                let (rank, call) = (own.rank(), own.name_wait(wait));
+                let evidence =
+                    format!("rank {rank} waits in {call}, which {} has finished", peer.who);
+                return health.fail_damaged(wait.peer, &evidence);
+            }
+        }
+        pass(health, Prober::start(&own, now), now);
+    }
+
+    fn ask(&mut self, health: &Health, now: u64) {
+        if health.is_all_near() {
+            return;
+        }
+        let lasting = self.listed.iter().filter(|wait| wait.lasted_ms >= FRESH / 2);
+        let faulty = health.own.fault().and_then(|fault| health.rank_of(fault.peer));
+        let awaited = lasting.map(|wait| wait.peer).chain(faulty.filter(|_| !health.has_left()));
+        let awaited: Vec<_> = awaited.filter(|&rank| health.is_far(rank)).collect();
+        let compares = now - self.compared_at >= COMPARISON_PERIOD && !health.has_left();
+        if compares {
+            self.compared_at = now;
+        }
+        let begun = compares.then(|| health.own.begun().collectives);
+        let ranks = health.contacts.lock().questions(now, &awaited, begun);
+        if !ranks.is_empty() {
+            let question = Message::Question(health.snapshot());
+            ranks.into_iter().for_each(|rank| health.post.send(rank, &question));
+        }
+    }
+
+    fn read(&mut self, health: &Health, from: usize, letter: Letter, now: u64) {
+        let message = match letter {
+            Letter::Message(message) => *message,
+            Letter::Lost(loss) if health.is_far(from) => {
+                return health.contacts.lock().lose(health.who(from), &loss, now);
+            }
+            Letter::Lost(_) => return,
+        };
+        match message {
+            Message::Question(theirs) => {
+                // Listed first, so that it misses no departure that follows the answer.
+                let is_new = health.contacts.lock().add_listener(from);
+                health.post.send(from, &Message::Answer(health.snapshot(), health.flows(from)));
+                for gone in if is_new { health.absentees.lock().clone() } else { Vec::new() } {
+                    health.post.send(from, &Message::News(gone));
+                }
+                self.learn(health, theirs, now);
+            }
+            Message::Answer(theirs, flows) => {
+                health.contacts.lock().note_answer(from, flows, now);
+                self.learn(health, theirs, now);
+            }
+            Message::News(theirs) => self.learn(health, theirs, now),
+            Message::Exiting => health.contacts.lock().note_exit(from),
+            Message::Probe(probe) => {
+                let own = health.snapshot();
+                match self.prober.receive(&own, probe, now) {
+                    Outcome::Pass(probes) => pass(health, probes, now),
+                    Outcome::Deadlock(cause) => health.fail_by(&own, None, cause),
+                }
+            }
+            Message::Nudge { lasted_ms, is_fatal } => self.stall.nudge(lasted_ms, is_fatal),
+            Message::Errand(number, errand) => {
+                health.post.send(from, &Message::Receipt(number));
+                self.errands.run(health, from, errand, now);
+            }
+            Message::Receipt(number) => self.errands.note_receipt(number),
+            Message::Surveyed { origin, snapshot } => {
+                self.errands.hand_in(health, origin, snapshot);
+            }
+        }
+    }
+
+    fn learn(&mut self, health: &Health, theirs: Snapshot, now: u64) {
+        if !health.is_far(theirs.rank()) {
+            return;
+        }
+        let own = health.snapshot();
+        let mismatch = cause::divergence(&own, &theirs).filter(|_| !own.has_left());
+        health.contacts.lock().learn(theirs, own.begun.collectives, now);
+        if let Some(mismatch) = mismatch {
+            fail(health, &own, mismatch);
+        }
+    }
+}
+
+fn fail(health: &Health, own: &Snapshot, cause: cause::Cause) {
+    health.fail_by(own, Call::awaited(own), cause);
+}
+
+fn in_flight(health: &Health, wait: &Waiting, now: u64) -> Option<bool> {
+    if !health.is_far(wait.peer) {
+        return Some(false);
+    }
+    let theirs =
+        health.contacts.lock().flows(wait.peer, now).filter(|_| wait.lasted_ms >= FRESH)?;
+    let traffic = usize::from(!wait.in_collective);
+    Some(health.flows(wait.peer)?[traffic].is_held_up(theirs[traffic], wait.sending))
+}
+
+/// A rank that is merely late or paused is sent nothing.
+fn pass(health: &Health, probes: Vec<(usize, Probe)>, now: u64) {
+    for (rank, probe) in probes {
+        if health.peer(rank, now).is_some_and(|peer| peer.is_waiting()) {
+            health.post.send(rank, &Message::Probe(probe));
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! One way to look at any rank, near or far.
+
+use std::sync::Arc;
+
+use super::mail::Message;
+use super::page::Page;
+use super::snapshot::{Identity, Snapshot, State};
+use super::{Flow, Health, Known, cause};
+use crate::error::{Error, Result};
+use crate::os::Lifeline;
+use crate::wire::{Peer, Traffic};
+
+const MOST_ABSENTEES: usize = 16;
+
+/// What a call on the host needs of the ranks that take part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// That they still have the communicator, even if it has failed or was revoked.
+    Present,
+    Working,
+}
+
+/// Shows the peers that this rank is in a call that waits for them on the host.
+pub struct Attendance(Arc<Health>);
+
+impl Drop for Attendance {
+    fn drop(&mut self) {
+        self.0.own.count_meeting(false);
+    }
+}
+
+pub struct Near {
+    pub rank: usize,
+    /// Among the near ranks.
+    pub place: usize,
+    pub page: Page,
+    pub lifeline: Lifeline,
+}
+
+impl Near {
+    pub fn is_gone(&self) -> bool {
+        self.page.state() != State::Live || self.lifeline.is_cut()
+    }
+
+    fn is_absent(&self) -> bool {
+        self.page.is_closed() || self.lifeline.is_cut()
+    }
+}
+
+/// Each rank's pid and host. Neighbours share the host's name.
+pub struct Roll(Vec<(u32, Arc<str>)>);
+
+impl FromIterator<(u32, String)> for Roll {
+    fn from_iter<T: IntoIterator<Item = (u32, String)>>(ranks: T) -> Self {
+        let mut latest: Arc<str> = "".into();
+        let share = |(pid, host): (u32, String)| {
+            if *latest != *host {
+                latest = host.into();
+            }
+            (pid, latest.clone())
+        };
+        Self(ranks.into_iter().map(share).collect())
+    }
+}
+
+impl Health {
+    pub(super) fn ranks(&self) -> usize {
+        self.roll.0.len()
+    }
+
+    pub(super) fn is_all_near(&self) -> bool {
+        self.near_ranks.len() == self.ranks()
+    }
+
+    pub(super) fn is_far(&self, rank: usize) -> bool {
+        rank < self.ranks() && self.near_ranks.binary_search(&rank).is_err()
+    }
+
+    pub(super) fn who(&self, rank: usize) -> Identity {
+        let (pid, host) = &self.roll.0[rank];
+        Identity { rank, host: host.to_string(), pid: *pid }
+    }
+
+    pub(super) fn rank_of(&self, peer: Peer) -> Option<usize> {
+        match peer {
+            Peer::Near(place) => self.near_ranks.get(place).copied(),
+            Peer::Far(rank) => self.is_far(rank).then_some(rank),
+        }
+    }
+
+    fn near_peer(&self, rank: usize) -> Option<&Near> {
+        self.near.iter().find(|peer| peer.rank == rank)
+    }
+
+    /// Where ranks settle which of them speaks of a stall.
+    pub(super) fn stall_page(&self) -> &Page {
+        self.near_peer(0).filter(|_| self.is_all_near()).map_or(&self.own, |first| &first.page)
+    }
+
+    pub(super) fn snapshot(&self) -> Snapshot {
+        self.deep_snapshot(1)
+    }
+
+    pub(super) fn deep_snapshot(&self, entries: usize) -> Snapshot {
+        let snapshot = self.own.snapshot(&self.near_ranks, false, entries);
+        Snapshot { who: self.who(self.rank), silent: false, ..snapshot }
+    }
+
+    pub(super) fn near_snapshot(&self, rank: usize, entries: usize) -> Option<Snapshot> {
+        let peer = self.near_peer(rank)?;
+        let snapshot = peer.page.snapshot(&self.near_ranks, peer.lifeline.is_cut(), entries);
+        Some(Snapshot { who: self.who(rank), ..snapshot })
+    }
+
+    pub(super) fn near_departures(&self) -> impl Iterator<Item = Snapshot> {
+        let gone = self.near.iter().filter(|peer| peer.is_gone());
+        gone.filter_map(|peer| self.near_snapshot(peer.rank, 1))
+    }
+
+    /// How another rank is now, if that is known.
+    pub(super) fn peer(&self, rank: usize, now: u64) -> Option<Snapshot> {
+        self.near_snapshot(rank, 1).or_else(|| self.contacts.lock().current(self.who(rank), now))
+    }
+
+    /// This rank and the near ones.
+    pub(super) fn neighbourhood(&self) -> Known {
+        let near = self.near.iter().filter_map(|peer| self.near_snapshot(peer.rank, 1));
+        near.chain([self.snapshot()]).map(|snapshot| (snapshot.rank(), snapshot)).collect()
+    }
+
+    /// Whether the rank is known to have no communicator any more.
+    pub(super) fn is_absent(&self, rank: usize) -> bool {
+        let far = || self.contacts.lock().departure(rank).is_some_and(|gone| gone.closed);
+        self.near_peer(rank).map_or_else(far, Near::is_absent)
+    }
+
+    pub(super) fn flows(&self, peer: usize) -> Option<[Flow; 2]> {
+        let gauge = self.gauge.get()?.upgrade()?;
+        Some([Traffic::Collectives, Traffic::Transfers].map(|traffic| gauge.flow(peer, traffic)))
+    }
+
+    pub fn attend_meeting(self: &Arc<Self>) -> Attendance {
+        self.own.count_meeting(true);
+        Attendance(self.clone())
+    }
+
+    /// Fails if one of `ranks` can no longer do what is needed of it.
+    ///
+    /// All of them must pass the same list: each watches only its neighbours in a binary tree over
+    /// it, and passes on what fails it.
+    pub fn check_peers(&self, ranks: &[usize], need: Need) -> Result<()> {
+        if need == Need::Working && self.has_left() {
+            return self
+                .check()
+                .and(Err(Error::usage("the communicator was revoked during the call")));
+        }
+        self.watch_neighbours(ranks);
+        let is_missed = |gone: &Snapshot| {
+            (gone.closed || need == Need::Working) && ranks.contains(&gone.rank())
+        };
+        let far = self.contacts.lock().departures().find(|gone| is_missed(gone)).cloned();
+        // A rank that died is more likely the cause than one that then gave up.
+        let missed = far.into_iter().chain(self.near_departures().filter(is_missed));
+        let Some(gone) = missed.min_by_key(|gone| gone.state != State::Died) else { return Ok(()) };
+        let cause = cause::departure(&gone);
+        let text = match gone.state {
+            State::Failed if gone.closed => {
+                format!("{} left after a failure: {}", gone.who, cause.text)
+            }
+            _ => cause.text,
+        };
+        self.pass_on(gone.brief());
+        Err(Error::remote(text))
+    }
+
+    fn watch_neighbours(&self, ranks: &[usize]) {
+        let Some(own) = ranks.iter().position(|&rank| rank == self.rank) else { return };
+        let places = [own.saturating_sub(1) / 2, 2 * own + 1, 2 * own + 2];
+        // Near neighbours too, since they may hear of far ranks that this one does not.
+        for &rank in places.iter().filter_map(|&place| ranks.get(place)) {
+            if rank != self.rank && !self.is_all_near() && self.contacts.lock().watch(rank) {
+                self.inbox.ring();
+            }
+        }
+    }
+
+    fn pass_on(&self, gone: Snapshot) {
+        let mut absentees = self.absentees.lock();
+        let is_same = |known: &Snapshot| (known.rank(), known.closed) == (gone.rank(), gone.closed);
+        if absentees.iter().any(is_same) {
+            return;
+        }
+        if absentees.len() == MOST_ABSENTEES {
+            absentees.remove(0);
+        }
+        absentees.push(gone.clone());
+        drop(absentees);
+        self.tell_listeners(&Message::News(gone));
+    }
+}

@@ -1,0 +1,140 @@
+//! Flight records: what a rank knew when it failed or stalled, as JSON in a private folder.
+
+use std::fs::{self, DirBuilder, Metadata};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc;
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::snapshot::Snapshot;
+use super::{Health, Known, clock, journal};
+use crate::{log, os};
+
+pub const VERSION: u32 = 1;
+/// Each communicator has a folder, and the oldest go.
+const FOLDERS_KEPT: usize = 64;
+const FOLDER_PREFIX: &str = "comm-";
+/// A file system that hangs must not hold up the error.
+const LONGEST_WRITE: Duration = Duration::from_millis(300);
+
+/// Set from a write that took too long until one ends, so that many failures do not each wait.
+static IS_SLOW: AtomicBool = AtomicBool::new(false);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    pub version: u32,
+    pub communicator: String,
+    pub ranks: usize,
+    /// Who made it.
+    pub rank: usize,
+    pub unix_ms: u64,
+    /// What that rank printed.
+    pub message: Option<String>,
+    pub snapshots: Vec<Snapshot>,
+}
+
+impl Record {
+    pub(super) fn new(health: &Health, message: Option<&str>, known: Known) -> Self {
+        Self {
+            version: VERSION,
+            communicator: format!("{:#x}", health.name),
+            ranks: health.ranks(),
+            rank: health.rank,
+            unix_ms: SystemTime::UNIX_EPOCH.elapsed().map_or(0, clock::millis),
+            message: message.map(Into::into),
+            snapshots: known.into_values().collect(),
+        }
+    }
+}
+
+pub fn is_record(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    name.starts_with("rank-") && name.ends_with(".json")
+}
+
+/// The `culprits` may write none of their own, so all that is known of them goes in too.
+pub(super) fn write(health: &Health, message: &str, culprits: &[usize]) -> Option<PathBuf> {
+    let root = health.policy.record_dir.clone()?;
+    let mut known = health.neighbourhood();
+    known.values_mut().for_each(|snapshot| *snapshot = std::mem::take(snapshot).brief());
+    for &rank in culprits {
+        let far = || health.contacts.lock().last_known(rank).cloned();
+        let snapshot = health.near_snapshot(rank, journal::ENTRIES).or_else(far);
+        known.extend(snapshot.map(|snapshot| (rank, snapshot)));
+    }
+    known.insert(health.rank, health.deep_snapshot(journal::ENTRIES));
+    let record = Record::new(health, Some(message), known);
+
+    let folder = root.join(format!("{FOLDER_PREFIX}{:016x}", health.name));
+    let path = folder.join(format!("rank-{}.json", health.rank));
+    let ((sender, receiver), target) = (mpsc::channel(), path.clone());
+    os::spawn("record", move || {
+        let saved = save(&root, &folder, &target, &record);
+        if let Err(cause) = &saved {
+            let text = format!("cannot write a flight record in {}: {cause}", root.display());
+            if log::first_time(&text) {
+                log::alert!("{text}; set OXCCL_RECORD_DIR to another folder");
+            }
+        }
+        IS_SLOW.store(false, Relaxed);
+        let _ = sender.send(saved.is_ok());
+        if saved.is_ok_and(|is_new| is_new) {
+            let _ = prune(&root);
+        }
+    })
+    .ok()?;
+    let patience = if IS_SLOW.load(Relaxed) { Duration::ZERO } else { LONGEST_WRITE };
+    let saved = receiver.recv_timeout(patience).inspect_err(|_| IS_SLOW.store(true, Relaxed));
+    saved.unwrap_or(true).then_some(path)
+}
+
+fn is_own(metadata: &Metadata) -> bool {
+    metadata.uid() == rustix::process::geteuid().as_raw()
+}
+
+/// Returns whether the folder is new. In a shared place, another user may have taken either name.
+fn save(root: &Path, folder: &Path, path: &Path, record: &Record) -> io::Result<bool> {
+    let foreign = || io::Error::new(io::ErrorKind::PermissionDenied, "it belongs to another user");
+    DirBuilder::new().recursive(true).mode(0o700).create(root)?;
+    for metadata in [fs::symlink_metadata(root)?, fs::metadata(root)?] {
+        if !is_own(&metadata) && metadata.uid() != 0 {
+            return Err(foreign());
+        }
+    }
+    let is_new = match DirBuilder::new().mode(0o700).create(folder) {
+        Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => false,
+        made => made.map(|()| true)?,
+    };
+    if !fs::symlink_metadata(folder).map(|folder| folder.is_dir() && is_own(&folder))? {
+        return Err(foreign());
+    }
+    let unfinished = path.with_extension("part");
+    fs::write(&unfinished, serde_json::to_vec_pretty(record)?)?;
+    fs::rename(unfinished, path).map(|()| is_new)
+}
+
+/// Removes only what `save` makes.
+fn prune(root: &Path) -> io::Result<()> {
+    let ours = |entry: fs::DirEntry| {
+        let name = entry.file_name().into_string().ok()?;
+        let hash = name.strip_prefix(FOLDER_PREFIX).filter(|hash| hash.len() == 16)?;
+        u64::from_str_radix(hash, 16).ok()?;
+        let metadata = entry.metadata().ok().filter(|folder| folder.is_dir() && is_own(folder))?;
+        Some((metadata.modified().ok()?, entry.path()))
+    };
+    let mut folders: Vec<_> = fs::read_dir(root)?.flatten().filter_map(ours).collect();
+    folders.sort();
+    for (_, folder) in folders.iter().rev().skip(FOLDERS_KEPT) {
+        let files = fs::read_dir(folder).into_iter().flatten().flatten().map(|file| file.path());
+        for file in files.filter(|file| is_record(&file.with_extension("json"))) {
+            let _ = fs::remove_file(file);
+        }
+        let _ = fs::remove_dir(folder);
+    }
+    Ok(())
+}

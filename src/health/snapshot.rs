@@ -1,0 +1,242 @@
+//! One rank at one moment: what peers, flight records and `oxccl status` all reason about.
+//!
+//! Collectives count from 1, and so do the launches that hold sends or receives.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::cause::Cause;
+use crate::plan::describe_signature;
+
+/// A wait counts as going on if a kernel told of it within this many milliseconds.
+pub const FRESH: u64 = 250;
+/// A wait that has lasted this long may be one that never ends.
+pub const SUSPECT: u64 = 400;
+/// A watchdog that gives no sign for this long belongs to a process that does not run.
+pub const SILENCE: u64 = 1000;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    #[default]
+    Live,
+    Failed,
+    Revoked,
+    Destroyed,
+    Aborted,
+    // Only others can say the rest of a rank.
+    /// Its process called `exit`.
+    Exited,
+    Died,
+    Unreachable,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub rank: usize,
+    pub host: String,
+    pub pid: u32,
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "rank {} (pid {} on {})", self.rank, self.pid, self.host)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Counts {
+    pub collectives: u64,
+    pub transfers: u64,
+}
+
+/// Where the application's thread is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Caller {
+    #[default]
+    Outside,
+    /// It has made a call in a group that is still open.
+    Grouping,
+    Launching,
+    /// It is in a call that waits for the peers on the host.
+    Meeting,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Waiting {
+    pub peer: usize,
+    /// Which of a launch's two tasks waits. Across hosts, some collectives run as transfers.
+    pub in_collective: bool,
+    /// For room to send, and not for data.
+    pub sending: bool,
+    pub signature: u64,
+    pub lasted_ms: u64,
+    pub seen_ms_ago: u64,
+    /// Whether the network still holds what would end the wait, if that is known.
+    pub in_flight: Option<bool>,
+}
+
+impl Waiting {
+    pub fn is_fresh(&self) -> bool {
+        self.seen_ms_ago <= FRESH
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        self.lasted_ms >= SUSPECT && self.is_fresh()
+    }
+}
+
+/// An operation in the flight recorder.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    pub call: String,
+    pub ms_ago: u64,
+}
+
+/// The eager sends and receives that a rank has issued with one near peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tally {
+    pub peer: usize,
+    pub sends: u64,
+    pub receives: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub who: Identity,
+    /// The lowest rank that shares memory with it, if known.
+    pub first_near: Option<usize>,
+    pub state: State,
+    /// Whether the communicator is gone, and not just unable to carry operations.
+    pub closed: bool,
+    /// Whether its watchdog has stopped answering, so that the rest is old.
+    pub silent: bool,
+    pub cause: Option<Cause>,
+    pub caller: Caller,
+    /// A graph's replays count only once they begin.
+    pub issued: Counts,
+    pub begun: Counts,
+    /// A lower bound, since kernels do not tell when they end.
+    pub finished: Counts,
+    /// The most collectives in any one launch.
+    pub longest_launch: u64,
+    pub replayable: bool,
+    pub waits: Vec<Waiting>,
+    /// Another communicator in which its process is stuck.
+    pub waits_elsewhere: Option<u64>,
+    /// The numbers and signatures of the latest collectives begun, oldest first.
+    pub recent: Vec<(u64, u64)>,
+    pub tallies: Vec<Tally>,
+    /// Oldest first.
+    pub journal: Vec<Entry>,
+}
+
+/// The signature of a send or a receive is its size.
+pub fn is_collective(signature: u64) -> bool {
+    signature >> 60 != 0
+}
+
+pub fn name_collective(number: u64, signature: u64) -> String {
+    format!("collective {number}, {}", describe_signature(signature))
+}
+
+pub fn name_transfer(peer: usize, sending: bool, signature: u64) -> String {
+    let (verb, preposition) = if sending { ("send", "to") } else { ("receive", "from") };
+    match is_collective(signature) {
+        true => format!("a {verb} {preposition} rank {peer} for {}", describe_signature(signature)),
+        false => format!("a {verb} of {signature} bytes {preposition} rank {peer}"),
+    }
+}
+
+pub fn name_time(milliseconds: u64) -> String {
+    match milliseconds {
+        0..10_000 => format!("{:.1} s", milliseconds as f64 / 1e3),
+        _ => format!("{} s", milliseconds / 1000),
+    }
+}
+
+/// Such as "ranks 0-3, 7". They must be in rising order.
+pub fn name_ranks(ranks: &[usize]) -> String {
+    const MOST_RUNS: usize = 8;
+    let runs: Vec<_> = ranks.chunk_by(|low, high| low.checked_add(1) == Some(*high)).collect();
+    let name = |run: &&[usize]| match **run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    let mut names: Vec<_> = runs.iter().take(MOST_RUNS).map(name).collect();
+    let rest: usize = runs.iter().skip(MOST_RUNS).map(|run| run.len()).sum();
+    names.extend((rest > 0).then(|| format!("and {rest} more")));
+    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, names.join(", "))
+}
+
+impl Snapshot {
+    pub fn rank(&self) -> usize {
+        self.who.rank
+    }
+
+    pub fn has_left(&self) -> bool {
+        self.state != State::Live
+    }
+
+    pub fn is_near(&self, other: &Self) -> bool {
+        self.first_near.is_some() && self.first_near == other.first_near
+    }
+
+    /// Whether it is held up by others, as far as can be told.
+    pub fn is_waiting(&self) -> bool {
+        !self.waits.is_empty() && !self.silent && !self.has_left()
+    }
+
+    pub fn collective_wait(&self) -> Option<&Waiting> {
+        let waits = self.waits.iter().filter(|wait| is_collective(wait.signature));
+        waits.max_by_key(|wait| wait.lasted_ms)
+    }
+
+    /// Whether the device has been handed work that it has not begun.
+    pub fn has_backlog(&self) -> bool {
+        self.issued != self.begun
+    }
+
+    /// The number of the collective with this signature that its kernels are at.
+    pub fn number_of(&self, signature: u64) -> u64 {
+        let begun = self.recent.iter().rev().take(self.longest_launch.max(1) as usize);
+        let next = self.begun.collectives.saturating_add(1);
+        begun.into_iter().find(|call| call.1 == signature).map_or(next, |call| call.0)
+    }
+
+    pub fn name_wait(&self, wait: &Waiting) -> String {
+        if is_collective(wait.signature) {
+            name_collective(self.number_of(wait.signature), wait.signature)
+        } else {
+            name_transfer(wait.peer, wait.sending, wait.signature)
+        }
+    }
+
+    pub fn last_operation(&self) -> Option<String> {
+        // Replays pass the flight recorder by.
+        let replayed = self.recent.last().filter(|_| self.replayable && !self.has_backlog());
+        let issued = |entry: &Entry| format!("{}, {} ago", entry.call, name_time(entry.ms_ago));
+        replayed
+            .map(|&(number, signature)| name_collective(number, signature))
+            .or_else(|| self.journal.last().map(issued))
+    }
+
+    /// Whether it has issued the counterpart of every transfer like `wait` that `waiter` has.
+    pub fn has_matched(&self, waiter: &Self, wait: &Waiting) -> bool {
+        let count = |of: &Self, peer, sending| {
+            let tally = of.tallies.iter().find(|tally| tally.peer == peer);
+            tally.filter(|_| !of.replayable).map(|t| if sending { t.sends } else { t.receives })
+        };
+        let own = count(self, waiter.rank(), !wait.sending);
+        own.zip(count(waiter, self.rank(), wait.sending)).is_some_and(|(own, theirs)| own >= theirs)
+    }
+
+    /// Without what only a comparison of calls needs.
+    pub fn brief(mut self) -> Self {
+        self.recent = Vec::from_iter(self.recent.pop());
+        self.journal = Vec::from_iter(self.journal.pop());
+        self
+    }
+}

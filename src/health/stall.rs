@@ -1,0 +1,149 @@
+//! Decides when a wait has become a stall, and has it reported or turned into an error.
+
+use super::cause::{self, Cause};
+use super::diagnosis::{Diagnosis, diagnose};
+use super::errands::{Errand, Errands};
+use super::failure::Call;
+use super::mail::Message;
+use super::snapshot::{Caller, Snapshot, Waiting, name_time};
+use super::{Health, record, report};
+use crate::error::Error;
+
+/// How long ranks nearer to the cause get to speak, before this one says what little it knows.
+const PATIENCE: u64 = 2000;
+const RETRY_PERIOD: u64 = 100;
+
+/// Made anew whenever the kernels begin something.
+#[derive(Default)]
+pub struct Stall {
+    /// Since when this rank has had work that does not start, and its journal's length then.
+    blocked: Option<(u64, u64)>,
+    warning: Alarm,
+    timeout: Alarm,
+}
+
+#[derive(Default)]
+struct Alarm {
+    /// How long a rank behind this one has stalled.
+    nudged_ms: Option<u64>,
+    has_nudged: bool,
+    tried_at: u64,
+    has_rung: bool,
+}
+
+impl Stall {
+    pub fn nudge(&mut self, lasted_ms: u64, is_fatal: bool) {
+        let alarm = if is_fatal { &mut self.timeout } else { &mut self.warning };
+        alarm.nudged_ms.get_or_insert(lasted_ms);
+    }
+
+    pub fn attend(
+        &mut self,
+        health: &Health,
+        waits: &[Waiting],
+        elsewhere: Option<u64>,
+        errands: &mut Errands,
+        now: u64,
+    ) {
+        // Work that is queued behind another communicator's wait is that one's to report.
+        let may_be_blocked = waits.is_empty() && elsewhere.is_none() && !health.has_left();
+        let blocked_ms = self.blocked_ms(health, may_be_blocked, now);
+        if waits.is_empty() {
+            (self.warning.nudged_ms, self.timeout.nudged_ms) = (None, None);
+        }
+        let Some(lasted_ms) = waits.iter().map(|wait| wait.lasted_ms).max().or(blocked_ms) else {
+            return;
+        };
+        let (name, policy) = (health.name, &health.policy);
+        if let Some((ms, found)) =
+            self.timeout.test(health, lasted_ms, policy.timeout_ms, true, now)
+        {
+            return time_out(health, ms, found);
+        }
+        let limit = Some(policy.stall_warning_ms);
+        if let Some((lasted_ms, found)) = self.warning.test(health, lasted_ms, limit, false, now) {
+            if !health.stall_page().claim_stall(lasted_ms) {
+                return;
+            }
+            let time = name_time(lasted_ms);
+            let mut text = format!("communicator {name:#x} has stalled for {time}: {}", found.text);
+            if policy.timeout_ms.is_none() {
+                text += ". The job goes on waiting; OXCCL_TIMEOUT would make this an error";
+            }
+            let path = found.culprit.and_then(|culprit| record::write(health, &text, &[culprit]));
+            text += &report::record_note(path.as_deref());
+            errands.report_stall(health, Errand::Stall { lasted_ms, text }, now);
+        }
+    }
+
+    /// For a rank that waits for no peer, but for its own GPU or runtime.
+    fn blocked_ms(&mut self, health: &Health, may_be_blocked: bool, now: u64) -> Option<u64> {
+        let (begun, journal) = (health.own.begun(), health.own.journal());
+        let has_backlog = journal.issued(begun) != begun;
+        if !may_be_blocked || !(has_backlog || journal.caller() == Caller::Launching) {
+            self.blocked = None;
+            return None;
+        }
+        let is_same = |(_, length): &(u64, u64)| has_backlog || *length == journal.length();
+        let (since, _) =
+            *self.blocked.insert(self.blocked.filter(is_same).unwrap_or((now, journal.length())));
+        Some(now - since)
+    }
+}
+
+impl Alarm {
+    /// Gives the stall's length and diagnosis, once, when it is time to speak.
+    fn test(
+        &mut self,
+        health: &Health,
+        lasted_ms: u64,
+        limit_ms: Option<u64>,
+        is_fatal: bool,
+        now: u64,
+    ) -> Option<(u64, Diagnosis)> {
+        let overdue_ms = limit_ms.and_then(|limit| lasted_ms.checked_sub(limit));
+        let is_due = overdue_ms.is_some() || self.nudged_ms.is_some();
+        if !is_due || self.has_rung || now - self.tried_at < RETRY_PERIOD {
+            return None;
+        }
+        self.tried_at = now;
+        let lasted_ms = lasted_ms.max(self.nudged_ms.unwrap_or(0));
+        let (own, mut known) = (health.snapshot(), health.neighbourhood());
+        // A wait stays listed for a while after it has ended.
+        let is_blocked =
+            own.waits.is_empty() && (own.has_backlog() || own.caller == Caller::Launching);
+        if !is_blocked && !own.waits.iter().any(Waiting::is_fresh) {
+            return None;
+        }
+        let awaited = || own.waits.iter().map(|wait| wait.peer);
+        known.extend(awaited().filter_map(|rank| Some((rank, health.peer(rank, now)?))));
+        let found = diagnose(&own, &known);
+        let is_last_resort = overdue_ms.is_some_and(|overdue| overdue >= PATIENCE);
+        // With no culprit in sight, some rank may be about to count as silent.
+        if found.culprit.is_some() || is_last_resort {
+            self.has_rung = true;
+            return Some((lasted_ms, found));
+        }
+        if !found.is_complete && !std::mem::replace(&mut self.has_nudged, true) {
+            let nudge = Message::Nudge { lasted_ms, is_fatal };
+            awaited().for_each(|rank| health.post.send(rank, &nudge));
+        }
+        None
+    }
+}
+
+fn time_out(health: &Health, lasted_ms: u64, found: Diagnosis) {
+    let own = health.snapshot();
+    let call = Call::awaited(&own);
+    // A peer that timed out a moment earlier has named the root cause.
+    let culprit = found.culprit.and_then(|rank| health.near_snapshot(rank, 1));
+    if let Some(gone) = culprit.filter(Snapshot::has_left) {
+        return health.fail_by(&own, call, cause::departure(&gone));
+    }
+    let text = format!("timed out after {} (OXCCL_TIMEOUT): {}", name_time(lasted_ms), found.text);
+    let cause = Cause {
+        collective: call.and_then(|call| call.number(&own)),
+        ..Cause::remote(found.culprit.unwrap_or(health.rank), text)
+    };
+    health.fail_as(Error::remote(&cause.text), cause);
+}

@@ -1,0 +1,85 @@
+//! Turns samples of the kernels' wait words into waits with a duration.
+//!
+//! Threads overwrite each other's word, so a sample shows one wait of perhaps hundreds. Only a word
+//! that comes again proves that its wait has lasted.
+
+use std::collections::HashMap;
+
+use super::snapshot::{Counts, FRESH, Waiting};
+use crate::wire::Wait;
+
+/// How long a wait stays on the list while others hide it, or its thread is starved.
+const MEMORY: u64 = 2000;
+const MOST_WORDS: usize = 1024;
+pub const MOST_LISTED: usize = 8;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Sample {
+    pub wait: Wait,
+    pub peer: usize,
+    pub in_collective: bool,
+    pub signature: u64,
+}
+
+struct Sighting {
+    sample: Sample,
+    first: u64,
+    last: u64,
+}
+
+#[derive(Default)]
+pub struct Waits {
+    begun: Counts,
+    sightings: HashMap<(Wait, bool), Sighting>,
+}
+
+impl Waits {
+    /// Returns whether the kernels have begun something new.
+    pub fn note(&mut self, now: u64, begun: Counts, samples: impl Iterator<Item = Sample>) -> bool {
+        let moved = std::mem::replace(&mut self.begun, begun) != begun;
+        if moved {
+            // The samples may be older than the counts, so they go too.
+            self.sightings.clear();
+            return true;
+        }
+        for sample in samples {
+            if self.sightings.len() >= MOST_WORDS {
+                self.make_room(now);
+            }
+            let fresh = Sighting { sample, first: now, last: now };
+            self.sightings.entry((sample.wait, sample.in_collective)).or_insert(fresh).last = now;
+        }
+        false
+    }
+
+    /// Keeps the half that came again or came lately.
+    fn make_room(&mut self, now: u64) {
+        let worth = |seen: &Sighting| (now - seen.last > MEMORY, seen.first == seen.last);
+        let mut all: Vec<_> = self.sightings.drain().collect();
+        all.sort_by_key(|(_, seen)| (worth(seen), now - seen.last));
+        self.sightings.extend(all.into_iter().take(MOST_WORDS / 2));
+    }
+
+    /// At most one for each peer, direction and kind of traffic; the longest first.
+    pub fn list(&self, now: u64) -> Vec<Waiting> {
+        let remembered = self.sightings.values().filter(|seen| now - seen.last <= MEMORY);
+        let mut waits: Vec<_> = remembered
+            .map(|Sighting { sample, first, last }| Waiting {
+                peer: sample.peer,
+                in_collective: sample.in_collective,
+                sending: sample.wait.is_sending(),
+                signature: sample.signature,
+                lasted_ms: last - first,
+                seen_ms_ago: now - last,
+                in_flight: None,
+            })
+            .collect();
+        let edge = |wait: &Waiting| (wait.peer, wait.in_collective, wait.sending);
+        let rank = |wait: &Waiting| (wait.seen_ms_ago > FRESH, u64::MAX - wait.lasted_ms);
+        waits.sort_by_key(|wait| (edge(wait), rank(wait)));
+        waits.dedup_by_key(|wait| edge(wait));
+        waits.sort_by_key(rank);
+        waits.truncate(MOST_LISTED);
+        waits
+    }
+}

@@ -1,0 +1,108 @@
+//! Moves one lane's chunks between its FIFO and its connection.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, Instant};
+
+use super::Network;
+use super::strand::Strand;
+use crate::error::{Error, Result};
+use crate::health::Standing;
+use crate::net::Pipe;
+use crate::wire::{FarGeometry, SLOTS, far_control};
+
+pub struct Lane {
+    pub strand: Arc<Strand>,
+    pub index: u32,
+    pipe: Pipe,
+    /// Chunks that were handed to the pipe, and those of them that it has finished.
+    started: u64,
+    finished: u64,
+    /// Set once the peer has gone: until when its last chunks may take to come.
+    pub vigil: Vigil,
+}
+
+impl Lane {
+    pub fn new(strand: Arc<Strand>, index: u32, pipe: Pipe, first_sequence: u64) -> Self {
+        let (started, finished) = (first_sequence, first_sequence);
+        Self { strand, index, pipe, started, finished, vigil: Vigil::default() }
+    }
+
+    /// Whether every slot waits for this rank's own kernel, so that silence means nothing.
+    pub fn is_full(&self) -> bool {
+        let freed = self.strand.control(self.index)[far_control::FREED].load(Relaxed);
+        !self.strand.key.sending && self.finished.wrapping_sub(freed) == u64::from(SLOTS)
+    }
+
+    /// Whether anything moved.
+    pub fn advance(&mut self) -> Result<bool> {
+        let (control, geometry) = (self.strand.control(self.index), self.strand.geometry);
+        let sending = self.strand.key.sending;
+        let (watched, signal, room) = match sending {
+            true => (far_control::POSTED, far_control::FREED, 0),
+            false => (far_control::FREED, far_control::POSTED, SLOTS.into()),
+        };
+        let kernels = control[watched].load(Acquire);
+        let limit = kernels.wrapping_add(room);
+        if limit.wrapping_sub(self.started) > SLOTS.into() {
+            return Err(damaged("counter", kernels));
+        }
+        let before = (self.started, self.finished);
+        // First, so that a post which finds the peer gone hides nothing that has arrived.
+        while self.finished != self.started && self.pipe.poll()?.is_some() {
+            self.finished = self.finished.wrapping_add(1);
+            control[signal].store(self.finished, Release);
+        }
+        while self.started != limit {
+            let slot = (self.started % u64::from(SLOTS)) as usize;
+            let longest = geometry.slot_bytes.into();
+            let length =
+                if sending { control[far_control::LENGTHS + slot].load(Relaxed) } else { longest };
+            if length > longest {
+                return Err(damaged("length", length));
+            }
+            let offset = slot * geometry.message_bytes() as usize;
+            if !self.pipe.post(offset, (FarGeometry::HEADER_BYTES + length) as usize)? {
+                break;
+            }
+            self.started = self.started.wrapping_add(1);
+        }
+        Ok(before != (self.started, self.finished))
+    }
+}
+
+fn damaged(what: &str, word: u64) -> Error {
+    Error::internal(format_args!(
+        "damaged state: a FIFO's {what} holds {word:#x}; if no other code wrote out of bounds"
+    ))
+}
+
+/// The wait for what a departed peer sent before it left. The news may overtake the data.
+#[derive(Default)]
+pub struct Vigil {
+    quiet_since: Option<Instant>,
+}
+
+impl Vigil {
+    /// `is_open` says whether a connection exists that would report its own end.
+    pub fn is_over(&mut self, network: &Network, peer: usize, is_open: bool) -> bool {
+        let is_tcp = network.transport.is_tcp();
+        let patience = Duration::from_millis(match network.health.standing(peer) {
+            Standing::Live => return false,
+            // The connection ends with its process, after the last of the data.
+            Standing::Destroyed | Standing::Died if is_tcp && is_open => 30_000,
+            Standing::Destroyed => 500,
+            Standing::Lost if is_tcp && is_open => 200,
+            Standing::Died | Standing::Lost => 20,
+        });
+        self.quiet_since.get_or_insert_with(Instant::now).elapsed() > patience
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.quiet_since.is_some()
+    }
+
+    pub fn restart(&mut self) {
+        self.quiet_since = self.quiet_since.map(|_| Instant::now());
+    }
+}

@@ -1,0 +1,60 @@
+//! The one transport that all of a communicator's ranks use.
+
+use std::sync::Arc;
+
+use oxccl_net::Net;
+
+use crate::bootstrap::Tree;
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::settings::Settings;
+use crate::{log, net};
+
+const TCP: &str = "Socket";
+
+pub struct Transport {
+    pub(super) net: Arc<dyn Net>,
+}
+
+impl Transport {
+    /// Collective. Takes the first of rank 0's transports that every rank has.
+    pub fn agree(tree: &mut Tree, device: &Arc<dyn Device>, settings: &Settings) -> Result<Self> {
+        let own = net::open(settings, Some(device))?;
+        let all =
+            tree.all_gather(own.iter().map(|net| net.name().to_owned()).collect::<Vec<_>>())?;
+        let lacker = |name: &String| all.iter().position(|names| !names.contains(name));
+        let common = all[0].iter().find(|name| lacker(name).is_none());
+        let net = own.iter().find(|net| common.is_some_and(|name| name == net.name()));
+        let Some(net) = net.cloned() else {
+            let other = all[0].first().and_then(lacker).unwrap_or(0);
+            return Err(Error::usage(format!(
+                "the ranks have no network transport in common: rank 0 has {:?} and rank {other} \
+                 has {:?}; set NCCL_NET, NCCL_NET_PLUGIN and NCCL_IB_DISABLE alike on every rank",
+                all[0], all[other]
+            )));
+        };
+        let prefers_another = |names: &Vec<String>| names.first() != common;
+        if let Some(rank) = all.iter().position(prefers_another)
+            && let Some(best) = all[rank].first().filter(|_| tree.rank == 0)
+            && let Some(other) = lacker(best)
+        {
+            log::alert!(
+                "rank {rank} could use the {best} network but rank {other} cannot, so all use {}; \
+                 check NCCL_IB_DISABLE, NCCL_NET_PLUGIN and the ports on that rank's host",
+                net.name()
+            );
+        }
+        net::warn_if_slow(&*net, settings);
+        Ok(Self { net })
+    }
+
+    /// A few lanes keep TCP busy, and each is a connection for the proxy to poll.
+    pub fn most_lanes(&self) -> u32 {
+        if self.is_tcp() { 4 } else { 16 }
+    }
+
+    /// TCP may still hold data that a send has finished with, and tells when no more will come.
+    pub(super) fn is_tcp(&self) -> bool {
+        self.net.name() == TCP
+    }
+}

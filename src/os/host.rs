@@ -1,0 +1,36 @@
+//! Which machine this process runs on.
+
+use std::os::unix::fs::MetadataExt;
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Empty where /proc is hidden.
+fn boot_id() -> Vec<u8> {
+    std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}
+
+fn digest(first: &[u8], second: &[u8]) -> u64 {
+    let mut bytes = [0; 8];
+    blake3::Hasher::new()
+        .update(first)
+        .update(b"\0")
+        .update(second)
+        .finalize_xof()
+        .fill(&mut bytes);
+    u64::from_le_bytes(bytes)
+}
+
+/// The same for processes with one host name under one running kernel.
+pub fn host_identity() -> u64 {
+    digest(host_name().as_bytes(), &boot_id())
+}
+
+/// The same for processes that share a loopback interface and abstract Unix sockets.
+pub fn network_identity() -> u64 {
+    match std::fs::metadata("/proc/thread-self/ns/net") {
+        Ok(namespace) => digest(&boot_id(), &namespace.ino().to_le_bytes()),
+        Err(_) => host_identity(),
+    }
+}

@@ -1,0 +1,73 @@
+//! The variables that transports parse themselves, since they also run as plugins of NCCL's.
+
+use std::collections::BTreeMap;
+
+use super::grammar::Text;
+use super::reader::Reader;
+use super::text;
+
+/// What a transport may ask for. A final `*` stands for any ending.
+const OFFERED: [&str; 8] = [
+    "NCCL_NET",
+    "NCCL_NET_PLUGIN",
+    "NCCL_SOCKET_*",
+    "NCCL_NSOCKS_PERTHREAD",
+    "NCCL_IB_*",
+    "OXCCL_IB_*",
+    "NCCL_DMABUF_ENABLE",
+    "RCCL_FORCE_ENABLE_*",
+];
+
+/// Those of them that have an effect. A test checks docs/configuration.md against this.
+pub(super) const HONOURED: &[&str] = &[
+    "NCCL_NET",
+    "NCCL_NET_PLUGIN",
+    "NCCL_SOCKET_IFNAME",
+    "NCCL_SOCKET_FAMILY",
+    "NCCL_SOCKET_NTHREADS",
+    "NCCL_NSOCKS_PERTHREAD",
+    "NCCL_SOCKET_MIN_TASKSIZE",
+    "NCCL_SOCKET_RETRY_CNT",
+    "NCCL_SOCKET_RETRY_SLEEP_MSEC",
+    "NCCL_IB_DISABLE",
+    "NCCL_IB_HCA",
+    "NCCL_IB_GID_INDEX",
+    "NCCL_IB_ROCE_VERSION_NUM",
+    "NCCL_IB_ADDR_FAMILY",
+    "NCCL_IB_ADDR_RANGE",
+    "NCCL_IB_TC",
+    "NCCL_IB_FIFO_TC",
+    "NCCL_IB_SL",
+    "NCCL_IB_PKEY",
+    "NCCL_IB_TIMEOUT",
+    "NCCL_IB_RETRY_CNT",
+    "NCCL_IB_QPS_PER_CONNECTION",
+    "NCCL_IB_PCI_RELAXED_ORDERING",
+    "OXCCL_IB_RAILS",
+    "OXCCL_IB_PATIENCE",
+    "NCCL_DMABUF_ENABLE",
+    "RCCL_FORCE_ENABLE_GDRDMA",
+];
+
+/// Their text, from the environment and the files, without blanks or quotes around it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Variables(BTreeMap<String, String>);
+
+impl Variables {
+    pub(super) fn read(reader: &mut Reader) -> Self {
+        let sources = reader.sources;
+        let mut values = BTreeMap::new();
+        for (name, entry) in sources.iter().filter(|(name, _)| text::matches_any(&OFFERED, name)) {
+            if HONOURED.contains(&name) {
+                reader.note_applied(name, entry);
+            }
+            values.insert(name.into(), Text::decode(&entry.value));
+        }
+        Self(values)
+    }
+
+    /// `None` for a variable that is unset or empty.
+    pub(crate) fn get(&self, name: &str) -> Option<String> {
+        self.0.get(name).cloned()
+    }
+}

@@ -1,0 +1,5 @@
+//! What the `oxccl` command and the fuzzers need of the library. This is no part of the API.
+
+pub mod fuzz;
+pub mod machine;
+pub mod status;

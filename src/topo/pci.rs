@@ -1,0 +1,124 @@
+//! Where devices sit in the PCI tree, and how far apart they are.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use super::sysfs;
+
+const DEVICES: &str = "sys/bus/pci/devices";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Address {
+    domain: u32,
+    /// The bus, the device and the function, in 8, 5 and 3 bits.
+    location: u16,
+}
+
+impl Address {
+    pub fn new(domain: u32, location: u16) -> Self {
+        Self { domain, location }
+    }
+
+    /// As in `0000:c1:00.0`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (domain, rest) = text.split_once(':')?;
+        let (bus, rest) = rest.split_once(':')?;
+        let (device, function) = rest.split_once('.')?;
+        let field = |text, bits: u32| u16::from_str_radix(text, 16).ok().filter(|n| n >> bits == 0);
+        let location = field(bus, 8)? << 8 | field(device, 5)? << 3 | field(function, 3)?;
+        Some(Self::new(u32::from_str_radix(domain, 16).ok()?, location))
+    }
+
+    /// A GPU's partition has its number in place of the function, and is no PCI device itself.
+    pub fn of_whole_device(self, root: &Path) -> Self {
+        let whole = Self { location: self.location & !7, ..self };
+        if self == whole || self.folder(root).exists() { self } else { whole }
+    }
+
+    fn folder(self, root: &Path) -> PathBuf {
+        root.join(DEVICES).join(self.to_string())
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let [bus, slot] = self.location.to_be_bytes();
+        write!(formatter, "{:04x}:{bus:02x}:{:02x}.{}", self.domain, slot >> 3, slot & 7)
+    }
+}
+
+/// A PCI device. The order of places keeps NUMA nodes together, and switches within them.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    pub numa: Option<u32>,
+    /// Its path holds the host bridge, the root port, two ports for each switch, and the device.
+    pub folder: PathBuf,
+    /// How many of the last ports belong to the device itself, as on AMD's GPUs.
+    own_ports: usize,
+}
+
+fn is_pci(folder: &Path) -> bool {
+    folder.file_name().and_then(|name| Address::parse(name.to_str()?)).is_some()
+}
+
+impl Place {
+    /// The device that `path` is, or is part of.
+    pub(super) fn at(path: &Path) -> Option<Self> {
+        let path = path.canonicalize().ok()?;
+        let folder = path.ancestors().find(|folder| is_pci(folder))?;
+        // The kernel writes -1 if it knows of no node.
+        let numa = sysfs::value(&folder.join("numa_node"));
+        Some(Self { numa, folder: folder.into(), own_ports: 0 })
+    }
+
+    pub(super) fn of_gpu(root: &Path, address: Address) -> Option<Self> {
+        let place = Self::at(&address.folder(root))?;
+        let vendor = |folder: &Path| sysfs::text(&folder.join("vendor")).ok();
+        let own = vendor(&place.folder);
+        let ports = place.folder.ancestors().skip(1);
+        let own_ports = ports.take_while(|port| own.is_some() && vendor(port) == own).count();
+        Some(Self { own_ports, ..place })
+    }
+
+    /// All the GPUs that this one's driver has, in order.
+    pub(super) fn alike(&self, root: &Path) -> Vec<Self> {
+        let addresses = sysfs::entries(&self.folder.join("driver"), Address::parse);
+        addresses.into_iter().flatten().filter_map(|address| Self::of_gpu(root, address)).collect()
+    }
+}
+
+/// What lies between two devices, by the names that `NCCL_NET_GDR_LEVEL` uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Distance {
+    /// At most one switch.
+    Pix,
+    /// Several switches.
+    Pxb,
+    /// A CPU.
+    Phb,
+    /// The link between NUMA nodes, or nobody knows.
+    Sys,
+}
+
+impl Distance {
+    pub(super) fn between(a: Option<&Place>, b: Option<&Place>) -> Self {
+        let (Some(a), Some(b)) = (a, b) else { return Self::Sys };
+        let shared = a.folder.ancestors().find(|folder| b.folder.starts_with(folder));
+        match shared.filter(|folder| is_pci(folder)) {
+            Some(switch) => {
+                let depth = |place: &Place| place.folder.iter().count() - place.own_ports;
+                // Under a switch come one of its ports and the device.
+                let is_direct = depth(a).max(depth(b)) <= switch.iter().count() + 2;
+                if is_direct { Self::Pix } else { Self::Pxb }
+            }
+            None if a.numa == b.numa => Self::Phb,
+            None => Self::Sys,
+        }
+    }
+}
+
+impl fmt::Display for Distance {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.pad(&format!("{self:?}").to_uppercase())
+    }
+}

@@ -1,0 +1,213 @@
+//! Kills, pauses and cuts off a rank at a seeded point of a job's life, and judges how all end.
+
+mod actor;
+mod cable;
+mod plan;
+
+use std::collections::BTreeMap;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use libtest_mimic::Trial;
+use oxccl_harness::api::ResultCode;
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+pub use self::actor::act_if_asked;
+use self::actor::{Complaint, ROLE, Role};
+use self::cable::Cable;
+use self::plan::{Ending, Harm, Plan, Step};
+use crate::rank::{all_logs, confine, pause};
+
+/// A run that lasts longer has hung.
+const PATIENCE: Duration = Duration::from_secs(45);
+
+/// Runs by their harm, the part of the job that it was aimed at, and how they ended.
+static TALLY: Mutex<BTreeMap<[&str; 3], usize>> = Mutex::new(BTreeMap::new());
+
+pub fn trials() -> Result<Vec<Trial>> {
+    let seeds = env::var("OXCCL_TEST_SEEDS").unwrap_or_else(|_| "0..48".into());
+    let (first, end) = seeds.split_once("..").context("OXCCL_TEST_SEEDS must be FIRST..END")?;
+    let trial = |seed| {
+        let name = format!("chaos::seed_{seed:04}::{}", Plan::of(seed).harm.name());
+        Trial::test(name, move || try_seed(seed).map_err(|error| format!("{error:#}").into()))
+    };
+    Ok((first.parse()?..end.parse()?).map(trial).collect())
+}
+
+pub fn print_tally() {
+    for ([harm, phase, outcome], runs) in &*TALLY.lock().unwrap() {
+        println!("{runs:5}  {harm:6} in {phase:8}  {outcome}");
+    }
+}
+
+fn try_seed(seed: u64) -> Result<()> {
+    let plan = Plan::of(seed);
+    let cable = plan.harm.needs_namespaces().then(Cable::lay).transpose()?;
+    let mut run = Run { plan, cable, folder: TempDir::new()?, children: Vec::new() };
+    (0..run.plan.ranks()).try_for_each(|rank| run.start(seed, rank))?;
+    let outcome = run.supervise().and_then(|(was_harmed, ends)| run.judge(was_harmed, &ends));
+    let pids: Vec<_> = run.children.iter().map(Child::id).collect();
+    let logs = all_logs(run.folder.path(), run.plan.ranks());
+    let outcome = outcome.map_err(|e| anyhow!("{e:#}\n  {:?}\n  pids {pids:?}{logs}", run.plan))?;
+    let phase = match run.plan.steps[run.plan.step] {
+        Step::Init => "init",
+        Step::End => "teardown",
+        _ => "traffic",
+    };
+    *TALLY.lock().unwrap().entry([run.plan.harm.name(), phase, outcome]).or_default() += 1;
+    Ok(())
+}
+
+struct Run {
+    plan: Plan,
+    cable: Option<Cable>,
+    folder: TempDir,
+    children: Vec<Child>,
+}
+
+impl Run {
+    fn start(&mut self, seed: u64, rank: usize) -> Result<()> {
+        let (plan, folder) = (&self.plan, self.folder.path());
+        let mut command = Command::new(env::current_exe()?);
+        confine(&mut command, folder, rank);
+        let is_brief = matches!(plan.harm, Harm::Outage(_));
+        command
+            .env(ROLE, serde_json::to_string(&Role { seed, rank, folder: folder.into() })?)
+            .env("NCCL_HOSTID", format!("host{}", plan.hosts[rank]))
+            .env("NCCL_BUFFSIZE", plan.fifo_bytes.to_string())
+            .env("NCCL_PROTO", plan.protocols)
+            .env("OXCCL_HOST_TIMEOUT", if is_brief { "20" } else { "2" })
+            .env("OXCCL_STALL_WARNING", "20")
+            .stdin(Stdio::piped());
+        if self.has_timeout() {
+            command.env("OXCCL_TIMEOUT", "6");
+        }
+        if let Some(cable) = &self.cable {
+            command.env("NCCL_SOCKET_IFNAME", cable::INTERFACE);
+            cable.put_on_side(plan.is_with_victim(rank).into(), &mut command);
+        }
+        self.children.push(command.spawn()?);
+        Ok(())
+    }
+
+    /// A rank that is lost before any other has heard of it cannot be told from a late one.
+    fn has_timeout(&self) -> bool {
+        self.plan.step == 0 && self.plan.harm.is_lasting()
+    }
+
+    /// Waits for all ranks to end. Also tells whether the victim was stopped before that.
+    fn supervise(&mut self) -> Result<(bool, Vec<ExitStatus>)> {
+        let (start, mut was_stopped) = (Instant::now(), false);
+        loop {
+            let ends: Result<Vec<_>, _> = self.children.iter_mut().map(Child::try_wait).collect();
+            let ends = ends?;
+            let running: Vec<_> = (0..ends.len()).filter(|&rank| ends[rank].is_none()).collect();
+            if running.is_empty() {
+                return Ok((was_stopped, ends.into_iter().flatten().collect()));
+            }
+            if start.elapsed() > PATIENCE {
+                let step = |&rank: &usize| actor::step_of(self.folder.path(), rank);
+                bail!(
+                    "ranks {running:?} hung, at steps {:?}",
+                    Vec::from_iter(running.iter().map(step))
+                );
+            }
+            if !was_stopped && running.contains(&self.plan.victim) && self.is_victim_stopped() {
+                was_stopped = true;
+                self.do_harm()?;
+            }
+            pause(10 + start.elapsed().as_millis() as u64 / 50);
+        }
+    }
+
+    fn is_victim_stopped(&self) -> bool {
+        let pid = self.children[self.plan.victim].id();
+        fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| stat.contains(") T "))
+    }
+
+    fn do_harm(&self) -> Result<()> {
+        if let Harm::Pause(length) = self.plan.harm {
+            thread::sleep(length);
+        }
+        self.cable.iter().try_for_each(Cable::cut)?;
+        kill_process(Pid::from_child(&self.children[self.plan.victim]), Signal::CONT)?;
+        if let (Harm::Outage(length), Some(cable)) = (self.plan.harm, &self.cable) {
+            thread::sleep(length);
+            cable.mend()?;
+        }
+        Ok(())
+    }
+
+    fn judge(&self, was_stopped: bool, ends: &[ExitStatus]) -> Result<&'static str> {
+        let plan = &self.plan;
+        let was_killed =
+            plan.harm == Harm::Kill && ends[plan.victim].signal() == Some(libc::SIGKILL);
+        let mut complaints = Vec::new();
+        for rank in (0..plan.ranks()).filter(|&rank| !was_killed || rank != plan.victim) {
+            ensure!(ends[rank].success(), "rank {rank} ended with {}", ends[rank]);
+            let Some(complaint) = Complaint::of(self.folder.path(), rank) else { continue };
+            ensure!(plan.harm.is_lasting(), "rank {rank} must not fail, but has {complaint:?}");
+            let is_named = complaint.code == ResultCode::REMOTE_ERROR.0
+                && (0..plan.ranks()).any(|other| self.names(&complaint, other));
+            ensure!(is_named, "rank {rank} does not blame a rank: {complaint:?}");
+            complaints.push((rank, complaint));
+        }
+        let was_harmed = was_killed || was_stopped;
+        let names_culprit = |(rank, complaint): &(usize, Complaint)| {
+            let is_culprit = |&other: &usize| match plan.harm {
+                Harm::Cut => plan.is_with_victim(other) != plan.is_with_victim(*rank),
+                _ => other == plan.victim,
+            };
+            (0..plan.ranks()).filter(is_culprit).any(|other| self.names(complaint, other))
+        };
+        let says = |word| complaints.iter().any(|(_, complaint)| complaint.message.contains(word));
+        Ok(match () {
+            () if complaints.is_empty() && was_harmed => "right data",
+            () if complaints.is_empty() => "right data, and over before the harm",
+            () if was_harmed && complaints.iter().any(names_culprit) => match says("OXCCL_TIMEOUT")
+            {
+                true => "the culprit named, at the timeout",
+                false => "the culprit named",
+            },
+            () if plan.endings.contains(&Ending::Abort) && says("aborted") => "an abort named",
+            () => bail!("nobody names the culprit: {complaints:?}"),
+        })
+    }
+
+    /// By its pid, as a split numbers ranks anew. While ranks meet, a pid may not be known yet.
+    fn names(&self, complaint: &Complaint, rank: usize) -> bool {
+        let message = &complaint.message;
+        if message.contains(&format!("pid {} ", self.children[rank].id())) {
+            return true;
+        }
+        let is_meeting = matches!(self.plan.steps[complaint.step], Step::Init | Step::Split(_));
+        let is_maker = rank == 0 && message.contains("the process that made the unique id");
+        is_meeting && (is_maker || blamed(message).contains(&rank))
+    }
+}
+
+/// The ranks in a message, apart from the one that speaks or waits.
+fn blamed(message: &str) -> Vec<usize> {
+    let start = message.find(" for rank").or(message.find(": ")).unwrap_or(0);
+    let range = |word: &str| {
+        let (first, last) = word.split_once('-').unwrap_or((word, word));
+        Some(first.parse::<usize>().ok()?..=last.parse().ok()?)
+    };
+    let lists = message[start..].split("rank").skip(1).flat_map(|rest| {
+        let words = rest.trim_start_matches('s').split([' ', ',', ':']);
+        words.filter(|word| !["", "and"].contains(word)).map_while(range)
+    });
+    lists.flatten().collect()
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        self.children.iter_mut().for_each(|child| _ = child.kill());
+        self.children.iter_mut().for_each(|child| _ = child.wait());
+    }
+}
