@@ -1,0 +1,126 @@
+//! Ranks that die, leave or abort.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use rustix::process::Signal;
+
+use crate::job::{Job, Layout, REMOTE, SETTLE};
+use crate::rank::{LARGE, Op, Order};
+
+#[test]
+fn survivors_name_a_killed_rank_whose_child_lives_on_and_then_shrink() {
+    for layout in [Layout::OneHost, Layout::Hosts(2)] {
+        let mut job = Job::start(4, layout, &[]);
+        job.prove();
+        job.order(2, Order::Fork);
+        job.succeeds(2);
+        job.set_aside(2);
+        job.order_all(|_| Order::run(Op::Sum(LARGE)));
+        sleep(SETTLE);
+        job.kill(2);
+        let cause = format!("cannot finish: {} died", job.name(2));
+        job.all_fail(REMOTE, &["collective 2, allreduce(300000 x int32, sum)", &cause]);
+        job.all_succeed(|_| Order::Shrink(vec![2]));
+        job.prove();
+    }
+}
+
+#[test]
+fn a_late_rank_does_not_hide_a_dead_one() {
+    let mut job = Job::start(3, Layout::OneHost, &[]);
+    job.order(0, Order::run(Op::Sum(10)));
+    sleep(SETTLE);
+    job.kill(2);
+    job.fails(0, REMOTE, &[&format!("{} died", job.name(2))]);
+}
+
+#[test]
+fn the_root_cause_runs_down_a_chain_of_receives() {
+    for layout in [Layout::OneHost, Layout::Hosts(2)] {
+        let mut job = Job::start(6, layout, &[]);
+        job.set_aside(0);
+        job.order_all(|rank| Order::run(Op::Receive(rank - 1, 10)));
+        sleep(SETTLE);
+        job.kill(0);
+        for rank in 1..6 {
+            let message = job.fails(rank, REMOTE, &[&format!("{} died", job.name(0))]);
+            assert_eq!(message.matches("cannot finish").count(), 1, "{message}");
+        }
+    }
+}
+
+#[test]
+fn a_rank_that_leaves_fails_only_those_that_need_it_and_says_how_it_left() {
+    let ways = [(Order::Exit, "exited"), (Order::Destroy, "destroyed"), (Order::Abort, "aborted")];
+    for (layout, (leave, how)) in
+        Layout::BOTH.into_iter().flat_map(|l| ways.clone().map(|w| (l, w)))
+    {
+        let mut job = Job::start(3, layout, &[]);
+        job.all_succeed(|rank| {
+            Order::Run(vec![Op::Send((rank + 1) % 3, 10), Op::Receive((rank + 2) % 3, 10)])
+        });
+        job.order(2, leave);
+        job.set_aside(2);
+        sleep(SETTLE);
+        job.all_succeed(|rank| Order::run([Op::Send(1, 10), Op::Receive(0, 10)][rank]));
+        job.order(0, Order::run(Op::Receive(2, 10)));
+        job.fails(0, REMOTE, &[&format!("{} {how}", job.name(2))]);
+    }
+}
+
+#[test]
+fn a_split_names_a_dead_rank_even_to_ranks_that_come_late() {
+    for layout in Layout::BOTH {
+        let mut job = Job::start(5, layout, &[]);
+        job.kill(4);
+        let cause = format!("{} died", job.name(4));
+        // Across hosts, each hears of it from the one before.
+        for rank in [1, 0, 2, 3] {
+            job.order(rank, Order::Split);
+            job.fails(rank, REMOTE, &[&cause]);
+        }
+    }
+}
+
+#[test]
+fn abort_ends_a_waiting_call_while_the_peer_is_paused() {
+    for layout in Layout::BOTH {
+        let mut job = Job::start(2, layout, &[]);
+        job.prove();
+        job.signal(1, Signal::STOP);
+        job.order(0, Order::run(Op::Sum(LARGE)));
+        sleep(SETTLE);
+        job.order(0, Order::Abort);
+        // The abort and the call return in either order.
+        let codes = [(); 2].map(|()| job.reply(0, Duration::from_secs(2)).code);
+        assert_eq!(codes.iter().filter(|&&code| code == 0).count(), 1, "{codes:?}");
+        job.signal(1, Signal::CONT);
+        job.order(1, Order::run(Op::Receive(0, 10)));
+        job.fails(1, REMOTE, &[&format!("{} aborted", job.name(0))]);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn abort_returns_while_a_replay_waits_and_its_graph_lives() {
+    let mut job = Job::start(2, Layout::OneHost, &[]);
+    job.all_succeed(|_| Order::Capture(Op::Sum(LARGE)));
+    job.all_succeed(|_| Order::Replay(0));
+    job.order(0, Order::Replay(0));
+    sleep(SETTLE);
+    job.order(0, Order::Abort);
+    let codes = [(); 2].map(|()| job.reply(0, Duration::from_secs(2)).code);
+    assert_eq!(codes.iter().filter(|&&code| code == 0).count(), 1, "{codes:?}");
+    job.order(1, Order::run(Op::Receive(0, 10)));
+    job.fails(1, REMOTE, &[&format!("{} aborted", job.name(0))]);
+}
+
+#[test]
+fn a_process_can_be_told_to_exit_on_a_failure() {
+    let mut job = Job::start(2, Layout::OneHost, &[("OXCCL_ON_ERROR", "exit")]);
+    job.order(0, Order::run(Op::Sum(10)));
+    job.kill(1);
+    assert_eq!(job.exit_code(0), Some(REMOTE));
+    assert!(job.warnings()[0].contains("died"));
+}

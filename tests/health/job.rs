@@ -1,0 +1,286 @@
+//! A job of rank processes, and what they print.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::path::PathBuf;
+use std::process::{Child, ChildStdin, Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+use crate::rank::{IS_RANK, MARK, Op, Order, Reply};
+
+pub const INTERNAL: i32 = 3;
+pub const INVALID_USAGE: i32 = 5;
+pub const REMOTE: i32 = 6;
+
+/// The contract's two seconds, and as much again for a loaded machine.
+pub const PROMPTLY: Duration = Duration::from_secs(4);
+/// For what has no deadline.
+const EVENTUALLY: Duration = Duration::from_secs(40);
+/// Long enough for a rank to be waiting in the call that it was told to make.
+pub const SETTLE: Duration = Duration::from_millis(400);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layout {
+    OneHost,
+    /// With this many ranks on each.
+    Hosts(usize),
+}
+
+impl Layout {
+    pub const BOTH: [Self; 2] = [Self::OneHost, Self::Hosts(1)];
+}
+
+struct Process {
+    child: Child,
+    orders: ChildStdin,
+    replies: Receiver<Reply>,
+}
+
+pub struct Job {
+    layout: Layout,
+    folder: TempDir,
+    processes: Vec<Process>,
+    /// Those that `all` means.
+    pub ranks: Vec<usize>,
+    /// When the test last did something to the job.
+    acted_at: Instant,
+}
+
+impl Job {
+    pub fn start(ranks: usize, layout: Layout, variables: &[(&str, &str)]) -> Self {
+        Self::start_with(ranks, layout, |_, command| _ = command.envs(variables.iter().copied()))
+    }
+
+    pub fn start_with(ranks: usize, layout: Layout, adjust: impl Fn(usize, &mut Command)) -> Self {
+        let (folder, acted_at) = (TempDir::new().unwrap(), Instant::now());
+        let (processes, ranks) = (Vec::new(), Vec::from_iter(0..ranks));
+        let mut job = Self { layout, folder, processes, ranks, acted_at };
+        for rank in job.ranks.clone() {
+            let mut command = job.command(rank);
+            adjust(rank, &mut command);
+            let mut child = command.spawn().unwrap();
+            let (orders, output) = (child.stdin.take().unwrap(), child.stdout.take().unwrap());
+            let (sender, replies) = mpsc::channel();
+            thread::spawn(move || {
+                let lines = BufReader::new(output).lines().map_while(Result::ok);
+                let replies = lines.filter_map(|line| Some(line.strip_prefix(MARK)?.to_owned()));
+                replies.for_each(|reply| _ = sender.send(serde_json::from_str(&reply).unwrap()));
+            });
+            job.processes.push(Process { child, orders, replies });
+        }
+        job.join();
+        job
+    }
+
+    fn command(&self, rank: usize) -> Command {
+        let mut command = Command::new(env::current_exe().unwrap());
+        command
+            .args(["--exact", "a_healthy_job_is_silent_and_leaves_no_record", "--nocapture"])
+            .env(IS_RANK, rank.to_string())
+            .env("NCCL_SOCKET_IFNAME", "lo")
+            .env("NCCL_IB_DISABLE", "1")
+            .env("OXCCL_RECORD_DIR", self.records())
+            .env_remove("NCCL_DEBUG")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(File::create(self.log_path(rank)).unwrap());
+        if let Layout::Hosts(each) = self.layout {
+            command.env("NCCL_HOSTID", format!("host{}", rank / each));
+        }
+        command
+    }
+
+    /// Gives the ranks a new communicator.
+    pub fn join(&mut self) {
+        self.order(0, Order::MakeId);
+        let (id, ranks) = (self.succeeds(0).id, self.ranks.len());
+        self.all_succeed(|rank| Order::Join(id.clone(), rank, ranks));
+    }
+
+    pub fn records(&self) -> PathBuf {
+        self.folder.path().join("records")
+    }
+
+    fn log_path(&self, rank: usize) -> PathBuf {
+        self.folder.path().join(format!("stderr-{rank}"))
+    }
+
+    pub fn pid(&self, rank: usize) -> u32 {
+        self.processes[rank].child.id()
+    }
+
+    /// As messages name the rank.
+    pub fn name(&self, rank: usize) -> String {
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let id = match self.layout {
+            Layout::OneHost => String::new(),
+            Layout::Hosts(each) => format!("/host{}", rank / each),
+        };
+        format!("rank {rank} (pid {} on {host}{id})", self.pid(rank))
+    }
+
+    pub fn order(&mut self, rank: usize, order: Order) {
+        let line = serde_json::to_string(&order).unwrap() + "\n";
+        self.processes[rank].orders.write_all(line.as_bytes()).unwrap();
+        self.acted_at = Instant::now();
+    }
+
+    pub fn order_all(&mut self, order: impl Fn(usize) -> Order) {
+        self.ranks.clone().into_iter().for_each(|rank| self.order(rank, order(rank)));
+    }
+
+    pub fn signal(&mut self, rank: usize, signal: Signal) {
+        kill_process(Pid::from_child(&self.processes[rank].child), signal).unwrap();
+        self.acted_at = Instant::now();
+    }
+
+    /// From now on, `all` leaves the rank out.
+    pub fn set_aside(&mut self, rank: usize) {
+        self.ranks.retain(|&other| other != rank);
+    }
+
+    pub fn kill(&mut self, rank: usize) {
+        self.set_aside(rank);
+        self.signal(rank, Signal::KILL);
+    }
+
+    #[track_caller]
+    pub fn reply(&self, rank: usize, within: Duration) -> Reply {
+        let left = within.saturating_sub(self.acted_at.elapsed());
+        match self.processes[rank].replies.recv_timeout(left) {
+            Ok(reply) => reply,
+            Err(why) => panic!("rank {rank} gave no reply in {within:?}: {why}"),
+        }
+    }
+
+    #[track_caller]
+    pub fn succeeds(&self, rank: usize) -> Reply {
+        let reply = self.reply(rank, EVENTUALLY);
+        assert_eq!(reply.code, 0, "rank {rank}: {}", reply.message);
+        reply
+    }
+
+    #[track_caller]
+    pub fn all_succeed(&mut self, order: impl Fn(usize) -> Order) {
+        self.order_all(order);
+        self.all_finish();
+    }
+
+    #[track_caller]
+    pub fn all_finish(&self) {
+        for &rank in &self.ranks {
+            self.succeeds(rank);
+        }
+    }
+
+    /// One checked collective.
+    #[track_caller]
+    pub fn prove(&mut self) {
+        self.all_succeed(|_| Order::run(Op::Sum(100)));
+    }
+
+    /// The rank's call fails promptly, and the rank prints that once.
+    #[track_caller]
+    pub fn fails(&self, rank: usize, code: i32, words: &[&str]) -> String {
+        self.check_failure(rank, self.reply(rank, PROMPTLY), code, words)
+    }
+
+    /// The same for a call that may have completed before the rank could know better.
+    #[track_caller]
+    pub fn fails_by_and_by(&mut self, rank: usize, code: i32, words: &[&str]) {
+        let (acted_at, reply) = (self.acted_at, self.reply(rank, PROMPTLY));
+        if reply.code == 0 {
+            self.order(rank, Order::AwaitError);
+            self.acted_at = acted_at;
+            self.fails(rank, code, words);
+        } else {
+            self.check_failure(rank, reply, code, words);
+        }
+    }
+
+    #[track_caller]
+    fn check_failure(&self, rank: usize, reply: Reply, code: i32, words: &[&str]) -> String {
+        assert_eq!(reply.code, code, "rank {rank}: {}", reply.message);
+        assert_says(&reply.message, words);
+        let printed =
+            self.warnings_of(rank).into_iter().filter(|line| line.contains(&reply.message));
+        assert_eq!(printed.count(), 1, "rank {rank} must print {:?} once", reply.message);
+        reply.message
+    }
+
+    #[track_caller]
+    pub fn all_fail(&self, code: i32, words: &[&str]) {
+        for &rank in &self.ranks {
+            self.fails(rank, code, words);
+        }
+    }
+
+    fn warnings_of(&self, rank: usize) -> Vec<String> {
+        let log = fs::read_to_string(self.log_path(rank)).unwrap();
+        let warnings = log.lines().filter_map(|line| Some(line.split_once("NCCL WARN ")?.1));
+        // What init says of the machine is not the ranks' news.
+        let is_news = |line: &&str| {
+            ["rank ", "communicator ", "nccl", "cannot write"].iter().any(|s| line.starts_with(s))
+                && !line.contains("share")
+        };
+        warnings.filter(is_news).map(String::from).collect()
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        (0..self.processes.len()).flat_map(|rank| self.warnings_of(rank)).collect()
+    }
+
+    /// Waits for the job's first warning, and checks that no other follows it.
+    #[track_caller]
+    pub fn only_warning(&self) -> String {
+        while self.warnings().is_empty() {
+            assert!(self.acted_at.elapsed() < EVENTUALLY / 3, "no rank warned");
+            thread::sleep(Duration::from_millis(20));
+        }
+        // Ranks far from the cause speak last, two seconds after the others.
+        thread::sleep(Duration::from_millis(2600));
+        let mut warnings = self.warnings();
+        assert_eq!(warnings.len(), 1, "{warnings:#?}");
+        warnings.remove(0)
+    }
+
+    #[track_caller]
+    pub fn exit_code(&mut self, rank: usize) -> Option<i32> {
+        loop {
+            if let Some(status) = self.processes[rank].child.try_wait().unwrap() {
+                return status.code();
+            }
+            assert!(self.acted_at.elapsed() < PROMPTLY, "rank {rank} did not exit");
+            thread::sleep(Duration::from_millis(5));
+        }
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        for rank in 0..self.processes.len() {
+            let log = fs::read_to_string(self.log_path(rank)).unwrap_or_default();
+            log.lines().filter(|line| !line.is_empty()).for_each(|line| {
+                println!("{:?}, rank {rank}: {line}", self.layout);
+            });
+        }
+        for process in &mut self.processes {
+            let _ = process.child.kill();
+        }
+        for process in &mut self.processes {
+            let _ = process.child.wait();
+        }
+    }
+}
+
+#[track_caller]
+pub fn assert_says(text: &str, words: &[&str]) {
+    for word in words {
+        assert!(text.contains(word), "{word:?} is not in: {text}");
+    }
+}

@@ -1,0 +1,57 @@
+//! Ranks that die, differ, stall or are damaged, as real processes behind the C ABI.
+//!
+//! The ranks run on the back end that `OXCCL_BACKEND` names. `OXCCL_TEST_LIBRARY` names a library to
+//! use in place of the linked one, and `OXCCL_TEST_COMMAND` another `oxccl`. Tests that need a GPU,
+//! or the HIP stand-in, are ignored by default.
+
+mod damage;
+mod death;
+mod job;
+mod mismatch;
+mod rank;
+mod stall;
+mod status;
+
+use job::{Job, Layout};
+use rank::{Op, Order};
+
+/// Each rank of every job is this test, started again.
+#[test]
+fn a_healthy_job_is_silent_and_leaves_no_record() {
+    rank::serve_if_asked();
+    for layout in Layout::BOTH {
+        let mut job = Job::start(3, layout, &[]);
+        job.prove();
+        job.all_succeed(|_| Order::Destroy);
+        assert_eq!(job.warnings(), [""; 0]);
+        assert!(!job.records().exists());
+    }
+}
+
+#[test]
+fn a_second_destroy_is_refused_and_harms_no_newer_communicator() {
+    let mut job = Job::start(2, Layout::OneHost, &[]);
+    job.all_succeed(|_| Order::Destroy);
+    job.join();
+    job.order(0, Order::UseStaleHandles);
+    job.succeeds(0);
+    job.prove();
+}
+
+#[test]
+fn counters_cross_their_limits_and_a_mismatch_still_has_its_number() {
+    for limit in [1 << 31, 1 << 32, 0_u64] {
+        for layout in Layout::BOTH {
+            let first = limit.wrapping_sub(3).to_string();
+            let mut job = Job::start(2, layout, &[("OXCCL_FIRST_SEQUENCE", &first)]);
+            for count in [10, rank::LARGE, 10, 10, rank::LARGE, 10] {
+                job.all_succeed(|_| Order::run(Op::Sum(count)));
+                job.all_succeed(|rank| {
+                    Order::Run(vec![Op::Send(1 - rank, count), Op::Receive(1 - rank, count)])
+                });
+            }
+            job.order_all(|rank| Order::run(Op::Sum(10 + rank)));
+            job.all_fail(job::INVALID_USAGE, &["mismatched calls at collective 7"]);
+        }
+    }
+}
