@@ -1,0 +1,138 @@
+// The real kernels for two ranks, with their accesses to memory handed to the model.
+#include "base.h"
+
+extern "C" {
+ox::u64 model_load(const void* at, int order);
+void model_store(void* at, ox::u64 value, int order);
+void model_fence();
+void model_touch(const void* at, ox::u64 bytes, bool writes);
+}
+
+static void model_copy(void* to, const void* from, ox::u64 bytes) {
+    model_touch(from, bytes, false);
+    model_touch(to, bytes, true);
+    __builtin_memcpy(to, from, bytes);
+}
+
+// It compiles in a moment with nothing inlined.
+#define always_inline unused
+
+#define __atomic_load_n model_load
+#define __atomic_store_n model_store
+#define __atomic_thread_fence(order) model_fence()
+#define __builtin_memcpy model_copy
+#include "platform_cpu.h"
+#undef __builtin_memcpy
+
+#include "access.h"
+
+namespace ox {
+template <>
+u64 load<u64>(Address at) {
+    u64 value;
+    model_copy(&value, (const void*)at, sizeof value);
+    return value;
+}
+template <>
+void store<u64>(Address at, u64 value) {
+    model_copy((void*)at, &value, sizeof value);
+}
+}  // namespace ox
+
+#include "wire.h"
+
+// With four, there are too many schedules before a slot is used again.
+#define kSlots 2u
+
+// Each barrier tells the model which function it is in.
+#define barrier() hooks.barrier((void*)__PRETTY_FUNCTION__)
+#include "launch.h"
+#undef barrier
+
+using namespace ox;
+
+// A slot is just over one thread's tile, so that two waves share each copy.
+constexpr u32 kSlotBytes = Tile<kCopyPacks>::kBytes + sizeof(Pack);
+constexpr Geometry kGeometry = {0, 2, 1, 8, {kSlotBytes, kSlotBytes}};
+constexpr u64 kSignature = 0x5157;
+
+struct Rank {
+    Home home;
+    u64 counters[9];
+    Status status;
+    Shared shared;
+    Task task;
+    union {
+        Collective collectives[4];
+        struct {
+            Transfer transfer;
+            FarEnd far;
+        } queue;
+    };
+};
+
+// As in kernels.rs.
+struct Layout {
+    u64 rank_bytes, slots, slot_bytes, control_bytes, posted, freed;
+    u64 mailboxes[2], mailbox_header_bytes, slots_at, inbox_bytes;
+};
+
+extern "C" {
+
+Layout model_layout() {
+    Common common;
+    const Block block{{}, common, 0, kGeometry};
+    return {sizeof(Rank),
+            kSlots,
+            kSlotBytes,
+            kControlBytes,
+            kPostedAt,
+            kFreedAt,
+            {block.mailbox_at(0), block.mailbox_at(1)},
+            kMailboxHeaderBytes,
+            block.slots_at(kCollectives),
+            block.lane_at(1)};
+}
+
+// `rank` is zeroed memory.
+void model_link(Rank* rank, u32 number, Address inbox, Address outbox, u64 first_sequence) {
+    rank->home.status = Address(&rank->status);
+    rank->home.links[1 - number] = {inbox, outbox, 0};
+    for (u64& counter : rank->counters) counter = first_sequence;
+    rank->task = {Address(&rank->home), kGeometry, kCollectives, sizeof(Task), 0, 1, 0, 0};
+    rank->task.geometry.rank = number;
+}
+
+void model_broadcast(Rank* rank, bool flagged, u32 root, Address buffer, u64 bytes) {
+    Collective& op = rank->collectives[rank->task.count++];
+    op.input = op.output = buffer;
+    op.part_bytes = op.total_bytes = bytes;
+    op.signature = kSignature;
+    op.chunk_bytes = flagged ? kGeometry.mailbox_payload : kSlotBytes;
+    op.protocol = flagged ? kFlagged : kFifo;
+    op.lanes = op.step_count = 1;
+    op.root = root;
+    op.steps[0] = root == rank->task.geometry.rank ? Step{kFused, 0, 0, kNonRoots, kFlat, kFlat}
+                                                   : Step{kFused, 1, kRoot, 0, kNowhere, kFlat};
+}
+
+// A far transfer uses the rank's own inbox as the memory that it shares with its proxy.
+void model_transfer(Rank* rank, bool far, bool sending, Address buffer, u64 bytes) {
+    const u16 peer = 1 - rank->task.geometry.rank;
+    const Address inbox = rank->home.links[peer].inbox;
+    const u16 port = far ? 0 : 2 * peer + sending;
+    rank->queue.transfer = {buffer, buffer, bytes, kSignature, kSlotBytes, port, 0, 1};
+    rank->queue.far = {inbox, inbox + model_layout().slots_at, kSlotBytes, peer, sending};
+    rank->task.traffic = kTransfers;
+    rank->task.count = 1;
+    rank->task.far_ports = far;
+}
+
+// One thread of the rank's launch. Returns the rank's fault, or 0.
+u64 model_run(Rank* rank, u32 id, u32 count, void (*pause)(void*, u32), void (*barrier)(void*)) {
+    GroupArguments arguments;
+    arguments.spilled = Address(&rank->task);
+    run_group({{id, count, nullptr, pause, barrier, nullptr}}, rank->shared, arguments, 0);
+    return rank->status.fault;
+}
+}

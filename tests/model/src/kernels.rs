@@ -1,0 +1,171 @@
+//! Launches kernels.cpp, with a loom thread for each wave.
+
+use std::cell::{Cell, RefCell};
+use std::ffi::{CStr, c_char, c_void};
+use std::rc::Rc;
+use std::sync::LazyLock;
+
+use loom::thread::{self, JoinHandle, Thread};
+
+use crate::memory::{Memory, Weakening};
+use crate::waiting;
+
+/// Sizes, and offsets in an inbox, as the kernels work them out.
+#[repr(C)]
+pub struct Layout {
+    rank_bytes: usize,
+    pub slots: usize,
+    pub slot_bytes: usize,
+    pub control_bytes: usize,
+    pub posted: usize,
+    pub freed: usize,
+    pub mailboxes: [usize; 2],
+    pub mailbox_header_bytes: usize,
+    pub slots_at: usize,
+    pub inbox_bytes: usize,
+}
+
+unsafe extern "C-unwind" {
+    safe fn model_layout() -> Layout;
+    fn model_link(rank: *mut u128, number: u32, inbox: usize, outbox: usize, first_sequence: u64);
+    fn model_broadcast(rank: *mut u128, flagged: bool, root: u32, buffer: *mut u8, bytes: usize);
+    fn model_transfer(rank: *mut u128, far: bool, sending: bool, buffer: *mut u8, bytes: usize);
+    fn model_run(
+        rank: *mut u128,
+        id: u32,
+        count: u32,
+        pause: extern "C-unwind" fn(*mut c_void, u32),
+        barrier: unsafe extern "C-unwind" fn(*const c_char),
+    ) -> u64;
+}
+
+pub static LAYOUT: LazyLock<Layout> = LazyLock::new(|| model_layout());
+
+/// One call, which both ranks make.
+#[derive(Clone, Copy)]
+pub struct Call {
+    pub path: Path,
+    pub sender: usize,
+    pub bytes: usize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Path {
+    FlaggedBroadcast,
+    FifoBroadcast,
+    NearTransfer,
+    FarTransfer,
+}
+
+/// One rank's launch, with its buffers.
+pub struct Launch {
+    state: Vec<u128>,
+    buffers: Vec<Vec<u8>>,
+    waves: Vec<JoinHandle<()>>,
+}
+
+impl Launch {
+    pub fn start(rank: usize, waves: usize, calls: &[Call]) -> Self {
+        let memory = Memory::current();
+        let mut state = vec![0; LAYOUT.rank_bytes.div_ceil(16)];
+        let at = state.as_mut_ptr();
+        let (inbox, outbox) = (memory.inbox(rank), memory.inbox(1 - rank));
+        // SAFETY: the state is zeroed, and large enough.
+        unsafe { model_link(at, rank as u32, inbox, outbox, memory.first_sequence) };
+        let add = |(index, &Call { path, sender, bytes }): (usize, &Call)| {
+            let mut buffer = if rank == sender { message(index, bytes) } else { vec![0; bytes] };
+            let data = buffer.as_mut_ptr();
+            // SAFETY: the buffer outlives the waves, and no test makes more calls than there is room for.
+            unsafe {
+                match path {
+                    Path::FlaggedBroadcast => model_broadcast(at, true, sender as u32, data, bytes),
+                    Path::FifoBroadcast => model_broadcast(at, false, sender as u32, data, bytes),
+                    Path::NearTransfer => model_transfer(at, false, rank == sender, data, bytes),
+                    Path::FarTransfer => model_transfer(at, true, rank == sender, data, bytes),
+                }
+            }
+            buffer
+        };
+        let buffers = calls.iter().enumerate().map(add).collect();
+        let barrier = (waves > 1).then(Rc::<Barrier>::default);
+        let wave = |id| {
+            let barrier = barrier.clone();
+            spawn(move || {
+                BARRIER.with(|own| own.replace(barrier));
+                // SAFETY: `finish` keeps the state until this thread has ended.
+                let fault = unsafe { model_run(at, id as u32, waves as u32, pause, meet) };
+                assert_eq!(fault, 0, "the kernel reported a fault");
+            })
+        };
+        Self { state, buffers, waves: (0..waves).map(wave).collect() }
+    }
+
+    pub fn finish(self) {
+        self.waves.into_iter().for_each(|wave| wave.join().unwrap());
+        drop(self.state);
+        for (index, buffer) in self.buffers.iter().enumerate() {
+            assert!(*buffer == message(index, buffer.len()), "wrong data in call {index}");
+        }
+    }
+}
+
+fn message(call: usize, bytes: usize) -> Vec<u8> {
+    (0..bytes).map(|byte| 1 + ((byte + 64 * call) % 251) as u8).collect()
+}
+
+pub fn spawn(body: impl FnOnce() + 'static) -> JoinHandle<()> {
+    struct OnOneThread<T>(T);
+    // SAFETY: loom's threads are coroutines of the thread that runs the model.
+    unsafe impl<T> Send for OnOneThread<T> {}
+    let body = OnOneThread(body);
+    thread::Builder::new().stack_size(1 << 14).spawn(move || ({ body }.0)()).unwrap()
+}
+
+loom::thread_local! {
+    #[allow(clippy::missing_const_for_thread_local)]
+    static BARRIER: RefCell<Option<Rc<Barrier>>> = RefCell::new(None);
+}
+
+/// For two waves. Its own state is hidden from loom, so that it adds no schedules to explore.
+#[derive(Default)]
+struct Barrier {
+    waiting: Cell<Option<Thread>>,
+    arrivals: Cell<usize>,
+}
+
+impl Barrier {
+    /// Each wave wakes the other, which is how loom learns of the ordering in both directions.
+    fn meet(&self) {
+        match self.waiting.replace(Some(thread::current())) {
+            None => {
+                thread::park();
+                self.waiting.take().unwrap().unpark();
+            }
+            Some(first) => {
+                first.unpark();
+                thread::park();
+            }
+        }
+    }
+
+    /// Keeps the waves in step, but leaves their accesses in flight.
+    fn meet_without_ordering(&self) {
+        let both = (self.arrivals.replace(self.arrivals.get() + 1) / 2 + 1) * 2;
+        waiting::yield_until(|| self.arrivals.get() >= both);
+    }
+}
+
+unsafe extern "C-unwind" fn meet(function: *const c_char) {
+    let Some(barrier) = BARRIER.with(|own| own.borrow().clone()) else { return };
+    // SAFETY: it is the name of a function.
+    let function = unsafe { CStr::from_ptr(function) }.to_str().unwrap();
+    let is_here = |weak| matches!(weak, Weakening::Barrier(name) if function.contains(name));
+    match Memory::current().weakens(is_here) {
+        true => barrier.meet_without_ordering(),
+        false => barrier.meet(),
+    }
+}
+
+extern "C-unwind" fn pause(_: *mut c_void, _spins: u32) {
+    waiting::pause();
+}

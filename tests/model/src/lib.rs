@@ -1,0 +1,39 @@
+//! Checks the flag-in-data and credit protocols under the C++ memory model, with loom.
+//!
+//! The code that runs is the library's own: kernels-hip/ with the orderings of platform_cpu.h, and
+//! src/link/network/lane.rs. Two ranks of one or two waves share two inboxes, whose atomic words are
+//! loom's, and whose other words loom watches for races. A run fails on a race, on wrong data, on a
+//! fault, and on a wait that never ends. Each ordering is then weakened, and that must be caught.
+//!
+//! # What this assumes of GPUs
+//!
+//! The GPU platform headers are weaker than platform_cpu.h in two places, and there they rest on
+//! the hardware and not on the C++ model:
+//!
+//! - `store_after_reads`, which returns a credit, is a relaxed store. It is sound because a barrier
+//!   lies before it, which no wave passes until its loads have returned. The model stands a release
+//!   for that, and shows that it is needed.
+//! - Lines are relaxed loads and stores. Outside a scrub the model passes with just that, but loom
+//!   never lets a load read a later store, so it takes for granted what the same barrier ensures.
+//!   At a scrub, a rank's stores must follow the load of the header that allowed them. A GPU issues
+//!   no store on speculation; the model stands an acquire for that, and shows that it is needed.
+//!
+//! # Limits
+//!
+//! It knows nothing of scopes, caches, PCIe or the HDP flush, nor of the status page. A FIFO has two
+//! slots here. Schedules have up to two preemptions, and fewer in the larger scenarios;
+//! `LOOM_MAX_PREEMPTIONS` sets the number for all. It does not run one_shot.h, which makes the same
+//! rounds as flagged.h. A far link's early read of a seal is taken to be whole, and is not checked.
+#![cfg(test)]
+
+mod kernels;
+#[allow(dead_code)]
+#[path = "../../../src/link/network/lane.rs"]
+mod lane;
+mod memory;
+mod protocols;
+mod proxy;
+mod waiting;
+
+// The names by which lane.rs knows its neighbours.
+use proxy::{self as error, self as health, self as net, self as strand, self as wire, Network};

@@ -1,0 +1,154 @@
+//! The scenarios, and the weakenings that each must catch.
+
+use std::panic::catch_unwind;
+
+use crate::kernels::{Call, LAYOUT, Launch, Path};
+use crate::memory::Actor::{Kernel, Proxy};
+use crate::memory::Memory;
+use crate::memory::Weakening::{self, *};
+use crate::memory::Word::{Freed, Line, Posted};
+use crate::proxy;
+
+const RACE: &str = "Causality violation";
+const WRONG_DATA: &str = "wrong data";
+const HANG: &str = "a wait never ends";
+
+#[derive(Clone)]
+struct Scenario {
+    calls: Vec<Call>,
+    waves: [usize; 2],
+    first_sequence: u64,
+    old_line: u64,
+    /// How the GPUs differ from the CPU.
+    platform: Vec<Weakening>,
+}
+
+impl Scenario {
+    /// One chunk more than there are slots, so that one is used again, while the counters wrap.
+    fn credits(path: Path, sender: usize, waves: [usize; 2]) -> Self {
+        let calls = vec![Call { path, sender, bytes: (LAYOUT.slots + 1) * LAYOUT.slot_bytes }];
+        Self { calls, waves, first_sequence: u64::MAX - 1, old_line: 0, platform: Vec::new() }
+    }
+
+    /// Broadcasts of one round each. A root needs no data, so only headers can hold it back.
+    fn rounds(roots: &[usize], waves: [usize; 2]) -> Self {
+        let calls =
+            roots.iter().map(|&sender| Call { path: Path::FlaggedBroadcast, sender, bytes: 8 });
+        let platform = vec![RelaxedLoad(Kernel, Line), RelaxedStore(Kernel, Line)];
+        Self { calls: calls.collect(), waves, first_sequence: 0, old_line: 0, platform }
+    }
+
+    /// The third round has the flag of round 0, which rank 0's payload lines still hold. The fourth
+    /// writes to the mailbox that was wiped last.
+    fn wrap(waves: [usize; 2]) -> Self {
+        let (first_sequence, old_line) = ((1 << 31) - 2, 1 << 63 | 0xbad);
+        let platform = vec![RelaxedStore(Kernel, Line)];
+        Self { first_sequence, old_line, platform, ..Self::rounds(&[0, 0, 1, 1], waves) }
+    }
+
+    fn explore(&self, weakening: Option<Weakening>) {
+        let Self { calls, waves, first_sequence, old_line, mut platform } = self.clone();
+        platform.extend(weakening);
+        let mut model = loom::model::Builder::new();
+        // As many as take seconds. Each barrier and each wait is a free chance to switch as well.
+        model.preemption_bound.get_or_insert(match (calls[0].path, waves) {
+            (Path::FifoBroadcast | Path::NearTransfer, [1, 1]) => 2,
+            (Path::FifoBroadcast | Path::NearTransfer, _) | (Path::FlaggedBroadcast, [1, 1]) => 1,
+            _ => 0,
+        });
+        model.max_branches = 20_000;
+        model.check(move || {
+            Memory::install(first_sequence, old_line, &platform);
+            let launches = [0, 1].map(|rank| Launch::start(rank, waves[rank], &calls));
+            let Call { path, sender, bytes } = calls[0];
+            if path == Path::FarTransfer {
+                proxy::start(sender, bytes / LAYOUT.slot_bytes).join().unwrap();
+            }
+            launches.into_iter().for_each(Launch::finish);
+        });
+    }
+
+    fn holds(&self) -> &Self {
+        self.explore(None);
+        self
+    }
+
+    #[track_caller]
+    fn catches(&self, weakening: Weakening, symptom: &str) -> &Self {
+        let Err(panic) = catch_unwind(|| self.explore(Some(weakening))) else {
+            panic!("{weakening:?} went unnoticed");
+        };
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref().copied()).unwrap_or_default();
+        assert!(text.contains(symptom), "{weakening:?} should show as {symptom:?}, not as: {text}");
+        self
+    }
+}
+
+#[test]
+fn two_mailboxes_and_a_header_round_need_no_ordering() {
+    Scenario::rounds(&[0, 0, 0], [1, 1])
+        .holds()
+        .catches(OneMailbox, HANG)
+        .catches(NoHeaderRound, HANG);
+}
+
+#[test]
+fn one_wave_may_send_the_headers_while_another_reads_the_data() {
+    Scenario::rounds(&[0, 0, 0], [1, 2]).holds();
+}
+
+#[test]
+fn the_scrub_wipes_old_flags_and_no_new_ones() {
+    Scenario::wrap([1, 1])
+        .holds()
+        .catches(NoScrub, WRONG_DATA)
+        .catches(NoFence, HANG)
+        .catches(RelaxedLoad(Kernel, Line), HANG);
+}
+
+#[test]
+fn the_scrub_of_every_wave_precedes_the_next_header() {
+    Scenario::wrap([2, 1]).holds().catches(Barrier("scrub_if_due"), HANG);
+}
+
+#[test]
+fn credits_order_each_use_of_a_slot() {
+    for path in [Path::FifoBroadcast, Path::NearTransfer] {
+        let scenario = Scenario::credits(path, 0, [1, 1]);
+        scenario.holds();
+        for word in [Posted, Freed] {
+            scenario.catches(RelaxedStore(Kernel, word), RACE);
+            scenario.catches(RelaxedLoad(Kernel, word), RACE);
+        }
+    }
+}
+
+#[test]
+fn one_wave_may_post_for_another_in_a_collective() {
+    for sender in [0, 1] {
+        Scenario::credits(Path::FifoBroadcast, sender, [2, 1])
+            .holds()
+            .catches(Barrier("run_hop"), RACE)
+            .catches(Barrier("sync"), RACE);
+    }
+}
+
+#[test]
+fn one_wave_may_post_for_another_in_a_transfer() {
+    for sender in [0, 1] {
+        Scenario::credits(Path::NearTransfer, sender, [2, 1])
+            .holds()
+            .catches(Barrier("Transfers::run"), RACE);
+    }
+}
+
+#[test]
+fn the_proxy_and_the_kernels_take_turns_at_each_slot() {
+    let scenario = Scenario::credits(Path::FarTransfer, 0, [1, 1]);
+    scenario.holds();
+    for word in [Posted, Freed] {
+        scenario.catches(RelaxedStore(Proxy, word), RACE);
+        scenario.catches(RelaxedLoad(Proxy, word), RACE);
+    }
+}
