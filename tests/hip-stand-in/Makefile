@@ -18,15 +18,17 @@ objects_of = $(patsubst %.cpp,$(OUT)/%.o,$(wildcard $(1)/*.cpp))
 RUNTIME_OBJECTS := $(call objects_of,runtime) $(OUT)/runtime/kernels_cpu.o
 CHECK_OBJECTS := $(call objects_of,checks)
 
-RUN := LD_LIBRARY_PATH="$(abspath $(OUT)):$(abspath $(BUILD)/lib)" OXCCL_BACKEND=hip
+RUN := LD_LIBRARY_PATH="$(abspath $(OUT)):$(abspath $(BUILD)/lib)" OXCCL_BACKEND=hip \
+    NCCL_SOCKET_IFNAME=lo
 CONFORMANCE := $(RUN) "$(BUILD)/bin/oxccl-conformance" --library "$(LIBRARY)"
 
 .PHONY: all checks conformance
 
-all: $(RUNTIME) $(OUT)/run-checks $(OUT)/empty_kernel.co
+all: $(RUNTIME) $(OUT)/run-checks $(OUT)/empty_kernel.co $(OUT)/machines
 
 checks: all
-	$(RUN) OXCCL_TEST_CODE_OBJECT="$(OUT)/empty_kernel.co" "$(OUT)/run-checks" $(ONLY)
+	$(RUN) OXCCL_TEST_CODE_OBJECT="$(OUT)/empty_kernel.co" OXCCL_TEST_MACHINES="$(OUT)/machines" \
+	    OXCCL_TEST_COMMAND="$(BUILD)/bin/oxccl" "$(OUT)/run-checks" $(ONLY)
 
 # The huge counts test the kernels, as on the host back end, and would take minutes.
 conformance: $(RUNTIME)
@@ -50,6 +52,12 @@ $(OUT)/runtime/kernels_cpu.o: $(ROOT)/kernels-hip/kernels_cpu.cpp
 $(OUT)/checks/%.o: checks/%.cpp
 	@mkdir -p $(@D)
 	$(COMPILE) -O1 -I$(ROOT)/include -I$(ROOT)/kernels-hip -c -o $@ $<
+
+$(OUT)/machines: write_machines.rs $(ROOT)/src/topo/fixtures/machines.rs
+	@mkdir -p $(@D)
+	rustc --edition 2024 -o $(OUT)/write-machines $<
+	rm -rf $@
+	$(OUT)/write-machines $(abspath $@) mi300x mi250x four-radeons
 
 $(OUT)/%.co: checks/%.hip
 	$(OXCCL_CLANG) -x hip --offload-arch=gfx90a --offload-device-only --no-gpu-bundle-output \

@@ -1,4 +1,4 @@
-"""Compiles assertions that our HIP functions, constants and structs are those of AMD's headers."""
+"""Compiles assertions that our HIP and HSA bindings agree with AMD's headers."""
 
 import json
 import re
@@ -11,10 +11,11 @@ from wheels import Wheel
 
 CACHE = tables.FOLDER.parents[2] / ".tools/headers"
 API = "hip/hip_runtime_api.h"
+HSA = "hsa/hsa_ext_amd.h"
 # Each release's wheel, and the headers in it that declare functions of ours.
 RELEASES = {
-    (6, 0): (Wheel("tensorflow-rocm==2.14.0.600", API), [API, "hip/hiprtc.h"]),
-    (7, 1): (Wheel("triton==3.9.0", API, python="3.12"), [API]),
+    (6, 0): (Wheel("tensorflow-rocm==2.14.0.600", API), [API, HSA, "hip/hiprtc.h"]),
+    (7, 1): (Wheel("triton==3.9.0", API, python="3.12"), [API, HSA]),
 }
 
 # What each of our constants stands for; None where it is no value of HIP's.
@@ -40,6 +41,8 @@ MEANINGS = {
     "LAUNCH_END": "HIP_LAUNCH_PARAM_END",
     "MALLOC_UNCACHED": "hipDeviceMallocUncached",
     "MULTIPROCESSOR_COUNT": "hipDeviceAttributeMultiprocessorCount",
+    "HDP_FLUSH_REGISTER": "hipDeviceAttributeHdpMemFlushCntl",
+    "LINK_XGMI": "HSA_AMD_LINK_INFO_TYPE_XGMI",
     "ARCHITECTURE_AT": "offsetof(hipDeviceProp_t, gcnArchName)",
     "PINNED": "hipMemAllocationTypePinned",
     "FILE_DESCRIPTOR": "hipMemHandleTypePosixFileDescriptor",

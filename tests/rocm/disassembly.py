@@ -35,8 +35,11 @@ class Fault:
 
 BARRIER = "__builtin_amdgcn_s_barrier();"
 HOSTCALL_BUFFER = "((const u64*)__builtin_amdgcn_implicitarg_ptr())[10]"
+FLUSH = "__atomic_store_n((OX_GLOBAL u32*)at, 1, __ATOMIC_RELAXED);"
 FAULTS = [
     Fault("publish: no release", "write_back();", ""),
+    Fault("no flush", FLUSH, ""),
+    Fault("no flush", f"write_back();\n        {FLUSH}", FLUSH),
     Fault("consume: no acquire", "(at), __ATOMIC_ACQUIRE", "(at), __ATOMIC_RELAXED"),
     Fault("in flight", '"s_waitcnt vmcnt(0)"', '""', lambda family: family.targets == "gfx90a"),
     Fault(

@@ -11,6 +11,7 @@ WIDE_LOAD = r"global_load_(dwordx4|b128) .*"
 WIDE_STORE = r"global_store_(dwordx4|b128) .*"
 WORD_LOAD = r"global_load_(dwordx2|b64) .*"
 WORD_STORE = r"global_store_(dwordx2|b64) .*"
+REGISTER_STORE = r"global_store_(dword|b32) .*"
 VMCNT = r"s_waitcnt .*vmcnt\(0\).*"
 
 
@@ -40,6 +41,11 @@ class Family:
     @property
     def release(self) -> list[str]:
         return [*self.write_back, self.wait_for_stores, self.post]
+
+    @property
+    def flush(self) -> list[str]:
+        """Of a peer's HDP, which the data must have reached."""
+        return [*self.write_back, self.wait_for_stores, REGISTER_STORE + self.store_scope]
 
     @property
     def acquire(self) -> list[str]:

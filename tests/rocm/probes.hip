@@ -9,26 +9,34 @@
 using namespace ox;
 
 template <class Use>
-OX_FN void with_end(bool sending, Address inbox, Address outbox, Use use) {
+OX_FN void with_end(bool sending, Address inbox, Address outbox, Address flush, Use use) {
     Common common = {};
     common.links[0].inbox = inbox;
     common.links[0].outbox = outbox;
+    common.links[0].flush = flush;
     const Block block{{}, common, 0, {}};
     use(FifoEnd(block, kCollectives, 0, sending, 0));
 }
 
 OX_FN Address own_pack(Address base) { return base + sizeof(Pack) * Thread{}.id(); }
 
-OX_KERNEL publish(Address inbox, Address outbox) {
-    with_end(true, inbox, outbox, [](const FifoEnd& end) OX_LAMBDA {
+OX_FN void write_and_post(Address inbox, Address outbox, Address flush) {
+    with_end(true, inbox, outbox, flush, [](const FifoEnd& end) OX_LAMBDA {
         store<Pack>(own_pack(end.slot()), Pack{});
         end.post();
     });
 }
 
+OX_KERNEL publish(Address inbox, Address outbox) { write_and_post(inbox, outbox, 0); }
+
+OX_KERNEL publish_over_pcie(Address inbox, Address outbox, Address flush) {
+    __builtin_assume(flush != 0);
+    write_and_post(inbox, outbox, flush);
+}
+
 OX_KERNEL consume(Address inbox, Address outbox, Address output) {
-    with_end(false, inbox, outbox, [&](const FifoEnd& end) OX_LAMBDA {
-        if (end.acquire()) store<Pack>(own_pack(output), load<Pack>(own_pack(end.slot())));
+    with_end(false, inbox, outbox, 0, [&](const FifoEnd& end) OX_LAMBDA {
+        if (end.acquire(0)) store<Pack>(own_pack(output), load<Pack>(own_pack(end.slot())));
     });
 }
 

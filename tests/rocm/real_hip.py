@@ -18,6 +18,7 @@ UNHANDLED_DEVICE_ERROR = 1
 
 
 def missing_symbols(folder: Path) -> Iterator[str]:
+    """A lookup in HIP also searches the HSA runtime that it needs."""
     hip, hiprtc = (ctypes.CDLL(f"{folder}/lib{name}.so.6") for name in ("amdhip64", "hiprtc"))
     names = [function.name for function in tables.functions()]
     for name in names:

@@ -8,6 +8,8 @@ from families import BARRIER, WIDE_LOAD, WIDE_STORE, Family, family_of
 
 ORDERS_MEMORY = re.compile(r"global_|flat_|buffer_|s_wait|s_barrier")
 ANY_WAITS = r"(s_wait.*\n)*"
+# The branch that reports a damaged counter, which begins by halting the rank.
+ANY_FAILURE = r"(global_atomic_swap.*\n(.*\n)*)?"
 # Only load_pack and store_pack, which move the bulk data, ask not to be cached.
 STREAMING = re.compile(r"\b(nt|slc|th:TH_(LOAD|STORE)_NT)\b")
 # Fewer in flight would leave a link idle.
@@ -67,6 +69,7 @@ def of_library_kernels(code: CodeObject) -> Iterator[str]:
     yield from of_every_kernel(code, family)
     group, single = code.kernels["oxccl_group"], code.kernels["oxccl_single"]
     yield from in_a_row(group, "no release", family.release)
+    yield from in_a_row(group, "no flush", family.flush)
     yield from in_a_row(group, "no acquire", family.acquire)
     yield from copies_are_wide(group)
     # A line is two words, each with its own flag, and must bypass the caches.
@@ -78,7 +81,9 @@ def of_probes(code: CodeObject) -> Iterator[str]:
     family, probes = family_of(code.target), code.kernels
     yield from of_every_kernel(code, family)
     yield from in_a_row(probes["publish"], "no release", [WIDE_STORE, *family.release])
-    yield from in_a_row(probes["consume"], "no acquire", [*family.acquire, WIDE_LOAD])
+    flushed = [WIDE_STORE, *family.flush, *family.release]
+    yield from in_a_row(probes["publish_over_pcie"], "no flush", flushed)
+    yield from in_a_row(probes["consume"], "no acquire", [*family.acquire, ANY_FAILURE + WIDE_LOAD])
     early = "the barrier leaves accesses in flight"
     yield from in_a_row(
         probes["finish_writing"], early, [WIDE_STORE, family.wait_for_stores, BARRIER]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parents[2] / "src/device/gpu"
+NAME = r'"((?:hip|hsa_)\w+)"'
 
 
 @dataclass(frozen=True)
@@ -16,14 +17,14 @@ class Function:
 
 
 def source() -> str:
-    """Every file that declares a table with a HIP function in it, without its comments."""
+    """Every file that declares a table with a HIP or HSA function, without its comments."""
     texts = (re.sub(r"//.*", "", path.read_text()) for path in sorted(FOLDER.rglob("*.rs")))
-    return "\n".join(text for text in texts if re.search(r'table!\(.*= "hip', text, re.DOTALL))
+    return "\n".join(text for text in texts if re.search(rf"table!\(.*= {NAME}", text, re.DOTALL))
 
 
 def functions() -> list[Function]:
-    rows = re.findall(r'= "(hip\w+)"(?: \| "\w+")?\s*\((.*?)\)(?: -> ([^;]+))?;\n', source(), re.S)
-    if sorted(row[0] for row in rows) != sorted(re.findall(r'"(hip\w+)"', source())) or not rows:
+    rows = re.findall(rf'= {NAME}(?: \| "\w+")?\s*\((.*?)\)(?: -> ([^;]+))?;\n', source(), re.S)
+    if sorted(row[0] for row in rows) != sorted(re.findall(NAME, source())) or not rows:
         raise SystemExit(f"the tables in {FOLDER} were misread")
     return [
         Function(name, [each.strip() for each in types.split(",") if each], result or "Code")

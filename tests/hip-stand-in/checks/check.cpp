@@ -113,6 +113,12 @@ void await(const std::function<bool()>& condition, const std::function<std::stri
     }
 }
 
+void set(const char* variable, const char* value) { setenv(variable, value, 1); }
+
+void use_machine(const std::string& name) {
+    set("OXCCL_SYSFS_ROOT", (std::getenv("OXCCL_TEST_MACHINES") + ("/" + name)).c_str());
+}
+
 int occurrences(const std::string& text, const std::string& part) {
     int count = 0;
     for (size_t at = text.find(part); at != text.npos; at = text.find(part, at + 1)) ++count;

@@ -43,4 +43,9 @@ void* shared_memory(size_t bytes);
 // Polls. If `condition` never holds, the process counts as hung, and its last `state` is printed.
 void await(const std::function<bool()>& condition, const std::function<std::string()>& state = {});
 
+// Sets a variable for the processes that this check starts later.
+void set(const char* variable, const char* value);
+// Gives them the sysfs of a machine that the Makefile wrote.
+void use_machine(const std::string& name);
+
 int occurrences(const std::string& text, const std::string& part);

@@ -1,13 +1,14 @@
 // The library on machines that differ from the default one.
+#include <unistd.h>
+
 #include <cstdlib>
+#include <thread>
 
 #include "life_cycle.h"
 
 namespace {
 
 constexpr const char* kFallbackWarning = "cannot use each other's GPU memory";
-
-void set(const char* variable, const char* value) { setenv(variable, value, 1); }
 
 std::string live_in_processes(int ranks) {
     Ids ids;
@@ -69,6 +70,22 @@ CHECK(ranks_that_see_different_devices_fall_back_to_host_memory) {
         await_no_leaks(1);
     });
     expect_one_warning(output, "hipIpcOpenMemHandle");
+}
+
+CHECK(a_hung_call_holds_up_every_other) {
+    set("OXCCL_TEST_HIP_HANG", "hipGetDeviceCount:2");
+    const std::string output = run_processes(1, [](int) {
+        static std::atomic<int> returned = 0;
+        static int count;
+        HIP(hipGetDeviceCount(&count));
+        for (const auto call : {hipGetDeviceCount, hipGetDevice}) {
+            std::thread([call] { call(&count), ++returned; }).detach();
+            await([] { return lseek(STDERR_FILENO, 0, SEEK_END) > 0; });
+        }
+        usleep(100'000);
+        EXPECT(returned == 0);
+    });
+    EXPECT(occurrences(output, "hipGetDeviceCount is made to hang") == 1, output);
 }
 
 CHECK(a_gpu_with_no_kernels_is_named) {

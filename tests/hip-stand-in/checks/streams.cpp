@@ -67,15 +67,56 @@ CHECK(a_released_communicator_spoils_no_capture) {
     });
 }
 
+// Rank 1 holds back, so rank 0's replay still waits when the eager call is made.
+CHECK(an_eager_call_follows_a_replay_though_the_last_eager_stream_is_gone) {
+    Ids ids;
+    const Countdown has_issued(1);
+    run_processes(2, [&](int rank) {
+        Team team(2, {rank});
+        Member& own = team.members[0];
+        team.init(ids);
+        hipGraph_t graph;
+        hipGraphExec_t executable;
+        HIP(hipStreamBeginCapture(own.stream, hipStreamCaptureModeGlobal));
+        team.enqueue_sum(kLarge);
+        HIP(hipStreamEndCapture(own.stream, &graph));
+        HIP(hipGraphInstantiateWithFlags(&executable, graph, 0));
+        team.sum_both_sizes();
+        HIP(hipStreamDestroy(own.stream));
+        HIP(hipStreamCreateWithFlags(&own.stream, hipStreamNonBlocking));
+
+        if (rank == 1) has_issued.wait();
+        HIP(hipGraphLaunch(executable, own.side_stream));
+        // It reads what the replay writes.
+        nccl(ncclAllReduce(own.output + kLarge - 1, own.input, 1, ncclInt32, ncclSum, own.comm,
+                           own.stream));
+        if (rank == 0) has_issued.arrive();
+        team.wait();
+        int sum = 0;
+        HIP(hipMemcpyDtoHAsync(&sum, own.input, sizeof sum, own.stream));
+        EXPECT(sum == 4 * (kLarge - 1 + 500));
+    });
+}
+
 CHECK(the_applications_last_error_survives_our_calls) {
+    // So that probes of ours fail.
+    setenv("OXCCL_TEST_HIP_REFUSE_IPC", "1", 1);
     Ids ids;
     run_processes(2, [&](int rank) {
         Team team(2, {rank});
         Member& own = team.members[0];
         EXPECT(hipSetDevice(-1) == hipErrorInvalidDevice);
         EXPECT(ncclCommInitRank(&own.comm, 2, ids.next(rank == 0), rank) == ncclSuccess);
-        EXPECT(ncclAllReduce(own.input, own.output, kSmall, ncclInt32, ncclSum, own.comm,
-                             own.stream) == ncclSuccess);
+        const auto sum_on = [&](hipStream_t stream) {
+            EXPECT(ncclAllReduce(own.input, own.output, kSmall, ncclInt32, ncclSum, own.comm,
+                                 stream) == ncclSuccess);
+        };
+        // HIP then refuses our wait for the first call.
+        hipGraph_t graph;
+        sum_on(own.side_stream);
+        HIP(hipStreamBeginCapture(own.side_stream, hipStreamCaptureModeRelaxed));
+        sum_on(own.stream);
+        HIP(hipStreamEndCapture(own.side_stream, &graph));
         EXPECT(hipGetLastError() == hipErrorInvalidDevice);
         team.finish_sum(kSmall);
         team.destroy();

@@ -82,6 +82,17 @@ struct hipMemAccessDesc {
     int flags;
 };
 
+enum hipMemoryType : int { hipMemoryTypeUnregistered, hipMemoryTypeHost, hipMemoryTypeDevice };
+
+struct hipPointerAttribute_t {
+    hipMemoryType type;
+    int device;
+    void* devicePointer;
+    void* hostPointer;
+    int isManaged;
+    unsigned allocationFlags;
+};
+
 #pragma GCC visibility push(default)
 extern "C" {
 
@@ -93,6 +104,8 @@ void standInStopFailing();
 const char* standInFailedCall();
 // What the whole process holds, as in "2 events, 1 streams". It lasts until the thread's next call.
 const char* standInLiveObjects();
+// What this process has stored in a device's HDP flush register since it last asked, or 0.
+uint32_t standInTakeFlush(int device);
 
 hipError_t hipGetLastError();
 hipError_t hipPeekAtLastError();
@@ -112,6 +125,7 @@ hipError_t hipDeviceGetAttribute(int* value, int attribute, int device);
 hipError_t hipGetDevicePropertiesR0600(char* properties, int device);
 hipError_t hipDeviceCanAccessPeer(int* can, int device, int peer);
 hipError_t hipDeviceEnablePeerAccess(int peer, unsigned flags);
+hipError_t hipExtGetLinkTypeAndHopCount(int device, int peer, uint32_t* type, uint32_t* hops);
 hipError_t hipDeviceSynchronize();
 
 hipError_t hipMalloc(void** address, size_t bytes);
@@ -119,6 +133,7 @@ hipError_t hipExtMallocWithFlags(void** address, size_t bytes, unsigned flags);
 hipError_t hipFree(void* address);
 hipError_t hipMemGetInfo(size_t* free, size_t* total);
 hipError_t hipMemGetAddressRange(void** start, size_t* bytes, void* address);
+hipError_t hipPointerGetAttributes(hipPointerAttribute_t* attributes, const void* address);
 hipError_t hipHostRegister(void* host, size_t bytes, unsigned flags);
 hipError_t hipHostUnregister(void* host);
 hipError_t hipHostGetDevicePointer(void** address, void* host, unsigned flags);

@@ -33,6 +33,10 @@ void report(const char* verdict, const char* reason) {
 hipError_t outcome(Call call, Injection injection, const std::function<void()>& body) {
     const std::lock_guard guard(big_lock);
     if (options().traces) report("is called", "");
+    if (is_due_to_hang(call.name)) {
+        report("is made to hang", "");
+        for (;;) pause();
+    }
     const bool fails = is_from_library(call.caller) && is_due_to_fail(call.name);
     try {
         if (!fails || injection == Injection::kAfter) body();

@@ -59,6 +59,10 @@ hipError_t hipMemcpyDtoHAsync(void* target, const void* source, size_t bytes, hi
     return serve([&] {
         require_device_memory(source, bytes);
         copy_with_host(target, source, bytes, stream, target);
+        static int downloads = 0;
+        if (bytes > 0 && ++downloads == options().spoilt_download) {
+            *static_cast<char*>(target) ^= 1;
+        }
     });
 }
 

@@ -1,5 +1,7 @@
 #include "devices.h"
 
+#include <dlfcn.h>
+
 #include <cstdio>
 #include <cstring>
 
@@ -11,6 +13,9 @@ namespace {
 
 constexpr int kMultiprocessorCount = 63;
 constexpr int kWarpSize = 87;
+constexpr int kHdpMemFlushCntl = 10005;
+constexpr uint32_t kLinkPcie = 2;
+constexpr uint32_t kLinkXgmi = 4;
 constexpr size_t kPropertiesBytes = 1472;
 constexpr size_t kArchitectureAt = 1160;
 
@@ -21,6 +26,8 @@ void require_devices() { require(options().devices > 0, "there is no GPU", hipEr
 bool can_reach(const Device& device, const Device& peer) {
     return &device != &peer && !options().refuses_peers;
 }
+
+int gpu_number(int ordinal) { return options().gpus[device_at(ordinal).ordinal]; }
 
 }  // namespace
 
@@ -44,7 +51,14 @@ Device& current_device() { return device_at(current_ordinal); }
 
 using namespace stand_in;
 
+uint32_t standInTakeFlush(int device) {
+    const std::lock_guard guard(big_lock);
+    return device_at(device).flush_register.exchange(0);
+}
+
 hipError_t hipInit(unsigned flags) {
+    // HIP brings HSA into the process. Only some tests supply one.
+    dlopen("libhsa-runtime64.so.1", RTLD_LAZY);
     return serve([&] {
         require(flags == 0, "bad flags");
         require_devices();
@@ -85,15 +99,16 @@ hipError_t hipDeviceGetName(char* name, int room, int device) {
 hipError_t hipDeviceGetPCIBusId(char* text, int room, int device) {
     return serve([&] {
         require(room >= 13, "there is no room");
-        // No machine has this domain, so sysfs says nothing of it.
-        std::snprintf(text, room, "fffe:%02x:00.0", device_at(device).ordinal + 1);
+        // As in the machines of src/topo/fixtures. No real one has these domains.
+        const int gpu = gpu_number(device);
+        std::snprintf(text, room, "%04x:%02x:00.0", 0xf000 + gpu / 8, gpu % 8 * 0x20 + 8);
     });
 }
 
 hipError_t hipDeviceGetUuid(char* uuid, int device) {
     return serve([&] {
         char text[17];
-        std::snprintf(text, sizeof text, "%016x", device_at(device).ordinal + 1);
+        std::snprintf(text, sizeof text, "%016x", gpu_number(device) + 1);
         std::memcpy(uuid, text, 16);
     });
 }
@@ -108,6 +123,12 @@ hipError_t hipDeviceGetAttribute(int* value, int attribute, int device) {
             case kWarpSize:
                 *value = options().architecture.starts_with("gfx9") ? 64 : 32;
                 break;
+            case kHdpMemFlushCntl: {
+                const void* address = &device_at(device).flush_register;
+                if (!options().has_flush_register) address = nullptr;
+                std::memcpy(value, &address, sizeof address);
+                break;
+            }
             default:
                 require(false, "the stand-in has no such attribute");
         }
@@ -135,6 +156,14 @@ hipError_t hipDeviceEnablePeerAccess(int peer, unsigned flags) {
         require(can_reach(device, device_at(peer)), "no path to that peer", hipErrorInvalidDevice);
         require(device.enabled_peers.insert(peer).second, "it is enabled already",
                 hipErrorPeerAccessAlreadyEnabled);
+    });
+}
+
+hipError_t hipExtGetLinkTypeAndHopCount(int device, int peer, uint32_t* type, uint32_t* hops) {
+    return serve([&] {
+        require(&device_at(device) != &device_at(peer), "a device has no link to itself");
+        *type = options().has_xgmi ? kLinkXgmi : kLinkPcie;
+        *hops = options().has_xgmi ? 1 : 2;
     });
 }
 

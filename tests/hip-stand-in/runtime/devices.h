@@ -1,6 +1,7 @@
 // The GPUs, as one process sees them.
 #pragma once
 
+#include <atomic>
 #include <semaphore>
 #include <set>
 
@@ -21,6 +22,8 @@ struct Device {
     std::counting_semaphore<> free_units{options().compute_units};
     std::set<int> enabled_peers;
     size_t used_bytes = 0;
+    // As this process maps it. Kernels write it.
+    std::atomic<uint32_t> flush_register = 0;
 };
 
 Device& device_at(int ordinal);

@@ -22,18 +22,20 @@ struct Plan {
     bool counts_stacks = false;
     long counted = 0;
     std::set<std::vector<void*>> stacks = {};
+
+    bool covers(const char* call) const { return name.empty() || name == call; }
 };
 
 // The variable holds NAME, NAME:N or :N.
-std::optional<Plan> plan_from_environment() {
-    const std::string text = text_option("FAIL", "");
+std::optional<Plan> plan_from_environment(const char* variable) {
+    const std::string text = text_option(variable, "");
     if (text.empty()) return {};
     const size_t colon = text.find(':');
     return Plan{text.substr(0, colon), colon == text.npos ? 0 : std::stol(text.substr(colon + 1))};
 }
 
 std::optional<Plan>& plan() {
-    static auto& plan = *new std::optional(plan_from_environment());
+    static auto& plan = *new std::optional(plan_from_environment("FAIL"));
     return plan;
 }
 
@@ -83,7 +85,7 @@ bool is_from_library(const void* code) {
 
 bool is_due_to_fail(const char* name) {
     auto& current = plan();
-    if (!current || (!current->name.empty() && current->name != name)) return false;
+    if (!current || !current->covers(name)) return false;
     if (current->counts_stacks && !current->stacks.insert(library_stack()).second) return false;
     if (current->nth != 0) {
         if (++current->counted < current->nth) return false;
@@ -91,6 +93,11 @@ bool is_due_to_fail(const char* name) {
     }
     failed_call = name;
     return true;
+}
+
+bool is_due_to_hang(const char* name) {
+    static auto& plan = *new std::optional(plan_from_environment("HANG"));
+    return plan && plan->covers(name) && ++plan->counted >= plan->nth;
 }
 
 }  // namespace stand_in

@@ -102,6 +102,17 @@ hipError_t hipMemGetAddressRange(void** start, size_t* bytes, void* address) {
     });
 }
 
+hipError_t hipPointerGetAttributes(hipPointerAttribute_t* attributes, const void* address) {
+    return serve([&] {
+        *attributes = {hipMemoryTypeUnregistered, -2, nullptr, nullptr, 0, 0};
+        const Range* range = find_range(address);
+        if (!range) return;
+        attributes->type = range->host ? hipMemoryTypeHost : hipMemoryTypeDevice;
+        attributes->device = range->device.ordinal;
+        attributes->devicePointer = const_cast<void*>(address);
+    });
+}
+
 hipError_t hipHostRegister(void* address, size_t bytes, unsigned flags) {
     return serve([&] {
         char* host = static_cast<char*>(address);
