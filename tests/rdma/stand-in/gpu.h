@@ -1,0 +1,25 @@
+// Asks the stand-in HIP runtime, if the process has one, what is GPU memory.
+#pragma once
+
+#include <dlfcn.h>
+
+#include <cstddef>
+
+inline bool is_in_one_gpu_allocation(const void* address, size_t bytes) {
+    void* hip = dlopen("libamdhip64.so.7", RTLD_NOW | RTLD_NOLOAD);
+    if (!hip) return false;
+    // As hipPointerAttribute_t, in which 2 is device memory.
+    struct {
+        int type, rest[7];
+    } attributes{};
+    auto* describe =
+        reinterpret_cast<int (*)(void*, const void*)>(dlsym(hip, "hipPointerGetAttributes"));
+    auto* find = reinterpret_cast<int (*)(char**, size_t*, const void*)>(
+        dlsym(hip, "hipMemGetAddressRange"));
+    char* base = nullptr;
+    size_t size = 0;
+    bool found = describe(&attributes, address) == 0 && attributes.type == 2 &&
+                 find(&base, &size, address) == 0;
+    dlclose(hip);
+    return found && static_cast<const char*>(address) + bytes <= base + size;
+}

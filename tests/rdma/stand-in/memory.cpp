@@ -1,0 +1,96 @@
+// Protection domains and registrations.
+
+#include <unistd.h>
+
+#include <filesystem>
+
+#include "dma_buf.h"
+#include "gpu.h"
+#include "objects.h"
+
+#undef ibv_reg_mr
+
+namespace {
+
+bool has_file(const ibv_pd* domain, const char* name) {
+    return std::filesystem::exists(context_of(domain->context).where.folder + "/" + name);
+}
+
+ibv_mr* refuse(int error) {
+    errno = error;
+    return nullptr;
+}
+
+ibv_mr* add(ibv_pd* domain, const char* kind, void* address, size_t bytes, uint64_t iova,
+            uint64_t offset, unsigned access) {
+    bool writable = access & IBV_ACCESS_LOCAL_WRITE;
+    if (bytes == 0 || (access & IBV_ACCESS_REMOTE_WRITE && !writable)) return refuse(EINVAL);
+    std::lock_guard held(world().lock);
+    // Unique in the process, so that one device's key is no good on another.
+    static uint32_t next_key = 0x100;
+    uint32_t key = next_key += 2;
+    Context& context = context_of(domain->context);
+    auto* region = new Region{
+        {&context, domain, address, bytes, 0, key, key + 1}, kind, iova, offset, 0, 0, access};
+    context.regions[key] = region;
+    ++world().objects;
+    return region;
+}
+
+}  // namespace
+
+extern "C" {
+
+ibv_pd* ibv_alloc_pd(ibv_context* context) {
+    std::lock_guard held(world().lock);
+    ++context_of(context).children;
+    return new ibv_pd{context, 0};
+}
+
+int ibv_dealloc_pd(ibv_pd* domain) {
+    std::lock_guard held(world().lock);
+    Context& context = context_of(domain->context);
+    require(context.regions.empty(), "a domain is freed after its registrations");
+    --context.children;
+    delete domain;
+    return 0;
+}
+
+ibv_mr* ibv_reg_mr_iova2(ibv_pd* domain, void* address, size_t bytes, uint64_t iova,
+                         unsigned access) {
+    if (!is_in_one_gpu_allocation(address, bytes)) {
+        return add(domain, "host", address, bytes, iova, 0, access);
+    }
+    std::string client = context_of(domain->context).where.root + "/sys/kernel/mm/memory_peers";
+    if (!std::filesystem::exists(client) || has_file(domain, "refuses_gpu")) return refuse(EFAULT);
+    return add(domain, "peer-memory", address, bytes, iova, 0, access);
+}
+
+ibv_mr* ibv_reg_mr(ibv_pd* domain, void* address, size_t bytes, int access) {
+    return ibv_reg_mr_iova2(domain, address, bytes, reinterpret_cast<uint64_t>(address),
+                            static_cast<unsigned>(access));
+}
+
+ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* domain, uint64_t offset, size_t bytes, uint64_t iova, int file,
+                          int access) {
+    if (has_file(domain, "lacks_dma_buf")) return refuse(EOPNOTSUPP);
+    DmaBuf buffer;
+    if (pread(file, &buffer, sizeof buffer, 0) != sizeof buffer) return refuse(EBADF);
+    if (has_file(domain, "refuses_gpu") || (offset ^ iova) % 4096) return refuse(EINVAL);
+    require(offset >= buffer.begin && offset + bytes <= buffer.end,
+            "a dma-buf is registered at the offset that its export gave");
+    return add(domain, "dma-buf", reinterpret_cast<void*>(buffer.base + offset), bytes, iova,
+               offset, static_cast<unsigned>(access));
+}
+
+int ibv_dereg_mr(ibv_mr* handle) {
+    std::lock_guard held(world().lock);
+    auto* region = static_cast<Region*>(handle);
+    Context& context = context_of(region->context);
+    std::erase_if(context.posted, [&](const PostedWrite& write) { return write.region == region; });
+    context.regions.erase(region->lkey);
+    --world().objects;
+    delete region;
+    return 0;
+}
+}
