@@ -82,6 +82,8 @@ class Job:
     start_method: str = "spawn"
     # Names of the scenarios that must be the first in their processes.
     need_fresh_ranks: tuple[str, ...] = ()
+    # How many hosts the library is to take the ranks for.
+    hosts: int = 1
 
 
 def report(text: str) -> None:
@@ -107,6 +109,8 @@ def file_mapped_at(address: int) -> Path:
 
 
 def start_rank(job: Job, rank: Rank) -> None:
+    if job.hosts > 1:
+        os.environ["NCCL_HOSTID"] = f"host{rank.index * job.hosts // rank.count}"
     carrier = file_mapped_at(job.start(rank))
     preloads = os.environ["LD_PRELOAD"].replace(":", " ").split()
     if carrier not in [Path(preload).resolve() for preload in preloads]:
@@ -279,7 +283,9 @@ def main(job: Job) -> None:
         "--ranks", type=int, choices=RANK_COUNTS, action="append", help="default: each"
     )
     parser.add_argument("--timeout", type=float, default=15, help="seconds for each scenario")
+    parser.add_argument("--hosts", type=int, default=1, help="blocks of ranks, by NCCL_HOSTID")
     options = parser.parse_args()
+    job.hosts = options.hosts
     if unknown := [name for name in options.names if name not in known]:
         parser.error(f"no such scenario: {', '.join(unknown)}; see --help")
     if not os.environ.get("LD_PRELOAD"):
