@@ -2,13 +2,13 @@
 # make lib                  the libraries alone
 # make demo                 set up, build, and run a checked all-reduce sweep
 # make test                 set up, build, and run every test that needs no GPU
-# make install PREFIX=DIR   set up, build, and install; DESTDIR stages the tree
 # make lint                 set up, and run the formatters' checks and the linters
 # make vendor-test          set up, build, and test against the vendors' headers, from PyPI
 # make rocm-test            set up, build, and test against HIP's headers and a real HIP runtime
 # make hip-test             set up, build, and test the HIP back end on a stand-in runtime
 # make rocm-imports         set up, build, and refresh the names that ROCm frameworks import
 # make gpu-test             set up, build, and run tests/gpu/run $(GPU_TEST_FLAGS)
+# Each file in mk/ lists more.
 
 BUILD ?= build
 PREFIX ?= /usr/local
@@ -28,7 +28,6 @@ endif
 RELEASE := $(CARGO_TARGET_DIR)/release
 SONAMES := librccl.so.1 libnccl.so.2
 COMMANDS := oxccl oxccl-conformance
-HEADERS := nccl.h rccl/rccl.h oxccl/api.h
 STAGE := $(abspath $(BUILD))/stage
 
 # Debug builds only ever run on the host back end, so they skip the GPU compilers.
@@ -38,11 +37,12 @@ ROCM_PYTHON := PYTHONPATH=tests/vendor .tools/venv/bin/python
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all lib setup ready demo test install lint vendor-test rocm-test hip-test rocm-imports gpu-test clean
+.PHONY: all lib setup ready demo test lint vendor-test rocm-test hip-test rocm-imports gpu-test clean
 
-all: lib
+all: lib plugins
 	$(CARGO) build --release $(CARGO_FLAGS) --bins
 	@$(foreach name,$(COMMANDS),scripts/put 755 "$(RELEASE)/$(name)" "$(BUILD)/bin/$(name)" &&) true
+	scripts/loader-modules "$(BUILD)/lib/oxccl"
 
 lib:
 	$(CARGO) build --release $(CARGO_FLAGS) --lib
@@ -67,15 +67,6 @@ test:
 	python3 tests/rocm/disassembly.py "$(BUILD)/lib/librccl.so.1"
 	OXCCL_BACKEND=host "$(BUILD)/bin/oxccl-conformance" --library "$(BUILD)/lib/librccl.so.1"
 
-install: ready
-	@$(foreach name,$(SONAMES), \
-	    scripts/put 755 "$(BUILD)/lib/$(name)" "$(DESTDIR)$(PREFIX)/lib/$(name)" && \
-	    ln -sfn $(name) "$(DESTDIR)$(PREFIX)/lib/$(basename $(name))" &&) true
-	@$(foreach name,$(HEADERS), \
-	    scripts/put 644 include/$(name) "$(DESTDIR)$(PREFIX)/include/$(name)" &&) true
-	@scripts/put 755 "$(BUILD)/bin/oxccl" "$(DESTDIR)$(PREFIX)/bin/oxccl"
-	@echo "Installed oxccl in $(DESTDIR)$(PREFIX)"
-
 lint:
 	@scripts/setup --lint
 	scripts/lint
@@ -96,6 +87,10 @@ hip-test: ready
 	@# Its ranks are threads on one GPU, so every stream needs a hardware queue of its own.
 	OXCCL_BACKEND=hip OXCCL_TEST_HIP_QUEUES=128 LD_LIBRARY_PATH="$(abspath $(BUILD))/hip-stand-in" \
 	    timeout 900 $(CARGO) test --release $(CARGO_FLAGS) --test api -- --test-threads 1
+	@# The failures that need streams, graphs or a runtime that hangs.
+	OXCCL_GPU_TARGETS=none OXCCL_BACKEND=hip LD_LIBRARY_PATH="$(abspath $(BUILD))/hip-stand-in" \
+	    OXCCL_TEST_LIBRARY="$(abspath $(BUILD))/lib/librccl.so.1" \
+	    $(CARGO) test $(CARGO_FLAGS) --test health -- --ignored
 
 rocm-imports: ready
 	@scripts/setup --pip
@@ -103,6 +98,8 @@ rocm-imports: ready
 
 gpu-test: ready
 	tests/gpu/run --build "$(BUILD)" $(GPU_TEST_FLAGS)
+
+include $(wildcard mk/*.mk)
 
 clean:
 	rm -rf "$(BUILD)/lib" "$(BUILD)/bin" "$(STAGE)"

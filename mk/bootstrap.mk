@@ -1,0 +1,6 @@
+# make bootstrap-test       set up, build, and test init and control messages between namespaces
+
+.PHONY: bootstrap-test
+bootstrap-test:
+	@scripts/setup --packages iproute2 util-linux hostname
+	$(CARGO_TEST) --lib -- --ignored bootstrap::tests --skip ::actor:: --test-threads 4
