@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use oxccl_net_socket::PrivateSocket;
 use oxccl_net_socket::interfaces::Interfaces;
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::Address;

@@ -84,8 +84,8 @@ impl Post {
     /// Waits until what was sent has left the process. An [`Ear`] must not call this.
     pub fn flush(&self, longest: Duration) {
         if let Some(switchboard) = Switchboard::running() {
-            let board = &mut switchboard.board.lock();
-            switchboard.worked.wait_while_for(board, |it| !it.lines.is_flushed(self.0), longest);
+            let (board, worked) = (switchboard.board.lock(), &switchboard.worked);
+            drop(worked.wait_timeout_while(board, longest, |it| !it.lines.is_flushed(self.0)));
         }
     }
 }

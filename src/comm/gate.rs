@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use rustix_futex_sync::{Mutex, RwLock, RwLockReadGuard};
 
 use super::engine::Engine;
 use crate::os::PerProcess;

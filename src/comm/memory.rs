@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::device::{self, Device, Region};
 use crate::error::{Error, Result};

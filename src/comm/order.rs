@@ -6,7 +6,7 @@
 
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use super::engine::Engine;
 use crate::device::{Capture, Event, Node, Stream, Streams};

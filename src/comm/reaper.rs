@@ -4,9 +4,9 @@
 //! never in destroy or abort.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use rustix_futex_sync::{Condvar, Mutex};
 
 use super::gate;
 use super::order::Events;
@@ -151,9 +151,9 @@ fn reap() {
     loop {
         let mut queue = reaper.queue.lock();
         if waiting.is_empty() {
-            reaper.has_work.wait_while(&mut queue, |queue| queue.remains.is_empty());
+            queue = reaper.has_work.wait_while(queue, |queue| queue.remains.is_empty());
         } else if queue.remains.is_empty() {
-            reaper.has_work.wait_for(&mut queue, pause);
+            (queue, _) = reaper.has_work.wait_timeout(queue, pause);
         }
         pause =
             if queue.remains.is_empty() { LONGEST_PAUSE.min(2 * pause) } else { SHORTEST_PAUSE };
@@ -167,5 +167,9 @@ fn reap() {
 
 /// A runtime that is shutting down must not be called, so the thread is stopped before that.
 extern "C" fn stop() {
-    std::mem::forget(REAPER.get().busy.try_lock_for(Duration::from_secs(1)));
+    let deadline = Instant::now() + Duration::from_secs(1);
+    while REAPER.get().busy.try_lock().map(std::mem::forget).is_none() && Instant::now() < deadline
+    {
+        std::thread::sleep(SHORTEST_PAUSE);
+    }
 }

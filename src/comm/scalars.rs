@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::error::{Error, Result};
 use crate::plan::{DataType, Operator, Scalar};

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use serde::{Deserialize, Serialize};
 use zerocopy::{Immutable, IntoBytes};
 

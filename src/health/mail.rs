@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::contacts::Flow;

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::path::Path;
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::error::Error;
 use crate::log;

@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak, mpsc};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use rustix_futex_sync::{Condvar, Mutex};
 
 use super::clock::Awake;
 use super::desk::Desk;
@@ -85,11 +85,11 @@ fn run(mut desk: Desk) -> ! {
         let mut agenda = watchdog.agenda.lock();
         if !agenda.is_woken && patrols.is_empty() {
             desk.set_idle(true);
-            watchdog.has_work.wait(&mut agenda);
+            agenda = watchdog.has_work.wait(agenda);
             desk.set_idle(false);
         } else if !agenda.is_woken {
             let pause = Duration::from_millis(due.saturating_sub(clock.now()));
-            watchdog.has_work.wait_for(&mut agenda, pause);
+            (agenda, _) = watchdog.has_work.wait_timeout(agenda, pause);
         }
         let newcomers = agenda.ranks[agenda.adopted..].iter();
         patrols.extend(newcomers.map(|health| (health.clone(), Patrol::default())));

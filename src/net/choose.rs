@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use oxccl_net::{Host, Net};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use super::{crew, plugin};
 use crate::device::Device;

@@ -12,7 +12,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use oxccl_net::{Connection, Error, ErrorKind, Handle, Net, Opening, Properties, Result};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::device::Device;
 use crate::os;

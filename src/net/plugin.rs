@@ -9,7 +9,7 @@ use std::sync::Arc;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use oxccl_net::import::{self, Found};
 use oxccl_net::{Host, Level, Net};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use super::choose::{Candidate, Unusable, admit, is_plugins_name};
 use crate::log;

@@ -4,8 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
-use std::sync::Once;
-use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
 use std::thread::{Builder, JoinHandle};
 
 use serde::{Deserialize, Serialize};
@@ -20,9 +19,13 @@ extern "C" fn in_child() {
 
 /// A number that differs between a process and its forked children.
 pub fn epoch() -> u32 {
-    static WATCH: Once = Once::new();
-    // SAFETY: the handler is async-signal-safe, and the library is never unloaded.
-    WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+    // A `Once` that a fork interrupts never ends in the child, and a second handler does no harm.
+    static IS_WATCHING: AtomicBool = AtomicBool::new(false);
+    if !IS_WATCHING.load(Ordering::Acquire) {
+        // SAFETY: the handler is async-signal-safe, and the library is never unloaded.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+        IS_WATCHING.store(true, Ordering::Release);
+    }
     EPOCH.load(Ordering::Relaxed)
 }
 

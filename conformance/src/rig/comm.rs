@@ -6,7 +6,7 @@ use std::{ptr, thread};
 
 use anyhow::{Result, ensure};
 use oxccl_harness::api::{Api, RawComm, ResultCode, UniqueId};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 /// A failing test leaves its communicators here, so that its own error is reported before the
 /// errors that releasing them causes on other ranks.

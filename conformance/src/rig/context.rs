@@ -10,7 +10,7 @@ use anyhow::{Result, anyhow, bail};
 use oxccl_harness::api::{Api, UniqueId};
 use oxccl_harness::job::Job;
 use oxccl_harness::runtime::{Buffer, Runtime, Stream};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use super::Progress;
 use crate::case::Generator;

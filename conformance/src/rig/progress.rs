@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 /// The current case of each thread that drives ranks, by the thread's name for itself.
 #[derive(Default)]

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use libtest_mimic::{Completion, Failed, Trial};
 use oxccl_harness::runtime::{Backend, Runtime};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use self::session::Session;
 pub use self::worker::work;

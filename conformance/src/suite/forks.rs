@@ -1,6 +1,8 @@
 //! Ranks that are forked children: a way to launch a job, and a peer that can be killed.
 
-use std::{io, slice, thread};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{io, ptr, slice, thread};
 
 use anyhow::{Result, ensure};
 use oxccl_harness::api::UniqueId;
@@ -12,17 +14,14 @@ use crate::catalog::{Body, Catalog};
 use crate::rig::{Batch, Comm, Context, Peers, Progress, Station, Team};
 
 pub fn register(catalog: &mut Catalog) {
-    catalog
-        .add("forks::children_join_by_the_parents_id", 1, children_as_ranks)
-        .isolated()
-        .host_only()
-        .oxccl_only();
-    let deaths: [(&str, Body); 2] = [
-        ("failures::peer_died", |cx| peer_dies(cx, |_, _| Ok(()))),
-        ("shrink::after_a_peer_died", |cx| peer_dies(cx, shrink_to_survivors)),
+    let tests: [(&str, usize, Body); 4] = [
+        ("forks::children_join_by_the_parents_id", 1, children_as_ranks),
+        ("forks::children_of_a_busy_parent", 1, children_of_a_busy_parent),
+        ("failures::peer_died", 2, |cx| peer_dies(cx, |_, _| Ok(()))),
+        ("shrink::after_a_peer_died", 2, |cx| peer_dies(cx, shrink_to_survivors)),
     ];
-    for (name, body) in deaths {
-        catalog.add(name, 2, body).isolated().host_only().oxccl_only();
+    for (name, ranks, body) in tests {
+        catalog.add(name, ranks, body).isolated().host_only().oxccl_only();
     }
 }
 
@@ -80,9 +79,38 @@ impl Drop for Child {
 
 /// The parent makes the id and takes no other part.
 fn children_as_ranks(cx: &Context) -> Result<()> {
+    run_children(cx, |team| team.prove(&mut team.cx.generator()))
+}
+
+/// Each fork catches the library's threads asleep on a lock, holding one, or starting.
+fn children_of_a_busy_parent(cx: &Context) -> Result<()> {
+    let (api, is_done) = (cx.api, &AtomicBool::new(false));
+    let churn = move || {
+        while !is_done.load(Relaxed) {
+            let mut comms = [ptr::null_mut(); 4];
+            // SAFETY: both arrays have as many entries as the call is told, and outlive it.
+            let code = unsafe { (api.comm_init_all)(comms.as_mut_ptr(), 4, [0; 4].as_ptr()) };
+            api.check("ncclCommInitAll", code)?;
+            for comm in comms {
+                // SAFETY: the handle is live.
+                api.check("ncclCommAbort", unsafe { (api.comm_abort)(comm) })?;
+            }
+        }
+        anyhow::Ok(())
+    };
+    thread::scope(|scope| {
+        let churner = scope.spawn(churn);
+        let reduce = |team: &Team| team.run(sum(&mut team.cx.generator(), 100));
+        let outcome = (0..100).try_for_each(|_| run_children(cx, reduce));
+        is_done.store(true, Relaxed);
+        outcome.and(churner.join().expect("the calls do not panic"))
+    })
+}
+
+fn run_children(cx: &Context, work: fn(&Team) -> Result<()>) -> Result<()> {
     let (cx, id) = (&Context { ranks: 3, ..*cx }, cx.api.unique_id()?);
     let body = |team: &Team| {
-        team.prove(&mut team.cx.generator())?;
+        work(team)?;
         team.comm().destroy()
     };
     let children = (0..cx.ranks).map(|rank| Child::fork(cx, id, rank, body));

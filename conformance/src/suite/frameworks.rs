@@ -6,7 +6,7 @@ use std::thread;
 use anyhow::{Result, ensure};
 use oxccl_harness::api::{DataType, RedOp};
 use oxccl_harness::reference::{Collective, Operator};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use super::suspend::{resume, suspend};
 use super::windows::{deregister_window, mem_alloc, mem_free, register_window, sum_in};

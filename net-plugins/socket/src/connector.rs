@@ -12,7 +12,7 @@ use crate::dial::{Dial, Patience};
 use crate::framing::Direction;
 use crate::handle::{Inbox, Invitation, MAGIC, REFUSAL, Secret, Token, say};
 use crate::net::Context;
-use crate::sys::{PrivateSocket, lock};
+use crate::sys::PrivateSocket;
 
 const WORRYING_SILENCE: Duration = Duration::from_secs(120);
 
@@ -84,7 +84,7 @@ impl Connecting {
             return Err(Error::new(ErrorKind::InvalidUsage, message));
         };
         let destination = (place, first.ip());
-        if let Some(known) = lock(&context.routes).get(&destination) {
+        if let Some(known) = context.routes.lock().get(&destination) {
             order.sort_by_key(|&address| without_port(address) != *known);
         }
         let (movers, began) = (context.movers()?, Instant::now());
@@ -125,7 +125,7 @@ impl Opening for Connecting {
             };
             self.streams[usize::from(stream)] = Some(dialled.socket);
             if stream == 0 {
-                lock(&self.context.routes).insert(self.destination, without_port(dialled.address));
+                self.context.routes.lock().insert(self.destination, without_port(dialled.address));
                 let follow = |stream| (stream, dial(&self.context, &[dialled.address]));
                 self.dials.extend((1..self.invitation.streams).map(follow));
             }

@@ -4,17 +4,18 @@
 use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use oxccl_net::{Connection, Error, ErrorKind, Handle, Level, Opening, Result};
 use rustix::event::{PollFd, PollFlags};
+use rustix_futex_sync::Mutex;
 
 use crate::connection::{Movers, TcpConnection};
 use crate::framing::Direction;
 use crate::handle::{Inbox, Invitation, MAGIC, REFUSAL, Secret, Token, say, take};
 use crate::net::Context;
-use crate::sys::{self, PrivateSocket, lock};
+use crate::sys::{self, PrivateSocket};
 use crate::watch::Rounds;
 
 /// How many callers may be silent, beyond those expected. A true peer that is dropped dials again.
@@ -154,7 +155,7 @@ impl Accepting {
         let failure = |why| Error::new(ErrorKind::System, format!("cannot listen for TCP: {why}"));
         let secret = Secret::new().map_err(|error| failure(format!("getrandom: {error}")))?;
         let (movers, listener) = (context.movers()?, context.listener());
-        let mut desk = lock(&listener.desk);
+        let mut desk = listener.desk.lock();
         let (mut addresses, mut lost) = (Vec::new(), Vec::new());
         for &address in offer {
             match desk.door(address) {
@@ -182,7 +183,7 @@ impl Accepting {
 
 impl Opening for Accepting {
     fn poll(&mut self) -> Result<Option<Box<dyn Connection>>> {
-        let mut desk = lock(&self.listener.desk);
+        let mut desk = self.listener.desk.lock();
         let due = self.listener.rounds.is_my_turn(&mut self.round);
         let served = if due { desk.serve() } else { Ok(()) };
         let expected = desk.expected.get_mut(&self.ticket);
@@ -202,7 +203,7 @@ impl Opening for Accepting {
 
 impl Drop for Accepting {
     fn drop(&mut self) {
-        let mut desk = lock(&self.listener.desk);
+        let mut desk = self.listener.desk.lock();
         desk.expected.remove(&self.ticket);
         desk.callers.retain(|caller| caller.ticket != Some(self.ticket));
     }

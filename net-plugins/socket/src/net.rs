@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use oxccl_net::{
     Error, ErrorKind, GpuDirect, Handle, Host, Level, Net, Opening, Properties, Result,
 };
+use rustix_futex_sync::{Mutex, MutexGuard};
 
 use crate::connection::Movers;
 use crate::connector::{Connecting, Destination};
@@ -14,7 +15,7 @@ use crate::handle::Invitation;
 use crate::interfaces::{Interface, Interfaces};
 use crate::listener::{Accepting, Listener};
 use crate::settings::Settings;
-use crate::sys::{self, lock};
+use crate::sys;
 
 /// What NCCL assumes too, when the driver does not say.
 const UNKNOWN_MEGABITS: u32 = 10_000;
@@ -39,8 +40,8 @@ struct Shared {
 }
 
 impl Context {
-    fn shared(&self) -> std::sync::MutexGuard<'_, Shared> {
-        let (mut shared, process) = (lock(&self.shared), std::process::id());
+    fn shared(&self) -> MutexGuard<'_, Shared> {
+        let (mut shared, process) = (self.shared.lock(), std::process::id());
         // What a forked child inherits is dead, or its parent's.
         if shared.process != process {
             *shared = Shared { process, ..Shared::default() };

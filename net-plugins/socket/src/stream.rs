@@ -1,14 +1,15 @@
 //! One socket and its queue of requests, which the connection's thread or a worker moves.
 
 use std::os::fd::AsFd;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Mutex, OnceLock};
 
 use oxccl_net::{Error, ErrorKind, Result};
+use rustix_futex_sync::Mutex;
 
 use crate::framing::{Direction, Fault, Reader, Step, Writer};
-use crate::sys::{PrivateSocket, lock};
+use crate::sys::PrivateSocket;
 
 /// How many requests may be in flight.
 pub const DEPTH: usize = 64;
@@ -93,7 +94,7 @@ impl Stream {
     /// Moves the requests before `end`, declining messages of `large` bytes or more. If it stops
     /// short of that for a reason other than a failure, it gives the reason.
     pub fn pump(&self, end: usize, large: usize) -> Option<Step> {
-        let mut pipe = lock(&self.pipe);
+        let mut pipe = self.pipe.lock();
         let Pipe { socket, framing } = pipe.as_mut().filter(|_| self.failure.get().is_none())?;
         for number in self.finished.load(Relaxed)..end.min(self.posted.load(Acquire)) {
             let slot = &self.slots[number % DEPTH];
@@ -120,13 +121,13 @@ impl Stream {
 
     /// `None` once it is closed.
     pub fn with_socket<T>(&self, action: impl FnOnce(&PrivateSocket) -> T) -> Option<T> {
-        lock(&self.pipe).as_ref().map(|pipe| action(&pipe.socket))
+        self.pipe.lock().as_ref().map(|pipe| action(&pipe.socket))
     }
 
     /// Nothing touches posted memory after this. The kernel still delivers what it has taken,
     /// because a sender never has unread input, which would turn the close into a reset.
     pub fn close(&self) {
-        lock(&self.pipe).take();
+        self.pipe.lock().take();
     }
 
     fn explain(&self, fault: Fault) -> Error {

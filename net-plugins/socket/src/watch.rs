@@ -4,16 +4,16 @@ use std::collections::HashMap;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::{Arc, Mutex};
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix_futex_sync::Mutex;
 
 use crate::framing::Direction;
 use crate::stream::Stream;
-use crate::sys::lock;
 
 /// Lets things that are polled in turn share one system call a round.
 #[derive(Default)]
@@ -58,7 +58,7 @@ impl Watch {
         stream.watched.store(true, Release);
         // Under the stream's lock, so that a closed stream is never listed again.
         let armed = stream.with_socket(|socket| {
-            lock(&self.streams).entry(token(stream)).or_insert_with(|| stream.clone());
+            self.streams.lock().entry(token(stream)).or_insert_with(|| stream.clone());
             epoll::modify(&self.epoll, socket, data, flags)
                 .or_else(|_| epoll::add(&self.epoll, socket, data, flags))
         });
@@ -71,7 +71,7 @@ impl Watch {
 
     /// Follows the stream's closing.
     pub fn forget(&self, stream: &Arc<Stream>) {
-        lock(&self.streams).remove(&token(stream));
+        self.streams.lock().remove(&token(stream));
     }
 
     /// Hands over at most `N` streams that can move.
@@ -82,7 +82,7 @@ impl Watch {
             return;
         };
         for event in events {
-            let stream = lock(&self.streams).get(&{ event.data }.u64()).cloned();
+            let stream = self.streams.lock().get(&{ event.data }.u64()).cloned();
             stream.map(&mut ready);
         }
     }

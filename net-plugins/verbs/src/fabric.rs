@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use oxccl_net::{GpuDirect, Host, Level};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::ibv::{Device, Library, abi};
 use crate::settings::Settings;

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use oxccl_net::{Error, ErrorKind, Handle, Host, Level, Net, Opening, Properties, Result};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::fabric::{self, Fabric, Port};
 use crate::link::{Keeper, SideChannel, VerbsOpening};

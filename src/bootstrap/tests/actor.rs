@@ -9,8 +9,8 @@ use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix_futex_sync::Mutex;
 
 use crate::bootstrap::handshake::Build;
 use crate::bootstrap::switchboard::Switchboard;

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::path::Path;
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use zerocopy::IntoBytes;
 
 use super::api::Handle;

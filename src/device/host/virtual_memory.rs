@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::os::fd::AsRawFd;
 
-use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
+use rustix_futex_sync::Mutex;
 
 use super::Host;
 use crate::device::{Region, Shareable, VirtualMemory};

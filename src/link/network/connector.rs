@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use oxccl_net::{Handle, Opening};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::Network;

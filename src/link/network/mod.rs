@@ -15,8 +15,8 @@ mod transport;
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock, Weak};
 
-use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix_futex_sync::Mutex;
 
 pub use gpu_direct::try_gpu_direct;
 pub use strand::Store;

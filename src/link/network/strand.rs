@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use super::Network;
 use super::gpu_direct::Arena;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use super::process::misuse;
 use crate::{Connection, Error, ErrorKind, Key, Memory, MemoryKind, Request, Result};

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use super::Transport;
 use crate::c::{self, Logger, Status};

@@ -3,7 +3,9 @@
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_ulong};
 use std::panic::catch_unwind;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+
+use once_cell::race::OnceBox;
 
 use crate::c::{self, Logger, Status};
 use crate::{Error, ErrorKind, Host, Level, Result};
@@ -14,7 +16,7 @@ unsafe extern "C" {
 }
 
 /// The logger has no context, so every plugin's lines go to the first host.
-static HOST: OnceLock<Arc<dyn Host>> = OnceLock::new();
+static HOST: OnceBox<Arc<dyn Host>> = OnceBox::new();
 
 thread_local! {
     /// The first warning of the call in progress. A plugin returns only a number, and says why here.
@@ -22,7 +24,7 @@ thread_local! {
 }
 
 pub fn to(host: &Arc<dyn Host>) -> Logger {
-    HOST.get_or_init(|| Arc::clone(host));
+    HOST.get_or_init(|| Box::new(Arc::clone(host)));
     // SAFETY: `sink` takes what the C side passes it.
     unsafe { oxccl_net_log_to(sink) };
     oxccl_net_log

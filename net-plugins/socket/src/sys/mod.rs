@@ -5,17 +5,12 @@ mod private;
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rustix::event::{PollFd, Timespec};
 
 pub use addresses::assigned_addresses;
 pub use private::PrivateSocket;
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Threads that `action` starts inherit the mask, and so never take the application's signals.
 pub fn with_signals_blocked<T>(action: impl FnOnce() -> T) -> T {

@@ -7,11 +7,9 @@ use std::mem::ManuallyDrop;
 use std::net::SocketAddr;
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-use std::sync::{Mutex, MutexGuard};
 
+use rustix_futex_sync::{Mutex, MutexGuard};
 use socket2::{Domain, Socket, Type};
-
-use super::lock;
 
 type Open = MutexGuard<'static, BTreeSet<RawFd>>;
 
@@ -24,7 +22,7 @@ unsafe impl Sync for HeldAcrossFork {}
 static HELD: HeldAcrossFork = HeldAcrossFork(UnsafeCell::new(None));
 
 extern "C" fn before_fork() {
-    let open = lock(&OPEN);
+    let open = OPEN.lock();
     // SAFETY: this thread holds `OPEN`.
     unsafe { *HELD.0.get() = Some(open) };
 }
@@ -72,7 +70,7 @@ impl PrivateSocket {
     /// `make` must not block, nor make or drop another `PrivateSocket`.
     pub fn make(make: impl FnOnce() -> io::Result<Socket>) -> io::Result<Self> {
         watch_forks();
-        let mut open = lock(&OPEN);
+        let mut open = OPEN.lock();
         let socket = make()?;
         open.insert(socket.as_raw_fd());
         Ok(Self(ManuallyDrop::new(socket)))
@@ -124,7 +122,7 @@ impl AsFd for PrivateSocket {
 
 impl Drop for PrivateSocket {
     fn drop(&mut self) {
-        let mut open = lock(&OPEN);
+        let mut open = OPEN.lock();
         open.remove(&self.0.as_raw_fd());
         // SAFETY: it is not used again.
         unsafe { ManuallyDrop::drop(&mut self.0) };

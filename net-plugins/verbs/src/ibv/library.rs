@@ -1,9 +1,9 @@
 //! libibverbs, opened at run time.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::sync::OnceLock;
 
 use libloading::os::unix::{Library as Handle, RTLD_LOCAL, RTLD_NOW};
+use once_cell::race::OnceBox;
 
 use super::abi::{AsyncEvent, Context, FORK_UNNEEDED, Mr, PortAttr, Qp, QpAttr, QpInitAttr};
 
@@ -69,8 +69,9 @@ fn find<T: Copy>(handle: &Handle, name: &'static str) -> Result<T, &'static str>
 impl Library {
     /// It is never unloaded: its providers register themselves for good.
     pub fn get() -> Result<&'static Self, String> {
-        static LIBRARY: OnceLock<Result<Library, String>> = OnceLock::new();
-        LIBRARY.get_or_init(Self::load).as_ref().map_err(String::clone)
+        // Threads race to load it, since a fork would leave a lock held in the child.
+        static LIBRARY: OnceBox<Result<Library, String>> = OnceBox::new();
+        LIBRARY.get_or_init(|| Box::new(Self::load())).as_ref().map_err(String::clone)
     }
 
     fn load() -> Result<Self, String> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use oxccl_net::{Connection, Error, ErrorKind, Key, Memory, Request, Result};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use super::keeper::{Keeper, SharedEnd, tend};
 use super::wire::VerbsWire;

@@ -10,8 +10,8 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 
 use oxccl_net::{Error, ErrorKind, Result};
-use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix_futex_sync::Mutex;
 
 use super::route;
 use super::wire::VerbsWire;
