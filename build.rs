@@ -103,7 +103,7 @@ fn embed_amd_source(out: &Path) -> io::Result<()> {
     for entry in fs::read_dir("kernels-hip")? {
         names.extend(entry?.file_name().into_string());
     }
-    names.retain(|name| name.ends_with(".h") && name != "platform_cpu.h");
+    names.retain(|name| name.ends_with(".h") && !["platform_cpu.h", "plain.h"].contains(&&**name));
     names.sort();
     names.insert(0, "kernels.hip".into());
 
@@ -165,7 +165,7 @@ impl Compiler<'_> {
             build.compiler(&self.clang);
         }
         build.cpp(true).cpp_link_stdlib(None).debug(false).warnings_into_errors(self.strict);
-        build.flags(FLAGS).file("kernels-hip/kernels_cpu.cpp");
+        build.define("OX_PLAIN_LOOPS", None).flags(FLAGS).file("kernels-hip/kernels_cpu.cpp");
         build.try_compile("oxccl_kernels").map_err(|error| error.to_string())
     }
 

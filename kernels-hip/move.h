@@ -3,6 +3,9 @@
 
 #include "access.h"
 #include "fold.h"
+#ifdef OX_PLAIN_LOOPS
+#include "plain.h"
+#endif
 
 namespace ox {
 
@@ -28,6 +31,15 @@ OX_FN void deliver(const Tile<Packs>& tile, const u32* words, const Address* slo
 // Copy `i` goes from source `i` to output `i`, and to `fan` slots. None exceeds `longest`.
 // Neighbouring waves take different copies, so that every link is fed at once.
 OX_FN void copy_all(const Thread& thread, const Moves& moves, u32 copies, u32 fan, u32 longest) {
+#ifdef OX_PLAIN_LOOPS
+    if (thread.count() == 1) {
+        for (u32 copy = 0; copy < copies; ++copy) {
+            copy_plainly(moves.sources[copy], moves.slots + copy * fan, fan, moves.bytes[copy]);
+            copy_plainly(moves.sources[copy], moves.outputs + copy, 1, moves.bytes[copy]);
+        }
+        return;
+    }
+#endif
     using Share = Tile<kCopyPacks>;
     const u32 tiles = copies * ((longest + Share::kBytes - 1) / Share::kBytes);
     for (u32 index = thread.id() / kWave; index < tiles; index += thread.count() / kWave) {
@@ -43,6 +55,13 @@ OX_FN void copy_all(const Thread& thread, const Moves& moves, u32 copies, u32 fa
 // Reduces the sources in order into every target. All but source `own` are FIFO slots.
 OX_FN void reduce_all(const Thread& thread, const Moves& moves, const u64* operands,
                       Reduction reduction, u32 sources, u32 own, u32 fan) {
+#ifdef OX_PLAIN_LOOPS
+    if (thread.count() == 1) {
+        const Address first = moves.outputs[0] || !fan ? moves.outputs[0] : moves.slots[0];
+        PlainReduction{reduction, moves.sources, operands, sources, first, moves.bytes[0]}.run();
+        return copy_plainly(first, moves.slots, fan, moves.bytes[0]);
+    }
+#endif
     using Share = Tile<kReducePacks>;
     for (u32 index = thread.id() / kWave;; index += thread.count() / kWave) {
         const Share tile(index, thread.id(), moves.bytes[0]);
