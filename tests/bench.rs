@@ -147,7 +147,7 @@ fn large_grouped_and_unaligned_calls_are_checked() {
 
 #[test]
 fn json_names_the_setup_and_the_method() {
-    let mut command = bench("--ranks 4 --sizes 64K --repeats 3 -a 3 --json");
+    let mut command = bench("--ranks 4 --sizes 64K --repeats 3 -a 3 --split --json");
     command.env("NCCL_MAX_CTAS", "4");
     let document = run(command).passes().json();
     assert_eq!(
@@ -167,6 +167,11 @@ fn json_names_the_setup_and_the_method() {
 
     let result = &library["results"][0]["in_place"];
     let number = |value: &Value| value.as_f64().unwrap();
+    assert!(number(&library["split_ms"]) > 0.0 && library["init_gpu_bytes"].is_null());
+    assert!(
+        0.0 < number(&result["host_us"])
+            && number(&result["host_us"]) <= number(&result["time_us"])
+    );
     let mut samples: Vec<_> = result["samples_us"].as_array().unwrap().iter().map(number).collect();
     samples.sort_by(f64::total_cmp);
     assert_eq!((samples.len(), samples[1]), (3, number(&result["time_us"])));
@@ -243,6 +248,31 @@ fn a_failing_rank_is_named_and_ends_the_run() {
     let refused = run(stub("refuse", &format!("{flags} --json"))).fails(1, message);
     assert_eq!(refused.stderr.matches("oxccl:").count(), 1);
     assert!(refused.json()["error"].as_str().unwrap().ends_with(message));
+}
+
+#[test]
+fn the_plot_shows_each_sweep_and_library_and_their_ratio() {
+    let folder = tempfile::tempdir().unwrap();
+    let draw = |fault, flags: &str| {
+        let mut command = stub(fault, &format!("--ranks 1 --json --svg plot.svg {flags}"));
+        command.current_dir(&folder);
+        (run(command), fs::read_to_string(folder.path().join("plot.svg")).unwrap())
+    };
+    let flags = "--collective all_reduce,broadcast --sizes 1M,0,1K --library builtin";
+    let (outcome, svg) = draw("", flags);
+    let runs = &outcome.passes().json()["runs"];
+    let time = |run: usize| runs[run]["results"][5]["out_of_place"]["time_us"].as_f64().unwrap();
+    let ratio = format!("{:.2}×", time(1) / time(0));
+    for words in ["all_reduce of float, sum", "broadcast of float, root 0", "1 KiB", &ratio] {
+        assert!(svg.contains(words), "no '{words}' in:\n{svg}");
+    }
+    // Two sweeps of two charts, each with two libraries at the two sizes that are not 0.
+    assert_eq!(svg.matches("libbench_stub.so 2.21.5").count(), 2 * 2);
+    assert_eq!(svg.matches("<circle").count(), 2 * 2 * 2 * 2);
+
+    assert!(draw("flip", "--sizes 1K").1.contains("WITH WRONG RESULTS"));
+    assert!(draw("refuse", "--ranks 3 --sizes 1K").1.contains("The run failed"));
+    run(bench("--svg /no/such/folder")).fails(1, "cannot write \"/no/such/folder\"");
 }
 
 #[test]

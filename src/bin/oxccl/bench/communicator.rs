@@ -182,8 +182,28 @@ impl<'a> Communicator<'a> {
 
     /// A barrier that ranks leave within microseconds of each other, which sockets cannot give.
     pub fn align(&self) -> Result<()> {
+        self.reduce_token(self.raw)
+    }
+
+    /// How long it takes to split off a communicator of the same ranks, and to use it once.
+    pub fn time_split(&self) -> Result<Duration> {
+        let lacking =
+            || Error::Runtime("the library has no ncclCommSplit; leave --split out".into());
+        let (split, mut child) = (self.api.comm_split.ok_or_else(lacking)?, ptr::null_mut());
+        self.align()?;
+        let start = Instant::now();
+        // SAFETY: the communicator is live, and the pointer is valid for the call.
+        let result = unsafe { split(self.raw, 0, self.rank as c_int, &mut child, ptr::null_mut()) };
+        self.api.check("ncclCommSplit", result)?;
+        self.reduce_token(child)?;
+        let time = start.elapsed();
+        // SAFETY: the child is live, and is not used again.
+        unsafe { call!(self.api, "ncclCommDestroy", comm_destroy(child)) }.map(|()| time)
+    }
+
+    fn reduce_token(&self, comm: RawComm) -> Result<()> {
         let (token, kind, op) = (self.token.at(0), DataType::Int32.raw(), RedOp::Sum.raw());
-        let (comm, stream) = (self.raw, self.stream.raw());
+        let stream = self.stream.raw();
         // SAFETY: the token holds one element, and the communicator and the stream are live.
         unsafe {
             call!(self.api, "ncclAllReduce", all_reduce(token, token, 1, kind, op, comm, stream))

@@ -86,7 +86,7 @@ macro_rules! linked {
 
 linked! {
     ncclGetVersion ncclGetUniqueId ncclGetErrorString ncclGetLastError
-    ncclCommInitRank ncclCommInitRankConfig ncclCommInitAll
+    ncclCommInitRank ncclCommInitRankConfig ncclCommInitAll ncclCommSplit
     ncclCommFinalize ncclCommDestroy ncclCommAbort
     ncclCommGetAsyncError ncclCommCount ncclCommCuDevice ncclCommUserRank
     ncclRedOpCreatePreMulSum ncclRedOpDestroy

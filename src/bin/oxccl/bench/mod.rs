@@ -13,6 +13,7 @@ mod library;
 mod options;
 mod pattern;
 mod placement;
+mod plot;
 mod results;
 mod sizes;
 mod supervisor;

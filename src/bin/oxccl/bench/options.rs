@@ -18,7 +18,7 @@ const EXAMPLES: &str = "\
 Examples:
   oxccl bench --ranks 4 -b 8 -e 256M -f 2
   oxccl bench --collective all --sizes 1K,1M -d all -o all
-  oxccl bench -G 10 --library builtin --library /usr/lib/libnccl.so.2
+  oxccl bench -G 10 --library builtin --library /usr/lib/libnccl.so.2 --svg plot.svg
   oxccl bench --ranks 4 --hosts 2
   mpirun -np 8 oxccl bench --json results.json";
 
@@ -44,6 +44,10 @@ pub struct Options {
     /// Write JSON to FILE as well as the table, or with no FILE print it in place of the table
     #[arg(long, value_name = "FILE", num_args = 0..=1)]
     pub json: Option<Option<PathBuf>>,
+
+    /// Draw each library's time and bandwidth by size, in FILE
+    #[arg(long, value_name = "FILE")]
+    pub svg: Option<PathBuf>,
 
     /// Fail when start-up, or one row of the table, takes this long; 0 waits for ever
     #[arg(short = 'T', long, value_name = "SECONDS", default_value_t = 0)]
@@ -140,6 +144,10 @@ pub struct Method {
     /// Give every call the same addresses, which keeps small buffers in the cache
     #[arg(long)]
     pub fixed_buffers: bool,
+
+    /// Also time a split of the communicator, and a first call on the result
+    #[arg(long)]
+    pub split: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, ValueEnum)]

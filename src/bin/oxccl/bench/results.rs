@@ -49,6 +49,10 @@ pub struct Setup {
     pub init_ms: f64,
     /// What each rank took for the same.
     pub init_costs: Vec<Footprint>,
+    /// The most that a GPU's free memory fell by for the same, for each rank on it.
+    pub init_gpu_bytes: Option<u64>,
+    /// The slowest rank's time to split the communicator and finish a first call on the result.
+    pub split_ms: Option<f64>,
 }
 
 /// Where one rank ran.
@@ -78,6 +82,8 @@ pub struct Measurement {
     pub wrong: Option<u64>,
     pub first_wrong: Option<String>,
     pub samples_us: Vec<f64>,
+    /// How long an eager call keeps its thread.
+    pub host_us: Option<f64>,
 }
 
 /// What rank 0 tells its supervisor: the setup, then each case in turn.
@@ -105,6 +111,12 @@ impl Document {
             runs: Vec::new(),
             error: None,
         }
+    }
+}
+
+impl Device {
+    pub fn is_same(&self, other: &Self) -> bool {
+        (&self.host, self.index) == (&other.host, other.index)
     }
 }
 

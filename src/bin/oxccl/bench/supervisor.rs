@@ -4,6 +4,7 @@ use std::env;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::ops::Range;
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -17,7 +18,7 @@ use super::options::Options;
 use super::placement::{self, Launched};
 use super::results::{Document, Progress, Row, Run};
 use super::worker::{EXPLAINED, TIME_TO_ABORT};
-use super::{comparison, table};
+use super::{comparison, plot, table};
 
 /// The ranks of a job that this process starts, and where they meet the others.
 struct Crew {
@@ -111,11 +112,9 @@ fn lead(options: &Options, crew: &Crew, hub: &Hub, launcher: &'static str) -> Re
     let (text, json): (Box<dyn Write>, Option<Box<dyn Write>>) = match &options.json {
         None => (Box::new(io::stdout()), None),
         Some(None) => (Box::new(io::sink()), Some(Box::new(io::stdout()))),
-        Some(Some(path)) => {
-            let file = File::create(path).with_context(|| format!("cannot write {path:?}"))?;
-            (Box::new(io::stdout()), Some(Box::new(file)))
-        }
+        Some(Some(path)) => (Box::new(io::stdout()), Some(Box::new(create(path)?))),
     };
+    let svg = options.svg.as_deref().map(create).transpose()?;
     let document = Document::new(crew.size, launcher, options);
     let mut leader = Leader { options, crew, hub, cases, text, document };
     let outcome = leader.measure_libraries();
@@ -126,10 +125,18 @@ fn lead(options: &Options, crew: &Crew, hub: &Hub, launcher: &'static str) -> Re
     if let Some(json) = json {
         write_json(&document, json).context("cannot write the JSON")?;
     }
+    if let Some(mut svg) = svg {
+        svg.write_all(plot::draw(&document)?.as_bytes()).context("cannot write the SVG")?;
+    }
     outcome?;
     let faults: Vec<_> = document.runs.iter().filter_map(describe_wrong_results).collect();
     faults.iter().for_each(crate::complain);
     Ok(if faults.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Before the run, which would be wasted on a path that cannot be written.
+fn create(path: &Path) -> Result<File> {
+    File::create(path).with_context(|| format!("cannot write {path:?}"))
 }
 
 struct Leader<'a> {

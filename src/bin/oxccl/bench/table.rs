@@ -43,12 +43,17 @@ pub fn write_setup(out: &mut impl Write, setup: &Setup) -> Result<()> {
     writeln!(out, "# Back end: {backend}; init and first call: {init_ms:.0} ms")?;
     let Footprint { resident_bytes, descriptors, threads, .. } =
         Footprint::largest(&setup.init_costs);
-    let mebibytes = resident_bytes as f64 / f64::from(1 << 20);
+    let mebibytes = |bytes: u64| format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20));
+    let on_gpu = setup.init_gpu_bytes.map(|bytes| format!("{} on the GPU, ", mebibytes(bytes)));
     writeln!(
         out,
-        "# Most that a rank took for it: {mebibytes:.1} MiB resident, {descriptors} descriptors, \
-         {threads} threads"
+        "# Most that a rank took for it: {}{} resident, {descriptors} descriptors, {threads} threads",
+        on_gpu.unwrap_or_default(),
+        mebibytes(resident_bytes)
     )?;
+    if let Some(split_ms) = setup.split_ms {
+        writeln!(out, "# Split and first call: {split_ms:.1} ms")?;
+    }
     setup.devices.iter().try_for_each(|device| {
         let (rank, host, index, name) = (device.rank, &device.host, device.index, &device.name);
         writeln!(out, "#   rank {rank:>2} on {host}, device {index}: {name}")

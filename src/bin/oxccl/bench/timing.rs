@@ -9,7 +9,13 @@ use super::options::Average;
 use super::workload::Workload;
 
 /// This rank's microseconds a call, for each repeat of the timed loop.
-pub fn measure(work: &Workload, runtime: &Runtime) -> Result<Vec<f64>> {
+pub struct Times {
+    pub whole: Vec<f64>,
+    /// The part before an eager call returns.
+    pub on_host: Option<Vec<f64>>,
+}
+
+pub fn measure(work: &Workload, runtime: &Runtime) -> Result<Times> {
     let (comm, method) = (work.comm, work.method);
     let (iters, calls) = (method.iters as usize, method.agg_iters as usize);
     for slot in 0..work.slots(iters.max(method.warmup_iters as usize) * calls) {
@@ -20,23 +26,28 @@ pub fn measure(work: &Workload, runtime: &Runtime) -> Result<Vec<f64>> {
     work.enqueue(method.warmup_iters as usize, calls)?;
     comm.wait()?;
 
-    let times = match method.graph_launches {
-        0 => time_eagerly(work)?,
-        _ => time_replays(work, runtime)?,
-    };
     let timed_calls = (iters * calls) as f64 * f64::from(method.graph_launches.max(1));
-    Ok(times.iter().map(|time| time.as_secs_f64() * 1e6 / timed_calls).collect())
+    let each = |times: Vec<Duration>| {
+        times.iter().map(|time| time.as_secs_f64() * 1e6 / timed_calls).collect()
+    };
+    if method.graph_launches > 0 {
+        return Ok(Times { whole: each(time_replays(work, runtime)?), on_host: None });
+    }
+    let (on_host, whole) = time_eagerly(work)?;
+    Ok(Times { whole: each(whole), on_host: Some(each(on_host)) })
 }
 
-/// The host's clock, so that the cost of making each call counts.
-fn time_eagerly(work: &Workload) -> Result<Vec<Duration>> {
+/// The host's clock, so that the cost of making each call counts: until the last call has
+/// returned, and until the work is done.
+fn time_eagerly(work: &Workload) -> Result<(Vec<Duration>, Vec<Duration>)> {
     let (comm, method) = (work.comm, work.method);
     let time_once = |_| {
         comm.align()?;
         let start = Instant::now();
         work.enqueue(method.iters as usize, method.agg_iters as usize)?;
+        let enqueued = start.elapsed();
         comm.wait()?;
-        Ok(start.elapsed())
+        Ok((enqueued, start.elapsed()))
     };
     (0..method.repeats).map(time_once).collect()
 }

@@ -112,14 +112,20 @@ impl<'a> Worker<'a> {
 
         let advice = init_advice(library, &runtime, &devices);
         let advise = |error| anyhow!("{error}{advice}");
+        let free_before = free_gpu_bytes(job, &runtime)?;
         let before = Footprint::of_this_process()?;
         let id = job.unique_id(&api).map_err(advise)?;
         let start = Instant::now();
         let comm = Communicator::new(api, &runtime, job, id).map_err(advise)?;
         comm.align()?;
         let (time, cost) = (start.elapsed(), Footprint::of_this_process()?.since(before));
-        let (init_times, init_costs): (Vec<_>, _) =
-            job.all_gather(&(time.as_secs_f64(), cost))?.into_iter().unzip();
+        let sharers = devices.iter().filter(|other| other.is_same(&devices[job.rank()])).count();
+        let gpu_bytes = free_before
+            .zip(free_gpu_bytes(job, &runtime)?)
+            .map(|(before, after)| (before.saturating_sub(after) / sharers) as u64);
+        let slowest_ms = |time: Duration| {
+            anyhow::Ok(job.all_gather(&time.as_secs_f64())?.into_iter().fold(0.0, f64::max) * 1e3)
+        };
 
         let setup = Setup {
             library: library.to_string(),
@@ -127,8 +133,10 @@ impl<'a> Worker<'a> {
             version: format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100),
             backend: runtime.backend(),
             devices,
-            init_ms: init_times.into_iter().fold(0.0, f64::max) * 1e3,
-            init_costs,
+            init_ms: slowest_ms(time)?,
+            init_costs: job.all_gather(&cost)?,
+            init_gpu_bytes: job.all_gather(&gpu_bytes)?.into_iter().max().flatten(),
+            split_ms: method.split.then(|| slowest_ms(comm.time_split()?)).transpose()?,
         };
         Ok(Self { job, method, runtime, comm, buffers, setup })
     }
@@ -161,7 +169,11 @@ impl<'a> Worker<'a> {
     fn measure(&self, work: &Workload) -> Result<Measurement> {
         let times = timing::measure(work, &self.runtime)?;
         // No rank starts checking, which is heavy, while another is still being timed.
-        let samples_us = timing::combine(&self.job.all_gather(&times)?, self.method.average);
+        let combine = |own: &Vec<f64>| {
+            anyhow::Ok(timing::combine(&self.job.all_gather(own)?, self.method.average))
+        };
+        let samples_us = combine(&times.whole)?;
+        let host_samples_us = times.on_host.as_ref().map(combine).transpose()?;
         let checked = self.method.checks > 0;
         let verdict = if checked { check::verify(work)? } else { Verdict::default() };
         self.comm.check_health()?;
@@ -178,6 +190,7 @@ impl<'a> Worker<'a> {
                 Some(format!("on rank {rank}, {}", verdict.first.as_ref()?))
             }),
             samples_us,
+            host_us: host_samples_us.as_deref().map(timing::median),
         })
     }
 
@@ -198,10 +211,17 @@ fn choose_device(job: &Job, runtime: &Runtime) -> Result<Vec<Device>> {
     Ok(job.all_gather(&Device { rank: job.rank(), host, index, name })?)
 }
 
+/// The figure is the whole GPU's, so no rank allocates while it is read.
+fn free_gpu_bytes(job: &Job, runtime: &Runtime) -> Result<Option<usize>> {
+    job.barrier()?;
+    let free = runtime.is_gpu().then(|| runtime.free_memory()).transpose()?;
+    job.barrier()?;
+    Ok(free)
+}
+
 /// The likely remedy if another library cannot start.
 fn init_advice(library: &Library, runtime: &Runtime, devices: &[Device]) -> &'static str {
-    let shared =
-        |a: &Device| devices[..a.rank].iter().any(|b| (&a.host, a.index) == (&b.host, b.index));
+    let shared = |a: &Device| devices[..a.rank].iter().any(|b| a.is_same(b));
     match library {
         Library::Builtin => "",
         Library::File(_) if !runtime.is_gpu() => "\nNo GPU is in use, and NCCL and RCCL need one.",
