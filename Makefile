@@ -86,7 +86,8 @@ hip-test: ready
 	$(MAKE) -C tests/hip-stand-in BUILD="$(abspath $(BUILD))" checks conformance
 	@# Its ranks are threads on one GPU, so every stream needs a hardware queue of its own.
 	OXCCL_BACKEND=hip OXCCL_TEST_HIP_QUEUES=128 LD_LIBRARY_PATH="$(abspath $(BUILD))/hip-stand-in" \
-	    timeout 900 $(CARGO) test --release $(CARGO_FLAGS) --test api -- --test-threads 1
+	    timeout 900 $(CARGO) test --release $(CARGO_FLAGS) --test api --test allocations \
+	    -- --test-threads 1
 	@# The failures that need streams, graphs or a runtime that hangs.
 	OXCCL_GPU_TARGETS=none OXCCL_BACKEND=hip LD_LIBRARY_PATH="$(abspath $(BUILD))/hip-stand-in" \
 	    OXCCL_TEST_LIBRARY="$(abspath $(BUILD))/lib/librccl.so.1" \
