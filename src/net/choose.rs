@@ -19,6 +19,24 @@ use crate::settings::{Settings, Variables};
 const VERBS: &str = "IB";
 const TCP: &str = "Socket";
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Plugin,
+    Verbs,
+    Tcp,
+}
+
+impl Kind {
+    /// Ranks agree on a transport by name, so no plugin may have a built-in one's.
+    pub fn named(name: &str) -> Self {
+        match name {
+            VERBS => Self::Verbs,
+            TCP => Self::Tcp,
+            _ => Self::Plugin,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Unusable {
     /// Not installed, without hardware, or turned off.
@@ -44,7 +62,8 @@ pub(crate) struct Candidate {
 impl Candidate {
     fn for_communicator(&self, device: Option<&Arc<dyn Device>>) -> Option<Arc<dyn Net>> {
         let net = self.net.clone().ok()?;
-        Some(if is_plugin(&*net) { crew::staff(net, device.cloned()) } else { net })
+        let is_plugin = Kind::named(net.name()) == Kind::Plugin;
+        Some(if is_plugin { crew::staff(net, device.cloned()) } else { net })
     }
 }
 
@@ -63,15 +82,6 @@ impl fmt::Display for Candidate {
 type Surveys = Vec<((Variables, PathBuf), Arc<[Candidate]>)>;
 
 static SURVEYS: PerProcess<Mutex<Surveys>> = PerProcess::new();
-
-pub(crate) fn is_plugin(net: &dyn Net) -> bool {
-    is_plugins_name(net.name())
-}
-
-/// Ranks agree on a transport by name, so no plugin may have a built-in one's.
-pub(super) fn is_plugins_name(name: &str) -> bool {
-    ![VERBS, TCP].contains(&name)
-}
 
 /// Every transport that was considered, in order of preference.
 pub(crate) fn survey(settings: &Settings) -> Arc<[Candidate]> {

@@ -8,7 +8,7 @@ mod probe;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use choose::{Candidate, Unusable, is_plugin, open, survey, warn_if_slow};
+pub(crate) use choose::{Candidate, Kind, Unusable, open, survey, warn_if_slow};
 pub(crate) use pipe::{Buffer, Pipe};
 pub(crate) use probe::try_registration;
 

@@ -11,7 +11,7 @@ use oxccl_net::import::{self, Found};
 use oxccl_net::{Host, Level, Net};
 use rustix_futex_sync::Mutex;
 
-use super::choose::{Candidate, Unusable, admit, is_plugins_name};
+use super::choose::{Candidate, Kind, Unusable, admit};
 use crate::log;
 use crate::os::{self, PerProcess};
 use crate::settings::Variables;
@@ -107,7 +107,7 @@ pub(super) fn find(file: &str) -> Result<Option<Found>, String> {
     };
     // SAFETY: these names are reserved for the tables, and the library stays loaded.
     let mut found = unsafe { import::find(symbol) }.map_err(|error| error.message)?;
-    if !is_plugins_name(&found.name) {
+    if Kind::named(&found.name) != Kind::Plugin {
         found.name.push_str("-plugin");
     }
     Ok(Some(found))

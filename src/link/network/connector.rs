@@ -16,7 +16,7 @@ use super::lane::{Lane, Vigil};
 use super::strand::{Key, Strand};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log;
-use crate::net::{self, Pipe};
+use crate::net::Pipe;
 use crate::os::{self, PerProcess};
 use crate::plan::Class;
 
@@ -129,7 +129,7 @@ impl Pending {
         let (network, mut outcome) = (self.network.clone(), Ok(()));
         let mut run = || outcome = work(self);
         // A plugin may ask the thread's current GPU about the memory that it registers.
-        if net::is_plugin(&*network.transport.net) {
+        if network.transport.is_plugin() {
             network.device.bind_thread(&mut run);
         } else {
             run();

@@ -127,6 +127,6 @@ pub fn try_gpu_direct(
     settings: &Settings,
 ) -> Result<String, String> {
     let store = Store::new(drop);
-    let way = Arena::probe(&Transport { net }, nic, device, (&store, 0), distance, settings)?.way;
+    let way = Arena::probe(&Transport::new(net), nic, device, (&store, 0), distance, settings)?.way;
     Ok(format!("a trial registration by {way} worked"))
 }

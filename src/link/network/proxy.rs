@@ -116,7 +116,7 @@ impl Client {
             keeps_vigil |= lane.vigil.has_begun() && !is_full;
             is_over && !is_full
         });
-        if crate::net::is_plugin(&*network.transport.net) {
+        if network.transport.is_plugin() {
             self.retired.extend(ended.inspect(|lane| lane.strand.give_up(lane.index)));
         } else {
             close(ended.collect());

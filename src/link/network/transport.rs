@@ -7,16 +7,20 @@ use oxccl_net::Net;
 use crate::bootstrap::Tree;
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::log;
+use crate::net::{self, Kind};
 use crate::settings::Settings;
-use crate::{log, net};
-
-const TCP: &str = "Socket";
 
 pub struct Transport {
     pub(super) net: Arc<dyn Net>,
+    kind: Kind,
 }
 
 impl Transport {
+    pub(super) fn new(net: Arc<dyn Net>) -> Self {
+        Self { kind: Kind::named(net.name()), net }
+    }
+
     /// Collective. Takes the first of rank 0's transports that every rank has.
     pub fn agree(tree: &mut Tree, device: &Arc<dyn Device>, settings: &Settings) -> Result<Self> {
         let own = net::open(settings, Some(device))?;
@@ -45,16 +49,23 @@ impl Transport {
             );
         }
         net::warn_if_slow(&*net, settings);
-        Ok(Self { net })
+        Ok(Self::new(net))
     }
 
     /// A few lanes keep TCP busy, and each is a connection for the proxy to poll.
     pub fn most_lanes(&self) -> u32 {
-        if self.is_tcp() { 4 } else { 16 }
+        match self.kind {
+            Kind::Tcp => 4,
+            Kind::Verbs | Kind::Plugin => 16,
+        }
     }
 
     /// TCP may still hold data that a send has finished with, and tells when no more will come.
     pub(super) fn is_tcp(&self) -> bool {
-        self.net.name() == TCP
+        self.kind == Kind::Tcp
+    }
+
+    pub(super) fn is_plugin(&self) -> bool {
+        self.kind == Kind::Plugin
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Problem;
 use super::gpus::Devices;
 use crate::link::try_gpu_direct;
-use crate::net::{self, Candidate, Unusable};
+use crate::net::{self, Candidate, Kind, Unusable};
 use crate::settings::Settings;
 use crate::topo::{GpuId, Topology};
 
@@ -87,7 +87,7 @@ fn judge(network: &Network, has_gpus: bool) -> Option<Problem> {
     if network.rdma_ports.is_empty() {
         return None;
     }
-    if first.name == "Socket" {
+    if Kind::named(&first.name) == Kind::Tcp {
         let what = format!("jobs will use TCP, although there are RDMA ports. {}", causes());
         let remedy =
             "bring a port up, install rdma-core, and check NCCL_IB_DISABLE and NCCL_IB_HCA";
