@@ -5,11 +5,12 @@ use std::time::Duration;
 use super::call::Call;
 use super::door::OpenDoor;
 use super::handshake::{Door, Knock, Name};
-use super::rendezvous::{children_of, name_ranks, parent_of};
+use super::rendezvous::{RUNS_NAMED, children_of, parent_of};
 use super::tree::{self, Neighbour, Tree};
 use super::vigil::{Cancel, Vigil};
 use super::{Address, poller};
 use crate::error::{Error, ErrorKind, Result};
+use crate::log::name_runs;
 
 impl<'a> Tree<'a> {
     /// With no meeting to tell of a departure, `absent` is asked in its place; no rank gets through
@@ -78,8 +79,8 @@ impl<'a> Tree<'a> {
             }
             cancel()?;
             vigil.check(true, || {
-                let ranks =
-                    name_ranks(awaited.iter().map(|&rank| (known_as(rank), known_as(rank))));
+                let runs = awaited.iter().map(|&rank| (known_as(rank), known_as(rank)));
+                let ranks = name_runs(runs, RUNS_NAMED);
                 format!("{ranks} to make the same call; check that every rank makes it")
             })?;
             let parent = self.parent.iter().map(|parent| parent.channel.watch());

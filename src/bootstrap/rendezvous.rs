@@ -13,9 +13,10 @@ use super::Address;
 use super::handshake::Door;
 use super::vigil::{after, stall_message, timed_out};
 use crate::error::Error;
+use crate::log::name_runs;
 
 /// How many runs of ranks a message lists.
-const RUNS_NAMED: usize = 32;
+pub const RUNS_NAMED: usize = 32;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Hello {
@@ -170,27 +171,16 @@ impl Rendezvous {
         let count = self.present.len();
         if count == ranks {
             let stuck: BTreeSet<_> = self.unlinked.values().collect();
-            let stuck = name_ranks(stuck.into_iter().map(|&rank| (rank, rank)));
+            let stuck = name_runs(stuck.into_iter().map(|&rank| (rank, rank)), RUNS_NAMED);
             return format!("{stuck} to connect to the others; see the log there");
         }
         let starts = [0].into_iter().chain(self.present.iter().map(|rank| rank + 1));
         let gaps = starts.zip(self.present.iter().copied().chain([ranks]));
-        let missing = name_ranks(gaps.filter(|gap| gap.0 < gap.1).map(|gap| (gap.0, gap.1 - 1)));
+        let runs = gaps.filter(|gap| gap.0 < gap.1).map(|gap| (gap.0, gap.1 - 1));
+        let missing = name_runs(runs, RUNS_NAMED);
         format!(
             "{missing} to join ({count} of {ranks} have); check that every rank has started, and \
              calls init with the same unique id"
         )
-    }
-}
-
-/// "rank 3" or "ranks 1, 4-7", from the first and last of each run.
-pub fn name_ranks(mut runs: impl Iterator<Item = (usize, usize)>) -> String {
-    let name =
-        |(first, last)| if first == last { format!("{first}") } else { format!("{first}-{last}") };
-    let list = runs.by_ref().take(RUNS_NAMED).map(name).collect::<Vec<_>>().join(", ");
-    match runs.map(|(first, last)| last - first + 1).sum::<usize>() {
-        0 if !list.contains([',', '-']) => format!("rank {list}"),
-        0 => format!("ranks {list}"),
-        more => format!("ranks {list} and {more} more"),
     }
 }

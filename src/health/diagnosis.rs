@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::cause;
-use super::snapshot::{Caller, Snapshot, Waiting, is_collective, name_ranks};
+use super::snapshot::{Caller, Snapshot, Waiting, is_collective};
+use crate::log::name_ranks;
 
 /// By rank.
 pub type Known = BTreeMap<usize, Snapshot>;

@@ -157,20 +157,6 @@ pub fn name_time(milliseconds: u64) -> String {
     }
 }
 
-/// Such as "ranks 0-3, 7". They must be in rising order.
-pub fn name_ranks(ranks: &[usize]) -> String {
-    const MOST_RUNS: usize = 8;
-    let runs: Vec<_> = ranks.chunk_by(|low, high| low.checked_add(1) == Some(*high)).collect();
-    let name = |run: &&[usize]| match **run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    };
-    let mut names: Vec<_> = runs.iter().take(MOST_RUNS).map(name).collect();
-    let rest: usize = runs.iter().skip(MOST_RUNS).map(|run| run.len()).sum();
-    names.extend((rest > 0).then(|| format!("and {rest} more")));
-    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, names.join(", "))
-}
-
 impl Snapshot {
     pub fn rank(&self) -> usize {
         self.who.rank

@@ -9,7 +9,7 @@ use super::contacts::{Contacts, Flow, Standing};
 use super::deadlock::{Outcome, Prober};
 use super::journal::{self, Issued};
 use super::page::Page;
-use super::snapshot::{Counts, Entry, Identity, Snapshot, State, Waiting, name_ranks};
+use super::snapshot::{Counts, Entry, Identity, Snapshot, State, Waiting};
 use super::waits::{Sample, Waits};
 use super::{Known, diagnose};
 use crate::bootstrap::Loss;
@@ -214,8 +214,6 @@ fn a_rank_that_has_done_its_part_is_not_blamed_while_others_are_late() {
     let found = diagnose(&ranks[0], &known(&ranks));
     assert_eq!(found.culprit, Some(2));
     assert!(found.text.ends_with("Also late: ranks 3-4"), "{}", found.text);
-    let odd: Vec<_> = (0..10).map(|half| 2 * half + 1).collect();
-    assert_eq!(name_ranks(&odd), "ranks 1, 3, 5, 7, 9, 11, 13, 15, and 2 more");
 }
 
 #[test]

@@ -13,6 +13,7 @@ mod filter;
 mod line;
 mod once;
 mod output;
+mod ranks;
 mod sink;
 
 use std::cell::Cell;
@@ -24,6 +25,7 @@ use tracing::level_filters::LevelFilter;
 pub(crate) use banner::banner;
 pub(crate) use filter::{Level, Subsystem, Subsystems};
 pub(crate) use once::first_time;
+pub(crate) use ranks::{name_ranks, name_runs};
 pub(crate) use sink::{Config, configure};
 
 /// Logs an INFO line: `info!(Init, "rank {rank} is ready")`.

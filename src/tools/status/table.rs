@@ -3,7 +3,8 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::{Communicator, Report};
-use crate::health::snapshot::{Snapshot, name_ranks, name_time};
+use crate::health::snapshot::{Snapshot, name_time};
+use crate::log::name_ranks;
 
 const HEADINGS: [&str; 7] =
     ["rank", "host", "pid", "state", "collectives", "transfers", "operation"];
