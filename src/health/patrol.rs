@@ -199,17 +199,18 @@ impl Patrol {
             Message::Question(theirs) => {
                 // Listed first, so that it misses no departure that follows the answer.
                 let is_new = health.contacts.lock().add_listener(from);
-                health.post.send(from, &Message::Answer(health.snapshot(), health.flows(from)));
+                let own = health.snapshot();
+                health.post.send(from, &Message::Answer(own.clone(), health.flows(from)));
                 for gone in if is_new { health.absentees.lock().clone() } else { Vec::new() } {
                     health.post.send(from, &Message::News(gone));
                 }
-                self.learn(health, theirs, now);
+                learn(health, &own, theirs, now);
             }
             Message::Answer(theirs, flows) => {
                 health.contacts.lock().note_answer(from, flows, now);
-                self.learn(health, theirs, now);
+                learn(health, &health.snapshot(), theirs, now);
             }
-            Message::News(theirs) => self.learn(health, theirs, now),
+            Message::News(theirs) => learn(health, &health.snapshot(), theirs, now),
             Message::Exiting => health.contacts.lock().note_exit(from),
             Message::Probe(probe) => {
                 let own = health.snapshot();
@@ -229,17 +230,16 @@ impl Patrol {
             }
         }
     }
+}
 
-    fn learn(&mut self, health: &Health, theirs: Snapshot, now: u64) {
-        if !health.is_far(theirs.rank()) {
-            return;
-        }
-        let own = health.snapshot();
-        let mismatch = cause::divergence(&own, &theirs).filter(|_| !own.has_left());
-        health.contacts.lock().learn(theirs, own.begun.collectives, now);
-        if let Some(mismatch) = mismatch {
-            fail(health, &own, mismatch);
-        }
+fn learn(health: &Health, own: &Snapshot, theirs: Snapshot, now: u64) {
+    if !health.is_far(theirs.rank()) {
+        return;
+    }
+    let mismatch = cause::divergence(own, &theirs).filter(|_| !own.has_left());
+    health.contacts.lock().learn(theirs, own.begun.collectives, now);
+    if let Some(mismatch) = mismatch {
+        fail(health, own, mismatch);
     }
 }
 
