@@ -1,6 +1,8 @@
 //! Distances between devices, by NCCL's names for them.
 
-use super::grammar::{Grammar, Reading, integer, look_up, names};
+use oxccl_net::variables::integer;
+
+use super::grammar::{Grammar, Reading, look_up, names};
 
 /// The greatest distance at which GPUs use peer memory. Reads as whether that rules it out.
 pub(super) struct Distance;

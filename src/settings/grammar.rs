@@ -2,10 +2,11 @@
 
 use std::ffi::OsStr;
 use std::fmt::Display;
-use std::num::IntErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
+
+use oxccl_net::variables::integer;
 
 use super::text;
 use crate::log::{Subsystem, Subsystems};
@@ -30,26 +31,6 @@ pub(super) trait Grammar {
 
     /// `value` is not empty, and has no blanks or quotes around it.
     fn read(&self, value: &[u8]) -> Reading<Self::Value>;
-}
-
-/// A whole number as C writes it: decimal, `0x` hexadecimal or `0` octal. Saturates.
-pub(super) fn integer(value: &[u8]) -> Option<i128> {
-    let (sign, unsigned) = match value {
-        [b'-', rest @ ..] => (-1, rest),
-        [b'+', rest @ ..] | rest => (1, rest),
-    };
-    let (radix, digits) = match unsigned {
-        [b'0', b'x' | b'X', digits @ ..] => (16, digits),
-        [b'0', ..] => (8, unsigned),
-        _ => (10, unsigned),
-    };
-    if !digits.iter().all(|&digit| char::from(digit).is_digit(radix)) {
-        return None;
-    }
-    match i128::from_str_radix(str::from_utf8(digits).ok()?, radix) {
-        Err(error) if *error.kind() == IntErrorKind::PosOverflow => Some(sign * i128::MAX),
-        magnitude => Some(sign * magnitude.ok()?),
-    }
 }
 
 /// The meaning of `word`, in any letter case.

@@ -7,6 +7,7 @@ pub mod export;
 mod host;
 pub mod import;
 mod transport;
+pub mod variables;
 
 pub use host::{Host, Level};
 pub use transport::{

@@ -1,8 +1,8 @@
 //! The variables that tune the transport.
 
-use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use oxccl_net::variables::number;
 use oxccl_net::{Host, Level};
 
 pub const MAX_STREAMS: u8 = 64;
@@ -42,13 +42,24 @@ impl Settings {
     }
 }
 
-fn number(host: &dyn Host, name: &str, range: RangeInclusive<u64>) -> Option<u64> {
-    let text = host.variable(name).filter(|text| !text.trim().is_empty())?;
-    let value = text.trim().parse().ok().filter(|value| range.contains(value));
-    if value.is_none() {
-        let (low, high) = range.into_inner();
-        let message = format!("{name}={text} is ignored; use a number from {low} to {high}");
-        host.log(Level::Warning, &message);
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct OneVariable(&'static str, &'static str);
+
+    impl Host for OneVariable {
+        fn variable(&self, name: &str) -> Option<String> {
+            (name == self.0).then(|| self.1.into())
+        }
+
+        fn log(&self, _: Level, _: &str) {}
     }
-    value
+
+    #[test]
+    fn integers_are_written_as_in_c() {
+        let large = |text| Settings::read(&OneVariable("NCCL_SOCKET_MIN_TASKSIZE", text)).large;
+        assert_eq!(["4096", "0x1000", "010000"].map(large), [4096; 3]);
+        assert_eq!(["0", "-1", "4K"].map(large), [64 << 10; 3]);
+    }
 }

@@ -3,10 +3,11 @@
 #![forbid(unsafe_code)]
 
 use std::net::{IpAddr, Ipv6Addr};
-use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use oxccl_net::{Host, Level};
+use oxccl_net::Host;
+use oxccl_net::variables::{self, parsed};
+use oxccl_net_socket::names::NameList;
 
 use crate::protocol::MAX_RAILS;
 
@@ -40,12 +41,7 @@ pub struct GidWish {
 
 impl Settings {
     pub fn read(host: &dyn Host) -> Self {
-        let number = |name, range: RangeInclusive<i64>| {
-            let expected = format!("a number from {} to {}", range.start(), range.end());
-            // As in NCCL, -1 stands for the default.
-            parsed(host, name, &expected, |text| integer(text).filter(|n| range.contains(n)))
-                .and_then(|number| u32::try_from(number).ok())
-        };
+        let number = |name, range| variables::number(host, name, range);
         let byte = |name, range| number(name, range).map(|number| number as u8);
         let family = |text: &str| ["AF_INET", "AF_INET6"].iter().position(|name| *name == text);
         let traffic_class = byte("NCCL_IB_TC", -1..=255).unwrap_or(0);
@@ -73,49 +69,23 @@ impl Settings {
             dma_buf: number("NCCL_DMABUF_ENABLE", 0..=1) != Some(0),
             force_peer_memory: number("RCCL_FORCE_ENABLE_GDRDMA", -1..=1).map(|n| n == 1),
             rails: number("OXCCL_IB_RAILS", 1..=MAX_RAILS as i64).unwrap_or(2) as usize,
-            patience: Duration::from_secs(
-                number("OXCCL_IB_PATIENCE", 0..=86_400).unwrap_or(30).into(),
-            ),
+            patience: Duration::from_secs(number("OXCCL_IB_PATIENCE", 0..=86_400).unwrap_or(30)),
         }
-    }
-}
-
-fn parsed<T>(
-    host: &dyn Host,
-    name: &str,
-    expected: &str,
-    parse: impl FnOnce(&str) -> Option<T>,
-) -> Option<T> {
-    let text = host.variable(name).filter(|text| !text.trim().is_empty())?;
-    let value = parse(text.trim());
-    if value.is_none() {
-        host.log(Level::Warning, &format!("{name}={text} is ignored: it must be {expected}"));
-    }
-    value
-}
-
-/// In C's notation.
-fn integer(text: &str) -> Option<i64> {
-    match text.strip_prefix('0') {
-        Some(rest) if rest.starts_with(['x', 'X']) => i64::from_str_radix(&rest[1..], 16).ok(),
-        Some(_) => i64::from_str_radix(text, 8).ok(),
-        None => text.parse().ok(),
     }
 }
 
 /// `NCCL_IB_HCA`. With no entry it admits every port.
 #[derive(Default)]
 pub struct PortFilter {
-    exclude: bool,
-    exact: bool,
+    list: NameList,
+    /// Those of the list, as a name and perhaps a port.
     entries: Vec<(String, Option<u8>)>,
 }
 
 impl PortFilter {
     fn parse(text: &str) -> Option<Self> {
-        let (exclude, text) = text.strip_prefix('^').map_or((false, text), |rest| (true, rest));
-        let (exact, text) = text.strip_prefix('=').map_or((false, text), |rest| (true, rest));
-        let entry = |entry: &str| {
+        let list = NameList::parse(text);
+        let entry = |entry: &String| {
             // A rail and a plane may follow the port.
             let mut fields = entry.split(':');
             let name = fields.next()?.to_owned();
@@ -124,18 +94,18 @@ impl PortFilter {
                 Some(port) => Some((name, Some(port.parse().ok()?))),
             }
         };
-        let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
-        Some(Self { exclude, exact, entries: entries.map(entry).collect::<Option<_>>()? })
+        let entries = list.entries.iter().map(entry).collect::<Option<_>>()?;
+        Some(Self { list, entries })
     }
 
     fn matches(&self, (name, number): &(String, Option<u8>), device: &str, port: u8) -> bool {
-        let named = if self.exact { device == name } else { device.starts_with(name.as_str()) };
-        named && number.is_none_or(|number| number == port)
+        self.list.matches(name, device) && number.is_none_or(|number| number == port)
     }
 
     pub fn admits(&self, device: &str, port: u8) -> bool {
         self.entries.is_empty()
-            || self.entries.iter().any(|entry| self.matches(entry, device, port)) != self.exclude
+            || self.entries.iter().any(|entry| self.matches(entry, device, port))
+                != self.list.excludes
     }
 
     /// The entries that name none of `ports`.
