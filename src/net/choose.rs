@@ -162,7 +162,7 @@ pub(super) fn admit(name: &str, variables: &Variables) -> Result<(), Unusable> {
 }
 
 fn admit_verbs(variables: &Variables) -> Result<(), Unusable> {
-    match variables.get("NCCL_IB_DISABLE").filter(|value| value != "0") {
+    match variables.get_unless_off("NCCL_IB_DISABLE") {
         Some(value) => Err(Unusable::Absent(format!("NCCL_IB_DISABLE={value} turns it off"))),
         None => admit(VERBS, variables),
     }
@@ -179,4 +179,19 @@ fn consider(settings: &Settings) -> Vec<Candidate> {
     candidates.push(Candidate { name: VERBS.into(), net: verbs });
     candidates.push(Candidate { name: TCP.into(), net: tcp });
     candidates
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_spelling_of_0_disables_verbs() {
+        let admits = |value| {
+            let settings = Settings::parse_file(format!("NCCL_IB_DISABLE={value}").as_bytes());
+            admit_verbs(&settings.unwrap().network).is_ok()
+        };
+        assert_eq!(["", "0", "0x0", "false", "OFF", "no"].map(admits), [true; 6]);
+        assert_eq!(["1", "2", "true"].map(admits), [false; 3]);
+    }
 }
