@@ -16,7 +16,7 @@ use super::local::{self, Local};
 use super::vigil::{Cancel, TICKS, Vigil};
 use super::wire::{self, Wire};
 use super::{Address, poller};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::log;
 use crate::os::Token;
 
@@ -176,7 +176,7 @@ impl Call {
             Ok(Some(dialled)) => Ok(dialled.proof.wire.map(|wire| (dialled.socket, wire))),
             Ok(None) if !refused || quiet_since.elapsed() < SECOND_OPINION => Ok(None),
             Err(error) if error.kind == oxccl_net::ErrorKind::System => {
-                Err(Error::new(crate::ErrorKind::System, error.message).into())
+                Err(Error::new(ErrorKind::System, error.message).into())
             }
             _ if refused => {
                 log::info!(Init, "a process has gone: tried {}", dial.tried());

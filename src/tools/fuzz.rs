@@ -1,6 +1,6 @@
 //! The bodies of the fuzz targets in fuzz/, and well-formed inputs for them to start from.
 
-use crate::ErrorKind;
+use crate::error::ErrorKind;
 use crate::settings::Settings;
 
 pub struct Target {

@@ -1,4 +1,5 @@
 //! What the `oxccl` command and the fuzzers need of the library. This is no part of the API.
+#![forbid(unsafe_code)]
 
 pub mod fuzz;
 pub mod machine;

@@ -1,7 +1,5 @@
 //! What `oxccl status` reports: each communicator's ranks, who lags, and why.
 
-#![forbid(unsafe_code)]
-
 mod live;
 mod table;
 

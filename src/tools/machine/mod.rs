@@ -2,8 +2,6 @@
 //!
 //! These types are part of that command's JSON, which docs/doctor.md describes.
 
-#![forbid(unsafe_code)]
-
 mod gpus;
 mod network;
 mod system;
