@@ -2,10 +2,9 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
-use std::thread::{Builder, JoinHandle};
+use std::thread::JoinHandle;
 
 use serde::{Deserialize, Serialize};
 
@@ -61,21 +60,7 @@ pub fn spawn<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>> {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: the first call fills `all`, and the last fills `before`.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        // A fault with its signal blocked would bypass the application's crash handler.
-        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
-            libc::sigdelset(all.as_mut_ptr(), fault);
-        }
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
-    // With no size given, the standard library would read the environment.
-    let thread = Builder::new().name(format!("oxccl-{name}")).stack_size(8 << 20).spawn(work);
-    // SAFETY: `before` was filled above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), null_mut()) };
-    thread.map_err(|cause| Error::system(format!("start the {name} thread"), cause))
+    oxccl_net::spawn(name, work).map_err(|cause| Error::system(format!("start the {name} thread"), cause))
 }
 
 /// Runs `handler` at exit, before the handlers that were registered earlier.

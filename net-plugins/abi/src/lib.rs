@@ -6,10 +6,12 @@ pub mod c;
 pub mod export;
 mod host;
 pub mod import;
+mod thread;
 mod transport;
 pub mod variables;
 
 pub use host::{Host, Level};
+pub use thread::spawn;
 pub use transport::{
     Connection, Error, ErrorKind, GpuDirect, Handle, Key, Memory, MemoryKind, Net, Opening,
     Properties, Request, Result,

@@ -5,14 +5,13 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, OnceLock};
-use std::thread::{Builder, JoinHandle};
+use std::thread::JoinHandle;
 
 use oxccl_net::{Host, Level};
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::framing::Step;
 use crate::stream::Stream;
-use crate::sys;
 use crate::watch::Watch;
 
 struct Shared {
@@ -51,14 +50,14 @@ impl Workers {
     fn start(&self) -> Vec<JoinHandle<()>> {
         let spawn = |_| {
             let shared = self.shared.clone();
-            let thread = Builder::new().name("oxccl-tcp".into()).spawn(move || work(&shared));
+            let thread = oxccl_net::spawn("tcp", move || work(&shared));
             let warn = |error: &io::Error| {
                 let message = format!("TCP runs with fewer threads, as one cannot start: {error}");
                 self.host.log(Level::Warning, &message);
             };
             thread.inspect_err(warn).ok()
         };
-        sys::with_signals_blocked(|| (0..self.wanted).map_while(spawn).collect())
+        (0..self.wanted).map_while(spawn).collect()
     }
 }
 

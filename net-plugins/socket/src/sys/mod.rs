@@ -4,27 +4,12 @@ mod addresses;
 mod private;
 
 use std::io;
-use std::mem::MaybeUninit;
 use std::time::Duration;
 
 use rustix::event::{PollFd, Timespec};
 
 pub use addresses::assigned_addresses;
 pub use private::PrivateSocket;
-
-/// Threads that `action` starts inherit the mask, and so never take the application's signals.
-pub fn with_signals_blocked<T>(action: impl FnOnce() -> T) -> T {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is written before it is read.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
-    let result = action();
-    // SAFETY: the call above wrote `before`.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
-    result
-}
 
 /// Sleeps until a descriptor is ready or a signal comes, for at most `limit`.
 pub fn wait(descriptors: &mut [PollFd<'_>], limit: Option<Duration>) {

@@ -40,8 +40,8 @@ impl Keeper {
         let start = || -> std::io::Result<_> {
             let stop = eventfd(0, EventfdFlags::CLOEXEC)?;
             let charge = Arc::new(Charge { fabric, ends: Mutex::default(), stop });
-            let (shared, builder) = (charge.clone(), std::thread::Builder::new());
-            let thread = builder.name("oxccl-ib".into()).spawn(move || shared.run())?;
+            let shared = charge.clone();
+            let thread = oxccl_net::spawn("ib", move || shared.run())?;
             Ok(Arc::new(Self { charge, thread: Some(thread) }))
         };
         start().map_err(|error| {
