@@ -6,7 +6,7 @@ mod doctor;
 mod run;
 mod status;
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -54,4 +54,11 @@ fn main() -> ExitCode {
 /// Prints to stderr in one write, so that lines from several ranks do not mix.
 fn complain(message: impl std::fmt::Display) {
     _ = io::stderr().write_all(format!("oxccl: {message}\n").as_bytes());
+}
+
+/// Rewrites one line, at a terminal only.
+fn show_progress(step: &str) {
+    if io::stderr().is_terminal() {
+        _ = write!(io::stderr(), "\r\x1b[K{step}");
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::env;
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::ops::Range;
 use std::path::Path;
 use std::process::ExitCode;
@@ -165,12 +165,14 @@ impl Leader<'_> {
         let served = processes.serve(hub, &crew.job(library), crew.size, patience, |report| {
             let Some(report) = report else { return self.check_timeout(library, last_progress) };
             let recorded = self.record(report.decode()?);
+            self.show_progress(&self.stage(library));
             last_progress = Instant::now();
             recorded.map_err(|error| {
                 output_error = Some(error);
                 Error::Job("rank 0 cannot write its output".into())
             })
         });
+        self.show_progress("");
         if served.is_err() {
             processes.let_exit(2 * TIME_TO_ABORT);
         }
@@ -210,13 +212,23 @@ impl Leader<'_> {
         if seconds == 0 || last_progress.elapsed() < Duration::from_secs(seconds.into()) {
             return Ok(());
         }
-        let stage = match self.document.runs.get(library) {
-            Some(run) => {
-                self.cases.get(run.results.len()).map_or("teardown".into(), Case::to_string)
-            }
-            None => "start-up".into(),
-        };
+        let stage = self.stage(library);
         Err(Error::Job(format!("{stage} took over {seconds} s; if it is only slow, raise -T")))
+    }
+
+    fn stage(&self, library: usize) -> String {
+        let Some(run) = self.document.runs.get(library) else { return "start-up".into() };
+        let (done, all) = (run.results.len(), self.cases.len());
+        self.cases
+            .get(done)
+            .map_or("teardown".into(), |case| format!("row {} of {all}: {case}", done + 1))
+    }
+
+    /// A table on the terminal shows its own.
+    fn show_progress(&self, step: &str) {
+        if self.options.json == Some(None) || !io::stdout().is_terminal() {
+            crate::show_progress(step);
+        }
     }
 }
 

@@ -10,7 +10,7 @@ mod report;
 mod text;
 mod trials;
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -22,6 +22,7 @@ use oxccl_harness::job::Job;
 use self::jobs::Jobs;
 use self::privacy::Mask;
 use self::report::Report;
+use crate::show_progress;
 
 const EXAMPLES: &str = "\
 The exit status is 0 if there is no error, 1 if there is one, and 2 for a bad command line.
@@ -134,11 +135,4 @@ fn work_for_supervisor(work: Work, options: &Options) -> Result<ExitCode> {
     }
     job.finish()?;
     Ok(ExitCode::SUCCESS)
-}
-
-/// Rewrites one line, at a terminal only.
-fn show_progress(step: &str) {
-    if io::stderr().is_terminal() {
-        _ = write!(io::stderr(), "\r\x1b[K{step}");
-    }
 }

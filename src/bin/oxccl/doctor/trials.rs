@@ -6,10 +6,11 @@ use anyhow::{Context, Result, anyhow};
 use oxccl::tools::machine::Problem;
 use serde_json::Value;
 
+use super::Options;
 use super::exercise::Tally;
 use super::jobs::Jobs;
 use super::report::{Report, SelfTest, Speed, Trial, Verdict};
-use super::{Options, show_progress};
+use crate::show_progress;
 
 /// Keeps the ranks on this host, and out of any job that this command runs in. An empty value also
 /// hides that of a configuration file.
