@@ -1,7 +1,5 @@
 //! Ranks that are forked children: a way to launch a job, and a peer that can be killed.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::{io, ptr, slice, thread};
 
 use anyhow::{Result, ensure};
@@ -16,7 +14,7 @@ use crate::rig::{Batch, Comm, Context, Peers, Progress, Station, Team};
 pub fn register(catalog: &mut Catalog) {
     let tests: [(&str, usize, Body); 4] = [
         ("forks::children_join_by_the_parents_id", 1, children_as_ranks),
-        ("forks::children_of_a_busy_parent", 1, children_of_a_busy_parent),
+        ("forks::children_of_a_used_library", 1, children_of_a_used_library),
         ("failures::peer_died", 2, |cx| peer_dies(cx, |_, _| Ok(()))),
         ("shrink::after_a_peer_died", 2, |cx| peer_dies(cx, shrink_to_survivors)),
     ];
@@ -29,13 +27,7 @@ pub fn register(catalog: &mut Catalog) {
 struct Child(Option<libc::pid_t>);
 
 impl Child {
-    /// Runs `body` in a child, as `rank` of the communicator `id`, which has `cx.ranks` ranks.
-    fn fork(
-        cx: &Context,
-        id: UniqueId,
-        rank: usize,
-        body: impl FnOnce(&Team) -> Result<()>,
-    ) -> Result<Self> {
+    fn fork(work: impl FnOnce() -> Result<(), String>) -> Result<Self> {
         // SAFETY: the child touches no lock that another thread of the suite may hold, and it is
         // for the library to make its own state safe.
         match unsafe { libc::fork() } {
@@ -45,15 +37,31 @@ impl Child {
         }
         // SAFETY: the call takes no pointer.
         unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
-        let outcome = Station::new(cx.runtime, rank).map_err(|error| error.to_string());
-        let outcome = outcome.and_then(|station| {
+        let status = work().map_err(|report| eprintln!("{report}")).is_err().into();
+        // SAFETY: the child ends here, without running its parent's exit handlers.
+        unsafe { libc::_exit(status) }
+    }
+
+    /// Runs `body` in a child, as `rank` of the communicator `id`, which has `cx.ranks` ranks.
+    fn rank(
+        cx: &Context,
+        id: UniqueId,
+        rank: usize,
+        body: impl FnOnce(&Team) -> Result<()>,
+    ) -> Result<Self> {
+        Self::fork(|| {
+            let station = Station::new(cx.runtime, rank).map_err(|error| error.to_string())?;
             let (stations, progress) = (slice::from_ref(&station), &Progress::default());
             Context { stations, progress, peers: Peers::Nobody, ..*cx }
                 .attempt(|cx| body(&Team::of(cx, vec![Comm::init(cx.api, id, rank, cx.ranks)?])))
-        });
-        let status = outcome.map_err(|report| eprintln!("{report}")).is_err().into();
-        // SAFETY: the child ends here, without running its parent's exit handlers.
-        unsafe { libc::_exit(status) }
+        })
+    }
+
+    fn succeeds(mut self, cx: &Context, name: &str) -> Result<()> {
+        cx.case(format_args!("waiting for {name}"));
+        let status = self.reap();
+        ensure!(status == 0, "{name} ended with wait status {status:#x}");
+        Ok(())
     }
 
     /// Waits for the child, and gives its wait status.
@@ -79,47 +87,33 @@ impl Drop for Child {
 
 /// The parent makes the id and takes no other part.
 fn children_as_ranks(cx: &Context) -> Result<()> {
-    run_children(cx, |team| team.prove(&mut team.cx.generator()))
-}
-
-/// Each fork catches the library's threads asleep on a lock, holding one, or starting.
-fn children_of_a_busy_parent(cx: &Context) -> Result<()> {
-    let (api, is_done) = (cx.api, &AtomicBool::new(false));
-    let churn = move || {
-        while !is_done.load(Relaxed) {
-            let mut comms = [ptr::null_mut(); 4];
-            // SAFETY: both arrays have as many entries as the call is told, and outlive it.
-            let code = unsafe { (api.comm_init_all)(comms.as_mut_ptr(), 4, [0; 4].as_ptr()) };
-            api.check("ncclCommInitAll", code)?;
-            for comm in comms {
-                // SAFETY: the handle is live.
-                api.check("ncclCommAbort", unsafe { (api.comm_abort)(comm) })?;
-            }
-        }
-        anyhow::Ok(())
-    };
-    thread::scope(|scope| {
-        let churner = scope.spawn(churn);
-        let reduce = |team: &Team| team.run(sum(&mut team.cx.generator(), 100));
-        let outcome = (0..100).try_for_each(|_| run_children(cx, reduce));
-        is_done.store(true, Relaxed);
-        outcome.and(churner.join().expect("the calls do not panic"))
-    })
-}
-
-fn run_children(cx: &Context, work: fn(&Team) -> Result<()>) -> Result<()> {
     let (cx, id) = (&Context { ranks: 3, ..*cx }, cx.api.unique_id()?);
     let body = |team: &Team| {
-        work(team)?;
+        team.prove(&mut team.cx.generator())?;
         team.comm().destroy()
     };
-    let children = (0..cx.ranks).map(|rank| Child::fork(cx, id, rank, body));
-    for (rank, child) in children.collect::<Result<Vec<_>>>()?.iter_mut().enumerate() {
-        cx.case(format_args!("waiting for the child that is rank {rank}"));
-        let status = child.reap();
-        ensure!(status == 0, "the child that is rank {rank} ended with wait status {status:#x}");
+    let children = (0..cx.ranks).map(|rank| Child::rank(cx, id, rank, body));
+    for (rank, child) in children.collect::<Result<Vec<_>>>()?.into_iter().enumerate() {
+        child.succeeds(cx, &format!("the child that is rank {rank}"))?;
     }
     Ok(())
+}
+
+/// The parent's threads are asleep or mid-way at the fork, and the child's then contend for locks.
+fn children_of_a_used_library(cx: &Context) -> Result<()> {
+    let live_briefly = |ranks: usize| {
+        let (mut comms, devices) = (vec![ptr::null_mut(); ranks], vec![0; ranks]);
+        // SAFETY: both arrays have as many entries as the call is told, and outlive it.
+        let code =
+            unsafe { (cx.api.comm_init_all)(comms.as_mut_ptr(), ranks as _, devices.as_ptr()) };
+        cx.api.check("ncclCommInitAll", code)?;
+        comms.into_iter().try_for_each(|raw| Comm::adopt(cx.api, raw)?.abort())
+    };
+    (0..30).try_for_each(|round| {
+        live_briefly(2)?;
+        let work = || (0..5).try_for_each(|_| live_briefly(6)).map_err(|error| error.to_string());
+        Child::fork(work)?.succeeds(cx, &format!("child {round}"))
+    })
 }
 
 /// One more rank, a child of rank 0, is killed while the others wait for it. They then
@@ -136,7 +130,7 @@ fn peer_dies(cx: &Context, recover: fn(&Team, usize) -> Result<()>) -> Result<()
                 thread::park();
             }
         };
-        let child = (cx.rank() == 0).then(|| Child::fork(cx, id, victim, linger)).transpose()?;
+        let child = (cx.rank() == 0).then(|| Child::rank(cx, id, victim, linger)).transpose()?;
         let team = Team::of(cx, vec![Comm::init(cx.api, id, cx.rank(), cx.ranks)?]);
         team.run(first)?;
 
