@@ -2,12 +2,17 @@
 
 use std::error::Error as _;
 use std::ffi::{CStr, c_int, c_void};
+use std::mem::ManuallyDrop;
+
+use libloading::os::unix::Library as Opened;
 
 use crate::error::{Error, Result};
 
 /// Stays loaded for good, since GPU runtimes do not survive being unloaded.
 #[derive(Clone, Copy, Debug)]
-pub struct Library(&'static libloading::Library);
+pub struct Library {
+    handle: usize,
+}
 
 fn reason(error: libloading::Error) -> String {
     error.source().map_or_else(|| error.to_string(), ToString::to_string)
@@ -19,8 +24,8 @@ impl Library {
         let mut reasons = Vec::new();
         for name in names {
             // SAFETY: these are system libraries whose initialisers have no preconditions.
-            match unsafe { libloading::Library::new(*name) } {
-                Ok(library) => return Ok(Self(Box::leak(Box::new(library)))),
+            match unsafe { Opened::new(*name) } {
+                Ok(library) => return Ok(Self { handle: library.into_raw() as usize }),
                 Err(error) => reasons.push(reason(error)),
             }
         }
@@ -30,8 +35,10 @@ impl Library {
     /// # Safety
     /// `F` must be the symbol's type.
     pub unsafe fn symbol<F: Copy>(self, name: &str) -> Result<F> {
+        // SAFETY: the handle came from `into_raw`, and is never closed.
+        let library = ManuallyDrop::new(unsafe { Opened::from_raw(self.handle as *mut c_void) });
         // SAFETY: the caller vouches for the type, and the library is never unloaded.
-        let symbol = unsafe { self.0.get::<F>(name) };
+        let symbol = unsafe { library.get::<F>(name) };
         symbol.map(|symbol| *symbol).map_err(|error| {
             Error::device(format!("{}; the GPU runtime is too old, update it", reason(error)))
         })

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
 
 use anyhow::{Result, ensure};
 use oxccl_harness::api::{Config, ResultCode, UniqueId};
@@ -13,7 +13,7 @@ use super::{Comm, Context, Team, exported, together};
 /// `NCCL_SPLIT_NOCOLOR`.
 pub const NO_COLOR: c_int = -1;
 
-/// Where the library returns a handle, perhaps later and from another thread. It is never freed,
+/// Where the library returns a handle, perhaps later and from another thread. It is static,
 /// since a test may fail while the call is in progress.
 #[derive(Clone, Copy)]
 pub struct Slot(&'static AtomicPtr<c_void>);
@@ -21,7 +21,13 @@ pub struct Slot(&'static AtomicPtr<c_void>);
 impl Slot {
     /// It does not start as NULL, so that a NULL in it is the library's.
     pub fn new() -> Self {
-        Self(Box::leak(Box::new(AtomicPtr::new(ptr::dangling_mut()))))
+        /// Far more than any test has in use at once.
+        const SLOTS: usize = 1 << 16;
+        static ALL: [AtomicPtr<c_void>; SLOTS] = [const { AtomicPtr::new(ptr::null_mut()) }; SLOTS];
+        static TAKEN: AtomicUsize = AtomicUsize::new(0);
+        let slot = &ALL[TAKEN.fetch_add(1, Ordering::Relaxed) % SLOTS];
+        slot.store(ptr::dangling_mut(), Ordering::SeqCst);
+        Self(slot)
     }
 
     pub fn pointer(self) -> *mut *mut c_void {
