@@ -1,38 +1,60 @@
 # make sanitize             set up, build, and test under ASan, LSan and UBSan
+# make sanitize-threads     set up, build, and test under TSan, with ranks as threads
 # make sanitize-build       only the build, in $(BUILD)/sanitize; needs no network
-# make sanitize-check       only the tests, or those in ONLY="planted api verbs"
+# make sanitize-check       only the tests, or the parts of tests/sanitize/run that ONLY names
 
 SANITIZE_PACKAGES := libclang-rt-22-dev llvm-22 libibverbs-dev
 SANITIZE_CC ?= $(or $(OXCCL_CLANG),clang-22)
 SANITIZE_CXX ?= $(SANITIZE_CC) --driver-mode=g++
+SANITIZER ?= address
+# Only the suite and its reference model repay the time that optimising takes.
+SANITIZE_CARGO := $(CARGO_FLAGS) $(foreach name,harness conformance, \
+    --config profile.dev.package.oxccl-$(name).opt-level=1)
 
-SANITIZE_OUT := $(abspath $(BUILD))/sanitize
+ifeq ($(SANITIZER),thread)
+SANITIZE_NAME := sanitize-threads
+SANITIZE_CHECKS := thread
+# TSan must see the standard library's own locks.
+SANITIZE_CARGO += -Zbuild-std
+SANITIZE_TESTS := api
+export __CARGO_TESTS_ONLY_SRC_ROOT := $(shell scripts/rust-source)
+else
+SANITIZE_NAME := sanitize
+SANITIZE_CHECKS := address,undefined
+# The feature tells ASan when the seeded scheduler changes stacks.
+SANITIZE_CARGO += --features corosensei/sanitizer
+SANITIZE_TESTS := api plugins verbs
+endif
+
+SANITIZE_OUT := $(abspath $(BUILD))/$(SANITIZE_NAME)
 SANITIZE_COMPILE := $(CURDIR)/tests/sanitize/bin/cc
 # With a target named, build scripts and macros are built plainly.
 SANITIZE_TARGET = $(shell $(CARGO) -vV | sed -n 's/^host: //p')
-SANITIZE_BUILT = $(CARGO_TARGET_DIR)/sanitize/$(SANITIZE_TARGET)/debug
-SANITIZE_FLAGS := -fsanitize=address,undefined -fno-sanitize-recover=all \
+SANITIZE_BUILT = $(CARGO_TARGET_DIR)/$(SANITIZE_NAME)/$(SANITIZE_TARGET)/debug
+SANITIZE_FLAGS := -fsanitize=$(SANITIZE_CHECKS) -fno-sanitize-recover=all \
     -fno-omit-frame-pointer -gline-tables-only
-# Both languages use clang's runtime. The kernels, inlined as for a GPU, would take minutes.
-SANITIZE_ENV = SANITIZE_CC="$(SANITIZE_CC)" SANITIZE_CXX="$(SANITIZE_CXX)" \
+# Both languages use clang's runtime, which sees a system call only if it goes through libc. The
+# kernels, inlined as for a GPU, would take minutes.
+SANITIZE_ENV = SANITIZER=$(SANITIZER) SANITIZE_CC="$(SANITIZE_CC)" SANITIZE_CXX="$(SANITIZE_CXX)" \
     SANITIZE_FLAGS="$(SANITIZE_FLAGS)" CC="$(SANITIZE_CC)" CXX="$(SANITIZE_CC)" \
     CFLAGS="$(SANITIZE_FLAGS)" CXXFLAGS="$(SANITIZE_FLAGS) -O1 -Dalways_inline=" \
-    RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=address -Zexternal-clangrt \
+    RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=$(SANITIZER) -Zexternal-clangrt --cfg rustix_use_libc \
     -Cforce-frame-pointers=yes -Clinker=$(SANITIZE_COMPILE)" \
-    CARGO_BUILD_TARGET=$(SANITIZE_TARGET) CARGO_TARGET_DIR="$(CARGO_TARGET_DIR)/sanitize" \
-    CARGO_PROFILE_DEV_OPT_LEVEL=0 OXCCL_GPU_TARGETS=none
-# The feature tells ASan when the seeded scheduler changes stacks.
-SANITIZE_CARGO := $(CARGO_FLAGS) --features corosensei/sanitizer
-SANITIZE_TESTS := $(foreach name,api verbs,--test $(name))
+    CARGO_BUILD_TARGET=$(SANITIZE_TARGET) CARGO_TARGET_DIR="$(CARGO_TARGET_DIR)/$(SANITIZE_NAME)" \
+    CARGO_PROFILE_DEV_OPT_LEVEL=0 OXCCL_GPU_TARGETS="$${OXCCL_GPU_TARGETS-none}"
 
-.PHONY: sanitize sanitize-build sanitize-check
+.PHONY: sanitize sanitize-threads sanitize-build sanitize-check
 
 sanitize:
 	@scripts/setup --packages $(SANITIZE_PACKAGES)
 	@$(MAKE) sanitize-build sanitize-check
 
+sanitize-threads:
+	@$(MAKE) sanitize SANITIZER=thread
+
 sanitize-build:
-	$(SANITIZE_ENV) $(CARGO) build $(SANITIZE_CARGO) --lib $(COMMANDS:%=--bin %) $(SANITIZE_TESTS)
+	$(SANITIZE_ENV) $(CARGO) build $(SANITIZE_CARGO) --lib $(COMMANDS:%=--bin %) \
+	    $(SANITIZE_TESTS:%=--test %)
 	$(SANITIZE_ENV) CC="$(SANITIZE_COMPILE)" \
 	    scripts/link "$(SANITIZE_BUILT)/liboxccl.a" "$(SANITIZE_OUT)/lib" $(SONAMES)
 	@$(foreach name,$(COMMANDS), \

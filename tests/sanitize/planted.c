@@ -3,6 +3,7 @@
 
 #include <limits.h>
 #include <nccl.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,6 +33,24 @@ static void all_reduce(size_t missing) {
     }
 }
 
+static float common_output[COUNT];
+
+static void* reduce_into_common_output(void* comm) {
+    const float input[COUNT] = {0};
+    check(ncclAllReduce(input, common_output, COUNT, ncclFloat, ncclSum, comm, NULL));
+    return NULL;
+}
+
+// Each rank's kernel writes the one buffer, on a thread of its own.
+static void race(void) {
+    ncclComm_t comms[RANKS];
+    pthread_t threads[RANKS];
+    check(ncclCommInitAll(comms, RANKS, (int[RANKS]){0}));
+    for (int rank = 0; rank < RANKS; rank++)
+        pthread_create(&threads[rank], NULL, reduce_into_common_output, comms[rank]);
+    for (int rank = 0; rank < RANKS; rank++) pthread_join(threads[rank], NULL);
+}
+
 int main(int count, char** arguments) {
     const char* fault = count == 2 ? arguments[1] : "";
     if (strcmp(fault, "none") == 0) {
@@ -47,6 +66,8 @@ int main(int count, char** arguments) {
         for (int leak = 0; leak < 8; leak++) printf("%p\n", malloc(1));
     } else if (strcmp(fault, "undefined") == 0) {
         printf("%d\n", INT_MAX + count);
+    } else if (strcmp(fault, "race") == 0) {
+        race();
     } else {
         fprintf(stderr, "there is no fault called '%s'\n", fault);
         return 2;
