@@ -18,6 +18,7 @@
 
       packages.${system} = {
         default = pkgs.oxccl;
+        sanitized = pkgs.oxccl.override { buildTests = true; };
       };
 
       apps.${system}.default = {
@@ -27,8 +28,7 @@
 
       devShells.${system}.default = pkgs.callPackage ./nix/shell.nix { };
 
-      checks.${system} = {
-        package = pkgs.oxccl;
-      };
+      # Each package runs its tests as it is built.
+      checks.${system} = self.packages.${system};
     };
 }

@@ -10,6 +10,8 @@
   rocm-runtime,
   # As for nixpkgs' rccl. No targets means all that oxccl knows.
   gpuTargets ? clr.localGpuTargets or [ ],
+  # Builds with ASan and UBSan, and runs the tests under them.
+  buildTests ? false,
 }:
 
 let
@@ -24,7 +26,7 @@ let
   ];
 in
 llvmPackages_22.stdenv.mkDerivation {
-  pname = "oxccl";
+  pname = "oxccl" + lib.optionalString buildTests "-sanitized";
   inherit (manifest.workspace.package) version;
 
   src = builtins.path {
@@ -56,17 +58,29 @@ llvmPackages_22.stdenv.mkDerivation {
     OXCCL_CLANG = "${llvmPackages_22.clang-unwrapped}/bin/clang";
     OXCCL_GPU_TARGETS = lib.concatStringsSep "," gpuTargets;
     CARGO_FLAGS = "--workspace --frozen";
+    # The sanitizers' runtime comes with the wrapped compiler.
+    SANITIZE_CC = "clang";
+    SANITIZE_CXX = "clang++";
   };
 
   postPatch = ''
     patchShebangs scripts tests
   '';
 
-  buildFlags = [ "all" ];
+  buildFlags = [ (if buildTests then "sanitize-build" else "all") ];
+
+  # Fortified calls bypass ASan's checks, and its reports need the symbols.
+  hardeningDisable = lib.optional buildTests "fortify";
+  dontStrip = buildTests;
+
+  doCheck = buildTests;
+  checkTarget = "sanitize-check";
+  nativeCheckInputs = [ llvmPackages_22.llvm ];
+  checkInputs = [ rdma-core ];
 
   installPhase = ''
     runHook preInstall
-    scripts/install build "$out"
+    scripts/install build${lib.optionalString buildTests "/sanitize"} "$out"
     runHook postInstall
   '';
 
@@ -75,7 +89,8 @@ llvmPackages_22.stdenv.mkDerivation {
     find "$out/bin" "$out/lib" -maxdepth 1 -type f -exec patchelf --add-rpath "${runpath}" {} +
   '';
 
-  doInstallCheck = true;
+  # ASan must be loaded first, which rules out `oxccl run`.
+  doInstallCheck = !buildTests;
   installCheckPhase = ''
     runHook preInstallCheck
     # Only `oxccl run` can make that name lead to a library.

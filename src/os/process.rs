@@ -60,7 +60,8 @@ pub fn spawn<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>> {
-    oxccl_net::spawn(name, work).map_err(|cause| Error::system(format!("start the {name} thread"), cause))
+    oxccl_net::spawn(name, work)
+        .map_err(|cause| Error::system(format!("start the {name} thread"), cause))
 }
 
 /// Runs `handler` at exit, before the handlers that were registered earlier.

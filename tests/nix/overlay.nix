@@ -13,4 +13,5 @@ assert (builtins.head rocshmem.buildInputs).drvPath == rccl.drvPath;
 assert (rccl.override { gpuTargets = targets; }).OXCCL_GPU_TARGETS == "gfx90a,gfx942";
 assert (rccl.override { clr.outPath = "/no-local-targets"; }).OXCCL_GPU_TARGETS == "";
 assert gfx1100.rccl.OXCCL_GPU_TARGETS == "gfx1100";
+assert !rccl.doCheck && (rccl.override { buildTests = true; }).doCheck;
 true

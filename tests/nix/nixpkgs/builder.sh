@@ -10,7 +10,9 @@ for input in $nativeBuildInputs; do
 done
 
 # Of a plain package only the packaging is under test, so it is built the quick way.
-[[ -n $doCheck ]] || export CARGO_PROFILE_RELEASE_OPT_LEVEL=0
+[[ -n $doCheck ]] || export CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CXXFLAGS="-O1 -Dalways_inline="
+# The whole conformance suite under the sanitizers is for `make sanitize`.
+export ONLY="planted api c sample plugins ib_probe verbs"
 
 runHook() { eval "${!1}"; }
 
