@@ -35,7 +35,7 @@ fn allocations(comm: &mut Communicator) -> Result<[usize; 2]> {
         [count, count, count * RANKS].map(|count| Buffer::<f32>::zeroed(comm, count).unwrap())
     };
     let mut sizes = [2, 100_000].map(buffers);
-    let mut count_over = |rounds| {
+    let mut count_over = |rounds| -> Result<usize> {
         let before = ALLOCATIONS.get();
         for _ in 0..rounds {
             for [part, spare, whole] in &mut sizes {
