@@ -162,7 +162,7 @@ pub(super) fn admit(name: &str, variables: &Variables) -> Result<(), Unusable> {
 }
 
 fn admit_verbs(variables: &Variables) -> Result<(), Unusable> {
-    match variables.get_unless_off("NCCL_IB_DISABLE") {
+    match variables.get("NCCL_IB_DISABLE").filter(|value| oxccl_net::variables::is_on(value)) {
         Some(value) => Err(Unusable::Absent(format!("NCCL_IB_DISABLE={value} turns it off"))),
         None => admit(VERBS, variables),
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::grammar::{Grammar, Reading, Switch, Text};
+use super::grammar::Text;
 use super::reader::Reader;
 use super::text;
 
@@ -69,10 +69,5 @@ impl Variables {
     /// `None` for a variable that is unset or empty.
     pub(crate) fn get(&self, name: &str) -> Option<String> {
         self.0.get(name).cloned()
-    }
-
-    /// The same, but also `None` for 0, however it is spelled.
-    pub(crate) fn get_unless_off(&self, name: &str) -> Option<String> {
-        self.get(name).filter(|value| Switch.read(value.as_bytes()) != Reading::Valid(false))
     }
 }

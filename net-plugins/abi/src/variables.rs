@@ -28,6 +28,13 @@ pub fn number(host: &dyn Host, name: &str, range: RangeInclusive<i64>) -> Option
     parsed(host, name, &expected, parse).and_then(|number: i64| number.try_into().ok())
 }
 
+/// For a switch that rules something out, where any value but a spelling of 0 counts.
+pub fn is_on(value: &str) -> bool {
+    let value = value.trim();
+    let is_word = |word: &str| value.eq_ignore_ascii_case(word);
+    !["", "false", "no", "off"].into_iter().any(is_word) && integer(value.as_bytes()) != Some(0)
+}
+
 /// A whole number as C writes it: decimal, `0x` hexadecimal or `0` octal. Saturates.
 pub fn integer(value: &[u8]) -> Option<i128> {
     let (sign, unsigned) = match value {

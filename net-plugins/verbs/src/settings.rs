@@ -46,7 +46,7 @@ impl Settings {
         let family = |text: &str| ["AF_INET", "AF_INET6"].iter().position(|name| *name == text);
         let traffic_class = byte("NCCL_IB_TC", -1..=255).unwrap_or(0);
         Self {
-            disabled: number("NCCL_IB_DISABLE", 0..=1) == Some(1),
+            disabled: host.variable("NCCL_IB_DISABLE").is_some_and(|it| variables::is_on(&it)),
             ports: parsed(host, "NCCL_IB_HCA", "a list of name[:port]", PortFilter::parse)
                 .unwrap_or_default(),
             gid: GidWish {

@@ -123,7 +123,9 @@ fn opening_says_why_each_port_is_of_no_use() {
         assert!(why.contains(words), "{why}");
     }
     assert!(host.said(Level::Warning).contains("NCCL_IB_HCA names mispelt, but"));
-    assert_eq!(failure_to_open(&sysfs, &TestHost::new("NCCL_IB_DISABLE=1")), "NCCL_IB_DISABLE=1");
+    for on in ["NCCL_IB_DISABLE=1", "NCCL_IB_DISABLE=true"] {
+        assert_eq!(failure_to_open(&sysfs, &TestHost::new(on)), "NCCL_IB_DISABLE=1");
+    }
 }
 
 #[test]
