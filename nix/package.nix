@@ -69,8 +69,11 @@ llvmPackages_22.stdenv.mkDerivation {
 
   buildFlags = [ (if buildTests then "sanitize-build" else "all") ];
 
-  # Fortified calls bypass ASan's checks, and its reports need the symbols.
-  hardeningDisable = lib.optional buildTests "fortify";
+  # Fortified calls bypass ASan, -fwrapv hides overflows from UBSan, and reports need the symbols.
+  hardeningDisable = lib.optionals buildTests [
+    "fortify"
+    "strictoverflow"
+  ];
   dontStrip = buildTests;
 
   doCheck = buildTests;

@@ -11,6 +11,8 @@ done
 
 # Of a plain package only the packaging is under test, so it is built the quick way.
 [[ -n $doCheck ]] || export CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CXXFLAGS="-O1 -Dalways_inline="
+# The one hardening flag that is known to change what the tests see.
+[[ -z $doCheck || $hardeningDisable == *strictoverflow* ]] || export CCC_OVERRIDE_OPTIONS="# +-fwrapv"
 # The whole conformance suite under the sanitizers is for `make sanitize`.
 export ONLY="planted api c sample plugins ib_probe verbs"
 

@@ -1,4 +1,5 @@
-# Has only names and arguments that nixpkgs has, so that any other fails here too.
+# Has only packages and functions that nixpkgs has, so that any other fails here too. Of
+# mkDerivation's attributes, only those that builder.sh reads have an effect.
 # tests/nix/run adds host.nix, the vendored crates and the stand-in libraries.
 { system, overlays }:
 let

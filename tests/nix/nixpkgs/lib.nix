@@ -2,7 +2,7 @@
 rec {
   inherit (builtins) concatStringsSep mapAttrs;
 
-  optional = condition: item: if condition then [ item ] else [ ];
+  optionals = condition: items: if condition then items else [ ];
   optionalString = condition: text: if condition then text else "";
   hasPrefix = prefix: text: builtins.substring 0 (builtins.stringLength prefix) text == prefix;
   makeLibraryPath = packages: concatStringsSep ":" (map (package: "${package}/lib") packages);
