@@ -17,7 +17,7 @@ SANITIZE_CHECKS := thread
 # TSan must see the standard library's own locks.
 SANITIZE_CARGO += -Zbuild-std
 SANITIZE_TESTS := api
-export __CARGO_TESTS_ONLY_SRC_ROOT := $(shell scripts/rust-source)
+export __CARGO_TESTS_ONLY_SRC_ROOT := $(or $(shell scripts/rust-source),$(error TSan needs Rust's source))
 else
 SANITIZE_NAME := sanitize
 SANITIZE_CHECKS := address,undefined

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::Path;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
@@ -96,8 +97,10 @@ impl<'a> Worker<'a> {
             enter_network_namespace(&env::var("NCCL_HOSTID")?)?;
         }
         let runtime = Runtime::detect()?;
+        static API: OnceLock<Api> = OnceLock::new();
         // SAFETY: the user vouches for the library.
-        let api = Box::leak(Box::new(unsafe { Api::open(&options.library) }?));
+        let opened = unsafe { Api::open(&options.library) }?;
+        let api = API.get_or_init(|| opened);
         Ok(Self { job, options, progress, api, runtime })
     }
 
