@@ -2,6 +2,9 @@
 # make dist                 set up, build, and pack a tarball and a wheel, in $(BUILD)/dist
 # make install-test         make dist, then install and use each package outside the checkout
 
+# Not every shell expands a ~ that follows PREFIX=.
+override PREFIX := $(patsubst ~/%,$(HOME)/%,$(PREFIX))
+
 .PHONY: install dist install-test
 
 install: ready
