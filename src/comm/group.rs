@@ -1,7 +1,7 @@
 //! The calling thread's group: calls collect here until the outermost end. A bare call is a group
 //! of one.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use super::Communicator;
@@ -70,12 +70,16 @@ pub fn simulate_end(microseconds: &mut Option<f64>) -> Result<Progress> {
 /// Runs the calls of `fill` as one group, now, and leaves alone any group that the thread has open.
 /// After an error or a panic, nothing of them is left to be launched later.
 pub fn apart(fill: impl FnOnce() -> Result<()>) -> Result<Progress> {
-    struct Aside(Group);
+    // The last such group that ended, whose buffers serve the next.
+    thread_local!(static SPARE: Cell<Option<Group>> = const { Cell::new(None) });
+
+    /// Holds the thread's own group, and after the swap back, the other.
+    struct Aside(Option<Group>);
 
     impl Aside {
         fn swap(&mut self) -> Result<()> {
             with_group(|group| {
-                std::mem::swap(group, &mut self.0);
+                self.0.iter_mut().for_each(|other| std::mem::swap(group, other));
                 Ok(())
             })
         }
@@ -87,8 +91,13 @@ pub fn apart(fill: impl FnOnce() -> Result<()>) -> Result<Progress> {
         }
     }
 
-    let mut aside = Aside(Group { depth: 1, ..Group::default() });
-    aside.swap().and_then(|()| fill()).and_then(|()| end())
+    let spare = SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default();
+    let mut aside = Aside(Some(Group { depth: 1, ..spare }));
+    let progress = aside.swap().and_then(|()| fill()).and_then(|()| end())?;
+    aside.swap()?;
+    let ended = aside.0.take();
+    let _ = SPARE.try_with(|spare| spare.set(ended));
+    Ok(progress)
 }
 
 /// Makes the open group, if any, run nothing and end with `error`.
