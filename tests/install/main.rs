@@ -62,7 +62,9 @@ impl Wheel {
 
     /// Returns once the script has printed a line.
     fn start(&self, script: &str) -> Child {
-        let mut command = self.shell(&format!("exec $OXCCL run -q -- bash -c '{script}'"));
+        // A shell cannot trap a signal that it inherits as ignored, as under nohup.
+        let line = format!("exec env --default-signal $OXCCL run -q -- bash -c '{script}'");
+        let mut command = self.shell(&line);
         let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
         BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
         child
