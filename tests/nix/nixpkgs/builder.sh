@@ -4,7 +4,7 @@
 set -eo pipefail
 
 # As root, cargo would create the home that Nix counts on being absent.
-export HOME=$TMPDIR PATH=$hostPath
+export HOME=$TMPDIR PATH=$hostPath CARGO_INCREMENTAL=0
 for input in $nativeBuildInputs; do
     PATH=$input/bin:$PATH
 done
