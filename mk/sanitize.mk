@@ -59,6 +59,7 @@ sanitize-build:
 	    scripts/link "$(SANITIZE_BUILT)/liboxccl.a" "$(SANITIZE_OUT)/lib" $(SONAMES)
 	@$(foreach name,$(COMMANDS), \
 	    scripts/put 755 "$(SANITIZE_BUILT)/$(name)" "$(SANITIZE_OUT)/bin/$(name)" &&) true
+	scripts/loader-modules "$(SANITIZE_OUT)/lib/oxccl"
 
 sanitize-check:
 	$(SANITIZE_ENV) $(MAKE) BUILD="$(SANITIZE_OUT)" OXCCL_CLANG="$(SANITIZE_COMPILE)" \
