@@ -214,6 +214,43 @@ fn the_loop_makes_the_calls_that_the_flags_ask_for() {
 }
 
 #[test]
+fn registered_buffers_are_checked_and_reported() {
+    for (flag, name) in [("1", "local"), ("symmetric", "symmetric")] {
+        let flags = format!("--ranks 3 --collective all --sizes 1000,600K -R {flag} --json");
+        let outcome = run(bench(&flags)).passes();
+        assert_eq!(outcome.column("/out_of_place/wrong"), vec![json!(0); 9 * 2]);
+        assert_eq!(outcome.json()["method"]["local_register"], name);
+    }
+    let heading = |flag| run(bench(&format!("--sizes 1K --local_register {flag}"))).passes().stdout;
+    assert!(!heading("0").contains("registered"));
+    assert!(heading("local").contains("registered by ncclCommRegister\n"));
+    assert!(heading("2").contains("registered by ncclCommWindowRegister\n"));
+}
+
+#[test]
+fn registered_buffers_are_the_librarys_and_go_back_to_it() {
+    let log = run(stub("trace", "--ranks 1 --sizes 5000 -R 1")).passes().stderr;
+    let call = log.lines().find_map(|line| line.strip_prefix("call ")).unwrap();
+    let buffers = || call.split(' ').take(2);
+    let made = buffers().flat_map(|at| [format!("alloc {at} 8192"), format!("register {at} 8192")]);
+    let ended = buffers().flat_map(|at| [format!("deregister {at}"), format!("free {at}")]);
+    let steps: Vec<_> = log.lines().filter_map(|line| line.strip_prefix("memory ")).collect();
+    assert_eq!(steps, made.chain(ended).collect::<Vec<_>>());
+}
+
+#[test]
+fn registration_is_no_part_of_init() {
+    let document = run(stub("slow_register", "--ranks 1 --sizes 1K -R 1 --json")).passes().json();
+    assert!(document["runs"][0]["init_ms"].as_f64().unwrap() < 1000.0, "{document}");
+}
+
+#[test]
+fn a_run_that_gets_no_windows_fails() {
+    run(stub("", "--sizes 1K -R 2")).fails(1, "the library has no ncclCommWindowRegister");
+    run(bench("--ranks 2 --hosts 2 --sizes 1K -R 2")).fails(1, "gave no window");
+}
+
+#[test]
 fn wrong_results_fail_the_run() {
     // 2.5M spans several periods of the input, and several reads of the output.
     run(stub("", "--ranks 1 --sizes 1K,2.5M")).passes();
@@ -300,6 +337,7 @@ fn bad_command_lines_are_explained() {
         ("--ranks 0", 2, "--ranks"),
         ("--ranks 2 --hosts 3", 1, "more than the 2 ranks"),
         ("-n 0", 2, "--iters"),
+        ("-R 3", 2, "none, local, symmetric"),
         ("-g 8", 2, "use --ranks N"),
         ("--sizes 8 -b 8", 2, "cannot be used with"),
         ("--library ./absent.so", 2, "there is no such file"),

@@ -1,6 +1,7 @@
 // A library with NCCL's ABI for testing `oxccl bench`. It never communicates, so it is right for
-// one rank and wrong for more. Like NCCL before 2.28, it has no all-to-all, gather or scatter.
-// STUB_FAULT names a way to misbehave in a float all-reduce on the last rank.
+// one rank and wrong for more. Like NCCL before 2.28, it has no all-to-all, gather or scatter,
+// and like NCCL before 2.27 no windows.
+// STUB_FAULT names a way for the last rank to misbehave, mostly in a float all-reduce.
 
 #include <signal.h>
 #include <stdio.h>
@@ -92,6 +93,30 @@ int ncclCommInitRank(void** comm, int ranks, UniqueId id, int rank) {
     puts("the stub logs to stdout");
     const char *host = getenv("NCCL_HOSTID"), *interface = getenv("NCCL_SOCKET_IFNAME");
     if (host && interface) printf("rank %d %s %s\n", rank, host, interface);
+    return SUCCESS;
+}
+
+int ncclMemAlloc(void** buffer, size_t bytes) {
+    *buffer = aligned_alloc(4096, bytes);
+    if (has_fault("trace")) printf("memory alloc %p %zu\n", *buffer, bytes);
+    return SUCCESS;
+}
+
+int ncclCommRegister(void* comm, void* buffer, size_t bytes, void** handle) {
+    *handle = buffer;
+    if (has_fault("trace")) printf("memory register %p %zu\n", buffer, bytes);
+    if (has_fault("slow_register")) sleep(1);
+    return SUCCESS;
+}
+
+int ncclCommDeregister(void* comm, void* handle) {
+    if (has_fault("trace")) printf("memory deregister %p\n", handle);
+    return SUCCESS;
+}
+
+int ncclMemFree(void* buffer) {
+    if (has_fault("trace")) printf("memory free %p\n", buffer);
+    free(buffer);
     return SUCCESS;
 }
 

@@ -1,4 +1,4 @@
-//! One rank's communicator and stream: every call that the benchmark makes into the library.
+//! One rank's communicator and stream: the calls that the benchmark measures, and waits for.
 
 use std::ffi::{c_int, c_void};
 use std::time::{Duration, Instant};
@@ -26,8 +26,8 @@ macro_rules! call {
 
 pub struct Communicator<'a> {
     pub job: &'a Job,
-    api: Api,
-    raw: RawComm,
+    pub api: Api,
+    pub raw: RawComm,
     pub stream: Stream,
     pub rank: usize,
     pub ranks: usize,

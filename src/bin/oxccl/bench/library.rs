@@ -89,7 +89,8 @@ linked! {
     ncclCommInitRank ncclCommInitRankConfig ncclCommInitAll ncclCommSplit
     ncclCommFinalize ncclCommDestroy ncclCommAbort
     ncclCommGetAsyncError ncclCommCount ncclCommCuDevice ncclCommUserRank
-    ncclRedOpCreatePreMulSum ncclRedOpDestroy
+    ncclRedOpCreatePreMulSum ncclRedOpDestroy ncclMemAlloc ncclMemFree
+    ncclCommRegister ncclCommDeregister ncclCommWindowRegister ncclCommWindowDeregister
     ncclAllReduce ncclReduce ncclBroadcast ncclBcast ncclAllGather ncclReduceScatter
     ncclAlltoAll ncclGather ncclScatter ncclSend ncclRecv ncclGroupStart ncclGroupEnd
 }

@@ -10,6 +10,7 @@ mod communicator;
 mod comparison;
 mod footprint;
 mod library;
+mod memory;
 mod options;
 mod pattern;
 mod placement;

@@ -141,6 +141,10 @@ pub struct Method {
     #[arg(short = 'u', long, value_name = "ELEMENTS", default_value_t = 0)]
     pub unalign: u32,
 
+    /// Take the buffers from ncclMemAlloc, and register them; 0 to 2 name these too
+    #[arg(short = 'R', long = "local_register", value_name = "HOW", default_value = "none")]
+    pub local_register: Registration,
+
     /// Give every call the same addresses, which keeps small buffers in the cache
     #[arg(long)]
     pub fixed_buffers: bool,
@@ -161,6 +165,17 @@ pub enum Average {
     Min,
     #[value(alias = "3")]
     Max,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Registration {
+    #[value(alias = "0")]
+    None,
+    #[value(alias = "1")]
+    Local,
+    #[value(alias = "2")]
+    Symmetric,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -6,7 +6,7 @@ use std::io::{Result, Write};
 use super::case::Case;
 use super::collective::Collective;
 use super::footprint::Footprint;
-use super::options::{Average, Method};
+use super::options::{Average, Method, Registration};
 use super::results::{Document, Measurement, Row, Run, Setup};
 
 pub const ABSENT: &str = "N/A";
@@ -25,6 +25,11 @@ pub fn write_method(out: &mut impl Write, document: &Document) -> Result<()> {
         Average::Max => "on the slowest rank",
     };
     let buffers = if method.fixed_buffers { "fixed" } else { "rotating" };
+    let registered_by = match method.local_register {
+        Registration::None => None,
+        Registration::Local => Some("ncclCommRegister"),
+        Registration::Symmetric => Some("ncclCommWindowRegister"),
+    };
     writeln!(out, "# oxccl bench {}, ranks: {ranks} ({launcher})", env!("CARGO_PKG_VERSION"))?;
     if let Some(hosts) = document.simulated_hosts {
         writeln!(out, "# Hosts: {hosts}, by NCCL_HOSTID")?;
@@ -32,6 +37,9 @@ pub fn write_method(out: &mut impl Write, document: &Document) -> Result<()> {
     writeln!(out, "# Loop: {iters} x {agg_iters} calls, {launch}, warm-up: {warmup_iters}")?;
     writeln!(out, "# Time: one call, {whose}; the median of {repeats} loops")?;
     writeln!(out, "# Data: random, {buffers} buffers, unalign: {unalign}, checks: {checks}")?;
+    if let Some(call) = registered_by {
+        writeln!(out, "# Buffers: from ncclMemAlloc, registered by {call}")?;
+    }
     document.environment.iter().try_for_each(|(name, value)| {
         writeln!(out, "# Environment: {name}={}", value.escape_debug())
     })

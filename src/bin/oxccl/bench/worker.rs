@@ -74,6 +74,7 @@ fn take_part(job: &Job, options: &Options, library: &Library) -> Result<()> {
         worker.comm.abort();
         return Err(error);
     }
+    worker.buffers.release(&worker.comm)?;
     Ok(worker.comm.destroy()?)
 }
 
@@ -107,8 +108,6 @@ impl<'a> Worker<'a> {
         let devices = choose_device(job, &runtime)?;
         let api = library.open()?;
         let (path, version) = (library.loaded_file(&api), api.version()?);
-        let buffers = Buffers::new(&runtime, cases, method)
-            .map_err(|error| anyhow!("{error}; measure smaller sizes"))?;
 
         let advice = init_advice(library, &runtime, &devices);
         let advise = |error| anyhow!("{error}{advice}");
@@ -123,9 +122,10 @@ impl<'a> Worker<'a> {
         let gpu_bytes = free_before
             .zip(free_gpu_bytes(job, &runtime)?)
             .map(|(before, after)| (before.saturating_sub(after) / sharers) as u64);
-        let slowest_ms = |time: Duration| {
-            anyhow::Ok(job.all_gather(&time.as_secs_f64())?.into_iter().fold(0.0, f64::max) * 1e3)
-        };
+        let split_time = method.split.then(|| comm.time_split()).transpose()?;
+        let (times, init_costs, gpu_bytes, split_times): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
+            job.all_gather(&(time, cost, gpu_bytes, split_time))?.into_iter().collect();
+        let milliseconds = |time: Duration| time.as_secs_f64() * 1e3;
 
         let setup = Setup {
             library: library.to_string(),
@@ -133,11 +133,13 @@ impl<'a> Worker<'a> {
             version: format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100),
             backend: runtime.backend(),
             devices,
-            init_ms: slowest_ms(time)?,
-            init_costs: job.all_gather(&cost)?,
-            init_gpu_bytes: job.all_gather(&gpu_bytes)?.into_iter().max().flatten(),
-            split_ms: method.split.then(|| slowest_ms(comm.time_split()?)).transpose()?,
+            init_ms: times.into_iter().max().map_or(0.0, milliseconds),
+            init_costs,
+            init_gpu_bytes: gpu_bytes.into_iter().max().flatten(),
+            split_ms: split_times.into_iter().max().flatten().map(milliseconds),
         };
+        // Last, so that neither the library's allocator nor registration counts in the above.
+        let buffers = Buffers::new(&comm, &runtime, cases, method)?;
         Ok(Self { job, method, runtime, comm, buffers, setup })
     }
 

@@ -7,6 +7,7 @@ use oxccl_harness::runtime::{Buffer, Runtime, Stream};
 
 use super::case::Case;
 use super::communicator::Communicator;
+use super::memory::Memory;
 use super::options::Method;
 use super::pattern::Pattern;
 
@@ -16,17 +17,28 @@ const WIDEST_ELEMENT: usize = 8;
 
 /// The two buffers of a run, each large enough for its largest case.
 pub struct Buffers {
-    send: Buffer,
-    receive: Buffer,
+    send: Memory,
+    receive: Memory,
     /// Bytes in each, not counting the room for `-u`.
     capacity: usize,
 }
 
 impl Buffers {
-    pub fn new(runtime: &Runtime, cases: &[Case], method: &Method) -> Result<Self> {
+    pub fn new(
+        comm: &Communicator,
+        runtime: &Runtime,
+        cases: &[Case],
+        method: &Method,
+    ) -> anyhow::Result<Self> {
         let capacity = cases.iter().map(slot_bytes).max().unwrap_or(SLOT_ALIGNMENT);
         let len = capacity + method.unalign as usize * WIDEST_ELEMENT;
-        Ok(Self { send: runtime.alloc(len)?, receive: runtime.alloc(len)?, capacity })
+        let memory = || Memory::new(comm, runtime, len, method.local_register);
+        Ok(Self { send: memory()?, receive: memory()?, capacity })
+    }
+
+    pub fn release(self, comm: &Communicator) -> anyhow::Result<()> {
+        self.send.release(comm)?;
+        self.receive.release(comm)
     }
 }
 
@@ -79,7 +91,7 @@ impl Workload<'_> {
     pub fn places(&self, slot: usize) -> (Place<'_>, Place<'_>) {
         let width = self.case.data_type.size();
         let start = slot * slot_bytes(self.case) + self.method.unalign as usize * width;
-        let Buffers { send, receive, .. } = self.buffers;
+        let (send, receive) = (&self.buffers.send.buffer, &self.buffers.receive.buffer);
         if !self.in_place {
             return (
                 Place { buffer: send, offset: start },
