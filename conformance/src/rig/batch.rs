@@ -21,6 +21,18 @@ struct Home {
     guard_after: Vec<u8>,
 }
 
+/// A buffer that needs memory.
+#[derive(Clone, Copy)]
+pub struct Claim {
+    /// Its operation's index in the batch.
+    pub op: usize,
+    pub rank: usize,
+    /// Whether it is the receive buffer, which in place is also the send buffer.
+    pub is_output: bool,
+    /// In bytes, with its guards.
+    pub len: usize,
+}
+
 /// One rank's part in one operation.
 struct Part {
     buffers: Buffers,
@@ -46,9 +58,37 @@ impl<'a> Batch<'a> {
 
     /// The same for a communicator of `members`, as in [`Context::seats`].
     pub fn among(cx: &'a Context<'a>, members: &[usize], ops: Vec<Op>) -> Result<Self> {
+        Self::build(cx, members, ops, |_| Ok(None))
+    }
+
+    /// A batch whose buffers lie in the memory that `place` gives, or for `None` where they would.
+    pub fn placed(
+        cx: &'a Context<'a>,
+        ops: Vec<Op>,
+        place: impl FnMut(Claim) -> Result<Option<Buffer>>,
+    ) -> Result<Self> {
+        Self::build(cx, &Vec::from_iter(0..cx.ranks), ops, place)
+    }
+
+    fn build(
+        cx: &'a Context<'a>,
+        members: &[usize],
+        ops: Vec<Op>,
+        mut place: impl FnMut(Claim) -> Result<Option<Buffer>>,
+    ) -> Result<Self> {
         let (seats, ranks) = (cx.seats(members), members.len());
         let arena_marks = cx.stations.iter().map(|station| station.arena_used.get()).collect();
-        let place_all = |seat| ops.iter().map(|op| Part::new(cx, seat, ranks, op)).collect();
+        let mut part = |seat: &Seat, index: usize| {
+            let buffers = Buffers::new(&ops[index], seat.rank, ranks);
+            let home = |(number, region): (usize, &Region)| {
+                let is_output = buffers.recv.is_some_and(|spot| spot.region == number);
+                let place = |len| place(Claim { op: index, rank: seat.rank, is_output, len });
+                Home::new(cx, seat.station, hash(ops[index].seed, number as u64), region, place)
+            };
+            let homes = buffers.regions.iter().enumerate().map(home).collect::<Result<_>>()?;
+            Ok(Part { buffers, homes })
+        };
+        let place_all = |seat| (0..ops.len()).map(|index| part(seat, index)).collect();
         let parts = seats.iter().map(place_all).collect::<Result<_>>()?;
         let batch = Self { cx, ops, seats, ranks, parts, arena_marks };
         batch.upload()?;
@@ -174,23 +214,24 @@ impl Drop for Batch<'_> {
     }
 }
 
-impl Part {
-    fn new(cx: &Context, seat: &Seat, ranks: usize, op: &Op) -> Result<Self> {
-        let buffers = Buffers::new(op, seat.rank, ranks);
-        let homes = buffers.regions.iter().map(|region| Home::new(cx, seat.station, op, region));
-        Ok(Self { homes: homes.collect::<Result<_>>()?, buffers })
-    }
-}
-
 impl Home {
-    fn new(cx: &Context, station: &Station, op: &Op, region: &Region) -> Result<Self> {
+    fn new(
+        cx: &Context,
+        station: &Station,
+        seed: u64,
+        region: &Region,
+        place: impl FnOnce(usize) -> Result<Option<Buffer>>,
+    ) -> Result<Self> {
         let guard_bytes = if cx.test.exact_buffers { 0 } else { GUARD_BYTES };
         let start = station.arena_used.get();
         // No two guards are alike, or an overrun could copy one onto another unseen.
-        let seed = hash(hash(op.seed, station.rank as u64), start as u64);
+        let seed = hash(hash(seed, station.rank as u64), start as u64);
         let guard_before = noise(seed, 0..guard_bytes + region.misalignment);
         let guard_after = noise(!seed, 0..guard_bytes);
         let len = guard_before.len() + region.before.len() + guard_after.len();
+        if let allocation @ Some(_) = place(len)? {
+            return Ok(Self { allocation, start: 0, guard_before, guard_after });
+        }
         if cx.test.exact_buffers {
             cx.runtime.set_device(station.device)?;
             let allocation = Some(cx.runtime.alloc(len)?);

@@ -15,7 +15,7 @@ static LIVE: Mutex<Vec<Comm>> = Mutex::new(Vec::new());
 /// A handle. Copies outlive the communicator, as they do in C.
 #[derive(Clone, Copy)]
 pub struct Comm {
-    pub(super) api: &'static Api,
+    pub api: &'static Api,
     pub raw: RawComm,
 }
 

@@ -10,7 +10,7 @@ mod progress;
 mod refusals;
 mod team;
 
-pub use batch::{Batch, compare};
+pub use batch::{Batch, Claim, compare};
 pub use calls::exported;
 pub use comm::{Comm, abort_all, destroy_all, expect_code, group};
 pub use context::{Context, Meeting, Peers, Seat, Station};

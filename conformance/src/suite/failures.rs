@@ -163,7 +163,7 @@ fn clean_departure(cx: &Context) -> Result<()> {
     Ok(())
 }
 
-fn other_operator(generator: &mut Generator, rank: usize, count: usize) -> Op {
+pub fn other_operator(generator: &mut Generator, rank: usize, count: usize) -> Op {
     let operator = OperatorKind::BuiltIn([RedOp::Sum, RedOp::Max][rank]);
     generator.op_with(Kind::AllReduce, operator, DataType::Float32, count)
 }
@@ -174,7 +174,7 @@ fn other_type(generator: &mut Generator, rank: usize, count: usize) -> Op {
 }
 
 /// Each rank waits for the other to send.
-fn other_root(generator: &mut Generator, rank: usize, count: usize) -> Op {
+pub fn other_root(generator: &mut Generator, rank: usize, count: usize) -> Op {
     let shape = Shape::Collective(Collective::Broadcast { root: 1 - rank });
     Op { shape, ..generator.op(Kind::Broadcast, DataType::Float32, count) }
 }

@@ -41,17 +41,20 @@ pub enum Cuts {
 
 /// Runs `ops` in random groups, which may be nested or empty, with no wait between them.
 pub fn run_program(team: &Team, generator: &mut Generator, ops: Vec<Op>, cuts: Cuts) -> Result<()> {
+    run_batch(team, generator, &Batch::new(team.cx, ops)?, cuts)
+}
+
+pub fn run_batch(team: &Team, generator: &mut Generator, batch: &Batch, cuts: Cuts) -> Result<()> {
     let seed = generator.rng.u64(..);
     let mut rng = Rng::with_seed(match cuts {
         Cuts::Alike => seed,
         Cuts::Differently => hash(seed, team.cx.rank() as u64),
     });
-    let batch = Batch::new(team.cx, ops)?;
     let mut next = 0;
     while next < batch.ops.len() {
-        enqueue_some(team, &batch, &mut next, &mut rng, 0)?;
+        enqueue_some(team, batch, &mut next, &mut rng, 0)?;
     }
-    team.finish(&batch)
+    team.finish(batch)
 }
 
 /// Enqueues the next operation alone, or a group that holds a few more of these choices.

@@ -90,7 +90,7 @@ fn read_head(cx: &Context, window: RawWindow) -> Result<WindowHead> {
     }
 }
 
-fn expect_bytes(cx: &Context, buffer: &Buffer, offset: usize, want: &[u8]) -> Result<()> {
+pub fn expect_bytes(cx: &Context, buffer: &Buffer, offset: usize, want: &[u8]) -> Result<()> {
     let mut got = vec![0; want.len()];
     buffer.download(offset, &mut got, cx.stream())?;
     compare(DataType::Uint8, &got, want, offset)

@@ -1,0 +1,288 @@
+//! Collectives on registered buffers, which peers may read and write with no staging.
+//!
+//! That needs a large call, and aligned buffers from `ncclMemAlloc` that every rank has registered.
+//! The results are the same either way, so these tests cannot tell which path a call took.
+
+use anyhow::Result;
+use fastrand::Rng;
+use oxccl_harness::api::{DataType, RedOp};
+
+use super::groups::{Cuts, run_batch};
+use super::pools::{LEAD_BYTES, POOL_BYTES, Pool, Registration, Way, batch_in};
+use super::{KIB, MIB};
+use crate::case::{Generator, Kind, Op, OperatorKind, Placement, hash};
+use crate::catalog::{Body, Catalog, Layout};
+use crate::rig::{Batch, Claim, Context, Team, group};
+
+/// Calls whose larger buffer is smaller than this are always staged.
+pub const THRESHOLD: usize = 256 * KIB;
+const COLLECTIVES: [Kind; 8] = {
+    use Kind::*;
+    [AllReduce, Reduce, ReduceScatter, Broadcast, AllGather, AllToAll, Gather, Scatter]
+};
+
+pub fn register(catalog: &mut Catalog) {
+    let ranks = catalog.typical_rank_count();
+    let tests: [(&str, Body); 8] = [
+        ("every_collective", |cx| every_collective(cx, Way::Register)),
+        ("every_collective_in_a_window", |cx| every_collective(cx, Way::Window)),
+        ("types_and_operators", types_and_operators),
+        ("sizes", sizes),
+        ("ranks_differ", ranks_differ),
+        ("one_rank_unaligned", one_rank_unaligned),
+        ("parts_of_an_allocation", parts_of_an_allocation),
+        ("overlapping_registrations", overlapping),
+    ];
+    catalog.add_own("registered", ranks, &tests);
+    for ranks in catalog.rank_counts() {
+        catalog.add("registered::random_programs", ranks, random_programs).oxccl_only();
+    }
+    catalog.add_as(Layout::Threads, "registered::random_programs", ranks, random_programs);
+    catalog.add_as(Layout::OneThread, "registered::a_group", ranks, one_thread);
+}
+
+/// A call that needs no staging if its buffers are registered: even its blocks are aligned.
+pub fn eligible(generator: &mut Generator, kind: Kind) -> Op {
+    let op = generator.sized(kind, THRESHOLD + 10 * KIB).aligned();
+    Op { count: op.count.next_multiple_of(16), ..op }
+}
+
+/// An all-reduce, in which all ranks use both buffers, and one other collective.
+pub fn eligible_pair(generator: &mut Generator) -> Vec<Op> {
+    let other = generator.pick(&COLLECTIVES[1..]);
+    vec![eligible(generator, Kind::AllReduce).out_of_place(), eligible(generator, other)]
+}
+
+pub fn run(team: &Team, batch: &Batch) -> Result<()> {
+    team.enqueue_all(batch)?;
+    team.finish(batch)
+}
+
+/// Runs each operation alone, at the same addresses.
+fn run_each(team: &Team, way: Way, ops: Vec<Op>) -> Result<()> {
+    let (cx, (pool, registration)) = (team.cx, Pool::registered(team, way)?);
+    for op in ops {
+        cx.case(format_args!("{op:?}"));
+        run(team, &pool.batch(cx, vec![op])?)?;
+    }
+    registration.end()?;
+    pool.free(cx)
+}
+
+fn every_collective(cx: &Context, way: Way) -> Result<()> {
+    let (mut generator, mut ops) = (cx.generator(), Vec::new());
+    for kind in COLLECTIVES {
+        for placement in [Placement::OutOfPlace, Placement::InPlace] {
+            ops.push(Op { placement, ..eligible(&mut generator, kind) });
+        }
+        let op = eligible(&mut generator, kind);
+        ops.push(Op { count: op.count + 1, ..op });
+    }
+    run_each(&Team::new(cx)?, way, ops)
+}
+
+fn types_and_operators(cx: &Context) -> Result<()> {
+    let (mut generator, avg) = (cx.generator(), OperatorKind::BuiltIn(RedOp::Avg));
+    let pairs = [
+        (DataType::Bfloat16, avg),
+        (DataType::Bfloat16, OperatorKind::PreMulSum { on_device: true }),
+        (DataType::Float32, OperatorKind::PreMulSum { on_device: false }),
+        (DataType::Int8, avg),
+        (DataType::Float64, OperatorKind::BuiltIn(RedOp::Min)),
+    ];
+    let mut ops = Vec::new();
+    for (data_type, operator) in pairs {
+        for kind in Kind::REDUCING {
+            let count = THRESHOLD.div_ceil(data_type.size() * kind.blocks(cx.ranks)) | 1;
+            ops.push(generator.op_with(kind, operator, data_type, count).aligned());
+        }
+    }
+    run_each(&Team::new(cx)?, Way::Register, ops)
+}
+
+/// The last count below the threshold, the first that reaches it, and one of many chunks.
+fn sizes(cx: &Context) -> Result<()> {
+    let (mut generator, mut ops) = (cx.generator(), Vec::new());
+    for kind in COLLECTIVES {
+        let reaching = |bytes: usize| bytes.div_ceil(8 * kind.blocks(cx.ranks));
+        for count in [reaching(THRESHOLD) - 1, reaching(THRESHOLD), reaching(5 * MIB) / 2 * 2 + 2] {
+            ops.push(generator.op(kind, DataType::Int64, count).aligned());
+        }
+    }
+    run_each(&Team::new(cx)?, Way::Register, ops)
+}
+
+fn one_rank_unaligned(cx: &Context) -> Result<()> {
+    let (mut generator, mut ops) = (cx.generator(), Vec::new());
+    for (unaligned, offsets) in [(0, [1, 0]), (cx.ranks - 1, [0, 1])] {
+        let offsets = if cx.rank() == unaligned { offsets } else { [0, 0] };
+        ops.extend(eligible_pair(&mut generator).into_iter().map(|op| Op { offsets, ..op }));
+    }
+    run_each(&Team::new(cx)?, Way::Register, ops)
+}
+
+/// Where a buffer lies.
+#[derive(Clone, Copy, Debug)]
+enum Source {
+    Registered,
+    FirstWindow,
+    SecondWindow,
+    /// From `ncclMemAlloc`.
+    Unregistered,
+    /// Not from `ncclMemAlloc`, but given to `ncclCommRegister`.
+    Ordinary,
+    Arena,
+}
+
+impl Source {
+    const SHARED: [Self; 3] = [Self::Registered, Self::FirstWindow, Self::SecondWindow];
+    const PRIVATE: [Self; 3] = [Self::Unregistered, Self::Ordinary, Self::Arena];
+}
+
+/// A pool for each [`Source`] but the arena, in that order.
+struct Sources {
+    pools: [Pool; 5],
+    registrations: [Registration; 4],
+}
+
+impl Sources {
+    fn new(team: &Team) -> Result<Self> {
+        let (cx, new) = (team.cx, || Pool::new(team.cx));
+        let pools = [new()?, new()?, new()?, new()?, Pool::ordinary(cx)?];
+        let register = |source, way| pools[source as usize].register(team, way, 0..POOL_BYTES);
+        let registrations = [
+            register(Source::Registered, Way::Register)?,
+            register(Source::FirstWindow, Way::Window)?,
+            register(Source::SecondWindow, Way::Window)?,
+            register(Source::Ordinary, Way::Register)?,
+        ];
+        // Ranks may be threads, which must not allocate or free under each other's work.
+        cx.barrier()?;
+        Ok(Self { pools, registrations })
+    }
+
+    fn batch<'a>(
+        &self,
+        cx: &'a Context<'a>,
+        ops: Vec<Op>,
+        mut choose: impl FnMut(Claim) -> Source,
+    ) -> Result<Batch<'a>> {
+        batch_in(cx, ops, |claim| self.pools.get(choose(claim) as usize))
+    }
+
+    fn release(self, cx: &Context) -> Result<()> {
+        cx.barrier()?;
+        self.registrations.into_iter().try_for_each(Registration::end)?;
+        let [allocated @ .., _ordinary] = self.pools;
+        allocated.into_iter().try_for_each(|pool| pool.free(cx))
+    }
+}
+
+fn ranks_differ(cx: &Context) -> Result<()> {
+    use Source::*;
+    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let sources = Sources::new(&team)?;
+    // One rank's input and output, and the others'. Those two swap on every other rank.
+    for (one, others) in [
+        ([Registered; 2], [Unregistered; 2]),
+        ([Arena; 2], [Registered; 2]),
+        ([Unregistered; 2], [FirstWindow; 2]),
+        ([Registered, Arena], [Registered; 2]),
+        ([Arena, Registered], [Registered; 2]),
+        ([Registered; 2], [FirstWindow, SecondWindow]),
+        ([Ordinary; 2], [Registered; 2]),
+        ([Ordinary; 2], [Ordinary; 2]),
+    ] {
+        let odd = generator.rng.usize(..cx.ranks);
+        cx.case(format_args!("rank {odd} uses {one:?}, and the others {others:?}"));
+        let batch = sources.batch(cx, eligible_pair(&mut generator), |claim| {
+            let side = usize::from(claim.is_output);
+            if claim.rank == odd { one[side] } else { others[(side + claim.rank) % 2] }
+        })?;
+        run(&team, &batch)?;
+    }
+    for sides in [[Registered, Unregistered], [Unregistered, Registered]] {
+        cx.case(format_args!("all ranks use {sides:?}"));
+        let choose = |claim: Claim| sides[usize::from(claim.is_output)];
+        run(&team, &sources.batch(cx, eligible_pair(&mut generator), choose)?)?;
+    }
+    sources.release(cx)
+}
+
+/// Inside a pool's first buffer, on every rank.
+const CUT: usize = LEAD_BYTES + THRESHOLD / 2;
+
+fn parts_of_an_allocation(cx: &Context) -> Result<()> {
+    let (team, mut generator, pool) = (Team::new(cx)?, cx.generator(), Pool::new(cx)?);
+    let (head, tail) = (0..CUT, CUT..POOL_BYTES);
+    let around = LEAD_BYTES..POOL_BYTES - LEAD_BYTES;
+    for way in Way::BOTH {
+        for ranges in [&[&around][..], &[&head], &[&tail], &[&head, &tail]] {
+            cx.case(format_args!("{way:?} of {ranges:?}"));
+            let register = |&range| pool.register(&team, way, Clone::clone(range));
+            let registrations: Vec<_> = ranges.iter().map(register).collect::<Result<_>>()?;
+            let op = eligible(&mut generator, Kind::AllReduce);
+            run(&team, &pool.batch(cx, vec![Op { placement: Placement::InPlace, ..op }])?)?;
+            registrations.into_iter().try_for_each(Registration::end)?;
+        }
+    }
+    pool.free(cx)
+}
+
+/// Each rank ends them in an order of its own.
+fn overlapping(cx: &Context) -> Result<()> {
+    let (team, mut generator, pool) = (Team::new(cx)?, cx.generator(), Pool::new(cx)?);
+    let mut registrations = vec![
+        pool.register(&team, Way::Register, 0..CUT)?,
+        pool.register(&team, Way::Register, 0..POOL_BYTES)?,
+        pool.register(&team, Way::Register, 0..POOL_BYTES)?,
+        pool.register(&team, Way::Register, LEAD_BYTES..4 * MIB)?,
+        pool.register(&team, Way::Window, 4 * KIB..POOL_BYTES)?,
+    ];
+    registrations.rotate_left(cx.rank() % 5);
+    for (ended, registration) in registrations.into_iter().enumerate() {
+        cx.case(format_args!("after {ended} of them have ended"));
+        run(&team, &pool.batch(cx, eligible_pair(&mut generator))?)?;
+        registration.end()?;
+    }
+    pool.free(cx)
+}
+
+/// Calls that need no staging, among others and transfers, in groups that ranks cut differently.
+fn random_programs(cx: &Context) -> Result<()> {
+    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let sources = Sources::new(&team)?;
+    let mut own_rng = Rng::with_seed(hash(generator.rng.u64(..), cx.rank() as u64));
+    for round in 0..(12 / cx.ranks).clamp(1, 4) {
+        cx.case(format_args!("program {round}"));
+        let mut ops = generator.mixture(6, 2 * THRESHOLD);
+        ops.push(generator.transfer(0, cx.ranks - 1, 2 * THRESHOLD).aligned());
+        ops.extend(COLLECTIVES.map(|kind| eligible(&mut generator, kind)));
+        generator.rng.shuffle(&mut ops);
+        // In a quarter of the calls, one rank keeps its buffers to itself.
+        let spoilers: Vec<_> = ops.iter().map(|_| generator.rng.usize(..4 * cx.ranks)).collect();
+        let batch = sources.batch(cx, ops, |claim| {
+            let spoils = spoilers[claim.op] == claim.rank;
+            (if spoils { Source::PRIVATE } else { Source::SHARED })[own_rng.usize(..3)]
+        })?;
+        run_batch(&team, &mut generator, &batch, Cuts::Differently)?;
+    }
+    sources.release(cx)
+}
+
+/// Ranks that one thread groups on one GPU share a launch.
+fn one_thread(cx: &Context) -> Result<()> {
+    let (team, mut generator, mut pools) = (Team::new(cx)?, cx.generator(), Vec::new());
+    for (station, &comm) in cx.stations.iter().zip(&team.comms) {
+        cx.runtime.set_device(station.device)?;
+        pools.push(Pool::registered(&Team::of(cx, vec![comm]), Way::Register)?);
+    }
+    let ops = COLLECTIVES.map(|kind| eligible(&mut generator, kind));
+    let batch = batch_in(cx, ops.into(), |claim| Some(&pools[claim.rank].0))?;
+    group(cx.api, || team.enqueue_all(&batch))?;
+    team.finish(&batch)?;
+    pools.into_iter().try_for_each(|(pool, registration)| {
+        registration.end()?;
+        pool.free(cx)
+    })
+}

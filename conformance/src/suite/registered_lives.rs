@@ -1,0 +1,232 @@
+//! Registrations that end, and calls that fail, while peers may still reach the buffers.
+
+use std::thread;
+
+use anyhow::{Context as _, Result, ensure};
+use oxccl_harness::api::{DataType, ResultCode};
+use oxccl_harness::runtime::CaptureMode;
+
+use super::failures::{HEAD_START, expect_blame, expect_failure, other_operator, other_root, sum};
+use super::pools::{POOL_BYTES, Pool, Way};
+use super::registered::{THRESHOLD, eligible, eligible_pair, run};
+use super::windows::expect_bytes;
+use super::{KIB, MIB};
+use crate::case::{Kind, noise};
+use crate::catalog::{Body, Catalog};
+use crate::rig::{Batch, Context, Team, group};
+
+pub fn register(catalog: &mut Catalog) {
+    let ranks = catalog.typical_rank_count();
+    let tests: [(&str, Body); 5] = [
+        ("deregistering_under_a_waiting_call", under_a_waiting_call),
+        ("deregistering_in_an_open_group", in_an_open_group),
+        ("allocating_again", allocating_again),
+        ("freeing_without_deregistering", freeing_without_deregistering),
+        ("an_aborted_rank_keeps_its_buffer", aborted_rank),
+    ];
+    catalog.add_own("registered", ranks, &tests);
+    catalog.add_own("registered", 2, &[("mismatched_calls", mismatched_calls)]);
+    catalog.add("registered::replays_after_deregistering", ranks, replays).gpu_only().oxccl_only();
+}
+
+/// Makes a call that waits for peers, and runs `action` meanwhile. Gives the call's own outcome.
+fn while_waiting(
+    team: &Team,
+    batch: &Batch,
+    action: impl FnOnce() -> Result<()> + Send,
+) -> Result<Result<()>> {
+    let act_soon = move || {
+        thread::sleep(HEAD_START);
+        action()
+    };
+    if team.cx.runtime.is_gpu() {
+        team.enqueue_all(batch)?;
+        return act_soon().map(Ok);
+    }
+    // On the host the call itself waits.
+    thread::scope(|scope| {
+        let actor = scope.spawn(act_soon);
+        let outcome = team.enqueue_all(batch);
+        actor.join().expect("the action does not panic").map(|()| outcome)
+    })
+}
+
+fn under_a_waiting_call(cx: &Context) -> Result<()> {
+    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    // On a GPU the late rank can wait for the others, which shows that they do not wait for it.
+    let meet_on_gpu = || if cx.runtime.is_gpu() { cx.barrier() } else { Ok(()) };
+    for (way, is_first_use) in [(Way::Register, true), (Way::Register, false), (Way::Window, false)]
+    {
+        cx.case(format_args!("{way:?}, in its first use: {is_first_use}"));
+        let (pool, registration) = Pool::registered(&team, way)?;
+        let mut batch = pool.batch(cx, vec![eligible(&mut generator, Kind::AllReduce)])?;
+        if !is_first_use {
+            run(&team, &batch)?;
+            batch.renew_inputs()?;
+        }
+        cx.barrier()?;
+        if cx.rank() == cx.ranks - 1 {
+            thread::sleep(2 * HEAD_START);
+            meet_on_gpu()?;
+            team.enqueue_all(&batch)?;
+            registration.end()?;
+        } else {
+            while_waiting(&team, &batch, move || registration.end())??;
+            meet_on_gpu()?;
+        }
+        team.finish(&batch)?;
+        pool.free(cx)?;
+    }
+    Ok(())
+}
+
+fn in_an_open_group(cx: &Context) -> Result<()> {
+    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    for way in Way::BOTH {
+        cx.case(format_args!("{way:?}"));
+        let (pool, registration) = Pool::registered(&team, way)?;
+        let batch = pool.batch(cx, eligible_pair(&mut generator))?;
+        group(cx.api, || {
+            team.enqueue(&batch, 0)?;
+            registration.end()?;
+            team.enqueue(&batch, 1)
+        })?;
+        team.finish(&batch)?;
+        pool.free(cx)?;
+    }
+    Ok(())
+}
+
+/// A peer that kept its mapping of the old memory would read old data, and write out of sight.
+fn allocating_again(cx: &Context) -> Result<()> {
+    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (mut pool, mut registration) = Pool::registered(&team, Way::Register)?;
+    run(&team, &pool.batch(cx, eligible_pair(&mut generator))?)?;
+    let last = cx.ranks - 1;
+    for (way, from) in
+        [(Way::Register, last), (Way::Window, 0), (Way::Window, 0), (Way::Register, 0)]
+    {
+        cx.case(format_args!("new memory and {way:?}, on rank {from} and above"));
+        if cx.rank() >= from {
+            registration.end()?;
+            pool.free(cx)?;
+            (pool, registration) = Pool::registered(&team, way)?;
+        }
+        run(&team, &pool.batch(cx, eligible_pair(&mut generator))?)?;
+    }
+    registration.end()?;
+    pool.free(cx)
+}
+
+/// The new memory is likely to get the old address, which the stale registration still covers.
+fn freeing_without_deregistering(cx: &Context) -> Result<()> {
+    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    for way in Way::BOTH {
+        let mut prove = |pool: &Pool, what: &str| {
+            cx.case(format_args!("{way:?}: {what}"));
+            run(&team, &pool.batch(cx, vec![eligible(&mut generator, Kind::AllReduce)])?)
+        };
+        let (old, stale) = Pool::registered(&team, way)?;
+        prove(&old, "the old memory")?;
+        old.free(cx)?;
+        let new = Pool::new(cx)?;
+        prove(&new, "new memory, not registered")?;
+        let fresh = new.register(&team, way, 0..POOL_BYTES)?;
+        prove(&new, "new memory, registered")?;
+        stale.end()?;
+        prove(&new, "the same, once the stale registration has ended")?;
+        fresh.end()?;
+        new.free(cx)?;
+    }
+    Ok(())
+}
+
+fn replays(cx: &Context) -> Result<()> {
+    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    for way in Way::BOTH {
+        cx.case(format_args!("{way:?}: capturing its first use"));
+        let (pool, registration) = Pool::registered(&team, way)?;
+        let mut registration = Some(registration);
+        let mut batch = pool.batch(cx, eligible_pair(&mut generator))?;
+        let graph = cx.stream().capture(CaptureMode::Global, || team.enqueue_all(&batch))?;
+        for ended in [0, 0, 1, cx.ranks] {
+            cx.case(format_args!("{way:?}: a replay after {ended} ranks have deregistered"));
+            if let Some(registration) = registration.take_if(|_| cx.rank() < ended) {
+                registration.end()?;
+                // Time for the library to unmap whatever it thinks is no longer needed.
+                thread::sleep(HEAD_START);
+            }
+            graph.launch(cx.stream())?;
+            team.finish(&batch)?;
+            batch.renew_inputs()?;
+        }
+        drop(graph);
+        pool.free(cx)?;
+    }
+    Ok(())
+}
+
+fn mismatched_calls(cx: &Context) -> Result<()> {
+    let (mut generator, rank, pool) = (cx.generator(), cx.rank(), Pool::new(cx)?);
+    for op in [
+        other_operator(&mut generator, rank, THRESHOLD),
+        other_root(&mut generator, rank, THRESHOLD),
+        sum(&mut generator, [MIB, THRESHOLD][rank]),
+        sum(&mut generator, [THRESHOLD, THRESHOLD - KIB][rank]),
+    ] {
+        let team = Team::new(cx)?;
+        cx.case(format_args!("{op:?}"));
+        pool.register(&team, Way::Register, 0..POOL_BYTES)?;
+        let batch = pool.batch(cx, vec![op.aligned()])?;
+        expect_failure(&team, team.enqueue_all(&batch), ResultCode::INVALID_USAGE)?;
+        cx.barrier()?;
+        team.comm().abort()?;
+        cx.stream().synchronize()?;
+        // The peer could overrun this rank's buffers until it has stopped too.
+        cx.barrier()?;
+        batch.verify_guards()?;
+    }
+    pool.free(cx)
+}
+
+/// Rank 0 aborts a call that its peers have yet to make, and puts its memory to another use.
+fn aborted_rank(cx: &Context) -> Result<()> {
+    let (mut generator, pool, pattern) = (cx.generator(), Pool::new(cx)?, noise(0, 0..2 * MIB));
+    for (way, kind) in [
+        (Way::Register, Kind::AllReduce),
+        (Way::Window, Kind::AllReduce),
+        (Way::Register, Kind::AllGather),
+    ] {
+        let team = Team::new(cx)?;
+        cx.case(format_args!("{way:?} and {kind:?}"));
+        pool.register(&team, way, 0..POOL_BYTES)?;
+        let count = (THRESHOLD / 4 / kind.blocks(cx.ranks)).next_multiple_of(KIB) + KIB;
+        let op = generator.op(kind, DataType::Int32, count).aligned();
+        let (comm, batch) = (team.comm(), pool.batch(cx, vec![op])?);
+        // So that the peers have already mapped the buffers.
+        run(&team, &batch)?;
+        if cx.rank() == 0 {
+            let outcome = while_waiting(&team, &batch, move || comm.abort())?;
+            ensure!(outcome.is_err() || cx.runtime.is_gpu(), "the call succeeded with no peers");
+            pool.memory.upload(0, &pattern, cx.stream())?;
+        }
+        cx.barrier()?;
+        match (cx.rank(), kind) {
+            (0, _) => {}
+            (_, Kind::AllReduce) => expect_blame(&team, team.enqueue_all(&batch), 0)?,
+            // It may succeed, if rank 0 had staged all of its input.
+            _ => _ = team.enqueue_all(&batch).and_then(|()| team.wait_for(cx.stream())),
+        }
+        // A peer that left earlier could take the blame.
+        cx.barrier()?;
+        if cx.rank() > 0 {
+            comm.abort()?;
+            cx.stream().synchronize()?;
+        }
+        cx.barrier()?;
+        if cx.rank() == 0 {
+            expect_bytes(cx, &pool.memory, 0, &pattern).context("a peer wrote after the abort")?;
+        }
+    }
+    pool.free(cx)
+}
