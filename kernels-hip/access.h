@@ -108,8 +108,30 @@ struct Tile {
         return kUnalignedPacks || chunk % sizeof(Pack) == 0;
     }
 
+    // Whether the tile lies within the chunk, for every thread of the wave.
+    OX_FN bool is_whole() const { return left + i32(offset % kGap) >= i32(kBytes); }
+
+    // For a whole tile of an aligned chunk.
+    OX_FN void load_straight(Address chunk, u32* words) const {
+        OX_UNROLL
+        for (u32 i = 0; i < Packs; ++i) {
+            const Pack pack = load_pack(chunk + offset + i * kGap);
+            OX_UNROLL
+            for (u32 j = 0; j < 4; ++j) words[4 * i + j] = pack[j];
+        }
+    }
+
+    template <Reuse reuse>
+    OX_FN void store_straight(Address chunk, const u32* words) const {
+        OX_UNROLL
+        for (u32 i = 0; i < Packs; ++i) {
+            const Pack pack = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+            store_pack<reuse>(chunk + offset + i * kGap, pack);
+        }
+    }
+
     // Rounds the chunk up to whole packs, as a FIFO slot allows. A chunk at 0 reads as zeros.
-    OX_FN void load_whole(Address chunk, u32* words) const {
+    OX_FN void load_rounded(Address chunk, u32* words) const {
         OX_UNROLL
         for (u32 i = 0; i < Packs; ++i) {
             const Pack pack =
@@ -120,8 +142,7 @@ struct Tile {
     }
 
     OX_FN void load_any(Address chunk, u32* words) const {
-        if (!chunk || (is_even() && is_aligned(chunk))) return load_whole(chunk, words);
-        if (!is_aligned(chunk) && is_whole()) return load_shifted(chunk, words);
+        if (!chunk || (is_even() && is_aligned(chunk))) return load_rounded(chunk, words);
         OX_UNROLL
         for (u32 i = 0; i < Packs; ++i) {
             load_clipped<4>(chunk + offset + i * kGap, bytes_from(i), words + 4 * i);
@@ -129,7 +150,7 @@ struct Tile {
     }
 
     template <Reuse reuse = kSoon>
-    OX_FN void store_whole(Address chunk, const u32* words) const {
+    OX_FN void store_rounded(Address chunk, const u32* words) const {
         OX_UNROLL
         for (u32 i = 0; i < Packs; ++i) {
             const Pack pack = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
@@ -138,18 +159,14 @@ struct Tile {
     }
 
     OX_FN void store_any(Address chunk, const u32* words) const {
-        if (is_even() && is_aligned(chunk)) return store_whole<kNotByUs>(chunk, words);
-        if (!is_aligned(chunk) && is_whole()) return store_shifted(chunk, words);
+        if (is_even() && is_aligned(chunk)) return store_rounded<kNotByUs>(chunk, words);
         OX_UNROLL
         for (u32 i = 0; i < Packs; ++i) {
             store_clipped<4>(chunk + offset + i * kGap, bytes_from(i), words + 4 * i);
         }
     }
 
-private:
-    // Whether the tile lies within the chunk, for every thread of the wave.
-    OX_FN bool is_whole() const { return left + i32(offset % kGap) >= i32(kBytes); }
-
+    // For a whole tile of an unaligned chunk, as is `store_shifted`.
     // Aligned loads, all in flight at once, and then each thread takes the next one's first bytes.
     // The packs at the tile's two ends are loaded as they lie.
     OX_FN void load_shifted(Address chunk, u32* words) const {
@@ -206,6 +223,7 @@ private:
         store_words<4>(start + (thread ? kBytes - kGap : 0), edge);
     }
 
+private:
     // Bytes `skip` to `skip + 15` of eight words. Registers cannot be indexed at run time.
     OX_FN static Pack pack_at(u32 (&words)[8], u32 skip) {
         OX_UNROLL

@@ -3,6 +3,8 @@
 
 // A call would need a stack, which the GPU kernels must do without.
 #define OX_LAMBDA __attribute__((always_inline))
+// Keeps rare code out of the instruction cache's way.
+#define OX_LIKELY(condition) __builtin_expect(bool(condition), 1)
 #define OX_PRAGMA(text) _Pragma(#text)
 
 namespace ox {

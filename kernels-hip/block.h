@@ -38,8 +38,8 @@ struct Common {
 struct Block {
     Thread thread;
     Common& common;
-    Address home;
-    Geometry geometry;
+    const Address& home;
+    const Geometry& geometry;
     u32 parity = 0;
 
     OX_FN Link load_link(u32 peer) const {
@@ -67,6 +67,12 @@ struct Block {
         return !halted;
     }
 
+    // Brings a descriptor into shared memory, by the next barrier.
+    OX_FN void copy_in(Collective& to, const Collective& from) const {
+        for (u32 word = thread.id(); word < sizeof to / 8; word += thread.count())
+            ((u64*)&to)[word] = ((const u64*)&from)[word];
+    }
+
     // Counts a collective on the lane, and tells the host of it. One thread calls this.
     OX_FN u64 begin_collective(u32 lane, u64 signature) const {
         const Address counter = OX_FIELD(home, Home, collectives_begun) + 8 * lane;
@@ -87,9 +93,10 @@ struct Block {
     }
 
     OX_FN void begin_transfers() const {
-        const u64 number = load<u64>(OX_FIELD(home, Home, transfers_begun)) + 1;
-        store<u64>(OX_FIELD(home, Home, transfers_begun), number);
-        thread.store_relaxed(OX_FIELD(status(), Status, transfers_begun), number);
+        tally(OX_FIELD(home, Home, transfers_begun), OX_FIELD(status(), Status, transfers_begun));
+    }
+    OX_FN void count_direct_call() const {
+        tally(OX_FIELD(home, Home, direct_calls), OX_FIELD(status(), Status, direct_calls));
     }
 
     // Keeps the stream from running on with partial data.
@@ -105,6 +112,12 @@ struct Block {
     // Counted from the far end, so that bookkeeping and the first data fall to different waves.
     OX_FN u32 last_thread() const { return thread.count() - 1; }
     OX_FN u32 reverse_id() const { return last_thread() - thread.id(); }
+    // Whether this thread sends and receives any peer's header.
+    OX_FN bool is_messenger() const { return reverse_id() < geometry.ranks; }
+    OX_FN u32 id_from_middle() const {
+        const u32 id = thread.id() + thread.count() / 2;
+        return id < thread.count() ? id : id - thread.count();
+    }
     OX_FN bool is_middle_thread() const { return thread.id() == last_thread() / 2; }
 
     OX_FN u32 ports() const { return 2 * geometry.ranks; }
@@ -165,6 +178,12 @@ struct Block {
 
 private:
     OX_FN Address status() const { return load<u64>(OX_FIELD(home, Home, status)); }
+
+    OX_FN void tally(Address counter, Address report) const {
+        const u64 number = load<u64>(counter) + 1;
+        store<u64>(counter, number);
+        thread.store_relaxed(report, number);
+    }
 
     // Also stops the rank's later launches, whose counters would be wrong. True if one had already.
     OX_FN bool halt() const {

@@ -7,12 +7,40 @@
 
 namespace ox {
 
+// Where one end of a FIFO lies.
+struct alignas(16) Port {
+    Address own_control;
+    Address peer_control;
+    Address slots;
+    u32 slot_gap;
+    // A near peer's number, or kMaxLinks above a far one's rank.
+    u16 peer;
+    bool sending;
+
+    OX_FN static Port near(const Block& block, Traffic traffic, u32 lane, u32 port) {
+        const Address inbox = block.common.links[peer_of(port)].inbox + block.lane_at(lane);
+        const Address outbox = block.common.links[peer_of(port)].outbox + block.lane_at(lane);
+        return {inbox + traffic * kControlBytes,
+                outbox + traffic * kControlBytes,
+                (is_sending(port) ? outbox : inbox) + block.slots_at(traffic),
+                block.geometry.slot_bytes[traffic],
+                u16(peer_of(port)),
+                is_sending(port)};
+    }
+
+    OX_FN static Port far(const FarEnd& end, u32 lane) {
+        const Address control = end.control + lane * kControlBytes;
+        const u32 gap = kFarHeaderBytes + end.slot_bytes;
+        const Address slots = end.slots + lane * kSlots * gap + kFarHeaderBytes;
+        return {control, control, slots, gap, u16(kMaxLinks + end.rank), end.sending != 0};
+    }
+};
+
 // One end of a FIFO, at its chunk number `count`.
 class FifoEnd {
     const Block& block;
     Traffic traffic;
     u32 lane;
-    // A near peer's number, or kMaxLinks above a far one's rank.
     u32 peer;
     u64 count;
     Address own_control;
@@ -24,32 +52,22 @@ class FifoEnd {
 public:
     const bool sending;
 
-    OX_FN FifoEnd(const Block& block, Traffic traffic, u32 lane, u32 port, u64 count)
+    OX_FN FifoEnd(const Block& block, Traffic traffic, u32 lane, const Port& port, u64 count)
         : block(block),
           traffic(traffic),
           lane(lane),
-          peer(peer_of(port)),
+          peer(port.peer),
           count(count),
-          sending(is_sending(port)) {
-        const Address inbox = block.common.links[peer].inbox + block.lane_at(lane);
-        const Address outbox = block.common.links[peer].outbox + block.lane_at(lane);
-        own_control = inbox + traffic * kControlBytes;
-        peer_control = outbox + traffic * kControlBytes;
-        chunk = (sending ? outbox : inbox) + block.slots_at(traffic) +
-                index() * block.geometry.slot_bytes[traffic];
-    }
+          own_control(port.own_control),
+          peer_control(port.peer_control),
+          chunk(port.slots + index() * port.slot_gap),
+          sending(port.sending) {}
+
+    OX_FN FifoEnd(const Block& block, Traffic traffic, u32 lane, u32 port, u64 count)
+        : FifoEnd(block, traffic, lane, Port::near(block, traffic, lane, port), count) {}
 
     OX_FN FifoEnd(const Block& block, Traffic traffic, u32 lane, const FarEnd& far, u64 count)
-        : block(block),
-          traffic(traffic),
-          lane(lane),
-          peer(kMaxLinks + far.rank),
-          count(count),
-          own_control(far.control + lane * kControlBytes),
-          peer_control(own_control),
-          chunk(far.slots + (lane * kSlots + index()) * (kFarHeaderBytes + far.slot_bytes) +
-                kFarHeaderBytes),
-          sending(far.sending) {}
+        : FifoEnd(block, traffic, lane, Port::far(far, lane), count) {}
 
     // The count with which the last launch left this end. A far end reads back what it posted.
     OX_FN u64 stored_count() const {
@@ -73,7 +91,7 @@ public:
     // Also false, after a failure, if the counter holds what no peer would write.
     OX_FN bool acquire(u64 signature) const {
         const u64 theirs = block.thread.load_acquire(watched());
-        if (lead(theirs) > kSlots) block.fail(kDamaged, peer, signature, theirs);
+        if (!OX_LIKELY(lead(theirs) <= kSlots)) block.fail(kDamaged, peer, signature, theirs);
         return lead(theirs) >= wanted && lead(theirs) <= kSlots;
     }
 
@@ -115,7 +133,7 @@ public:
             if (is_far()) block.thread.store_relaxed(headers + 8 * index(), label.bytes);
             return true;
         }
-        if (early == seal && !label.needs_operand) return true;
+        if (OX_LIKELY(early == seal && !label.needs_operand)) return true;
         const Header theirs = {load<u64>(OX_FIELD(at, Header, signature)),
                                load<u64>(OX_FIELD(at, Header, operand)),
                                load<u64>(OX_FIELD(at, Header, seal))};
@@ -153,7 +171,7 @@ private:
         for (u32 spins = 0; !attempt();) {
             do {
                 block.thread.pause(++spins);
-                if (spins % kSpinsPerCheck == 0 && !may_still_come(signature)) return false;
+                if (!OX_LIKELY(spins % kSpinsPerCheck) && !may_still_come(signature)) return false;
             } while (!kCheapAcquire && !looks_ready());
         }
         return true;

@@ -20,13 +20,14 @@ public:
         for (; has_chunk_at(op, offset); offset += u64(op.lanes) * op.chunk_bytes) {
             const Mailbox box(block, op.signature, lane);
             box.send_headers(operand);
+            if (op.access == kNoOffer) box.send_views(nullptr);
             u32 index = 0;
             OX_NO_UNROLL
             for (u32 stage = 0; stage < 2 || index < op.step_count; ++stage) {
                 bool alive = true;
                 if (stage == 1) {
                     box.count_round();
-                    alive = box.check_headers(operand);
+                    alive = box.check_headers(&operand);
                     if (op.reduction.operand != kCommon && !block.sync()) return false;
                 }
                 OX_NO_UNROLL
@@ -45,7 +46,7 @@ public:
 private:
     OX_FN bool run_fused(const Mailbox& box, const Step step) const {
         const u32 rank = block.geometry.rank;
-        const Chunk chunk(op, hop_of(step, op, block.geometry), rank, offset);
+        const Chunk chunk(op, part_of(op, hop_of(step, op, block.geometry), rank), offset);
         const u64 to = peers_in(step.to, op, block.geometry);
         const u64 sources = peers_in(step.from, op, block.geometry) | u64(step.input != kNowhere)
                                                                           << rank;
@@ -123,7 +124,7 @@ private:
     }
 
     OX_FN bool move_part(const Mailbox& box, const Step step, u32 peer, u32 first, u32 gap) const {
-        const Chunk chunk(op, hop_of(step, op, block.geometry), peer, offset);
+        const Chunk chunk(op, part_of(op, hop_of(step, op, block.geometry), peer), offset);
         OX_NO_UNROLL
         for (; first < chunk.bytes; first += kBatch * gap) {
             u32 words[kBatch][2] = {};

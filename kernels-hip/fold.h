@@ -220,6 +220,14 @@ OX_FN void with_format(Format format, Visit visit) {
     __builtin_unreachable();
 }
 
+// Calls `visit` with one of the sums that have short ways of their own: of fp32, bf16 or fp16.
+template <class Visit>
+OX_FN void with_common_sum(Format format, Visit visit) {
+    if (format == kF32) return visit(Sum<F32>{});
+    if (format == kBf16) return visit(Sum<Bf16>{});
+    visit(Sum<F16>{});
+}
+
 // Calls `visit` with a value of the operator's type.
 template <class Visit>
 OX_FN void with_operator(Reduction reduction, Visit visit) {

@@ -27,7 +27,8 @@ public:
 
 }  // namespace
 
-static_assert(sizeof(ox::Shared) <= 16384, "src/device/host/kernels.rs sets this much aside");
+static_assert(sizeof(ox::Shared) <= 49152 && alignof(ox::Shared) <= 16,
+              "src/device/host/kernels.rs sets this much aside");
 
 extern "C" {
 

@@ -1,7 +1,9 @@
 // The bodies of the kernels. Include a platform header first.
 #pragma once
 
+#include "direct.h"
 #include "flagged.h"
+#include "lone_transfer.h"
 #include "one_shot.h"
 #include "pipeline.h"
 #include "transfer.h"
@@ -9,40 +11,77 @@
 namespace ox {
 
 struct Shared {
+    // Here and not in registers, where all that follows from them would crowd out the data.
+    Task task;
+    const u8* list;
+    u32 lane;
     Common common;
-    Moves moves;
+    // One is carried out while the other is filled.
+    Moves moves[2];
     union {
         struct {
             Collective op;
-            PipelineState state;
+            PipelineState staged;
+            DirectState direct;
         } collective;
         Queues queues;
     };
 };
 
+// Moves a lane's chunks, directly or through FIFOs.
+OX_FN bool run_jobs(Block& block, Shared& shared, bool is_direct, const Route* route,
+                    const u32& lane) {
+    const Collective& op = shared.collective.op;
+    const Direct direct(block, shared.moves[0], shared.collective.direct, lane);
+    Pipeline pipeline(block, shared.moves, shared.collective.staged, op, lane);
+    is_direct ? direct.start() : pipeline.start(route);
+    Job job = {};
+    for (u32 number = 0; is_direct ? direct.prepare(number, job) : pipeline.prepare(number, job);
+         ++number) {
+        const Reduction reduction = op.reduction;
+        if (!block.sync()) return false;
+        carry_out(block, shared.moves[is_direct ? 0 : number % 2], job, reduction,
+                  shared.collective.staged.route.widening);
+        block.thread.barrier();
+        if (!is_direct) pipeline.post();
+    }
+    return is_direct ? direct.finish() : pipeline.finish();
+}
+
+// `appendix` is the call's route or its offer, if it has either.
+OX_FN bool run_lane(Block& block, Shared& shared, const u8* appendix, const u32& lane) {
+    const Collective& op = shared.collective.op;
+    if ((lane == 0 || op.protocol == kFifo) && block.is_middle_thread())
+        shared.collective.staged.call = u32(block.begin_collective(lane, op.signature));
+    const Direct direct(block, shared.moves[0], shared.collective.direct, lane);
+    const bool offers = op.access == kOffer;
+    bool done = !offers || direct.ask(op, (const Collective*)appendix);
+    if (done) {
+        const bool is_direct = offers && direct.is_unanimous();
+        const Route* route = offers ? nullptr : (const Route*)appendix;
+        done = op.protocol == kFlagged && !is_direct
+                   ? Flagged(block, op, lane).run()
+                   : run_jobs(block, shared, is_direct, route, lane);
+    }
+    if (!done && op.access == kOffer) direct.withdraw();
+    return done;
+}
+
 // A block may serve several lanes. Every rank takes them in rising order, operation by operation,
 // so ranks may give the same operations different numbers of blocks.
-OX_FN bool run_collectives(Block& block, Shared& shared, const Collective* list, u32 length,
-                           u32 first_lane, u32 lane_gap) {
+OX_FN bool run_collectives(Block& block, Shared& shared, u32 first_lane) {
     Collective& op = shared.collective.op;
-    for (u32 index = 0; index < length; ++index) {
-        const u32 lanes = list[index].lanes;
-        if (first_lane >= lanes) continue;
-        for (u32 word = block.thread.id(); word < sizeof op / 8; word += block.thread.count()) {
-            ((u64*)&op)[word] = ((const u64*)&list[index])[word];
+    const auto at = [&](u32 index) OX_LAMBDA { return (const Collective*)shared.list + index; };
+    for (u32 index = 0; index < shared.task.count; ++index) {
+        for (u32 lane = first_lane; lane < at(index)->lanes; lane += shared.task.blocks) {
+            block.copy_in(op, *at(index));
+            if (block.thread.id() == 0) shared.lane = lane;
+            block.thread.barrier();
+            const u8* appendix =
+                op.route ? (const u8*)at(shared.task.count) + op.route - 1 : nullptr;
+            if (!run_lane(block, shared, appendix, shared.lane)) return false;
+            block.thread.barrier();
         }
-        block.thread.barrier();
-        const u8* route = op.route ? (const u8*)(list + length) + op.route - 1 : nullptr;
-        for (u32 lane = first_lane; lane < lanes; lane += lane_gap) {
-            if (op.protocol == kFlagged && lane == 0 && block.is_middle_thread())
-                block.begin_collective(lane, op.signature);
-            const bool done =
-                op.protocol == kFlagged
-                    ? Flagged(block, op, lane).run()
-                    : Pipeline(block, shared.moves, shared.collective.state, op, route, lane).run();
-            if (!done) return false;
-        }
-        block.thread.barrier();
     }
     return true;
 }
@@ -51,32 +90,44 @@ OX_FN bool run_collectives(Block& block, Shared& shared, const Collective* list,
 OX_FN void run_group(Thread thread, Shared& shared, const GroupArguments& arguments, u32 index) {
     const u8* bytes =
         (const u8*)(arguments.spilled ? (const u64*)arguments.spilled : arguments.inline_words);
-    const Task* task = (const Task*)bytes;
-    for (; index >= task->blocks; ++task) index -= task->blocks;
+    const Task* found = (const Task*)bytes;
+    for (; index >= found->blocks; ++found) index -= found->blocks;
+    Block starting{thread, shared.common, found->home, found->geometry};
+    if (starting.is_middle_thread()) {
+        shared.task = *found;
+        shared.list = bytes + found->offset;
+        if (found->counts_launch && index == 0) starting.begin_transfers();
+    }
+    const bool is_sound = starting.start();
 
-    Block block{thread, shared.common, task->home, task->geometry};
-    const u8* list = bytes + task->offset;
-    if (task->counts_launch && index == 0 && block.is_middle_thread()) block.begin_transfers();
+    const Task& task = shared.task;
+    const Transfer* transfers = (const Transfer*)shared.list;
+    Block block{thread, shared.common, task.home, task.geometry, starting.parity};
     const bool done =
-        block.start() &&
-        (task->traffic == kCollectives
-             ? run_collectives(block, shared, (const Collective*)list, task->count, index,
-                               task->blocks)
-             : Transfers(block, shared.moves, shared.queues, *task, (const Transfer*)list, index)
-                   .run());
+        is_sound &&
+        (task.traffic == kCollectives
+             ? run_collectives(block, shared, index)
+             : Transfers(block, shared.moves[0], shared.queues, task, transfers, index).run());
     if (!done) block.hold();
 }
 
-// One small collective with a block for each lane: few arguments, little code, few registers.
+// One small collective with a block for each lane, or a few short transfers: few arguments, little
+// code, few registers.
 OX_FN void run_single(Thread thread, Common& common, const SingleArguments& arguments, u32 lane) {
     Block block{thread, common, arguments.task.home, arguments.task.geometry};
     const Collective& op = arguments.collective;
-    if (!op.is_plain_sum) block.begin_alone(lane, op.signature);
-    const u32 ranks = block.geometry.ranks;
-    const bool done = !op.is_plain_sum ? block.start() && Flagged(block, op, lane).run()
-                      : ranks <= 2     ? OneShot<2>(block, op, lane).run()
-                      : ranks <= 4     ? OneShot<4>(block, op, lane).run()
-                                       : OneShot<8>(block, op, lane).run();
+    const Pattern& pattern = arguments.pattern;
+    bool done;
+    if (OX_LIKELY(pattern.shortcut == kAllReduceShortcut)) {
+        done = run_one_shot<true>(block, op, pattern, lane);
+    } else if (pattern.shortcut == kPatternShortcut) {
+        done = run_one_shot<false>(block, op, pattern, lane);
+    } else if (arguments.task.traffic == kTransfers) {
+        done = run_lone_transfer(block, arguments.transfers, lane);
+    } else {
+        block.begin_alone(lane, op.signature);
+        done = block.start() && Flagged(block, op, lane).run();
+    }
     if (!done) block.hold();
 }
 

@@ -24,10 +24,13 @@ class Mailbox {
 public:
     // The lane's current round. Its flag is never 0, which is what a wiped mailbox holds.
     OX_FN Mailbox(const Block& block, u64 signature, u32 lane)
+        : Mailbox(block, signature, lane, load<u64>(block.sequence_at(lane))) {}
+
+    OX_FN Mailbox(const Block& block, u64 signature, u32 lane, u64 sequence)
         : block(block),
           signature(signature),
           lane(lane),
-          sequence(load<u64>(block.sequence_at(lane))),
+          sequence(sequence),
           flag(u32(sequence) | 1u << 31),
           offset(block.lane_at(lane) + block.mailbox_at(sequence & 1)) {}
 
@@ -35,6 +38,8 @@ public:
     OX_FN void count_round() const {
         if (block.thread.id() == 0) store<u64>(block.sequence_at(lane), sequence + 1);
     }
+
+    OX_FN u64 round() const { return sequence; }
 
     // This round's mailbox in one end of a link.
     OX_FN Address in(Address end) const { return end + offset; }
@@ -73,7 +78,7 @@ public:
             const u64 late = poll();
             if (!late) return true;
             block.thread.pause(spins);
-            if (spins % kSpinsPerCheck != 0) continue;
+            if (OX_LIKELY(spins % kSpinsPerCheck != 0)) continue;
             const u32 missing = __builtin_ctzll(late);
             const auto delivered = [&]() OX_LAMBDA { return !has(poll(), missing); };
             const u64 word = Awaited::word_for(missing, false, lane, ~sequence);
@@ -90,16 +95,16 @@ public:
         }
     }
 
-    // Leaves each rank's operand in shared memory.
-    OX_FN bool check_headers(u64 operand) const {
+    // Leaves each rank's operand in shared memory, if given this rank's.
+    OX_FN bool check_headers(const u64* operand = nullptr) const {
         const u32 ranks = block.geometry.ranks;
         for (u32 peer = block.reverse_id(); peer < ranks; peer += block.thread.count()) {
-            block.common.operands[peer] = operand;
+            if (operand) block.common.operands[peer] = *operand;
             if (peer == block.geometry.rank) continue;
             u32 header[2][2] = {};
             if (!receive<2>({inbox(peer), inbox(peer) + sizeof(Line)}, {peer, peer}, header))
                 return false;
-            block.common.operands[peer] = element<u64, 8>(header[1], 0);
+            if (operand) block.common.operands[peer] = element<u64, 8>(header[1], 0);
             const u64 theirs = element<u64, 8>(header[0], 0);
             if (theirs != signature) {
                 block.fail(kMismatch, peer, signature, theirs);
@@ -109,10 +114,30 @@ public:
         return true;
     }
 
+    // Where a call may be direct, these follow the headers: a view for each peer, or none.
+    OX_FN void send_views(const View* views) const {
+        const u32 ranks = block.geometry.ranks;
+        for (u32 peer = block.reverse_id(); peer < ranks; peer += block.thread.count()) {
+            if (peer == block.geometry.rank) continue;
+            const View view = views ? views[peer] : View{};
+            send(outbox(peer) + 2 * sizeof(Line), u32(view.input), u32(view.input >> 32));
+            send(outbox(peer) + 3 * sizeof(Line), u32(view.output), u32(view.output >> 32));
+        }
+    }
+
+    // After `check_headers`, since a peer that makes another call may send none.
+    OX_FN bool receive_view(u32 peer, View& view) const {
+        const Address at = inbox(peer) + 2 * sizeof(Line);
+        u32 words[2][2] = {};
+        if (!receive<2>({at, at + sizeof(Line)}, {peer, peer}, words)) return false;
+        view = {element<u64, 8>(words[0], 0), element<u64, 8>(words[1], 0)};
+        return true;
+    }
+
     // After a barrier that follows the round's last receive.
     // No peer writes this mailbox again before it has our next header, which follows the fence.
     OX_FN void scrub_if_due() const {
-        if (sequence % kScrubPeriod < kScrubPeriod - 2) return;
+        if (OX_LIKELY(sequence % kScrubPeriod < kScrubPeriod - 2)) return;
         for (u32 peer = 0; peer < block.geometry.ranks; ++peer) {
             if (peer == block.geometry.rank) continue;
             const u32 gap = sizeof(Line) * block.thread.count();

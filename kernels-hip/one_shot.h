@@ -1,5 +1,5 @@
-// The commonest small call, a one-shot sum of floats among a few ranks, by the shortest way. It
-// sends exactly what flagged.h would, so ranks need not agree on which of the two runs.
+// The commonest small calls, those of one round among a few ranks, by the shortest way. It sends
+// exactly what flagged.h would, so ranks need not agree on which of the two runs.
 //
 // Such a call is bound by one wave's chain of instructions and loads. So no thread waits for
 // another before it sends, and all that it needs is loaded at once.
@@ -9,29 +9,47 @@
 
 namespace ox {
 
-template <u32 Ranks>
+// An all-reduce knows its pattern in advance, which makes it shorter still.
+template <u32 Ranks, bool IsAllReduce>
 class OneShot {
     Block& block;
     const Collective& op;
+    const Pattern& pattern;
     const u32 lane;
+    const u32 offset;
+    const u32 bytes;
+
+    static constexpr u32 kInputs = IsAllReduce ? 1 : Ranks;
+    // The word that goes to each rank.
+    struct Words {
+        u64 all[kInputs];
+        OX_FN u64 to(u32 rank) const { return all[IsAllReduce ? 0 : rank]; }
+    };
 
 public:
-    OX_FN OneShot(Block& block, const Collective& op, u32 lane)
-        : block(block), op(op), lane(lane) {}
-
     // The lane has one chunk, of whole and aligned 8-byte words.
+    OX_FN OneShot(Block& block, const Collective& op, const Pattern& pattern, u32 lane)
+        : block(block),
+          op(op),
+          pattern(pattern),
+          lane(lane),
+          offset(lane * op.chunk_bytes),
+          bytes(least(op.chunk_bytes, u32(op.part_bytes) - offset)) {}
+
     OX_FN bool run() {
         const u32 id = block.thread.id();
         if (id == 0) block.common.halted[0] = block.common.halted[1] = 0;
         block.thread.barrier();
         block.begin_alone(lane, op.signature);
 
-        const u32 offset = lane * op.chunk_bytes;
-        const u32 bytes = least(op.chunk_bytes, u32(op.part_bytes) - offset);
-        const u64 first = 8 * id < bytes ? load<u64>(op.input + offset + 8 * id) : 0;
+        const Words first = 8 * id < bytes ? load_inputs(8 * id) : Words{};
         for (u32 at = 8 * block.thread.count() + 128 * id; kPrefetches && at < bytes;
-             at += 128 * block.thread.count())
-            prefetch(op.input + offset + at);
+             at += 128 * block.thread.count()) {
+            OX_UNROLL
+            for (u32 rank = 0; rank < kInputs; ++rank) {
+                if (goes_to(rank)) prefetch(input_for(rank) + at);
+            }
+        }
         const bool halted = block.thread.load_relaxed(OX_FIELD(block.home, Home, halted));
         Link links[Ranks];
         OX_UNROLL
@@ -41,8 +59,8 @@ public:
         if (halted) {
             block.common.halted[0] = 1;
         } else {
-            send(box, links, offset, bytes, first);
-            if (exchange_headers(box)) receive(box, links, offset, bytes, first);
+            send(box, links, first);
+            if (exchange_headers(box) && (IsAllReduce || pattern.from)) receive(box, links, first);
         }
         if (!block.sync()) return false;
         box.count_round();
@@ -51,64 +69,96 @@ public:
     }
 
 private:
-    OX_FN bool is_peer(u32 rank) const {
-        return rank < block.geometry.ranks && rank != block.geometry.rank;
+    OX_FN bool is_own(u32 rank) const { return rank == block.geometry.rank; }
+    OX_FN bool goes_to(u32 rank) const {
+        return IsAllReduce ? rank < block.geometry.ranks : pattern.to >> rank & 1;
+    }
+    OX_FN bool comes_from(u32 rank) const {
+        return IsAllReduce ? rank < block.geometry.ranks : pattern.from >> rank & 1;
+    }
+    OX_FN Address input_for(u32 rank) const {
+        return op.input + offset + (IsAllReduce ? 0 : rank * pattern.input_stride);
     }
 
-    OX_FN u64 own_word(u32 offset, u32 byte, u64 first) const {
-        return byte < 8 * block.thread.count() ? first : load<u64>(op.input + offset + byte);
+    OX_FN Words load_inputs(u32 byte) const {
+        Words words;
+        OX_UNROLL
+        for (u32 rank = 0; rank < kInputs; ++rank)
+            words.all[rank] = IsAllReduce || goes_to(rank) ? load<u64>(input_for(rank) + byte) : 0;
+        return words;
     }
 
-    OX_FN void send(const Mailbox& box, const Link* links, u32 offset, u32 bytes, u64 first) const {
+    OX_FN bool is_first(u32 byte) const { return byte < 8 * block.thread.count(); }
+
+    OX_FN void send(const Mailbox& box, const Link* links, Words words) const {
         OX_NO_UNROLL
         for (u32 byte = 8 * block.thread.id(); byte < bytes; byte += 8 * block.thread.count()) {
-            const u64 word = own_word(offset, byte, first);
+            if (!is_first(byte)) words = load_inputs(byte);
             OX_UNROLL
             for (u32 peer = 0; peer < Ranks; ++peer) {
                 const Address at = box.in(links[peer].outbox) + box.line_at(0, byte);
-                if (is_peer(peer)) box.send(at, u32(word), u32(word >> 32));
+                const u64 word = words.to(peer);
+                if (goes_to(peer) && !is_own(peer)) box.send(at, u32(word), u32(word >> 32));
             }
         }
     }
 
     // Each peer's header is one thread's job, which also enters the link that this needs.
     OX_FN bool exchange_headers(const Mailbox& box) const {
+        if (!block.is_messenger()) return true;
         const u32 ranks = block.geometry.ranks;
-        if (block.reverse_id() >= ranks) return true;
         for (u32 peer = block.reverse_id(); peer < ranks; peer += block.thread.count()) {
             block.common.links[peer] = block.load_link(peer);
         }
         box.send_headers(op.operand);
-        return box.check_headers(op.operand);
+        return box.check_headers();
     }
 
-    OX_FN void receive(const Mailbox& box, const Link* links, u32 offset, u32 bytes,
-                       u64 first) const {
+    OX_FN void receive(const Mailbox& box, const Link* links, const Words& first) const {
+        const u32 rank = block.geometry.rank;
+        u64 own = first.to(0);
+        OX_UNROLL
+        for (u32 peer = 1; peer < kInputs; ++peer) own = is_own(peer) ? first.to(peer) : own;
         OX_NO_UNROLL
         for (u32 byte = 8 * block.thread.id(); byte < bytes; byte += 8 * block.thread.count()) {
-            const u64 word = own_word(offset, byte, first);
+            if (!is_first(byte) && comes_from(rank)) own = load<u64>(input_for(rank) + byte);
             Batch<2, Ranks> batch = {{}, {}, block.geometry.ranks, true, true};
             Address at[Ranks];
             u32 peers[Ranks];
             OX_UNROLL
             for (u32 peer = 0; peer < Ranks; ++peer) {
+                const bool is_due = comes_from(peer) && !is_own(peer);
                 peers[peer] = peer;
-                at[peer] = is_peer(peer) ? box.in(links[peer].inbox) + box.line_at(0, byte) : 0;
-                put_element<u64, 8>(batch.words[peer], 0, word);
+                at[peer] = is_due ? box.in(links[peer].inbox) + box.line_at(0, byte) : 0;
+                put_element<u64, 8>(batch.words[peer], 0, own);
                 batch.operands[peer] = op.operand;
             }
             if (!box.receive(at, peers, batch.words)) return;
+            deliver(batch, op.output + offset + byte);
+        }
+    }
+
+    OX_FN void deliver(const Batch<2, Ranks>& batch, Address output) const {
+        if (IsAllReduce || op.reduction.fold != kCopy) {
             Partial<2> sum = {};
-            if (op.reduction.format == kF32) {
-                fold(Sum<F32>{}, sum, batch, 0);
-            } else if (op.reduction.format == kBf16) {
-                fold(Sum<Bf16>{}, sum, batch, 0);
-            } else {
-                fold(Sum<F16>{}, sum, batch, 0);
-            }
-            store<u64>(op.output + offset + byte, element<u64, 8>(sum.words, 0));
+            with_common_sum(op.reduction.format,
+                            [&](auto kind) OX_LAMBDA { fold(kind, sum, batch, 0); });
+            return store<u64>(output, element<u64, 8>(sum.words, 0));
+        }
+        OX_UNROLL
+        for (u32 rank = 0; rank < Ranks; ++rank) {
+            const u64 word = element<u64, 8>(batch.words[rank], 0);
+            if (comes_from(rank)) store<u64>(output + rank * pattern.output_stride, word);
         }
     }
 };
+
+template <bool IsAllReduce>
+OX_FN bool run_one_shot(Block& block, const Collective& op, const Pattern& pattern, u32 lane) {
+    const u32 ranks = block.geometry.ranks;
+    return ranks <= 2   ? OneShot<2, IsAllReduce>(block, op, pattern, lane).run()
+           : ranks <= 4 ? OneShot<4, IsAllReduce>(block, op, pattern, lane).run()
+                        : OneShot<8, IsAllReduce>(block, op, pattern, lane).run();
+}
 
 }  // namespace ox

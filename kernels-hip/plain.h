@@ -1,5 +1,5 @@
 // Bulk data for a block that is one CPU thread: plain loops, which the compiler vectorises. They
-// take the place of move.h's tiles, and share its arithmetic.
+// take the place of the tiles of move.h and reduce.h, and share their arithmetic.
 #pragma once
 
 #include "fold.h"

@@ -69,6 +69,8 @@ struct Thread {
         write_back();
         __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
     }
+    // The runtime may order launches for their own device alone.
+    OX_FN void fence_launches() const { fence(); }
 
     OX_FN Line load_line(Address at) const { return {load_relaxed(at), load_relaxed(at + 8)}; }
     OX_FN void store_line(Address at, Line line) const {

@@ -73,6 +73,8 @@ struct Thread {
     // Pushes the stores before the last barrier through a peer's PCIe port (HDP), by its register.
     OX_FN void flush_port(Address at) const { __atomic_store_n((u32*)at, 1, __ATOMIC_RELEASE); }
     OX_FN void fence() const { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+    // A fence for what earlier launches wrote and later ones read, unless launches imply one.
+    OX_FN void fence_launches() const {}
 
     // Like store_after_reads, a line is ordered after the loads before the last barrier.
     OX_FN Line load_line(Address at) const { return {load_acquire(at), load_acquire(at + 8)}; }

@@ -10,12 +10,16 @@ OX_FN bool has(u64 ranks, u32 rank) { return ranks >> rank & 1; }
 OX_FN u32 count_of(u64 ranks) { return __builtin_popcountll(ranks); }
 OX_FN u32 position_in(u64 ranks, u32 rank) { return count_of(ranks & ((u64(1) << rank) - 1)); }
 
-// The ranks that a step's `from` or `to` names, never this one.
-OX_FN u64 peers_in(u8 peers, const Collective& op, const Geometry& geometry) {
+// The ranks that a step's `from` or `to` names.
+OX_FN u64 ranks_in(u8 peers, const Collective& op, const Geometry& geometry) {
     const u64 root = u64(1) << op.root;
     const u64 all = ~u64(0) >> (kMaxLinks - geometry.ranks);
-    const u64 named = (peers & kRoot ? root : 0) | (peers & kNonRoots ? all & ~root : 0);
-    return named & ~(u64(1) << geometry.rank);
+    return (peers & kRoot ? root : 0) | (peers & kNonRoots ? all & ~root : 0);
+}
+
+// The same, but never this one.
+OX_FN u64 peers_in(u8 peers, const Collective& op, const Geometry& geometry) {
+    return ranks_in(peers, op, geometry) & ~(u64(1) << geometry.rank);
 }
 
 // Inputs travel as they are; the step that holds its own input last does the arithmetic.
@@ -45,28 +49,43 @@ OX_FN Hop hop_of(const Step& step, const Collective& op, const Geometry& geometr
 
 // An empty call has one empty chunk, so that it too is compared with the peers' calls.
 OX_FN bool has_chunk_at(const Collective& op, u64 offset) {
-    return offset < op.part_bytes || offset == 0;
+    return (offset < op.part_bytes) | (offset == 0);
 }
 
-// The bytes of part `part` that one lane moves at a time. It may be empty.
+// Where part `part` begins in a buffer, or 0 if it is not in one.
+OX_FN Address locate(const Collective& op, Address buffer, Place place, u32 part) {
+    return place == kPart ? buffer + part * op.stride : place == kFlat ? buffer : 0;
+}
+
+OX_FN u64 length_of(const Collective& op, u64 total_bytes, u32 part) {
+    const u64 start = part * op.stride;
+    return start < total_bytes ? least(op.part_bytes, total_bytes - start) : 0;
+}
+
+// A part of the buffers. `input` and `output` are 0 where a hop does not touch them.
+struct Part {
+    Address input;
+    Address output;
+    u64 length;
+};
+
+OX_FN Part part_of(const Collective& op, const Hop& hop, u32 part) {
+    const Address input = locate(op, hop.input, hop.input_place, part);
+    const Address output = locate(op, hop.output, hop.output_place, part);
+    return {input, output == input && hop.duty == kMove ? 0 : output,
+            length_of(op, hop.total_bytes, part)};
+}
+
+// The bytes of a part that one lane moves at a time. It may be empty.
 struct Chunk {
     Address input;
     Address output;
     u32 bytes;
 
-    // `input` and `output` are 0 where the hop does not touch them.
-    OX_FN Chunk(const Collective& op, const Hop& hop, u32 part, u64 offset) {
-        const u64 start = part * op.stride;
-        const u64 length =
-            start < hop.total_bytes ? least(op.part_bytes, hop.total_bytes - start) : 0;
-        bytes = offset < length ? u32(least<u64>(op.chunk_bytes, length - offset)) : 0;
-        const auto locate = [&](Address buffer, Place place) OX_LAMBDA {
-            return place == kPart ? buffer + start + offset : place == kFlat ? buffer + offset : 0;
-        };
-        input = locate(hop.input, hop.input_place);
-        output = locate(hop.output, hop.output_place);
-        if (output == input && hop.duty == kMove) output = 0;
-    }
+    OX_FN Chunk(const Collective& op, const Part& part, u64 offset)
+        : input(part.input ? part.input + offset : 0),
+          output(part.output ? part.output + offset : 0),
+          bytes(offset < part.length ? u32(least<u64>(op.chunk_bytes, part.length - offset)) : 0) {}
 };
 
 // This rank's operand as the accumulator's bits.

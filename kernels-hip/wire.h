@@ -13,6 +13,7 @@ constexpr u32 kMaxSteps = 3;
 constexpr u32 kMaxHops = 8;
 constexpr u32 kMaxQueues = 256;
 constexpr u32 kArgumentBytes = 4000;
+constexpr u32 kLoneTransfers = 4;
 
 enum Shape : u8 { kFused, kPerPeer, kChained };
 enum Peers : u8 { kRoot = 1, kNonRoots = 2 };
@@ -86,6 +87,15 @@ struct Reduction {
     short divisor;
 };
 
+// Whether a call may run on the ranks' own buffers, and whether this rank offers them.
+enum Access : u8 { kStaged, kNoOffer, kOffer, kDirect };
+
+// A rank's buffers, at the addresses that one peer has for them.
+struct View {
+    Address input;
+    Address output;
+};
+
 struct Collective {
     Address input;
     Address output;
@@ -103,7 +113,7 @@ struct Collective {
     u8 step_count;
     Step steps[kMaxSteps];
     u8 lag;
-    bool is_plain_sum;
+    Access access;
     u8 unused[2];
 };
 
@@ -144,9 +154,23 @@ struct GroupArguments {
     u64 inline_words[kArgumentBytes / 8];
 };
 
+enum Shortcut : u8 { kNoShortcut, kAllReduceShortcut, kPatternShortcut };
+
+// A call of one round. Both sets may hold this rank, whose word then goes from input to output.
+struct Pattern {
+    Shortcut shortcut;
+    u8 to;
+    u8 from;
+    u8 unused[5];
+    u64 input_stride;
+    u64 output_stride;
+};
+
 struct SingleArguments {
     Task task;
+    Pattern pattern;
     Collective collective;
+    Transfer transfers[kLoneTransfers];
 };
 
 struct StoreArguments {
@@ -178,6 +202,7 @@ struct Home {
     // 1 after a failure or a stop, and kSuspended while the links are gone.
     u64 halted;
     Link links[kMaxLinks];
+    u64 direct_calls;
     u64 transfers_begun;
     // By lane. Every collective runs on lane 0, so that lane's count numbers them.
     u64 collectives_begun[kMaxLanes];
@@ -198,7 +223,8 @@ struct Status {
     u64 collectives_begun;
     u64 transfers_begun;
     Line waits[2];
-    u64 unused[4];
+    u64 direct_calls;
+    u64 unused[3];
     Line recent[kRecentCalls];
 };
 
@@ -217,11 +243,13 @@ constexpr u32 kPostedAt = 0;
 constexpr u32 kHeadersAt = 16;
 constexpr u32 kFreedAt = 128;
 constexpr u32 kBrokenAt = 136;
+// Set by a near peer that has failed after offering its buffers.
+constexpr u32 kWithdrawnAt = 144;
 constexpr u32 kFarHeaderBytes = 128;
 constexpr u32 kMailboxHeaderBytes = 128;
 
 static_assert(sizeof(Collective) == 96 && sizeof(Transfer) == 40 && sizeof(Task) == 56);
 static_assert(sizeof(Hop) == 56 && sizeof(FarEnd) == 24 && sizeof(Route) == 32);
-static_assert(sizeof(Home) == 2072 && sizeof(Status) == 1152);
+static_assert(sizeof(Home) == 2080 && sizeof(Status) == 1152);
 
 }  // namespace ox

@@ -23,6 +23,7 @@ pub const MESSAGE_BYTES: usize = 16 << 20;
 pub enum Topic {
     Health,
     Links,
+    Loans,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Config;
 use crate::bootstrap::{self, Address};
-use crate::device::{DeviceInfo, Fp8Encoding};
+use crate::device::{DeviceInfo, Fp8Encoding, Peering};
 use crate::error::{Error, Result};
 use crate::log;
 use crate::os::{self, Token};
@@ -27,6 +27,7 @@ pub struct Profile {
     pub device: DeviceInfo,
     pub p2p_disable: bool,
     pub shm_disable: bool,
+    lends: bool,
     /// Rank 0's names the communicator.
     name: Token,
     machine: u64,
@@ -110,6 +111,7 @@ impl Profile {
             device: device.clone(),
             p2p_disable: settings.p2p_disable,
             shm_disable: settings.shm_disable,
+            lends: settings.local_register,
             name: Token::new()?,
             machine: os::host_identity(),
             namespace: os::network_identity(),
@@ -125,13 +127,9 @@ impl Profile {
     }
 
     fn fabric(&self) -> Fabric {
-        // The data-centre families, which have links of their own between GPUs.
-        let target = self.device.target.as_deref().unwrap_or_default();
-        let has_fast_links =
-            ["gfx9", "sm_70", "sm_80", "sm_9", "sm_10"].iter().any(|kind| target.starts_with(kind));
         match self.device.backend {
             Backend::Host => Fabric::Cpu,
-            _ if self.p2p_disable || !has_fast_links => Fabric::Pcie,
+            _ if self.p2p_disable || self.device.peering == Peering::Pcie => Fabric::Pcie,
             Backend::Hip => Fabric::Xgmi,
             Backend::Cuda => Fabric::NvLink,
         }
@@ -203,6 +201,11 @@ pub fn agree(
     let choices = Choices {
         fabric: all.iter().map(Profile::fabric).fold(Fabric::NvLink, Fabric::min),
         ranks_a_gpu: all.iter().map(crowd).fold(1, u32::max),
+        shares_buffers: all.iter().all(|profile| {
+            let device = &profile.device;
+            profile.lends
+                && (device.backend, device.peering) == (first.device.backend, Peering::Coherent)
+        }),
         ..first.tuning.choices
     };
     let outlook = Outlook::new(rank, Arc::new(placement), lanes, first.tuning.fifo_bytes, choices);

@@ -11,7 +11,7 @@ use super::Init;
 use super::engine::Engine;
 use super::memory::Registrations;
 use super::scalars::Scalars;
-use super::window;
+use super::{lending, window};
 use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::health::{self, State};
@@ -22,7 +22,7 @@ pub struct Communicator {
     pub ranks: usize,
     pub init: Init,
     pub scalars: Scalars,
-    pub registrations: Registrations,
+    pub(super) registrations: Registrations,
     pub(super) operations: AtomicU64,
     /// Calls that go on in the background.
     pub(super) in_progress: AtomicU32,
@@ -85,6 +85,11 @@ impl Communicator {
     /// False in a forked child, which shares the rank's memory but is not that rank.
     pub fn is_ours(&self) -> bool {
         self.epoch == os::epoch()
+    }
+
+    /// Tells it from the process's other live communicators.
+    pub(super) fn identity(&self) -> usize {
+        std::ptr::from_ref(self) as usize
     }
 
     pub fn is_in_progress(&self) -> bool {
@@ -234,8 +239,13 @@ impl Communicator {
             engine.health.flush_news();
         }
         window::forget_all(self);
+        lending::forget_all(self);
         let (rank, operations) = (self.rank, self.operations.load(Relaxed));
-        log::info!(Init, "oxccl rank {rank} carried {operations} operations; now {state:?}");
+        let direct = self.engine().map_or(0, |engine| engine.health.direct_calls());
+        log::info!(
+            Init,
+            "oxccl rank {rank} carried {operations} operations, {direct} with no staging; now {state:?}"
+        );
     }
 }
 

@@ -3,11 +3,11 @@
 use zerocopy::{Immutable, IntoBytes};
 
 use super::launch::Member;
-use super::lists::append;
+use super::lists::{Lists, append};
 use crate::device::{self, Arguments, Kernel, Launch, Stream};
 use crate::error::{Error, Result};
 use crate::plan::{self, Class};
-use crate::wire::{self, Protocol, SingleArguments, Task, Traffic, Transfer};
+use crate::wire::{self, Access, Pattern, Protocol, Task, Traffic, Transfer, single};
 
 pub struct Encoder {
     arguments: Box<Arguments>,
@@ -30,22 +30,17 @@ impl Encoder {
     pub fn launch(&mut self, members: &[Member], stream: Stream) -> Result<()> {
         let engine = &members[0].engine;
         self.assign_blocks(members)?;
-        let blocks: u32 = self.tasks.iter().map(|task| task.blocks).sum();
-        let (kernel, used_words, threads) =
-            match (&self.tasks[..], &members[0].lists.collectives[..]) {
-                (&[task], &[collective])
-                    if collective.protocol == Protocol::Flagged
-                        && blocks == u32::from(collective.lanes) =>
-                {
-                    let words = self.put(&SingleArguments { task, collective });
-                    (Kernel::Single, words, plan::single_threads(&collective, &task.geometry))
-                }
-                _ => (Kernel::Group, self.lay_out(members, stream)?, wire::BLOCK_THREADS),
-            };
+        let (kernel, used_words, (blocks, threads)) = match self.put_single(&members[0].lists) {
+            Some(grid) => (Kernel::Single, single::WORDS, grid),
+            None => {
+                let blocks = self.tasks.iter().map(|task| task.blocks).sum();
+                (Kernel::Group, self.lay_out(members, stream)?, (blocks, wire::BLOCK_THREADS))
+            }
+        };
         let arguments = &self.arguments;
         engine.device.launch(&Launch { kernel, arguments, used_words, blocks, threads }, stream)?;
         members.iter().flat_map(|member| &member.lists.additions).try_for_each(|addition| {
-            let (used_words, blocks) = (self.put(addition), addition.blocks);
+            let (used_words, blocks) = (self.put(0, addition), addition.blocks);
             let (arguments, threads) = (&self.arguments, wire::BLOCK_THREADS);
             engine.device.launch(
                 &Launch { kernel: Kernel::Add, arguments, used_words, blocks, threads },
@@ -54,11 +49,36 @@ impl Encoder {
         })
     }
 
-    /// Returns how many words of the arguments are in use.
-    fn put(&mut self, arguments: &(impl IntoBytes + Immutable)) -> usize {
-        let words = size_of_val(arguments) / 8;
-        self.arguments[..words].as_mut_bytes().copy_from_slice(arguments.as_bytes());
-        words
+    /// If the small kernel can run the launch, gives it its arguments. Returns its blocks and threads.
+    fn put_single(&mut self, lists: &Lists) -> Option<(u32, u32)> {
+        let &[task] = &self.tasks[..] else { return None };
+        let (pattern, grid) = if let [op] = &lists.collectives[..] {
+            let is_small = op.protocol == Protocol::Flagged && op.access != Access::Offer;
+            (is_small && task.blocks == u32::from(op.lanes)).then_some(())?;
+            self.put(single::COLLECTIVE, op);
+            let (pattern, threads) = plan::single(op, &task.geometry);
+            (pattern, (task.blocks, threads))
+        } else {
+            let transfers = &lists.near_transfers;
+            let threads = plan::lone_threads(transfers, &task.geometry, task.blocks)?;
+            // The first block reports to the host, which would slow a sender's fence.
+            let (receives, sends) = (transfers.iter(), transfers.iter());
+            let ordered =
+                receives.filter(|it| !it.is_send()).chain(sends.filter(|it| it.is_send()));
+            ordered.fold(single::TRANSFERS, |at, transfer| self.put(at, transfer));
+            let blocks = transfers.iter().map(|transfer| u32::from(transfer.lanes)).sum();
+            (Pattern::default(), (blocks, threads))
+        };
+        self.put(0, &task);
+        self.put(single::PATTERN, &pattern);
+        Some(grid)
+    }
+
+    /// Writes to the arguments from word `at`, and returns the word after the last.
+    fn put(&mut self, at: usize, value: &(impl IntoBytes + Immutable)) -> usize {
+        let end = at + size_of_val(value) / 8;
+        self.arguments[at..end].as_mut_bytes().copy_from_slice(value.as_bytes());
+        end
     }
 
     /// Every block must be able to run at once, beside those of other ranks on the same GPU.
@@ -146,7 +166,7 @@ impl Encoder {
         for Member { lists, .. } in members {
             place(words, lists.collectives.is_empty());
             append(words, &lists.collectives);
-            words.extend(&lists.routes);
+            words.extend(&lists.appendices);
             place(words, lists.near_transfers.is_empty());
             append(words, &lists.near_transfers);
             place(words, lists.far_transfers.is_empty());

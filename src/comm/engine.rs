@@ -7,6 +7,7 @@ use rustix_futex_sync::Mutex;
 use zerocopy::IntoBytes;
 
 use super::agree::{self, Agreement, Profile};
+use super::lending::Bank;
 use super::order::Order;
 use super::reaper::{self, Estate};
 use crate::bootstrap::Tree;
@@ -15,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::health::{Circle, Health};
 use crate::link::{self, End, Network, Premises, Site, Transport};
 use crate::log;
-use crate::plan::{Class, Fabric, Outlook, Placement, SMALL_SLOT_BYTES};
+use crate::plan::{self, Class, Fabric, Outlook, Placement, SMALL_SLOT_BYTES};
 use crate::settings::{Backend, Settings};
 use crate::topo::{GpuId, Topology};
 use crate::wire::{self, Address, FarEnd, Link};
@@ -33,6 +34,8 @@ pub struct Engine {
     pub health: Arc<Health>,
     /// Absent on one host.
     pub network: Option<Arc<Network>>,
+    /// Absent where every call is staged.
+    pub bank: Option<Arc<Bank>>,
     status: Address,
     pub home: Address,
     /// Absent where launches finish before they return.
@@ -71,6 +74,9 @@ impl Engine {
 
         let status = estate.keep(device.attach(health.mapping())?, 0);
         let (home, spill) = furnish(&*device, &mut estate, &mut agreement.outlook, first_sequence)?;
+        let bank = plan::allows_lending(&agreement.outlook)
+            .then(|| Bank::open(name, tree.rank, addresses.clone(), estate.borrowed()))
+            .transpose()?;
         let network = transport.map(|transport| {
             let (device, health, outlook) = (device.clone(), health.clone(), &agreement.outlook);
             let retire = reaper::release_later;
@@ -89,6 +95,7 @@ impl Engine {
             profiles,
             health,
             network,
+            bank,
             status,
             home,
             order,
@@ -121,6 +128,11 @@ impl Engine {
             self.start_fifos_at(*first_sequence, &links)?;
         }
         tree.barrier()
+    }
+
+    /// False if the links have shown that the GPUs cannot use each other's memory.
+    pub fn may_lend(&self) -> bool {
+        !self.estate.lock().holdings().fell_back
     }
 
     /// One direction of a far link, which is made on first use.

@@ -150,6 +150,10 @@ fn launch_together(members: &[Member], encoder: &mut Encoder) -> Result<()> {
     let _passing = gate::pass();
     others().try_for_each(|&other| first_order.chain(streams, other, main))?;
     orders().try_for_each(|(engine, order)| order.before_launch(engine, streams, main, capture))?;
+    if let Some(capture) = capture {
+        let mut loans = members.iter().flat_map(|member| &member.lists.loans);
+        loans.try_for_each(|loan| streams.keep(capture, loan.clone()))?;
+    }
     let mut events = members.iter().flat_map(|member| &member.lists.events);
     events.try_for_each(|&event| streams.record_foreign(event, main))?;
     encoder.launch(members, main)?;

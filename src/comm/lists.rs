@@ -1,19 +1,25 @@
 //! One communicator's operations in a group, as the kernels will read them.
 
+use std::sync::Arc;
+
 use arrayvec::ArrayVec;
 use zerocopy::{Immutable, IntoBytes};
 
 use super::engine::Engine;
+use super::lending::{Lent, Loan};
 use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::health::Issued;
 use crate::plan::{self, Class, Exchange, Itinerary, Outlook, Plan, Reach};
-use crate::wire::{self, FarEnd, Transfer};
+use crate::wire::{self, Access, FarEnd, Transfer};
 
 #[derive(Default)]
 pub struct Lists {
     pub collectives: Vec<wire::Collective>,
-    pub routes: Vec<u64>,
+    /// The collectives' routes and offers.
+    pub appendices: Vec<u64>,
+    /// What the offers rest on.
+    pub loans: Vec<Arc<Loan>>,
     pub near_transfers: Vec<Transfer>,
     pub far_transfers: Vec<Transfer>,
     /// One for each port of the far transfers.
@@ -51,13 +57,36 @@ impl Lists {
     pub fn add_collective(&mut self, plan: &Plan, ends: &FarEnds) {
         let mut op = *plan.op();
         if let Plan::Route(itinerary) = plan {
-            // The encoder refuses a group so large that this wraps.
-            op.route = (1 + size_of_val(&self.routes[..])) as u32;
-            append(&mut self.routes, &[itinerary.route]);
-            append(&mut self.routes, &itinerary.hops);
-            append(&mut self.routes, ends);
+            op.route = self.next_appendix();
+            append(&mut self.appendices, &[itinerary.route]);
+            append(&mut self.appendices, &itinerary.hops);
+            append(&mut self.appendices, ends);
         }
         self.collectives.push(op);
+    }
+
+    /// A collective that runs as `direct` if the other ranks offer their buffers too.
+    pub fn add_offer(
+        &mut self,
+        staged: &wire::Collective,
+        direct: wire::Collective,
+        lent: &Lent,
+        ranks: usize,
+    ) {
+        let route = self.next_appendix();
+        self.collectives.push(wire::Collective { access: Access::Offer, route, ..*staged });
+        append(&mut self.appendices, &[direct]);
+        (0..ranks).for_each(|rank| append(&mut self.appendices, &[lent.view_for(rank)]));
+        for loan in lent.loans() {
+            if !self.loans.iter().any(|known| Arc::ptr_eq(known, loan)) {
+                self.loans.push(loan.clone());
+            }
+        }
+    }
+
+    /// The encoder refuses a group so large that this wraps.
+    fn next_appendix(&self) -> u32 {
+        (1 + size_of_val(&self.appendices[..])) as u32
     }
 
     pub fn add_transfer(&mut self, exchange: Exchange, outlook: &Outlook) {
@@ -101,7 +130,8 @@ impl Lists {
 
     pub fn clear(&mut self) {
         self.collectives.clear();
-        self.routes.clear();
+        self.appendices.clear();
+        self.loans.clear();
         self.near_transfers.clear();
         self.far_transfers.clear();
         self.far_ends.clear();

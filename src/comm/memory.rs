@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rustix_futex_sync::Mutex;
 
+use super::{Communicator, lending};
 use crate::device::{self, Device, Region};
 use crate::error::{Error, Result};
 use crate::log;
@@ -31,6 +32,7 @@ pub fn allocate(bytes: u64) -> Result<Address> {
 }
 
 pub fn free(address: Address) -> Result<()> {
+    lending::forget_allocation(address);
     // The free may wait for the GPU, so it happens after the lock is released.
     let region = ALLOCATED.get().lock().remove(&address);
     if region.is_some() || address == 0 {
@@ -56,26 +58,29 @@ pub(super) fn check_range(buffer: Address, bytes: u64) -> Result<()> {
     Ok(())
 }
 
-/// A communicator's registered buffers. Operations stage their data whether or not it is
-/// registered, so a registration is only a handle.
+/// The handles of a communicator's registered buffers.
 #[derive(Default)]
-pub struct Registrations(Mutex<HashSet<usize>>);
+pub(super) struct Registrations(Mutex<HashSet<usize>>);
 
-impl Registrations {
-    pub fn add(&self, buffer: Address, bytes: u64) -> Result<usize> {
+impl Communicator {
+    /// Local. Any buffer gets a handle, though only a shareable one spares calls their staging.
+    pub fn register(&self, buffer: Address, bytes: u64) -> Result<usize> {
         static NEXT: AtomicUsize = AtomicUsize::new(0x0cc2 << 48);
         check_range(buffer, bytes)?;
         let handle = NEXT.fetch_add(1, Ordering::Relaxed);
-        self.0.lock().insert(handle);
+        self.registrations.0.lock().insert(handle);
+        lending::lend(self, handle as Address, buffer, bytes);
         Ok(handle)
     }
 
-    pub fn remove(&self, handle: usize) -> Result<()> {
-        if !self.0.lock().remove(&handle) {
+    /// Waits for nothing. Calls that were made before it, and their graphs, keep the buffer lent.
+    pub fn deregister(&self, handle: usize) -> Result<()> {
+        if !self.registrations.0.lock().remove(&handle) {
             return Err(Error::argument(format!(
                 "{handle:#x} is not a live registration of this communicator"
             )));
         }
+        lending::withdraw(self, handle as Address);
         Ok(())
     }
 }

@@ -12,6 +12,7 @@ pub mod group;
 mod init;
 mod jobs;
 mod launch;
+mod lending;
 mod lists;
 pub mod memory;
 mod operations;

@@ -6,12 +6,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Communicator;
 use super::engine::Engine;
 use super::group;
+use super::lending::Lent;
 use super::lists::{self, FarEnds};
 use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::log;
 use crate::plan::{self, Algorithm, Call, DataType, Exchange, Plan};
-use crate::wire::{self, Address};
+use crate::wire::{self, Access, Address};
 
 /// One side of an uneven all-to-all: each rank's count and offset, in elements.
 #[derive(Clone, Copy)]
@@ -102,8 +103,13 @@ impl Communicator {
         if let Plan::Route(itinerary) = &plan {
             lists::resolve(engine, itinerary, &mut ends)?;
         }
+        let lent = (plan.op().access == Access::NoOffer).then(|| Lent::of(self, &call)).flatten();
+        let offer = lent.and_then(|lent| Some((plan::direct(&call, plan.op(), outlook)?, lent)));
         group::add(self, stream, |lists| {
-            lists.add_collective(&plan, &ends);
+            match offer {
+                Some((direct, lent)) => lists.add_offer(plan.op(), direct, &lent, self.ranks),
+                None => lists.add_collective(&plan, &ends),
+            }
             if matches!(algorithm, Algorithm::Transfers) {
                 plan::exchanges(&call, outlook).for_each(|each| lists.add_transfer(each, outlook));
             }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use rustix_futex_sync::{Condvar, Mutex};
 
 use super::gate;
+use super::lending::Borrowed;
 use super::order::Events;
 use crate::device::{Device, Region};
 use crate::health::{Health, State};
@@ -28,6 +29,7 @@ struct Remains {
     health: Arc<Health>,
     events: Option<Arc<Events>>,
     holdings: Holdings,
+    borrowed: Arc<Borrowed>,
     /// What only this rank's kernels use.
     kept: Vec<Region>,
     kept_bytes: u64,
@@ -45,6 +47,10 @@ impl Estate {
 
     pub fn holdings(&mut self) -> &mut Holdings {
         &mut self.0.holdings
+    }
+
+    pub fn borrowed(&self) -> Arc<Borrowed> {
+        self.0.borrowed.clone()
     }
 
     /// `bytes` is how much of the device's memory the region takes.
@@ -66,7 +72,7 @@ impl Drop for Estate {
         health.leave(State::Aborted);
         let mut remains = std::mem::replace(&mut self.0, Remains::new(device, health));
         if remains.device.streams().is_some() || !remains.release() {
-            bury(Box::new(move || remains.release()));
+            do_later(move || remains.release());
         }
     }
 }
@@ -74,16 +80,17 @@ impl Drop for Estate {
 /// Releases `regions` in order, on the reaper's thread.
 pub fn release_later(mut regions: Vec<Region>) {
     if !regions.is_empty() {
-        bury(Box::new(move || {
+        do_later(move || {
             regions.clear();
             true
-        }));
+        });
     }
 }
 
 impl Remains {
     fn new(device: Arc<dyn Device>, health: Arc<Health>) -> Self {
         Self {
+            borrowed: Borrowed::new(device.clone()),
             device,
             health,
             events: None,
@@ -101,6 +108,7 @@ impl Remains {
                 return false;
             }
         }
+        self.borrowed.release_all();
         self.holdings.imported.clear();
         self.health.release_peers();
         self.holdings.private.clear();
@@ -110,7 +118,6 @@ impl Remains {
     }
 }
 
-/// Tried again and again until it returns true.
 type Release = Box<dyn FnMut() -> bool + Send>;
 
 #[derive(Default)]
@@ -129,10 +136,11 @@ struct Queue {
 
 static REAPER: PerProcess<Reaper> = PerProcess::new();
 
-fn bury(remains: Release) {
+/// Runs `attempt` on the reaper's thread, again and again until it returns true.
+pub fn do_later(attempt: impl FnMut() -> bool + Send + 'static) {
     let reaper = REAPER.get();
     let mut queue = reaper.queue.lock();
-    queue.remains.push(remains);
+    queue.remains.push(Box::new(attempt));
     if !queue.started {
         match os::spawn("reaper", reap) {
             Ok(_) => {

@@ -12,7 +12,7 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::engine::Engine;
 use super::jobs::{Job, Progress};
-use super::{Communicator, group, reaper};
+use super::{Communicator, group, lending, reaper};
 use crate::bootstrap::{self, Offer, Tree};
 use crate::device::Region;
 use crate::error::{Error, Result};
@@ -60,10 +60,6 @@ struct Piece {
     bytes: u64,
 }
 
-fn identity(comm: &Communicator) -> usize {
-    std::ptr::from_ref(comm) as usize
-}
-
 fn unknown(handle: Address) -> Error {
     Error::argument(format!("{handle:#x} is not a live window of this communicator"))
 }
@@ -88,6 +84,7 @@ impl Communicator {
             {
                 Ok((handle, window)) => {
                     WINDOWS.get().lock().insert(handle, window);
+                    lending::lend(comm, handle, buffer, bytes);
                     // If the communicator closed meanwhile, it has missed this window.
                     let hand_out = || {
                         publish(handle);
@@ -107,13 +104,14 @@ impl Communicator {
     pub fn deregister_window(&self, handle: Address) -> Result<()> {
         self.window_buffer(handle)?;
         let window = WINDOWS.get().lock().remove(&handle).ok_or_else(|| unknown(handle))?;
+        lending::withdraw(self, handle);
         reaper::release_later(window.regions);
         Ok(())
     }
 
     pub fn window_buffer(&self, handle: Address) -> Result<Address> {
         let windows = WINDOWS.get().lock();
-        let window = windows.get(&handle).filter(|window| window.owner == identity(self));
+        let window = windows.get(&handle).filter(|window| window.owner == self.identity());
         window.map(|window| window.buffer).ok_or_else(|| unknown(handle))
     }
 }
@@ -138,7 +136,7 @@ pub fn peer_address(handle: Address, offset: u64, rank: i64) -> Result<Address> 
 
 pub(super) fn forget_all(comm: &Communicator) {
     let mut windows = WINDOWS.get().lock();
-    let own = windows.extract_if(|_, window| window.owner == identity(comm));
+    let own = windows.extract_if(|_, window| window.owner == comm.identity());
     own.for_each(|(_, window)| reaper::release_later(window.regions));
 }
 
@@ -230,6 +228,13 @@ fn map(
     let sizes = pieces.iter().map(|piece| piece.bytes).collect();
     Ok((
         handle,
-        Window { owner: identity(comm), buffer, rank_0_buffer, stride, sizes, regions: Vec::new() },
+        Window {
+            owner: comm.identity(),
+            buffer,
+            rank_0_buffer,
+            stride,
+            sizes,
+            regions: Vec::new(),
+        },
     ))
 }

@@ -45,6 +45,17 @@ pub struct DeviceInfo {
     /// How many of our blocks can run at once.
     pub resident_blocks: u32,
     pub fp8: Fp8Encoding,
+    pub peering: Peering,
+}
+
+/// How a kind of device reaches others of its kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Peering {
+    Pcie,
+    /// By links of their own.
+    Linked,
+    /// The same, and a fence in a kernel also orders a peer's accesses to plain memory.
+    Coherent,
 }
 
 /// What a device's kernels take the bits of both fp8 types to mean.

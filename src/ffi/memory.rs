@@ -40,7 +40,7 @@ unsafe extern "C" fn ncclCommRegister(
     guard("ncclCommRegister", || {
         // SAFETY: see `ffi`.
         let out = unsafe { cleared("handle", handle) }?;
-        on(comm, |comm| comm.registrations.add(buffer as Address, bytes as u64))
+        on(comm, |comm| comm.register(buffer as Address, bytes as u64))
             .map(|handle| out.set(handle as Address))
     })
 }
@@ -52,8 +52,7 @@ extern "C" fn ncclCommDeregister(comm: Handle, handle: usize) -> c_int {
             0 => Ok(()),
             // PyTorch passes its windows here before it aborts.
             _ => comm
-                .registrations
-                .remove(handle)
+                .deregister(handle)
                 .or_else(|error| comm.deregister_window(handle as Address).map_err(|_| error)),
         })
     })

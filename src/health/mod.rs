@@ -220,6 +220,16 @@ impl Health {
         }
     }
 
+    /// How many collectives have run with no staging.
+    pub fn direct_calls(&self) -> u64 {
+        self.own.direct_calls()
+    }
+
+    /// Whether a kernel has given up.
+    pub fn has_fault(&self) -> bool {
+        self.own.fault().is_some()
+    }
+
     pub fn has_left(&self) -> bool {
         self.own.state() != State::Live
     }

@@ -53,8 +53,9 @@ impl Page {
     pub fn create(first_sequence: u64) -> Result<(Self, SharedFile)> {
         let file = SharedFile::new("oxccl-status", BYTES)?;
         let page = Self::open(&file, first_sequence)?;
-        page.word(status::COLLECTIVES_BEGUN).store(first_sequence, Relaxed);
-        page.word(status::TRANSFERS_BEGUN).store(first_sequence, Relaxed);
+        for tally in [status::COLLECTIVES_BEGUN, status::TRANSFERS_BEGUN, status::DIRECT_CALLS] {
+            page.word(tally).store(first_sequence, Relaxed);
+        }
         page.beat(None);
         Ok((page, file))
     }
@@ -97,6 +98,10 @@ impl Page {
         let [collectives, transfers] = [status::COLLECTIVES_BEGUN, status::TRANSFERS_BEGUN]
             .map(|index| self.word(index).load(Acquire).wrapping_sub(self.first_sequence));
         Counts { collectives, transfers }
+    }
+
+    pub fn direct_calls(&self) -> u64 {
+        self.word(status::DIRECT_CALLS).load(Relaxed).wrapping_sub(self.first_sequence)
     }
 
     pub fn has_waits(&self) -> bool {

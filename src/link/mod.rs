@@ -46,6 +46,8 @@ pub struct Holdings {
     pub private: Vec<Region>,
     /// How much of the device's own memory all this takes.
     pub device_bytes: u64,
+    /// Whether peer memory failed between any two ranks.
+    pub fell_back: bool,
     /// The memory of the far links, which stay through a suspension.
     pub network: Option<Arc<Store>>,
 }
@@ -110,6 +112,7 @@ pub fn connect(
         );
     }
 
+    holdings.fell_back = !failures.is_empty();
     let failed: HashSet<_> = failures.iter().flat_map(|&(a, b, _)| [(a, b), (b, a)]).collect();
     let staged = |a: usize, b: usize| {
         !direct(a, b) || failed.contains(&(site.ends[a].rank, site.ends[b].rank))

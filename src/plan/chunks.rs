@@ -1,10 +1,10 @@
 //! Cuts a call into chunks and deals them to lanes. Nothing here depends on the call's group,
 //! because ranks may group the same calls differently.
 
-use super::call::{Call, Collective, DataType, Operator};
+use super::call::{Call, Operator};
 use super::templates::{Parts, Template};
-use super::{Outlook, reduction};
-use crate::wire::{self, Address, Geometry, Protocol, Shape, Traffic};
+use super::{Outlook, direct, reduction};
+use crate::wire::{self, Access, Address, Protocol, Traffic};
 
 /// Parts and chunks begin on a cache line of their buffer.
 const LINE_BYTES: u64 = 128;
@@ -15,7 +15,6 @@ pub const TRANSFER_GRAIN: u64 = 16 << 10;
 /// Lagging hides a link's latency, and keeps a chunk in flight for each stage. Past this many bytes
 /// on one GPU they leave its cache before they are read, and the many lanes hide the latency anyway.
 const CACHED_BYTES: u64 = 24 << 20;
-const PLAIN_SUM_RANKS: u32 = 8;
 /// With no FIFO to fit, a chunk only has to be long enough to hide a barrier.
 const LOCAL_CHUNK: u32 = 1 << 20;
 
@@ -67,7 +66,7 @@ pub fn descriptor(
         steps: [super::templates::LOCAL.root[0]; wire::MAX_STEPS],
         lag: 1,
         route: 0,
-        is_plain_sum: false,
+        access: Access::Staged,
         unused: [0; 2],
     }
 }
@@ -90,29 +89,16 @@ pub fn instantiate(
     let chunks = outlook.choices.ranks_a_gpu * u32::from(lanes) * (near.ranks - 1);
     let in_flight = u64::from(chunks) * u64::from(chunk_bytes) * wire::MAX_STEPS as u64;
     let own = if outlook.rank == call.root { template.root } else { template.others };
-    let is_plain_sum = (call.collective, template.parts) == (Collective::AllReduce, Parts::Whole)
-        && (2..=PLAIN_SUM_RANKS).contains(&near.ranks)
-        && matches!(call.operator, Operator::Sum | Operator::Avg)
-        && matches!(call.data_type, DataType::F32 | DataType::F16 | DataType::Bf16)
-        && (call.input | call.output | call.bytes()).is_multiple_of(8)
-        && call.bytes() <= u64::from(lanes) * u64::from(chunk_bytes);
+    let op = descriptor(call, near.ranks as usize, cut, (chunk_bytes, lanes), protocol);
+    let asks = direct::is_worth_asking(call, &op, outlook);
     wire::Collective {
-        is_plain_sum,
+        access: if asks { Access::NoOffer } else { Access::Staged },
         root: call.root as u8,
         step_count: own.len() as u8,
         steps: std::array::from_fn(|index| own[index.min(own.len() - 1)]),
         lag: (in_flight < CACHED_BYTES).into(),
-        ..descriptor(call, near.ranks as usize, cut, (chunk_bytes, lanes), protocol)
+        ..op
     }
-}
-
-/// Threads for a launch of this flag-in-data operation alone: one for each word, and a wave more
-/// for the headers. Fewer threads start sooner.
-pub fn single_threads(op: &wire::Collective, geometry: &Geometry) -> u32 {
-    let per_peer = op.steps.iter().any(|step| step.shape == Shape::PerPeer);
-    let copies = if per_peer { geometry.ranks - 1 } else { 1 };
-    let words = (op.part_bytes.min(op.chunk_bytes.into()) as u32).div_ceil(8) * copies;
-    (words.next_multiple_of(64) + 64).min(wire::BLOCK_THREADS)
 }
 
 /// The arguments of the kernel that adds `bias` to the output of `call`.

@@ -14,7 +14,7 @@ const LINK_BYTES_A_MICROSECOND: f64 = 45e3;
 /// A template takes one trip or two, and each puts one part on every link.
 pub fn microseconds(collectives: &[Collective], transfers: &[Transfer], far: &[Transfer]) -> f64 {
     let collective = |op: &Collective| {
-        if op.route != 0 {
+        if op.step_count == 0 {
             return ROUTE_MICROSECONDS + 2.0 * op.total_bytes as f64 / PORT_BYTES_A_MICROSECOND;
         }
         let relays = |step: &Step| step.stage == 1 && step.to != Peers::Nobody;

@@ -4,6 +4,7 @@
 
 mod call;
 mod chunks;
+mod direct;
 mod estimate;
 mod fabric;
 mod geometry;
@@ -12,13 +13,15 @@ mod placement;
 mod reduction;
 mod routes;
 mod select;
+mod shortcut;
 mod templates;
 mod transfers;
 #[cfg(test)]
 mod verifier;
 
 pub use call::{Call, Collective, DataType, Operator, Scalar, describe_signature};
-pub use chunks::{addition, single_threads};
+pub use chunks::addition;
+pub use direct::{allows_lending, direct};
 pub use estimate::microseconds;
 pub use fabric::Fabric;
 pub use geometry::{Class, SMALL_SLOT_BYTES};
@@ -26,7 +29,8 @@ pub use outlook::Outlook;
 pub use placement::Placement;
 pub use routes::Itinerary;
 pub use select::{Algorithm, Choices, select};
-pub use transfers::{Exchange, Reach, exchanges, transfer};
+pub use shortcut::single;
+pub use transfers::{Exchange, Reach, exchanges, lone_threads, transfer};
 
 use crate::wire;
 

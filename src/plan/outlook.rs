@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::geometry::{self, Needs};
-use super::{Call, Choices, Placement};
+use super::{Call, Choices, Fabric, Placement};
 use crate::wire::{Address, FarGeometry, Geometry};
 
 #[derive(Clone, Debug)]
@@ -30,7 +30,8 @@ impl Outlook {
         choices: Choices,
     ) -> Self {
         let (ranks, most_near) = (placement.ranks() as u32, placement.most_near() as u32);
-        let needs = Needs { ranks, most_near, lanes, fifo_bytes };
+        let needs =
+            Needs { ranks, most_near, lanes, on_cpus: choices.fabric == Fabric::Cpu, fifo_bytes };
         let (host, seat) = placement.seat_of(rank);
         let near = geometry::geometry(seat as u32, placement.members(host).len() as u32, needs);
         let far = geometry::far_geometries(&near, needs);

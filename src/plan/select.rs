@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::call::Collective::{self, *};
 use super::fabric::Fabric;
+use super::geometry::FLAGGED_BYTES_A_LANE;
 use super::templates::{self as t, Template};
 use super::{Call, Class, Outlook};
 use crate::wire::Geometry;
@@ -25,8 +26,6 @@ pub const TEMPLATES: [(Collective, &Template, Option<&Template>); Collective::AL
 
 /// On two ranks both all-reduces load the link alike, but one-shot reads and stages more memory.
 const PAIR_ONE_SHOT_BYTES: u64 = 4 << 20;
-/// Past this a block needs longer for its flagged words than for a FIFO, however fast the link.
-const FLAGGED_BYTES_A_LANE: u64 = 32 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Algorithm {
@@ -63,6 +62,8 @@ pub struct Choices {
     pub fabric: Fabric,
     /// The most ranks on any one GPU, which then share its cache.
     pub ranks_a_gpu: u32,
+    /// Whether every rank's kernels can work on every other's plain memory.
+    pub shares_buffers: bool,
 }
 
 pub fn select(call: &Call, outlook: &Outlook) -> Algorithm {

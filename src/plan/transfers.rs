@@ -2,7 +2,9 @@
 
 use super::chunks::{TRANSFER_GRAIN, deal};
 use super::{Call, Class, Collective, Outlook};
-use crate::wire::{self, Address, Traffic};
+use crate::wire::{self, Address, Geometry, Traffic};
+
+const LONE_BYTES_A_THREAD: u32 = 32;
 
 /// A send to `peer` or a receive from it.
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +45,23 @@ pub fn transfer(exchange: Exchange, outlook: &Outlook) -> (Reach, wire::Transfer
         reach,
         wire::Transfer { source, target, bytes, signature, chunk_bytes, port, first_lane, lanes },
     )
+}
+
+/// The threads with which `kernels-hip/lone_transfer.h` can run these near transfers, sorted by
+/// port, if it can with no more than `blocks` blocks.
+pub fn lone_threads(transfers: &[wire::Transfer], near: &Geometry, blocks: u32) -> Option<u32> {
+    let is_short = |each: &wire::Transfer| {
+        each.peer() != near.rank as usize
+            && each.bytes <= u64::from(each.lanes) * u64::from(each.chunk_bytes)
+    };
+    let suits = transfers.len() <= wire::LONE_TRANSFERS
+        && transfers.iter().all(is_short)
+        && transfers.is_sorted_by(|a, b| a.port < b.port)
+        && transfers.iter().map(|each| u32::from(each.lanes)).sum::<u32>() <= blocks;
+    let longest = transfers.iter().map(|each| each.bytes.min(each.chunk_bytes.into()) as u32);
+    let threads = longest.max()?.div_ceil(LONE_BYTES_A_THREAD).next_multiple_of(64);
+    // A wave more keeps the count of launches out of the data's way.
+    suits.then(|| (threads + 64).min(wire::BLOCK_THREADS))
 }
 
 /// What this rank sends and receives in an all-to-all, a gather or a scatter.

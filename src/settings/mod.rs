@@ -58,6 +58,8 @@ pub(crate) struct Settings {
     pub cache_dir: Option<PathBuf>,
     pub p2p_disable: bool,
     pub shm_disable: bool,
+    /// Whether registered buffers may spare collectives their staging.
+    pub local_register: bool,
     pub host_id: Option<String>,
     /// `NCCL_COMM_ID`, as it was written.
     pub comm_id: Option<String>,
@@ -141,6 +143,7 @@ impl Settings {
             cache_dir: reader.get(&table::CACHE_DIR),
             p2p_disable: p2p_off.contains(&Some(true)),
             shm_disable: reader.get(&table::SHM_DISABLE).unwrap_or(false),
+            local_register: reader.get(&table::LOCAL_REGISTER).unwrap_or(true),
             host_id: reader.get(&table::HOSTID),
             comm_id: reader.get(&table::COMM_ID),
             network: Variables::read(reader),

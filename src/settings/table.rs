@@ -78,6 +78,8 @@ variables! {
     P2P_LEVEL: Distance = "NCCL_P2P_LEVEL", Distance, default "SYS";
     /// 1 rules out links through shared host memory.
     SHM_DISABLE: Switch = "NCCL_SHM_DISABLE", Switch, default "0";
+    /// 0 stages registered buffers and windows like any others.
+    LOCAL_REGISTER: Switch = "NCCL_LOCAL_REGISTER", Switch, default "1";
     /// Ranks with different values count as being on different hosts.
     HOSTID: Text = "NCCL_HOSTID", Text, default "automatic";
     /// Where rank 0 listens, as `HOST:PORT`, so that ranks need not pass a unique id around.

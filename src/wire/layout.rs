@@ -23,8 +23,8 @@ pub struct Home {
     pub links: [Link; MAX_LINKS],
 }
 
-/// The counts of what the kernels have begun: transfers, and collectives on each lane.
-pub const TALLY_WORDS: usize = 1 + MAX_LANES as usize;
+/// The counts of what the kernels have begun: direct calls, transfers, and collectives on each lane.
+pub const TALLY_WORDS: usize = 2 + MAX_LANES as usize;
 
 /// The sizes from which every offset in an inbox follows. `rank` and `ranks` count the ranks
 /// that are near each other; the rest is the same in the whole communicator.
@@ -100,4 +100,4 @@ impl FarGeometry {
     }
 }
 
-const _: () = assert!(size_of::<Home>() + 8 * TALLY_WORDS == 2072);
+const _: () = assert!(size_of::<Home>() + 8 * TALLY_WORDS == 2080);

@@ -29,6 +29,8 @@ pub const MAX_STEPS: usize = 3;
 pub const MAX_QUEUES: u32 = 256;
 /// Words of payload that fit in a kernel's arguments.
 pub const ARGUMENT_WORDS: usize = 500;
+/// Transfers that one launch of the small kernel can run.
+pub const LONE_TRANSFERS: usize = 4;
 /// Threads in a block, at most.
 pub const BLOCK_THREADS: u32 = 512;
 
@@ -131,6 +133,26 @@ pub struct Reduction {
     pub divisor: i16,
 }
 
+/// Whether a call may run on the ranks' own buffers, and whether this rank offers them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Immutable, IntoBytes)]
+#[repr(u8)]
+pub enum Access {
+    /// No rank asks.
+    Staged,
+    NoOffer,
+    Offer,
+    /// The descriptor that takes the staged one's place if all ranks offer.
+    Direct,
+}
+
+/// A rank's buffers, at the addresses that one peer has for them.
+#[derive(Clone, Copy, Debug, Immutable, IntoBytes)]
+#[repr(C)]
+pub struct View {
+    pub input: Address,
+    pub output: Address,
+}
+
 /// Part `p` begins at `p * stride`, and ends after `part_bytes` or at `total_bytes`.
 /// The lanes take its chunks in turn.
 #[derive(Clone, Copy, Debug, Immutable, IntoBytes)]
@@ -145,7 +167,8 @@ pub struct Collective {
     pub signature: u64,
     pub chunk_bytes: u32,
     /// 0 to run the steps. Otherwise 1 more than the bytes from the end of the task's list to the
-    /// [`Route`] that runs in their place.
+    /// [`Route`] that runs in their place; or, with an offer, to the direct descriptor and the
+    /// [`View`] for each rank.
     pub route: u32,
     pub reduction: Reduction,
     pub protocol: Protocol,
@@ -155,8 +178,7 @@ pub struct Collective {
     pub steps: [Step; MAX_STEPS],
     /// Ticks by which each stage runs behind the one before, on FIFOs: 0 or 1.
     pub lag: u8,
-    /// Whether `one_shot.h` can run it, when it is launched alone.
-    pub is_plain_sum: bool,
+    pub access: Access,
     pub unused: [u8; 2],
 }
 
@@ -213,11 +235,37 @@ pub struct Task {
     pub counts_launch: u32,
 }
 
-#[derive(Clone, Copy, Debug, Immutable, IntoBytes)]
+/// Which form of `kernels-hip/one_shot.h` runs a call that is launched alone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes)]
+#[repr(u8)]
+pub enum Shortcut {
+    #[default]
+    None,
+    AllReduce,
+    Pattern,
+}
+
+/// A call of one round. Both sets may hold this rank, whose word then goes from input to output.
+#[derive(Clone, Copy, Debug, Default, Immutable, IntoBytes)]
 #[repr(C)]
-pub struct SingleArguments {
-    pub task: Task,
-    pub collective: Collective,
+pub struct Pattern {
+    pub shortcut: Shortcut,
+    pub to: u8,
+    pub from: u8,
+    pub unused: [u8; 5],
+    /// From one rank's part to the next.
+    pub input_stride: u64,
+    pub output_stride: u64,
+}
+
+/// Word numbers in the small kernel's arguments: a task, then a collective or a few transfers.
+pub mod single {
+    use super::{Collective, LONE_TRANSFERS, Pattern, Task, Transfer};
+
+    pub const PATTERN: usize = size_of::<Task>() / 8;
+    pub const COLLECTIVE: usize = PATTERN + size_of::<Pattern>() / 8;
+    pub const TRANSFERS: usize = COLLECTIVE + size_of::<Collective>() / 8;
+    pub const WORDS: usize = TRANSFERS + LONE_TRANSFERS * size_of::<Transfer>() / 8;
 }
 
 /// Adds `addend` to `sum`, element by element.

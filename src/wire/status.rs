@@ -14,6 +14,8 @@ pub const TRANSFERS_BEGUN: usize = 7;
 /// A [`Wait`] and its signature for collectives, then the same for transfers.
 /// A thread that has waited a while writes them again and again, and never clears them.
 pub const WAITS: usize = 8;
+/// Counts the collectives that ran with no staging.
+pub const DIRECT_CALLS: usize = 12;
 /// Collective `n` writes its signature, and that xor `n`, to pair `n % RECENT_CALLS`.
 pub const RECENT: usize = 16;
 pub const RECENT_CALLS: usize = 64;

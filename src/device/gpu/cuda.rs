@@ -8,7 +8,7 @@ use std::path::Path;
 
 use super::api::{self, Api, Code, Handle, call, table};
 use super::{Context, Driver, Vendor, images};
-use crate::device::{DeviceInfo, Fp8Encoding};
+use crate::device::{DeviceInfo, Fp8Encoding, Peering};
 use crate::error::Result;
 use crate::os::{Library, loaded_path};
 use crate::wire::Address;
@@ -133,6 +133,12 @@ impl Vendor for Cuda {
 
     fn fp8_encoding(&self, _: &str) -> Fp8Encoding {
         Fp8Encoding::Ocp
+    }
+
+    fn peering(&self, target: &str) -> Peering {
+        let has_nvlink =
+            ["sm_70", "sm_80", "sm_9", "sm_10"].iter().any(|it| target.starts_with(it));
+        if has_nvlink { Peering::Coherent } else { Peering::Pcie }
     }
 
     fn load_module(&self, api: &Api, ordinal: i32, _: Option<&Path>) -> Result<Handle> {

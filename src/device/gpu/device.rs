@@ -62,6 +62,7 @@ impl Gpu {
                 bus: Some(bus),
                 resident_blocks: units as u32,
                 fp8: vendor.fp8_encoding(&target),
+                peering: vendor.peering(&target),
                 target: Some(target),
             };
             Ok(Self { binding, info, kernels, stream })

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use super::api::{self, Api, Code, Handle, call, table};
 use super::{Context, Driver, Vendor, hip_kernels, hip_targets, hsa};
-use crate::device::{DeviceInfo, Fp8Encoding};
+use crate::device::{DeviceInfo, Fp8Encoding, Peering};
 use crate::error::{Error, Result};
 use crate::os::{Library, loaded_path};
 use crate::wire::Address;
@@ -125,6 +125,10 @@ impl Vendor for Hip {
 
     fn fp8_encoding(&self, target: &str) -> Fp8Encoding {
         hip_targets::fp8_encoding(target)
+    }
+
+    fn peering(&self, target: &str) -> Peering {
+        hip_targets::peering(target)
     }
 
     fn load_module(&self, api: &Api, ordinal: i32, cache: Option<&Path>) -> Result<Handle> {

@@ -1,6 +1,6 @@
 //! Which code objects can run on which AMD GPU.
 
-use crate::device::Fp8Encoding;
+use crate::device::{Fp8Encoding, Peering};
 
 /// The target in an architecture name. Features follow it, as in `gfx942:sramecc+:xnack-`; our
 /// code suits any of them.
@@ -21,6 +21,15 @@ pub fn fp8_encoding(target: &str) -> Fp8Encoding {
 /// Whether writes that reach such a GPU over PCIe wait in its host data path (HDP) for a flush.
 pub fn buffers_pcie_writes(target: &str) -> bool {
     !matches!(target, "gfx90a" | "gfx942" | "gfx950")
+}
+
+/// The data-centre families have xGMI. Those before gfx90a cannot write their L2 back in a kernel.
+pub fn peering(target: &str) -> Peering {
+    match target {
+        "gfx90a" | "gfx942" | "gfx950" => Peering::Coherent,
+        _ if target.starts_with("gfx9") => Peering::Linked,
+        _ => Peering::Pcie,
+    }
 }
 
 fn generic(target: &str) -> Option<&'static str> {

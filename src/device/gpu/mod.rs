@@ -24,7 +24,7 @@ use rustix_futex_sync::Mutex;
 use self::api::{Api, Code, Handle, call, table};
 use self::device::Gpu;
 use self::virtual_memory::VirtualApi;
-use super::{Device, DeviceInfo, Fp8Encoding, Runtime};
+use super::{Device, DeviceInfo, Fp8Encoding, Peering, Runtime};
 use crate::error::{Error, Result};
 use crate::os::Library;
 use crate::settings::{Backend, Settings};
@@ -52,6 +52,7 @@ pub trait Vendor: Send + Sync {
     fn multiprocessor_attribute(&self) -> c_int;
     fn target(&self, api: &Api, ordinal: i32) -> Result<String>;
     fn fp8_encoding(&self, target: &str) -> Fp8Encoding;
+    fn peering(&self, target: &str) -> Peering;
     /// Loads the kernels on the current device. `cache` is for any that must be compiled first.
     fn load_module(&self, api: &Api, ordinal: i32, cache: Option<&Path>) -> Result<Handle>;
     fn allocate_coherent(&self, api: &Api, bytes: usize) -> Result<u64>;

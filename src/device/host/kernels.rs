@@ -18,7 +18,8 @@ pub struct Hooks {
 }
 
 /// Room for a block's shared memory; `kernels_cpu.cpp` asserts that it suffices.
-pub struct Shared(UnsafeCell<MaybeUninit<[u64; 2048]>>);
+#[repr(align(16))]
+pub struct Shared(UnsafeCell<MaybeUninit<[u64; 6144]>>);
 
 impl Shared {
     pub fn new() -> Self {
@@ -27,7 +28,7 @@ impl Shared {
 
     /// As on a GPU, whatever was there before is not zero.
     pub fn poisoned() -> Self {
-        Self(UnsafeCell::new(MaybeUninit::new([0xa5a5_a5a5_a5a5_a5a5; 2048])))
+        Self(UnsafeCell::new(MaybeUninit::new([0xa5a5_a5a5_a5a5_a5a5; 6144])))
     }
 }
 

@@ -9,7 +9,7 @@ use std::alloc::{self, Layout};
 use std::sync::Arc;
 
 use super::{
-    Device, DeviceInfo, Fp8Encoding, Launch, PeerMemory, Region, Runtime, Stream, Streams,
+    Device, DeviceInfo, Fp8Encoding, Launch, PeerMemory, Peering, Region, Runtime, Stream, Streams,
     VirtualMemory,
 };
 use crate::error::{Error, ErrorKind, Result};
@@ -35,6 +35,7 @@ pub fn runtime(settings: &Settings) -> Arc<dyn Runtime> {
             target: None,
             resident_blocks: u32::MAX,
             fp8: Fp8Encoding::Ocp,
+            peering: Peering::Coherent,
         },
         schedule: settings.host_threads.map(|threads| scheduler::Schedule { threads, seed }),
     })

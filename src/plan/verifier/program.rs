@@ -1,7 +1,9 @@
 //! What one lane of one rank does for one call, in order.
 
 use crate::plan::{Class, Outlook, Plan};
-use crate::wire::{Collective, Duty, Fold, Hop, Peers, Place, Protocol, Route, Shape, Step};
+use crate::wire::{
+    Access, Collective, Duty, Fold, Hop, Peers, Place, Protocol, Route, Shape, Step,
+};
 
 /// A rank's plan, with a template's steps spelled out as hops.
 pub struct Program {
@@ -146,9 +148,10 @@ impl Program {
                 chunk < chunks && (hop.first_round..hop.end_round).contains(&(round as u16));
             is_due.then(|| Action::Run(*hop, offset_of(chunk), round as u32))
         };
-        // Lane 0 compares the call with the near ranks' before it waits for data.
+        // Lane 0 compares the call with the near ranks' before it waits for data, and so does every
+        // lane of a call that might have been direct.
         let receives = hops.iter().position(|hop| hop.from != 0).unwrap_or(count);
-        let headers = move |action| (lane == 0).then_some(action);
+        let headers = move |action| (lane == 0 || op.access != Access::Staged).then_some(action);
         let first = move |hop| due(0, hop);
         let rest = (1..items + delay(route.last_stage))
             .flat_map(move |tick| hops.iter().filter_map(move |hop| due(tick, hop)));

@@ -69,6 +69,9 @@ impl Rig {
             let program = |(case, (call, algorithm)): (&Case, &(Call, Algorithm))| {
                 let mut program = Program::new(Plan::new(call, *algorithm, &outlook), &outlook);
                 program.op.lag = case.lag.unwrap_or(program.op.lag);
+                if program.op.step_count > 0 && self.seed % 2 == 1 {
+                    program.op.access = Access::NoOffer;
+                }
                 program
             };
             programs.push(cases.iter().zip(&own).map(program).collect());

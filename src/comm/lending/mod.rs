@@ -1,0 +1,172 @@
+//! Lends registered buffers to the near ranks, so that collectives need no staging.
+//!
+//! Registration is local. The lender asks each peer to map its buffer, and the peer answers, from a
+//! thread of its own, with the address at which it did. Only then does the lender offer the buffer
+//! in its calls, as those addresses. It recalls the buffer once no call of its own can offer it
+//! any more, and since a direct call ends on all ranks together, no peer is using it by then.
+
+mod borrowed;
+mod loan;
+mod registry;
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock, Weak};
+
+use rustix_futex_sync::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
+
+pub use borrowed::Borrowed;
+pub use loan::Loan;
+pub use registry::{Lent, forget_all, forget_allocation, lend, withdraw};
+
+use super::reaper;
+use crate::bootstrap::{self, Ear, Loss, Offer, Post, Topic};
+use crate::error::{Error, Result};
+use crate::log;
+use crate::os::Token;
+use crate::wire::Address;
+
+#[derive(Serialize, Deserialize)]
+enum Message {
+    Lend { loan: u64, offer: Token, bytes: u64 },
+    Mapped { loan: u64, start: Result<Address> },
+    Recall { loan: u64 },
+}
+
+/// Where each rank has a lent allocation, once all have it.
+type Starts = Arc<OnceLock<Vec<Address>>>;
+
+/// A loan that some peer has yet to answer.
+struct Pending {
+    _offer: Offer,
+    starts: Vec<Option<Address>>,
+    outcome: Starts,
+}
+
+#[derive(Default)]
+struct Ledger {
+    loans_made: u64,
+    pending: HashMap<u64, Pending>,
+    /// A peer is gone, so no loan can be answered.
+    is_closed: bool,
+}
+
+/// One rank's dealings with its peers.
+pub struct Bank {
+    own: Weak<Self>,
+    rank: usize,
+    addresses: Arc<[bootstrap::Address]>,
+    post: OnceLock<Post>,
+    ledger: Mutex<Ledger>,
+    settled: Condvar,
+    borrowed: Arc<Borrowed>,
+}
+
+impl Bank {
+    /// No rank may lend until all have opened theirs.
+    pub fn open(
+        name: Token,
+        rank: usize,
+        addresses: Arc<[bootstrap::Address]>,
+        borrowed: Arc<Borrowed>,
+    ) -> Result<Arc<Self>> {
+        let (post, ledger, settled) = Default::default();
+        let bank = Arc::new_cyclic(|own| Self {
+            own: own.clone(),
+            rank,
+            addresses,
+            post,
+            ledger,
+            settled,
+            borrowed,
+        });
+        let ear = Arc::downgrade(&bank);
+        let post = Post::open(name, Topic::Loans, rank, bank.addresses.clone(), ear)?;
+        bank.post.get_or_init(|| post);
+        Ok(bank)
+    }
+
+    /// Asks every peer to map an allocation. Returns the loan's number.
+    fn ask(&self, offer: Offer, start: Address, bytes: u64, outcome: Starts) -> Result<u64> {
+        let mut ledger = self.ledger.lock();
+        if ledger.is_closed {
+            return Err(Error::usage("a rank has left the communicator"));
+        }
+        ledger.loans_made += 1;
+        let (loan, token) = (ledger.loans_made, offer.token());
+        let starts = (0..self.addresses.len()).map(|rank| (rank == self.rank).then_some(start));
+        ledger.pending.insert(loan, Pending { _offer: offer, starts: starts.collect(), outcome });
+        drop(ledger);
+        self.tell_all(&Message::Lend { loan, offer: token, bytes });
+        Ok(loan)
+    }
+
+    fn recall(&self, loan: u64) {
+        let unanswered = self.ledger.lock().pending.remove(&loan);
+        drop(unanswered);
+        self.tell_all(&Message::Recall { loan });
+    }
+
+    fn tell(&self, peer: usize, message: &Message) {
+        self.post.get().inspect(|post| post.send(peer, message));
+    }
+
+    fn tell_all(&self, message: &Message) {
+        let peers = (0..self.addresses.len()).filter(|&peer| peer != self.rank);
+        peers.for_each(|peer| self.tell(peer, message));
+    }
+
+    /// The reaper's thread is the one that may call the runtime behind the application's back.
+    fn borrow(&self, lender: usize, loan: u64, offer: Token, bytes: u64) {
+        let Some(&address) = self.addresses.get(lender) else { return };
+        self.borrowed.expect(lender, loan);
+        let bank = self.own.clone();
+        reaper::do_later(move || {
+            if let Some(bank) = bank.upgrade() {
+                let start = bank.borrowed.map(lender, loan, &address, offer, bytes);
+                bank.tell(lender, &Message::Mapped { loan, start });
+            }
+            true
+        });
+    }
+
+    fn note_answer(&self, peer: usize, loan: u64, start: Result<Address>) {
+        let mut ledger = self.ledger.lock();
+        let Some(pending) = ledger.pending.get_mut(&loan) else { return };
+        match (start, pending.starts.get_mut(peer)) {
+            (Ok(start), Some(entry)) => {
+                *entry = Some(start);
+                let Some(starts) = pending.starts.iter().copied().collect() else { return };
+                pending.outcome.get_or_init(|| starts);
+            }
+            (Ok(_), None) => return,
+            (Err(cause), _) => log::warning!(
+                "rank {peer} cannot map a buffer that rank {} registered, so calls on it are \
+                 staged: {cause}",
+                self.rank
+            ),
+        }
+        let answered = ledger.pending.remove(&loan);
+        drop(ledger);
+        self.settled.notify_all();
+        drop(answered);
+    }
+}
+
+impl Ear for Bank {
+    fn hear(&self, from: usize, message: &[u8]) {
+        match bootstrap::decode(message) {
+            Some(Message::Lend { loan, offer, bytes }) => self.borrow(from, loan, offer, bytes),
+            Some(Message::Mapped { loan, start }) => self.note_answer(from, loan, start),
+            Some(Message::Recall { loan }) => self.borrowed.give_back(from, loan),
+            None => {}
+        }
+    }
+
+    fn lost(&self, _: usize, _: Loss) {
+        let closed = Ledger { is_closed: true, ..Ledger::default() };
+        let unanswered = std::mem::replace(&mut *self.ledger.lock(), closed);
+        self.settled.notify_all();
+        drop(unanswered);
+    }
+}
