@@ -1,4 +1,5 @@
-// Loads and stores on user buffers: any alignment, any length, and never a byte beyond.
+// Loads and stores on user buffers: any alignment, any length, and never a byte beyond. The one
+// exception reads the whole of the aligned pack in which a peer's lent buffer ends.
 #pragma once
 
 #include "formats.h"
@@ -14,10 +15,27 @@ OX_FN void store(Address at, T value) {
     *(OX_GLOBAL T*)at = value;
 }
 
+template <class, u32... Indices>
+struct Each {
+    template <class Body>
+    OX_FN static void run(Body& body) {
+        (body(Indices), ...);
+    }
+};
+
+// A loop over registers. Unrolled here, it spares the GPU compilers a third of their time.
+template <u32 Count, class Body>
+OX_FN void for_each(Body body) {
+    if constexpr (kWave > 1) {
+        __make_integer_seq<Each, u32, Count>::run(body);
+    } else {
+        for (u32 i = 0; i < Count; ++i) body(i);
+    }
+}
+
 template <u32 Words>
 OX_FN void copy_words(u32* to, const u32* from) {
-    OX_UNROLL
-    for (u32 i = 0; i < Words; ++i) to[i] = from[i];
+    for_each<Words>([&](u32 i) OX_LAMBDA { to[i] = from[i]; });
 }
 
 // Bits `shift` to `shift + 31` of `high:low`, for a shift of 0 to 32.
@@ -113,57 +131,49 @@ struct Tile {
 
     // For a whole tile of an aligned chunk.
     OX_FN void load_straight(Address chunk, u32* words) const {
-        OX_UNROLL
-        for (u32 i = 0; i < Packs; ++i) {
+        for_each<Packs>([&](u32 i) OX_LAMBDA {
             const Pack pack = load_pack(chunk + offset + i * kGap);
-            OX_UNROLL
-            for (u32 j = 0; j < 4; ++j) words[4 * i + j] = pack[j];
-        }
+            for_each<4>([&](u32 j) OX_LAMBDA { words[4 * i + j] = pack[j]; });
+        });
     }
 
     template <Reuse reuse>
     OX_FN void store_straight(Address chunk, const u32* words) const {
-        OX_UNROLL
-        for (u32 i = 0; i < Packs; ++i) {
+        for_each<Packs>([&](u32 i) OX_LAMBDA {
             const Pack pack = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
             store_pack<reuse>(chunk + offset + i * kGap, pack);
-        }
+        });
     }
 
     // Rounds the chunk up to whole packs, as a FIFO slot allows. A chunk at 0 reads as zeros.
     OX_FN void load_rounded(Address chunk, u32* words) const {
-        OX_UNROLL
-        for (u32 i = 0; i < Packs; ++i) {
+        for_each<Packs>([&](u32 i) OX_LAMBDA {
             const Pack pack =
                 chunk && i32(i * kGap) < left ? load_pack(chunk + offset + i * kGap) : Pack{};
-            OX_UNROLL
-            for (u32 j = 0; j < 4; ++j) words[4 * i + j] = pack[j];
-        }
+            for_each<4>([&](u32 j) OX_LAMBDA { words[4 * i + j] = pack[j]; });
+        });
     }
 
     OX_FN void load_any(Address chunk, u32* words) const {
         if (!chunk || (is_even() && is_aligned(chunk))) return load_rounded(chunk, words);
-        OX_UNROLL
-        for (u32 i = 0; i < Packs; ++i) {
+        for_each<Packs>([&](u32 i) OX_LAMBDA {
             load_clipped<4>(chunk + offset + i * kGap, bytes_from(i), words + 4 * i);
-        }
+        });
     }
 
     template <Reuse reuse = kSoon>
     OX_FN void store_rounded(Address chunk, const u32* words) const {
-        OX_UNROLL
-        for (u32 i = 0; i < Packs; ++i) {
+        for_each<Packs>([&](u32 i) OX_LAMBDA {
             const Pack pack = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
             if (i32(i * kGap) < left) store_pack<reuse>(chunk + offset + i * kGap, pack);
-        }
+        });
     }
 
     OX_FN void store_any(Address chunk, const u32* words) const {
         if (is_even() && is_aligned(chunk)) return store_rounded<kNotByUs>(chunk, words);
-        OX_UNROLL
-        for (u32 i = 0; i < Packs; ++i) {
+        for_each<Packs>([&](u32 i) OX_LAMBDA {
             store_clipped<4>(chunk + offset + i * kGap, bytes_from(i), words + 4 * i);
-        }
+        });
     }
 
     // For a whole tile of an unaligned chunk, as is `store_shifted`.

@@ -80,8 +80,10 @@ public:
     OX_FN bool finish() const {
         const Mailbox box = mailbox(1);
         if (lane == 0 && block.is_middle_thread()) block.count_direct_call();
-        // What was read is good only if the offers still stood after that.
-        if (block.is_messenger() && check_offers()) {
+        // What was read is good only if all the offers still stood after that.
+        if (block.is_messenger()) check_offers();
+        if (!block.sync()) return false;
+        if (block.is_messenger()) {
             const bool wrote_to_peers = op.steps[0].to;
             if (wrote_to_peers) block.thread.fence();
             box.send_headers(0);
@@ -149,7 +151,7 @@ private:
 
     // Its acquire also makes the peers' inputs safe to read. After a withdrawal it waits until the
     // host has learnt why, and fails.
-    OX_FN bool check_offers() const {
+    OX_FN void check_offers() const {
         const u32 ranks = block.geometry.ranks;
         for (u32 peer = block.reverse_id(); peer < ranks; peer += block.thread.count()) {
             if (peer == block.geometry.rank) continue;
@@ -159,9 +161,8 @@ private:
             const auto never = []() OX_LAMBDA { return false; };
             while (block.may_still_come({word, op.signature, kCollectives, 0}, never))
                 block.thread.sleep();
-            return false;
+            return;
         }
-        return true;
     }
 };
 

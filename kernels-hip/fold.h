@@ -101,11 +101,10 @@ struct Batch {
 
     // Registers cannot be indexed at run time, so a loop shifts them instead.
     OX_FN void drop_first() {
-        OX_UNROLL
-        for (u32 i = 1; i < Sources; ++i) {
-            copy_words<Words>(words[i - 1], words[i]);
-            operands[i - 1] = operands[i];
-        }
+        for_each<Sources - 1>([&](u32 i) OX_LAMBDA {
+            copy_words<Words>(words[i], words[i + 1]);
+            operands[i] = operands[i + 1];
+        });
     }
 };
 
@@ -161,37 +160,32 @@ OX_FN void fold(Operator<F>, Partial<Words>& partial, Batch<Words, Sources> batc
     constexpr u32 kWideBytes = sizeof(Bits);
 
     Bits wide[kElements];
-    OX_UNROLL
-    for (u32 i = 0; i < kElements; ++i) {
+    for_each<kElements>([&](u32 i) OX_LAMBDA {
         wide[i] = batch.first ? Op::identity() : element<Bits, kWideBytes>(partial.words, i);
-    }
+    });
     // Bytes take so many instructions that unrolling them would be most of the kernel's code.
     OX_UNROLL_BY(F::kBytes == 1 ? 1 : Sources)
     for (u32 source = 0; source < Sources; ++source) {
         if (source >= batch.count) break;
-        OX_UNROLL
-        for (u32 i = 0; i < kElements; ++i) {
+        for_each<kElements>([&](u32 i) OX_LAMBDA {
             const Bits bits = element<Bits, F::kBytes>(batch.words[0], i);
             wide[i] = Op::merge(wide[i], Op::lift(bits, batch.operands[0]));
-        }
+        });
         batch.drop_first();
     }
     if (!batch.last) {
-        OX_UNROLL
-        for (u32 i = 0; i < kElements; ++i)
-            put_element<Bits, kWideBytes>(partial.words, i, wide[i]);
+        for_each<kElements>(
+            [&](u32 i) OX_LAMBDA { put_element<Bits, kWideBytes>(partial.words, i, wide[i]); });
         return;
     }
     if constexpr (!F::kFloat && __is_same(Op, Sum<F>)) {
         if (divisor != 0) {
-            OX_UNROLL
-            for (u32 i = 0; i < kElements; ++i) wide[i] = divide<F>(wide[i], divisor);
+            for_each<kElements>([&](u32 i) OX_LAMBDA { wide[i] = divide<F>(wide[i], divisor); });
         }
     }
-    OX_UNROLL
-    for (u32 i = 0; i < kElements; ++i) {
+    for_each<kElements>([&](u32 i) OX_LAMBDA {
         put_element<Bits, F::kBytes>(partial.words, i, Op::finish(wide[i], operand));
-    }
+    });
 }
 
 // Calls `visit` with a value of the format's type.

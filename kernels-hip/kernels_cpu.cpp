@@ -27,7 +27,7 @@ public:
 
 }  // namespace
 
-static_assert(sizeof(ox::Shared) <= 49152 && alignof(ox::Shared) <= 16,
+static_assert(sizeof(ox::Shared) <= 24576 && alignof(ox::Shared) <= 16,
               "src/device/host/kernels.rs sets this much aside");
 
 extern "C" {

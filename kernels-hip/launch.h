@@ -16,11 +16,11 @@ struct Shared {
     const u8* list;
     u32 lane;
     Common common;
-    // One is carried out while the other is filled.
-    Moves moves[2];
     union {
         struct {
             Collective op;
+            // One is carried out while the other is filled.
+            Moves moves[2];
             PipelineState staged;
             DirectState direct;
         } collective;
@@ -31,17 +31,17 @@ struct Shared {
 // Moves a lane's chunks, directly or through FIFOs.
 OX_FN bool run_jobs(Block& block, Shared& shared, bool is_direct, const Route* route,
                     const u32& lane) {
-    const Collective& op = shared.collective.op;
-    const Direct direct(block, shared.moves[0], shared.collective.direct, lane);
-    Pipeline pipeline(block, shared.moves, shared.collective.staged, op, lane);
+    auto& [op, moves, staged_state, direct_state] = shared.collective;
+    const Direct direct(block, moves[0], direct_state, lane);
+    Pipeline pipeline(block, moves, staged_state, op, lane);
     is_direct ? direct.start() : pipeline.start(route);
     Job job = {};
     for (u32 number = 0; is_direct ? direct.prepare(number, job) : pipeline.prepare(number, job);
          ++number) {
         const Reduction reduction = op.reduction;
         if (!block.sync()) return false;
-        carry_out(block, shared.moves[is_direct ? 0 : number % 2], job, reduction,
-                  shared.collective.staged.route.widening);
+        carry_out(block, moves[is_direct ? 0 : number % 2], job, reduction,
+                  staged_state.route.widening);
         block.thread.barrier();
         if (!is_direct) pipeline.post();
     }
@@ -53,7 +53,7 @@ OX_FN bool run_lane(Block& block, Shared& shared, const u8* appendix, const u32&
     const Collective& op = shared.collective.op;
     if ((lane == 0 || op.protocol == kFifo) && block.is_middle_thread())
         shared.collective.staged.call = u32(block.begin_collective(lane, op.signature));
-    const Direct direct(block, shared.moves[0], shared.collective.direct, lane);
+    const Direct direct(block, shared.collective.moves[0], shared.collective.direct, lane);
     const bool offers = op.access == kOffer;
     bool done = !offers || direct.ask(op, (const Collective*)appendix);
     if (done) {
@@ -104,10 +104,9 @@ OX_FN void run_group(Thread thread, Shared& shared, const GroupArguments& argume
     const Transfer* transfers = (const Transfer*)shared.list;
     Block block{thread, shared.common, task.home, task.geometry, starting.parity};
     const bool done =
-        is_sound &&
-        (task.traffic == kCollectives
-             ? run_collectives(block, shared, index)
-             : Transfers(block, shared.moves[0], shared.queues, task, transfers, index).run());
+        is_sound && (task.traffic == kCollectives
+                         ? run_collectives(block, shared, index)
+                         : Transfers(block, shared.queues, task, transfers, index).run());
     if (!done) block.hold();
 }
 

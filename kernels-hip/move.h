@@ -10,13 +10,15 @@
 namespace ox {
 
 // Filled in by a few threads before a barrier, and carried out by all after it.
-struct Moves {
-    Address sources[kMaxQueues];
+template <u32 Entries>
+struct MovesOf {
+    Address sources[Entries];
     // The targets: the peers', in FIFOs or in their own buffers, and this rank's. 0 is skipped.
-    Address slots[kMaxQueues];
-    Address outputs[kMaxQueues];
-    u32 bytes[kMaxQueues];
+    Address slots[Entries];
+    Address outputs[Entries];
+    u32 bytes[Entries];
 };
+using Moves = MovesOf<kMaxLinks>;
 
 // The slots of `moves` are aligned, and so are all sources of a reduction but the rank's own.
 template <u32 Packs>
@@ -48,9 +50,26 @@ OX_FN void deliver(const Tile<Packs>& tile, const u32* words, const Address* slo
     }
 }
 
+// One row of `copy_all`, in pieces so small that their slow ways are little code.
+template <u32 Entries>
+OX_FN void copy_ragged(const Thread& thread, const MovesOf<Entries>& moves, u32 copy, u32 fan,
+                       u32 row) {
+    constexpr u32 kPieces = kCopyPacks / 2;
+    OX_NO_UNROLL
+    for (u32 piece = row * kPieces; piece < (row + 1) * kPieces; ++piece) {
+        const Tile<2> tile(piece, thread.id(), moves.bytes[copy]);
+        if (tile.left <= 0) return;
+        u32 words[Tile<2>::kWords];
+        tile.load_any(moves.sources[copy], words);
+        deliver(tile, words, moves.slots + copy * fan, fan, moves.outputs[copy]);
+    }
+}
+
 // Copy `i` goes from source `i` to output `i`, and to `fan` slots. None exceeds `longest`.
 // Neighbouring waves take different copies, so that every link is fed at once.
-OX_FN void copy_all(const Thread& thread, const Moves& moves, u32 copies, u32 fan, u32 longest) {
+template <u32 Entries>
+OX_FN void copy_all(const Thread& thread, const MovesOf<Entries>& moves, u32 copies, u32 fan,
+                    u32 longest) {
 #ifdef OX_PLAIN_LOOPS
     if (thread.count() == 1) {
         for (u32 copy = 0; copy < copies; ++copy) {
@@ -76,9 +95,15 @@ OX_FN void copy_all(const Thread& thread, const Moves& moves, u32 copies, u32 fa
                 tile.load_shifted(source, words);
             }
             deliver_whole(tile, words, slots, fan, output);
-        } else if (tile.left > 0) {
-            tile.load_any(source, words);
-            deliver(tile, words, slots, fan, output);
+        } else if (moves.bytes[copy] % sizeof(Pack) == 0 && tile.is_aligned(source | output)) {
+            tile.load_rounded(source, words);
+            OX_NO_UNROLL
+            for (u32 slot = 0; slot <= fan; ++slot) {
+                const Address target = slot < fan ? slots[slot] : output;
+                if (target) tile.store_rounded(target, words);
+            }
+        } else {
+            copy_ragged(thread, moves, copy, fan, index / copies);
         }
     }
 }

@@ -12,6 +12,8 @@
 
 namespace ox {
 
+constexpr u32 kPortsWithRoles = 32;
+
 // What a port needs in order to claim its slot.
 struct alignas(16) Claim {
     u64 operand;
@@ -34,8 +36,8 @@ struct PipelineState {
     u64 planned[2 * kMaxLinks];
     u64 claimed[2 * kMaxLinks];
     u64 posted[2 * kMaxLinks];
-    // A template's, by step and port.
-    Role roles[kMaxSteps][2 * kMaxLinks];
+    // A template's, by step and port, among no more ranks than a GPU host usually has.
+    Role roles[kMaxSteps][kPortsWithRoles];
     // By the parity of the job, as the moves are.
     Plan plans[2];
     Route route;
@@ -138,7 +140,7 @@ private:
     OX_FN Mailbox mailbox() const { return Mailbox(block, op.signature, lane, state.round); }
 
     OX_FN void load_template() {
-        const u32 ports = block.ports();
+        const u32 ports = least(block.ports(), kPortsWithRoles);
         for (u32 item = block.id_from_middle(); item < op.step_count * ports;
              item += block.thread.count()) {
             const u32 step = item / ports;
@@ -199,7 +201,7 @@ private:
         return hop.position + (hop.shape == kPerPeer ? peer_of(port) : 0);
     }
 
-    OX_FN Role role_on_route(const Hop& hop, u32 round, u32 port) const {
+    OX_FN Role role_at(const Hop& hop, u32 round, u32 port) const {
         const Route& route = state.route;
         const u32 link = peer_of(port);
         const u32 rank = block.geometry.rank;
@@ -225,8 +227,9 @@ private:
         }
         for (u32 port = block.id_from_middle(); exists && port < ports();
              port += block.thread.count()) {
-            const Role role = OX_LIKELY(!is_route) ? state.roles[index][port]
-                                                   : role_on_route(hop, item.round, port);
+            const Role role = OX_LIKELY(!is_route && block.ports() <= kPortsWithRoles)
+                                  ? state.roles[index][port]
+                                  : role_at(hop, item.round, port);
             plan.claims[port] = enter(moves[parity], hop, role, item.offset, port);
         }
     }

@@ -56,12 +56,11 @@ private:
                 batch.count = least(Sources, sources - first);
                 batch.first = first == 0;
                 batch.last = kIsPair || first + Sources >= sources;
-                OX_UNROLL
-                for (u32 i = 0; i < Sources; ++i) {
+                for_each<Sources>([&](u32 i) OX_LAMBDA {
                     if (i < batch.count && first + i != skewed)
                         tile.load_straight(moves.sources[first + i], batch.words[i]);
                     batch.operands[i] = operands[first + i];
-                }
+                });
                 if (!OX_LIKELY(skewed - first >= Sources)) {
                     u32 input[Share::kWords];
                     tile.load_shifted(moves.sources[own], input);
@@ -114,12 +113,11 @@ private:
             batch.count = least(kBatch, sources - first);
             batch.first = first == 0;
             batch.last = first + kBatch >= sources;
-            OX_UNROLL
-            for (u32 i = 0; i < kBatch; ++i) {
+            for_each<kBatch>([&](u32 i) OX_LAMBDA {
                 const bool remote = i < batch.count && first + i != own;
                 tile.load_rounded(remote ? moves.sources[first + i] : 0, batch.words[i]);
                 batch.operands[i] = operands[first + i];
-            }
+            });
             put_own(batch, first, input);
             fold(op, partial, batch, reduction.divisor);
         }
@@ -128,10 +126,9 @@ private:
 
     template <u32 Words, u32 Sources>
     OX_FN void put_own(Batch<Words, Sources>& batch, u32 first, const u32* input) const {
-        OX_UNROLL
-        for (u32 i = 0; i < Sources; ++i) {
+        for_each<Sources>([&](u32 i) OX_LAMBDA {
             if (first + i == own) copy_words<Words>(batch.words[i], input);
-        }
+        });
     }
 };
 
@@ -144,20 +141,18 @@ OX_FN void carry_on(const Thread& thread, const Moves& moves, Address carry, Add
         Batch<2, 1> batch = {{}, {operand}, 1, !carry, finishes};
         load_clipped<2>(input + byte, bytes - byte, batch.words[0]);
         Partial<2> partial = {};
-        OX_UNROLL
-        for (u32 i = 0; i < 4; ++i) {
+        for_each<4>([&](u32 i) OX_LAMBDA {
             if (carry && i < widening)
                 put_element<u64, 8>(partial.words, i, load<u64>(carry + byte * widening + 8 * i));
-        }
+        });
         with_operator(reduction,
                       [&](auto op) OX_LAMBDA { fold(op, partial, batch, reduction.divisor); });
         const u32 width = finishes ? 1 : widening;
-        OX_UNROLL
-        for (u32 i = 0; i < 4; ++i) {
+        for_each<4>([&](u32 i) OX_LAMBDA {
             if (fan && i < width)
                 store<u64>(moves.slots[0] + byte * width + 8 * i,
                            element<u64, 8>(partial.words, i));
-        }
+        });
         if (moves.outputs[0])
             store_clipped<2>(moves.outputs[0] + byte, bytes - byte, partial.words);
     }

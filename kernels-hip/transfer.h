@@ -8,6 +8,7 @@
 namespace ox {
 
 struct Queues {
+    MovesOf<kMaxQueues> moves;
     // The next chunk: its transfer, its offset in that, and its number in the FIFO.
     u32 transfer[kMaxQueues];
     u64 offset[kMaxQueues];
@@ -22,7 +23,7 @@ struct Queues {
 // numbered by the launch, and their queues are dealt out one by one, as there may be thousands.
 class Transfers {
     Block& block;
-    Moves& moves;
+    MovesOf<kMaxQueues>& moves;
     Queues& queues;
     // Sorted by port, and in the order of the calls within a port.
     const Transfer* const list;
@@ -32,10 +33,9 @@ class Transfers {
     const u32 blocks;
 
 public:
-    OX_FN Transfers(Block& block, Moves& moves, Queues& queues, const Task& task,
-                    const Transfer* list, u32 index)
+    OX_FN Transfers(Block& block, Queues& queues, const Task& task, const Transfer* list, u32 index)
         : block(block),
-          moves(moves),
+          moves(queues.moves),
           queues(queues),
           list(list),
           length(task.count),

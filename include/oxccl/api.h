@@ -228,7 +228,8 @@ typedef enum {
 OXCCL_CALL(ncclResult_t, ncclCommMemStats,
            (ncclComm_t comm, ncclCommMemStat_t stat, uint64_t* value));
 
-/* Gives a handle for a buffer, whose data is staged all the same. No other rank takes part. */
+/* Not collective. Collectives need no staging where every rank has registered its buffers, and
+ * they come from ncclMemAlloc. Deregister a buffer before freeing it. */
 OXCCL_CALL(ncclResult_t, ncclCommRegister,
            (const ncclComm_t comm, void* buffer, size_t bytes, void** handle));
 OXCCL_CALL(ncclResult_t, ncclCommDeregister, (const ncclComm_t comm, void* handle));

@@ -63,7 +63,8 @@ pub(super) fn check_range(buffer: Address, bytes: u64) -> Result<()> {
 pub(super) struct Registrations(Mutex<HashSet<usize>>);
 
 impl Communicator {
-    /// Local. Any buffer gets a handle, though only a shareable one spares calls their staging.
+    /// Not collective, though it gives the peers a second to map the buffer. Any buffer gets a
+    /// handle, but only a shareable one spares calls their staging.
     pub fn register(&self, buffer: Address, bytes: u64) -> Result<usize> {
         static NEXT: AtomicUsize = AtomicUsize::new(0x0cc2 << 48);
         check_range(buffer, bytes)?;

@@ -1,7 +1,7 @@
 //! Releases a rank's memory once its kernels, its graphs and its peers have let go.
 //!
 //! Freeing GPU memory waits for every running kernel, so it happens on a thread of its own and
-//! never in destroy or abort.
+//! never in destroy or abort. That thread also maps and recalls lent buffers.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

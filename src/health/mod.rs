@@ -225,6 +225,16 @@ impl Health {
         self.own.direct_calls()
     }
 
+    /// How many collectives have been launched, unless graphs may add to them unseen.
+    pub fn collectives_issued(&self) -> Option<u64> {
+        let journal = self.own.journal();
+        (!journal.is_replayable()).then(|| journal.issued(self.own.begun()).collectives)
+    }
+
+    pub fn collectives_begun(&self) -> u64 {
+        self.own.begun().collectives
+    }
+
     /// Whether a kernel has given up.
     pub fn has_fault(&self) -> bool {
         self.own.fault().is_some()

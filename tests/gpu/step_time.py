@@ -81,7 +81,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--width", type=int, default=4096, help="4096 gives 134 million parameters")
+    parser.add_argument("--width", type=int, default=8192, help="8192 gives 537 million parameters")
     parser.add_argument("--cpu", action="store_true", help="rehearse on the CPU, over gloo")
     options = parser.parse_args()
     if options.cpu:

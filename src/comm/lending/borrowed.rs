@@ -2,16 +2,13 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
 
 use rustix_futex_sync::Mutex;
 
-use super::loan::PATIENCE;
-use crate::bootstrap;
 use crate::comm::reaper;
 use crate::device::{Device, Region};
 use crate::error::{Error, Result};
-use crate::os::Token;
+use crate::os::SharedFile;
 use crate::wire::Address;
 
 pub struct Borrowed {
@@ -35,25 +32,17 @@ impl Borrowed {
         &self,
         lender: usize,
         loan: u64,
-        address: &bootstrap::Address,
-        offer: Token,
+        file: &SharedFile,
         bytes: u64,
     ) -> Result<Address> {
-        // A lender that is paused must not hold up this thread's other work.
-        let deadline = Instant::now() + PATIENCE;
-        let in_time = || match Instant::now() < deadline {
-            true => Ok(()),
-            false => Err(Error::usage("its process did not hand the buffer over")),
-        };
-        let [file] = bootstrap::fetch(lender, address, offer, &in_time)?;
         let memory = self.device.virtual_memory();
         let reservation = memory.reserve(bytes)?;
         let start = reservation.address();
-        let mapped = vec![memory.map(start, &file, bytes)?, reservation];
-        let mut regions = self.regions.lock();
-        let entry = regions.get_mut(&(lender, loan));
-        *entry.ok_or_else(|| Error::usage("it was deregistered meanwhile"))? = mapped;
-        Ok(start)
+        let mut mapped = vec![memory.map(start, file, bytes)?, reservation];
+        // An unwanted mapping goes only after the lock, since that may wait for kernels.
+        let is_wanted =
+            self.regions.lock().get_mut(&(lender, loan)).map(|entry| entry.append(&mut mapped));
+        is_wanted.map(|()| start).ok_or_else(|| Error::usage("it was deregistered meanwhile"))
     }
 
     pub(super) fn give_back(&self, lender: usize, loan: u64) {

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use super::{Bank, Starts};
 use crate::bootstrap::Offer;
@@ -10,9 +9,6 @@ use crate::comm::engine::Engine;
 use crate::comm::reaper;
 use crate::error::{Error, Result};
 use crate::wire::Address;
-
-/// How long one rank waits for another's help with a loan.
-pub const PATIENCE: Duration = Duration::from_secs(1);
 
 /// Dropping it calls no runtime and never waits.
 pub struct Loan {
@@ -25,7 +21,6 @@ pub struct Loan {
 }
 
 impl Loan {
-    /// Waits a moment for the peers, so that a graph which is captured next already uses the loan.
     pub(super) fn new(engine: &Arc<Engine>, bank: &Bank, buffer: Range<Address>) -> Result<Self> {
         let shareable = engine.device.virtual_memory().share(buffer.start)?;
         if buffer.end - shareable.start > shareable.bytes {
@@ -33,11 +28,7 @@ impl Loan {
         }
         let (offer, starts) = (Offer::new(vec![shareable.file])?, Starts::default());
         let number = bank.ask(offer, shareable.start, shareable.bytes, starts.clone())?;
-        let ledger = bank.ledger.lock();
-        drop(
-            bank.settled
-                .wait_timeout_while(ledger, PATIENCE, |it| it.pending.contains_key(&number)),
-        );
+        bank.await_answers(number);
         Ok(Self {
             engine: Arc::downgrade(engine),
             number,
@@ -62,17 +53,20 @@ impl Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        let (engine, number) = (self.engine.clone(), self.number);
+        let (engine, number, mut issued) = (self.engine.clone(), self.number, None);
         reaper::do_later(move || {
             let Some(engine) = engine.upgrade() else { return true };
-            if engine.is_idle() == Ok(false) {
-                return false;
-            }
+            let health = &engine.health;
+            // A busy rank may never be seen idle, but a later launch proves as much.
+            issued = health.collectives_issued().map(|now| issued.unwrap_or(now));
+            let has_ended = issued.is_some_and(|issued| health.collectives_begun() > issued)
+                || engine.is_idle() == Ok(true);
             // After a failure a peer may still be in the call. It lets go when it leaves.
-            if !engine.health.has_left() && !engine.health.has_fault() {
+            let has_failed = health.has_left() || health.has_fault();
+            if has_ended && !has_failed {
                 engine.bank.iter().for_each(|bank| bank.recall(number));
             }
-            true
+            has_ended || has_failed
         });
     }
 }

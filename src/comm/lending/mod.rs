@@ -3,7 +3,8 @@
 //! Registration is local. The lender asks each peer to map its buffer, and the peer answers, from a
 //! thread of its own, with the address at which it did. Only then does the lender offer the buffer
 //! in its calls, as those addresses. It recalls the buffer once no call of its own can offer it
-//! any more, and since a direct call ends on all ranks together, no peer is using it by then.
+//! any more: a direct call succeeds only when every peer is done with the buffers. After a failure
+//! there is no recall.
 
 mod borrowed;
 mod loan;
@@ -11,6 +12,7 @@ mod registry;
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
 use rustix_futex_sync::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
@@ -23,7 +25,7 @@ use super::reaper;
 use crate::bootstrap::{self, Ear, Loss, Offer, Post, Topic};
 use crate::error::{Error, Result};
 use crate::log;
-use crate::os::Token;
+use crate::os::{self, Token};
 use crate::wire::Address;
 
 #[derive(Serialize, Deserialize)]
@@ -32,6 +34,8 @@ enum Message {
     Mapped { loan: u64, start: Result<Address> },
     Recall { loan: u64 },
 }
+
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// Where each rank has a lent allocation, once all have it.
 type Starts = Arc<OnceLock<Vec<Address>>>;
@@ -47,6 +51,8 @@ struct Pending {
 struct Ledger {
     loans_made: u64,
     pending: HashMap<u64, Pending>,
+    /// A loan that was not answered in time. While it is pending, no other is waited for.
+    overdue: u64,
     /// A peer is gone, so no loan can be answered.
     is_closed: bool,
 }
@@ -101,6 +107,18 @@ impl Bank {
         Ok(loan)
     }
 
+    /// Waits a moment, so that a graph which is captured next already uses the loan.
+    fn await_answers(&self, loan: u64) {
+        let is_worthwhile = |ledger: &mut Ledger| {
+            ledger.pending.contains_key(&loan) && !ledger.pending.contains_key(&ledger.overdue)
+        };
+        let (mut ledger, outcome) =
+            self.settled.wait_timeout_while(self.ledger.lock(), PATIENCE, is_worthwhile);
+        if outcome.timed_out() {
+            ledger.overdue = loan;
+        }
+    }
+
     fn recall(&self, loan: u64) {
         let unanswered = self.ledger.lock().pending.remove(&loan);
         drop(unanswered);
@@ -116,18 +134,32 @@ impl Bank {
         peers.for_each(|peer| self.tell(peer, message));
     }
 
-    /// The reaper's thread is the one that may call the runtime behind the application's back.
+    /// The lender may be slow to hand its memory over, so a new thread waits for that. Only the
+    /// reaper's may then call the runtime behind the application's back.
     fn borrow(&self, lender: usize, loan: u64, offer: Token, bytes: u64) {
         let Some(&address) = self.addresses.get(lender) else { return };
         self.borrowed.expect(lender, loan);
         let bank = self.own.clone();
-        reaper::do_later(move || {
-            if let Some(bank) = bank.upgrade() {
-                let start = bank.borrowed.map(lender, loan, &address, offer, bytes);
-                bank.tell(lender, &Message::Mapped { loan, start });
-            }
-            true
-        });
+        let fetch = move || {
+            let is_open = || match bank.strong_count() {
+                0 => Err(Error::usage("the communicator was destroyed")),
+                _ => Ok(()),
+            };
+            let fetched = bootstrap::fetch(lender, &address, offer, &is_open);
+            reaper::do_later(move || {
+                if let Some(bank) = bank.upgrade() {
+                    let map = |[file]: [_; 1]| bank.borrowed.map(lender, loan, &file, bytes);
+                    bank.tell(
+                        lender,
+                        &Message::Mapped { loan, start: fetched.clone().and_then(map) },
+                    );
+                }
+                true
+            });
+        };
+        if let Err(error) = os::spawn("borrower", fetch) {
+            self.tell(lender, &Message::Mapped { loan, start: Err(error) });
+        }
     }
 
     fn note_answer(&self, peer: usize, loan: u64, start: Result<Address>) {

@@ -9,7 +9,7 @@ use super::program::Program;
 use crate::plan::{
     Algorithm, Call, Choices, Collective, DataType, Operator, Outlook, Placement, Plan, Scalar,
 };
-use crate::wire::SLOTS;
+use crate::wire::{Access, SLOTS};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
