@@ -5,6 +5,7 @@ extern "C" {
 ox::u64 model_load(const void* at, int order);
 void model_store(void* at, ox::u64 value, int order);
 void model_fence();
+void model_fence_launches();
 void model_touch(const void* at, ox::u64 bytes, bool writes);
 }
 
@@ -46,6 +47,8 @@ void store<u64>(Address at, u64 value) {
 
 // Each barrier tells the model which function it is in.
 #define barrier() hooks.barrier((void*)__PRETTY_FUNCTION__)
+// It is empty on the CPU, whose lines are ordered.
+#define fence_launches() id(), model_fence_launches()
 #include "launch.h"
 #undef barrier
 
@@ -55,6 +58,11 @@ using namespace ox;
 constexpr u32 kSlotBytes = Tile<kCopyPacks>::kBytes + sizeof(Pack);
 constexpr Geometry kGeometry = {0, 2, 1, 8, {kSlotBytes, kSlotBytes}};
 constexpr u64 kSignature = 0x5157;
+
+struct Offer {
+    Collective direct;
+    View views[2];
+};
 
 struct Rank {
     Home home;
@@ -69,28 +77,38 @@ struct Rank {
             FarEnd far;
         } queue;
     };
+    Offer offers[4];
 };
 
 // As in kernels.rs.
 struct Layout {
-    u64 rank_bytes, slots, slot_bytes, control_bytes, posted, freed;
+    u64 rank_bytes, slots, slot_bytes, control_bytes, posted, freed, withdrawn;
     u64 mailboxes[2], mailbox_header_bytes, slots_at, inbox_bytes;
 };
+
+// A launch of the small kernel for each chunk of the rank's transfer.
+static void launch_each_chunk(Thread thread, Rank& rank) {
+    const Transfer& whole = rank.queue.transfer;
+    for (u64 at = 0; at < whole.bytes; at += kSlotBytes) {
+        SingleArguments arguments = {rank.task, {}, {}, {whole}};
+        Transfer& chunk = arguments.transfers[0];
+        chunk.source = chunk.target = whole.source + at;
+        chunk.bytes = kSlotBytes;
+        run_single(thread, rank.shared.common, arguments, 0);
+        thread.hooks.barrier((void*)__PRETTY_FUNCTION__);
+    }
+}
 
 extern "C" {
 
 Layout model_layout() {
     Common common;
     const Block block{{}, common, 0, kGeometry};
-    return {sizeof(Rank),
-            kSlots,
-            kSlotBytes,
-            kControlBytes,
-            kPostedAt,
-            kFreedAt,
-            {block.mailbox_at(0), block.mailbox_at(1)},
-            kMailboxHeaderBytes,
-            block.slots_at(kCollectives),
+    return {sizeof(Rank),        kSlots,
+            kSlotBytes,          kControlBytes,
+            kPostedAt,           kFreedAt,
+            kWithdrawnAt,        {block.mailbox_at(0), block.mailbox_at(1)},
+            kMailboxHeaderBytes, block.slots_at(kCollectives),
             block.lane_at(1)};
 }
 
@@ -116,6 +134,31 @@ void model_broadcast(Rank* rank, bool flagged, u32 root, Address buffer, u64 byt
                                                    : Step{kFused, 1, kRoot, 0, kNowhere, kFlat};
 }
 
+// Lets the latest broadcast be direct, as src/plan/direct.rs would.
+void model_ask(Rank* rank, bool offers) {
+    Collective& op = rank->collectives[rank->task.count - 1];
+    op.access = offers ? kOffer : kNoOffer;
+    Offer& offer = rank->offers[rank->task.count - 1];
+    offer.direct = op;
+    offer.direct.access = kDirect;
+    offer.direct.part_bytes = offer.direct.stride = op.total_bytes / 2;
+    offer.direct.steps[0] = {kFused, 0, kRoot, kRoot | kNonRoots, kPart, kPart};
+    const bool is_root = op.root == rank->task.geometry.rank;
+    for (View& view : offer.views) view = {is_root ? op.input : 0, op.output};
+}
+
+// After the last call, since an offer's place counts from the end of the list.
+void model_place_offers(Rank* rank) {
+    const u8* end = (const u8*)(rank->collectives + rank->task.count);
+    for (u32 call = 0; call < rank->task.count; ++call) {
+        Collective& op = rank->collectives[call];
+        if (op.access == kOffer) op.route = 1 + ((const u8*)&rank->offers[call] - end);
+    }
+}
+
+// How many calls have run with no staging.
+u64 model_direct_calls(const Rank* rank) { return rank->status.direct_calls; }
+
 // A far transfer uses the rank's own inbox as the memory that it shares with its proxy.
 void model_transfer(Rank* rank, bool far, bool sending, Address buffer, u64 bytes) {
     const u16 peer = 1 - rank->task.geometry.rank;
@@ -129,10 +172,12 @@ void model_transfer(Rank* rank, bool far, bool sending, Address buffer, u64 byte
 }
 
 // One thread of the rank's launch. Returns the rank's fault, or 0.
-u64 model_run(Rank* rank, u32 id, u32 count, void (*pause)(void*, u32), void (*barrier)(void*)) {
+u64 model_run(Rank* rank, u32 id, u32 count, bool lone, void (*pause)(void*, u32),
+              void (*barrier)(void*)) {
+    const Thread thread = {{id, count, nullptr, pause, barrier, nullptr}};
     GroupArguments arguments;
     arguments.spilled = Address(&rank->task);
-    run_group({{id, count, nullptr, pause, barrier, nullptr}}, rank->shared, arguments, 0);
+    lone ? launch_each_chunk(thread, *rank) : run_group(thread, rank->shared, arguments, 0);
     return rank->status.fault;
 }
 }

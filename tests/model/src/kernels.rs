@@ -19,6 +19,7 @@ pub struct Layout {
     pub control_bytes: usize,
     pub posted: usize,
     pub freed: usize,
+    pub withdrawn: usize,
     pub mailboxes: [usize; 2],
     pub mailbox_header_bytes: usize,
     pub slots_at: usize,
@@ -29,11 +30,15 @@ unsafe extern "C-unwind" {
     safe fn model_layout() -> Layout;
     fn model_link(rank: *mut u128, number: u32, inbox: usize, outbox: usize, first_sequence: u64);
     fn model_broadcast(rank: *mut u128, flagged: bool, root: u32, buffer: *mut u8, bytes: usize);
+    fn model_ask(rank: *mut u128, offers: bool);
+    fn model_place_offers(rank: *mut u128);
+    fn model_direct_calls(rank: *const u128) -> usize;
     fn model_transfer(rank: *mut u128, far: bool, sending: bool, buffer: *mut u8, bytes: usize);
     fn model_run(
         rank: *mut u128,
         id: u32,
         count: u32,
+        lone: bool,
         pause: extern "C-unwind" fn(*mut c_void, u32),
         barrier: unsafe extern "C-unwind" fn(*const c_char),
     ) -> u64;
@@ -53,14 +58,22 @@ pub struct Call {
 pub enum Path {
     FlaggedBroadcast,
     FifoBroadcast,
+    /// Both ranks offer their buffers. A launch has one such call at most.
+    DirectBroadcast,
+    /// Rank 0 alone offers its buffer, so the call is staged.
+    DeclinedBroadcast,
     NearTransfer,
+    /// Rank 0 runs lone_transfer.h, once for each chunk, and rank 1 runs transfer.h.
+    LoneTransfer,
     FarTransfer,
 }
 
 /// One rank's launch, with its buffers.
 pub struct Launch {
+    rank: usize,
     state: Vec<u128>,
     buffers: Vec<Vec<u8>>,
+    direct_call: Option<usize>,
     waves: Vec<JoinHandle<()>>,
 }
 
@@ -74,35 +87,53 @@ impl Launch {
         unsafe { model_link(at, rank as u32, inbox, outbox, memory.first_sequence) };
         let add = |(index, &Call { path, sender, bytes }): (usize, &Call)| {
             let mut buffer = if rank == sender { message(index, bytes) } else { vec![0; bytes] };
-            let data = buffer.as_mut_ptr();
+            let data = match path {
+                Path::DirectBroadcast => memory.lend(rank, &buffer),
+                _ => buffer.as_mut_ptr(),
+            };
             // SAFETY: the buffer outlives the waves, and no test makes more calls than there is room for.
             unsafe {
                 match path {
                     Path::FlaggedBroadcast => model_broadcast(at, true, sender as u32, data, bytes),
                     Path::FifoBroadcast => model_broadcast(at, false, sender as u32, data, bytes),
-                    Path::NearTransfer => model_transfer(at, false, rank == sender, data, bytes),
+                    Path::DirectBroadcast | Path::DeclinedBroadcast => {
+                        model_broadcast(at, false, sender as u32, data, bytes);
+                        model_ask(at, path == Path::DirectBroadcast || rank == 0);
+                    }
+                    Path::NearTransfer | Path::LoneTransfer => {
+                        model_transfer(at, false, rank == sender, data, bytes)
+                    }
                     Path::FarTransfer => model_transfer(at, true, rank == sender, data, bytes),
                 }
             }
             buffer
         };
         let buffers = calls.iter().enumerate().map(add).collect();
+        // SAFETY: the state holds the calls.
+        unsafe { model_place_offers(at) };
+        let direct_call = calls.iter().position(|call| call.path == Path::DirectBroadcast);
+        let lone = rank == 0 && calls[0].path == Path::LoneTransfer;
         let barrier = (waves > 1).then(Rc::<Barrier>::default);
         let wave = |id| {
             let barrier = barrier.clone();
             spawn(move || {
                 BARRIER.with(|own| own.replace(barrier));
                 // SAFETY: `finish` keeps the state until this thread has ended.
-                let fault = unsafe { model_run(at, id as u32, waves as u32, pause, meet) };
+                let fault = unsafe { model_run(at, id as u32, waves as u32, lone, pause, meet) };
                 assert_eq!(fault, 0, "the kernel reported a fault");
             })
         };
-        Self { state, buffers, waves: (0..waves).map(wave).collect() }
+        Self { rank, state, buffers, direct_call, waves: (0..waves).map(wave).collect() }
     }
 
-    pub fn finish(self) {
+    pub fn finish(mut self) {
         self.waves.into_iter().for_each(|wave| wave.join().unwrap());
-        drop(self.state);
+        // SAFETY: the waves have ended.
+        let direct_calls = unsafe { model_direct_calls(self.state.as_ptr()) };
+        assert_eq!(direct_calls, self.direct_call.iter().len(), "a call took the other path");
+        if let Some(index) = self.direct_call {
+            Memory::current().take_back(self.rank, &mut self.buffers[index]);
+        }
         for (index, buffer) in self.buffers.iter().enumerate() {
             assert!(*buffer == message(index, buffer.len()), "wrong data in call {index}");
         }

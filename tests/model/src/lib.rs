@@ -1,4 +1,4 @@
-//! Checks the flag-in-data and credit protocols under the C++ memory model, with loom.
+//! Checks the flag-in-data, credit and direct protocols under the C++ memory model, with loom.
 //!
 //! The code that runs is the library's own: kernels-hip/ with the orderings of platform_cpu.h, and
 //! src/link/network/lane.rs. Two ranks of one or two waves share two inboxes, whose atomic words are
@@ -7,8 +7,8 @@
 //!
 //! # What this assumes of GPUs
 //!
-//! The GPU platform headers are weaker than platform_cpu.h in two places, and there they rest on
-//! the hardware and not on the C++ model:
+//! The GPU platform headers are weaker than platform_cpu.h in three places, and there they rest
+//! on the hardware and not on the C++ model:
 //!
 //! - `store_after_reads`, which returns a credit, is a relaxed store. It is sound because a barrier
 //!   lies before it, which no wave passes until its loads have returned. The model stands a release
@@ -17,6 +17,8 @@
 //!   never lets a load read a later store, so it takes for granted what the same barrier ensures.
 //!   At a scrub, a rank's stores must follow the load of the header that allowed them. A GPU issues
 //!   no store on speculation; the model stands an acquire for that, and shows that it is needed.
+//! - A direct call reads a peer's buffer after a relaxed load of its header, and an acquire of another
+//!   word. A GPU's acquire is a load and then a fence; the model has it so, and shows that it is needed.
 //!
 //! # Limits
 //!
@@ -24,6 +26,7 @@
 //! slots here. Schedules have up to two preemptions, and fewer in the larger scenarios;
 //! `LOOM_MAX_PREEMPTIONS` sets the number for all. It does not run one_shot.h, which makes the same
 //! rounds as flagged.h. A far link's early read of a seal is taken to be whole, and is not checked.
+//! Its only direct call is a broadcast, and no offer is withdrawn.
 #![cfg(test)]
 
 mod kernels;

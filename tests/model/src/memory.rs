@@ -1,9 +1,11 @@
-//! The two inboxes, as loom sees them. All other memory is private to a rank, and is not modelled.
+//! The two inboxes and the two lent buffers, as loom sees them. All other memory is private to a
+//! rank, and is not modelled.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::rc::Rc;
+use std::slice;
 use std::sync::atomic::Ordering::{self, AcqRel, Acquire, Relaxed, Release};
 
 use loom::cell::UnsafeCell;
@@ -22,6 +24,7 @@ pub enum Actor {
 pub enum Word {
     Posted,
     Freed,
+    Withdrawn,
     Line,
     Other,
 }
@@ -32,18 +35,22 @@ pub enum Weakening {
     RelaxedLoad(Actor, Word),
     RelaxedStore(Actor, Word),
     NoFence,
+    /// Neither `fence_launches` nor a launch's own ends order anything.
+    NoLaunchFence,
     /// The barriers in this function leave accesses in flight.
     Barrier(&'static str),
     OneMailbox,
     /// A rank reads its own header for the peer's, and so never waits for one.
     NoHeaderRound,
+    /// The same, in the second mailbox alone.
+    NoSecondRound,
     NoScrub,
 }
 
 pub struct Memory {
     pub first_sequence: u64,
     weakenings: Vec<Weakening>,
-    /// What plain accesses really read and write.
+    /// What plain accesses really read and write: the inboxes, and then the lent buffers.
     data: Vec<Cell<u64>>,
     /// By offset in `data`. The words before the slots may be used as atomics.
     atomics: BTreeMap<usize, Atomic>,
@@ -64,7 +71,7 @@ impl Memory {
     /// Every line starts out holding `old_line`.
     pub fn install(first_sequence: u64, old_line: u64, weakenings: &[Weakening]) {
         let offsets = (0..2 * LAYOUT.inbox_bytes).step_by(8);
-        let data = offsets.clone().map(|_| Cell::new(0)).collect();
+        let data = vec![Cell::new(0); 2 * (LAYOUT.inbox_bytes + lent_bytes()) / 8];
         let atomic = |offset| {
             let value = match word_at(offset) {
                 Word::Posted | Word::Freed => first_sequence,
@@ -88,6 +95,27 @@ impl Memory {
         self.data.as_ptr() as usize + rank * LAYOUT.inbox_bytes
     }
 
+    /// The rank's user fills its buffer, which the peer can reach.
+    pub fn lend(&self, rank: usize, contents: &[u8]) -> *mut u8 {
+        let buffer = self.use_buffer(rank);
+        // SAFETY: the buffer lies in `data`, and no other thread runs before this one yields.
+        unsafe { slice::from_raw_parts_mut(buffer, lent_bytes()) }.copy_from_slice(contents);
+        buffer
+    }
+
+    /// The rank's user reads its buffer, and puts it to another use.
+    pub fn take_back(&self, rank: usize, contents: &mut [u8]) {
+        // SAFETY: as in `lend`.
+        contents
+            .copy_from_slice(unsafe { slice::from_raw_parts(self.use_buffer(rank), lent_bytes()) });
+    }
+
+    fn use_buffer(&self, rank: usize) -> *mut u8 {
+        let address = self.inbox(2) + rank * lent_bytes();
+        self.touch(address, lent_bytes(), true);
+        address as *mut u8
+    }
+
     pub fn stores(&self) -> usize {
         self.stores.get()
     }
@@ -101,7 +129,7 @@ impl Memory {
     }
 
     fn offset_of(&self, address: usize) -> Option<usize> {
-        address.checked_sub(self.inbox(0)).filter(|&offset| offset < 2 * LAYOUT.inbox_bytes)
+        address.checked_sub(self.inbox(0)).filter(|&offset| offset < 8 * self.data.len())
     }
 
     fn atomic(&self, mut offset: usize) -> &Atomic {
@@ -118,12 +146,19 @@ impl Memory {
             // A far seal, which is read early on purpose while the transport may be writing it.
             return Some(self.data[offset / 8].get());
         }
-        if self.has(Weakening::NoHeaderRound) && is_header(offset) {
+        let is_second = offset % LAYOUT.inbox_bytes >= LAYOUT.mailboxes[1];
+        let is_skipped =
+            self.has(Weakening::NoHeaderRound) || is_second && self.has(Weakening::NoSecondRound);
+        if is_skipped && is_header(offset) {
             offset = (offset + LAYOUT.inbox_bytes) % (2 * LAYOUT.inbox_bytes);
         }
         let is_relaxed = self.has(Weakening::RelaxedLoad(actor, word_at(offset)));
         let Atomic { word, latest } = self.atomic(offset);
         let value = word.load(if is_relaxed { Relaxed } else { order });
+        if word_at(offset) == Word::Withdrawn && order == Acquire && !is_relaxed {
+            // A GPU's acquire serves for the lines that the thread has read before it too.
+            fence(Acquire);
+        }
         waiting::note_load(self.stores(), value != latest.get());
         Some(value)
     }
@@ -162,12 +197,18 @@ impl Memory {
     }
 }
 
+/// A chunk for each rank.
+pub fn lent_bytes() -> usize {
+    2 * LAYOUT.slot_bytes
+}
+
 fn word_at(offset: usize) -> Word {
     match offset % LAYOUT.inbox_bytes {
         offset if offset >= LAYOUT.slots_at => Word::Other,
         offset if offset >= LAYOUT.mailboxes[0] => Word::Line,
         offset if offset % LAYOUT.control_bytes == LAYOUT.posted => Word::Posted,
         offset if offset % LAYOUT.control_bytes == LAYOUT.freed => Word::Freed,
+        offset if offset == LAYOUT.withdrawn => Word::Withdrawn,
         _ => Word::Other,
     }
 }
@@ -205,6 +246,13 @@ unsafe extern "C-unwind" fn model_store(at: *mut u64, value: u64, order: c_int) 
 #[unsafe(no_mangle)]
 extern "C-unwind" fn model_fence() {
     if !Memory::current().has(Weakening::NoFence) {
+        fence(AcqRel);
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn model_fence_launches() {
+    if !Memory::current().has(Weakening::NoLaunchFence) {
         fence(AcqRel);
     }
 }

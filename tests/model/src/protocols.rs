@@ -4,9 +4,9 @@ use std::panic::catch_unwind;
 
 use crate::kernels::{Call, LAYOUT, Launch, Path};
 use crate::memory::Actor::{Kernel, Proxy};
-use crate::memory::Memory;
 use crate::memory::Weakening::{self, *};
-use crate::memory::Word::{Freed, Line, Posted};
+use crate::memory::Word::{Freed, Line, Posted, Withdrawn};
+use crate::memory::{Memory, lent_bytes};
 use crate::proxy;
 
 const RACE: &str = "Causality violation";
@@ -46,6 +46,13 @@ impl Scenario {
         Self { first_sequence, old_line, platform, ..Self::rounds(&[0, 0, 1, 1], waves) }
     }
 
+    /// Each rank moves half. Rank 0 starts before rank 1's user has written its buffer, and its own
+    /// user takes its buffer back before rank 1 has ended, so races show on that side.
+    fn direct(sender: usize, waves: [usize; 2]) -> Self {
+        let calls = vec![Call { path: Path::DirectBroadcast, sender, bytes: lent_bytes() }];
+        Self { calls, ..Self::rounds(&[], waves) }
+    }
+
     fn explore(&self, weakening: Option<Weakening>) {
         let Self { calls, waves, first_sequence, old_line, mut platform } = self.clone();
         platform.extend(weakening);
@@ -53,6 +60,7 @@ impl Scenario {
         // As many as take seconds. Each barrier and each wait is a free chance to switch as well.
         model.preemption_bound.get_or_insert(match (calls[0].path, waves) {
             (Path::FifoBroadcast | Path::NearTransfer, [1, 1]) => 2,
+            (Path::DirectBroadcast | Path::DeclinedBroadcast | Path::LoneTransfer, [1, 1]) => 1,
             (Path::FifoBroadcast | Path::NearTransfer, _) | (Path::FlaggedBroadcast, [1, 1]) => 1,
             _ => 0,
         });
@@ -129,7 +137,7 @@ fn one_wave_may_post_for_another_in_a_collective() {
     for sender in [0, 1] {
         Scenario::credits(Path::FifoBroadcast, sender, [2, 1])
             .holds()
-            .catches(Barrier("run_hop"), RACE)
+            .catches(Barrier("run_jobs"), RACE)
             .catches(Barrier("sync"), RACE);
     }
 }
@@ -140,6 +148,50 @@ fn one_wave_may_post_for_another_in_a_transfer() {
         Scenario::credits(Path::NearTransfer, sender, [2, 1])
             .holds()
             .catches(Barrier("Transfers::run"), RACE);
+    }
+}
+
+#[test]
+fn a_lone_transfer_keeps_the_credits_of_any_other() {
+    for (sender, stored, loaded) in [(0, Posted, Freed), (1, Freed, Posted)] {
+        Scenario::credits(Path::LoneTransfer, sender, [1, 1])
+            .holds()
+            .catches(RelaxedStore(Kernel, stored), RACE)
+            .catches(RelaxedLoad(Kernel, loaded), RACE);
+        Scenario::credits(Path::LoneTransfer, sender, [2, 1])
+            .holds()
+            .catches(Barrier("run_lone_transfer"), RACE);
+    }
+}
+
+#[test]
+fn a_direct_call_uses_a_peers_buffer_only_between_its_two_rounds() {
+    for (sender, when_early) in [(0, RACE), (1, WRONG_DATA)] {
+        Scenario::direct(sender, [1, 1])
+            .holds()
+            .catches(NoLaunchFence, RACE)
+            .catches(RelaxedLoad(Kernel, Withdrawn), RACE)
+            .catches(NoFence, RACE)
+            .catches(NoSecondRound, when_early);
+    }
+}
+
+#[test]
+fn one_wave_may_end_a_direct_call_for_another() {
+    Scenario::direct(1, [1, 2]).holds().catches(Barrier("run_jobs"), RACE);
+}
+
+#[test]
+fn a_direct_call_scrubs_in_both_of_its_rounds() {
+    let mut scenario = Scenario::wrap([1, 1]);
+    scenario.calls.splice(..2, Scenario::direct(0, [1, 1]).calls);
+    scenario.holds().catches(NoScrub, WRONG_DATA);
+}
+
+#[test]
+fn an_offer_that_the_peer_does_not_match_is_staged() {
+    for sender in [0, 1] {
+        Scenario::credits(Path::DeclinedBroadcast, sender, [1, 1]).holds();
     }
 }
 
