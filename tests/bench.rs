@@ -227,6 +227,59 @@ fn registered_buffers_are_checked_and_reported() {
     assert!(heading("2").contains("registered by ncclCommWindowRegister\n"));
 }
 
+/// How many calls of 256 KiB ran with no staging. Every rank must log the same number.
+#[track_caller]
+fn direct_calls(flags: &str, variables: &[(&str, &str)]) -> u64 {
+    const RANKS: usize = 4;
+    let mut command = bench(&format!("--ranks {RANKS} --sizes 256K {flags}"));
+    command.env("NCCL_DEBUG", "INFO").envs(variables.iter().copied());
+    let outcome = run(command).passes();
+    let log = outcome.stdout + &outcome.stderr;
+    let count = |line: &str| {
+        let (before, _) = line.split_once(" with no staging")?;
+        before.rsplit_once(" operations, ")?.1.parse().ok()
+    };
+    let counts: Vec<u64> = log.lines().filter_map(count).collect();
+    assert!(counts.len() == RANKS && counts.iter().all(|&it| it == counts[0]), "{log}");
+    counts[0]
+}
+
+#[test]
+fn every_collective_on_registered_buffers_needs_no_staging() {
+    let names = "all_reduce reduce reduce_scatter broadcast all_gather alltoall gather scatter";
+    for name in names.split(' ') {
+        for way in [1, 2] {
+            let flags = format!("--collective {name} -R {way}");
+            assert!(direct_calls(&flags, &[]) > 0, "{flags}");
+        }
+    }
+}
+
+#[test]
+fn unregistered_or_unaligned_buffers_are_staged() {
+    for flags in ["", "-R 1 -u 1", "-R 2 -u 1"] {
+        assert_eq!(direct_calls(&format!("--collective all {flags}"), &[]), 0, "{flags}");
+    }
+}
+
+#[test]
+fn local_registration_can_be_switched_off() {
+    assert_eq!(direct_calls("--collective all -R 1", &[("NCCL_LOCAL_REGISTER", "0")]), 0);
+}
+
+#[test]
+fn as_many_calls_are_direct_with_more_threads_and_lanes_and_as_counters_cross() {
+    let flags = "--collective all -R 1";
+    let usual = direct_calls(flags, &[]);
+    assert!(usual > 0);
+    let crowded = [("OXCCL_HOST_THREADS", "5"), ("NCCL_MIN_CTAS", "3")];
+    assert_eq!(direct_calls(flags, &crowded), usual);
+    // Mailboxes are scrubbed before 2^30, and flags repeat at 2^31. A direct call takes two rounds.
+    for first in [(1u64 << 30) - 5, (1 << 31) - 6].map(|first| first.to_string()) {
+        assert_eq!(direct_calls(flags, &[("OXCCL_FIRST_SEQUENCE", &first)]), usual, "{first}");
+    }
+}
+
 #[test]
 fn registered_buffers_are_the_librarys_and_go_back_to_it() {
     let log = run(stub("trace", "--ranks 1 --sizes 5000 -R 1")).passes().stderr;
