@@ -15,6 +15,8 @@ use crate::catalog::{Body, Catalog, Layout};
 use crate::rig::{Batch, Claim, Context, Team, group};
 
 /// Calls whose larger buffer is smaller than this are always staged.
+const LEAST: usize = 64 * KIB;
+/// From here on, no call is staged for its size.
 pub const THRESHOLD: usize = 256 * KIB;
 const COLLECTIVES: [Kind; 8] = {
     use Kind::*;
@@ -81,6 +83,24 @@ fn every_collective(cx: &Context, way: Way) -> Result<()> {
     run_each(&Team::new(cx)?, way, ops)
 }
 
+/// Each collective once, back to back, for the variants. Such a call takes two rounds of the
+/// mailboxes, so one communicator starts with a call of one round.
+pub fn sample(cx: &Context) -> Result<()> {
+    let (mut generator, pool) = (cx.generator(), Pool::new(cx)?);
+    for (small_calls, kinds) in COLLECTIVES.chunks(4).enumerate() {
+        let team = Team::new(cx)?;
+        cx.case(format_args!("{kinds:?}"));
+        let registration = pool.register(&team, Way::Register, 0..POOL_BYTES)?;
+        let mut ops =
+            Vec::from_iter((0..small_calls).map(|_| generator.sized(Kind::AllReduce, 64)));
+        ops.extend(kinds.iter().map(|&kind| eligible(&mut generator, kind)));
+        ops.push(generator.sized(Kind::AllReduce, KIB));
+        run(&team, &pool.batch(cx, ops)?)?;
+        registration.end()?;
+    }
+    pool.free(cx)
+}
+
 fn types_and_operators(cx: &Context) -> Result<()> {
     let (mut generator, avg) = (cx.generator(), OperatorKind::BuiltIn(RedOp::Avg));
     let pairs = [
@@ -100,12 +120,13 @@ fn types_and_operators(cx: &Context) -> Result<()> {
     run_each(&Team::new(cx)?, Way::Register, ops)
 }
 
-/// The last count below the threshold, the first that reaches it, and one of many chunks.
+/// The last count that is always staged, the next, a larger one, and one of many chunks.
 fn sizes(cx: &Context) -> Result<()> {
     let (mut generator, mut ops) = (cx.generator(), Vec::new());
     for kind in COLLECTIVES {
         let reaching = |bytes: usize| bytes.div_ceil(8 * kind.blocks(cx.ranks));
-        for count in [reaching(THRESHOLD) - 1, reaching(THRESHOLD), reaching(5 * MIB) / 2 * 2 + 2] {
+        let least = reaching(LEAST);
+        for count in [least - 1, least, reaching(THRESHOLD), reaching(5 * MIB) / 2 * 2 + 2] {
             ops.push(generator.op(kind, DataType::Int64, count).aligned());
         }
     }

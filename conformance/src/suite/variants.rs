@@ -4,7 +4,7 @@ use anyhow::Result;
 use oxccl_harness::api::DataType;
 
 use super::groups::{Cuts, run_program};
-use super::{KIB, MIB, collectives, graphs, rounding, transfers};
+use super::{KIB, MIB, collectives, graphs, registered, rounding, transfers};
 use crate::case::{Kind, hash};
 use crate::catalog::{Body, Catalog, Layout, Test};
 use crate::rig::{Context, Team};
@@ -42,6 +42,7 @@ fn settings(catalog: &mut Catalog) {
         for ranks in counts {
             add("sample", ranks, |cx| sample(cx, MIB));
         }
+        add("registered", typical, registered::sample);
         if variable == "NCCL_ALGO" {
             add("rounding", typical, rounding::same_bits_within_a_bound);
             add("types_and_operators", typical, collectives::types_and_operators);
@@ -67,6 +68,7 @@ fn counters(catalog: &mut Catalog) {
         let name = format!("variants::counters_cross_2_to_the_{power}");
         start_below(catalog.add(&format!("{name}::each_protocol"), ranks, cross_counters));
         start_below(catalog.add(&format!("{name}::sample"), ranks, |cx| sample(cx, MIB)));
+        start_below(catalog.add(&format!("{name}::registered"), ranks, registered::sample));
         start_below(catalog.add(&format!("{name}::replays"), ranks, graphs::replays).gpu_only());
     }
 }
@@ -78,17 +80,19 @@ fn scheduler(catalog: &mut Catalog) {
         let name = format!("variants::{threads}_threads_a_block::{}", protocol.to_lowercase());
         let seed = hash(catalog.options.seed, threads);
         let one_thread = counts.iter().map(|&ranks| (Layout::OneThread, ranks));
-        for (layout, ranks) in one_thread.chain([(Layout::Processes, typical)]) {
-            catalog
-                .add_as(layout, &name, ranks, |cx| sample(cx, 48 * KIB))
-                .set("OXCCL_HOST_THREADS", threads)
+        let schedule = |test: &mut Test| {
+            test.set("OXCCL_HOST_THREADS", threads)
                 .set("OXCCL_HOST_SEED", seed)
                 .set("NCCL_PROTO", protocol)
                 .set("NCCL_BUFFSIZE", 4096)
                 .set("NCCL_MIN_CTAS", 1 + threads % 2)
                 .host_only()
                 .oxccl_only();
+        };
+        for (layout, ranks) in one_thread.chain([(Layout::Processes, typical)]) {
+            schedule(catalog.add_as(layout, &name, ranks, |cx| sample(cx, 48 * KIB)));
         }
+        schedule(catalog.add(&format!("{name}::registered"), typical, registered::sample));
     }
 }
 
