@@ -1,13 +1,14 @@
 //! Registrations that end, and calls that fail, while peers may still reach the buffers.
 
-use std::thread;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use anyhow::{Context as _, Result, ensure};
 use oxccl_harness::api::{DataType, ResultCode};
 use oxccl_harness::runtime::CaptureMode;
 
 use super::failures::{HEAD_START, expect_blame, expect_failure, other_operator, other_root, sum};
-use super::pools::{POOL_BYTES, Pool, Way};
+use super::pools::{POOL_BYTES, Pool, Registration, Way};
 use super::registered::{THRESHOLD, eligible, eligible_pair, run};
 use super::windows::expect_bytes;
 use super::{KIB, MIB};
@@ -27,6 +28,12 @@ pub fn register(catalog: &mut Catalog) {
     catalog.add_own("registered", ranks, &tests);
     catalog.add_own("registered", 2, &[("mismatched_calls", mismatched_calls)]);
     catalog.add("registered::replays_after_deregistering", ranks, replays).gpu_only().oxccl_only();
+    catalog
+        .add("registered::peers_let_go", ranks, peers_let_go)
+        .isolated()
+        .host_only()
+        .one_host_only()
+        .oxccl_only();
 }
 
 /// Makes a call that waits for peers, and runs `action` meanwhile. Gives the call's own outcome.
@@ -139,6 +146,53 @@ fn freeing_without_deregistering(cx: &Context) -> Result<()> {
         new.free(cx)?;
     }
     Ok(())
+}
+
+/// Rank 0 lends one buffer after another. Nothing else in these processes is from `ncclMemAlloc`.
+fn peers_let_go(cx: &Context) -> Result<()> {
+    const CYCLES: usize = 40;
+    let team = Team::new(cx)?;
+    let mappings = || Ok(fs::read_to_string("/proc/self/maps")?.matches("oxccl-buffer").count());
+    let descriptors = || Ok(fs::read_dir("/proc/self/fd")?.count());
+    let lend = || (cx.rank() == 0).then(|| Pool::registered(&team, Way::Register)).transpose();
+    let take_back = |lent: Option<(Pool, Registration)>| {
+        lent.map_or(Ok(()), |(pool, registration)| registration.end().and_then(|()| pool.free(cx)))
+    };
+
+    cx.case("one buffer");
+    let lent = lend()?;
+    eventually("mappings while it is registered", mappings, |count| count > 0)?;
+    cx.barrier()?;
+    take_back(lent)?;
+    eventually("mappings after it was freed", mappings, |count| count == 0)?;
+    // There is room for a few connections that open late, but not for one in each cycle.
+    let most = descriptors()? + CYCLES / 4;
+    cx.barrier()?;
+
+    cx.case("many buffers");
+    (0..CYCLES).try_for_each(|_| take_back(lend()?))?;
+    cx.barrier()?;
+    eventually("mappings after all were freed", mappings, |count| count == 0)?;
+    eventually(&format!("descriptors, not {most} at most"), descriptors, |count| count <= most)?;
+    // A peer that leaves would make the others let go.
+    cx.barrier()
+}
+
+/// For what the library's own threads do in their own time.
+fn eventually(
+    what: &str,
+    count: fn() -> Result<usize>,
+    is_right: impl Fn(usize) -> bool,
+) -> Result<()> {
+    let deadline = Instant::now() + Duration::from_secs(20);
+    loop {
+        let found = count()?;
+        if is_right(found) {
+            return Ok(());
+        }
+        ensure!(Instant::now() < deadline, "the process has {found} {what}");
+        thread::sleep(Duration::from_millis(2));
+    }
 }
 
 fn replays(cx: &Context) -> Result<()> {
