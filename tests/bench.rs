@@ -268,14 +268,21 @@ fn local_registration_can_be_switched_off() {
 }
 
 #[test]
-fn as_many_calls_are_direct_with_more_threads_and_lanes_and_as_counters_cross() {
+fn as_many_calls_are_direct_with_more_threads_and_lanes() {
     let flags = "--collective all -R 1";
     let usual = direct_calls(flags, &[]);
     assert!(usual > 0);
     let crowded = [("OXCCL_HOST_THREADS", "5"), ("NCCL_MIN_CTAS", "3")];
     assert_eq!(direct_calls(flags, &crowded), usual);
-    // Mailboxes are scrubbed before 2^30, and flags repeat at 2^31. A direct call takes two rounds.
-    for first in [(1u64 << 30) - 5, (1 << 31) - 6].map(|first| first.to_string()) {
+}
+
+#[test]
+fn as_many_calls_are_direct_while_the_mailboxes_are_scrubbed() {
+    // Enough checked calls that the scrub falls among them, in a call's first round or its second.
+    let flags = "-R 1 -c 8";
+    let usual = direct_calls(flags, &[]);
+    assert!(usual > 0);
+    for first in [(1u64 << 30) - 15, (1 << 31) - 16].map(|first| first.to_string()) {
         assert_eq!(direct_calls(flags, &[("OXCCL_FIRST_SEQUENCE", &first)]), usual, "{first}");
     }
 }
