@@ -20,6 +20,8 @@ constexpr bool kUnalignedPacks = false;
 constexpr bool kFlushesPorts = false;
 constexpr bool kCheapAcquire = true;
 constexpr bool kPrefetches = true;
+// With it ptxas spills registers between two hops, which costs a tenth of the bandwidth.
+constexpr bool kExpandsLoops = false;
 #define OX_NATIVE_HALF
 
 struct Thread {

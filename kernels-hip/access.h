@@ -23,12 +23,13 @@ struct Each {
     }
 };
 
-// A loop over registers. Unrolled here, it spares the GPU compilers a third of their time.
+// A loop over registers.
 template <u32 Count, class Body>
 OX_FN void for_each(Body body) {
-    if constexpr (kWave > 1) {
+    if constexpr (kExpandsLoops) {
         __make_integer_seq<Each, u32, Count>::run(body);
     } else {
+        OX_UNROLL
         for (u32 i = 0; i < Count; ++i) body(i);
     }
 }

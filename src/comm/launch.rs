@@ -14,7 +14,7 @@ use crate::{health, plan};
 pub struct Member {
     comm: Arc<Communicator>,
     pub engine: Arc<Engine>,
-    pub lists: Lists,
+    pub lists: Box<Lists>,
     capture: Option<Capture>,
 }
 
@@ -22,7 +22,8 @@ pub struct Member {
 #[derive(Default)]
 pub struct Launcher {
     members: Vec<Member>,
-    spare: Vec<Lists>,
+    #[expect(clippy::vec_box, reason = "a box is cheaper to hand to a member")]
+    spare: Vec<Box<Lists>>,
     encoder: Encoder,
 }
 
@@ -58,7 +59,7 @@ impl Launcher {
     pub fn estimate(&mut self) -> Result<f64> {
         self.prepare()?;
         let each = |member: &Member| {
-            let Lists { collectives, near_transfers, far_transfers, .. } = &member.lists;
+            let Lists { collectives, near_transfers, far_transfers, .. } = &*member.lists;
             plan::microseconds(collectives, near_transfers, far_transfers)
         };
         Ok(self.members.iter().map(each).fold(0.0, f64::max))

@@ -99,7 +99,9 @@ impl Communicator {
         log::info!(Tuning, "{call:?} runs {algorithm:?}");
         let blocks = if engine.order.is_some() { agreement.share } else { 1 };
         // What can fail comes first, so that a call is added whole or not at all.
-        let (plan, mut ends) = (Plan::new(&call, algorithm, outlook), FarEnds::new());
+        // Both have kilobytes of room, so they are not moved, not even through a tuple.
+        let plan = Plan::new(&call, algorithm, outlook);
+        let mut ends = FarEnds::new();
         if let Plan::Route(itinerary) = &plan {
             lists::resolve(engine, itinerary, &mut ends)?;
         }

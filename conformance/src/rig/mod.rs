@@ -8,6 +8,7 @@ mod derive;
 mod fenced;
 mod progress;
 mod refusals;
+mod snag;
 mod team;
 
 pub use batch::{Batch, Claim, compare};
@@ -18,4 +19,5 @@ pub use derive::{NO_COLOR, Slot, init_with, non_blocking, with_ctas};
 pub use fenced::Fenced;
 pub use progress::Progress;
 pub use refusals::{code_of, refuses, refuses_each};
+pub use snag::snag;
 pub use team::{Team, together};

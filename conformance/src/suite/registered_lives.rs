@@ -14,7 +14,7 @@ use super::windows::expect_bytes;
 use super::{KIB, MIB};
 use crate::case::{Kind, noise};
 use crate::catalog::{Body, Catalog};
-use crate::rig::{Batch, Context, Team, group};
+use crate::rig::{Batch, Context, Team, group, snag};
 
 pub fn register(catalog: &mut Catalog) {
     let ranks = catalog.typical_rank_count();
@@ -28,6 +28,13 @@ pub fn register(catalog: &mut Catalog) {
     catalog.add_own("registered", ranks, &tests);
     catalog.add_own("registered", 2, &[("mismatched_calls", mismatched_calls)]);
     catalog.add("registered::replays_after_deregistering", ranks, replays).gpu_only().oxccl_only();
+    catalog
+        .add("registered::nobody_takes_an_aborted_ranks_later_data", 3, aborted_under_a_reader)
+        .set("OXCCL_HOST_THREADS", 4)
+        .isolated()
+        .host_only()
+        .one_host_only()
+        .oxccl_only();
     catalog
         .add("registered::peers_let_go", ranks, peers_let_go)
         .isolated()
@@ -239,6 +246,34 @@ fn mismatched_calls(cx: &Context) -> Result<()> {
         // The peer could overrun this rank's buffers until it has stopped too.
         cx.barrier()?;
         batch.verify_guards()?;
+    }
+    pool.free(cx)
+}
+
+/// Rank 2 stalls inside the call. Meanwhile rank 1, which has done its share, aborts and refills its
+/// input. What rank 2 then makes of that reaches rank 0, which must not take it for a result.
+fn aborted_under_a_reader(cx: &Context) -> Result<()> {
+    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (pool, _registration) = Pool::registered(&team, Way::Register)?;
+    let op = generator.op(Kind::AllReduce, DataType::Int32, THRESHOLD / 4).aligned().out_of_place();
+    let (comm, batch, garbage) = (team.comm(), pool.batch(cx, vec![op])?, noise(0, 0..2 * MIB));
+    run(&team, &batch)?;
+    if cx.rank() == 2 {
+        // SAFETY: a pool is whole pages, and the call or the check below touches it.
+        unsafe { snag(pool.memory.at(0), POOL_BYTES) }?;
+    }
+    cx.barrier()?;
+    if cx.rank() == 1 {
+        _ = while_waiting(&team, &batch, move || comm.abort())?;
+        pool.memory.upload(0, &garbage, cx.stream())?;
+    } else if team.enqueue_all(&batch).is_ok() {
+        batch.verify().context("the call reported success")?;
+    } else {
+        batch.verify_guards()?;
+    }
+    cx.barrier()?;
+    if cx.rank() != 1 {
+        comm.abort()?;
     }
     pool.free(cx)
 }
