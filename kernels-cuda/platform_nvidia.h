@@ -20,8 +20,7 @@ constexpr bool kUnalignedPacks = false;
 constexpr bool kFlushesPorts = false;
 constexpr bool kCheapAcquire = true;
 constexpr bool kPrefetches = true;
-// With it ptxas spills registers between two hops, which costs a tenth of the bandwidth.
-constexpr bool kExpandsLoops = false;
+// No OX_EXPANDS_LOOPS: ptxas would then spill between two hops, at a tenth of the bandwidth.
 #define OX_NATIVE_HALF
 
 struct Thread {

@@ -26,12 +26,12 @@ struct Each {
 // A loop over registers.
 template <u32 Count, class Body>
 OX_FN void for_each(Body body) {
-    if constexpr (kExpandsLoops) {
-        __make_integer_seq<Each, u32, Count>::run(body);
-    } else {
-        OX_UNROLL
-        for (u32 i = 0; i < Count; ++i) body(i);
-    }
+#ifdef OX_EXPANDS_LOOPS
+    __make_integer_seq<Each, u32, Count>::run(body);
+#else
+    OX_UNROLL
+    for (u32 i = 0; i < Count; ++i) body(i);
+#endif
 }
 
 template <u32 Words>

@@ -26,7 +26,7 @@ constexpr bool kFlushesPorts = true;
 constexpr bool kCheapAcquire = false;
 constexpr bool kPrefetches = false;
 // It spares the compiler a quarter of its time, for each target.
-constexpr bool kExpandsLoops = true;
+#define OX_EXPANDS_LOOPS
 #define OX_NATIVE_HALF
 // src/device/gpu/hip_targets.rs must name the same targets.
 #if defined(__gfx942__)

@@ -31,8 +31,7 @@ constexpr bool kFlushesPorts = true;
 constexpr bool kCheapAcquire = false;
 // Whether prefetch does anything.
 constexpr bool kPrefetches = false;
-// Whether for_each is unrolled by templates and not by the optimiser.
-constexpr bool kExpandsLoops = false;
+// If OX_EXPANDS_LOOPS is defined, for_each is unrolled by templates and not by the optimiser.
 // fp8 is OCP unless OX_FNUZ_FP8 is defined, as it is when this build stands in for gfx942.
 
 // Filled in by src/device/host/.

@@ -21,6 +21,7 @@ COLLECTIVES = "all_reduce,all_gather,reduce_scatter,broadcast,alltoall,sendrecv,
 SMALL = "-b 1K -e 1M -f 2 -n 20 -G 10"
 LARGE = "-b 2M -e 256M -f 2 -n 5 -w 2"
 FORMS = ("out_of_place", "in_place")
+TIMES = "\N{MULTIPLICATION SIGN}"
 
 Run = dict[str, Any]
 # By collective, size and form: our microseconds and the peer's.
@@ -74,7 +75,7 @@ def number(value: float) -> str:
 
 
 def versus(ours: float, peer: float) -> str:
-    return f"{number(ours)} / {number(peer)} ({peer / ours:.2f}×)"
+    return f"{number(ours)} / {number(peer)} ({peer / ours:.2f}{TIMES})"
 
 
 def table(title: str, heads: Iterable[str], rows: dict[str, list[str]]) -> None:
@@ -133,7 +134,7 @@ def buffers(bench: Bench) -> None:
             flags = f"--sizes {count} -n 5 -w 2 {case}"
             times += column(bench.run(f"buffers{index}", ranks, flags, bench.ours)[0])
         for name, time in zip(names, times, strict=True):
-            rows.setdefault(name, []).append(f"{number(time)} ({time / times[0] - 1:+.0%})")
+            rows.setdefault(name, []).append(number(time))
     by_ranks("All-reduce of 64 MiB", rows)
 
 
@@ -159,7 +160,7 @@ def tcp(bench: Bench) -> None:
     rows = {"oxccl": list(map(number, own)), "The peer's best": list(map(number, best))}
     table("Over TCP", heads, rows)
     mean = statistics.geometric_mean(best) / statistics.geometric_mean(own)
-    print(f"The geometric mean is {mean:.2f}×.\n")
+    print(f"The geometric mean is {mean:.2f}{TIMES}.\n")
 
 
 def main() -> None:
@@ -172,7 +173,9 @@ def main() -> None:
     sweeps(bench, "windows", COLLECTIVES, "-R 2")
     for part in (costs, buffers, few_blocks, tcp):
         part(bench)
-    bench.run("plot", 4, f"-b 1K -e 256M -f 2 -n 10 -G 2 --svg {bench.folder / 'plot.svg'}")
+    # The plot's legend names a file by its soname, which both libraries have.
+    flags = f"-b 1K -e 256M -f 2 -n 10 -G 2 --svg {bench.folder / 'plot.svg'}"
+    bench.run("plot", 4, flags, Path("builtin"), bench.peer)
 
 
 if __name__ == "__main__":
