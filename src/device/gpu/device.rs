@@ -6,6 +6,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use super::api::{self, Api, Handle, IpcHandle, call};
+use super::virtual_memory::Allocations;
 use super::{Binding, Driver, Vendor};
 use crate::device::{
     self, Device, DeviceInfo, Kernel, Launch, PeerMemory, Region, Stream, Streams, VirtualMemory,
@@ -21,6 +22,7 @@ const KERNELS: [&CStr; 4] = [c"oxccl_group", c"oxccl_single", c"oxccl_store", c"
 
 pub struct Gpu {
     pub(super) binding: Binding,
+    pub(super) allocations: Allocations,
     info: DeviceInfo,
     kernels: [Handle; KERNELS.len()],
     /// For set-up, which must not wait behind the application's work.
@@ -65,7 +67,7 @@ impl Gpu {
                 peering: vendor.peering(&target),
                 target: Some(target),
             };
-            Ok(Self { binding, info, kernels, stream })
+            Ok(Self { binding, allocations: Allocations::default(), info, kernels, stream })
         })
     }
 

@@ -1,8 +1,11 @@
 //! A GPU's shareable memory, through the runtimes' virtual memory calls.
 
+use std::collections::BTreeMap;
 use std::ffi::{c_int, c_uint, c_void};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
+
+use rustix_futex_sync::Mutex;
 
 use super::Vendor;
 use super::api::{Handle, call, table};
@@ -10,6 +13,7 @@ use super::device::Gpu;
 use crate::device::{Device, Region, Shareable, VirtualMemory};
 use crate::error::{Error, Result};
 use crate::os::SharedFile;
+use crate::settings::Backend;
 use crate::wire::Address;
 
 // These have the same value and layout in both runtimes.
@@ -49,6 +53,10 @@ table!(VirtualApi {
     can_reach = "hipDeviceCanAccessPeer" | "cuDeviceCanAccessPeer" (*mut c_int, c_int, c_int);
 });
 
+/// A device's live shareable allocations, by start: the handle and the size. They are kept because
+/// `hipMemRetainAllocationHandle` crashes on other memory, and in some releases retains nothing.
+pub type Allocations = Arc<Mutex<BTreeMap<Address, (Handle, usize)>>>;
+
 impl Gpu {
     fn virtual_api(&self) -> Result<&'static VirtualApi> {
         self.binding.driver.virtual_api.as_ref().map_err(Error::clone)
@@ -67,12 +75,40 @@ impl Gpu {
         Properties { kind: PINNED, handle_types: FILE_DESCRIPTOR, location, rest: [0; 2] }
     }
 
-    /// Maps `memory` for this device, and gives up the handle, which the mapping replaces.
-    fn map_handle(&self, at: Address, memory: Handle, bytes: usize) -> Result<Region> {
+    /// The result releases `memory`, which lives on while it is mapped.
+    fn own_handle(&self, memory: Handle) -> Result<Region> {
         let api = self.virtual_api()?;
         // SAFETY: the handle is ours, and this releases it once.
-        let _handle =
-            self.region(0, move |_, vendor| unsafe { call!(vendor, api.release, memory) });
+        Ok(self.region(0, move |_, vendor| unsafe { call!(vendor, api.release, memory) }))
+    }
+
+    fn export(&self, memory: Handle, start: Address, bytes: usize) -> Result<Shareable> {
+        let mut descriptor = -1;
+        // SAFETY: the caller holds the handle, and the exported descriptor is ours to close.
+        let file = self.with_virtual(|api, vendor| unsafe {
+            call!(vendor, api.export, &mut descriptor, memory, FILE_DESCRIPTOR, 0)?;
+            Ok(OwnedFd::from_raw_fd(descriptor))
+        })?;
+        Ok(Shareable { file: SharedFile(Arc::new(file)), start, bytes: bytes as u64 })
+    }
+
+    /// Virtual memory that the application made itself.
+    fn share_foreign(&self, address: Address) -> Result<Shareable> {
+        if self.info().backend != Backend::Cuda {
+            return Err(Error::argument("it is not from ncclMemAlloc on this device"));
+        }
+        let (mut memory, mut start, mut bytes) = (0, 0, 0);
+        // SAFETY: the runtime checks the address, and the pointers are to locals.
+        self.with_virtual(|api, vendor| unsafe {
+            call!(vendor, api.range, &mut start, &mut bytes, address)?;
+            call!(vendor, api.retain, &mut memory, address)
+        })?;
+        let _handle = self.own_handle(memory)?;
+        self.export(memory, start, bytes)
+    }
+
+    /// Maps `memory` for this device.
+    fn map_handle(&self, at: Address, memory: Handle, bytes: usize) -> Result<Region> {
         // SAFETY: the range lies in a reservation of ours, and the region unmaps it once.
         let region = self.with_virtual(|api, vendor| unsafe {
             call!(vendor, api.map, at, bytes, 0, memory, 0)?;
@@ -110,6 +146,7 @@ impl VirtualMemory for Gpu {
             call!(vendor, api.create, &mut memory, bytes, &self.properties(), 0)
         })?;
         let (at, own) = (reservation.address, self.info().ordinal);
+        let handle = self.own_handle(memory)?;
         let mapping = self.map_handle(at, memory, bytes)?;
         // Enabling peer access does not cover such memory, and programs expect it to.
         for peer in (0..self.binding.driver.devices).filter(|&peer| peer != own) {
@@ -122,20 +159,22 @@ impl VirtualMemory for Gpu {
                 self.allow(peer, at, bytes)?;
             }
         }
-        Ok(Region::new(at, move || drop((mapping, reservation))))
+        let allocations = self.allocations.clone();
+        allocations.lock().insert(at, (memory, bytes));
+        Ok(Region::new(at, move || {
+            allocations.lock().remove(&at);
+            drop((mapping, handle, reservation));
+        }))
     }
 
     fn share(&self, address: Address) -> Result<Shareable> {
-        let (mut memory, mut descriptor, mut start, mut bytes) = (0, -1, 0, 0);
-        // SAFETY: the runtime checks the address, and the exported descriptor is ours to close.
-        let file = self.with_virtual(|api, vendor| unsafe {
-            call!(vendor, api.range, &mut start, &mut bytes, address)?;
-            call!(vendor, api.retain, &mut memory, address)?;
-            let exported = call!(vendor, api.export, &mut descriptor, memory, FILE_DESCRIPTOR, 0);
-            let file = exported.map(|()| OwnedFd::from_raw_fd(descriptor));
-            call!(vendor, api.release, memory).and(file)
-        })?;
-        Ok(Shareable { file: SharedFile(Arc::new(file)), start, bytes: bytes as u64 })
+        let allocations = self.allocations.lock();
+        match allocations.range(..=address).next_back() {
+            Some((&start, &(memory, bytes))) if address - start < bytes as u64 => {
+                self.export(memory, start, bytes)
+            }
+            _ => self.share_foreign(address),
+        }
     }
 
     fn reserve(&self, bytes: u64) -> Result<Region> {
@@ -157,6 +196,7 @@ impl VirtualMemory for Gpu {
             // SAFETY: the argument has the form that this runtime takes.
             unsafe { call!(vendor, api.import, &mut memory, argument, FILE_DESCRIPTOR) }
         })?;
+        let _handle = self.own_handle(memory)?;
         self.map_handle(at, memory, bytes as usize)
     }
 }

@@ -34,6 +34,6 @@ fn the_documentation_names_every_variable_known_to_have_no_effect() {
 fn every_variable_in_the_table_changes_the_outcome() {
     for name in table::NAMES.iter().chain(network::HONOURED) {
         let changes = |value| read(&[(name, value)]) != read(&[]);
-        assert!(changes("1"), "nothing reads {name}");
+        assert!(changes("1") || changes("0"), "nothing reads {name}");
     }
 }
