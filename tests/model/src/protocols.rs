@@ -178,7 +178,11 @@ fn a_direct_call_uses_a_peers_buffer_only_between_its_two_rounds() {
 
 #[test]
 fn one_wave_may_end_a_direct_call_for_another() {
-    Scenario::direct(1, [1, 2]).holds().catches(Barrier("run_jobs"), RACE);
+    let mut scenario = Scenario::direct(1, [1, 2]);
+    scenario.holds();
+    // Two barriers lie between the last chunk and the fence, and the later one is enough.
+    scenario.platform.push(Barrier("run_jobs"));
+    scenario.holds().catches(Barrier("sync"), RACE);
 }
 
 #[test]
