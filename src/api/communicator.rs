@@ -129,7 +129,8 @@ fn meet(comm: &comm::Communicator, call: impl FnOnce() -> Result<Progress>) -> R
 impl Drop for Communicator {
     fn drop(&mut self) {
         if self.inner.is_ours() {
-            self.inner.destroy();
+            // A failure has been printed, and a drop cannot return it.
+            let _ = self.inner.destroy();
         } else {
             // The rank's state is in shared memory, so a drop would end the parent's rank.
             std::mem::forget(self.inner.clone());

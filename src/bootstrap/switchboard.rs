@@ -68,6 +68,7 @@ impl Switchboard {
         if let Some(switchboard) = &*running {
             return Ok(switchboard.clone());
         }
+        os::allow_descriptors();
         let (local, listeners) = Local::listen(build)?;
         let (local, poller, mut lobby) = (Arc::new(local), Poller::new()?, Lobby::new()?);
         lobby.listen(listeners, local.address.secret, None, &poller)?;

@@ -220,9 +220,10 @@ impl Communicator {
 
     /// Delivers what was sent, then leaves. An earlier failure has been reported, and is no reason
     /// to refuse.
-    pub fn destroy(&self) {
+    pub fn destroy(&self) -> Result<()> {
         let delivered = self.flush().is_ok();
         self.close(if delivered { State::Destroyed } else { State::Aborted });
+        Ok(())
     }
 
     /// Needs no peer, and waits only a moment for its goodbye to leave.

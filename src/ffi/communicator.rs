@@ -158,8 +158,9 @@ extern "C" fn ncclCommDestroy(comm: Handle) -> c_int {
     guard("ncclCommDestroy", || {
         if comm != handles::NULL {
             // The handle stays live meanwhile, so that another thread can still abort it.
-            handles::find(comm)?.destroy();
+            let outcome = on(comm, |comm| comm.destroy());
             let _ = handles::remove(comm);
+            outcome?;
         }
         Ok(())
     })

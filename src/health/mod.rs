@@ -19,6 +19,7 @@ mod page;
 mod patrol;
 mod peers;
 pub mod record;
+mod release;
 mod report;
 pub mod snapshot;
 mod stall;
@@ -266,15 +267,5 @@ impl Health {
         if !self.is_all_near() {
             self.post.flush(LONGEST_GOODBYE);
         }
-    }
-
-    /// Tells the peers that this rank no longer maps their memory.
-    pub fn release_peers(&self) {
-        self.own.release();
-    }
-
-    /// Whether no peer can touch this rank's memory any more.
-    pub fn is_released(&self) -> bool {
-        self.near.iter().all(|peer| peer.page.has_released() || peer.lifeline.is_cut())
     }
 }

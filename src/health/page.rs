@@ -20,7 +20,6 @@ use crate::wire::{Peer, Wait, status};
 const BYTES: u64 = 16 << 10;
 // The host's own words follow the kernels'.
 const STATE: usize = status::KERNEL_WORDS;
-const RELEASED: usize = STATE + 1;
 const CLOSED: usize = STATE + 2;
 const EXITING: usize = STATE + 3;
 const HEARTBEAT: usize = STATE + 4;
@@ -29,7 +28,8 @@ const WAITS_ELSEWHERE: usize = STATE + 6;
 const MEETINGS: usize = STATE + 7;
 const CAUSE: Range<usize> = STATE + 8..STATE + 264;
 const WAITING: Range<usize> = CAUSE.end..CAUSE.end + 64;
-const JOURNAL: Range<usize> = WAITING.end..WAITING.end + journal::WORDS;
+const RELEASE: Range<usize> = WAITING.end..WAITING.end + 4;
+const JOURNAL: Range<usize> = RELEASE.end..RELEASE.end + journal::WORDS;
 const _: () = assert!(JOURNAL.end <= BYTES as usize / 8);
 
 /// Leaves room in `CAUSE` for the rest of it.
@@ -148,12 +148,9 @@ impl Page {
         self.word(EXITING).store(1, Release);
     }
 
-    pub fn release(&self) {
-        self.word(RELEASED).store(1, Release);
-    }
-
-    pub fn has_released(&self) -> bool {
-        self.word(RELEASED).load(Acquire) != 0
+    /// Zero at first; `release.rs` gives them their meaning.
+    pub fn release_words(&self) -> &[AtomicU64] {
+        &self.mapping.words()[RELEASE]
     }
 
     pub fn count_meeting(&self, begins: bool) {

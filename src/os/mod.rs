@@ -3,6 +3,7 @@
 mod host;
 mod library;
 mod lifeline;
+mod limits;
 mod process;
 mod shared_memory;
 mod tcp;
@@ -10,6 +11,7 @@ mod tcp;
 pub use host::{host_identity, host_name, network_identity};
 pub use library::{Library, loaded_path, own_path};
 pub use lifeline::Lifeline;
+pub use limits::allow_descriptors;
 #[cfg(test)]
 pub use process::fork_sleeper;
 pub use process::{PerProcess, Token, at_exit, epoch, exit_at_once, spawn};

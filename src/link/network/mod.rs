@@ -6,6 +6,7 @@
 //! end; the connector thread does the rest, while the kernel waits as it would for a late peer.
 
 mod connector;
+mod gauge;
 mod gpu_direct;
 mod lane;
 mod proxy;
@@ -15,7 +16,6 @@ mod transport;
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock, Weak};
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix_futex_sync::Mutex;
 
 pub use gpu_direct::try_gpu_direct;
@@ -29,19 +29,16 @@ use self::strand::{Key, Retire, Strand};
 use crate::bootstrap::{self, Ear, Loss, Post, Topic};
 use crate::device::Device;
 use crate::error::Result;
-use crate::health::{Flow, Gauge, Health};
+use crate::health::Health;
 use crate::log;
 use crate::os::Token;
 use crate::plan::{Class, Outlook};
 use crate::settings::Settings;
 use crate::topo::{GpuId, Topology};
-use crate::wire::{FarEnd, FarGeometry, Traffic, far_control};
+use crate::wire::{FarEnd, FarGeometry};
 
 /// With a rank's inboxes, far links take at most this much of its GPU. The rest use host memory.
 const DEVICE_BUDGET: u64 = 62 << 20;
-
-/// For the lanes of an all-to-all, in both directions.
-const DESCRIPTORS_A_PEER: u64 = 24;
 
 /// What the network needs to know of a rank.
 pub struct Premises<'a> {
@@ -105,7 +102,6 @@ impl Network {
             nics[nic].name
         );
 
-        allow_descriptors(DESCRIPTORS_A_PEER * addresses.len() as u64);
         connector::start()?;
         let proxy = Proxy::of(device.info())?;
         let network = Arc::new_cyclic(|this| Self {
@@ -165,35 +161,6 @@ impl Network {
 
     fn write_to(&self, peer: usize, letter: &Letter) {
         self.post.get().into_iter().for_each(|post| post.send(peer, letter));
-    }
-}
-
-/// Raises the soft limit as NCCL does, but only for a job that could reach it.
-fn allow_descriptors(wanted: u64) {
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    if current.is_some_and(|limit| limit < wanted) && current != maximum {
-        let outcome = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-        log::info!(Init, "raising the descriptor limit to its hard limit: {outcome:?}");
-    }
-}
-
-impl Gauge for Network {
-    fn flow(&self, peer: usize, traffic: Traffic) -> Flow {
-        let classes: &[Class] = match traffic {
-            Traffic::Collectives => &[Class::Small, Class::Bulk],
-            Traffic::Transfers => &[Class::Transfers],
-        };
-        let (strands, mut flow) = (self.strands.lock(), Flow::default());
-        for &class in classes {
-            let strand = |sending| strands.get(&Key { peer, class, sending });
-            let total =
-                |sending, word| strand(sending).map_or(0, |it| it.total(word, self.first_sequence));
-            flow.sent = flow.sent.wrapping_add(total(true, far_control::POSTED));
-            flow.arrived = flow.arrived.wrapping_add(total(false, far_control::POSTED));
-            flow.taken = flow.taken.wrapping_add(total(false, far_control::FREED));
-            flow.receiving |= strand(false).is_some();
-        }
-        flow
     }
 }
 

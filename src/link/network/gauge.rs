@@ -1,0 +1,27 @@
+//! How many chunks have crossed the far links to one peer.
+
+use super::Network;
+use super::strand::Key;
+use crate::health::{Flow, Gauge};
+use crate::plan::Class;
+use crate::wire::{Traffic, far_control};
+
+impl Gauge for Network {
+    fn flow(&self, peer: usize, traffic: Traffic) -> Flow {
+        let classes: &[Class] = match traffic {
+            Traffic::Collectives => &[Class::Small, Class::Bulk],
+            Traffic::Transfers => &[Class::Transfers],
+        };
+        let (strands, mut flow) = (self.strands.lock(), Flow::default());
+        for &class in classes {
+            let strand = |sending| strands.get(&Key { peer, class, sending });
+            let total =
+                |sending, word| strand(sending).map_or(0, |it| it.total(word, self.first_sequence));
+            flow.sent = flow.sent.wrapping_add(total(true, far_control::POSTED));
+            flow.arrived = flow.arrived.wrapping_add(total(false, far_control::POSTED));
+            flow.taken = flow.taken.wrapping_add(total(false, far_control::FREED));
+            flow.receiving |= strand(false).is_some();
+        }
+        flow
+    }
+}
