@@ -12,6 +12,11 @@ namespace ox {
 OX_FN u32 peer_of(u32 port) { return port / 2; }
 OX_FN bool is_sending(u32 port) { return port % 2; }
 
+// For two signatures that are not equal.
+OX_FN bool differ_in_type_alone(u64 ours, u64 theirs) {
+    return (ours & kCountsBytes) == kCountsBytes && ((ours ^ theirs) & ~kTypeBits) == 0;
+}
+
 // What a thread waits for, in the form that the watchdog reads.
 struct Awaited {
     u64 word;
@@ -97,6 +102,12 @@ struct Block {
     }
     OX_FN void count_direct_call() const {
         tally(OX_FIELD(home, Home, direct_calls), OX_FIELD(status(), Status, direct_calls));
+    }
+
+    // Shows the watchdog that a long call gets on. `position` rises along the lane.
+    OX_FN void report_progress(Traffic traffic, u32 lane, u64 position) const {
+        const Address word = OX_FIELD(status(), Status, progress) + 8 * traffic;
+        thread.store_relaxed(word, position * kMaxLanes + lane);
     }
 
     // Keeps the stream from running on with partial data.

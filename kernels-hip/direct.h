@@ -2,8 +2,11 @@
 //
 // Registration is local, so each lane first asks whether every rank offers its buffers. That is the
 // round of headers with which a staged call starts too, and a rank with no offer need not wait for
-// it. If all do, each reads its part from the others' inputs and writes it to their outputs, and
-// says so in a second round.
+// it. If all do, each reads what it needs from the others' buffers, and says so in a last round.
+//
+// A rank never writes a peer's buffers, so one that has aborted may reuse them at once. Where ranks
+// share the work, each chunk takes two steps with a round between: a rank makes its own part of
+// the result, and then reads the others' parts.
 #pragma once
 
 #include "job.h"
@@ -55,39 +58,40 @@ public:
 
     OX_FN void start() const { mailbox(0).scrub_if_due(); }
 
-    // Enters the lane's chunk number `number` in the moves, unless there is none.
+    // Enters the lane's job number `number` in the moves, unless there is none.
     OX_FN bool prepare(u32 number, Job& job) const {
-        const u64 offset = (u64(number) * op.lanes + lane) * op.chunk_bytes;
+        const u32 stage = has_two_steps() ? number % 2 : 0;
+        const u32 chunk = has_two_steps() ? number / 2 : number;
+        if (stage == 0 && rounds_before(number)) mailbox(rounds_before(number)).scrub_if_due();
+        const u64 offset = (u64(chunk) * op.lanes + lane) * op.chunk_bytes;
         if (!has_chunk_at(op, offset)) return false;
-        const Step step = op.steps[0];
+        const Step step = op.steps[stage];
         const u32 ranks = block.geometry.ranks;
         for (u32 peer = block.thread.id(); peer < ranks; peer += block.thread.count())
-            enter(step, offset, peer);
-        if (block.is_messenger()) check_offers();
+            enter(step, chunk, offset, peer);
+        if (block.is_messenger()) {
+            if (stage == 1) exchange_headers(mailbox(chunk + 1));
+            check_offers();
+        }
 
-        const u32 targets = count_of(named(step.to));
-        const bool per_peer = step.shape == kPerPeer;
         job = {.duty = reduces(op, step) ? kFinish : kMove,
                .is_chained = false,
-               .sources = per_peer ? targets : count_of(named(step.from)),
-               .targets = per_peer ? 1 : targets,
+               .sources = count_of(named(step.from)),
+               .targets = 1,
                .own = block.geometry.rank,
                .longest = op.chunk_bytes};
         return true;
     }
 
-    // After a barrier that follows the last chunk.
-    OX_FN bool finish() const {
-        const Mailbox box = mailbox(1);
+    // After a barrier that follows the last of the lane's `jobs`.
+    OX_FN bool finish(u32 jobs) const {
+        const Mailbox box = mailbox(rounds_before(jobs) + 1);
         if (lane == 0 && block.is_middle_thread()) block.count_direct_call();
         // What was read is good only if all the offers still stood after that.
         if (block.is_messenger()) check_offers();
         if (!block.sync()) return false;
         if (block.is_messenger()) {
-            const bool wrote_to_peers = op.steps[0].to;
-            if (wrote_to_peers) block.thread.fence();
-            box.send_headers(0);
-            box.check_headers();
+            exchange_headers(box);
             block.thread.fence_launches();
         }
         if (!block.sync()) return false;
@@ -116,9 +120,24 @@ private:
         return end + block.lane_at(lane) + kWithdrawnAt;
     }
 
-    // A direct step's `from` and `to` may name this rank, and name it alone if they are empty.
-    OX_FN u64 named(u8 peers) const {
-        return peers ? ranks_in(peers, op, block.geometry) : u64(1) << block.geometry.rank;
+    OX_FN bool has_two_steps() const { return op.step_count == 2; }
+    OX_FN u32 rounds_before(u32 job) const { return has_two_steps() ? job / 2 : 0; }
+
+    // Tells the peers that the block's reads and writes so far are done.
+    OX_FN void exchange_headers(const Mailbox& box) const {
+        block.thread.fence();
+        box.send_headers(0);
+        box.check_headers();
+    }
+
+    // A direct step's `from` may name this rank.
+    OX_FN u64 named(u8 peers) const { return ranks_in(peers, op, block.geometry); }
+
+    // A reduce has no output but the root's, so the parts go there through the collectives' slots.
+    // The round after a chunk proves that the root has read the one before, so two halves will do.
+    OX_FN Address relay_in(Address end, u32 chunk) const {
+        const u32 half = block.fifo_bytes(kCollectives) / 2;
+        return end + block.lane_at(lane) + block.slots_at(kCollectives) + chunk % 2 * half;
     }
 
     OX_FN void receive_views(const Mailbox& box, View own) const {
@@ -130,26 +149,32 @@ private:
         }
     }
 
-    // Outputs count as slots here, since there are several.
-    OX_FN void enter(const Step step, u64 offset, u32 peer) const {
+    // Targets count as slots here, since peers may read them soon.
+    OX_FN void enter(const Step step, u32 chunk, u64 offset, u32 peer) const {
         const u32 rank = block.geometry.rank;
         const u64 from = named(step.from);
-        const u64 to = named(step.to);
-        const bool per_peer = step.shape == kPerPeer;
-        const bool is_copy = !reduces(op, step);
-        const View& source = state.views[is_copy ? __builtin_ctzll(from) : peer];
-        const Part part = {locate(op, source.input, step.input, per_peer ? peer : rank),
-                           locate(op, state.views[peer].output, step.output, rank),
-                           length_of(op, op.total_bytes, rank)};
-        const Chunk chunk(op, part, offset);
-        moves.sources[peer] = chunk.input;
-        moves.outputs[peer] = 0;
-        moves.bytes[peer] = chunk.bytes;
-        const bool is_there = is_copy && chunk.output == chunk.input;
-        if (has(to, peer)) moves.slots[position_in(to, peer)] = is_there ? 0 : chunk.output;
+        if (!has(from, peer)) return;
+        const View& view = state.views[peer];
+        const u32 part = step.shape == kPerPeer ? peer : rank;
+        const Address source = step.stage ? locate(op, view.output, step.input, peer)
+                                          : locate(op, view.input, step.input, rank);
+        const Address target = locate(op, state.views[rank].output, step.output, part);
+        Chunk moved(op, {source, target, length_of(op, op.total_bytes, part)}, offset);
+        if (!step.input) {
+            moved.input =
+                peer == rank ? moved.output : relay_in(block.common.links[peer].inbox, chunk);
+        }
+        if (!step.output) moved.output = relay_in(block.common.links[op.root].outbox, chunk);
+
+        const u32 index = position_in(from, peer);
+        const bool is_there = !reduces(op, step) && moved.output == moved.input;
+        moves.sources[index] = moved.input;
+        moves.slots[index] = moved.output;
+        moves.outputs[index] = 0;
+        moves.bytes[index] = is_there ? 0 : moved.bytes;
     }
 
-    // Its acquire also makes the peers' inputs safe to read. After a withdrawal it waits until the
+    // Its acquire also makes the peers' buffers safe to read. After a withdrawal it waits until the
     // host has learnt why, and fails.
     OX_FN void check_offers() const {
         const u32 ranks = block.geometry.ranks;

@@ -139,10 +139,12 @@ public:
                                load<u64>(OX_FIELD(at, Header, seal))};
         label.operand = theirs.operand;
         if (theirs.seal == seal) return true;
-        const bool damaged = u32((theirs.seal - theirs.signature) * kUnstir) != u32(count);
-        const FaultKind kind = damaged                               ? kDamaged
-                               : theirs.signature != label.signature ? kMismatch
-                                                                     : kOutOfStep;
+        const bool is_same_call = theirs.signature == label.signature ||
+                                  differ_in_type_alone(label.signature, theirs.signature);
+        const u64 stamp = theirs.seal - theirs.signature;
+        if (is_same_call && stamp == seal - label.signature) return true;
+        const bool damaged = u32(stamp * kUnstir) != u32(count);
+        const FaultKind kind = damaged ? kDamaged : is_same_call ? kOutOfStep : kMismatch;
         block.fail(kind, peer, label.signature, damaged ? theirs.seal : theirs.signature);
         return false;
     }

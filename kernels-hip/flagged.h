@@ -6,6 +6,8 @@
 namespace ox {
 
 class Flagged {
+    static constexpr u32 kRoundsPerReport = 1024;
+
     Block& block;
     const Collective& op;
     const u32 lane;
@@ -39,6 +41,8 @@ public:
                 if (!block.sync()) return false;
             }
             box.scrub_if_due();
+            if (!OX_LIKELY(~box.round() % kRoundsPerReport) && block.is_middle_thread())
+                block.report_progress(kCollectives, lane, box.round());
         }
         return true;
     }

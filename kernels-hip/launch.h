@@ -28,6 +28,8 @@ struct Shared {
     };
 };
 
+constexpr u32 kJobsPerReport = 32;
+
 // Moves a lane's chunks, directly or through FIFOs.
 OX_FN bool run_jobs(Block& block, Shared& shared, bool is_direct, const Route* route,
                     const u32& lane) {
@@ -36,16 +38,18 @@ OX_FN bool run_jobs(Block& block, Shared& shared, bool is_direct, const Route* r
     Pipeline pipeline(block, moves, staged_state, op, lane);
     is_direct ? direct.start() : pipeline.start(route);
     Job job = {};
-    for (u32 number = 0; is_direct ? direct.prepare(number, job) : pipeline.prepare(number, job);
-         ++number) {
+    u32 number = 0;
+    for (; is_direct ? direct.prepare(number, job) : pipeline.prepare(number, job); ++number) {
         const Reduction reduction = op.reduction;
         if (!block.sync()) return false;
         carry_out(block, moves[is_direct ? 0 : number % 2], job, reduction,
                   staged_state.route.widening);
         block.thread.barrier();
         if (!is_direct) pipeline.post();
+        if (!OX_LIKELY(~number % kJobsPerReport) && block.is_middle_thread())
+            block.report_progress(kCollectives, lane, number);
     }
-    return is_direct ? direct.finish() : pipeline.finish();
+    return is_direct ? direct.finish(number) : pipeline.finish();
 }
 
 // `appendix` is the call's route or its offer, if it has either.

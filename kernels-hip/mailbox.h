@@ -106,7 +106,7 @@ public:
                 return false;
             if (operand) block.common.operands[peer] = element<u64, 8>(header[1], 0);
             const u64 theirs = element<u64, 8>(header[0], 0);
-            if (theirs != signature) {
+            if (!OX_LIKELY(theirs == signature) && !differ_in_type_alone(signature, theirs)) {
                 block.fail(kMismatch, peer, signature, theirs);
                 return false;
             }

@@ -22,6 +22,8 @@ struct Queues {
 // A task's transfers are all near, with whole lanes for each block, or all far. Far ports are
 // numbered by the launch, and their queues are dealt out one by one, as there may be thousands.
 class Transfers {
+    static constexpr u64 kBytesPerReport = 16 << 20;
+
     Block& block;
     MovesOf<kMaxQueues>& moves;
     Queues& queues;
@@ -173,7 +175,10 @@ private:
             end_of(queue).store_count();
         }
         const Transfer& transfer = list[queues.transfer[queue]];
+        const u64 before = queues.offset[queue];
         queues.offset[queue] += u64(transfer.lanes) * transfer.chunk_bytes;
+        if (!OX_LIKELY((before ^ queues.offset[queue]) < kBytesPerReport))
+            block.report_progress(kTransfers, index % kMaxLanes, before);
         if (queues.offset[queue] >= transfer.bytes) seek(queue, queues.transfer[queue] + 1);
     }
 };

@@ -128,6 +128,10 @@ struct Transfer {
     u8 lanes;
 };
 
+// In a signature. A call that only copies counts bytes, and names its type only for messages.
+constexpr u64 kCountsBytes = u64(7) << 53;
+constexpr u64 kTypeBits = u64(15) << 56;
+
 enum Traffic : u32 { kCollectives, kTransfers };
 
 struct Geometry {
@@ -224,7 +228,8 @@ struct Status {
     u64 transfers_begun;
     Line waits[2];
     u64 direct_calls;
-    u64 unused[3];
+    u64 progress[2];
+    u64 unused;
     Line recent[kRecentCalls];
 };
 

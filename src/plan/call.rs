@@ -126,6 +126,15 @@ impl Collective {
         matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
     }
 
+    /// In the words of the C header.
+    pub fn in_place_form(self) -> &'static str {
+        match self {
+            Self::ReduceScatter | Self::Scatter => "recvbuff == sendbuff + rank * count",
+            Self::AllGather | Self::Gather => "sendbuff == recvbuff + rank * count",
+            _ => "sendbuff == recvbuff",
+        }
+    }
+
     /// The lengths of a rank's input and output, as multiples of the call's count.
     pub fn extents(self, ranks: u64, is_root: bool) -> (u64, u64) {
         let at_root = u64::from(is_root);
@@ -156,20 +165,46 @@ pub struct Call {
 
 /// Widths of the collective, type, operator, root and count in a signature, from the top.
 const FIELD_BITS: [u32; 5] = [4, 4, 3, 14, 39];
+/// In place of an operator: the call only copies, so its count is of bytes and any type will do.
+const COUNTS_BYTES: u64 = 7;
+const OPERATOR_SHIFT: u32 = FIELD_BITS[3] + FIELD_BITS[4];
+const TYPE_SHIFT: u32 = OPERATOR_SHIFT + FIELD_BITS[2];
 
 impl Call {
     pub fn bytes(&self) -> u64 {
         self.count * self.data_type.bytes()
     }
 
+    /// Whether the buffers overlap in a way that is not the collective's in-place form.
+    pub fn overlaps_badly(&self, rank: usize, ranks: usize) -> bool {
+        let (inputs, outputs) = self.collective.extents(ranks as u64, self.root == rank);
+        let [input, output] = [(self.input, inputs), (self.output, outputs)]
+            .map(|(start, extent)| start..start + extent * self.bytes());
+        // A buffer of one part lies at the rank's place in a buffer of all parts.
+        let place = |extent, other| if extent > other { rank as u64 * self.bytes() } else { 0 };
+        input.start.max(output.start) < input.end.min(output.end)
+            && self.input + place(inputs, outputs) != self.output + place(outputs, inputs)
+    }
+
     /// Its top field is never 0, which sets it apart from a transfer's signature, the size.
     pub fn signature(&self) -> u64 {
         let (collective, data_type) = (self.collective as u64 + 1, self.data_type as u64);
-        let fields = [collective, data_type, self.operator.code(), self.root as u64, self.count];
+        let (operator, count) = match self.collective.reduces() {
+            true => (self.operator.code(), self.count),
+            false => (COUNTS_BYTES, self.bytes()),
+        };
+        let fields = [collective, data_type, operator, self.root as u64, count];
         let pack =
             |packed: u64, (field, bits): (u64, u32)| (packed << bits) | (field % (1 << bits));
         fields.into_iter().zip(FIELD_BITS).fold(0, pack)
     }
+}
+
+/// Whether ranks that made these two calls can work together.
+pub fn signatures_match(one: u64, other: u64) -> bool {
+    let only_copies = (one >> OPERATOR_SHIFT) % (1 << FIELD_BITS[2]) == COUNTS_BYTES;
+    let ignored = if only_copies { ((1 << FIELD_BITS[1]) - 1) << TYPE_SHIFT } else { 0 };
+    (one ^ other) & !ignored == 0
 }
 
 /// The call behind a signature, in words.
@@ -183,13 +218,15 @@ pub fn describe_signature(signature: u64) -> String {
     let Some(collective) = collective.checked_sub(1) else {
         return format!("a transfer of {signature} bytes");
     };
+    let counts_bytes = operator as u64 == COUNTS_BYTES;
     let (Some(collective), Some(data_type), Some(operator)) = (
         Collective::ALL.get(collective),
         DataType::ALL.get(data_type),
-        OPERATOR_NAMES.get(operator),
+        OPERATOR_NAMES.get(if counts_bytes { 0 } else { operator }),
     ) else {
         return format!("a damaged signature ({signature:#x})");
     };
+    let count = count as u64 / if counts_bytes { data_type.bytes() } else { 1 };
     let mut text = format!("{}({count} x {}", collective.name(), data_type.name());
     if collective.reduces() {
         text += &format!(", {operator}");

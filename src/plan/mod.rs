@@ -19,7 +19,9 @@ mod transfers;
 #[cfg(test)]
 mod verifier;
 
-pub use call::{Call, Collective, DataType, Operator, Scalar, describe_signature};
+pub use call::{
+    Call, Collective, DataType, Operator, Scalar, describe_signature, signatures_match,
+};
 pub use chunks::addition;
 pub use direct::{allows_lending, direct};
 pub use estimate::microseconds;
@@ -30,7 +32,7 @@ pub use placement::Placement;
 pub use routes::Itinerary;
 pub use select::{Algorithm, Choices, select};
 pub use shortcut::single;
-pub use transfers::{Exchange, Reach, exchanges, lone_threads, transfer};
+pub use transfers::{Exchange, Reach, exchanges, local_copy, lone_threads, transfer};
 
 use crate::wire;
 

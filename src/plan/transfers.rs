@@ -47,6 +47,12 @@ pub fn transfer(exchange: Exchange, outlook: &Outlook) -> (Reach, wire::Transfer
     )
 }
 
+/// A rank's send to itself, paired with its receive.
+pub fn local_copy(buffer: Address, to: Address, bytes: u64, outlook: &Outlook) -> wire::Transfer {
+    let send = Exchange { peer: outlook.rank, sending: true, buffer, bytes, signature: bytes };
+    wire::Transfer { target: to, ..transfer(send, outlook).1 }
+}
+
 /// The threads with which `kernels-hip/lone_transfer.h` can run these near transfers, sorted by
 /// port, if it can with no more than `blocks` blocks.
 pub fn lone_threads(transfers: &[wire::Transfer], near: &Geometry, blocks: u32) -> Option<u32> {

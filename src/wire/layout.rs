@@ -74,6 +74,8 @@ pub mod far_control {
     pub const FREED: usize = 16;
     /// Set once nothing more will cross.
     pub const BROKEN: usize = 17;
+    /// The proxy's own: how many chunks have reached the process, once their sender has left.
+    pub const LANDED: usize = 24;
 }
 
 /// The sizes of one direction of a far link.

@@ -16,6 +16,8 @@ pub const TRANSFERS_BEGUN: usize = 7;
 pub const WAITS: usize = 8;
 /// Counts the collectives that ran with no staging.
 pub const DIRECT_CALLS: usize = 12;
+/// A word for collectives and one for transfers, which change now and then while a long one gets on.
+pub const PROGRESS: usize = 13;
 /// Collective `n` writes its signature, and that xor `n`, to pair `n % RECENT_CALLS`.
 pub const RECENT: usize = 16;
 pub const RECENT_CALLS: usize = 64;

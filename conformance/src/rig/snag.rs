@@ -2,36 +2,48 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
-use std::{io, ptr, thread};
+use std::{io, mem, ptr, thread};
 
 use anyhow::{Result, ensure};
 
-const STALL: Duration = Duration::from_millis(500);
-
-static START: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
+static START: AtomicUsize = AtomicUsize::new(0);
 static BYTES: AtomicUsize = AtomicUsize::new(0);
+static PIECE_BYTES: AtomicUsize = AtomicUsize::new(0);
+static STALL_MS: AtomicU64 = AtomicU64::new(0);
 
-extern "C" fn stall(_: c_int) {
-    thread::sleep(STALL);
-    // SAFETY: the range is the one that `snag` protected, and any later fault is a real one.
+extern "C" fn stall(_: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
+    let (start, piece) = (START.load(SeqCst), PIECE_BYTES.load(SeqCst));
+    // SAFETY: the kernel passes the fault's description, and the piece is one that was protected.
     unsafe {
-        libc::mprotect(START.load(SeqCst), BYTES.load(SeqCst), libc::PROT_READ | libc::PROT_WRITE);
-        libc::signal(libc::SIGSEGV, libc::SIG_DFL);
+        let offset = ((*info).si_addr() as usize).wrapping_sub(start);
+        if offset >= BYTES.load(SeqCst) {
+            // A real fault, which now repeats.
+            libc::signal(libc::SIGSEGV, libc::SIG_DFL);
+            return;
+        }
+        thread::sleep(Duration::from_millis(STALL_MS.load(SeqCst)));
+        let at = (start + offset / piece * piece) as *mut c_void;
+        libc::mprotect(at, piece, libc::PROT_READ | libc::PROT_WRITE);
     }
 }
 
-/// For an isolated test, since it takes over SIGSEGV.
+/// Each piece of the range stalls once. For an isolated test, since it takes over SIGSEGV.
 ///
 /// # Safety
-/// The range must be whole pages that stay mapped until they have been touched.
-pub unsafe fn snag(start: *mut c_void, bytes: usize) -> Result<()> {
-    START.store(start, SeqCst);
+/// The range must be whole pieces of whole pages, which stay mapped until they have been touched.
+pub unsafe fn snag(start: *mut c_void, bytes: usize, pieces: usize, stall_ms: u64) -> Result<()> {
+    START.store(start as usize, SeqCst);
     BYTES.store(bytes, SeqCst);
+    PIECE_BYTES.store(bytes / pieces, SeqCst);
+    STALL_MS.store(stall_ms, SeqCst);
     // SAFETY: the caller's promise; the handler only sleeps and makes system calls.
     let status = unsafe {
-        libc::signal(libc::SIGSEGV, stall as extern "C" fn(c_int) as libc::sighandler_t);
+        let mut action: libc::sigaction = mem::zeroed();
+        action.sa_sigaction = stall as *const () as libc::sighandler_t;
+        action.sa_flags = libc::SA_SIGINFO;
+        libc::sigaction(libc::SIGSEGV, &action, ptr::null_mut());
         libc::mprotect(start, bytes, libc::PROT_NONE)
     };
     ensure!(status == 0, io::Error::last_os_error());

@@ -1,4 +1,4 @@
-//! Collectives on registered buffers, which peers may read and write with no staging.
+//! Collectives on registered buffers, which peers may read with no staging.
 //!
 //! That needs a large call, and aligned buffers from `ncclMemAlloc` that every rank has registered.
 //! The results are the same either way, so these tests cannot tell which path a call took.

@@ -10,11 +10,13 @@ use oxccl_harness::runtime::CaptureMode;
 use super::failures::{HEAD_START, expect_blame, expect_failure, other_operator, other_root, sum};
 use super::pools::{POOL_BYTES, Pool, Registration, Way};
 use super::registered::{THRESHOLD, eligible, eligible_pair, run};
-use super::windows::expect_bytes;
+use super::windows::{expect_bytes, mem_alloc, mem_free, register_window};
 use super::{KIB, MIB};
 use crate::case::{Kind, noise};
-use crate::catalog::{Body, Catalog};
-use crate::rig::{Batch, Context, Team, group, snag};
+use crate::catalog::{Body, Catalog, Test};
+use crate::rig::{Batch, Context, Team, exported, group, snag};
+
+const STALL_MS: u64 = 500;
 
 pub fn register(catalog: &mut Catalog) {
     let ranks = catalog.typical_rank_count();
@@ -28,19 +30,15 @@ pub fn register(catalog: &mut Catalog) {
     catalog.add_own("registered", ranks, &tests);
     catalog.add_own("registered", 2, &[("mismatched_calls", mismatched_calls)]);
     catalog.add("registered::replays_after_deregistering", ranks, replays).gpu_only().oxccl_only();
-    catalog
-        .add("registered::nobody_takes_an_aborted_ranks_later_data", 3, aborted_under_a_reader)
-        .set("OXCCL_HOST_THREADS", 4)
-        .isolated()
-        .host_only()
-        .one_host_only()
-        .oxccl_only();
-    catalog
-        .add("registered::peers_let_go", ranks, peers_let_go)
-        .isolated()
-        .host_only()
-        .one_host_only()
-        .oxccl_only();
+    let on_one_host =
+        |test: &mut Test| _ = test.isolated().host_only().one_host_only().oxccl_only();
+    let name = "registered::nobody_takes_an_aborted_ranks_later_data";
+    on_one_host(catalog.add(name, 3, aborted_under_a_reader).set("OXCCL_HOST_THREADS", 4));
+    let name = "registered::a_paused_peer_leaves_an_aborted_ranks_buffer_alone";
+    on_one_host(catalog.add(name, 3, aborted_beside_a_paused_peer));
+    let name = "registered::a_slow_call_is_not_stalled";
+    on_one_host(catalog.add(name, 2, slow_call).set("OXCCL_TIMEOUT", 2));
+    on_one_host(catalog.add("registered::peers_let_go", ranks, peers_let_go));
 }
 
 /// Makes a call that waits for peers, and runs `action` meanwhile. Gives the call's own outcome.
@@ -243,8 +241,6 @@ fn mismatched_calls(cx: &Context) -> Result<()> {
         cx.barrier()?;
         team.comm().abort()?;
         cx.stream().synchronize()?;
-        // The peer could overrun this rank's buffers until it has stopped too.
-        cx.barrier()?;
         batch.verify_guards()?;
     }
     pool.free(cx)
@@ -260,7 +256,7 @@ fn aborted_under_a_reader(cx: &Context) -> Result<()> {
     run(&team, &batch)?;
     if cx.rank() == 2 {
         // SAFETY: a pool is whole pages, and the call or the check below touches it.
-        unsafe { snag(pool.memory.at(0), POOL_BYTES) }?;
+        unsafe { snag(pool.memory.at(0), POOL_BYTES, 1, STALL_MS) }?;
     }
     cx.barrier()?;
     if cx.rank() == 1 {
@@ -276,6 +272,56 @@ fn aborted_under_a_reader(cx: &Context) -> Result<()> {
         comm.abort()?;
     }
     pool.free(cx)
+}
+
+/// The last rank stalls inside the call. The others abort and refill their memory before it goes on.
+fn aborted_beside_a_paused_peer(cx: &Context) -> Result<()> {
+    let (mut generator, pool, pattern) = (cx.generator(), Pool::new(cx)?, noise(0, 0..POOL_BYTES));
+    let is_paused = cx.rank() == cx.ranks - 1;
+    for kind in [Kind::AllReduce, Kind::Reduce, Kind::Broadcast, Kind::AllGather, Kind::AllToAll] {
+        let team = Team::new(cx)?;
+        cx.case(format_args!("{kind:?}"));
+        pool.register(&team, Way::Register, 0..POOL_BYTES)?;
+        let op = eligible(&mut generator, kind).out_of_place();
+        let (comm, batch) = (team.comm(), pool.batch(cx, vec![op])?);
+        run(&team, &batch)?;
+        if is_paused {
+            // SAFETY: a pool is whole pages, and the call or the upload below touches it.
+            unsafe { snag(pool.memory.at(0), POOL_BYTES, 1, STALL_MS) }?;
+        }
+        cx.barrier()?;
+        if is_paused {
+            _ = team.enqueue_all(&batch);
+            comm.abort()?;
+        } else {
+            _ = while_waiting(&team, &batch, move || comm.abort())?;
+        }
+        pool.memory.upload(0, &pattern, cx.stream())?;
+        cx.barrier()?;
+        expect_bytes(cx, &pool.memory, 0, &pattern).context("a peer wrote after the abort")?;
+    }
+    pool.free(cx)
+}
+
+/// The root works for longer than the timeout and waits for nobody, while its peer waits for it.
+fn slow_call(cx: &Context) -> Result<()> {
+    let (team, bytes) = (Team::new(cx)?, 64 * MIB);
+    let (memory, comm) = (mem_alloc(cx, 3 * bytes)?, team.comm().raw);
+    register_window(&team, memory.at(0), memory.len())?;
+    memory.fill(2 * bytes, bytes, 1 + cx.rank() as u8, cx.stream())?;
+    let (gather, uint8) = (exported(cx.api.gather)?, DataType::Uint8.raw());
+    // SAFETY: the memory is whole pages, and holds the ranges; the call touches all of the output.
+    unsafe {
+        if cx.rank() == 0 {
+            snag(memory.at(0), 2 * bytes, 32, 100)?;
+        }
+        let (send, recv) = (memory.at(2 * bytes), memory.at(0));
+        cx.api.check("ncclGather", gather(send, recv, bytes, uint8, 0, comm, cx.stream().raw()))?;
+    }
+    if cx.rank() == 0 {
+        expect_bytes(cx, &memory, bytes - 2, &[1, 1, 2, 2])?;
+    }
+    mem_free(cx, memory)
 }
 
 /// Rank 0 aborts a call that its peers have yet to make, and puts its memory to another use.

@@ -134,7 +134,8 @@ void model_broadcast(Rank* rank, bool flagged, u32 root, Address buffer, u64 byt
                                                    : Step{kFused, 1, kRoot, 0, kNowhere, kFlat};
 }
 
-// Lets the latest broadcast be direct, as src/plan/direct.rs would.
+// Lets the latest broadcast be direct, as src/plan/direct.rs would among more ranks. The root takes
+// its peer's part back, so that each rank both writes what the other has read, and the reverse.
 void model_ask(Rank* rank, bool offers) {
     Collective& op = rank->collectives[rank->task.count - 1];
     op.access = offers ? kOffer : kNoOffer;
@@ -142,7 +143,9 @@ void model_ask(Rank* rank, bool offers) {
     offer.direct = op;
     offer.direct.access = kDirect;
     offer.direct.part_bytes = offer.direct.stride = op.total_bytes / 2;
-    offer.direct.steps[0] = {kFused, 0, kRoot, kRoot | kNonRoots, kPart, kPart};
+    offer.direct.step_count = 2;
+    offer.direct.steps[0] = {kFused, 0, kRoot, 0, kPart, kPart};
+    offer.direct.steps[1] = {kPerPeer, 1, kRoot | kNonRoots, 0, kPart, kPart};
     const bool is_root = op.root == rank->task.geometry.rank;
     for (View& view : offer.views) view = {is_root ? op.input : 0, op.output};
 }

@@ -42,8 +42,8 @@ pub enum Weakening {
     OneMailbox,
     /// A rank reads its own header for the peer's, and so never waits for one.
     NoHeaderRound,
-    /// The same, in the second mailbox alone.
-    NoSecondRound,
+    /// The same, in this round alone; from 0.
+    NoRound(u64),
     NoScrub,
 }
 
@@ -146,11 +146,13 @@ impl Memory {
             // A far seal, which is read early on purpose while the transport may be writing it.
             return Some(self.data[offset / 8].get());
         }
-        let is_second = offset % LAYOUT.inbox_bytes >= LAYOUT.mailboxes[1];
-        let is_skipped =
-            self.has(Weakening::NoHeaderRound) || is_second && self.has(Weakening::NoSecondRound);
-        if is_skipped && is_header(offset) {
-            offset = (offset + LAYOUT.inbox_bytes) % (2 * LAYOUT.inbox_bytes);
+        if is_header(offset) {
+            let own = (offset + LAYOUT.inbox_bytes) % (2 * LAYOUT.inbox_bytes);
+            let flag = self.atomic(own).latest.get() >> 32;
+            let round = flag.wrapping_sub(self.first_sequence) % (1 << 31);
+            if self.has(Weakening::NoHeaderRound) || self.has(Weakening::NoRound(round)) {
+                offset = own;
+            }
         }
         let is_relaxed = self.has(Weakening::RelaxedLoad(actor, word_at(offset)));
         let Atomic { word, latest } = self.atomic(offset);

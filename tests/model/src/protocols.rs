@@ -165,14 +165,15 @@ fn a_lone_transfer_keeps_the_credits_of_any_other() {
 }
 
 #[test]
-fn a_direct_call_uses_a_peers_buffer_only_between_its_two_rounds() {
+fn a_direct_call_uses_a_peers_buffer_only_between_its_rounds() {
     for (sender, when_early) in [(0, RACE), (1, WRONG_DATA)] {
         Scenario::direct(sender, [1, 1])
             .holds()
             .catches(NoLaunchFence, RACE)
             .catches(RelaxedLoad(Kernel, Withdrawn), RACE)
             .catches(NoFence, RACE)
-            .catches(NoSecondRound, when_early);
+            .catches(NoRound(1), when_early)
+            .catches(NoRound(2), RACE);
     }
 }
 
