@@ -2,6 +2,7 @@
 
 use zerocopy::{Immutable, IntoBytes};
 
+use super::engine::Engine;
 use super::launch::Member;
 use super::lists::{Lists, append};
 use crate::device::{self, Arguments, Kernel, Launch, Stream};
@@ -29,6 +30,7 @@ impl Default for Encoder {
 impl Encoder {
     pub fn launch(&mut self, members: &[Member], stream: Stream) -> Result<()> {
         let engine = &members[0].engine;
+        members.iter().try_for_each(|member| self.launch_copies(member, stream))?;
         self.assign_blocks(members)?;
         let (kernel, used_words, (blocks, threads)) = match self.put_single(&members[0].lists) {
             Some(grid) => (Kernel::Single, single::WORDS, grid),
@@ -47,6 +49,32 @@ impl Encoder {
                 stream,
             )
         })
+    }
+
+    /// Fills the staging area. The journal knows nothing of this launch, so it is not counted.
+    fn launch_copies(&mut self, member: &Member, stream: Stream) -> Result<()> {
+        let Member { engine, lists, .. } = member;
+        let Some(area) = &lists.staging else { return Ok(()) };
+        let (outlook, copies) = (&engine.agreement.outlook, &lists.overlaps.copies);
+        let task = Task {
+            home: engine.home,
+            geometry: outlook.near,
+            traffic: Traffic::Transfers,
+            offset: size_of::<Task>() as u32,
+            count: u32::try_from(copies.len()).map_err(|_| too_large())?,
+            blocks: outlook.near.lanes,
+            far_ports: 0,
+            counts_launch: 0,
+        };
+        self.words.clear();
+        append(&mut self.words, &[task]);
+        for copy in copies {
+            let target = area.address() + copy.offset;
+            append(&mut self.words, &[plan::local_copy(copy.source, target, copy.bytes, outlook)]);
+        }
+        let (kernel, used_words) = (Kernel::Group, self.pass_words(engine, stream)?);
+        let (arguments, blocks, threads) = (&self.arguments, task.blocks, wire::BLOCK_THREADS);
+        engine.device.launch(&Launch { kernel, arguments, used_words, blocks, threads }, stream)
     }
 
     /// If the small kernel can run the launch, gives it its arguments. Returns its blocks and threads.
@@ -178,14 +206,17 @@ impl Encoder {
         }
         u32::try_from(size_of_val(&words[..])).map_err(|_| too_large())?;
         words.as_mut_bytes()[..size_of_val(&tasks[..])].copy_from_slice(tasks.as_bytes());
+        self.pass_words(&members[0].engine, stream)
+    }
 
+    /// Gets the words to the kernel. Returns how many words of the arguments are in use.
+    fn pass_words(&mut self, engine: &Engine, stream: Stream) -> Result<usize> {
         let length = self.words.len();
         if length <= wire::ARGUMENT_WORDS {
             self.arguments[0] = 0;
             self.arguments[1..=length].copy_from_slice(&self.words);
             return Ok(1 + length);
         }
-        let engine = &members[0].engine;
         self.arguments[0] = engine.spill_area(length)?;
         device::store(&*engine.device, self.arguments[0], &self.words, stream)?;
         Ok(1)

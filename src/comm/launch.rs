@@ -68,6 +68,10 @@ impl Launcher {
     /// Nothing runs unless every member is in order.
     pub fn launch(&mut self) -> Result<()> {
         self.prepare()?;
+        for member in &mut self.members {
+            let staged = member.lists.stage_overlaps(&member.engine, &member.comm.staging);
+            staged.map_err(|error| member.report(error))?;
+        }
         for Member { engine, lists, capture, .. } in &self.members {
             engine.health.note_launch(lists.issued(&engine.agreement.outlook), capture.is_some());
             engine.network.iter().for_each(|network| network.wake());
@@ -80,7 +84,8 @@ impl Launcher {
             if let Err(error) = launch_together(together, &mut self.encoder) {
                 // Peers may already wait for this launch, so they must hear that it failed.
                 for member in together {
-                    outcome = outcome.and(Err(member.engine.health.fail(error.clone())));
+                    member.engine.health.fail(error.clone());
+                    outcome = outcome.and(member.engine.health.check());
                 }
             }
             rest = later;
@@ -89,6 +94,9 @@ impl Launcher {
         // On the host the work is done by now, and a call returns its own failure.
         let mut finished = self.members.iter().filter(|member| member.engine.order.is_none());
         finished.try_for_each(|member| {
+            if member.lists.near_transfers.iter().any(|transfer| transfer.is_send()) {
+                member.engine.health.check_receivers();
+            }
             member.comm.check_completed().map_err(|error| member.report(error))
         })
     }
@@ -154,6 +162,8 @@ fn launch_together(members: &[Member], encoder: &mut Encoder) -> Result<()> {
     if let Some(capture) = capture {
         let mut loans = members.iter().flat_map(|member| &member.lists.loans);
         loans.try_for_each(|loan| streams.keep(capture, loan.clone()))?;
+        let mut areas = members.iter().flat_map(|member| &member.lists.staging);
+        areas.try_for_each(|area| streams.keep(capture, area.clone()))?;
     }
     let mut events = members.iter().flat_map(|member| &member.lists.events);
     events.try_for_each(|&event| streams.record_foreign(event, main))?;

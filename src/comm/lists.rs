@@ -7,6 +7,8 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::engine::Engine;
 use super::lending::{Lent, Loan};
+use super::overlap::Overlaps;
+use super::staging::{Staging, StagingArea};
 use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::health::Issued;
@@ -24,6 +26,9 @@ pub struct Lists {
     pub far_transfers: Vec<Transfer>,
     /// One for each port of the far transfers.
     pub far_ends: Vec<FarEnd>,
+    /// The sends that go from copies, and the memory that holds those.
+    pub overlaps: Overlaps,
+    pub staging: Option<Arc<StagingArea>>,
     /// They run after all the rest.
     pub additions: Vec<wire::AddArguments>,
     /// The caller's events, to record when the launch is next in its stream.
@@ -114,6 +119,17 @@ impl Lists {
         Ok(())
     }
 
+    /// After [`Self::complete`].
+    pub fn stage_overlaps(&mut self, engine: &Arc<Engine>, staging: &Staging) -> Result<()> {
+        let Self { near_transfers, far_transfers, overlaps, .. } = self;
+        let bytes = overlaps.find(near_transfers.iter().chain(&*far_transfers));
+        if bytes > 0 {
+            let area = self.staging.insert(staging.area(engine, bytes)?);
+            overlaps.redirect(near_transfers.iter_mut().chain(far_transfers), area.address());
+        }
+        Ok(())
+    }
+
     pub fn issued(&self, outlook: &Outlook) -> impl Iterator<Item = Issued> {
         let issued = |transfer: &Transfer, peer| Issued::Transfer {
             peer,
@@ -135,6 +151,8 @@ impl Lists {
         self.near_transfers.clear();
         self.far_transfers.clear();
         self.far_ends.clear();
+        self.overlaps.clear();
+        self.staging = None;
         self.additions.clear();
         self.events.clear();
         self.most_blocks = None;

@@ -17,8 +17,10 @@ mod lists;
 pub mod memory;
 mod operations;
 mod order;
+mod overlap;
 mod reaper;
 mod scalars;
+mod staging;
 mod suspend;
 pub mod window;
 

@@ -1,5 +1,6 @@
 //! Checks each operation's arguments, plans it, and adds it to the thread's group.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -8,6 +9,7 @@ use super::engine::Engine;
 use super::group;
 use super::lending::Lent;
 use super::lists::{self, FarEnds};
+use super::overlap;
 use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::log;
@@ -20,6 +22,16 @@ pub struct Extents<'a> {
     pub buffer: Address,
     pub counts: &'a [usize],
     pub offsets: &'a [usize],
+}
+
+impl Extents<'_> {
+    /// By rank. Only an empty part's offset is unchecked.
+    fn parts(self, data_type: DataType) -> impl Iterator<Item = Range<Address>> + Clone {
+        self.counts.iter().zip(self.offsets).map(move |(&count, &offset)| {
+            let offset = if count == 0 { 0 } else { offset as u64 * data_type.bytes() };
+            self.buffer + offset..self.buffer + offset + count as u64 * data_type.bytes()
+        })
+    }
 }
 
 /// What a caller may add to a collective.
@@ -75,6 +87,15 @@ impl Communicator {
         // Every rank must refuse a count that overflows at the root.
         let (inputs, outputs) = call.collective.extents(self.ranks as u64, true);
         span("root's", 1, call.count, inputs.max(outputs), call.data_type)?;
+        if call.overlaps_badly(self.rank, self.ranks) {
+            return Err(Error::argument(format!(
+                "the send buffer at {:#x} overlaps the receive buffer at {:#x}; keep them apart, or \
+                 work in place, with {}",
+                call.input,
+                call.output,
+                call.collective.in_place_form()
+            )));
+        }
         if let Some(bias) = extras.bias
             && span("bias", bias, call.count, 1, call.data_type)? > bias.abs_diff(call.output)
         {
@@ -172,6 +193,8 @@ impl Communicator {
                 span(name, side.buffer, count.saturating_add(offset) as u64, 1, data_type)?;
             }
         }
+        let is_in_place = send.buffer == receive.buffer;
+        overlap::check_uneven(send.parts(data_type), receive.parts(data_type), is_in_place)?;
         let outlook = &self.engine_for(stream)?.agreement.outlook;
         log::info!(
             Coll,
@@ -181,11 +204,9 @@ impl Communicator {
             data_type.name()
         );
         let transfers = sides.into_iter().flat_map(|(_, side, sending)| {
-            (0..self.ranks).map(move |peer| {
-                let bytes = |elements: usize| (elements as u64).wrapping_mul(data_type.bytes());
-                let buffer = side.buffer.wrapping_add(bytes(side.offsets[peer]));
-                let bytes = bytes(side.counts[peer]);
-                Exchange { peer, sending, buffer, bytes, signature: bytes }
+            side.parts(data_type).enumerate().map(move |(peer, part)| {
+                let bytes = part.end - part.start;
+                Exchange { peer, sending, buffer: part.start, bytes, signature: bytes }
             })
         });
         group::add(self, stream, |lists| {

@@ -70,7 +70,7 @@ impl Builder<'_> {
         let input = call.input_count(self.rank).map(|count| self.input(self.rank, 0..count));
         let output = call.output(self.rank, |source, range| self.input(source, range));
         let output = output.map(|output| self.add_any_bias(output));
-        let in_place = self.op.is_in_place(self.rank) && *collective != Collective::AllToAll;
+        let in_place = self.op.is_in_place(self.rank);
         let (send, recv) = match (input, output) {
             (Some(input), Some(output)) if in_place => return self.in_place(&input, &output),
             // Off the root, callers pass the one buffer that they have for both.

@@ -110,6 +110,9 @@ impl Generator {
             rccl_spelling: self.rng.bool() && self.promises != Promises::Common,
             scalar_on_device,
         };
+        // Other libraries promise no all-to-all in place.
+        let lacks_in_place = kind == Kind::AllToAll && self.promises == Promises::Common;
+        let op = if lacks_in_place { op.out_of_place() } else { op };
         // Aligned buffers take other paths, and would be rare if left to chance.
         if self.rng.bool() { op.aligned() } else { op }
     }

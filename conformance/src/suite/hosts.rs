@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::rounding::same_bits_within_a_bound;
 use super::windows::{deregister_window, mem_alloc, mem_free, register_window, sum_in};
-use super::{KIB, MIB, collectives, graphs, queries, variants};
+use super::{KIB, MIB, collectives, graphs, overlaps, queries, variants};
 use crate::catalog::{Body, Catalog, Test};
 use crate::hosts::Hosts;
 use crate::rig::{Context, Team};
@@ -20,6 +20,8 @@ pub fn register(catalog: &mut Catalog) {
         let plain = |_: &mut Test| {};
         let reproducible = |test: &mut Test| _ = test.set("OXCCL_REPRODUCIBLE", 1);
         add(catalog, "sample", |cx| variants::sample(cx, MIB), plain);
+        add(catalog, "in_place", overlaps::in_place, plain);
+        add(catalog, "other_types", overlaps::other_types, plain);
         add(catalog, "rounding", same_bits_within_a_bound, plain);
         add(catalog, "reproducible::sample", |cx| variants::sample(cx, MIB), reproducible);
         if index == 0 {

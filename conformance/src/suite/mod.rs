@@ -17,6 +17,7 @@ mod huge;
 mod life_cycle;
 mod mixtures;
 mod non_blocking;
+mod overlaps;
 mod pools;
 mod queries;
 mod random_lives;
@@ -52,6 +53,7 @@ fn tests_for(options: &Options, gpus: Option<usize>) -> Vec<Test> {
         groups::register(&mut catalog);
         life_cycle::register(&mut catalog);
         arguments::register(&mut catalog);
+        overlaps::register(&mut catalog);
         streams::register(&mut catalog);
         graphs::register(&mut catalog);
         failures::register(&mut catalog);
