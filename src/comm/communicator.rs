@@ -11,10 +11,11 @@ use super::Init;
 use super::engine::Engine;
 use super::memory::Registrations;
 use super::scalars::Scalars;
+use super::staging::Staging;
 use super::{lending, window};
 use crate::device::Stream;
 use crate::error::{Error, Result};
-use crate::health::{self, State};
+use crate::health::{self, Caller, State};
 use crate::{log, os};
 
 pub struct Communicator {
@@ -23,6 +24,7 @@ pub struct Communicator {
     pub init: Init,
     pub scalars: Scalars,
     pub(super) registrations: Registrations,
+    pub(super) staging: Staging,
     pub(super) operations: AtomicU64,
     /// Calls that go on in the background.
     pub(super) in_progress: AtomicU32,
@@ -51,6 +53,7 @@ impl Communicator {
             init,
             scalars,
             registrations,
+            staging: Staging::default(),
             operations,
             in_progress,
             late_failure,
@@ -176,7 +179,10 @@ impl Communicator {
     /// Waits for the operations issued so far. After a failure it releases their streams.
     pub fn flush(&self) -> Result<()> {
         let engine = self.engine()?;
-        self.wait_until_idle(|| self.status().is_ok())?;
+        engine.health.note_caller(Caller::Synchronizing);
+        let waited = self.wait_until_idle(|| self.status().is_ok());
+        engine.health.note_caller(Caller::Outside);
+        waited?;
         self.status().inspect_err(|_| engine.health.leave(State::Failed))?;
         self.check_open()
     }
@@ -192,7 +198,17 @@ impl Communicator {
 
     pub fn finalize(&self) -> Result<()> {
         self.mark_finalized()?;
-        self.flush()
+        self.finish(State::Finalized)
+    }
+
+    /// Ends the rank's calls, and fails if any data that they sent or were sent is lost.
+    fn finish(&self, state: State) -> Result<()> {
+        self.flush()?;
+        let engine = self.engine()?;
+        if engine.health.has_left() {
+            return Ok(());
+        }
+        engine.health.finish(state, || Vec::new(), || self.check_open())
     }
 
     /// Stops the operations in flight and refuses new ones. It needs no peer.
@@ -218,12 +234,15 @@ impl Communicator {
         self.engine().map(|engine| engine.health.leave(State::Revoked))
     }
 
-    /// Delivers what was sent, then leaves. An earlier failure has been reported, and is no reason
-    /// to refuse.
+    /// Delivers what was sent, then leaves whatever comes of that. It returns only a failure that
+    /// no call has returned before.
     pub fn destroy(&self) -> Result<()> {
-        let delivered = self.flush().is_ok();
+        let health = self.engine().ok().map(|engine| &engine.health);
+        let unread = health.filter(|health| !health.is_acknowledged());
+        let delivered = self.finish(State::Destroyed).is_ok();
+        let is_aborted = self.check_open().is_err();
         self.close(if delivered { State::Destroyed } else { State::Aborted });
-        Ok(())
+        unread.filter(|_| !delivered && !is_aborted).map_or(Ok(()), |health| health.check())
     }
 
     /// Needs no peer, and waits only a moment for its goodbye to leave.

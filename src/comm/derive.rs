@@ -48,7 +48,11 @@ impl Communicator {
         let engine = self.engine()?;
         let addresses: Vec<_> = members.iter().map(|&rank| engine.profiles[rank].address).collect();
         let rank = members.iter().take_while(|&&rank| rank != self.rank).count();
-        let (cancel, absent) = (|| self.check_open(), || engine.health.check_peers(members, need));
+        let cancel = || self.check_open();
+        let absent = || {
+            engine.health.check_meeting(label[0])?;
+            engine.health.check_peers(members, need)
+        };
         let (name, old_rank) = ((engine.agreement.name, label), |rank: usize| members[rank]);
         work(Tree::among(name, &addresses, rank, &cancel, &absent, &old_rank)?)
     }
@@ -59,6 +63,7 @@ impl Communicator {
         need: Need,
         work: impl FnOnce(&mut Tree) -> Result<T>,
     ) -> Result<T> {
+        self.engine()?.health.begin_meeting(gathering);
         self.gather([gathering, 0], &Vec::from_iter(0..self.ranks), need, |tree| {
             tree.together(work)
         })

@@ -5,6 +5,7 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use super::Communicator;
+use super::engine::Engine;
 use super::jobs::{self, Job, Progress};
 use super::launch::{Launcher, Lists};
 use crate::device::Stream;
@@ -23,11 +24,15 @@ struct Group {
 }
 
 /// Shows a rank's watchdog that a call is under way, in case it never comes to a launch.
-struct Calling(Arc<Health>);
+struct Calling {
+    health: Arc<Health>,
+    /// On the host back end a launch lasts until its work is done.
+    at_launch: Caller,
+}
 
 impl Drop for Calling {
     fn drop(&mut self) {
-        self.0.note_caller(Caller::Outside);
+        self.health.note_caller(Caller::Outside);
     }
 }
 
@@ -119,10 +124,11 @@ pub(super) fn add(
     with_group(|group| {
         group.admit(comm)?;
         fill(group.launcher.lists_of(comm, stream)?);
-        let health = &comm.engine()?.health;
-        if !group.calling.iter().any(|calling| Arc::ptr_eq(&calling.0, health)) {
+        let Engine { health, order, .. } = &**comm.engine()?;
+        if !group.calling.iter().any(|calling| Arc::ptr_eq(&calling.health, health)) {
             health.note_caller(Caller::Grouping);
-            group.calling.push(Calling(health.clone()));
+            let at_launch = if order.is_some() { Caller::Launching } else { Caller::Synchronizing };
+            group.calling.push(Calling { health: health.clone(), at_launch });
         }
         group.finish_if_outermost(Launcher::launch).map(drop)
     })
@@ -168,7 +174,7 @@ impl Group {
         }
         self.blocking = None;
         let jobs = std::mem::take(&mut self.jobs);
-        self.calling.iter().for_each(|calling| calling.0.note_caller(Caller::Launching));
+        self.calling.iter().for_each(|calling| calling.health.note_caller(calling.at_launch));
         let launched = self.error.take().map_or_else(|| launch(&mut self.launcher), Err);
         self.calling.clear();
         self.launcher.clear();

@@ -9,9 +9,9 @@ use super::{Communicator, group};
 use crate::bootstrap::{self, Tree, UniqueId};
 use crate::device::{self, Device, Runtime};
 use crate::error::{Error, Result};
-use crate::log;
 use crate::settings::Settings;
 use crate::wire::MAX_RANKS;
+use crate::{health, log};
 
 /// The caller's wishes. Variables override them.
 #[derive(Clone, Debug, Default)]
@@ -19,6 +19,8 @@ pub struct Config {
     pub blocking: Option<bool>,
     pub min_ctas: Option<u32>,
     pub max_ctas: Option<u32>,
+    /// What reports call the communicator.
+    pub label: Option<String>,
 }
 
 /// All that a new communicator takes from its caller's thread.
@@ -44,9 +46,10 @@ impl Init {
         Ok(Self { runtime, settings, config, ordinal })
     }
 
-    /// For a communicator on the same device. With no config of its own, it inherits this one's.
+    /// For a communicator on the same device. With no config of its own, it inherits this one's,
+    /// but for the label.
     pub(super) fn child(&self, config: Option<Config>) -> Result<Self> {
-        let config = config.unwrap_or_else(|| self.config.clone());
+        let config = config.unwrap_or_else(|| Config { label: None, ..self.config.clone() });
         Ok(Self { settings: read_settings()?, config, ..self.clone() })
     }
 
@@ -86,7 +89,9 @@ impl Init {
         tree.together(|tree| {
             let device = self.device()?;
             let profile = Profile::new(device.info(), &self.settings, &self.config)?;
-            Engine::connect(tree, device, profile, &self.settings)
+            let engine = Engine::connect(tree, device, profile, &self.settings)?;
+            self.config.label.iter().for_each(|label| engine.health.set_label(label));
+            Ok(engine)
         })
     }
 }
@@ -94,6 +99,7 @@ impl Init {
 impl Communicator {
     /// Joins the ranks that hold `id`: now, or at the end of the thread's group.
     pub fn join(self: &Arc<Self>, id: UniqueId) -> Result<Progress> {
+        health::note_joining(self.rank, self.ranks, &self.init.settings);
         let job = Job::new(self, !self.init.is_blocking(), move |comm, go| {
             let cancel = || comm.check_open();
             let tree = go.and_then(|_| Tree::meet(&id, comm.rank, comm.ranks, &cancel));

@@ -60,9 +60,12 @@ impl Job {
 
     fn run(self, go: Result<()>) -> Result<()> {
         let Self { comm, body, number, .. } = self;
-        let _attendance = comm.engine().map(|engine| engine.health.attend_meeting());
-        body(&comm, go.map(|()| number.unwrap_or(0)))
-            .map_err(|error| health::report(comm.blame(error)))
+        let health = comm.engine().ok().map(|engine| &engine.health);
+        let _attendance = health.map(|health| health.attend_meeting());
+        body(&comm, go.map(|()| number.unwrap_or(0))).map_err(|error| {
+            let error = health.into_iter().fold(error, |error, it| it.explain_meeting(error));
+            health::report(comm.blame(error))
+        })
     }
 
     pub fn give_up(self, error: &Error) {

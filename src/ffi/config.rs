@@ -55,6 +55,14 @@ impl Versioned {
         exists.then(|| unsafe { self.start.byte_add(offset).cast::<T>().read_unaligned() })
     }
 
+    /// # Safety
+    /// The field must be NULL or a C string.
+    unsafe fn text(&self, offset: usize, since: u32) -> Option<&CStr> {
+        let pointer = self.get::<usize>(offset, since).filter(|&pointer| pointer != 0)?;
+        // SAFETY: the caller's promise.
+        Some(unsafe { CStr::from_ptr(pointer as *const c_char) }).filter(|text| !text.is_empty())
+    }
+
     /// An `int` that must lie in `allowed` if it is set.
     fn int(
         &self,
@@ -93,7 +101,9 @@ pub unsafe fn read(config: *const c_void) -> Result<Option<Config>> {
     let config = unsafe { Versioned::new(config, API_MAGIC, "NCCL_CONFIG_INITIALIZER") }?;
     let blocking = config.int("blocking", 16, 21400, 0..=1)?.map(|value| value == 1);
     let (min_ctas, max_ctas) = config.cta_bounds(24, 21700)?;
-    Ok(Some(Config { blocking, min_ctas, max_ctas }))
+    // SAFETY: the caller's promise; this field is a C string.
+    let label = unsafe { config.text(48, 22700) }.map(|text| text.to_string_lossy().into_owned());
+    Ok(Some(Config { blocking, min_ctas, max_ctas, label }))
 }
 
 /// Reads an `ncclCollConfig_t`.
@@ -106,11 +116,8 @@ pub unsafe fn read_for_collective(config: *const c_void) -> Result<Extras> {
     }
     // SAFETY: the caller's promise.
     let config = unsafe { Versioned::new(config, API_MAGIC, "NCCL_COLLCONFIG_INITIALIZER") }?;
-    let pointer =
-        |offset, since| config.get::<usize>(offset, since).filter(|&pointer| pointer != 0);
     // SAFETY: the caller's promise; this field is a C string.
-    let selection = pointer(40, 0).map(|text| unsafe { CStr::from_ptr(text as *const c_char) });
-    if let Some(selection) = selection.filter(|text| !text.is_empty())
+    if let Some(selection) = unsafe { config.text(40, 0) }
         && config.get::<c_int>(48, 0) != Some(0)
     {
         return Err(Error::argument(format!(
@@ -118,5 +125,6 @@ pub unsafe fn read_for_collective(config: *const c_void) -> Result<Extras> {
              it unset, or set forceAlgSelection to 0"
         )));
     }
-    Ok(Extras { bias: None, most_blocks: config.cta_bounds(24, 0)?.1, event: pointer(64, 23200) })
+    let event = config.get::<usize>(64, 23200).filter(|&event| event != 0);
+    Ok(Extras { bias: None, most_blocks: config.cta_bounds(24, 0)?.1, event })
 }

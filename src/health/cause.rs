@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::snapshot::{Caller, Snapshot, State, Waiting, is_collective};
 use crate::error::ErrorKind;
-use crate::plan::describe_signature;
+use crate::plan::{describe_signature, signatures_match};
 
 /// Ranks that fail in turn pass it on unchanged.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,17 +17,28 @@ pub struct Cause {
     pub ranks: Vec<usize>,
     /// The first collective that it is known to have failed.
     pub collective: Option<u64>,
+    /// The call on the host, such as a split, that it keeps from taking place; from 0.
+    #[serde(default)]
+    pub meeting: Option<u64>,
+    /// Where it all began, if that was in another communicator.
+    #[serde(default)]
+    pub first: Option<String>,
 }
 
+/// On a GPU, a rank may yet come to a meeting while its collective waits.
+const MEETING_PATIENCE: u64 = 2000;
+
 const SAME_CALLS: &str = "make the same calls in the same order on every rank";
+const SAME_NUMBER: &str = "make the same calls on every rank";
 
 impl Cause {
     pub fn remote(rank: usize, text: String) -> Self {
-        Self { kind: ErrorKind::Remote, text, ranks: vec![rank], collective: None }
+        Self { kind: ErrorKind::Remote, ..Self::usage(vec![rank], text) }
     }
 
     pub fn usage(ranks: Vec<usize>, text: String) -> Self {
-        Self { kind: ErrorKind::InvalidUsage, text, ranks, collective: None }
+        let (collective, meeting, first) = (None, None, None);
+        Self { kind: ErrorKind::InvalidUsage, text, ranks, collective, meeting, first }
     }
 
     /// Each side is a rank and its call's signature.
@@ -66,6 +77,24 @@ impl Cause {
         Self { collective: Some(number), ..Self::usage(vec![rank, peer], text) }
     }
 
+    pub fn never_received(sender: usize, receiver: usize) -> Self {
+        let text = format!(
+            "mismatched calls: rank {sender} sent data that rank {receiver} finished without \
+             receiving; {SAME_CALLS}"
+        );
+        Self::usage(vec![sender, receiver], text)
+    }
+
+    /// `own` cannot end `call` without `peer`, which is in a meeting that `own` has not come to.
+    pub fn crossed_meeting(own: &Snapshot, call: &str, peer: &Snapshot) -> Self {
+        let (rank, other) = (own.rank(), peer.rank());
+        let text = format!(
+            "mismatched calls: rank {rank} waits in {call}, while rank {other} waits for it in a \
+             split, a suspend or a like call; {SAME_CALLS}"
+        );
+        Self { meeting: Some(own.meetings), ..Self::usage(vec![rank, other], text) }
+    }
+
     pub fn damage(rank: usize, peer: usize, evidence: &str) -> Self {
         let text = format!(
             "damaged state between rank {rank} and rank {peer}: {evidence}; something overwrote \
@@ -77,16 +106,44 @@ impl Cause {
 
 /// Why a rank that has left can no longer take part.
 pub fn departure(gone: &Snapshot) -> Cause {
-    let what = match (gone.state, &gone.cause) {
+    let (what, advice) = match (gone.state, &gone.cause) {
         (State::Failed | State::Unreachable, Some(cause)) => return cause.clone(),
-        (State::Live | State::Failed | State::Unreachable, _) => "failed; see its own log",
-        (State::Died, _) => "died; see its own log, or the system's for a kill",
-        (State::Exited, _) => "exited; see its own log for the reason",
-        (State::Destroyed, _) => "destroyed its communicator; make the same calls on every rank",
-        (State::Aborted, _) => "aborted its communicator; abort this one too",
-        (State::Revoked, _) => "revoked its communicator; shrink, split or destroy this one",
+        (State::Live | State::Failed | State::Unreachable, _) => ("failed", "see its own log"),
+        (State::Died, _) => ("died", "see its own log, or the system's for a kill"),
+        (State::Exited, _) => ("exited", "see its own log for the reason"),
+        (State::Finalized, _) => ("finalized its communicator", SAME_NUMBER),
+        (State::Destroyed, _) => ("destroyed its communicator", SAME_NUMBER),
+        (State::Aborted, _) => ("aborted its communicator", "abort this one too"),
+        (State::Revoked, _) => ("revoked its communicator", "shrink, split or destroy this one"),
     };
-    Cause::remote(gone.rank(), format!("{} {what}", gone.who))
+    blame_departure(gone, what, advice)
+}
+
+/// A process that leaves after a failure elsewhere is most likely innocent.
+pub fn blame_departure(gone: &Snapshot, what: &str, advice: &str) -> Cause {
+    let first = gone.first_cause.as_ref().filter(|first| first.has_failed);
+    let text = match first {
+        Some(first) => format!("{}. After that failure, {} {what}", first.text, gone.who),
+        None => format!("{} {what}; {advice}", gone.who),
+    };
+    Cause { first: first.map(|first| first.text.clone()), ..Cause::remote(gone.rank(), text) }
+}
+
+/// Whether `peer` will issue nothing more until `own` comes to its meeting.
+pub fn is_held_by_meeting(own: &Snapshot, peer: &Snapshot) -> bool {
+    // A graph's replay may be on its way unseen.
+    let is_at_rest = !peer.has_backlog() && peer.waits.is_empty() && !peer.replayable;
+    peer.caller == Caller::Meeting && peer.meetings > own.meetings && !peer.silent && is_at_rest
+}
+
+/// Whether `wait` can end only after a meeting that this rank puts after it.
+pub fn crosses_meeting(own: &Snapshot, wait: &Waiting, peer: &Snapshot) -> bool {
+    let is_out_of_order = match is_collective(wait.signature) {
+        true => peer.begun.collectives < own.number_of(wait.signature),
+        // A receive may well be posted early, unless its caller waits for it.
+        false => own.caller == Caller::Synchronizing && wait.in_flight == Some(false),
+    };
+    is_out_of_order && wait.lasted_ms >= MEETING_PATIENCE && is_held_by_meeting(own, peer)
 }
 
 /// The first collective that both remember, and that they made differently.
@@ -94,7 +151,7 @@ pub fn divergence(one: &Snapshot, other: &Snapshot) -> Option<Cause> {
     one.recent.iter().find_map(|&(number, ours)| {
         let at = other.recent.binary_search_by_key(&number, |call| call.0).ok()?;
         let theirs = other.recent[at].1;
-        (ours != theirs)
+        (!signatures_match(ours, theirs))
             .then(|| Cause::mismatch(number, [(one.rank(), ours), (other.rank(), theirs)]))
     })
 }
@@ -119,7 +176,8 @@ pub fn consequence(own: &Snapshot, other: &Snapshot) -> Option<Cause> {
         || !matches!(other.state, State::Exited | State::Died | State::Unreachable);
     let never_came = is_final && other.begun.collectives < own.begun.collectives;
     let waits = own.waits.iter().any(|wait| is_collective(wait.signature) && wait.is_fresh());
-    (waits && (has_reached || never_came)).then_some(cause)
+    let is_needed = waits && (has_reached || never_came);
+    (is_needed || own.unmatched_sends(other) > 0).then_some(cause)
 }
 
 /// Whether `peer` has finished the call in which `own` waits for it, with nothing on its way.

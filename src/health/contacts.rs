@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
-use super::cause::Cause;
+use super::cause;
 use super::snapshot::{Identity, SILENCE, Snapshot, State};
 use crate::bootstrap::Loss;
 use crate::error::Error;
@@ -37,11 +37,16 @@ pub struct Flow {
     /// By this rank's kernels.
     pub sent: u64,
     pub arrived: u64,
+    /// Those, and the ones that the process has read ahead of its slots.
+    pub landed: u64,
     /// Of those that arrived.
     pub taken: u64,
     /// Whether a receiving end exists, connected or not.
     pub receiving: bool,
 }
+
+/// For collectives, then for transfers. Absent once the network has closed.
+pub type Flows = Option<[Flow; 2]>;
 
 impl Flow {
     /// Whether the network, and not the peer, keeps this end waiting. A peer's proxy fills its
@@ -55,6 +60,17 @@ impl Flow {
     }
 }
 
+/// A far rank's latest word on its traffic with this one.
+#[derive(Default)]
+pub struct Receipt {
+    pub snapshot: Option<Snapshot>,
+    pub flows: [Flow; 2],
+    /// Whether the flows will change no more.
+    pub is_final: bool,
+    pub has_departed: bool,
+    pub is_cut_off: bool,
+}
+
 #[derive(Default)]
 struct Contact {
     is_followed: bool,
@@ -65,11 +81,15 @@ struct Contact {
     heard_at: u64,
     snapshot: Option<Snapshot>,
     snapshot_at: u64,
-    flows: Option<[Flow; 2]>,
+    flows: Flows,
+    /// Whether it told of those after it had left.
+    are_flows_final: bool,
     /// The calls up to this one have been compared.
     compared: u64,
     is_exiting: bool,
     has_departed: bool,
+    /// Its process may well live, where no message reaches it.
+    is_cut_off: bool,
     link_failure: Option<Error>,
 }
 
@@ -145,9 +165,29 @@ impl Contacts {
         ranks
     }
 
-    pub fn note_answer(&mut self, rank: usize, flows: Option<[Flow; 2]>, now: u64) {
+    pub fn note_answer(&mut self, rank: usize, now: u64) {
         let contact = self.all.entry(rank).or_default();
-        (contact.is_unanswered, contact.flows, contact.heard_at) = (false, flows, now);
+        (contact.is_unanswered, contact.heard_at) = (false, now);
+    }
+
+    /// A goodbye may overtake an answer.
+    pub fn note_flows(&mut self, rank: usize, flows: Flows, are_final: bool) {
+        let contact = self.all.entry(rank).or_default();
+        if flows.is_some() && (are_final || !contact.are_flows_final) {
+            (contact.flows, contact.are_flows_final) = (flows, are_final);
+        }
+    }
+
+    /// Has the rank asked again at the next chance.
+    pub fn ask_again(&mut self, rank: usize) {
+        if !self.urgent.contains(&rank) {
+            self.urgent.push(rank);
+        }
+    }
+
+    /// The ranks that this one exchanges data with.
+    pub fn followed(&self) -> Vec<usize> {
+        self.rota.iter().copied().collect()
     }
 
     /// `begun` is this rank's own count when it compared their calls.
@@ -155,10 +195,6 @@ impl Contacts {
         let rank = snapshot.rank();
         let contact = self.all.entry(rank).or_default();
         contact.compared = contact.compared.max(begun.min(snapshot.begun.collectives));
-        if snapshot.has_left() {
-            // It may have sent more since it last answered.
-            contact.flows = None;
-        }
         if let Some(known) = contact.snapshot.as_mut().filter(|known| known.has_left()) {
             // A goodbye may come after the loss of another connection, and says more.
             let closed = known.closed || snapshot.closed;
@@ -185,25 +221,29 @@ impl Contacts {
             known.closed = true;
             return;
         }
-        let (state, what) = match loss {
-            Loss::Died if contact.is_exiting => (State::Exited, String::new()),
-            Loss::Died => (State::Died, String::new()),
-            Loss::Closed => {
-                (State::Unreachable, "has destroyed or aborted its communicator".into())
-            }
+        let (state, what, advice) = match loss {
+            Loss::Died if contact.is_exiting => (State::Exited, String::new(), ""),
+            Loss::Died => (State::Died, String::new(), ""),
+            Loss::Closed => (
+                State::Unreachable,
+                "has destroyed or aborted its communicator".into(),
+                "see its own log",
+            ),
             Loss::Silent => (
                 State::Unreachable,
-                "went silent: its host or the network is down, or OXCCL_HOST_TIMEOUT is too short"
-                    .into(),
+                "went silent: its host or the network is down".into(),
+                "if neither is, OXCCL_HOST_TIMEOUT is too short",
             ),
             Loss::Unreachable(reason) => {
-                (State::Unreachable, format!("cannot be reached: {reason}"))
+                (State::Unreachable, format!("cannot be reached: {reason}"), "see its own log")
             }
         };
-        let cause = (!what.is_empty()).then(|| Cause::remote(who.rank, format!("{who} {what}")));
         self.leaving.push((who.rank, now + GRACE));
+        contact.is_cut_off = !matches!(loss, Loss::Died | Loss::Closed);
         let last = contact.snapshot.take().unwrap_or_default();
-        contact.snapshot = Some(Snapshot { who, state, closed: true, cause, ..last });
+        let gone = Snapshot { who, state, closed: true, ..last };
+        let cause = (!what.is_empty()).then(|| cause::blame_departure(&gone, &what, advice));
+        contact.snapshot = Some(Snapshot { cause, ..gone });
     }
 
     /// Lets the departures that are due take effect, and returns whether there were any.
@@ -232,7 +272,7 @@ impl Contacts {
     pub fn standing(&self, rank: usize) -> Standing {
         match self.departure(rank).map(|gone| gone.state) {
             None => Standing::Live,
-            Some(State::Destroyed | State::Exited) => Standing::Destroyed,
+            Some(State::Finalized | State::Destroyed | State::Exited) => Standing::Destroyed,
             Some(State::Died) => Standing::Died,
             Some(_) => Standing::Lost,
         }
@@ -252,8 +292,32 @@ impl Contacts {
         snapshot.filter(|known| known.has_left() || now - contact.heard_at <= SHELF_LIFE)
     }
 
-    pub fn flows(&self, rank: usize, now: u64) -> Option<[Flow; 2]> {
-        self.all.get(&rank).filter(|contact| now - contact.heard_at <= SHELF_LIFE)?.flows
+    /// The rank's flows, if they are up to date.
+    pub fn flows(&self, rank: usize, now: u64) -> Flows {
+        let is_live =
+            |contact: &Contact| !contact.snapshot.as_ref().is_some_and(Snapshot::has_left);
+        let is_current =
+            |contact: &&Contact| now - contact.heard_at <= SHELF_LIFE && is_live(contact);
+        self.all.get(&rank).filter(is_current)?.flows
+    }
+
+    /// All that is known of what became of the data for a rank.
+    pub fn receipt(&self, rank: usize) -> Receipt {
+        let Some(contact) = self.all.get(&rank) else { return Receipt::default() };
+        Receipt {
+            snapshot: contact.snapshot.clone(),
+            flows: contact.flows.unwrap_or_default(),
+            is_final: contact.are_flows_final,
+            has_departed: contact.has_departed,
+            is_cut_off: contact.is_cut_off,
+        }
+    }
+
+    /// What the rank has sent in all, if it has finalized or destroyed its communicator.
+    pub fn final_flows(&self, rank: usize) -> Flows {
+        let gone = self.departure(rank)?;
+        let contact = self.all.get(&rank).filter(|contact| contact.are_flows_final)?;
+        contact.flows.filter(|_| matches!(gone.state, State::Finalized | State::Destroyed))
     }
 
     pub fn note_link_failure(&mut self, rank: usize, cause: Error) {

@@ -16,13 +16,25 @@ pub struct Diagnosis {
     /// False if the chain goes on through ranks of which nothing is known.
     pub is_complete: bool,
     pub text: String,
+    /// What holds the culprit up in another communicator. The text has it too.
+    pub first: Option<String>,
+}
+
+impl Diagnosis {
+    fn of(culprit: &Snapshot, mut text: String) -> Self {
+        let first = culprit.first_cause.as_ref().map(|first| first.text.clone());
+        if let Some(first) = first.as_ref().filter(|first| !text.contains(*first)) {
+            text += &format!(". The first cause: {first}");
+        }
+        Self { culprit: Some(culprit.rank()), is_complete: true, text, first }
+    }
 }
 
 /// Why `start` does not get on.
 pub fn diagnose(start: &Snapshot, known: &Known) -> Diagnosis {
     if !start.is_waiting() {
         let text = format!("{} {}{}", start.who, unready(start), history(start));
-        return Diagnosis { culprit: Some(start.rank()), is_complete: true, text };
+        return Diagnosis::of(start, text);
     }
     let (mut queue, mut seen) = (VecDeque::from([start]), BTreeSet::from([start.rank()]));
     let (mut ends, mut unknown) = (Vec::new(), None);
@@ -54,7 +66,7 @@ pub fn diagnose(start: &Snapshot, known: &Known) -> Diagnosis {
     });
     if let Some((waiter, wait, culprit)) = likeliest {
         let text = blame(waiter, wait, culprit) + &also_behind(start, culprit, known);
-        return Diagnosis { culprit: Some(culprit.rank()), is_complete: true, text };
+        return Diagnosis::of(culprit, text);
     }
     let text = match unknown {
         Some((waiter, wait)) => format!(
@@ -66,7 +78,7 @@ pub fn diagnose(start: &Snapshot, known: &Known) -> Diagnosis {
         ),
         None => knot(start, &Vec::from_iter(seen), known),
     };
-    Diagnosis { culprit: None, is_complete: unknown.is_none(), text }
+    Diagnosis { culprit: None, is_complete: unknown.is_none(), text, first: None }
 }
 
 fn is_behind(peer: &Snapshot, waiter: &Snapshot) -> bool {
@@ -112,6 +124,7 @@ fn unready(rank: &Snapshot) -> &'static str {
              with earlier work"
         }
         Caller::Launching => "is stuck in a call to the GPU runtime",
+        Caller::Synchronizing => "is still at work on an earlier call",
         Caller::Meeting => "is in a split, a shrink or a like call that needs the other ranks",
         Caller::Grouping => "has a group open, and never called ncclGroupEnd",
         Caller::Outside if rank.replayable => {
@@ -136,10 +149,20 @@ fn history(rank: &Snapshot) -> String {
 
 fn also_behind(start: &Snapshot, culprit: &Snapshot, known: &Known) -> String {
     let others = known.values().filter(|peer| peer.rank() != culprit.rank() && !peer.is_waiting());
-    let late: Vec<_> = others.filter(|peer| is_behind(peer, start)).map(Snapshot::rank).collect();
+    let late: Vec<_> = others.filter(|peer| is_behind(peer, start)).collect();
     match start.collective_wait() {
-        Some(_) if !late.is_empty() => format!(". Also late: {}", name_ranks(&late)),
+        Some(_) if !late.is_empty() => format!(". Also late: {}", name_group(&late)),
         _ => String::new(),
+    }
+}
+
+/// By their numbers here, and in the job. They must be in rising order.
+pub fn name_group(ranks: &[&Snapshot]) -> String {
+    let here = name_ranks(&Vec::from_iter(ranks.iter().map(|rank| rank.rank())));
+    let in_job: Option<BTreeSet<_>> = ranks.iter().map(|rank| rank.who.job_rank).collect();
+    match in_job {
+        Some(in_job) => format!("{here} (job {})", name_ranks(&Vec::from_iter(in_job))),
+        None => here,
     }
 }
 
@@ -153,6 +176,7 @@ fn knot(start: &Snapshot, ranks: &[usize], known: &Known) -> String {
     } else {
         "their calls differ, or their state is damaged"
     };
-    let (ranks, call) = (name_ranks(ranks), start.name_wait(&start.waits[0]));
+    let all: Vec<_> = ranks.iter().map(|rank| known.get(rank).unwrap_or(start)).collect();
+    let (ranks, call) = (name_group(&all), start.name_wait(&start.waits[0]));
     format!("{ranks} wait only for each other, rank {} in {call}: {reason}", start.rank())
 }

@@ -1,13 +1,15 @@
 //! How a rank fails: what a kernel's fault means, and who is told.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::cause::{self, Cause};
 use super::page::Fault;
-use super::snapshot::{Snapshot, State, is_collective, name_collective};
+use super::snapshot::{Snapshot, State, is_collective, name_collective, name_time};
 use super::{Health, record, report};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os;
+use crate::plan::signatures_match;
 use crate::wire::status;
 
 /// How long a far rank gets to say what happened, before this one makes do with what it knows.
@@ -39,7 +41,7 @@ impl Call {
 }
 
 impl Health {
-    /// The rank's first failure. Cheap while there is none.
+    /// The rank's first failure, for a call to return. Cheap while there is none.
     pub fn check(&self) -> Result<()> {
         while self.failure.get().is_none() {
             let Some(fault) = self.own.fault() else { return Ok(()) };
@@ -47,11 +49,41 @@ impl Health {
                 std::thread::sleep(Duration::from_millis(1));
             }
         }
+        self.is_acknowledged.store(true, Relaxed);
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Ends the communicator's useful life, and returns its first failure.
-    pub fn fail(&self, error: Error) -> Error {
+    /// Whether the application has learnt of a failure, or has given the communicator up.
+    pub fn is_acknowledged(&self) -> bool {
+        self.is_acknowledged.load(Relaxed)
+    }
+
+    /// Ends the process if its failure has gone unread for too long. `since` is the caller's note.
+    pub(super) fn enforce_grace(&self, since: &mut Option<u64>, now: u64) {
+        let failure = self.failure.get().filter(|_| !self.is_acknowledged());
+        let (Some(failure), Some(grace_ms)) = (failure, self.policy.error_grace_ms) else { return };
+        if now - *since.get_or_insert(now) >= grace_ms {
+            report::exit(failure, &name_time(grace_ms));
+            self.exit(failure);
+        }
+    }
+
+    fn exit(&self, failure: &Error) -> ! {
+        self.flush_news();
+        os::exit_at_once(failure.kind() as i32)
+    }
+
+    /// For the failure of a call on the host, which leaves the communicator as it was.
+    pub fn explain_meeting(&self, error: Error) -> Error {
+        if error.reported || error.kind() != ErrorKind::Remote {
+            return error;
+        }
+        self.spread_failure(&self.for_other_communicators(&error.to_string(), &[]));
+        Error::remote(self.with_names(&error.to_string(), &[]))
+    }
+
+    /// Ends the communicator's useful life.
+    pub fn fail(&self, error: Error) {
         let cause = Cause::remote(self.rank, format!("{} failed: {error}", self.who(self.rank)));
         self.fail_as(error, cause)
     }
@@ -76,24 +108,27 @@ impl Health {
         self.fail_as(Error::new(ErrorKind::Internal, &cause.text), cause);
     }
 
-    pub(super) fn fail_as(&self, error: Error, cause: Cause) -> Error {
-        let first = self.failure.get_or_init(|| {
-            let was_live = !self.has_left();
+    pub(super) fn fail_as(&self, error: Error, cause: Cause) {
+        self.failure.get_or_init(|| {
+            let grace_ms = self.policy.error_grace_ms.filter(|_| !self.has_left());
+            let own = || self.for_other_communicators(&cause.text, &cause.ranks);
+            self.spread_failure(&cause.first.clone().unwrap_or_else(own));
             self.own.set_cause(&cause);
-            self.announce(State::Failed);
+            self.announce(State::Failed, false);
             // Its kernels give up on near peers, as the proxy makes them do on far ones.
             self.own.add_gone(u64::MAX);
 
-            let error = error.within(format_args!("rank {}", self.rank));
-            let path = record::write(self, &error.to_string(), &cause.ranks);
-            let error = report::failure(error, path.as_deref());
-            if was_live && self.policy.exit_on_error {
-                self.flush_news();
-                os::exit_at_once(error.kind() as i32);
+            let text = self.with_names(&format!("rank {}: {error}", self.rank), &cause.ranks);
+            let path = record::write(self, &text, &cause.ranks);
+            let (reported, mut error) = (error.reported, Error::new(error.kind(), text));
+            error.reported = reported;
+            let grace = grace_ms.filter(|&ms| ms > 0).map(name_time);
+            let error = report::failure(error, path.as_deref(), grace.as_deref());
+            if grace_ms == Some(0) {
+                self.exit(&error);
             }
             error
         });
-        first.clone()
     }
 
     /// Fails the rank, unless a far peer may yet tell more.
@@ -128,7 +163,8 @@ impl Health {
                     Some(gone) if gone.state == State::Failed && own_fault => {
                         self.broken_link(peer)
                     }
-                    Some(gone) => cause::departure(&self.likelier_than(gone, ours)),
+                    Some(gone) => cause::divergence(&own, &gone)
+                        .unwrap_or_else(|| cause::departure(&self.likelier_than(gone, ours))),
                     None if is_waiting_for_news() => return false,
                     None => self.broken_link(peer),
                 }
@@ -142,7 +178,9 @@ impl Health {
                     Some(Some(first)) => first,
                     // The peer's data may be left from an earlier call, which its answer will show.
                     None if is_waiting_for_news() => return false,
-                    _ if ours == theirs => Cause::out_of_step(self.rank, number, ours, peer),
+                    _ if signatures_match(ours, theirs) => {
+                        Cause::out_of_step(self.rank, number, ours, peer)
+                    }
                     _ => Cause::mismatch(number, [(self.rank, ours), (peer, theirs)]),
                 }
             }

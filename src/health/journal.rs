@@ -120,7 +120,7 @@ impl Journal<'_> {
     }
 
     pub fn caller(self) -> Caller {
-        let all = [Caller::Outside, Caller::Grouping, Caller::Launching];
+        let all = [Caller::Outside, Caller::Grouping, Caller::Launching, Caller::Synchronizing];
         all.get(self.get(CALLER) as usize).copied().unwrap_or_default()
     }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use rustix_futex_sync::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::contacts::Flow;
+use super::contacts::Flows;
 use super::deadlock::Probe;
 use super::errands::Errand;
 use super::snapshot::Snapshot;
@@ -17,12 +17,13 @@ use crate::bootstrap::{self, Ear, Loss};
 pub enum Message {
     /// Also asks to be told when the rank leaves.
     Question(Snapshot),
-    /// With the flows to and from the asker: for collectives, then for transfers.
-    Answer(Snapshot, Option<[Flow; 2]>),
-    /// Of the sender's own departure, or of one that failed a call on the host.
-    News(Snapshot),
+    Answer(Snapshot, Flows),
+    /// The sender has left, or has had a failure elsewhere.
+    News(Snapshot, Flows),
+    /// Another rank's departure has failed a call on the host.
+    Absence(Snapshot),
     /// The end of the connection will be no death.
-    Exiting,
+    Exiting(Flows),
     Probe(Probe),
     /// The sender has stalled behind this rank, and cannot see the end of the chain.
     Nudge {

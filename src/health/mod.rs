@@ -9,12 +9,15 @@ mod cause;
 mod clock;
 mod contacts;
 mod deadlock;
+mod delivery;
 pub mod desk;
 mod diagnosis;
 mod errands;
 mod failure;
+mod first_cause;
 mod journal;
 mod mail;
+mod names;
 mod page;
 mod patrol;
 mod peers;
@@ -38,20 +41,24 @@ use rustix_futex_sync::Mutex;
 
 pub use cause::departure;
 pub use contacts::{Flow, Standing};
-pub use diagnosis::{Known, diagnose};
+pub use delivery::Leftover;
+pub use diagnosis::{Known, diagnose, name_group};
 pub use journal::Issued;
+pub use names::{name_communicator, note_joining};
 pub use peers::Need;
 pub use report::{last_error, remember, report};
 pub use snapshot::{Caller, State};
 
 use self::contacts::Contacts;
+use self::first_cause::Inherited;
 use self::mail::{Inbox, Message};
+use self::names::{Process, Processes};
 use self::page::Page;
-use self::peers::{Near, Roll};
+use self::peers::Near;
 use self::snapshot::Snapshot;
 use crate::bootstrap::{self, Address, Offer, Post, Topic, Tree};
 use crate::error::{Error, Result};
-use crate::os::{self, Lifeline, Mapping, Token};
+use crate::os::{Lifeline, Mapping, Token};
 use crate::settings::Settings;
 use crate::wire::Traffic;
 
@@ -63,7 +70,8 @@ const LONGEST_GOODBYE: Duration = Duration::from_millis(300);
 pub struct Health {
     name: u64,
     rank: usize,
-    roll: Roll,
+    processes: Processes,
+    label: OnceLock<String>,
     policy: Policy,
     own: Page,
     /// As in [`Circle`].
@@ -80,6 +88,11 @@ pub struct Health {
     waited_lately: AtomicBool,
     fault_noticed: OnceLock<Instant>,
     failure: OnceLock<Error>,
+    /// Whether a call has returned the failure, or has let the kernels go.
+    is_acknowledged: AtomicBool,
+    /// It has left, and waits for its data to be taken.
+    is_finishing: AtomicBool,
+    inherited: Mutex<Inherited>,
 }
 
 /// The ranks of a communicator.
@@ -96,7 +109,8 @@ pub struct Circle {
 struct Policy {
     stall_warning_ms: u64,
     timeout_ms: Option<u64>,
-    exit_on_error: bool,
+    /// How long a failure may go unread before the process ends.
+    error_grace_ms: Option<u64>,
     record_dir: Option<PathBuf>,
 }
 
@@ -125,11 +139,7 @@ impl Health {
         let post = Post::open(name, Topic::Health, rank, addresses.clone(), ear)?;
         let (own, file) = Page::create(first_sequence)?;
         let offer = Offer::new(vec![file, watchdog::lifeline()?])?;
-        let host = match &settings.host_id {
-            Some(id) => format!("{}/{id}", os::host_name()),
-            None => os::host_name(),
-        };
-        let cards = tree.all_gather((offer.token(), std::process::id(), host))?;
+        let cards = tree.all_gather((offer.token(), Process::own(settings)))?;
         let others = near_ranks.iter().enumerate().filter(|(_, other)| **other != rank);
         let near = others.map(|(place, &rank)| {
             let [page, lifeline] =
@@ -143,11 +153,12 @@ impl Health {
         let health = Arc::new(Self {
             name: name.short(),
             rank,
-            roll: cards.into_iter().map(|(_, pid, host)| (pid, host)).collect(),
+            processes: cards.into_iter().map(|card| card.1).collect(),
+            label: OnceLock::new(),
             policy: Policy {
                 stall_warning_ms: clock::millis(settings.stall_warning),
                 timeout_ms: settings.timeout.map(clock::millis),
-                exit_on_error: settings.exit_on_error,
+                error_grace_ms: settings.error_grace.map(clock::millis),
                 record_dir: settings.record_dir.clone(),
             },
             own,
@@ -162,7 +173,11 @@ impl Health {
             waited_lately: AtomicBool::new(false),
             fault_noticed: OnceLock::new(),
             failure: OnceLock::new(),
+            is_acknowledged: AtomicBool::new(false),
+            is_finishing: AtomicBool::new(false),
+            inherited: Mutex::default(),
         });
+        Self::forget_failures();
         watchdog::watch(&health);
         Ok(health)
     }
@@ -197,7 +212,21 @@ impl Health {
         self.contacts.lock().standing(peer)
     }
 
-    /// Rises whenever some far rank's standing changes.
+    /// Whether the far rank `peer` is known to take no more data. It may not have left its standing.
+    pub fn refuses_data(&self, peer: usize) -> bool {
+        self.contacts.lock().last_known(peer).is_some_and(Snapshot::has_left)
+    }
+
+    /// Whether the far rank `peer` has finished, and all that it sent is in this rank's slots.
+    pub fn has_all_from(&self, peer: usize, traffic: Traffic) -> bool {
+        let theirs = self.contacts.lock().final_flows(peer);
+        let both = theirs.and_then(|theirs| Some((theirs, self.flows(peer)?)));
+        both.is_some_and(|(theirs, ours)| {
+            theirs[traffic as usize].sent == ours[traffic as usize].arrived
+        })
+    }
+
+    /// Rises whenever there is news of some far rank's departure.
     pub fn departures(&self) -> u64 {
         self.departures.load(Acquire)
     }
@@ -245,21 +274,34 @@ impl Health {
         self.own.state() != State::Live
     }
 
-    /// Tells the peers that this rank will send no more, and ends its kernels' waits.
-    pub fn leave(&self, state: State) {
-        self.own.stop_kernels();
-        self.announce(state);
+    /// Whether it has left, and needs its connections no more.
+    pub fn has_ended(&self) -> bool {
+        self.has_left() && !self.is_finishing.load(Acquire)
     }
 
-    fn announce(&self, state: State) {
-        if self.own.leave(state) && !self.is_all_near() {
-            self.tell_listeners(&Message::News(self.snapshot()));
+    /// Tells the peers that this rank will send no more, and ends its kernels' waits.
+    pub fn leave(&self, state: State) {
+        self.is_acknowledged.store(true, Relaxed);
+        self.own.stop_kernels();
+        self.announce(state, matches!(state, State::Destroyed | State::Aborted));
+    }
+
+    fn announce(&self, state: State, closes: bool) {
+        if self.own.leave(state) | (closes && self.own.close()) {
+            self.tell_news();
         }
     }
 
-    fn tell_listeners(&self, message: &Message) {
+    fn tell_news(&self) {
+        if !self.is_all_near() {
+            let own = self.snapshot();
+            self.tell_listeners(|rank| Message::News(own.clone(), self.flows(rank)));
+        }
+    }
+
+    fn tell_listeners(&self, message_for: impl Fn(usize) -> Message) {
         let listeners = self.contacts.lock().listeners();
-        listeners.into_iter().for_each(|rank| self.post.send(rank, message));
+        listeners.into_iter().for_each(|rank| self.post.send(rank, &message_for(rank)));
     }
 
     /// Lets a goodbye get out, so that a process which exits next is not taken for dead.

@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 use super::cause::Cause;
 use super::clock;
 use super::journal::{self, Journal};
-use super::snapshot::{Caller, Counts, SILENCE, Snapshot, State, Waiting};
+use super::snapshot::{Caller, Counts, FirstCause, SILENCE, Snapshot, State, Waiting};
 use crate::error::Result;
 use crate::os::{Mapping, SharedFile};
 use crate::wire::{Peer, Wait, status};
@@ -20,20 +20,23 @@ use crate::wire::{Peer, Wait, status};
 const BYTES: u64 = 16 << 10;
 // The host's own words follow the kernels'.
 const STATE: usize = status::KERNEL_WORDS;
+const MEETINGS_BEGUN: usize = STATE + 1;
 const CLOSED: usize = STATE + 2;
 const EXITING: usize = STATE + 3;
 const HEARTBEAT: usize = STATE + 4;
 const STALL_REPORTED_AT: usize = STATE + 5;
 const WAITS_ELSEWHERE: usize = STATE + 6;
 const MEETINGS: usize = STATE + 7;
-const CAUSE: Range<usize> = STATE + 8..STATE + 264;
-const WAITING: Range<usize> = CAUSE.end..CAUSE.end + 64;
+const CAUSE: Range<usize> = STATE + 8..STATE + 392;
+const FIRST_CAUSE: Range<usize> = CAUSE.end..CAUSE.end + 128;
+const WAITING: Range<usize> = FIRST_CAUSE.end..FIRST_CAUSE.end + 64;
 const RELEASE: Range<usize> = WAITING.end..WAITING.end + 4;
 const JOURNAL: Range<usize> = RELEASE.end..RELEASE.end + journal::WORDS;
 const _: () = assert!(JOURNAL.end <= BYTES as usize / 8);
 
-/// Leaves room in `CAUSE` for the rest of it.
+/// These leave room in their areas for the rest.
 const LONGEST_CAUSE: usize = 1800;
+const LONGEST_FIRST_CAUSE: usize = 1000;
 
 /// What a kernel gave up on.
 #[derive(Clone, Copy, Debug)]
@@ -128,16 +131,19 @@ impl Page {
 
     pub fn state(&self) -> State {
         use State::*;
-        let states = [Live, Failed, Revoked, Destroyed, Aborted];
+        let states = [Live, Failed, Revoked, Destroyed, Aborted, Finalized];
         states.get(self.word(STATE).load(Acquire) as usize).copied().unwrap_or(Failed)
     }
 
     /// The first reason to leave is the one that peers see. Returns whether they see a change.
     pub fn leave(&self, state: State) -> bool {
         let live = State::Live as u64;
-        let left = self.word(STATE).compare_exchange(live, state as u64, Release, Relaxed).is_ok();
-        let closes = matches!(state, State::Destroyed | State::Aborted);
-        (closes && self.word(CLOSED).swap(1, Release) == 0) || left
+        self.word(STATE).compare_exchange(live, state as u64, Release, Relaxed).is_ok()
+    }
+
+    /// The communicator is gone. Returns whether that is news.
+    pub fn close(&self) -> bool {
+        self.word(CLOSED).swap(1, Release) == 0
     }
 
     pub fn is_closed(&self) -> bool {
@@ -155,6 +161,15 @@ impl Page {
 
     pub fn count_meeting(&self, begins: bool) {
         self.word(MEETINGS).fetch_add(if begins { 1 } else { u64::MAX }, Relaxed);
+    }
+
+    pub fn begin_meeting(&self, number: u64) {
+        self.word(MEETINGS_BEGUN).fetch_max(number + 1, Relaxed);
+    }
+
+    /// For collectives, then for transfers.
+    pub fn progress(&self) -> [u64; 2] {
+        [0, 1].map(|traffic| self.word(status::PROGRESS + traffic).load(Relaxed))
     }
 
     fn is_meeting(&self) -> bool {
@@ -175,9 +190,14 @@ impl Page {
 
     pub fn set_cause(&self, cause: &Cause) {
         let mut cause = cause.clone();
-        let fits = |&end: &usize| cause.text.is_char_boundary(end);
-        cause.text.truncate((0..=LONGEST_CAUSE).rfind(fits).unwrap_or(0));
+        shorten(&mut cause.text, LONGEST_CAUSE);
+        cause.first.iter_mut().for_each(|first| shorten(first, LONGEST_FIRST_CAUSE));
         self.write(CAUSE, &cause);
+    }
+
+    pub fn set_first_cause(&self, mut first: Option<FirstCause>) {
+        first.iter_mut().for_each(|first| shorten(&mut first.text, LONGEST_FIRST_CAUSE));
+        self.write(FIRST_CAUSE, &first);
     }
 
     pub fn set_waits(&self, waits: &[Waiting]) {
@@ -216,6 +236,7 @@ impl Page {
         let state = match self.state() {
             State::Live if is_dead && self.word(EXITING).load(Acquire) != 0 => State::Exited,
             State::Live if is_dead => State::Died,
+            State::Finalized if self.is_closed() => State::Destroyed,
             state => state,
         };
         let begun = self.begun();
@@ -231,11 +252,20 @@ impl Page {
                 // A page of zeroes reads as a cause with no words.
                 |cause| !cause.text.is_empty(),
             ),
-            caller: if self.is_meeting() { Caller::Meeting } else { self.journal().caller() },
+            caller: match self.journal().caller() {
+                caller if caller == Caller::Synchronizing || !self.is_meeting() => caller,
+                _ => Caller::Meeting,
+            },
+            first_cause: self.read(FIRST_CAUSE).flatten(),
+            meetings: self.word(MEETINGS_BEGUN).load(Relaxed),
             waits: self.read(WAITING).filter(|_| !is_done).unwrap_or_default(),
             waits_elsewhere: Some(self.word(WAITS_ELSEWHERE).load(Relaxed)).filter(|&n| n != 0),
             recent: self.recent(begun.collectives),
             ..journal
         }
     }
+}
+
+fn shorten(text: &mut String, bytes: usize) {
+    text.truncate((0..=bytes).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0));
 }

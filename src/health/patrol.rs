@@ -1,5 +1,6 @@
 //! What the watchdog does for one rank: it reads the mail, and at intervals looks round.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::Health;
@@ -9,7 +10,7 @@ use super::errands::Errands;
 use super::failure::Call;
 use super::mail::{Letter, Message};
 use super::snapshot::{FRESH, SUSPECT, Snapshot, Waiting};
-use super::stall::Stall;
+use super::stall::{self, Stall};
 use super::waits::{Sample, Waits};
 
 const PERIOD: u64 = 50;
@@ -27,6 +28,12 @@ const REVIEW_PERIOD: u64 = 100;
 const IDLE_REVIEW_PERIOD: u64 = 400;
 const COMPARISON_PERIOD: u64 = 400;
 
+/// Another communicator in which the process is stuck.
+pub struct Elsewhere {
+    pub name: u64,
+    pub cause: Option<Arc<str>>,
+}
+
 /// The watchdog's own notes on one rank.
 #[derive(Default)]
 pub struct Patrol {
@@ -36,6 +43,11 @@ pub struct Patrol {
     stall: Stall,
     prober: Prober,
     damage: Suspicions,
+    /// Of the kernels' reports on long calls.
+    progress: u64,
+    /// What holds this rank up, for the process's other communicators, and when that was found.
+    first_cause: Option<(Arc<str>, u64)>,
+    failed_at: Option<u64>,
     due: u64,
     reviewed_at: u64,
     compared_at: u64,
@@ -48,8 +60,12 @@ impl Patrol {
         self.listed.iter().any(|wait| wait.lasted_ms >= SUSPECT)
     }
 
-    /// Returns when to come again. `elsewhere` names another communicator that is stuck.
-    pub fn attend(&mut self, health: &Health, elsewhere: Option<u64>, now: u64) -> u64 {
+    pub fn first_cause(&self) -> Option<Arc<str>> {
+        self.first_cause.as_ref().map(|found| found.0.clone())
+    }
+
+    /// Returns when to come again.
+    pub fn attend(&mut self, health: &Health, elsewhere: Option<&Elsewhere>, now: u64) -> u64 {
         let letters = health.inbox.take();
         let was_rung = letters.is_some();
         for (from, letter) in letters.into_iter().flatten() {
@@ -59,6 +75,9 @@ impl Patrol {
             self.active_at = now;
         }
         if was_rung || now >= self.due {
+            health.enforce_grace(&mut self.failed_at, now);
+            health.review_first_cause(elsewhere.and_then(|other| other.cause.as_deref()));
+            let elsewhere = elsewhere.map(|other| other.name);
             let has_news = self.look_round(health, elsewhere, now);
             let period = if self.listed.is_empty() { IDLE_REVIEW_PERIOD } else { REVIEW_PERIOD };
             let is_review = has_news || now - self.reviewed_at >= period;
@@ -98,6 +117,10 @@ impl Patrol {
         }
         if health.has_left() {
             self.listed.clear();
+            // A graph may be replayed after finalize.
+            if let Some(fault) = health.own.fault().filter(|_| !health.is_acknowledged()) {
+                health.explain(fault);
+            }
             return false;
         }
         // A peer that has left fails only the operations that then wait for it, so kernels decide.
@@ -119,9 +142,15 @@ impl Patrol {
             Some(Sample { wait, peer: health.rank_of(wait.peer())?, in_collective, signature })
         });
         let is_sighted = samples.iter().any(Option::is_some);
+        // A rank that waits for a peer which gets on with their collective is not stalled.
+        let peers = health.near.iter().map(|peer| peer.page.progress()[0]);
+        let progress =
+            peers.chain(health.own.progress()).fold(0, |all, word| deadlock::digest((all, word)));
         let moved = self.waits.note(now, health.own.begun(), samples.into_iter().flatten());
+        let moved = moved | (std::mem::replace(&mut self.progress, progress) != progress);
         if moved {
-            self.stall = Stall::default();
+            self.waits.clear();
+            (self.stall, self.first_cause) = (Stall::default(), None);
         }
         if moved || is_sighted {
             self.active_at = now;
@@ -156,6 +185,10 @@ impl Patrol {
             if let Some(mismatch) = cause::divergence(&own, &peer) {
                 return fail(health, &own, mismatch);
             }
+            if cause::crosses_meeting(&own, wait, &peer) {
+                let cause = cause::Cause::crossed_meeting(&own, &own.name_wait(wait), &peer);
+                return fail(health, &own, cause);
+            }
             let finding = deadlock::digest((own.begun, wait.peer, wait.in_collective));
             if cause::is_overtaken(&own, wait, &peer) && self.damage.confirm(finding, now) {
                 let (rank, call) = (own.rank(), own.name_wait(wait));
@@ -165,6 +198,10 @@ impl Patrol {
             }
         }
         pass(health, Prober::start(&own, now), now);
+        let is_stale = self.first_cause.as_ref().is_none_or(|found| now - found.1 >= SUSPECT);
+        if self.is_stuck() && is_stale {
+            self.first_cause = stall::first_cause(health, &own, now).map(|text| (text.into(), now));
+        }
     }
 
     fn ask(&mut self, health: &Health, now: u64) {
@@ -191,7 +228,9 @@ impl Patrol {
         let message = match letter {
             Letter::Message(message) => *message,
             Letter::Lost(loss) if health.is_far(from) => {
-                return health.contacts.lock().lose(health.who(from), &loss, now);
+                health.contacts.lock().lose(health.who(from), &loss, now);
+                health.departures.fetch_add(1, Release);
+                return;
             }
             Letter::Lost(_) => return,
         };
@@ -202,16 +241,24 @@ impl Patrol {
                 let own = health.snapshot();
                 health.post.send(from, &Message::Answer(own.clone(), health.flows(from)));
                 for gone in if is_new { health.absentees.lock().clone() } else { Vec::new() } {
-                    health.post.send(from, &Message::News(gone));
+                    health.post.send(from, &Message::Absence(gone));
                 }
                 learn(health, &own, theirs, now);
             }
             Message::Answer(theirs, flows) => {
-                health.contacts.lock().note_answer(from, flows, now);
+                health.contacts.lock().note_answer(from, now);
+                health.contacts.lock().note_flows(from, flows, theirs.has_left());
                 learn(health, &health.snapshot(), theirs, now);
             }
-            Message::News(theirs) => learn(health, &health.snapshot(), theirs, now),
-            Message::Exiting => health.contacts.lock().note_exit(from),
+            Message::News(theirs, flows) => {
+                health.contacts.lock().note_flows(from, flows, theirs.has_left());
+                learn(health, &health.snapshot(), theirs, now);
+            }
+            Message::Absence(gone) => learn(health, &health.snapshot(), gone, now),
+            Message::Exiting(flows) => {
+                health.contacts.lock().note_flows(from, flows, true);
+                health.contacts.lock().note_exit(from);
+            }
             Message::Probe(probe) => {
                 let own = health.snapshot();
                 match self.prober.receive(&own, probe, now) {
@@ -236,8 +283,10 @@ fn learn(health: &Health, own: &Snapshot, theirs: Snapshot, now: u64) {
     if !health.is_far(theirs.rank()) {
         return;
     }
-    let mismatch = cause::divergence(own, &theirs).filter(|_| !own.has_left());
+    let mismatch = cause::divergence(own, &theirs).filter(|_| !health.has_ended());
+    let has_left = theirs.has_left();
     health.contacts.lock().learn(theirs, own.begun.collectives, now);
+    health.departures.fetch_add(has_left.into(), Release);
     if let Some(mismatch) = mismatch {
         fail(health, own, mismatch);
     }

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use super::contacts::Flows;
 use super::mail::Message;
 use super::page::Page;
-use super::snapshot::{Identity, Snapshot, State};
-use super::{Flow, Health, Known, cause};
+use super::snapshot::{Snapshot, State};
+use super::{Health, Known, cause};
 use crate::error::{Error, Result};
 use crate::os::Lifeline;
 use crate::wire::{Peer, Traffic};
@@ -47,25 +48,9 @@ impl Near {
     }
 }
 
-/// Each rank's pid and host. Neighbours share the host's name.
-pub struct Roll(Vec<(u32, Arc<str>)>);
-
-impl FromIterator<(u32, String)> for Roll {
-    fn from_iter<T: IntoIterator<Item = (u32, String)>>(ranks: T) -> Self {
-        let mut latest: Arc<str> = "".into();
-        let share = |(pid, host): (u32, String)| {
-            if *latest != *host {
-                latest = host.into();
-            }
-            (pid, latest.clone())
-        };
-        Self(ranks.into_iter().map(share).collect())
-    }
-}
-
 impl Health {
     pub(super) fn ranks(&self) -> usize {
-        self.roll.0.len()
+        self.processes.len()
     }
 
     pub(super) fn is_all_near(&self) -> bool {
@@ -74,11 +59,6 @@ impl Health {
 
     pub(super) fn is_far(&self, rank: usize) -> bool {
         rank < self.ranks() && self.near_ranks.binary_search(&rank).is_err()
-    }
-
-    pub(super) fn who(&self, rank: usize) -> Identity {
-        let (pid, host) = &self.roll.0[rank];
-        Identity { rank, host: host.to_string(), pid: *pid }
     }
 
     pub(super) fn rank_of(&self, peer: Peer) -> Option<usize> {
@@ -134,7 +114,7 @@ impl Health {
         self.near_peer(rank).map_or_else(far, Near::is_absent)
     }
 
-    pub(super) fn flows(&self, peer: usize) -> Option<[Flow; 2]> {
+    pub(super) fn flows(&self, peer: usize) -> Flows {
         let gauge = self.gauge.get()?.upgrade()?;
         Some([Traffic::Collectives, Traffic::Transfers].map(|traffic| gauge.flow(peer, traffic)))
     }
@@ -142,6 +122,24 @@ impl Health {
     pub fn attend_meeting(self: &Arc<Self>) -> Attendance {
         self.own.count_meeting(true);
         Attendance(self.clone())
+    }
+
+    /// This rank has come to the meeting `number`, which all ranks attend.
+    pub fn begin_meeting(&self, number: u64) {
+        self.own.begin_meeting(number);
+    }
+
+    /// Fails if some rank made another call where this one began the meeting `number`.
+    pub fn check_meeting(&self, number: u64) -> Result<()> {
+        let prevents =
+            |gone: &Snapshot| gone.cause.as_ref().is_some_and(|it| it.meeting == Some(number));
+        let own = self.snapshot();
+        let far = self.contacts.lock().departures().find(|gone| prevents(gone)).cloned();
+        let failed =
+            far.into_iter().chain(self.near_departures()).chain([own.clone()]).find(prevents);
+        let Some(failed) = failed else { return Ok(()) };
+        self.fail_by(&own, None, cause::departure(&failed));
+        self.check()
     }
 
     /// Fails if one of `ranks` can no longer do what is needed of it.
@@ -156,7 +154,8 @@ impl Health {
         }
         self.watch_neighbours(ranks);
         let is_missed = |gone: &Snapshot| {
-            (gone.closed || need == Need::Working) && ranks.contains(&gone.rank())
+            let is_absent = gone.closed || gone.state == State::Destroyed;
+            (is_absent || need == Need::Working) && ranks.contains(&gone.rank())
         };
         let far = self.contacts.lock().departures().find(|gone| is_missed(gone)).cloned();
         // A rank that died is more likely the cause than one that then gave up.
@@ -195,6 +194,6 @@ impl Health {
         }
         absentees.push(gone.clone());
         drop(absentees);
-        self.tell_listeners(&Message::News(gone));
+        self.tell_listeners(|_| Message::Absence(gone.clone()));
     }
 }

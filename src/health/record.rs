@@ -29,6 +29,9 @@ static IS_SLOW: AtomicBool = AtomicBool::new(false);
 pub struct Record {
     pub version: u32,
     pub communicator: String,
+    /// What the application calls it.
+    #[serde(default)]
+    pub label: Option<String>,
     pub ranks: usize,
     /// Who made it.
     pub rank: usize,
@@ -43,6 +46,7 @@ impl Record {
         Self {
             version: VERSION,
             communicator: format!("{:#x}", health.name),
+            label: health.label.get().cloned(),
             ranks: health.ranks(),
             rank: health.rank,
             unix_ms: SystemTime::UNIX_EPOCH.elapsed().map_or(0, clock::millis),

@@ -22,12 +22,27 @@ pub fn report(mut error: Error) -> Error {
     error
 }
 
-/// The same for the failure that ends a communicator, with where its flight record is.
-pub fn failure(mut error: Error, record: Option<&Path>) -> Error {
+/// The same for the failure that ends a communicator, with where its flight record is, and how
+/// long the process will live if no call reads it.
+pub fn failure(mut error: Error, record: Option<&Path>, grace: Option<&str>) -> Error {
     if !std::mem::replace(&mut error.reported, true) {
-        log::alert!("{error}{}", record_note(record));
+        let outlook = grace.map_or(String::new(), |time| {
+            format!(
+                ". The process will exit in {time} unless a call reads this error or ends the \
+                 communicator (OXCCL_ERROR_GRACE)"
+            )
+        });
+        log::alert!("{error}{}{outlook}", record_note(record));
     }
     report(error)
+}
+
+pub fn exit(failure: &Error, grace: &str) {
+    log::alert!(
+        "exiting with status {}, since no call has read the failure above in {grace}; poll \
+         ncclCommGetAsyncError, or set OXCCL_ON_ERROR=return to wait for ever",
+        failure.kind() as i32
+    );
 }
 
 pub fn stall(text: &str) {

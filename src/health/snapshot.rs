@@ -25,6 +25,7 @@ pub enum State {
     Revoked,
     Destroyed,
     Aborted,
+    Finalized,
     // Only others can say the rest of a rank.
     /// Its process called `exit`.
     Exited,
@@ -35,13 +36,17 @@ pub enum State {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     pub rank: usize,
+    /// The same in all of the process's communicators. Older records lack it.
+    #[serde(default)]
+    pub job_rank: Option<usize>,
     pub host: String,
     pub pid: u32,
 }
 
 impl fmt::Display for Identity {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "rank {} (pid {} on {})", self.rank, self.pid, self.host)
+        let job_rank = self.job_rank.map_or(String::new(), |rank| format!("job rank {rank}, "));
+        write!(formatter, "rank {} ({job_rank}pid {} on {})", self.rank, self.pid, self.host)
     }
 }
 
@@ -60,6 +65,8 @@ pub enum Caller {
     /// It has made a call in a group that is still open.
     Grouping,
     Launching,
+    /// It is in a call that returns only when the rank's kernels have ended.
+    Synchronizing,
     /// It is in a call that waits for the peers on the host.
     Meeting,
 }
@@ -86,6 +93,15 @@ impl Waiting {
     pub fn is_stuck(&self) -> bool {
         self.lasted_ms >= SUSPECT && self.is_fresh()
     }
+}
+
+/// Trouble that a process has in another of its communicators.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FirstCause {
+    /// A failure, and not a stall.
+    pub has_failed: bool,
+    /// It names its own communicator.
+    pub text: String,
 }
 
 /// An operation in the flight recorder.
@@ -126,6 +142,11 @@ pub struct Snapshot {
     pub waits: Vec<Waiting>,
     /// Another communicator in which its process is stuck.
     pub waits_elsewhere: Option<u64>,
+    #[serde(default)]
+    pub first_cause: Option<FirstCause>,
+    /// How many of the calls that all ranks make together on the host it has begun.
+    #[serde(default)]
+    pub meetings: u64,
     /// The numbers and signatures of the latest collectives begun, oldest first.
     pub recent: Vec<(u64, u64)>,
     pub tallies: Vec<Tally>,
@@ -164,6 +185,20 @@ impl Snapshot {
 
     pub fn has_left(&self) -> bool {
         self.state != State::Live
+    }
+
+    /// Whether it left by its own choice, with all its calls done.
+    pub fn has_finished(&self) -> bool {
+        matches!(self.state, State::Finalized | State::Destroyed | State::Exited)
+    }
+
+    /// How many more eager sends it has issued to the near rank `other` than that has receives.
+    pub fn unmatched_sends(&self, other: &Self) -> u64 {
+        let tally = |of: &Self, peer| of.tallies.iter().find(|tally| tally.peer == peer).copied();
+        let sends = tally(self, other.rank()).map_or(0, |tally| tally.sends);
+        let receives = tally(other, self.rank()).map_or(0, |tally| tally.receives);
+        let are_counted = self.is_near(other) && !self.replayable && !other.replayable;
+        if are_counted { sends.saturating_sub(receives) } else { 0 }
     }
 
     pub fn is_near(&self, other: &Self) -> bool {

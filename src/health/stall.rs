@@ -54,7 +54,7 @@ impl Stall {
         let Some(lasted_ms) = waits.iter().map(|wait| wait.lasted_ms).max().or(blocked_ms) else {
             return;
         };
-        let (name, policy) = (health.name, &health.policy);
+        let policy = &health.policy;
         if let Some((ms, found)) =
             self.timeout.test(health, lasted_ms, policy.timeout_ms, true, now)
         {
@@ -65,11 +65,7 @@ impl Stall {
             if !health.stall_page().claim_stall(lasted_ms) {
                 return;
             }
-            let time = name_time(lasted_ms);
-            let mut text = format!("communicator {name:#x} has stalled for {time}: {}", found.text);
-            if policy.timeout_ms.is_none() {
-                text += ". The job goes on waiting; OXCCL_TIMEOUT would make this an error";
-            }
+            let mut text = health.name_stall(lasted_ms, &found.text);
             let path = found.culprit.and_then(|culprit| record::write(health, &text, &[culprit]));
             text += &report::record_note(path.as_deref());
             errands.report_stall(health, Errand::Stall { lasted_ms, text }, now);
@@ -108,7 +104,7 @@ impl Alarm {
         }
         self.tried_at = now;
         let lasted_ms = lasted_ms.max(self.nudged_ms.unwrap_or(0));
-        let (own, mut known) = (health.snapshot(), health.neighbourhood());
+        let own = health.snapshot();
         // A wait stays listed for a while after it has ended.
         let is_blocked =
             own.waits.is_empty() && (own.has_backlog() || own.caller == Caller::Launching);
@@ -116,8 +112,7 @@ impl Alarm {
             return None;
         }
         let awaited = || own.waits.iter().map(|wait| wait.peer);
-        known.extend(awaited().filter_map(|rank| Some((rank, health.peer(rank, now)?))));
-        let found = diagnose(&own, &known);
+        let found = examine(health, &own, now);
         let is_last_resort = overdue_ms.is_some_and(|overdue| overdue >= PATIENCE);
         // With no culprit in sight, some rank may be about to count as silent.
         if found.culprit.is_some() || is_last_resort {
@@ -132,6 +127,19 @@ impl Alarm {
     }
 }
 
+fn examine(health: &Health, own: &Snapshot, now: u64) -> Diagnosis {
+    let mut known = health.neighbourhood();
+    known.extend(own.waits.iter().filter_map(|it| Some((it.peer, health.peer(it.peer, now)?))));
+    diagnose(own, &known)
+}
+
+/// What holds a stuck rank up, in words that hold in any communicator.
+pub fn first_cause(health: &Health, own: &Snapshot, now: u64) -> Option<String> {
+    let found = examine(health, own, now);
+    let own = || health.for_other_communicators(&found.text, &[]);
+    found.first.clone().or_else(|| found.culprit.map(|_| own()))
+}
+
 fn time_out(health: &Health, lasted_ms: u64, found: Diagnosis) {
     let own = health.snapshot();
     let call = Call::awaited(&own);
@@ -143,6 +151,7 @@ fn time_out(health: &Health, lasted_ms: u64, found: Diagnosis) {
     let text = format!("timed out after {} (OXCCL_TIMEOUT): {}", name_time(lasted_ms), found.text);
     let cause = Cause {
         collective: call.and_then(|call| call.number(&own)),
+        first: found.first,
         ..Cause::remote(found.culprit.unwrap_or(health.rank), text)
     };
     health.fail_as(Error::remote(&cause.text), cause);

@@ -23,7 +23,7 @@ const MOST_RANKS: usize = 16_384;
 fn idle(rank: usize, collectives: u64) -> Snapshot {
     let counts = Counts { collectives, transfers: 0 };
     Snapshot {
-        who: Identity { rank, host: format!("node{rank}"), pid: 100 },
+        who: Identity { rank, job_rank: None, host: format!("node{rank}"), pid: 100 },
         first_near: Some(rank),
         issued: counts,
         begun: counts,
@@ -251,7 +251,8 @@ fn a_wait_is_damage_only_if_the_peer_is_past_it_and_nothing_is_on_its_way() {
     assert!(!judge(|own| own.waits[0].sending = true));
     assert!(!judge(|own| (own.longest_launch, own.issued.collectives) = (2, 6)));
 
-    let flow = |sent, arrived, taken| Flow { sent, arrived, taken, receiving: true };
+    let flow =
+        |sent, arrived, taken| Flow { sent, arrived, landed: arrived, taken, receiving: true };
     assert!(flow(0, 3, 3).is_held_up(flow(4, 0, 0), false));
     assert!(!flow(0, 4, 4).is_held_up(flow(4, 0, 0), false));
     assert!(flow(4, 0, 0).is_held_up(flow(0, 0, 0), true), "the two are still connecting");
@@ -266,7 +267,7 @@ fn a_silent_peer_gets_one_question_and_an_idle_one_none() {
     assert!(contacts.questions(9000, &[1, 2], Some(5)).is_empty());
     assert!(contacts.current(idle(1, 0).who, 9000).unwrap().silent);
     for rank in 1..MOST_RANKS {
-        contacts.note_answer(rank, None, 9000);
+        contacts.note_answer(rank, 9000);
         contacts.learn(idle(rank, 5), 5, 9000);
     }
     assert!(contacts.questions(10_000, &[], Some(5)).is_empty());

@@ -52,6 +52,10 @@ impl Waits {
         false
     }
 
+    pub fn clear(&mut self) {
+        self.sightings.clear();
+    }
+
     /// Keeps the half that came again or came lately.
     fn make_room(&mut self, now: u64) {
         let worth = |seen: &Sighting| (now - seen.last > MEMORY, seen.first == seen.last);

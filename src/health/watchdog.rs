@@ -9,7 +9,7 @@ use rustix_futex_sync::{Condvar, Mutex};
 use super::clock::Awake;
 use super::desk::Desk;
 use super::mail::Message;
-use super::patrol::{Patrol, RESTING_PERIOD};
+use super::patrol::{Elsewhere, Patrol, RESTING_PERIOD};
 use super::{Health, LONGEST_GOODBYE};
 use crate::error::{Error, Result};
 use crate::os::{self, Lifeline, PerProcess, SharedFile};
@@ -55,6 +55,12 @@ pub fn watch(health: &Arc<Health>) {
     wake();
 }
 
+/// All of the process's.
+pub fn ranks() -> Vec<Arc<Health>> {
+    let ranks = WATCHDOG.get().agenda.lock().ranks.clone();
+    ranks.iter().filter_map(Weak::upgrade).collect()
+}
+
 pub fn wake() {
     let watchdog = WATCHDOG.get();
     watchdog.agenda.lock().is_woken = true;
@@ -64,11 +70,10 @@ pub fn wake() {
 /// The ranks stay live, since later exit handlers may still use them.
 extern "C" fn note_exit() {
     let _ = catch_unwind(|| {
-        let ranks = WATCHDOG.get().agenda.lock().ranks.clone();
-        let ranks: Vec<_> = ranks.iter().filter_map(Weak::upgrade).collect();
+        let ranks = ranks();
         for health in &ranks {
             health.own.note_exit();
-            health.tell_listeners(&Message::Exiting);
+            health.tell_listeners(|rank| Message::Exiting(health.flows(rank)));
         }
         let deadline = Instant::now() + LONGEST_GOODBYE;
         for health in ranks.iter().filter(|health| !health.is_all_near()) {
@@ -112,10 +117,12 @@ fn make_round(patrols: &mut [(Weak<Health>, Patrol)], desk: &mut Desk, now: u64)
         .filter_map(|(health, patrol)| Some((health.upgrade()?, patrol)))
         .collect();
     let stuck = round.iter().filter(|(_, patrol)| patrol.is_stuck());
-    let stuck: Vec<_> = stuck.map(|(health, _)| health.name).collect();
+    let stuck: Vec<_> = stuck
+        .map(|(health, patrol)| Elsewhere { name: health.name, cause: patrol.first_cause() })
+        .collect();
     let mut due = now + RESTING_PERIOD;
     for (health, patrol) in &mut round {
-        let elsewhere = stuck.iter().copied().find(|&name| name != health.name);
+        let elsewhere = stuck.iter().find(|other| other.name != health.name);
         due = due.min(patrol.attend(health, elsewhere, now));
     }
     desk.attend(&mut round, now);

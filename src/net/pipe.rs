@@ -108,6 +108,11 @@ impl Pipe {
         Ok(Some(bytes))
     }
 
+    /// See [`Connection::read_ahead`].
+    pub fn read_ahead(&mut self) -> u64 {
+        if self.failure.is_none() { self.connection.read_ahead() } else { 0 }
+    }
+
     #[cfg(test)]
     pub fn in_flight(&self) -> usize {
         self.requests.len()

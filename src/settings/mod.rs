@@ -9,6 +9,7 @@ mod choices;
 mod distance;
 mod file;
 mod grammar;
+mod launcher;
 mod network;
 mod reader;
 mod run;
@@ -28,9 +29,11 @@ use serde::{Deserialize, Serialize};
 use crate::error::Result;
 use crate::log;
 pub(crate) use choices::{Algorithm, Algorithms, Protocol, Protocols};
+use launcher::Launcher;
 pub(crate) use network::Variables;
 use reader::Reader;
 use sources::Sources;
+use table::Reaction;
 
 /// What runs the kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -81,7 +84,10 @@ pub(crate) struct Settings {
     /// `None` waits for ever.
     pub timeout: Option<Duration>,
     pub host_timeout: Duration,
-    pub exit_on_error: bool,
+    /// How long a failure may go unread before the process ends. `None` is for ever.
+    pub error_grace: Option<Duration>,
+    /// Those that have a hand in this process, the innermost first.
+    pub launchers: Vec<Launcher>,
     /// For flight records. `None` if the user wants none.
     pub record_dir: Option<PathBuf>,
     /// Where `oxccl run` listens.
@@ -112,6 +118,7 @@ impl Settings {
         configure_log(&mut reader);
         let mut settings = Self::from_reader(&mut reader);
         settings.cache_dir = settings.cache_dir.or_else(|| sources.default_cache_dir());
+        settings.launchers = Launcher::all();
         report(&reader);
         report_unused(&sources);
         if let Some(name) = &settings.run_socket {
@@ -158,7 +165,12 @@ impl Settings {
             stall_warning: reader.get(&table::STALL_WARNING).unwrap_or(MINUTE),
             timeout: reader.get(&table::TIMEOUT),
             host_timeout: reader.get(&table::HOST_TIMEOUT).unwrap_or(MINUTE),
-            exit_on_error: reader.get(&table::ON_ERROR).unwrap_or(false),
+            error_grace: match (reader.get(&table::ON_ERROR), reader.get(&table::ERROR_GRACE)) {
+                (Some(Reaction::Return), _) => None,
+                (Some(Reaction::Exit), _) => Some(Duration::ZERO),
+                (Some(Reaction::Grace) | None, grace) => Some(grace.unwrap_or(10 * MINUTE)),
+            },
+            launchers: Vec::new(),
             record_dir: reader
                 .get(&table::RECORD_DIR)
                 .unwrap_or_else(|| Some(reader.sources.default_record_dir())),

@@ -55,7 +55,15 @@ const LEVELS: &[(&str, Level)] = &[
     ("TRACE", Level::Info),
 ];
 
-const REACTIONS: &[(&str, bool)] = &[("return", false), ("exit", true)];
+#[derive(Clone, Copy)]
+pub(super) enum Reaction {
+    Grace,
+    Return,
+    Exit,
+}
+
+const REACTIONS: &[(&str, Reaction)] =
+    &[("grace", Reaction::Grace), ("return", Reaction::Return), ("exit", Reaction::Exit)];
 
 variables! {
     /// Forces a back end. Otherwise: the GPU runtime already loaded, else hip, cuda, host.
@@ -112,8 +120,10 @@ variables! {
     TIMEOUT: Seconds = "OXCCL_TIMEOUT", Seconds, default "for ever";
     /// How long another host may be silent before its ranks count as dead.
     HOST_TIMEOUT: Seconds = "OXCCL_HOST_TIMEOUT", Seconds, default "60";
-    /// `exit` ends the process once a communicator has failed, for programs that never poll for errors.
-    ON_ERROR: OneOf<bool> = "OXCCL_ON_ERROR", OneOf(REACTIONS), default "return";
+    /// Whether a failure ends the process: `exit` at once, `grace` if no call reads it in time, `return` never.
+    ON_ERROR: OneOf<Reaction> = "OXCCL_ON_ERROR", OneOf(REACTIONS), default "grace";
+    /// How long a failure may go unread before `grace` ends the process.
+    ERROR_GRACE: Seconds = "OXCCL_ERROR_GRACE", Seconds, default "600";
     /// Where a rank writes its record of recent operations when it fails.
     RECORD_DIR: OptionalPath = "OXCCL_RECORD_DIR", OptionalPath, default "oxccl-UID in TMPDIR, or in /tmp";
     /// The abstract Unix socket on which `oxccl run`, which sets this, learns that a process uses oxccl.

@@ -26,6 +26,8 @@ pub struct Report {
 #[derive(Debug, Serialize)]
 struct Communicator {
     name: String,
+    /// What the application calls it.
+    label: Option<String>,
     size: usize,
     /// The ranks that have begun fewer collectives than some other.
     lagging: Vec<usize>,
@@ -102,6 +104,7 @@ impl Communicator {
     fn new(mut records: Vec<Record>) -> Self {
         records.sort_by_key(|record| record.unix_ms);
         let (name, size) = (records[0].communicator.clone(), records[0].ranks);
+        let label = records.iter().find_map(|record| record.label.clone());
         let first_message = records.iter().find_map(|record| record.message.clone());
         let mut known = Known::new();
         // A rank's end is its last word, and a fuller view beats a later one.
@@ -118,7 +121,7 @@ impl Communicator {
         if findings.is_empty() {
             findings.extend(stall(&known).or(first_message));
         }
-        Self { name, size, lagging, findings, ranks: known.into_values().collect() }
+        Self { name, label, size, lagging, findings, ranks: known.into_values().collect() }
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use crate::job::{Job, Layout, REMOTE, SETTLE};
+use crate::job::{Job, Layout, REMOTE, SETTLE, assert_says};
 use crate::rank::{LARGE, Op, Order};
 
 #[test]
@@ -123,4 +123,58 @@ fn a_process_can_be_told_to_exit_on_a_failure() {
     job.kill(1);
     assert_eq!(job.exit_code(0), Some(REMOTE));
     assert!(job.warnings()[0].contains("died"));
+}
+
+#[test]
+fn a_wait_for_a_rank_that_has_finalized_is_an_error() {
+    for layout in Layout::BOTH {
+        for call in [Op::Sum(10), Op::Receive(1, 10)] {
+            let mut job = Job::start(2, layout, &[]);
+            job.prove();
+            job.all_succeed(|rank| Order::run([Op::Receive(1, 10), Op::Send(0, 10)][rank]));
+            job.order(1, Order::Finalize);
+            job.succeeds(1);
+            job.order(0, Order::run(call));
+            job.fails(0, REMOTE, &[&format!("{} finalized", job.name(1))]);
+        }
+    }
+}
+
+/// Rank 0 fails after its last call has returned.
+fn unread_failure(variables: &[(&str, &str)]) -> Job {
+    let mut job = Job::start(2, Layout::OneHost, variables);
+    job.order(0, Order::run(Op::Send(1, 10)));
+    job.succeeds(0);
+    job.kill(1);
+    job
+}
+
+#[test]
+fn a_failure_that_no_call_reads_ends_the_process_after_its_grace() {
+    let grace = ("OXCCL_ERROR_GRACE", "1.5");
+    let mut unread = unread_failure(&[grace]);
+    let mut read = unread_failure(&[grace]);
+    read.order(0, Order::AwaitError);
+    read.fails(0, REMOTE, &["died"]);
+    let mut spared = unread_failure(&[grace, ("OXCCL_ON_ERROR", "return")]);
+    let by_default = unread_failure(&[]);
+
+    assert_says(&by_default.only_warning(), &["died", "The process will exit in 600 s"]);
+    assert_eq!(unread.exit_code(0), Some(REMOTE));
+    assert_says(&unread.warnings()[0], &["died", "The process will exit in 1.5 s"]);
+    assert!(!spared.warnings()[0].contains("will exit"));
+    for job in [&mut read, &mut spared] {
+        job.order(0, Order::Abort);
+        job.succeeds(0);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_program_that_only_synchronizes_ends_after_its_grace() {
+    let mut job = Job::start(2, Layout::OneHost, &[("OXCCL_ERROR_GRACE", "1")]);
+    job.order(0, Order::Synchronize(Op::Sum(10)));
+    sleep(SETTLE);
+    job.kill(1);
+    assert_eq!(job.exit_code(0), Some(REMOTE));
 }

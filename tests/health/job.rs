@@ -116,12 +116,17 @@ impl Job {
 
     /// As messages name the rank.
     pub fn name(&self, rank: usize) -> String {
+        self.name_as(rank, rank)
+    }
+
+    /// The same in a later communicator, where its rank is `number`.
+    pub fn name_as(&self, rank: usize, number: usize) -> String {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let id = match self.layout {
             Layout::OneHost => String::new(),
             Layout::Hosts(each) => format!("/host{}", rank / each),
         };
-        format!("rank {rank} (pid {} on {host}{id})", self.pid(rank))
+        format!("rank {number} (job rank {rank}, pid {} on {host}{id})", self.pid(rank))
     }
 
     pub fn order(&mut self, rank: usize, order: Order) {
@@ -220,7 +225,7 @@ impl Job {
         }
     }
 
-    fn warnings_of(&self, rank: usize) -> Vec<String> {
+    pub fn warnings_of(&self, rank: usize) -> Vec<String> {
         let log = fs::read_to_string(self.log_path(rank)).unwrap();
         let warnings = log.lines().filter_map(|line| Some(line.split_once("NCCL WARN ")?.1));
         // What init says of the machine is not the ranks' news.

@@ -6,8 +6,10 @@
 
 mod damage;
 mod death;
+mod delivery;
 mod job;
 mod mismatch;
+mod names;
 mod rank;
 mod stall;
 mod status;

@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use crate::job::{INVALID_USAGE, Job, Layout};
+use crate::job::{INVALID_USAGE, Job, Layout, PROMPTLY, REMOTE, assert_says};
 use crate::rank::{HUGE, LARGE, Op, Order};
 
 #[test]
@@ -105,5 +105,34 @@ fn replays_count_and_a_rank_that_skips_one_is_caught() {
         job.order_all(Order::Replay);
         let calls = "rank 0 made allreduce(100 x int32, sum) where rank 1 made allgather(100 x";
         job.all_fail(INVALID_USAGE, &["at collective 11", calls]);
+    }
+}
+
+#[test]
+fn a_split_against_a_collective_fails_every_rank() {
+    for layout in [Layout::OneHost, Layout::Hosts(1)] {
+        let mut job = Job::start(4, layout, &[]);
+        job.prove();
+        job.order_all(|rank| if rank % 2 == 0 { Order::run(Op::Sum(10)) } else { Order::Split });
+        for rank in 0..4 {
+            let reply = job.reply(rank, 2 * PROMPTLY);
+            assert!([INVALID_USAGE, REMOTE].contains(&reply.code), "{reply:?}");
+            assert!(rank % 2 == 1 || reply.code == INVALID_USAGE, "{reply:?}");
+            assert_says(&reply.message, &["waits in collective 2", "waits for it in a split"]);
+        }
+    }
+}
+
+#[test]
+fn a_send_that_holds_up_a_suspend_is_a_mismatch() {
+    let mut job = Job::start(2, Layout::OneHost, &[]);
+    job.order(0, Order::Enqueue(Op::Send(1, HUGE)));
+    job.order_all(|_| Order::Suspend);
+    let first = job.reply(0, 2 * PROMPTLY);
+    // On a GPU the send returns, and the suspend waits for it.
+    let sender = if first.code == 0 { job.reply(0, 2 * PROMPTLY) } else { first };
+    for reply in [sender, job.reply(1, 2 * PROMPTLY)] {
+        assert_eq!(reply.code, INVALID_USAGE, "{reply:?}");
+        assert_says(&reply.message, &["rank 0 waits in a send", "rank 1 waits for it"]);
     }
 }

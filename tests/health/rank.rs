@@ -1,6 +1,6 @@
 //! One rank's process: it takes orders on stdin, and answers on stdout.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, CString, c_int, c_void};
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::AtomicPtr;
@@ -10,7 +10,7 @@ use std::time::Duration;
 use std::{env, io, process, ptr, thread};
 
 use oxccl as _;
-use oxccl_harness::api::{Api, DataType, RawComm, RedOp, ResultCode, UniqueId};
+use oxccl_harness::api::{Api, Config, DataType, RawComm, RedOp, ResultCode, UniqueId};
 use oxccl_harness::runtime::{Buffer, CaptureMode, Graph, Runtime, Stream};
 use oxccl_harness::{Error, Result};
 use serde::{Deserialize, Serialize};
@@ -43,14 +43,24 @@ pub enum Order {
     Run(Vec<Op>),
     Capture(Op),
     Replay(usize),
+    /// Makes the call, and waits for nothing.
+    Enqueue(Op),
+    /// Makes the call and waits for its stream, like a program that never polls.
+    Synchronize(Op),
     /// Makes the call in a group that stays open.
     Withhold(Op),
     /// Polls `ncclCommGetAsyncError` until it gives an error.
     AwaitError,
     Split,
+    /// By colour and key, with this name.
+    SplitBy(c_int, c_int, String),
+    /// Turns to the process's nth communicator, from 0.
+    Use(usize),
+    Suspend,
     /// Goes back to the communicator before this one.
     Return,
     Shrink(Vec<c_int>),
+    Finalize,
     Destroy,
     /// From another thread, and so also during a call.
     Abort,
@@ -96,6 +106,7 @@ linked! {
     ncclCommGetAsyncError ncclCommCount ncclCommCuDevice ncclCommUserRank ncclRedOpCreatePreMulSum
     ncclRedOpDestroy ncclAllReduce ncclReduce ncclBroadcast ncclBcast ncclAllGather ncclSend
     ncclReduceScatter ncclRecv ncclGroupStart ncclGroupEnd ncclCommSplit ncclCommShrink
+    ncclCommSuspend
 }
 
 pub fn serve_if_asked() {
@@ -147,6 +158,7 @@ struct Rank {
     output: Buffer,
     graphs: Vec<(Op, Graph)>,
     old_handles: Vec<RawComm>,
+    made: Vec<RawComm>,
 }
 
 impl Rank {
@@ -155,7 +167,16 @@ impl Rank {
         runtime.set_device(rank % runtime.device_count())?;
         let (input, output) = (runtime.alloc(4 * HUGE)?, runtime.alloc(4 * HUGE)?);
         let (stream, graphs, old_handles) = (runtime.stream()?, Vec::new(), Vec::new());
-        Ok(Self { api, is_gpu: runtime.is_gpu(), stream, input, output, graphs, old_handles })
+        Ok(Self {
+            api,
+            is_gpu: runtime.is_gpu(),
+            stream,
+            input,
+            output,
+            graphs,
+            old_handles,
+            made: Vec::new(),
+        })
     }
 
     fn obey(&mut self, order: Order) -> Result<Vec<u8>> {
@@ -175,11 +196,19 @@ impl Rank {
                     let shrink = api.comm_shrink.unwrap();
                     shrink(comm, gone.as_ptr(), count, &mut new, no_config, abort_first)
                 }
+                Order::SplitBy(color, key, name) => {
+                    let name = CString::new(name).expect("a name");
+                    let mut config = Config { comm_name: name.as_ptr(), ..Config::default() };
+                    api.comm_split.unwrap()(comm, color, key, &mut new, &mut config)
+                }
+                Order::Suspend => api.comm_suspend.unwrap()(comm, 1),
+                Order::Finalize => (api.comm_finalize)(comm),
                 Order::Destroy => (api.comm_destroy)(comm),
                 other => return self.carry_out(other).map(|()| Vec::new()),
             }
         };
         if !new.is_null() {
+            self.made.push(new);
             self.old_handles.push(COMM.swap(new, SeqCst));
         }
         api.check("the call", code).map(|()| Vec::new())
@@ -213,6 +242,15 @@ impl Rank {
             Order::Return => {
                 COMM.store(self.old_handles.pop().expect("an older handle"), SeqCst);
                 Ok(())
+            }
+            Order::Use(index) => {
+                COMM.store(self.made[index], SeqCst);
+                Ok(())
+            }
+            Order::Enqueue(op) => self.enqueue(op),
+            Order::Synchronize(op) => {
+                self.prepare(&[op])?;
+                self.enqueue(op).and_then(|()| self.stream.synchronize())
             }
             Order::Exit => process::exit(0),
             Order::Fork => fork_a_sleeper(),

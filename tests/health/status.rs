@@ -14,7 +14,7 @@ use crate::job::{Job, Layout, REMOTE, assert_says};
 use crate::rank::{Op, Order};
 
 /// What the command prints if it succeeds, or else its complaint.
-fn status(arguments: &[&dyn AsRef<OsStr>]) -> Result<String, String> {
+pub fn status(arguments: &[&dyn AsRef<OsStr>]) -> Result<String, String> {
     let command = env::var_os("OXCCL_TEST_COMMAND").unwrap_or(env!("CARGO_BIN_EXE_oxccl").into());
     let output = Command::new(command).arg("status").args(arguments).output().unwrap();
     let [text, complaint] = [output.stdout, output.stderr].map(|b| String::from_utf8(b).unwrap());
@@ -78,7 +78,7 @@ fn a_paused_process_is_noted_and_holds_up_no_other() {
 fn a_failure_leaves_a_private_record_that_the_command_explains() {
     let job = failed_job(|_| {});
     let warning = job.warnings().remove(0);
-    let path = warning.split_once("(flight record: ").unwrap().1.trim_end_matches(')');
+    let path = warning.split_once("(flight record: ").unwrap().1.split_once(')').unwrap().0;
     // A loaded machine may take longer than the rank waits.
     let text = (0..100).find_map(|_| {
         fs::read_to_string(path).inspect_err(|_| sleep(Duration::from_millis(50))).ok()

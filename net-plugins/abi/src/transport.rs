@@ -129,4 +129,11 @@ pub trait Connection: Send {
     /// # Safety
     /// The request must be this connection's, and must not have ended before.
     unsafe fn test(&mut self, request: Request) -> Result<Option<usize>>;
+
+    /// For a receiving end whose sender has finished: takes over the messages that the sender's
+    /// host still holds, though no receive is posted for them. Returns how many have arrived since
+    /// the connection opened, or 0 if the transport holds none back.
+    fn read_ahead(&mut self) -> u64 {
+        0
+    }
 }

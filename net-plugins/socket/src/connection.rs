@@ -164,6 +164,10 @@ impl Connection for TcpConnection {
         self.in_flight[number % DEPTH] = outcome.is_none();
         Ok(outcome)
     }
+
+    fn read_ahead(&mut self) -> u64 {
+        self.drivers.iter().map(|driver| driver.stream.read_ahead() as u64).sum()
+    }
 }
 
 impl Drop for TcpConnection {

@@ -67,7 +67,7 @@ impl Writer {
 
 /// Reads ahead into a buffer of its own, so a receive is never written past its message's end.
 pub struct Reader {
-    staging: Box<[u8]>,
+    staging: Vec<u8>,
     staged: std::ops::Range<usize>,
     /// The current message's length, once its header has come.
     length: Option<usize>,
@@ -76,7 +76,7 @@ pub struct Reader {
 
 impl Reader {
     pub fn new() -> Self {
-        Self { staging: vec![0; STAGING].into(), staged: 0..0, length: None, received: 0 }
+        Self { staging: vec![0; STAGING], staged: 0..0, length: None, received: 0 }
     }
 
     pub fn step(
@@ -113,6 +113,30 @@ impl Reader {
         }
         (self.length, self.received) = (None, 0);
         Ok(Step::Finished(length))
+    }
+
+    /// Reads all that the socket holds. Returns how many whole messages now wait here. A fault is
+    /// left to the receive that lacks its data.
+    pub fn read_ahead(&mut self, socket: BorrowedFd) -> usize {
+        loop {
+            if self.staged.end == self.staging.len() {
+                self.staging.resize(2 * self.staging.len(), 0);
+            }
+            match recv(socket, &mut self.staging[self.staged.end..], RecvFlags::empty()) {
+                Ok((read @ 1.., _)) => self.staged.end += read,
+                _ => break,
+            }
+        }
+        let rest = |bytes: &'_ [u8]| {
+            let (&header, data) = bytes.split_first_chunk()?;
+            data.len().checked_sub(u64::from_le_bytes(header).try_into().ok()?)
+        };
+        let staged = &self.staging[self.staged.clone()];
+        let after_first = match self.length {
+            Some(length) => staged.len().checked_sub(length - self.received),
+            None => rest(staged),
+        };
+        std::iter::successors(after_first, |&left| rest(&staged[staged.len() - left..])).count()
     }
 
     fn header(&mut self, socket: BorrowedFd, receive: usize) -> Result<Option<usize>, Fault> {

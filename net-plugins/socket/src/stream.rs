@@ -119,13 +119,25 @@ impl Stream {
         None
     }
 
+    /// Returns how many messages have arrived whole, for a posted receive or not.
+    pub fn read_ahead(&self) -> usize {
+        let mut pipe = self.pipe.lock();
+        let Some(Pipe { socket, framing: Framing::In(reader) }) = pipe.as_mut() else { return 0 };
+        let held = reader.read_ahead(socket.as_fd());
+        if held > 0 {
+            // The socket may never again look readable.
+            self.watched.store(false, Release);
+        }
+        self.finished() + held
+    }
+
     /// `None` once it is closed.
     pub fn with_socket<T>(&self, action: impl FnOnce(&PrivateSocket) -> T) -> Option<T> {
         self.pipe.lock().as_ref().map(|pipe| action(&pipe.socket))
     }
 
-    /// Nothing touches posted memory after this. The kernel still delivers what it has taken,
-    /// because a sender never has unread input, which would turn the close into a reset.
+    /// Nothing touches posted memory after this. For some minutes the kernel still delivers what it
+    /// has taken, because a sender never has unread input, which would turn the close into a reset.
     pub fn close(&self) {
         self.pipe.lock().take();
     }

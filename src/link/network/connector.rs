@@ -119,7 +119,7 @@ impl Pending {
                 log::info!(Net, "connected {:?}", self.strand.key);
             }
         }
-        if self.vigil.is_over(network, self.strand.key.peer, false) {
+        if self.vigil.is_over(network, self.strand.key, false) {
             self.give_up();
         }
         Ok(())

@@ -18,7 +18,10 @@ impl Gauge for Network {
             let total =
                 |sending, word| strand(sending).map_or(0, |it| it.total(word, self.first_sequence));
             flow.sent = flow.sent.wrapping_add(total(true, far_control::POSTED));
-            flow.arrived = flow.arrived.wrapping_add(total(false, far_control::POSTED));
+            let arrived = total(false, far_control::POSTED);
+            let landed = strand(false).map_or(0, |it| it.total(far_control::LANDED, 0));
+            flow.arrived = flow.arrived.wrapping_add(arrived);
+            flow.landed = flow.landed.wrapping_add(landed.max(arrived));
             flow.taken = flow.taken.wrapping_add(total(false, far_control::FREED));
             flow.receiving |= strand(false).is_some();
         }

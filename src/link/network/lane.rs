@@ -5,11 +5,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use super::Network;
-use super::strand::Strand;
+use super::strand::{Key, Strand};
 use crate::error::{Error, Result};
 use crate::health::Standing;
 use crate::net::Pipe;
-use crate::wire::{FarGeometry, SLOTS, far_control};
+use crate::plan::Class;
+use crate::wire::{FarGeometry, SLOTS, Traffic, far_control};
 
 pub struct Lane {
     pub strand: Arc<Strand>,
@@ -18,6 +19,9 @@ pub struct Lane {
     /// Chunks that were handed to the pipe, and those of them that it has finished.
     started: u64,
     finished: u64,
+    first_sequence: u64,
+    /// The peer will take nothing more, though the connection might.
+    pub is_refused: bool,
     /// Set once the peer has gone: until when its last chunks may take to come.
     pub vigil: Vigil,
 }
@@ -25,13 +29,35 @@ pub struct Lane {
 impl Lane {
     pub fn new(strand: Arc<Strand>, index: u32, pipe: Pipe, first_sequence: u64) -> Self {
         let (started, finished) = (first_sequence, first_sequence);
-        Self { strand, index, pipe, started, finished, vigil: Vigil::default() }
+        Self {
+            strand,
+            index,
+            pipe,
+            started,
+            finished,
+            first_sequence,
+            is_refused: false,
+            vigil: Vigil::default(),
+        }
     }
 
     /// Whether every slot waits for this rank's own kernel, so that silence means nothing.
     pub fn is_full(&self) -> bool {
         let freed = self.strand.control(self.index)[far_control::FREED].load(Relaxed);
         !self.strand.key.sending && self.finished.wrapping_sub(freed) == u64::from(SLOTS)
+    }
+
+    /// Takes in all that a peer which has left has sent, so that this rank may come for it at any
+    /// time. Returns whether there was more.
+    pub fn read_ahead(&mut self) -> bool {
+        let landed = self.pipe.read_ahead().max(self.finished.wrapping_sub(self.first_sequence));
+        self.strand.control(self.index)[far_control::LANDED].swap(landed, Relaxed) != landed
+    }
+
+    /// Whether a kernel has posted a chunk that can never be sent.
+    pub fn is_in_vain(&self) -> bool {
+        let posted = self.strand.control(self.index)[far_control::POSTED].load(Relaxed);
+        self.is_refused && posted != self.started
     }
 
     /// Whether anything moved.
@@ -53,7 +79,7 @@ impl Lane {
             self.finished = self.finished.wrapping_add(1);
             control[signal].store(self.finished, Release);
         }
-        while self.started != limit {
+        while self.started != limit && !self.is_refused {
             let slot = (self.started % u64::from(SLOTS)) as usize;
             let longest = geometry.slot_bytes.into();
             let length =
@@ -85,7 +111,8 @@ pub struct Vigil {
 
 impl Vigil {
     /// `is_open` says whether a connection exists that would report its own end.
-    pub fn is_over(&mut self, network: &Network, peer: usize, is_open: bool) -> bool {
+    pub fn is_over(&mut self, network: &Network, key: Key, is_open: bool) -> bool {
+        let Key { peer, class, sending } = key;
         let is_tcp = network.transport.is_tcp();
         let patience = Duration::from_millis(match network.health.standing(peer) {
             Standing::Live => return false,
@@ -95,7 +122,10 @@ impl Vigil {
             Standing::Lost if is_tcp && is_open => 200,
             Standing::Died | Standing::Lost => 20,
         });
+        let traffic =
+            if class == Class::Transfers { Traffic::Transfers } else { Traffic::Collectives };
         self.quiet_since.get_or_insert_with(Instant::now).elapsed() > patience
+            || (!sending && network.health.has_all_from(peer, traffic))
     }
 
     pub fn has_begun(&self) -> bool {

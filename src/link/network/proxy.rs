@@ -93,7 +93,8 @@ impl Client {
         let has_news = std::mem::replace(&mut self.departures, departures) != departures;
         let mut keeps_vigil = false;
         let ended = self.lanes.extract_if(.., |lane| {
-            let peer = lane.strand.key.peer;
+            let key = lane.strand.key;
+            lane.is_refused |= has_news && key.sending && health.refuses_data(key.peer);
             match lane.advance() {
                 Ok(false) => {}
                 Ok(true) => {
@@ -101,9 +102,12 @@ impl Client {
                     lane.vigil.restart();
                 }
                 Err(cause) => {
-                    health.link_failed(peer, cause);
+                    health.link_failed(key.peer, cause);
                     return true;
                 }
+            }
+            if lane.is_in_vain() {
+                return true;
             }
             if !has_news && !lane.vigil.has_begun() {
                 return false;
@@ -112,7 +116,8 @@ impl Client {
             if is_full {
                 lane.vigil.restart();
             }
-            let is_over = lane.vigil.is_over(network, peer, true);
+            let is_over = lane.vigil.is_over(network, key, true);
+            moved |= !key.sending && lane.vigil.has_begun() && lane.read_ahead();
             keeps_vigil |= lane.vigil.has_begun() && !is_full;
             is_over && !is_full
         });
@@ -152,7 +157,7 @@ fn run(arrivals: &mpsc::Receiver<(Arc<Network>, Lane)>) {
             // The new lane's peer may have left already.
             clients[index].departures = u64::MAX;
         }
-        for client in clients.extract_if(.., |client| client.network.health.has_left()) {
+        for client in clients.extract_if(.., |client| client.network.health.has_ended()) {
             close(client.lanes);
             connector::close(client.retired);
         }

@@ -4,10 +4,10 @@ use std::fmt::{self, Display, Formatter};
 
 use super::{Communicator, Report};
 use crate::health::snapshot::{Snapshot, name_time};
-use crate::log::name_ranks;
+use crate::health::{name_communicator, name_group};
 
-const HEADINGS: [&str; 7] =
-    ["rank", "host", "pid", "state", "collectives", "transfers", "operation"];
+const HEADINGS: [&str; 8] =
+    ["rank", "job-rank", "host", "pid", "state", "collectives", "transfers", "operation"];
 
 impl Display for Report {
     fn fmt(&self, out: &mut Formatter) -> fmt::Result {
@@ -24,10 +24,11 @@ impl Display for Report {
 impl Display for Communicator {
     fn fmt(&self, out: &mut Formatter) -> fmt::Result {
         let plural = if self.size == 1 { "" } else { "s" };
-        writeln!(out, "Communicator {} of {} rank{plural}", self.name, self.size)?;
+        let name = name_communicator(&self.name, self.label.as_deref());
+        writeln!(out, "Communicator {name} of {} rank{plural}", self.size)?;
         let rows: Vec<_> =
             [HEADINGS.map(String::from)].into_iter().chain(self.ranks.iter().map(row)).collect();
-        let widths: [usize; 6] = std::array::from_fn(|column| {
+        let widths: [usize; 7] = std::array::from_fn(|column| {
             // The formatter refuses absurd widths, and a record may hold anything.
             rows.iter().map(|row| row[column].len().min(80)).max().unwrap_or(0)
         });
@@ -41,13 +42,15 @@ impl Display for Communicator {
             writeln!(out, "Nothing is known of {} more.", self.size - self.ranks.len())?;
         }
         if !self.lagging.is_empty() {
-            writeln!(out, "Lagging: {}", name_ranks(&self.lagging))?;
+            let is_lagging = |rank: &&Snapshot| self.lagging.binary_search(&rank.rank()).is_ok();
+            let lagging: Vec<_> = self.ranks.iter().filter(is_lagging).collect();
+            writeln!(out, "Lagging: {}", name_group(&lagging))?;
         }
         self.findings.iter().try_for_each(|finding| writeln!(out, "Cause: {finding}"))
     }
 }
 
-fn row(rank: &Snapshot) -> [String; 7] {
+fn row(rank: &Snapshot) -> [String; 8] {
     let wait = rank.waits.first().filter(|_| rank.is_waiting());
     let state = match wait {
         _ if rank.has_left() => format!("{:?}", rank.state).to_lowercase(),
@@ -65,6 +68,7 @@ fn row(rank: &Snapshot) -> [String; 7] {
     };
     [
         rank.rank().to_string(),
+        rank.who.job_rank.map_or("-".into(), |rank| rank.to_string()),
         rank.who.host.clone(),
         rank.who.pid.to_string(),
         state,

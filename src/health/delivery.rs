@@ -1,0 +1,187 @@
+//! What finalize and destroy check: that nothing which a call reported as sent is dropped.
+//!
+//! A send ends once its data is on the way, and across hosts so may a collective. So a rank first
+//! tells its peers that it has finished, and then looks at what they have taken. Of two ranks that
+//! do so at once, at least one sees the other.
+
+use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::atomic::fence;
+use std::time::Duration;
+
+use super::cause::{self, Cause};
+use super::clock::Awake;
+use super::contacts::{Flow, Receipt};
+use super::snapshot::{SILENCE, Snapshot, State, name_time};
+use super::{Health, report};
+use crate::error::Result;
+use crate::wire::Traffic;
+
+const FIRST_PAUSE: Duration = Duration::from_micros(50);
+const LONGEST_PAUSE: Duration = Duration::from_millis(50);
+const COLLECTIVES: usize = Traffic::Collectives as usize;
+const TRANSFERS: usize = Traffic::Transfers as usize;
+
+/// Chunks that lie in the FIFOs between this rank and a near peer.
+pub struct Leftover {
+    pub peer: usize,
+    pub is_inbound: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Delivered,
+    Pending,
+    Lost(Cause),
+}
+
+impl Health {
+    /// For an idle rank that will make no more calls. `state` is `Finalized` or `Destroyed`.
+    ///
+    /// It waits for far peers to take the data of this rank's collectives, as the call itself does
+    /// on one host, and for its sends to reach their processes. `leftovers` reads the FIFOs, and is
+    /// needed only where graphs send and receive uncounted.
+    pub fn finish(
+        &self,
+        state: State,
+        leftovers: impl FnOnce() -> Vec<Leftover>,
+        cancel: impl Fn() -> Result<()>,
+    ) -> Result<()> {
+        self.is_finishing.store(true, SeqCst);
+        self.announce(state, false);
+        fence(SeqCst);
+        let outcome = self.check_near(leftovers).and_then(|()| self.await_far(cancel));
+        self.is_finishing.store(false, Release);
+        outcome
+    }
+
+    /// Fails the rank if it has sent to a near peer that is gone without receiving that.
+    pub fn check_receivers(&self) {
+        for gone in self.near_departures() {
+            let own = self.snapshot();
+            if own.unmatched_sends(&gone) > 0 {
+                return self.fail_by(&own, None, cause::departure(&gone));
+            }
+        }
+    }
+
+    fn check_near(&self, read_fifos: impl FnOnce() -> Vec<Leftover>) -> Result<()> {
+        let (own, known) = (self.snapshot(), self.neighbourhood());
+        let mut leftovers = Vec::new();
+        for peer in known.values().filter(|peer| peer.rank() != self.rank) {
+            let sides = [(own.unmatched_sends(peer), false), (peer.unmatched_sends(&own), true)];
+            let unmatched = sides.into_iter().filter(|side| side.0 > 0);
+            leftovers.extend(
+                unmatched.map(|(_, is_inbound)| Leftover { peer: peer.rank(), is_inbound }),
+            );
+        }
+        let any = |is_so: fn(&Snapshot) -> bool| known.values().any(is_so);
+        if any(|rank| rank.replayable) && any(|rank| rank.begun.transfers > 0) {
+            leftovers.extend(read_fifos());
+        }
+        let lost = leftovers.into_iter().find_map(|Leftover { peer, is_inbound }| {
+            let peer = known.get(&peer)?;
+            match is_inbound {
+                true => still_counts(peer).then(|| Cause::never_received(peer.rank(), self.rank)),
+                false => peer.has_left().then(|| cause::departure(peer)),
+            }
+        });
+        lost.into_iter().for_each(|cause| self.fail_by(&own, None, cause));
+        self.check()
+    }
+
+    fn await_far(&self, cancel: impl Fn() -> Result<()>) -> Result<()> {
+        let mut awaited = self.contacts.lock().followed();
+        let (mut clock, mut pause, mut has_warned) = (Awake::new(), FIRST_PAUSE, false);
+        loop {
+            let (own, waited_ms) = (self.snapshot(), clock.now());
+            awaited.retain(|&rank| {
+                let flows = self.flows(rank).unwrap_or_default();
+                let receipt = self.contacts.lock().receipt(rank);
+                match judge(&own, flows, rank, &receipt, waited_ms) {
+                    Verdict::Delivered => false,
+                    Verdict::Pending => true,
+                    Verdict::Lost(cause) => {
+                        self.fail_by(&own, None, cause);
+                        false
+                    }
+                }
+            });
+            self.check().and_then(|()| cancel())?;
+            let Some(&late) = awaited.first() else { return Ok(()) };
+
+            let stall = || {
+                format!(
+                    "rank {} cannot end the communicator, since {} has yet to take data that it \
+                     sent: that rank is late, paused or cut off",
+                    self.rank,
+                    self.who(late)
+                )
+            };
+            if self.policy.timeout_ms.is_some_and(|limit| waited_ms >= limit) {
+                let time = name_time(waited_ms);
+                let text = format!("timed out after {time} (OXCCL_TIMEOUT): {}", stall());
+                self.fail_by(&own, None, Cause::remote(late, text));
+            } else if waited_ms >= self.policy.stall_warning_ms && !has_warned {
+                has_warned = true;
+                report::stall(&self.name_stall(waited_ms, &stall()));
+            }
+            let mut contacts = self.contacts.lock();
+            awaited.iter().for_each(|&rank| contacts.ask_again(rank));
+            drop(contacts);
+            self.inbox.ring();
+            std::thread::sleep(pause);
+            pause = (pause + pause / 2).min(LONGEST_PAUSE);
+        }
+    }
+}
+
+/// A sender that has died or given up expects nothing of its sends.
+fn still_counts(sender: &Snapshot) -> bool {
+    !sender.has_left() || sender.has_finished()
+}
+
+/// What has become of the traffic between a rank that has finished and the far rank `rank`.
+pub(super) fn judge(
+    own: &Snapshot,
+    ours: [Flow; 2],
+    rank: usize,
+    receipt: &Receipt,
+    waited_ms: u64,
+) -> Verdict {
+    let (theirs, peer) = (receipt.flows, receipt.snapshot.as_ref());
+    let sent_here = ours[TRANSFERS].landed.max(theirs[TRANSFERS].sent);
+    if sent_here > ours[TRANSFERS].taken && peer.is_none_or(still_counts) {
+        return Verdict::Lost(Cause::never_received(rank, own.rank()));
+    }
+    let is_taken = |traffic: usize| theirs[traffic].taken >= ours[traffic].sent;
+    let has_landed = |traffic: usize| theirs[traffic].landed >= ours[traffic].sent;
+    if is_taken(COLLECTIVES) && is_taken(TRANSFERS) {
+        return Verdict::Delivered;
+    }
+    let Some(peer) = peer else { return Verdict::Pending };
+    if !peer.has_left() {
+        // Across hosts some collectives travel as transfers, so its count must agree as well.
+        let is_behind = peer.begun.collectives < own.begun.collectives;
+        if is_behind && cause::is_held_by_meeting(own, peer) {
+            return Verdict::Lost(Cause::crossed_meeting(own, "finalize or destroy", peer));
+        }
+        let is_done = is_taken(COLLECTIVES) && has_landed(TRANSFERS) && !is_behind;
+        return if is_done { Verdict::Delivered } else { Verdict::Pending };
+    }
+    if !receipt.is_final && !receipt.has_departed {
+        return Verdict::Pending;
+    }
+    // A process that ends with no goodbye may have taken everything just before.
+    let was_stuck = waited_ms >= SILENCE && !(has_landed(COLLECTIVES) && has_landed(TRANSFERS));
+    if !receipt.is_final && !receipt.is_cut_off && !was_stuck {
+        return Verdict::Delivered;
+    }
+    let made_as_many = peer.has_finished() && peer.begun.collectives >= own.begun.collectives;
+    Verdict::Lost(match cause::divergence(own, peer) {
+        Some(mismatch) => mismatch,
+        None if made_as_many && receipt.is_final && !is_taken(COLLECTIVES) => {
+            Cause::never_received(own.rank(), rank)
+        }
+        None => cause::departure(peer),
+    })
+}

@@ -1,0 +1,69 @@
+//! Reports name a process alike in all its communicators, and carry the first cause across them.
+
+use std::thread::sleep;
+
+use crate::job::{Job, Layout, REMOTE, SETTLE, assert_says};
+use crate::rank::{Op, Order};
+use crate::status::status;
+
+const TENSOR: usize = 1;
+const DATA: usize = 2;
+
+/// Job rank 0 waits for job rank 2 in one pair, which waits for job rank 3 in another.
+fn chain_of_subgroups(layout: Layout, variables: &[(&str, &str)]) -> Job {
+    let mut job = Job::start(4, layout, variables);
+    job.all_succeed(|rank| Order::SplitBy(rank as i32 / 2, 0, "tensor \"1\"\n".into()));
+    job.prove();
+    job.all_succeed(|_| Order::Use(0));
+    job.all_succeed(|rank| Order::SplitBy(rank as i32 % 2, 0, "data".into()));
+    job.prove();
+    job.all_succeed(|rank| Order::Use(if rank == 2 { TENSOR } else { DATA }));
+    [2, 0].into_iter().for_each(|rank| job.order(rank, Order::run(Op::Sum(10))));
+    job
+}
+
+#[test]
+fn a_rank_that_leaves_on_a_failure_is_not_blamed_for_it() {
+    for (layout, is_killed) in Layout::BOTH.into_iter().flat_map(|l| [(l, false), (l, true)]) {
+        let mut job = chain_of_subgroups(layout, &[]);
+        job.kill(3);
+        let death = format!("{} died", job.name_as(3, 1));
+        job.fails(2, REMOTE, &[&death, &job.name_as(2, 0), r#""tensor \"1\"\n""#]);
+        match is_killed {
+            true => job.kill(2),
+            false => job.order(2, Order::Exit),
+        }
+        let innocent = format!("After that failure, {}", job.name_as(2, 1));
+        job.fails(0, REMOTE, &[&death, &innocent, &job.name_as(0, 0), r#""data""#]);
+    }
+}
+
+#[test]
+fn a_stall_names_its_first_cause_in_every_communicator() {
+    for layout in Layout::BOTH {
+        let mut job = chain_of_subgroups(layout, &[("OXCCL_TIMEOUT", "3")]);
+        sleep(3 * SETTLE);
+        let late = format!("{}, which never made the call", job.name_as(3, 1));
+        let report = status(&[&"--pid", &job.pid(2).to_string()]).unwrap();
+        assert_says(
+            &report,
+            &["job-rank", "Lagging: rank 1 (job rank 3)", &late, r#""data" of 2"#],
+        );
+        // Starts the test's own clock anew.
+        job.order(1, Order::Use(0));
+        [0, 2].into_iter().for_each(|rank| _ = job.fails(rank, REMOTE, &[&late]));
+    }
+}
+
+#[test]
+fn the_launchers_number_is_the_job_rank_if_it_started_every_rank() {
+    for (tasks, job_rank) in [("8", 7), ("1", 1)] {
+        let mut job = Job::start_with(2, Layout::OneHost, |rank, command| {
+            let task = if tasks == "1" { 0 } else { 6 + rank };
+            command.env("RANK", task.to_string()).env("WORLD_SIZE", tasks);
+        });
+        job.kill(1);
+        job.order(0, Order::run(Op::Sum(10)));
+        job.fails(0, REMOTE, &[&format!("rank 1 (job rank {job_rank}, pid {} on", job.pid(1))]);
+    }
+}
