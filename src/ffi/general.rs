@@ -6,7 +6,7 @@ use std::panic::catch_unwind;
 
 use super::config::Versioned;
 use super::handles::{self, Handle};
-use super::{Out, guard};
+use super::{Out, guard, torchrun};
 use crate::comm::group;
 use crate::{health, settings};
 
@@ -15,8 +15,11 @@ const VERSION: c_int = 23004;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclGetVersion(version: *mut c_int) -> c_int {
-    // SAFETY: see `ffi`.
-    guard("ncclGetVersion", || unsafe { Out::new("version", version) }.map(|out| out.set(VERSION)))
+    guard("ncclGetVersion", || {
+        torchrun::delete_stale_dump_signal();
+        // SAFETY: see `ffi`.
+        unsafe { Out::new("version", version) }.map(|out| out.set(VERSION))
+    })
 }
 
 #[unsafe(no_mangle)]

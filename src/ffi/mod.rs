@@ -1,4 +1,5 @@
-//! The C boundary: handles, pointer checks and the panic guard. It holds no logic.
+//! The C boundary: handles, pointer checks and the panic guard. It holds no logic, but for
+//! `torchrun`, which depends on the order of PyTorch's calls.
 //!
 //! Every entry point trusts its non-NULL pointers and streams to be what the header says.
 
@@ -10,6 +11,7 @@ mod general;
 mod handles;
 mod memory;
 mod queries;
+mod torchrun;
 mod unsupported;
 
 use std::ffi::c_int;
