@@ -19,10 +19,11 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch_dumps import write_dumps_to
 
 SECONDS_TO_END = 30
 # PyTorch's own handling stays as it is, but for the minute that it would wait before it exits.
-TORCH_VARIABLES = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "25"}
+TORCH_VARIABLES = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "25"}
 
 
 @dataclass
@@ -36,10 +37,16 @@ class Fault:
 
 FAULTS = {
     "killed": Fault(
-        lambda: os.kill(os.getpid(), signal.SIGKILL), (r"rank 1 \(pid \d+ on \S+\) died",)
+        lambda: os.kill(os.getpid(), signal.SIGKILL),
+        (r"rank 1 \((job rank 1, )?pid \d+ on \S+\) died",),
     ),
     "skips_a_collective": Fault(
-        lambda: None, ("mismatched calls", "rank 0 made allreduce", "rank 1 made allgather")
+        lambda: None,
+        (
+            "mismatched calls",
+            r"rank 0( \([^)]*\))? made allreduce",
+            r"rank 1( \([^)]*\))? made allgather",
+        ),
     ),
     "never_calls": Fault(
         lambda: time.sleep(2 * SECONDS_TO_END),
@@ -53,6 +60,7 @@ def run_rank(rank: int, fault: Fault, folder: Path) -> None:
     os.dup2(os.open(folder / f"stderr{rank}", os.O_WRONLY | os.O_APPEND), sys.stderr.fileno())
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.environ.update(TORCH_VARIABLES | fault.variables)
+    write_dumps_to(folder / "dump")
     device = torch.device("cuda", rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
     store = dist.FileStore(str(folder / "store"))

@@ -120,7 +120,8 @@ def shrink_group(rank: Rank) -> None:
 
 def shrink_group_with_collective_pending(rank: Rank) -> None:
     absent = 1
-    with world(rank):
+    # The rest of what docs/pytorch.md asks for is set for the whole job.
+    with world(rank, TORCH_NCCL_ENABLE_MONITORING="0", TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC="3"):
         exercise(rank, "before shrinking", range(rank.count))
         strand_all_reduce(rank, absent)
         if rank.index != absent:

@@ -28,7 +28,6 @@ def start(rank: ranks.Rank) -> int:
     # On an error PyTorch's watchdog would sleep for a minute and then end the process with its
     # kernels still running. `world` asks it what it saw instead.
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-    os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
     os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "25"
     torch.set_num_threads(1)
     torch.set_float32_matmul_precision("highest")  # No TF32.
