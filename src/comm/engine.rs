@@ -10,6 +10,7 @@ use super::agree::{self, Agreement, Profile};
 use super::lending::Bank;
 use super::order::Order;
 use super::reaper::{self, Estate};
+use super::transfer_fifos::{Location, TransferFifos, Unmatched};
 use crate::bootstrap::Tree;
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -42,7 +43,15 @@ pub struct Engine {
     pub order: Option<Order>,
     /// Where descriptors go that do not fit in a kernel's arguments, and how many words fit there.
     spill: Mutex<(Address, usize)>,
+    near_links: Mutex<NearLinks>,
     estate: Mutex<Estate>,
+}
+
+enum NearLinks {
+    /// By seat.
+    Up(Vec<Link>),
+    /// With what they held.
+    Down(TransferFifos),
 }
 
 impl Engine {
@@ -100,6 +109,7 @@ impl Engine {
             home,
             order,
             spill,
+            near_links: Mutex::new(NearLinks::Down(TransferFifos::default())),
             estate,
         };
         engine.link(tree).map(|()| engine)
@@ -109,7 +119,7 @@ impl Engine {
         self.agreement.outlook.rank
     }
 
-    /// Collective. Makes the near links, and starts the protocols afresh on them.
+    /// Collective. Makes the near links, with the sends that a suspension found in them.
     pub fn link(&self, tree: &mut Tree) -> Result<()> {
         let Agreement { outlook, first_sequence, .. } = &self.agreement;
         let end = |&rank: &u16| {
@@ -127,7 +137,37 @@ impl Engine {
         if *first_sequence != 0 {
             self.start_fifos_at(*first_sequence, &links)?;
         }
-        tree.barrier()
+        if let NearLinks::Down(saved) = &*self.near_links.lock() {
+            saved.restore(&self.location(&links), *first_sequence)?;
+        }
+        tree.barrier()?;
+        *self.near_links.lock() = NearLinks::Up(links[..ends.len()].to_vec());
+        Ok(())
+    }
+
+    fn location<'a>(&'a self, links: &'a [Link]) -> Location<'a> {
+        let (device, geometry) = (&*self.device, &self.agreement.outlook.near);
+        Location { device, geometry, counters: self.home + COUNTERS_AT, links }
+    }
+
+    /// With no kernel running on any rank.
+    pub fn save_transfers(&self) -> Result<TransferFifos> {
+        match &*self.near_links.lock() {
+            NearLinks::Up(links) => TransferFifos::save(&self.location(links)),
+            NearLinks::Down(_) => Err(Error::usage("the communicator was suspended already")),
+        }
+    }
+
+    /// The near peers with which some send has yet to be received. This rank must be idle.
+    #[allow(dead_code, reason = "finalize and destroy are to call it")]
+    pub fn unmatched_transfers(&self) -> Result<Vec<Unmatched>> {
+        let ranks = self.agreement.outlook.near_ranks();
+        Ok(match &*self.near_links.lock() {
+            NearLinks::Up(links) => {
+                TransferFifos::read_counters(&self.location(links))?.unmatched(ranks)
+            }
+            NearLinks::Down(saved) => saved.unmatched(ranks),
+        })
     }
 
     /// False if the links have shown that the GPUs cannot use each other's memory.
@@ -143,7 +183,8 @@ impl Engine {
     }
 
     /// Collective, with no kernel running on any rank. The memory is free when this returns.
-    pub fn unlink(&self, tree: &mut Tree) -> Result<()> {
+    pub fn unlink(&self, tree: &mut Tree, transfers: TransferFifos) -> Result<()> {
+        *self.near_links.lock() = NearLinks::Down(transfers);
         self.write_home(wire::status::SUSPENDED, [Link::default(); wire::MAX_LINKS])?;
         self.estate.lock().holdings().imported.clear();
         tree.barrier()?;

@@ -20,6 +20,7 @@ mod order;
 mod reaper;
 mod scalars;
 mod suspend;
+mod transfer_fifos;
 pub mod window;
 
 pub use communicator::Communicator;

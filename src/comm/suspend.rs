@@ -1,5 +1,6 @@
 //! Gives a communicator's link memory back for a while. Kernels find their links through the
-//! rank's home, so graphs captured before a suspension work after it.
+//! rank's home, so graphs captured before a suspension work after it. Sends that have yet to be
+//! received wait in host memory.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -24,11 +25,15 @@ impl Communicator {
         self.working_engine()?;
         group::defer(
             Job::new(self, false, move |comm, go| {
-                comm.gather_all(go?, Need::Working, |tree| {
-                    comm.flush()?;
+                let (gathering, engine) = (go?, comm.engine()?);
+                comm.flush()?;
+                comm.gather_all(gathering, Need::Working, |tree| {
+                    tree.barrier()?;
+                    let transfers = engine.save_transfers()?;
+                    // No rank gives up its links unless all have saved what is in them.
                     tree.barrier()?;
                     comm.suspended.store(true, Relaxed);
-                    comm.engine()?.unlink(tree)
+                    engine.unlink(tree, transfers)
                 })
             })
             .relinking(),

@@ -26,6 +26,8 @@ pub fn register(catalog: &mut Catalog) {
     catalog.add_own("suspend", ranks, &[("with_work_in_flight", in_flight), ("misuse", misuse)]);
     catalog.add_as(Layout::OneThread, "suspend::with_work_in_flight", ranks, in_flight);
     catalog.add("suspend::an_earlier_graph", ranks, earlier_graph).gpu_only().oxccl_only();
+    let pair_or_more = ranks.max(2);
+    catalog.add("suspend::unreceived_sends_survive", pair_or_more, unreceived_sends).oxccl_only();
 }
 
 pub fn suspend(team: &Team) -> Result<()> {
@@ -116,6 +118,29 @@ fn in_flight(cx: &Context) -> Result<()> {
     cx.case("destroying a suspended communicator");
     suspend(&team)?;
     team.comms.iter().try_for_each(|comm| comm.destroy())
+}
+
+/// Rank 0 sends before two suspensions and after them, and only then does the last rank receive.
+fn unreceived_sends(cx: &Context) -> Result<()> {
+    let (team, mut generator, last) = (Team::new(cx)?, cx.generator(), cx.ranks - 1);
+    // Moves the counters on, so that the waiting sends wrap around the end of a FIFO.
+    team.run_each([(0, last), (0, last), (last, 0)].map(|(a, b)| generator.transfer(a, b, 8)))?;
+    for is_captured in [false, cx.runtime.is_gpu()] {
+        cx.case(format_args!("sends before a suspension, from a graph: {is_captured}"));
+        // The first and the last can be told apart only by their order.
+        let sends = [1000, 0, 20 * KIB + 1, 1000].map(|bytes| generator.transfer(0, last, bytes));
+        let batch = team.batch(sends.into())?;
+        let early = || (0..3).try_for_each(|index| team.enqueue(&batch, index));
+        if cx.rank() == 0 && is_captured {
+            cx.stream().capture(CaptureMode::Global, early)?.launch(cx.stream())?;
+        } else if cx.rank() == 0 {
+            early()?;
+        }
+        (0..2).try_for_each(|_| suspend(&team).and_then(|()| resume(&team)))?;
+        if cx.rank() == 0 { team.enqueue(&batch, 3) } else { team.enqueue_all(&batch) }?;
+        team.finish(&batch)?;
+    }
+    team.check()
 }
 
 /// Only rank 0 makes the bad calls, so one that counted would put it out of step.
