@@ -22,6 +22,7 @@ mod reaper;
 mod scalars;
 mod staging;
 mod suspend;
+mod transfer_fifos;
 pub mod window;
 
 pub use communicator::Communicator;
