@@ -190,10 +190,11 @@ OXCCL_CALL(ncclResult_t, ncclCommGrow,
 
 /* ---- Ending communicators ---- */
 
-/* Completes the operations issued so far, ahead of ncclCommDestroy. */
+/* Completes the operations issued so far, ahead of ncclCommDestroy. It fails if data that this rank
+ * sent, or was sent, would be dropped. */
 OXCCL_CALL(ncclResult_t, ncclCommFinalize, (ncclComm_t comm));
 
-/* Finalizes if that has not been done, and gives up the handle. */
+/* Finalizes if that has not been done, and gives up the handle even if that fails. */
 OXCCL_CALL(ncclResult_t, ncclCommDestroy, (ncclComm_t comm));
 
 /* Stops what is running and gives up the handle. Any thread may call it; it needs no peer. */

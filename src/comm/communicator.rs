@@ -15,7 +15,7 @@ use super::staging::Staging;
 use super::{lending, window};
 use crate::device::Stream;
 use crate::error::{Error, Result};
-use crate::health::{self, Caller, State};
+use crate::health::{self, Caller, Leftover, State};
 use crate::{log, os};
 
 pub struct Communicator {
@@ -208,7 +208,13 @@ impl Communicator {
         if engine.health.has_left() {
             return Ok(());
         }
-        engine.health.finish(state, || Vec::new(), || self.check_open())
+        let leftovers = || {
+            // A device that reports errors has lost them anyway, as after a reset.
+            let all = engine.unmatched_transfers().unwrap_or_default().into_iter();
+            all.map(|it| Leftover { peer: it.peer, inbound: it.unreceived, outbound: it.untaken })
+                .collect()
+        };
+        engine.health.finish(state, leftovers, || self.check_open())
     }
 
     /// Stops the operations in flight and refuses new ones. It needs no peer.

@@ -21,10 +21,11 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 const COLLECTIVES: usize = Traffic::Collectives as usize;
 const TRANSFERS: usize = Traffic::Transfers as usize;
 
-/// Chunks that lie in the FIFOs between this rank and a near peer.
+/// How much this rank and a near peer have sent each other and not received.
 pub struct Leftover {
     pub peer: usize,
-    pub is_inbound: bool,
+    pub inbound: u64,
+    pub outbound: u64,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -46,6 +47,7 @@ impl Health {
         leftovers: impl FnOnce() -> Vec<Leftover>,
         cancel: impl Fn() -> Result<()>,
     ) -> Result<()> {
+        self.begun_at_end.get_or_init(|| self.own.begun());
         self.is_finishing.store(true, SeqCst);
         self.announce(state, false);
         fence(SeqCst);
@@ -66,24 +68,22 @@ impl Health {
 
     fn check_near(&self, read_fifos: impl FnOnce() -> Vec<Leftover>) -> Result<()> {
         let (own, known) = (self.snapshot(), self.neighbourhood());
-        let mut leftovers = Vec::new();
-        for peer in known.values().filter(|peer| peer.rank() != self.rank) {
-            let sides = [(own.unmatched_sends(peer), false), (peer.unmatched_sends(&own), true)];
-            let unmatched = sides.into_iter().filter(|side| side.0 > 0);
-            leftovers.extend(
-                unmatched.map(|(_, is_inbound)| Leftover { peer: peer.rank(), is_inbound }),
-            );
-        }
+        let counted = known.values().filter(|peer| peer.rank() != self.rank).map(|peer| Leftover {
+            peer: peer.rank(),
+            inbound: peer.unmatched_sends(&own),
+            outbound: own.unmatched_sends(peer),
+        });
+        let mut leftovers: Vec<_> = counted.collect();
         let any = |is_so: fn(&Snapshot) -> bool| known.values().any(is_so);
         if any(|rank| rank.replayable) && any(|rank| rank.begun.transfers > 0) {
             leftovers.extend(read_fifos());
         }
-        let lost = leftovers.into_iter().find_map(|Leftover { peer, is_inbound }| {
+        let lost = leftovers.into_iter().find_map(|Leftover { peer, inbound, outbound }| {
             let peer = known.get(&peer)?;
-            match is_inbound {
-                true => still_counts(peer).then(|| Cause::never_received(peer.rank(), self.rank)),
-                false => peer.has_left().then(|| cause::departure(peer)),
+            if inbound > 0 && still_counts(peer) {
+                return Some(Cause::never_received(peer.rank(), self.rank));
             }
+            (outbound > 0 && peer.has_left()).then(|| cause::departure(peer))
         });
         lost.into_iter().for_each(|cause| self.fail_by(&own, None, cause));
         self.check()
@@ -123,7 +123,7 @@ impl Health {
                 self.fail_by(&own, None, Cause::remote(late, text));
             } else if waited_ms >= self.policy.stall_warning_ms && !has_warned {
                 has_warned = true;
-                report::stall(&self.name_stall(waited_ms, &stall()));
+                report::warn(&self.name_stall(waited_ms, &stall()));
             }
             let mut contacts = self.contacts.lock();
             awaited.iter().for_each(|&rank| contacts.ask_again(rank));

@@ -96,7 +96,7 @@ impl Errands {
 
     fn climb(&mut self, health: &Health, above: usize, errand: Errand, now: u64) {
         match errand {
-            Errand::Stall { text, .. } if above == 0 => report::stall(&text),
+            Errand::Stall { text, .. } if above == 0 => report::warn(&text),
             errand => self.send(health, above / 2, errand, now),
         }
     }

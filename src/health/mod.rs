@@ -55,7 +55,7 @@ use self::mail::{Inbox, Message};
 use self::names::{Process, Processes};
 use self::page::Page;
 use self::peers::Near;
-use self::snapshot::Snapshot;
+use self::snapshot::{Counts, Snapshot};
 use crate::bootstrap::{self, Address, Offer, Post, Topic, Tree};
 use crate::error::{Error, Result};
 use crate::os::{Lifeline, Mapping, Token};
@@ -92,6 +92,8 @@ pub struct Health {
     is_acknowledged: AtomicBool,
     /// It has left, and waits for its data to be taken.
     is_finishing: AtomicBool,
+    /// What its kernels had begun when it finalized or was destroyed.
+    begun_at_end: OnceLock<Counts>,
     inherited: Mutex<Inherited>,
 }
 
@@ -175,6 +177,7 @@ impl Health {
             failure: OnceLock::new(),
             is_acknowledged: AtomicBool::new(false),
             is_finishing: AtomicBool::new(false),
+            begun_at_end: OnceLock::new(),
             inherited: Mutex::default(),
         });
         Self::forget_failures();

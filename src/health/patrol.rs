@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use super::Health;
 use super::cause::{self, consequence};
 use super::deadlock::{self, Outcome, Probe, Prober, Suspicions};
 use super::errands::Errands;
@@ -12,6 +11,7 @@ use super::mail::{Letter, Message};
 use super::snapshot::{FRESH, SUSPECT, Snapshot, Waiting};
 use super::stall::{self, Stall};
 use super::waits::{Sample, Waits};
+use super::{Health, report};
 
 const PERIOD: u64 = 50;
 /// For a rank that has done and heard nothing for a while.
@@ -48,6 +48,7 @@ pub struct Patrol {
     /// What holds this rank up, for the process's other communicators, and when that was found.
     first_cause: Option<(Arc<str>, u64)>,
     failed_at: Option<u64>,
+    saw_late_replay: bool,
     due: u64,
     reviewed_at: u64,
     compared_at: u64,
@@ -117,6 +118,7 @@ impl Patrol {
         }
         if health.has_left() {
             self.listed.clear();
+            self.notice_late_replay(health);
             // A graph may be replayed after finalize.
             if let Some(fault) = health.own.fault().filter(|_| !health.is_acknowledged()) {
                 health.explain(fault);
@@ -134,6 +136,17 @@ impl Patrol {
             health.explain(fault);
         }
         has_news
+    }
+
+    /// No call is left to return this as an error.
+    fn notice_late_replay(&mut self, health: &Health) {
+        let Some(&at_end) = health.begun_at_end.get() else { return };
+        if health.own.is_closed() && health.own.begun() != at_end && !self.saw_late_replay {
+            self.saw_late_replay = true;
+            let text = "a graph ran after its communicator was destroyed, so its results are not \
+                        valid; destroy the communicator after the last replay";
+            report::warn(&health.with_names(&format!("rank {}: {text}", health.rank), &[]));
+        }
     }
 
     fn sample(&mut self, health: &Health, now: u64) {

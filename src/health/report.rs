@@ -45,7 +45,7 @@ pub fn exit(failure: &Error, grace: &str) {
     );
 }
 
-pub fn stall(text: &str) {
+pub fn warn(text: &str) {
     log::alert!("{text}");
 }
 
