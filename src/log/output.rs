@@ -7,14 +7,18 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::FileType;
 use rustix::io::{Errno, FdFlags, fcntl_getfd};
+use rustix::process::{Resource, getrlimit};
 
+#[derive(Clone)]
 pub(super) enum Output {
     Stdout,
     Stderr,
-    File(File),
+    File(Arc<File>),
 }
 
 impl Output {
@@ -27,20 +31,40 @@ impl Output {
             _ => {}
         }
         let flags = libc::O_NOCTTY | if truncate { libc::O_TRUNC } else { 0 };
-        File::options().create(true).append(true).custom_flags(flags).open(path).map(Self::File)
+        let file = File::options().create(true).append(true).custom_flags(flags).open(path)?;
+        Ok(Self::File(Arc::new(file)))
     }
 
     /// Writes `line` in one call where the system allows it. A line that cannot go is dropped.
-    pub fn write(&self, line: &str) {
-        let Some(fd) = self.descriptor() else { return };
+    pub fn write(&self, line: &str) -> io::Result<()> {
+        if !self.has_size_limit() {
+            return self.write_here(line);
+        }
+        // A write at the limit sends SIGXFSZ to its thread, and ours block it. Checking the size
+        // first would not do, since other processes may append too.
+        let (output, line) = (self.clone(), line.to_owned());
+        oxccl_net::spawn("log", move || output.write_here(&line))?.join().unwrap_or(Ok(()))
+    }
+
+    fn has_size_limit(&self) -> bool {
+        let is_file = |fd| {
+            rustix::fs::fstat(fd).is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_file())
+        };
+        getrlimit(Resource::Fsize).current.is_some() && self.descriptor().is_some_and(is_file)
+    }
+
+    fn write_here(&self, line: &str) -> io::Result<()> {
+        let Some(fd) = self.descriptor() else { return Ok(()) };
         let mut rest = line.as_bytes();
         while !rest.is_empty() && has_reader(fd) {
             match rustix::io::write(fd, rest) {
                 Ok(written @ 1..) => rest = &rest[written..],
                 Err(Errno::INTR) => {}
-                Ok(0) | Err(_) => return,
+                Ok(0) => break,
+                Err(cause) => return Err(cause.into()),
             }
         }
+        Ok(())
     }
 
     pub fn is_same_file_as(&self, other: &Self) -> bool {

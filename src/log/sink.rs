@@ -1,6 +1,7 @@
 //! The process's log configuration, and its renewal when settings change or the process forks.
 
 use std::io;
+use std::panic::Location;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -10,7 +11,7 @@ use arc_swap::ArcSwapOption;
 use tz::{DateTime, TimeZone};
 
 use super::filter::{self, Level, Subsystems};
-use super::line::Author;
+use super::line::{self, Author};
 use super::output::{self, Output};
 
 /// The debug settings.
@@ -100,13 +101,24 @@ impl Sink {
     }
 
     pub fn print(&self, line: &str) {
-        self.file.as_ref().unwrap_or(&Output::Stdout).write(line);
+        self.write(self.file.as_ref().unwrap_or(&Output::Stdout), line);
     }
 
     pub fn alert(&self, line: &str) {
-        Output::Stderr.write(line);
+        let _ = Output::Stderr.write(line);
         if let Some(file) = self.file.as_ref().filter(|f| !f.is_same_file_as(&Output::Stderr)) {
-            file.write(line);
+            self.write(file, line);
+        }
+    }
+
+    fn write(&self, output: &Output, line: &str) {
+        const FULL: &str = "the debug log has reached the file size limit, and loses its later \
+                            lines; raise the limit (ulimit -f), or lower NCCL_DEBUG";
+        let is_full = output.write(line).is_err_and(|it| it.kind() == io::ErrorKind::FileTooLarge);
+        if is_full && super::first_time(FULL) {
+            let (author, place) = (self.author(super::DEVICE.get()), Location::caller());
+            let line = line::warning(self.now(), &author, place, format_args!("{FULL}"));
+            let _ = Output::Stderr.write(&line);
         }
     }
 }

@@ -11,7 +11,7 @@ mod tcp;
 pub use host::{host_identity, host_name, network_identity};
 pub use library::{Library, loaded_path, own_path};
 pub use lifeline::Lifeline;
-pub use limits::allow_descriptors;
+pub use limits::{allow_descriptors, check_file_size};
 #[cfg(test)]
 pub use process::fork_sleeper;
 pub use process::{PerProcess, Token, at_exit, epoch, exit_at_once, spawn};

@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicU64;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use super::limits;
 use crate::error::{Error, Result};
 
 /// Zeroed memory of a fixed size.
@@ -17,12 +18,14 @@ pub struct SharedFile(pub Arc<OwnedFd>);
 
 impl SharedFile {
     pub fn new(name: &str, bytes: u64) -> Result<Self> {
+        limits::allow_descriptors();
         let create = || {
+            limits::check_file_size(bytes)?;
             let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
             fs::ftruncate(&file, bytes)?;
             // A file that shrank would turn accesses to its mappings into SIGBUS.
             fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
-            rustix::io::Result::Ok(Self(Arc::new(file)))
+            std::io::Result::Ok(Self(Arc::new(file)))
         };
         create()
             .map_err(|cause| Error::system(format!("create {bytes} bytes of shared memory"), cause))

@@ -6,6 +6,8 @@ use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use crate::os;
+
 pub struct Entry<'a> {
     folder: &'a Path,
     key: u64,
@@ -41,11 +43,13 @@ impl<'a> Entry<'a> {
 
     /// Ranks on many hosts may write the same entry at once, so each renames a draft of its own.
     pub fn write(&self, code: &[u8]) -> io::Result<()> {
+        let content = [&self.checksum(code), code].concat();
+        os::check_file_size(content.len() as u64)?;
         DirBuilder::new().recursive(true).mode(0o700).create(self.folder)?;
         let draft = format!("{}-{:x}", std::process::id(), fastrand::u64(..));
         let draft = self.path().with_extension(draft);
         File::create_new(&draft)?
-            .write_all(&[&self.checksum(code), code].concat())
+            .write_all(&content)
             .and_then(|()| fs::rename(&draft, self.path()))
             .inspect_err(|_| drop(fs::remove_file(&draft)))
     }
@@ -53,6 +57,8 @@ impl<'a> Entry<'a> {
 
 #[cfg(test)]
 mod tests {
+    use rustix::process::{Resource, getrlimit};
+
     use super::*;
 
     #[test]
@@ -83,6 +89,23 @@ mod tests {
         }
         entry.write(b"code").unwrap();
         assert_eq!(entry.read().unwrap(), b"code");
+    }
+
+    #[test]
+    fn a_file_size_limit_is_an_error_with_its_remedy() {
+        // The limit is the whole process's, so the test runs again in one of its own.
+        if getrlimit(Resource::Fsize).current.is_none_or(|limit| limit > 1024) {
+            let name = std::thread::current().name().unwrap().to_owned();
+            let mut shell = std::process::Command::new("sh");
+            shell.args(["-c", r#"ulimit -f 1 && exec "$0" --exact "$1""#]);
+            let run = shell.arg(std::env::current_exe().unwrap()).arg(name).output().unwrap();
+            assert!(String::from_utf8_lossy(&run.stdout).contains("ok. 1 passed"), "{run:?}");
+            return;
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let error = Entry::new(folder.path(), "gfx906").write(&[0; 4096]).unwrap_err();
+        assert!(error.to_string().contains("ulimit -f"), "{error}");
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
     }
 
     #[test]
