@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::buffer::Owned;
 use super::{UniqueId, inherited};
+use crate::bootstrap;
 use crate::comm::{self, Config, Init, Progress, group};
 use crate::device::{Device, Stream};
 use crate::error::{Error, Result};
@@ -38,11 +39,32 @@ impl Communicator {
     /// With no GPU, every number names the host. Ranks may share a GPU. If they also share a
     /// process, it needs a hardware queue for each of their communicators and one for copies, or
     /// they can deadlock: raise `GPU_MAX_HW_QUEUES` or `CUDA_DEVICE_MAX_CONNECTIONS`.
+    ///
+    /// If a wrong argument or variable fails the call, the other ranks fail with that cause too,
+    /// unless it is made again within 3 s.
+    ///
+    /// ```
+    /// # use oxccl::{Communicator, ErrorKind, UniqueId};
+    /// let id = UniqueId::new()?;
+    /// let peer = std::thread::spawn(move || Communicator::new(id, 0, 2, 0));
+    /// assert!(Communicator::new(id, 2, 2, 0).is_err());
+    /// let error = peer.join().unwrap().unwrap_err();
+    /// assert_eq!(error.kind(), ErrorKind::Remote);
+    /// assert!(error.to_string().contains("rank 2 is out of range"));
+    /// # Ok::<(), oxccl::Error>(())
+    /// ```
     pub fn new(id: UniqueId, rank: usize, ranks: usize, device: usize) -> Result<Self> {
         let out_of_range = |_| Error::argument("the rank, rank count or device is far too large");
-        let init = Init::new(Some(device.try_into().map_err(out_of_range)?), Config::default())?;
-        let (rank, ranks) = (rank.try_into(), ranks.try_into());
-        let inner = init.communicator(rank.map_err(out_of_range)?, ranks.map_err(out_of_range)?)?;
+        let rank = i64::try_from(rank);
+        let prepare = || {
+            let device = device.try_into().map_err(out_of_range)?;
+            let (rank, ranks) =
+                (rank.map_err(out_of_range)?, ranks.try_into().map_err(out_of_range)?);
+            Init::new(Some(device), Config::default())?.communicator(rank, ranks)
+        };
+        let inner = prepare().inspect_err(|error| {
+            bootstrap::report_refusal(&id.meeting, rank.unwrap_or(i64::MAX), error);
+        })?;
         // Made before any peer's kernel can be waiting for this rank. If that fails the rank still
         // joins, so that the peers hear of it.
         let stream = inner.init.device().and_then(new_stream);

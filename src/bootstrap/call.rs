@@ -1,6 +1,7 @@
 //! Calling another process's switchboard: finding a way there, and the caller's handshake.
 
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,13 +19,31 @@ use super::wire::{self, Wire};
 use super::{Address, poller};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log;
-use crate::os::Token;
+use crate::os::{self, Token};
 
 /// Once one address has refused, the others get this long: it may lead to another host.
 const SECOND_OPINION: Duration = Duration::from_secs(4);
 /// When a call that has reached nothing says what it is trying.
 const EARLY_WARNING: Duration = Duration::from_secs(10);
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// How long a call tries only the route of the connection that it replaces.
+const SAME_ROUTE: Duration = Duration::from_secs(2);
+pub const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+
+/// A connection that broke. Its route is known to lead to the peer, so a refusal there is final.
+#[derive(Clone, Copy)]
+pub struct Previous {
+    pub route: Option<SocketAddr>,
+    /// The peer's kernel closed it in order. If nothing answers next, the address has ended with
+    /// the process, as a container's does.
+    pub was_closed: bool,
+}
+
+impl Previous {
+    fn took(&self, mut route: SocketAddr) -> bool {
+        route.set_port(self.route.map_or(0, |own| own.port()));
+        self.route == Some(route)
+    }
+}
 
 /// The state of one TCP connection's handshake.
 #[derive(Default)]
@@ -51,6 +70,7 @@ pub struct Call {
     introduction: Introduction,
     /// Under `NCCL_COMM_ID`, the callee may not listen yet.
     is_patient: bool,
+    previous: Option<Previous>,
     stage: Stage,
     paused: Duration,
     last_dialled: Instant,
@@ -66,6 +86,7 @@ impl Call {
             peer,
             introduction: Introduction { build: local.build.clone(), job: None, knock },
             is_patient: false,
+            previous: None,
             stage: Stage::PausedUntil(Instant::now()),
             paused: Duration::ZERO,
             last_dialled: Instant::now(),
@@ -76,6 +97,11 @@ impl Call {
     /// `job` is the unique id's.
     pub fn for_meeting(mut self, job: Option<Token>) -> Self {
         (self.introduction.job, self.is_patient) = (job, job.is_none());
+        self
+    }
+
+    pub fn following(mut self, previous: Previous, pause: Duration) -> Self {
+        (self.previous, self.stage) = (Some(previous), Stage::PausedUntil(Instant::now() + pause));
         self
     }
 
@@ -99,9 +125,16 @@ impl Call {
                     }
                 }
                 Stage::Tcp { mut dial, mut quiet_since } => {
-                    match self.poll_dial(&mut dial, &mut quiet_since)? {
-                        None => return self.rest(Stage::Tcp { dial, quiet_since }),
-                        Some((socket, wire)) => self.introduce(socket, wire),
+                    match self.poll_dial(&mut dial, &mut quiet_since) {
+                        Ok(None) => return self.rest(Stage::Tcp { dial, quiet_since }),
+                        Ok(Some((socket, wire))) => self.introduce(socket, wire),
+                        Err(failure) => match (failure, self.previous.take()) {
+                            (Failure::Unreachable(_), Some(it)) if it.was_closed => {
+                                return Err(Failure::Gone);
+                            }
+                            (Failure::Unreachable(_), Some(_)) => self.begin()?,
+                            (failure, _) => return Err(failure),
+                        },
                     }
                 }
                 Stage::Introduced(mut channel) => match channel.receive() {
@@ -121,7 +154,8 @@ impl Call {
         Ok(None)
     }
 
-    fn begin(&self) -> Result<Stage, Failure> {
+    fn begin(&mut self) -> Result<Stage, Failure> {
+        os::allow_descriptors();
         let began = Instant::now();
         if self.peer.is_near(&self.local.address) {
             let failed = |cause| Error::system("connect to another rank", cause);
@@ -141,7 +175,16 @@ impl Call {
         if !self.is_patient && !routes.iter().all(|route| self.local.has(route.ip())) {
             routes.retain(|route| !self.local.has(route.ip()));
         }
+        match self.previous {
+            Some(previous) if routes.iter().any(|&route| previous.took(route)) => {
+                routes.retain(|&route| previous.took(route));
+            }
+            _ => self.previous = self.previous.filter(|previous| previous.was_closed),
+        }
         if routes.is_empty() {
+            if self.previous.is_some() {
+                return Err(Failure::Gone);
+            }
             return Err(Failure::Unreachable(
                 "it is on another host or in another network namespace, and listens on no \
                  interface but loopback; NCCL_SOCKET_IFNAME there must allow one that joins the \
@@ -150,6 +193,7 @@ impl Call {
             ));
         }
         let limit = if self.is_patient { Duration::MAX } else { local::settings().host_timeout };
+        let limit = self.previous.map_or(limit, |_| limit.min(SAME_ROUTE));
         let patience = Patience { unreachable: limit, retry_refused: self.is_patient };
         Ok(Stage::Tcp { dial: Dial::new(&routes, patience), quiet_since: began })
     }
@@ -169,6 +213,7 @@ impl Call {
             *quiet_since = Instant::now();
             let done = prove(socket, proof, self.peer.secret)?;
             self.is_connected = true;
+            self.previous.iter_mut().for_each(|previous| previous.was_closed = false);
             Ok(done)
         });
         let refused = !self.is_patient && dial.was_refused();
@@ -204,7 +249,7 @@ impl Call {
     }
 
     fn call_again(&mut self, broken: Broken) -> Result<Stage, Failure> {
-        if broken != Broken::Closed {
+        if !matches!(broken, Broken::Closed | Broken::Reset) {
             return Err(broken.into());
         }
         // Only pauses count, since this process may itself have been stopped.
@@ -284,13 +329,15 @@ fn prove(socket: &PrivateSocket, proof: &mut Proof, secret: Token) -> io::Result
         }
     };
     proof.wire = channel::open(socket.as_fd(), opening).map_err(|broken| match broken {
-        Broken::Closed => io::Error::new(io::ErrorKind::ConnectionAborted, "it hung up"),
+        Broken::Closed | Broken::Reset => {
+            io::Error::new(io::ErrorKind::ConnectionAborted, "it hung up")
+        }
         Broken::Silent => io::ErrorKind::TimedOut.into(),
         Broken::Garbled => {
             io::Error::new(io::ErrorKind::ConnectionRefused, "another job or program listens there")
         }
     })?;
-    let silence = crate::os::unanswered_for(socket.as_fd());
+    let silence = os::unanswered_for(socket.as_fd());
     if silence.is_some_and(|silence| silence >= local::settings().host_timeout) {
         return Err(io::ErrorKind::TimedOut.into());
     }

@@ -2,6 +2,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
@@ -27,6 +28,8 @@ const READ_BYTES: usize = 16 << 10;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Broken {
     Closed,
+    /// By the network, or by the kernel of a process that ended with input unread.
+    Reset,
     Garbled,
     /// The other host's kernel has stopped answering.
     Silent,
@@ -44,6 +47,7 @@ impl From<Errno> for Broken {
         match cause {
             Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH => Self::Silent,
             Errno::HOSTDOWN | Errno::NETDOWN => Self::Silent,
+            Errno::CONNRESET | Errno::CONNABORTED => Self::Reset,
             _ => Self::Closed,
         }
     }
@@ -113,15 +117,18 @@ pub struct Channel {
     socket: PrivateSocket,
     wire: Wire,
     pub files: Vec<OwnedFd>,
+    /// The other end, over TCP.
+    pub route: Option<SocketAddr>,
     host_timeout: Option<Duration>,
-    /// Why a write failed. It is told after what had arrived before.
+    /// Why it failed, which the kernel says only once. It is told after what had arrived before.
     broken: Option<Broken>,
 }
 
 impl Channel {
     pub fn new(socket: PrivateSocket, wire: Wire) -> Self {
         let host_timeout = keep_alive(&socket);
-        Self { socket, wire, files: Vec::new(), host_timeout, broken: None }
+        let route = socket.peer_addr().ok().and_then(|peer| peer.as_socket());
+        Self { socket, wire, files: Vec::new(), route, host_timeout, broken: None }
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
@@ -180,10 +187,16 @@ impl Channel {
                 return Ok(Some(message));
             }
             match read(self.socket.as_fd(), &mut self.wire.buffers.input, &mut self.files) {
-                Ok(true) => {}
-                Ok(false) => return self.broken.map_or(Ok(None), Err),
-                Err(broken) => return Err(self.broken.unwrap_or(broken)),
+                Ok(true) => continue,
+                Ok(false) => {}
+                Err(broken) => _ = self.broken.get_or_insert(broken),
             }
+            return match self.broken {
+                None => Ok(None),
+                // Only its other end can reset a Unix socket.
+                Some(Broken::Reset) if !self.is_tcp() => Err(Broken::Closed),
+                Some(broken) => Err(broken),
+            };
         }
     }
 

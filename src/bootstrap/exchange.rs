@@ -22,8 +22,8 @@ pub struct Mailbox {
 pub struct Letter {
     to: Mailbox,
     from: usize,
-    /// `None` says that the sender's post is gone.
-    body: Option<Vec<u8>>,
+    /// A loss says that nothing more will come from the sender.
+    body: Result<Vec<u8>, Loss>,
 }
 
 pub struct Delivery {
@@ -73,7 +73,7 @@ impl Exchange {
         let Some(desk) = self.desks.remove(&own) else { return };
         for (peer, line) in desk.contacts {
             self.release(line, own, peer);
-            self.write(own, peer, desk.addresses[peer], None);
+            self.write(own, peer, desk.addresses[peer], Err(Loss::Closed));
         }
     }
 
@@ -88,10 +88,10 @@ impl Exchange {
         match message {
             Ok(message) => {
                 self.touch(own, peer, &address);
-                self.write(own, peer, address, Some(message));
+                self.write(own, peer, address, Ok(message));
             }
             Err(why) => {
-                self.write(own, peer, address, None);
+                self.write(own, peer, address, Err(Loss::Closed));
                 self.lose(own, peer, Loss::Unreachable(why));
             }
         }
@@ -101,7 +101,7 @@ impl Exchange {
         let expects = |desk: &&Desk| desk.addresses.get(from) == Some(&sender);
         let desk = self.desks.get(&to).filter(expects).filter(|desk| !desk.lost.contains(&from));
         match (desk, body) {
-            (Some(desk), Some(message)) => {
+            (Some(desk), Ok(message)) => {
                 self.deliveries.push(Delivery {
                     ear: desk.ear.clone(),
                     peer: from,
@@ -109,16 +109,26 @@ impl Exchange {
                 });
                 self.touch(to, from, &sender);
             }
-            (Some(desk), None) if desk.contacts.contains_key(&from) => {
-                self.lose(to, from, Loss::Closed);
+            (Some(desk), Err(loss)) if desk.contacts.contains_key(&from) => {
+                self.lose(to, from, loss);
             }
-            (None, Some(_)) => self.write(to, from, sender, None),
-            (_, None) => {}
+            (None, Ok(_)) => self.write(to, from, sender, Err(Loss::Closed)),
+            (_, Err(_)) => {}
         }
     }
 
+    /// Each peer gets a last letter, in case it lives and the line comes back.
     pub fn lose_line(&mut self, line: u64, loss: &Loss) {
+        let why = match loss {
+            Loss::Unreachable(why) => format!("it could not reach this rank, and gave up: {why}"),
+            _ => "it heard nothing from this host for OXCCL_HOST_TIMEOUT, and gave up; check the \
+                  network"
+                .into(),
+        };
         for (own, peer) in self.users.remove(&line).unwrap_or_default() {
+            if let Some(address) = self.desks.get(&own).map(|desk| desk.addresses[peer]) {
+                self.write(own, peer, address, Err(Loss::Unreachable(why.clone())));
+            }
             self.lose(own, peer, loss.clone());
         }
     }
@@ -131,7 +141,7 @@ impl Exchange {
         self.desks.get(&own).into_iter().flat_map(|desk| desk.contacts.values().copied())
     }
 
-    fn write(&mut self, own: Mailbox, peer: usize, address: Address, body: Option<Vec<u8>>) {
+    fn write(&mut self, own: Mailbox, peer: usize, address: Address, body: Result<Vec<u8>, Loss>) {
         let letter = Letter { to: Mailbox { rank: peer, ..own }, from: own.rank, body };
         self.outgoing.push_back((address, letter));
     }

@@ -8,6 +8,8 @@ use crate::error::Error;
 pub enum Failure {
     /// Nothing listens there, or something else does, or it no longer has what was asked for.
     Gone,
+    /// A connection was reset, which does not show whether the process lives.
+    Reset,
     /// The host stopped answering.
     Silent,
     Unreachable(String),
@@ -22,7 +24,14 @@ impl From<Error> for Failure {
 
 impl From<Broken> for Failure {
     fn from(broken: Broken) -> Self {
-        if broken == Broken::Silent { Self::Silent } else { Self::Gone }
+        match broken {
+            Broken::Closed => Self::Gone,
+            Broken::Reset => Self::Reset,
+            Broken::Silent => Self::Silent,
+            Broken::Garbled => Self::Unreachable(
+                "a message from it was damaged; check the network between the hosts".into(),
+            ),
+        }
     }
 }
 
@@ -31,6 +40,10 @@ impl Failure {
     pub fn explain(self, who: &str, gone: &str) -> Error {
         match self {
             Self::Gone => Error::remote(format!("{who} {gone}")),
+            Self::Reset => Error::remote(format!(
+                "the connection to {who} was reset: either the network did that (check any \
+                 firewall, and try again), or {who} {gone}"
+            )),
             Self::Silent => Error::remote(format!(
                 "the host of {who} has been silent for {} s (OXCCL_HOST_TIMEOUT); check that host \
                  and the network",
@@ -46,6 +59,7 @@ impl From<Failure> for Loss {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::Gone => Self::Died,
+            Failure::Reset => Self::Unreachable("the connection to it was reset".into()),
             Failure::Silent => Self::Silent,
             Failure::Unreachable(why) => Self::Unreachable(why),
             Failure::Error(error) => Self::Unreachable(error.to_string()),

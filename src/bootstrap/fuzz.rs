@@ -7,7 +7,7 @@ use super::exchange::{Exchange, Mailbox};
 use super::handshake::{Answer, Build, Door, Introduction, Knock, Opening, SHORT_BYTES, Welcome};
 use super::line::Frame;
 use super::poller::Key;
-use super::rendezvous::{Hello, Rendezvous, Reply, Report};
+use super::rendezvous::{Hello, Origin, Refusal, Rendezvous, Reply, Report};
 use super::wire::{Garbled, Wire, decode, encode};
 use super::{Address, Ear, Loss, Topic, UniqueId};
 use crate::error::{Error, Result};
@@ -116,11 +116,12 @@ fn as_rank(mut bytes: &[u8]) {
                 let replies = meeting.arrive(connections, hello, now);
                 assert!(replies.iter().any(|reply| reply.0 == connections), "a guest is ignored");
             }
+            (Some(Knock::Refusal(refusal)), _) => meeting.note_refusal(refusal, now),
             (_, Some(Report::Linked)) => drop(meeting.linked(connections)),
             (_, Some(Report::Failed(error))) => drop(meeting.fail(error)),
             _ => {}
         }
-        if let Some(Frame::Letter(letter)) = decode(message) {
+        if let Some(Frame::Letter(_, letter)) = decode(message) {
             exchange.receive(peer(), letter);
         }
         now += Duration::from_secs(40);
@@ -133,6 +134,8 @@ fn as_rank(mut bytes: &[u8]) {
 
 /// Well-formed inputs to start from.
 pub fn seeds() -> Result<Vec<Vec<u8>>> {
+    let origin = Origin { process: 1, thread: Some(2) };
+    let refusal = Knock::Refusal(Refusal { rank: -1, origin, message: "refused".into() });
     let meet = |rank| {
         let (door, minute) = (Door { tree: (token(6), [0; 2]), rank }, Duration::from_secs(60));
         let timeout = Some(2 * minute);
@@ -140,6 +143,7 @@ pub fn seeds() -> Result<Vec<Vec<u8>>> {
             door,
             ranks: 3,
             address: peer(),
+            origin,
             stall_warning: minute,
             timeout,
         }))
@@ -147,9 +151,10 @@ pub fn seeds() -> Result<Vec<Vec<u8>>> {
     let mut sender = exchange_of(1);
     sender.send(mailbox(1), 0, Ok(vec![1, 2, 3]));
     sender.close(mailbox(1));
-    let letters = sender.outgoing.into_iter().map(|(_, letter)| encode(&Frame::Letter(letter)));
+    let letters = sender.outgoing.into_iter().map(|(_, letter)| encode(&Frame::Letter(1, letter)));
     let build = Build { version: 1, host: "ash".into(), pid: 2, library: "librccl.so.1".into() };
-    let scripts: [Result<Vec<_>>; 4] = [
+    let scripts: [Result<Vec<_>>; 5] = [
+        [meet(0), encode(&refusal), meet(1)].into_iter().collect(),
         [meet(0), meet(2), encode(&Report::Linked), meet(1)].into_iter().collect(),
         [meet(1), encode(&Report::Failed(Error::remote("gone"))), meet(0)].into_iter().collect(),
         letters.collect(),

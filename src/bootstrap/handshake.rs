@@ -12,13 +12,13 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::Address;
-use super::rendezvous::Hello;
+use super::rendezvous::{Hello, Refusal};
 use super::wire::{Buffers, Garbled, OVERHEAD_BYTES, Wire};
 use crate::error::{Error, Result};
 use crate::os::Token;
 
 /// Changes whenever two builds could no longer share a communicator.
-pub const WIRE_VERSION: u32 = 3;
+pub const WIRE_VERSION: u32 = 4;
 /// The limit on a message of the handshake or of a meeting.
 pub const SHORT_BYTES: usize = 16 << 10;
 const GREETING: &[u8] = b"\0oxccl\r\n";
@@ -91,6 +91,7 @@ pub enum Knock {
     Fetch(Token),
     /// The process at this address has control messages.
     Line(Address),
+    Refusal(Refusal),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

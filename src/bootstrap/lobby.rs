@@ -129,6 +129,7 @@ impl Lobby {
             return;
         }
         self.retry = None;
+        os::allow_descriptors();
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let room = (limit / 4).clamp(1, MOST_ROOM) as usize;
         for _ in 0..MOST_ROOM {

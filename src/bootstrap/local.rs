@@ -24,6 +24,7 @@ static SETTINGS: PerProcess<Mutex<Option<Arc<Settings>>>> = PerProcess::new();
 /// Takes the network settings and deadlines. Call it before making an id or a communicator.
 /// The interfaces are chosen once, for the process's first.
 pub fn configure(settings: &Settings) {
+    os::allow_descriptors();
     *SETTINGS.get().lock() = Some(Arc::new(settings.clone()));
 }
 
@@ -62,12 +63,18 @@ pub fn unix_socket(address: &Address) -> io::Result<(PrivateSocket, SockAddr)> {
 }
 
 impl Local {
-    pub fn listen(build: Build) -> Result<(Self, Vec<PrivateSocket>)> {
-        // These hide a lack of descriptors, which the sockets below then show.
-        let mut address = Address::new(Token::new()?, os::host_identity(), os::network_identity());
+    /// It listens nowhere.
+    pub fn for_calling() -> Result<Self> {
+        os::allow_descriptors();
+        // These hide a lack of descriptors, which the first socket then shows.
+        let address = Address::new(Token::new()?, os::host_identity(), os::network_identity());
         let interfaces = Interfaces::find(&Chooser(settings().network.clone()));
         let interfaces = interfaces.map_err(|error| error.message);
+        Ok(Self { address, build: this_build(), interfaces })
+    }
 
+    pub fn listen(build: Build) -> Result<(Self, Vec<PrivateSocket>)> {
+        let Self { mut address, interfaces, .. } = Self::for_calling()?;
         let mut listen = || {
             let (unix, path) = unix_socket(&address)?;
             unix.bind(&path).and_then(|()| unix.listen(i32::MAX))?;

@@ -8,11 +8,11 @@ use super::channel::Channel;
 use super::door::OpenDoor;
 use super::failure::Failure;
 use super::handshake::{Door, Knock};
-use super::rendezvous::{Hello, Reply, Report};
+use super::rendezvous::{Hello, LEFT, Origin, Reply, Report};
 use super::switchboard::Switchboard;
 use super::tree::{Neighbour, Tree};
 use super::vigil::{Cancel, Vigil};
-use super::{Address, UniqueId, local, poller, venue};
+use super::{Address, UniqueId, local, poller, report_refusal};
 use crate::error::{Error, Result};
 use crate::log;
 use crate::os::Token;
@@ -43,7 +43,7 @@ impl Drop for FixedPlace {
     fn drop(&mut self) {
         let mut board = self.1.board.lock();
         if board.venue.is_open(self.0) {
-            board.venue.fail(self.0, Failure::Gone.explain("rank 0", venue::LEFT));
+            board.venue.fail(self.0, Failure::Gone.explain("rank 0", LEFT));
         }
         board.lobby.close(self.0);
     }
@@ -121,8 +121,8 @@ impl Guest<'_> {
         let who = format!("rank {}", door.rank);
         match call.finish(&who, &mut self.vigil, self.tree.cancel) {
             Ok(channel) => self.tree.parent = Some(Neighbour { rank: door.rank, channel }),
-            Err(Failure::Gone) => return self.ask_why(Failure::Gone.explain(&who, venue::LEFT)),
-            Err(failure) => return Err(failure.explain(&who, venue::LEFT)),
+            Err(Failure::Gone) => return self.ask_why(Failure::Gone.explain(&who, LEFT)),
+            Err(failure) => return Err(failure.explain(&who, LEFT)),
         }
         self.host.take().into_iter().for_each(|mut host| host.send(&Report::Linked));
         Ok(())
@@ -157,7 +157,8 @@ impl Guest<'_> {
 impl<'a> Tree<'a> {
     /// Meets the other ranks that hold `id`.
     pub fn meet(id: &UniqueId, rank: usize, ranks: usize, cancel: Cancel<'a>) -> Result<Self> {
-        let door = OpenDoor::new(Door { tree: (Token::new()?, [0; 2]), rank })?;
+        let door = OpenDoor::new(Door { tree: (Token::new()?, [0; 2]), rank })
+            .inspect_err(|error| report_refusal(id, rank as i64, error))?;
         let is_host = id.job.is_none() && rank == 0;
         let _place = is_host.then(|| FixedPlace::open(&id.meeting_place)).transpose()?;
         let host_name = match id.job {
@@ -166,8 +167,8 @@ impl<'a> Tree<'a> {
         };
         let (local, settings) = (&door.switchboard.local, local::settings());
         let (stall_warning, timeout) = (settings.stall_warning, settings.timeout);
-        let hello =
-            Hello { door: door.door, ranks, address: local.address, stall_warning, timeout };
+        let (address, origin) = (local.address, Origin::current());
+        let hello = Hello { door: door.door, ranks, address, origin, stall_warning, timeout };
         let host = Call::new(local, id.meeting_place, &Knock::Meet(hello))
             .for_meeting(id.job)
             .finish(host_name, &mut Vigil::new(Some(rank), Duration::ZERO), cancel)

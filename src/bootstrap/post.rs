@@ -1,7 +1,8 @@
 //! Control messages between the ranks of a live communicator.
 //!
 //! Once two posts have exchanged a message, each hears of the other's loss: once, and after all the
-//! messages that came before. A paused process is not lost. Nothing more passes between the two.
+//! messages that came before. A paused process is not lost, nor is one whose connection was reset.
+//! After a loss, nothing more passes between the two.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -28,7 +29,7 @@ pub enum Topic {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Loss {
-    /// The connection was reset, closed or refused.
+    /// The process is gone: its address refuses calls, or another process answers there.
     Died,
     /// The process lives, but that rank's post is gone.
     Closed,
@@ -82,7 +83,7 @@ impl Post {
         in_exchange(|exchange| exchange.send(self.0, to, message));
     }
 
-    /// Waits until what was sent has left the process. An [`Ear`] must not call this.
+    /// Waits until the peers' processes have what was sent. An [`Ear`] must not call this.
     pub fn flush(&self, longest: Duration) {
         if let Some(switchboard) = Switchboard::running() {
             let (board, worked) = (switchboard.board.lock(), &switchboard.worked);

@@ -10,19 +10,62 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::Address;
+use super::failure::Failure;
 use super::handshake::Door;
 use super::vigil::{after, stall_message, timed_out};
 use crate::error::Error;
 use crate::log::name_runs;
+use crate::os;
 
 /// How many runs of ranks a message lists.
 pub const RUNS_NAMED: usize = 32;
+/// How long ranks wait for one whose init was refused, since its program may try again.
+pub const RETRY_GRACE: Duration = Duration::from_secs(3);
+pub const LEFT: &str = "died or aborted while waiting for the others; see its own log";
+
+/// Who made a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    pub process: u64,
+    /// `None` for a thread of the library's, which may work for any of the program's.
+    pub thread: Option<i32>,
+}
+
+impl Origin {
+    pub fn current() -> Self {
+        let is_ours = rustix::thread::name().is_ok_and(|it| it.to_bytes() == b"oxccl-job");
+        let thread = (!is_ours).then(|| rustix::thread::gettid().as_raw_nonzero().get());
+        Self { process: os::host_identity() ^ u64::from(std::process::id()), thread }
+    }
+}
+
+/// An init that failed before it came to the meeting.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Refusal {
+    /// As the program gave it.
+    pub rank: i64,
+    pub origin: Origin,
+    pub message: String,
+}
+
+impl Refusal {
+    /// Another thread of the same process may be another rank, and then makes up for nothing.
+    fn is_retried_by(&self, hello: &Hello) -> bool {
+        let rank = usize::try_from(self.rank).ok().filter(|&rank| rank < hello.ranks);
+        let is_same_caller = match hello.origin.thread {
+            Some(_) => hello.origin == self.origin,
+            None => hello.origin.process == self.origin.process && rank.is_none(),
+        };
+        rank == Some(hello.door.rank) || is_same_caller
+    }
+}
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Hello {
     pub door: Door,
     pub ranks: usize,
     pub address: Address,
+    pub origin: Origin,
     pub stall_warning: Duration,
     pub timeout: Option<Duration>,
 }
@@ -73,6 +116,8 @@ pub struct Rendezvous {
     warning: Option<Instant>,
     /// The earliest of any guest.
     deadline: Option<Instant>,
+    /// Those that no retry has followed, oldest first.
+    refusals: Vec<(Instant, Refusal)>,
     failure: Option<Error>,
 }
 
@@ -83,6 +128,7 @@ impl Rendezvous {
             replies.push((connection, Reply::Refused(error)));
             return replies;
         }
+        self.refusals.retain(|(_, refusal)| !refusal.is_retried_by(&hello));
         let seat = self.seats.len();
         let parent = self.seats.get(parent_of(seat)).copied();
         self.seats.push((hello.door, hello.address));
@@ -109,11 +155,33 @@ impl Rendezvous {
                 first.door.rank, first.ranks
             )
         } else if self.present.contains(&rank) {
+            // A rank calls again if its connection ends before the welcome.
+            if self.seats.iter().any(|seat| seat.0 == hello.door) {
+                return Some(Failure::Reset.explain(&format!("rank {rank}"), LEFT));
+            }
             format!("two callers claim to be rank {rank}")
         } else {
             return None;
         };
         Some(Error::usage(problem + "; pass the same rank count everywhere, and each rank once"))
+    }
+
+    pub fn note_refusal(&mut self, refusal: Refusal, now: Instant) {
+        let is_same = |it: &Refusal| (it.rank, it.origin) == (refusal.rank, refusal.origin);
+        if !self.has_failed() && !self.refusals.iter().any(|known| is_same(&known.1)) {
+            self.refusals.push((now, refusal));
+        }
+    }
+
+    /// The oldest refusal, and when it ends the meeting. The time runs only while a rank waits.
+    fn fatal_refusal(&self) -> Option<(Instant, &Refusal)> {
+        let first = self.first.as_ref().filter(|first| self.seats.len() < first.hello.ranks)?;
+        let (noted, refusal) = self.refusals.first()?;
+        Some((first.arrived.max(*noted) + RETRY_GRACE, refusal))
+    }
+
+    pub fn has_guests(&self) -> bool {
+        self.first.is_some()
     }
 
     /// A guest has dialled its parent.
@@ -152,15 +220,20 @@ impl Rendezvous {
 
     /// When [`Self::tick`] has something to do.
     pub fn due(&self) -> Option<Instant> {
-        self.warning.into_iter().chain(self.deadline).min()
+        let refusal = self.fatal_refusal().map(|(end, _)| end);
+        self.warning.into_iter().chain(self.deadline).chain(refusal).min()
     }
 
     pub fn tick(&mut self, now: Instant) -> Replies {
         let is_due = self.due().is_some_and(|due| due <= now);
         let Some(first) = self.first.as_ref().filter(|_| is_due) else { return Vec::new() };
+        let is_timed_out = self.deadline.is_some_and(|deadline| deadline <= now);
+        if let Some((_, refusal)) = self.fatal_refusal().filter(|it| it.0 <= now || is_timed_out) {
+            return self.fail(Error::remote(&refusal.message));
+        }
         let whom = self.awaited(first.hello.ranks);
         let stall = stall_message(Some(first.hello.door.rank), now - first.arrived, &whom);
-        if self.deadline.is_some_and(|deadline| deadline <= now) {
+        if is_timed_out {
             return self.fail(timed_out(&stall));
         }
         self.warning = after(now, first.hello.stall_warning);

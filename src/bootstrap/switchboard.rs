@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix_futex_sync::{Condvar, Mutex};
 
@@ -13,7 +13,7 @@ use super::Address;
 use super::channel::Channel;
 use super::exchange::Delivery;
 use super::handshake::{Answer, Build, Door, Introduction, Knock, Welcome};
-use super::line::Lines;
+use super::lines::Lines;
 use super::lobby::{Lobby, Ticket};
 use super::local::{self, Local};
 use super::poller::{Bell, Key, Poller};
@@ -25,6 +25,8 @@ use crate::os::{self, PerProcess, SharedFile, Token};
 
 /// Beyond this, children that have left before their parent came are forgotten.
 const ARRIVALS_KEPT: usize = 64;
+/// How long an exit waits for control messages that are not yet acknowledged.
+const LONGEST_FLUSH: Duration = Duration::from_millis(300);
 
 pub struct Switchboard {
     pub local: Arc<Local>,
@@ -52,6 +54,17 @@ pub fn own_address() -> Result<Address> {
     Ok(Switchboard::get()?.local.address)
 }
 
+/// Only a live process can repeat a message. It polls, since a signal's handler may call `exit` on a
+/// thread that holds the lock.
+extern "C" fn flush_at_exit() {
+    let began = Instant::now();
+    let Some(switchboard) = RUNNING.get().try_lock().and_then(|it| it.clone()) else { return };
+    let is_flushed = || switchboard.board.try_lock().is_some_and(|it| it.lines.are_all_flushed());
+    while !is_flushed() && began.elapsed() < LONGEST_FLUSH {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
 impl Switchboard {
     /// Starts it if need be.
     pub fn get() -> Result<Arc<Self>> {
@@ -68,7 +81,6 @@ impl Switchboard {
         if let Some(switchboard) = &*running {
             return Ok(switchboard.clone());
         }
-        os::allow_descriptors();
         let (local, listeners) = Local::listen(build)?;
         let (local, poller, mut lobby) = (Arc::new(local), Poller::new()?, Lobby::new()?);
         lobby.listen(listeners, local.address.secret, None, &poller)?;
@@ -78,6 +90,7 @@ impl Switchboard {
             Arc::new(Self { local, poller, board: Mutex::new(board), worked: Condvar::new() });
         let for_thread = switchboard.clone();
         os::spawn("switchboard", move || for_thread.run())?;
+        os::at_exit(flush_at_exit);
         Ok(running.insert(switchboard).clone())
     }
 
@@ -132,6 +145,10 @@ impl Switchboard {
             (Some(Knock::Meet(hello)), Some(job)) => {
                 self.answer(&mut channel, &Answer::Granted, &[]);
                 board.venue.arrive(job, ticket.number, channel, hello);
+            }
+            (Some(Knock::Refusal(refusal)), Some(job)) => {
+                self.answer(&mut channel, &Answer::Granted, &[]);
+                board.venue.note_refusal(job, refusal);
             }
             (Some(Knock::Join { door, child, may_be_early }), None)
                 if may_be_early || board.doors.contains_key(&door) =>

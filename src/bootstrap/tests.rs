@@ -6,5 +6,6 @@ mod meetings;
 mod networks;
 mod posts;
 mod rendezvous;
+mod resets;
 mod stage;
 mod wire;

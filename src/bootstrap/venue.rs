@@ -5,18 +5,18 @@ use std::time::Instant;
 
 use super::channel::Channel;
 use super::failure::Failure;
-use super::rendezvous::{Hello, Rendezvous, Replies, Reply, Report};
+use super::rendezvous::{Hello, LEFT, Refusal, Rendezvous, Replies, Reply, Report};
 use crate::error::Error;
 use crate::os::Token;
 
-const FAILED_MEETINGS_KEPT: usize = 256;
-pub const LEFT: &str = "died or aborted while waiting for the others; see its own log";
+const EMPTY_MEETINGS_KEPT: usize = 256;
 
 #[derive(Default)]
 pub struct Venue {
     guests: HashMap<u64, (Token, Channel)>,
     meetings: HashMap<Token, Rendezvous>,
-    failed: VecDeque<(Token, Rendezvous)>,
+    /// Those that have failed, or have had only refusals. Newest first.
+    empty: VecDeque<(Token, Rendezvous)>,
     /// The meetings that have ended, for the owner to take.
     pub ended: Vec<Token>,
 }
@@ -34,6 +34,13 @@ impl Venue {
     pub fn arrive(&mut self, job: Token, connection: u64, channel: Channel, hello: Hello) {
         self.guests.insert(connection, (job, channel));
         self.in_meeting(job, |meeting| meeting.arrive(connection, hello, Instant::now()));
+    }
+
+    pub fn note_refusal(&mut self, job: Token, refusal: Refusal) {
+        self.in_meeting(job, |meeting| {
+            meeting.note_refusal(refusal, Instant::now());
+            Replies::new()
+        });
     }
 
     pub fn fail(&mut self, job: Token, error: Error) {
@@ -72,8 +79,8 @@ impl Venue {
 
     fn in_meeting(&mut self, job: Token, event: impl FnOnce(&mut Rendezvous) -> Replies) {
         let known = self.meetings.remove(&job).or_else(|| {
-            let index = self.failed.iter().position(|failed| failed.0 == job)?;
-            Some(self.failed.remove(index)?.1)
+            let index = self.empty.iter().position(|empty| empty.0 == job)?;
+            Some(self.empty.remove(index)?.1)
         });
         let mut meeting = known.unwrap_or_default();
         for (connection, reply) in event(&mut meeting) {
@@ -84,10 +91,10 @@ impl Venue {
                 self.guests.remove(&connection);
             }
         }
-        if meeting.has_failed() {
-            self.failed.truncate(FAILED_MEETINGS_KEPT - 1);
-            self.failed.push_front((job, meeting));
-            self.ended.push(job);
+        if !meeting.has_guests() {
+            self.ended.extend(meeting.has_failed().then_some(job));
+            self.empty.truncate(EMPTY_MEETINGS_KEPT - 1);
+            self.empty.push_front((job, meeting));
         } else if meeting.is_done() {
             self.ended.push(job);
         } else {

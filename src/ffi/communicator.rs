@@ -1,12 +1,13 @@
 //! Making and ending communicators.
 
 use std::ffi::{c_int, c_void};
+use std::sync::Arc;
 
 use super::handles::{self, Handle};
 use super::{Out, array, config, guard, guard_grouped, on};
 use crate::bootstrap::{self, UniqueId};
 
-use crate::comm::{Config, Init, Progress, group};
+use crate::comm::{Communicator, Config, Init, Progress, group};
 use crate::error::{Error, Result};
 use crate::health;
 use crate::settings::Settings;
@@ -26,17 +27,24 @@ unsafe extern "C" fn ncclGetUniqueId(id: *mut Id) -> c_int {
 }
 
 /// The handle is out before the init runs, so that another thread can abort it.
-fn init(
+fn publish(
     out: &Out<Handle>,
-    id: UniqueId,
     rank: c_int,
     ranks: c_int,
     ordinal: Option<c_int>,
     config: Config,
-) -> Result<Progress> {
+) -> Result<(Arc<Communicator>, Handle)> {
     let comm = Init::new(ordinal, config)?.communicator(rank.into(), ranks.into())?;
     let handle = handles::insert(&comm)?;
     out.set(handle);
+    Ok((comm, handle))
+}
+
+fn join(
+    out: &Out<Handle>,
+    (comm, handle): (Arc<Communicator>, Handle),
+    id: UniqueId,
+) -> Result<Progress> {
     comm.join(id).inspect_err(|_| withdraw(out, handle))
 }
 
@@ -47,6 +55,13 @@ fn withdraw(out: &Out<Handle>, handle: Handle) {
     }
 }
 
+/// Keeps the other ranks from waiting for one that holds `id` and will not come.
+pub fn report_refusal(id: &Id, rank: c_int, cause: &Error) {
+    if let Ok(id) = UniqueId::from_bytes(&id.0) {
+        bootstrap::report_refusal(&id, rank.into(), cause);
+    }
+}
+
 pub unsafe fn init_rank(
     comm: *mut Handle,
     ranks: c_int,
@@ -54,18 +69,17 @@ pub unsafe fn init_rank(
     rank: c_int,
     config: *const c_void,
 ) -> Result<Progress> {
-    // SAFETY: see `ffi`.
-    let out = unsafe { Out::new("comm", comm) }?;
-    out.set(handles::NULL);
-    // SAFETY: see `ffi`.
-    init(
-        &out,
-        UniqueId::from_bytes(&id.0)?,
-        rank,
-        ranks,
-        None,
-        unsafe { config::read(config) }?.unwrap_or_default(),
-    )
+    let prepare = || {
+        // SAFETY: see `ffi`.
+        let out = unsafe { Out::new("comm", comm) }?;
+        out.set(handles::NULL);
+        let id = UniqueId::from_bytes(&id.0)?;
+        // SAFETY: see `ffi`.
+        let config = unsafe { config::read(config) }?.unwrap_or_default();
+        Ok((publish(&out, rank, ranks, None, config)?, out, id))
+    };
+    let (comm, out, id) = prepare().inspect_err(|error| report_refusal(id, rank, error))?;
+    join(&out, comm, id)
 }
 
 #[unsafe(no_mangle)]
@@ -104,13 +118,19 @@ unsafe extern "C" fn ncclCommInitRankScalable(
     config: *const c_void,
 ) -> c_int {
     guard_grouped("ncclCommInitRankScalable", || {
+        // SAFETY: see `ffi`; it is called only if there is an id.
+        let first = || unsafe { array("commIds", ids, 1) }.map(|ids| &ids[0]);
         if !(1..=ranks).contains(&id_count) {
-            return Err(Error::argument(format!(
+            let error = Error::argument(format!(
                 "{id_count} ids do not suit {ranks} ranks; pass at least one, and at most one a rank"
-            )));
+            ));
+            if let Some(Ok(id)) = (id_count > 0).then(first) {
+                report_refusal(id, rank, &error);
+            }
+            return Err(error);
         }
         // SAFETY: see `ffi`.
-        unsafe { init_rank(comm, ranks, &array("commIds", ids, 1)?[0], rank, config) }
+        unsafe { init_rank(comm, ranks, first()?, rank, config) }
     })
 }
 
@@ -134,7 +154,7 @@ unsafe extern "C" fn ncclCommInitAll(
         group::start()?;
         let added = (0..count).zip(&outs).try_for_each(|(rank, out)| {
             let ordinal = devices.map_or(rank, |devices| devices[rank as usize]);
-            init(out, id, rank, count, Some(ordinal), Config::default()).map(drop)
+            join(out, publish(out, rank, count, Some(ordinal), Config::default())?, id).map(drop)
         });
         if let Err(error) = added {
             group::spoil(&health::report(error.within("ncclCommInitAll")));

@@ -2,12 +2,12 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::communicator::{Id, init_rank};
+use super::communicator::{Id, init_rank, report_refusal};
 use super::handles::{self, Handle};
 use super::{Out, array, config, guard, guard_grouped, null, on};
 use crate::bootstrap::{self, UniqueId};
 use crate::comm::{Config, Publish};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::settings::Settings;
 
 const NO_COLOR: c_int = -1;
@@ -108,19 +108,25 @@ unsafe extern "C" fn ncclCommGrow(
             };
         }
         // SAFETY: see `ffi`.
-        let (config, publish) = unsafe { prepare(new, config) }?;
-        on(comm, |comm| {
-            if rank != -1 {
-                return Err(Error::argument(format!(
-                    "an old rank keeps its number; pass -1, not {rank}"
-                )));
+        let grown = unsafe { prepare(new, config) }.and_then(|(config, publish)| {
+            on(comm, |comm| {
+                if rank != -1 {
+                    return Err(Error::argument(format!(
+                        "an old rank keeps its number; pass -1, not {rank}"
+                    )));
+                }
+                comm.grow(
+                    ranks.into(),
+                    id.map(|id| UniqueId::from_bytes(&id.0)).transpose()?,
+                    config,
+                    publish,
+                )
+            })
+        });
+        grown.inspect_err(|error| {
+            if let Some(id) = id.filter(|_| error.kind() == ErrorKind::InvalidArgument) {
+                report_refusal(id, handles::find(comm).map_or(-1, |it| it.rank as c_int), error);
             }
-            comm.grow(
-                ranks.into(),
-                id.map(|id| UniqueId::from_bytes(&id.0)).transpose()?,
-                config,
-                publish,
-            )
         })
     })
 }

@@ -9,7 +9,7 @@ use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix_futex_sync::Mutex;
 
 use crate::bootstrap::handshake::Build;
@@ -157,9 +157,10 @@ fn pester(address: &Address, silent: usize) -> Vec<Box<dyn Write>> {
     kept
 }
 
-fn set_limit(descriptors: Option<u64>) {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: descriptors.or(maximum), maximum }).unwrap();
+/// The hard limit too, or the library would raise the soft one again.
+fn set_limit(descriptors: u64) {
+    setrlimit(Resource::Nofile, Rlimit { current: Some(descriptors), maximum: Some(descriptors) })
+        .unwrap();
 }
 
 /// Gives the answer, if the command has one.
@@ -189,6 +190,10 @@ fn obey(words: &[&str]) -> Result<Option<String>> {
             post.flush(Duration::from_secs(30));
             std::process::exit(0)
         }
+        "send-close-and-exit" => {
+            send(&POST.lock().take().unwrap().0, number(1), number(2), number(3));
+            std::process::exit(0)
+        }
         "close" => {
             *POST.lock() = None;
             done("closed")
@@ -199,11 +204,11 @@ fn obey(words: &[&str]) -> Result<Option<String>> {
         }
         "fork" => done(&os::fork_sleeper().to_string()),
         "limit" => {
-            set_limit(Some(number(1) as u64));
+            set_limit(number(1) as u64);
             done("limited")
         }
         "exhaust" => {
-            set_limit(Some(64));
+            set_limit(64);
             let mut files: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/").ok()).collect();
             files.truncate(files.len() - number(1));
             std::mem::forget(files);
@@ -230,7 +235,6 @@ fn obey(words: &[&str]) -> Result<Option<String>> {
 #[ignore = "this is the program that the other tests start"]
 fn act() {
     assert!(std::env::var_os(CUE).is_some(), "this is no test; leave it out with --skip");
-    set_limit(None);
     bootstrap::configure(&Settings::read().unwrap());
     for line in std::io::stdin().lines().map(Result::unwrap) {
         let may_wait = ["meet", "gather"].iter().any(|command| line.starts_with(command));

@@ -6,8 +6,8 @@ use rustix::process::Signal;
 
 use super::stage::{Actor, Host, Variables, eventually, signal, team};
 
-const QUICK_SILENCE: Variables = &[("OXCCL_HOST_TIMEOUT", "2")];
-const MOMENT: Duration = Duration::from_millis(300);
+pub const QUICK_SILENCE: Variables = &[("OXCCL_HOST_TIMEOUT", "2")];
+pub const MOMENT: Duration = Duration::from_millis(300);
 
 /// Runs `test` over Unix sockets, and then over TCP.
 fn over_both(test: impl Fn([Actor; 2])) {
@@ -17,11 +17,11 @@ fn over_both(test: impl Fn([Actor; 2])) {
 }
 
 #[track_caller]
-fn expect_messages(actor: &Actor, count: usize, from: usize) {
+pub fn expect_messages(actor: &Actor, count: usize, from: usize) {
     (0..count).for_each(|number| actor.expect(&format!("heard {number} from {from}")));
 }
 
-fn greet([first, second]: &[Actor; 2]) {
+pub fn greet([first, second]: &[Actor; 2]) {
     first.tell("send 1 1 0");
     expect_messages(second, 1, 0);
 }
@@ -51,6 +51,19 @@ fn flushed_messages_come_in_order_before_the_death() {
         first.tell("send-and-exit 1 200 50000");
         expect_messages(&second, 200, 0);
         second.expect("lost 0: Died");
+    });
+}
+
+#[test]
+#[ignore = "needs namespaces: make bootstrap-test"]
+fn an_exit_waits_for_messages_that_have_no_connection_yet() {
+    over_both(|[first, second]| {
+        second.signal(Signal::STOP);
+        first.tell("send-close-and-exit 1 3 10");
+        std::thread::sleep(Duration::from_millis(20));
+        second.signal(Signal::CONT);
+        expect_messages(&second, 3, 0);
+        second.expect("lost 0: Closed");
     });
 }
 

@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use crate::bootstrap::Address;
 use crate::bootstrap::handshake::Door;
-use crate::bootstrap::rendezvous::{Hello, Rendezvous, Replies, Reply};
+use crate::bootstrap::rendezvous::{
+    Hello, Origin, RETRY_GRACE, Refusal, Rendezvous, Replies, Reply,
+};
 use crate::error::{Error, ErrorKind};
 use crate::os::Token;
 
@@ -14,7 +16,8 @@ const MINUTE: Duration = Duration::from_secs(60);
 fn hello(rank: usize, ranks: usize) -> Hello {
     let token = Token::from_bytes((rank as u128).to_le_bytes());
     let (door, address) = (Door { tree: (token, [0; 2]), rank }, Address::new(token, 1, 1));
-    Hello { door, ranks, address, stall_warning: MINUTE, timeout: None }
+    let origin = Origin { process: rank as u64, thread: Some(1) };
+    Hello { door, ranks, address, origin, stall_warning: MINUTE, timeout: None }
 }
 
 fn refusals(replies: Replies, kind: ErrorKind) -> Vec<u64> {
@@ -59,11 +62,61 @@ fn thousands_of_ranks_in_any_order_form_a_shallow_tree_and_go_together() {
 
 #[test]
 fn a_disagreement_is_told_to_early_and_late_ranks() {
-    for odd in [hello(0, 3), hello(1, 4), hello(3, 3)] {
+    let twin = Hello { door: Door { rank: 0, ..hello(1, 3).door }, ..hello(1, 3) };
+    for odd in [twin, hello(1, 4), hello(3, 3)] {
         let (mut meeting, now) = (Rendezvous::default(), Instant::now());
         meeting.arrive(10, hello(0, 3), now);
         assert_eq!(refusals(meeting.arrive(11, odd, now), ErrorKind::InvalidUsage), [10, 11]);
         assert_eq!(refusals(meeting.arrive(12, hello(2, 3), now), ErrorKind::InvalidUsage), [12]);
+    }
+}
+
+#[test]
+fn a_rank_that_calls_again_after_a_reset_is_not_taken_for_two() {
+    let (mut meeting, now) = (Rendezvous::default(), Instant::now());
+    meeting.arrive(10, hello(0, 3), now);
+    let text = format!("{:?}", meeting.arrive(11, hello(0, 3), now));
+    assert!(text.contains("the connection to rank 0 was reset"), "{text}");
+}
+
+/// Of thread 1 in process 1.
+fn refusal(rank: i64) -> Refusal {
+    Refusal { rank, origin: hello(1, 3).origin, message: "refused".into() }
+}
+
+#[test]
+fn a_refusal_fails_waiting_and_later_ranks_once_one_has_waited_for_the_retry() {
+    for (noted, arrived) in [(0, 1), (1, 0)] {
+        let (mut meeting, start) = (Rendezvous::default(), Instant::now());
+        meeting.note_refusal(refusal(1), start + MINUTE / 2 * noted);
+        assert_eq!(meeting.due(), None);
+        meeting.arrive(10, hello(0, 3), start + MINUTE / 2 * arrived);
+        let end = start + MINUTE / 2 + RETRY_GRACE;
+        meeting.note_refusal(refusal(1), end - RETRY_GRACE / 2);
+        assert_eq!(meeting.due(), Some(end));
+        let refused = Reply::Refused(Error::remote("refused"));
+        assert_eq!(meeting.tick(end), [(10, refused.clone())]);
+        assert_eq!(meeting.arrive(12, hello(2, 3), end), [(12, refused)]);
+    }
+}
+
+#[test]
+fn only_a_retry_makes_up_for_a_refusal() {
+    // The rank that was refused; the process and thread that then join as rank 1.
+    for (rank, process, thread, is_retry) in [
+        (1, 7, Some(7), true),
+        (2, 1, Some(1), true),
+        (-1, 1, Some(1), true),
+        (3, 1, None, true),
+        (3, 1, Some(2), false),
+        (2, 1, None, false),
+        (3, 7, None, false),
+    ] {
+        let (mut meeting, now) = (Rendezvous::default(), Instant::now());
+        meeting.note_refusal(refusal(rank), now);
+        meeting.arrive(11, Hello { origin: Origin { process, thread }, ..hello(1, 3) }, now);
+        meeting.tick(now + RETRY_GRACE);
+        assert_eq!(meeting.has_failed(), !is_retry, "{rank} {process} {thread:?}");
     }
 }
 

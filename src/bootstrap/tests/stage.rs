@@ -121,7 +121,7 @@ impl Host {
         nsenter
     }
 
-    fn shell(&self, script: &str) -> bool {
+    pub fn shell(&self, script: &str) -> bool {
         self.command("sh").args(["-ec", script]).status().unwrap().success()
     }
 
