@@ -1,15 +1,13 @@
 //! One rank is allowed a little more on each attempt, and so runs out at each point in turn.
 
-use std::env;
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
+use std::{env, iter};
 
 use anyhow::{Context, Result, bail, ensure};
 use oxccl_harness::api::{ResultCode, UniqueId};
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::crew::{Case, Member, Needs};
-use crate::leaks::limit;
 use crate::rank::{API, Comm, refusal};
 
 pub fn cases() -> Vec<Case> {
@@ -25,6 +23,7 @@ pub fn cases() -> Vec<Case> {
         case("descriptors_on_another_rank", |member| starve(member, 1, Resource::Nofile)),
         case("memory_where_the_id_is_made", |member| starve(member, 0, Resource::As)),
         case("memory_on_another_rank", |member| starve(member, 1, Resource::As)),
+        case("file_size", |member| starve(member, 1, Resource::Fsize)),
     ];
     cases.into_iter().flat_map(Case::both_ways).collect()
 }
@@ -33,16 +32,14 @@ fn starve(member: &mut Member, victim: usize, resource: Resource) -> Result<()> 
     API.version()?;
     // By now the harness's own thread has started.
     member.job.barrier()?;
-    let before = getrlimit(resource).current;
-    if member.rank == victim {
-        limit(resource, Some(allowance(resource, member.attempt as u64)?))?;
-    }
+    let shortage =
+        (member.rank == victim).then(|| Shortage::new(resource, member.attempt)).transpose()?;
     // A rank that cannot even call out is a late rank to the other, which only a timeout ends.
     // SAFETY: only this thread reads the environment, in the library too.
     unsafe { env::set_var("OXCCL_TIMEOUT", "3") };
     let mut comm = None;
     let outcome = live(member, &mut comm);
-    limit(resource, before)?;
+    shortage.map_or(Ok(()), Shortage::end)?;
     // SAFETY: as above.
     unsafe { env::remove_var("OXCCL_TIMEOUT") };
     if outcome.is_err() {
@@ -64,6 +61,7 @@ fn starve(member: &mut Member, victim: usize, resource: Resource) -> Result<()> 
     }
     let words: &[_] = match resource {
         Resource::Nofile => &["descriptor", "open files"],
+        Resource::Fsize => &["ulimit -f"],
         _ => &["memory"],
     };
     match &failures[victim] {
@@ -92,10 +90,40 @@ fn live(member: &mut Member, comm: &mut Option<Comm>) -> Result<()> {
     member.station.prove(*comm.insert(joined))
 }
 
-fn allowance(resource: Resource, attempt: u64) -> Result<u64> {
-    if resource == Resource::Nofile {
-        return Ok(File::open("/dev/null")?.as_raw_fd() as u64 + attempt);
+enum Shortage {
+    SoftLimit(Resource, Rlimit),
+    /// The library raises the soft limit on descriptors, and a hard one cannot be raised again. So
+    /// these take up the room.
+    Descriptors(Vec<File>),
+}
+
+impl Shortage {
+    fn new(resource: Resource, attempt: usize) -> Result<Self> {
+        let current = match resource {
+            Resource::Nofile => {
+                setrlimit(resource, Rlimit { current: Some(256), maximum: Some(256) })?;
+                let mut files = Vec::from_iter(iter::from_fn(|| File::open("/dev/null").ok()));
+                files.truncate(files.len() - attempt);
+                return Ok(Self::Descriptors(files));
+            }
+            Resource::Fsize => (1 << (4 * attempt)) - 1,
+            _ => address_space(attempt as u64)?,
+        };
+        let before = getrlimit(resource);
+        setrlimit(resource, Rlimit { current: Some(current), ..before })?;
+        Ok(Self::SoftLimit(resource, before))
     }
+
+    fn end(self) -> Result<()> {
+        match self {
+            Self::SoftLimit(resource, before) => setrlimit(resource, before)?,
+            Self::Descriptors(files) => drop(files),
+        }
+        Ok(())
+    }
+}
+
+fn address_space(attempt: u64) -> Result<u64> {
     // A Rust program ends when a small allocation fails. So the heap gets its room beforehand, and
     // what fails is what the library maps: links, tables and stacks.
     // SAFETY: the block is freed at once, and the other calls take no pointer.

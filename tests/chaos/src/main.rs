@@ -5,7 +5,9 @@ mod crew;
 mod exhaustion;
 mod handles;
 mod leaks;
+mod limits;
 mod rank;
+mod refusals;
 mod reports;
 mod wedged;
 
@@ -17,7 +19,15 @@ use libtest_mimic::Arguments;
 
 fn main() -> Result<ExitCode> {
     ensure!(env::var_os(rank::LIBRARY).is_some(), "set {} to the library's path", rank::LIBRARY);
-    let cases = [handles::cases, wedged::cases, reports::cases, leaks::cases, exhaustion::cases];
+    let cases = [
+        handles::cases,
+        wedged::cases,
+        reports::cases,
+        leaks::cases,
+        exhaustion::cases,
+        limits::cases,
+        refusals::cases,
+    ];
     let cases: Vec<_> = cases.iter().flat_map(|list| list()).collect();
     chaos::act_if_asked()?;
     crew::work_if_asked(&cases)?;

@@ -1,0 +1,100 @@
+//! Resource limits that must neither stop nor kill a rank.
+
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::{env, ptr};
+
+use anyhow::{Result, ensure};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::crew::{Case, Member, Needs, is_full};
+use crate::rank::{API, Comm, call};
+
+pub fn cases() -> Vec<Case> {
+    let case = |name: &str, ranks, body| {
+        Case::new(&format!("limits::{name}"), ranks, body).needs(Needs::Host)
+    };
+    let [_, many] = case("many_communicators", 4, many).set("NCCL_BUFFSIZE", "65536").both_ways();
+    let mut cases = vec![
+        many,
+        case("buffers_before_any_init", 1, buffers),
+        case("a_full_debug_file", 1, full_debug_file),
+    ];
+    cases.extend(case("descriptors_lowered_later", 2, lowered_later).both_ways());
+    cases
+}
+
+fn set_soft(resource: Resource, current: u64) -> Result<()> {
+    Ok(setrlimit(resource, Rlimit { current: Some(current), ..getrlimit(resource) })?)
+}
+
+fn descriptors() -> Result<usize> {
+    Ok(fs::read_dir("/proc/self/fd")?.count())
+}
+
+/// More than the soft limit has room for. The full test has the usual limit.
+fn many(member: &mut Member) -> Result<()> {
+    let (limit, count) = if is_full() { (1024, 200) } else { (64, 12) };
+    set_soft(Resource::Nofile, limit)?;
+    let comms: Vec<_> = (0..count).map(|_| member.proven()).collect::<Result<_>>()?;
+    let most = member.job.all_gather(&descriptors()?)?.into_iter().max().unwrap_or(0);
+    member.note(format!("{count} communicators hold {most} descriptors"))?;
+    comms.into_iter().try_for_each(Comm::destroy)
+}
+
+/// Before each step, the program leaves no descriptor free.
+fn lowered_later(member: &mut Member) -> Result<()> {
+    let lower = || {
+        let first_free = File::open("/dev/null").map_or(3, |file| file.as_raw_fd());
+        set_soft(Resource::Nofile, first_free as u64)
+    };
+    API.version()?;
+    lower()?;
+    let comm = member.join()?;
+    member.job.barrier()?;
+    lower()?;
+    member.station.prove(comm)?;
+    member.job.barrier()?;
+    lower()?;
+    let child = comm.split(2)?;
+    member.station.prove(child)?;
+    member.job.barrier()?;
+    child.destroy().and(comm.destroy())
+}
+
+/// A buffer that peers can map holds a descriptor. Without one, it would be ordinary memory.
+fn buffers(_: &mut Member) -> Result<()> {
+    API.version()?;
+    set_soft(Resource::Nofile, 64)?;
+    let before = descriptors()?;
+    for _ in 0..100 {
+        call!(mem_alloc.unwrap(), &mut ptr::null_mut(), 4096)?;
+    }
+    let held = descriptors()? - before;
+    ensure!(held >= 100, "only {held} of 100 buffers can be shared");
+    Ok(())
+}
+
+fn full_debug_file(member: &mut Member) -> Result<()> {
+    const LIMIT: u64 = 1 << 20;
+    let file = tempfile::NamedTempFile::new()?;
+    // SAFETY: only this thread reads the environment, in the library too.
+    unsafe {
+        env::set_var("NCCL_DEBUG", "INFO");
+        env::set_var("NCCL_DEBUG_FILE", file.path());
+    }
+    API.unique_id()?;
+    file.as_file().set_len(LIMIT - 10)?;
+    set_soft(Resource::Fsize, LIMIT)?;
+    member.proven()?.destroy()?;
+    ensure!(file.as_file().metadata()?.len() == LIMIT, "the log did not reach the limit");
+    member.await_line(&["debug log", "ulimit -f"])?;
+    // SAFETY: the call only reads the disposition, into plain integers.
+    let disposition = unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(libc::SIGXFSZ, ptr::null(), &mut action);
+        action.sa_sigaction
+    };
+    ensure!(disposition == libc::SIG_DFL, "the library changed what SIGXFSZ does");
+    Ok(())
+}
