@@ -34,7 +34,7 @@ fn descriptors() -> Result<usize> {
 
 /// More than the soft limit has room for. The full test has the usual limit.
 fn many(member: &mut Member) -> Result<()> {
-    let (limit, count) = if is_full() { (1024, 200) } else { (64, 12) };
+    let (limit, count) = if is_full() { (1024, 200) } else { (256, 24) };
     set_soft(Resource::Nofile, limit)?;
     let comms: Vec<_> = (0..count).map(|_| member.proven()).collect::<Result<_>>()?;
     let most = member.job.all_gather(&descriptors()?)?.into_iter().max().unwrap_or(0);
