@@ -7,12 +7,15 @@ use rustix_futex_sync::Mutex;
 use zerocopy::IntoBytes;
 
 use super::agree::{self, Agreement, Profile};
+use super::estate::Estate;
 use super::lending::Bank;
 use super::order::Order;
-use super::reaper::{self, Estate};
+use super::reaper;
+use super::staging::IdleStaging;
 use super::transfer_fifos::{Location, TransferFifos, Unmatched};
 use crate::bootstrap::Tree;
 use crate::device::Device;
+use crate::device::pool::{self, Kind, Piece};
 use crate::error::{Error, Result};
 use crate::health::{Circle, Health};
 use crate::link::{self, End, Network, Premises, Site, Transport};
@@ -43,6 +46,7 @@ pub struct Engine {
     pub order: Option<Order>,
     /// Where descriptors go that do not fit in a kernel's arguments, and how many words fit there.
     spill: Mutex<(Address, usize)>,
+    pub(super) staging: Arc<IdleStaging>,
     near_links: Mutex<NearLinks>,
     estate: Mutex<Estate>,
 }
@@ -62,6 +66,8 @@ impl Engine {
         profile: Profile,
         settings: &Settings,
     ) -> Result<Self> {
+        // Before the gathering, after which the peers' part in this is done too.
+        reaper::retire_now();
         let profiles = tree.all_gather(profile)?;
         let (placement, only_pcie) = place(tree, &profiles, settings)?;
         let transport = placement.spans_hosts().then(|| Transport::agree(tree, &device, settings));
@@ -77,26 +83,37 @@ impl Engine {
         let gpus: Vec<_> = near.iter().map(|&rank| GpuId::of(&profiles[rank].device)).collect();
         let circle = Circle { name, addresses: addresses.clone(), near, first_sequence };
         let health = Health::connect(tree, circle, settings)?;
-        let mut estate = Estate::new(device.clone(), health.clone());
+        let has_gpus = profiles.iter().any(|profile| profile.device.backend != Backend::Host);
+        let mut estate = Estate::new(device.clone(), health.clone(), has_gpus);
         let order = device.streams().map(Order::new).transpose()?;
-        estate.follow(order.as_ref().map(Order::events));
+        estate.events = order.as_ref().map(Order::events);
 
-        let status = estate.keep(device.attach(health.mapping())?, 0);
+        let page = Piece::attach(&*device, Kind::StatusPage, health.mapping())?;
+        let status = estate.status_page.insert(Arc::new(page)).address();
         let (home, spill) = furnish(&*device, &mut estate, &mut agreement.outlook, first_sequence)?;
         let bank = plan::allows_lending(&agreement.outlook)
-            .then(|| Bank::open(name, tree.rank, addresses.clone(), estate.borrowed()))
+            .then(|| Bank::open(name, tree.rank, addresses.clone(), estate.borrowed.clone()))
             .transpose()?;
         let network = transport.map(|transport| {
             let (device, health, outlook) = (device.clone(), health.clone(), &agreement.outlook);
-            let retire = reaper::release_later;
-            let premises =
-                Premises { name, addresses, device, health, outlook, gpus, first_sequence, retire };
+            let (store, give_back) = (estate.holdings.network.clone(), reaper::give_back);
+            let premises = Premises {
+                name,
+                addresses,
+                device,
+                health,
+                outlook,
+                gpus,
+                first_sequence,
+                store,
+                give_back,
+            };
             Network::open(transport, premises, settings)
         });
         let network = network.transpose()?;
-        estate.holdings().network = network.as_ref().map(|network| network.store());
         log::info!(Init, "communicator {:#x} has {:?}", name.short(), agreement.outlook.near);
 
+        let staging = estate.staging.clone();
         let (spill, estate) = (Mutex::new((spill, FIRST_SPILL_WORDS)), Mutex::new(estate));
         let engine = Self {
             device,
@@ -109,6 +126,7 @@ impl Engine {
             home,
             order,
             spill,
+            staging,
             near_links: Mutex::new(NearLinks::Down(TransferFifos::default())),
             estate,
         };
@@ -130,8 +148,8 @@ impl Engine {
         let ends: Vec<_> = outlook.near_ranks().iter().map(end).collect();
         let site = Site { device: &*self.device, geometry: outlook.near, ends: &ends };
         let mut estate = self.estate.lock();
-        estate.holdings().device_bytes = 0;
-        let links = link::connect(tree, &site, estate.holdings())?;
+        estate.holdings.device_bytes = 0;
+        let links = link::connect(tree, &site, &mut estate.holdings)?;
         drop(estate);
         self.write_home(0, links)?;
         if *first_sequence != 0 {
@@ -172,7 +190,7 @@ impl Engine {
 
     /// False if the links have shown that the GPUs cannot use each other's memory.
     pub fn may_lend(&self) -> bool {
-        !self.estate.lock().holdings().fell_back
+        !self.estate.lock().holdings.fell_back
     }
 
     /// One direction of a far link, which is made on first use.
@@ -186,11 +204,12 @@ impl Engine {
     pub fn unlink(&self, tree: &mut Tree, transfers: TransferFifos) -> Result<()> {
         *self.near_links.lock() = NearLinks::Down(transfers);
         self.write_home(wire::status::SUSPENDED, [Link::default(); wire::MAX_LINKS])?;
-        self.estate.lock().holdings().imported.clear();
+        self.estate.lock().holdings.imported.clear();
         tree.barrier()?;
-        let mut estate = self.estate.lock();
-        estate.holdings().exported.clear();
-        estate.holdings().private.clear();
+        let mut inboxes = std::mem::take(&mut self.estate.lock().holdings.inboxes);
+        // The rest came from the pool, and a rank of an earlier communicator still maps them.
+        inboxes.retain(|piece| !piece.is_unmapped());
+        reaper::give_back(&self.device, inboxes);
         Ok(())
     }
 
@@ -206,9 +225,9 @@ impl Engine {
 
     /// The device memory of the links, and that of the rest.
     pub fn device_bytes(&self) -> (u64, u64) {
-        let mut estate = self.estate.lock();
+        let estate = self.estate.lock();
         let far = self.network.as_ref().map_or(0, |network| network.device_bytes());
-        (estate.holdings().device_bytes, estate.kept_bytes() + far)
+        (estate.holdings.device_bytes, estate.kept_bytes() + far)
     }
 
     fn start_fifos_at(&self, first: u64, links: &[Link]) -> Result<()> {
@@ -232,8 +251,8 @@ impl Engine {
         let mut spill = self.spill.lock();
         if spill.1 < words {
             let words = words.next_power_of_two();
-            let bytes = 8 * words as u64;
-            *spill = (self.estate.lock().keep(self.device.allocate(bytes)?, bytes), words);
+            let piece = pool::plain(&*self.device, 8 * words as u64)?;
+            *spill = (self.estate.lock().keep(piece), words);
         }
         Ok(spill.0)
     }
@@ -284,7 +303,7 @@ fn furnish(
     let scratch_at = (rings_at + size_of_val(&ring_words[..]) as u64).next_multiple_of(128);
     let spill_at = scratch_at + u64::from(SMALL_SLOT_BYTES);
     let bytes = spill_at + 8 * FIRST_SPILL_WORDS as u64;
-    let home = estate.keep(device.allocate_coherent(bytes)?, bytes);
+    let home = estate.keep(pool::coherent(device, bytes)?);
     device.write(home + TALLIES_AT, &[first_sequence; wire::TALLY_WORDS])?;
     device.write(home + rings_at, &ring_words)?;
     (outlook.rings, outlook.scratch) = (home + rings_at, home + scratch_at);

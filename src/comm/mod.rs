@@ -7,6 +7,7 @@ mod communicator;
 mod derive;
 mod encode;
 mod engine;
+mod estate;
 mod gate;
 pub mod group;
 mod init;
@@ -19,6 +20,8 @@ mod operations;
 mod order;
 mod reaper;
 mod scalars;
+#[allow(dead_code, reason = "overlapping sends are to use it")]
+mod staging;
 mod suspend;
 mod transfer_fifos;
 pub mod window;

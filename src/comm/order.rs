@@ -60,6 +60,11 @@ impl Order {
         self.events.clone()
     }
 
+    /// Whether a graph that holds one of these launches is alive, or is being captured.
+    pub fn has_graphs(&self) -> bool {
+        self.history.lock().graphs.iter().any(|graph| graph.hold.strong_count() > 0)
+    }
+
     /// Makes `later` wait for what `earlier` holds now.
     pub fn chain(&self, streams: &dyn Streams, earlier: Stream, later: Stream) -> Result<()> {
         streams.record(&self.events.hand_over, earlier)?;

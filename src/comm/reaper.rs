@@ -1,124 +1,26 @@
-//! Releases a rank's memory once its kernels, its graphs and its peers have let go.
+//! The thread that frees GPU memory.
 //!
-//! Freeing GPU memory waits for every running kernel, so it happens on a thread of its own and
-//! never in destroy or abort. That thread also maps and recalls lent buffers.
+//! A free waits for every running kernel, so it never happens in destroy or abort. This thread also
+//! retires the ranks that have left, and maps and recalls lent buffers.
 
+use std::collections::VecDeque;
+use std::mem::take;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix_futex_sync::{Condvar, Mutex};
 
 use super::gate;
-use super::lending::Borrowed;
-use super::order::Events;
+use crate::device::pool::{self, Piece};
 use crate::device::{Device, Region};
-use crate::health::{Health, State};
-use crate::link::Holdings;
 use crate::log;
 use crate::os::{self, PerProcess};
-use crate::wire::Address;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
-/// What a rank owns. Dropping it calls no runtime and never waits.
-pub struct Estate(Remains);
-
-struct Remains {
-    device: Arc<dyn Device>,
-    health: Arc<Health>,
-    events: Option<Arc<Events>>,
-    holdings: Holdings,
-    borrowed: Arc<Borrowed>,
-    /// What only this rank's kernels use.
-    kept: Vec<Region>,
-    kept_bytes: u64,
-}
-
-impl Estate {
-    pub fn new(device: Arc<dyn Device>, health: Arc<Health>) -> Self {
-        Self(Remains::new(device, health))
-    }
-
-    /// Names the events that tell when the rank's kernels have ended.
-    pub fn follow(&mut self, events: Option<Arc<Events>>) {
-        self.0.events = events;
-    }
-
-    pub fn holdings(&mut self) -> &mut Holdings {
-        &mut self.0.holdings
-    }
-
-    pub fn borrowed(&self) -> Arc<Borrowed> {
-        self.0.borrowed.clone()
-    }
-
-    /// `bytes` is how much of the device's memory the region takes.
-    pub fn keep(&mut self, region: Region, bytes: u64) -> Address {
-        let address = region.address();
-        self.0.kept.push(region);
-        self.0.kept_bytes += bytes;
-        address
-    }
-
-    pub fn kept_bytes(&self) -> u64 {
-        self.0.kept_bytes
-    }
-}
-
-impl Drop for Estate {
-    fn drop(&mut self) {
-        let (device, health) = (self.0.device.clone(), self.0.health.clone());
-        health.leave(State::Aborted);
-        let mut remains = std::mem::replace(&mut self.0, Remains::new(device, health));
-        if remains.device.streams().is_some() || !remains.release() {
-            do_later(move || remains.release());
-        }
-    }
-}
-
-/// Releases `regions` in order, on the reaper's thread.
-pub fn release_later(mut regions: Vec<Region>) {
-    if !regions.is_empty() {
-        do_later(move || {
-            regions.clear();
-            true
-        });
-    }
-}
-
-impl Remains {
-    fn new(device: Arc<dyn Device>, health: Arc<Health>) -> Self {
-        Self {
-            borrowed: Borrowed::new(device.clone()),
-            device,
-            health,
-            events: None,
-            holdings: Holdings::default(),
-            kept: Vec::new(),
-            kept_bytes: 0,
-        }
-    }
-
-    /// Releases what it can, and says whether that was all.
-    fn release(&mut self) -> bool {
-        if let (Some(events), Some(streams)) = (&self.events, self.device.streams()) {
-            // A device that reports errors runs nothing any more.
-            if events.have_passed(streams) == Ok(false) {
-                return false;
-            }
-        }
-        self.borrowed.release_all();
-        self.holdings.imported.clear();
-        self.health.release_peers();
-        self.holdings.private.clear();
-        self.kept.clear();
-        self.events = None;
-        self.holdings.exported.is_empty() || self.health.is_released()
-    }
-}
-
-type Release = Box<dyn FnMut() -> bool + Send>;
+/// Runs again and again until it returns true.
+type Task = Box<dyn FnMut() -> bool + Send>;
 
 #[derive(Default)]
 struct Reaper {
@@ -131,16 +33,52 @@ struct Reaper {
 #[derive(Default)]
 struct Queue {
     started: bool,
-    remains: Vec<Release>,
+    has_news: bool,
+    tasks: Vec<Task>,
+    /// Tasks that never wait, so that any thread may run them.
+    retiring: Vec<Task>,
+    regions: VecDeque<Region>,
 }
 
 static REAPER: PerProcess<Reaper> = PerProcess::new();
 
-/// Runs `attempt` on the reaper's thread, again and again until it returns true.
+/// Runs `attempt` on the reaper's thread, again and again until it returns true. It must not free.
 pub fn do_later(attempt: impl FnMut() -> bool + Send + 'static) {
+    submit(|queue| queue.tasks.push(Box::new(attempt)));
+}
+
+/// As [`do_later`], but [`retire_now`] runs it too.
+pub fn retire_later(attempt: impl FnMut() -> bool + Send + 'static) {
+    submit(|queue| queue.retiring.push(Box::new(attempt)));
+}
+
+/// Fills the pool from the ranks that have left, since the reaper may be late or stuck in a free.
+pub fn retire_now() {
+    if attempt_all(|queue| &mut queue.retiring) {
+        submit(|_| ());
+    }
+}
+
+/// Frees `regions` in order, on the reaper's thread. They are never reused.
+pub fn release_later(regions: Vec<Region>) {
+    if !regions.is_empty() {
+        submit(|queue| queue.regions.extend(regions));
+    }
+}
+
+/// Puts pieces that no kernel uses in the pool, and sees that they are freed in the end.
+pub fn give_back(device: &Arc<dyn Device>, pieces: Vec<Arc<Piece>>) {
+    if !pieces.is_empty() {
+        pieces.into_iter().for_each(|piece| pool::put(device, piece, None));
+        submit(|_| ());
+    }
+}
+
+fn submit(add: impl FnOnce(&mut Queue)) {
     let reaper = REAPER.get();
     let mut queue = reaper.queue.lock();
-    queue.remains.push(Box::new(attempt));
+    add(&mut queue);
+    queue.has_news = true;
     if !queue.started {
         match os::spawn("reaper", reap) {
             Ok(_) => {
@@ -153,23 +91,45 @@ pub fn do_later(attempt: impl FnMut() -> bool + Send + 'static) {
     reaper.has_work.notify_one();
 }
 
+/// Runs each task of a list once, with no lock held. Says whether there were any.
+fn attempt_all(list: fn(&mut Queue) -> &mut Vec<Task>) -> bool {
+    let queue = &REAPER.get().queue;
+    let mut tasks = take(list(&mut queue.lock()));
+    let had_any = !tasks.is_empty();
+    tasks.retain_mut(|task| !task());
+    list(&mut queue.lock()).splice(..0, tasks);
+    had_any
+}
+
+/// Frees for as long as the gate allows. Says whether it freed anything.
+fn free_some() -> bool {
+    let queue = &REAPER.get().queue;
+    let has_regions = !queue.lock().regions.is_empty();
+    let free_one = || {
+        let region = queue.lock().regions.pop_front();
+        region.is_some() || pool::free_one()
+    };
+    (has_regions || pool::can_free()) && gate::free_while_safe(free_one)
+}
+
 fn reap() {
     let reaper = REAPER.get();
-    let (mut waiting, mut pause) = (Vec::new(), SHORTEST_PAUSE);
+    let mut pause = SHORTEST_PAUSE;
     loop {
         let mut queue = reaper.queue.lock();
-        if waiting.is_empty() {
-            queue = reaper.has_work.wait_while(queue, |queue| queue.remains.is_empty());
-        } else if queue.remains.is_empty() {
+        let is_done = queue.tasks.is_empty() && queue.retiring.is_empty();
+        if is_done && queue.regions.is_empty() && pool::is_empty() {
+            queue = reaper.has_work.wait_while(queue, |queue| !queue.has_news);
+        } else if !queue.has_news {
             (queue, _) = reaper.has_work.wait_timeout(queue, pause);
         }
-        pause =
-            if queue.remains.is_empty() { LONGEST_PAUSE.min(2 * pause) } else { SHORTEST_PAUSE };
-        waiting.append(&mut queue.remains);
+        let has_news = take(&mut queue.has_news);
         drop(queue);
 
         let _busy = reaper.busy.lock();
-        gate::when_quiet(|| waiting.retain_mut(|release: &mut Release| !release()));
+        attempt_all(|queue| &mut queue.retiring);
+        attempt_all(|queue| &mut queue.tasks);
+        pause = if free_some() || has_news { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(2 * pause) };
     }
 }
 

@@ -1,10 +1,11 @@
 //! Windows: one buffer on each rank, with all of them mapped on every rank at a fixed stride.
 //!
 //! A window's handle is the address of a struct on the device, in the layout that callers' kernels
-//! were compiled against.
+//! were compiled against. Windows on the same allocations share their mappings, if the buffers
+//! lie at the same distances from each other.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 
 use rustix_futex_sync::Mutex;
 use serde::{Deserialize, Serialize};
@@ -44,9 +45,39 @@ struct Window {
     stride: u64,
     /// By rank.
     sizes: Vec<u64>,
+    /// The struct on the device.
+    memory: Option<Region>,
+    _mappings: Arc<LazyMappings>,
+}
+
+impl Drop for Window {
+    /// Before the mappings: this free waits for the kernels that may still use them.
+    fn drop(&mut self) {
+        reaper::release_later(Vec::from_iter(self.memory.take()));
+    }
+}
+
+/// Every rank's allocation, side by side.
+struct Mappings {
+    base: Address,
+    stride: u64,
     /// In the order of release.
     regions: Vec<Region>,
 }
+
+impl Drop for Mappings {
+    fn drop(&mut self) {
+        reaper::release_later(std::mem::take(&mut self.regions));
+    }
+}
+
+/// The first window to need them makes them.
+type LazyMappings = OnceLock<Result<Mappings>>;
+
+/// A rank of a communicator, and for each rank its allocation's serial number, size and shift.
+type Layout = (Token, usize, Vec<[u64; 3]>);
+
+static MAPPINGS: PerProcess<Mutex<HashMap<Layout, Weak<LazyMappings>>>> = PerProcess::new();
 
 /// By handle.
 static WINDOWS: PerProcess<Mutex<HashMap<Address, Window>>> = PerProcess::new();
@@ -55,6 +86,7 @@ static WINDOWS: PerProcess<Mutex<HashMap<Address, Window>>> = PerProcess::new();
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Piece {
     offer: Token,
+    serial: u64,
     allocation_bytes: u64,
     offset: u64,
     bytes: u64,
@@ -105,7 +137,7 @@ impl Communicator {
         self.window_buffer(handle)?;
         let window = WINDOWS.get().lock().remove(&handle).ok_or_else(|| unknown(handle))?;
         lending::withdraw(self, handle);
-        reaper::release_later(window.regions);
+        drop(window);
         Ok(())
     }
 
@@ -135,9 +167,7 @@ pub fn peer_address(handle: Address, offset: u64, rank: i64) -> Result<Address> 
 }
 
 pub(super) fn forget_all(comm: &Communicator) {
-    let mut windows = WINDOWS.get().lock();
-    let own = windows.extract_if(|_, window| window.owner == comm.identity());
-    own.for_each(|(_, window)| reaper::release_later(window.regions));
+    WINDOWS.get().lock().retain(|_, window| window.owner != comm.identity());
 }
 
 /// The inner error is why there can be no window, and is the same on every rank.
@@ -149,71 +179,92 @@ fn map_everywhere(
 ) -> Result<Result<(Address, Window)>> {
     let engine = comm.engine()?;
     let named = |error: Error| comm.blame(error);
-    let offered = offer(engine, buffer, bytes)
+    let mut hold = None;
+    let offered = offer(engine, buffer, bytes, &mut hold)
         .map_err(|error| named(error.within("the buffer cannot be shared")));
     let piece = offered.as_ref().map(|offered| offered.1).map_err(Error::clone);
     let pieces: Result<Vec<_>> = tree.all_gather(piece)?.into_iter().collect();
 
-    let mut regions = Vec::new();
-    let mapped =
-        pieces.and_then(|pieces| map(comm, tree, buffer, &pieces, &mut regions).map_err(named));
-    let verdicts = tree.all_gather(mapped.as_ref().map(drop).map_err(Error::clone));
-    match verdicts.map(|verdicts| verdicts.into_iter().collect::<Result<()>>().and(mapped)) {
-        Ok(Ok((handle, window))) => Ok(Ok((handle, Window { regions, ..window }))),
-        failed => {
-            reaper::release_later(regions);
-            failed
-        }
-    }
+    let opened = pieces.and_then(|pieces| open(comm, tree, buffer, &pieces, hold).map_err(named));
+    let verdicts = tree.all_gather(opened.as_ref().map(drop).map_err(Error::clone))?;
+    Ok(verdicts.into_iter().collect::<Result<()>>().and(opened))
 }
 
-fn offer(engine: &Engine, buffer: Address, bytes: u64) -> Result<(Offer, Piece)> {
+fn offer(
+    engine: &Engine,
+    buffer: Address,
+    bytes: u64,
+    hold: &mut Option<Region>,
+) -> Result<(Offer, Piece)> {
     let shareable = engine.device.virtual_memory().share(buffer)?;
-    let offset = buffer - shareable.start;
-    if offset + bytes > shareable.bytes {
+    let (offset, serial, allocation_bytes) =
+        (buffer - shareable.start, shareable.serial, shareable.bytes);
+    if offset + bytes > allocation_bytes {
         return Err(Error::argument("it spans more than one allocation"));
     }
+    *hold = shareable.hold;
     let offer = Offer::new(vec![shareable.file])?;
-    let piece = Piece { offer: offer.token(), allocation_bytes: shareable.bytes, offset, bytes };
+    let piece = Piece { offer: offer.token(), serial, allocation_bytes, offset, bytes };
     Ok((offer, piece))
 }
 
-/// Allocations are mapped whole, each shifted so that the buffers line up.
+/// Allocations are mapped whole, each shifted so that its buffer begins at `lead`.
 fn map(
+    engine: &Engine,
+    tree: &Tree,
+    pieces: &[Piece],
+    lead: u64,
+    hold: Option<Region>,
+) -> Result<Mappings> {
+    let memory = engine.device.virtual_memory();
+    let span = pieces.iter().map(|piece| lead - piece.offset + piece.allocation_bytes).max();
+    let stride = span.unwrap_or(1).next_multiple_of(STRIDE_UNIT);
+    let reservation = memory.reserve(stride * pieces.len() as u64)?;
+    let base = reservation.address();
+    let mut mappings =
+        Mappings { base, stride, regions: hold.into_iter().chain([reservation]).collect() };
+    for (rank, piece) in pieces.iter().enumerate() {
+        let [file] =
+            bootstrap::fetch(rank, &engine.profiles[rank].address, piece.offer, tree.cancel)?;
+        let at = base + rank as u64 * stride + lead - piece.offset;
+        mappings.regions.insert(0, memory.map(at, &file, piece.allocation_bytes)?);
+    }
+    Ok(mappings)
+}
+
+fn mappings_for(layout: Layout) -> Arc<LazyMappings> {
+    let mut all = MAPPINGS.get().lock();
+    let known = all.get(&layout).and_then(Weak::upgrade);
+    known.unwrap_or_else(|| {
+        let fresh = Arc::default();
+        all.retain(|_, mappings| mappings.strong_count() > 0);
+        all.insert(layout, Arc::downgrade(&fresh));
+        fresh
+    })
+}
+
+fn open(
     comm: &Communicator,
     tree: &Tree,
     buffer: Address,
     pieces: &[Piece],
-    regions: &mut Vec<Region>,
+    hold: Option<Region>,
 ) -> Result<(Address, Window)> {
     let engine = comm.engine()?;
-    let memory = engine.device.virtual_memory();
-    let granule = memory.granule()?;
+    let granule = engine.device.virtual_memory().granule()?;
     let lead = pieces.iter().map(|piece| piece.offset).max().unwrap_or(0);
     if pieces.iter().any(|piece| piece.offset % granule != lead % granule) {
         return Err(Error::argument(format!(
             "the buffers' offsets in their allocations differ modulo {granule}"
         )));
     }
-    let span = pieces.iter().map(|piece| lead - piece.offset + piece.allocation_bytes).max();
-    let stride = span.unwrap_or(1).next_multiple_of(STRIDE_UNIT);
-    let mut keep = |region: Region| {
-        regions.insert(0, region);
-        regions[0].address()
-    };
-    let base = keep(memory.reserve(stride * pieces.len() as u64)?);
-    for (rank, piece) in pieces.iter().enumerate() {
-        let [file] =
-            bootstrap::fetch(rank, &engine.profiles[rank].address, piece.offer, tree.cancel)?;
-        keep(memory.map(
-            base + rank as u64 * stride + lead - piece.offset,
-            &file,
-            piece.allocation_bytes,
-        )?);
-    }
+    let places = pieces.iter().map(|it| [it.serial, it.allocation_bytes, lead - it.offset]);
+    let mappings = mappings_for((engine.agreement.name, tree.rank, places.collect()));
+    let mapped = mappings.get_or_init(|| map(engine, tree, pieces, lead, hold));
+    let &Mappings { base, stride, .. } = mapped.as_ref().map_err(Error::clone)?;
 
-    // Released first: its free waits for the kernels that may still use the mappings.
-    let handle = keep(engine.device.allocate(size_of::<DeviceWindow>() as u64)?);
+    let memory = engine.device.allocate(size_of::<DeviceWindow>() as u64)?;
+    let handle = memory.address();
     let (rank_0_buffer, rank) = (base + lead, tree.rank as u32);
     let stride_units = (stride / STRIDE_UNIT) as u32;
     let layout = DeviceWindow {
@@ -224,17 +275,15 @@ fn map(
         stride_units,
         rest: [0; 57],
     };
+    let window = Window {
+        owner: comm.identity(),
+        buffer,
+        rank_0_buffer,
+        stride,
+        sizes: pieces.iter().map(|piece| piece.bytes).collect(),
+        memory: Some(memory),
+        _mappings: mappings,
+    };
     engine.device.upload(handle, layout.as_bytes())?;
-    let sizes = pieces.iter().map(|piece| piece.bytes).collect();
-    Ok((
-        handle,
-        Window {
-            owner: comm.identity(),
-            buffer,
-            rank_0_buffer,
-            stride,
-            sizes,
-            regions: Vec::new(),
-        },
-    ))
+    Ok((handle, window))
 }

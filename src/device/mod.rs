@@ -6,10 +6,12 @@
 mod choose;
 mod gpu;
 mod host;
+pub mod pool;
 
 use std::any::Any;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
 
@@ -77,6 +79,8 @@ pub trait Device: Send + Sync {
     fn allocate(&self, bytes: u64) -> Result<Region>;
     /// Zeroed memory in which writes from other devices show while a kernel runs.
     fn allocate_coherent(&self, bytes: u64) -> Result<Region>;
+    /// Returns when that is done.
+    fn zero(&self, target: Address, bytes: u64) -> Result<()>;
     /// Frees plain memory of the application's, as RCCL's `ncclMemFree` does and NCCL's does not.
     /// It waits for every running kernel.
     fn free_foreign(&self, address: Address) -> Result<()>;
@@ -111,11 +115,19 @@ pub trait VirtualMemory {
     fn map(&self, at: Address, file: &SharedFile, bytes: u64) -> Result<Region>;
 }
 
-#[derive(Clone)]
 pub struct Shareable {
     pub file: SharedFile,
     pub start: Address,
     pub bytes: u64,
+    /// No other allocation of this process has it, even one that later takes the same address.
+    pub serial: u64,
+    /// If there is one, the allocation keeps its serial number only while such a hold lives.
+    pub hold: Option<Region>,
+}
+
+fn new_serial() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 /// Direct access to other GPUs' memory.

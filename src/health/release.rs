@@ -1,22 +1,93 @@
 //! How near ranks tell each other that they are done with each other's memory.
+//!
+//! A rank sets its bit in each peer's page. So a rank that has left needs only its own page, and
+//! knows when nobody will touch that again.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::{Duration, Instant};
+
+use rustix_futex_sync::Mutex;
 
 use super::Health;
+use super::page::Page;
+use crate::device::pool::{Claim, Peers};
+use crate::os::Lifeline;
 
-/// Among a page's release words.
-const UNMAPPED: usize = 0;
+// Among a page's release words, each with a bit for each near rank.
+/// Its kernels have ended, and it reads no page any more.
+const STOPPED: usize = 0;
+/// It maps none of this rank's memory either.
+const UNMAPPED: usize = 1;
+
+/// A process is seen to be dead a moment before the driver ends its kernels.
+const KERNELS_OUTLIVE_A_DEATH_BY: Duration = Duration::from_secs(5);
+
+/// The peers of a rank that has left, and a claim on the memory of each, by rank.
+type Retired = (Arc<dyn Peers>, Vec<(usize, Claim)>);
 
 impl Health {
-    /// Tells the peers that this rank no longer maps their memory.
-    pub fn release_peers(&self) {
-        self.own.release_words()[UNMAPPED].store(1, Release);
+    /// Once this rank's kernels have ended for good. It fails while another thread holds `self`.
+    pub fn retire(self: Arc<Self>) -> Result<Retired, Arc<Self>> {
+        let Self { own, near, near_ranks, rank, .. } = Arc::try_unwrap(self)?;
+        let bit = 1 << near_ranks.partition_point(|&other| other < rank);
+        let (mut mapping, mut claims) = (Vec::new(), Vec::new());
+        for peer in near {
+            peer.page.release_words()[STOPPED].fetch_or(bit, Release);
+            mapping.push((1 << peer.place, peer.lifeline));
+            claims.push((peer.rank, Arc::new(UnmappedOnDrop(peer.page, bit)) as Claim));
+        }
+        Ok((Arc::new(Mutex::new(Watch { page: Some(own), mapping, death: None })), claims))
+    }
+}
+
+/// A peer's page, and this rank's bit in it.
+struct UnmappedOnDrop(Page, u64);
+
+impl Drop for UnmappedOnDrop {
+    fn drop(&mut self) {
+        self.0.release_words()[UNMAPPED].fetch_or(self.1, Release);
+    }
+}
+
+struct Watch {
+    /// This rank's, until it has no more to tell.
+    page: Option<Page>,
+    /// The peers that may still map this rank's memory, each with its bit.
+    mapping: Vec<(u64, Lifeline)>,
+    /// When a peer was last found to have died before it stopped.
+    death: Option<Instant>,
+}
+
+impl Watch {
+    /// Returns the bits of the peers that have stopped.
+    fn update(&mut self) -> u64 {
+        let Some(page) = &self.page else { return u64::MAX };
+        let [unmapped, stopped] =
+            [UNMAPPED, STOPPED].map(|at| page.release_words()[at].load(Acquire));
+        self.mapping.retain(|(bit, lifeline)| {
+            let is_dead = lifeline.is_cut();
+            if is_dead && stopped & bit == 0 {
+                self.death = Some(Instant::now());
+            }
+            !is_dead && unmapped & bit == 0
+        });
+        self.page.take_if(|_| self.mapping.is_empty());
+        stopped
+    }
+}
+
+impl Peers for Mutex<Watch> {
+    fn have_stopped(&self) -> bool {
+        let mut watch = self.lock();
+        let stopped = watch.update();
+        watch.mapping.iter().all(|(bit, _)| stopped & bit != 0)
+            && watch.death.is_none_or(|death| death.elapsed() > KERNELS_OUTLIVE_A_DEATH_BY)
     }
 
-    /// Whether no peer can touch this rank's memory any more.
-    pub fn is_released(&self) -> bool {
-        self.near.iter().all(|peer| {
-            peer.page.release_words()[UNMAPPED].load(Acquire) != 0 || peer.lifeline.is_cut()
-        })
+    fn have_unmapped(&self) -> bool {
+        let mut watch = self.lock();
+        watch.update();
+        watch.mapping.is_empty()
     }
 }

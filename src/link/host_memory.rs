@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use rustix_futex_sync::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::{Holdings, Medium, Site};
 use crate::bootstrap::{self, Cancel, Offer};
-use crate::device::Region;
+use crate::device::pool::{self, Kind, Piece};
 use crate::error::Result;
-use crate::os::{Mapping, PerProcess, SharedFile, Token};
+use crate::os::{Mapping, PerProcess, Token};
 use crate::settings::Backend;
 use crate::wire::{Address, Link};
 
@@ -32,52 +33,57 @@ fn is_on_host(site: &Site) -> bool {
     site.device.info().backend == Backend::Host
 }
 
-fn attach(site: &Site, mapping: Arc<Mapping>, into: &mut Vec<Region>) -> Result<Address> {
-    let region = site.device.attach(mapping)?;
-    let address = region.address();
-    into.push(region);
-    Ok(address)
+#[derive(Serialize, Deserialize)]
+pub struct Ticket {
+    offer: Token,
+    id: Token,
 }
 
 impl Medium for HostMemory<'_> {
-    type Ticket = Token;
+    type Ticket = Ticket;
 
     fn create(
         &mut self,
         site: &Site,
         bytes: u64,
         holdings: &mut Holdings,
-    ) -> Result<(Address, Token)> {
-        let file = SharedFile::new("oxccl-inboxes", bytes)?;
-        let mapping = Arc::new(file.map(0, bytes)?);
+    ) -> Result<(Address, Ticket)> {
+        let (piece, file) =
+            pool::shared_host(site.device, Kind::HostInboxes, "oxccl-inboxes", bytes)?;
+        holdings.inboxes.push(piece.clone());
         let offer = self.offer.insert(Offer::new(vec![file])?).token();
         if is_on_host(site) {
             holdings.device_bytes += bytes;
             let mut own = OWN.get().lock();
             own.retain(|_, mapping| mapping.strong_count() > 0);
-            own.insert(offer, Arc::downgrade(&mapping));
+            own.extend(piece.mapping.as_ref().map(|mapping| (offer, Arc::downgrade(mapping))));
         }
-        Ok((attach(site, mapping, &mut holdings.private)?, offer))
+        Ok((piece.address(), Ticket { offer, id: piece.id }))
     }
 
     fn open(
         &self,
         site: &Site,
         peer: usize,
-        offer: &Token,
+        ticket: &Ticket,
         offset: u64,
         holdings: &mut Holdings,
     ) -> Result<Link> {
-        let own = OWN.get().lock().get(offer).and_then(Weak::upgrade);
-        let (mapping, offset) = match own.filter(|_| is_on_host(site)) {
-            Some(whole) => (whole, offset),
-            None => {
-                let peer = &site.ends[peer];
-                let [file] = bootstrap::fetch(peer.rank, peer.address, *offer, self.cancel)?;
-                (Arc::new(file.map(offset, site.geometry.inbox_bytes())?), 0)
-            }
+        let (peer, bytes) = (&site.ends[peer], site.geometry.inbox_bytes());
+        let kind = Kind::Import { id: ticket.id, offset };
+        let attach =
+            |mapping| Piece::new(kind, bytes, || site.device.attach(mapping)).map(Arc::new);
+        let own = OWN.get().lock().get(&ticket.offer).and_then(Weak::upgrade);
+        let (piece, offset) = if let Some(whole) = own.filter(|_| is_on_host(site)) {
+            (attach(whole)?, offset)
+        } else if let Some(spare) = pool::spare_import(site.device, kind, bytes) {
+            (spare, 0)
+        } else {
+            let [file] = bootstrap::fetch(peer.rank, peer.address, ticket.offer, self.cancel)?;
+            (attach(Arc::new(file.map(offset, bytes)?))?, 0)
         };
-        let outbox = attach(site, mapping, &mut holdings.imported)? + offset;
+        let outbox = piece.address() + offset;
+        holdings.imported.push((peer.rank, piece));
         Ok(Link { outbox, ..Link::default() })
     }
 }

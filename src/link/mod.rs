@@ -21,7 +21,8 @@ pub use network::{Network, Premises, Store, Transport, try_gpu_direct};
 use self::host_memory::HostMemory;
 use self::peer_memory::PeerMemory;
 use crate::bootstrap::{self, Tree};
-use crate::device::{Device, DeviceInfo, Region};
+use crate::device::pool::Piece;
+use crate::device::{Device, DeviceInfo};
 use crate::error::{Error, Result};
 use crate::log;
 use crate::wire::{self, Address, Geometry, Link};
@@ -38,18 +39,16 @@ pub struct End<'a> {
 /// The memory behind a rank's links. It outlives a failed attempt, since peers may still write it.
 #[derive(Default)]
 pub struct Holdings {
-    /// Other ranks' memory, mapped here.
-    pub imported: Vec<Region>,
-    /// GPU memory that other ranks have mapped.
-    pub exported: Vec<Region>,
-    /// Inboxes in host memory, whose pages the system keeps while any peer maps them.
-    pub private: Vec<Region>,
+    /// Other ranks' memory that is mapped here, each piece with its owner's rank.
+    pub imported: Vec<(usize, Arc<Piece>)>,
+    /// Memory that other ranks have mapped.
+    pub inboxes: Vec<Arc<Piece>>,
     /// How much of the device's own memory all this takes.
     pub device_bytes: u64,
     /// Whether peer memory failed between any two ranks.
     pub fell_back: bool,
     /// The memory of the far links, which stay through a suspension.
-    pub network: Option<Arc<Store>>,
+    pub network: Arc<Store>,
 }
 
 /// Everything that is the same for all of one rank's links.

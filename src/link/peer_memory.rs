@@ -1,10 +1,14 @@
 //! Inboxes in the receiver's GPU memory, written directly by the sender's kernels.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::{End, Holdings, Medium, Site};
 use crate::device;
+use crate::device::pool::{self, Kind, Piece};
 use crate::error::{Error, Result};
+use crate::os::Token;
 use crate::settings::Backend;
 use crate::wire::{Address, Link};
 
@@ -18,6 +22,8 @@ pub struct Ticket {
     /// For ranks in the same process, which cannot open its handles.
     address: Address,
     handle: Result<Vec<u8>>,
+    id: Token,
+    bytes: u64,
 }
 
 pub fn suits(a: &End, b: &End) -> bool {
@@ -39,10 +45,11 @@ impl Medium for PeerMemory {
         holdings: &mut Holdings,
     ) -> Result<(Address, Ticket)> {
         let bytes = bytes.next_multiple_of(DEDICATED_BYTES);
-        let region = site.device.allocate_coherent(bytes)?;
+        let piece = pool::coherent(site.device, bytes)?;
         holdings.device_bytes += bytes;
-        let ticket = Ticket { address: region.address(), handle: access(site)?.export(&region) };
-        holdings.exported.push(region);
+        holdings.inboxes.push(piece.clone());
+        let handle = access(site)?.export(&piece.region);
+        let ticket = Ticket { address: piece.address(), handle, id: piece.id, bytes };
         Ok((ticket.address, ticket))
     }
 
@@ -59,9 +66,14 @@ impl Medium for PeerMemory {
             access(site)?.reach(peer.device.ordinal)?;
             ticket.address
         } else {
-            let region = access(site)?.import(ticket.handle.as_ref().map_err(Error::clone)?)?;
-            let start = region.address();
-            holdings.imported.push(region);
+            let kind = Kind::Import { id: ticket.id, offset: 0 };
+            let import = || access(site)?.import(ticket.handle.as_ref().map_err(Error::clone)?);
+            let piece = match pool::spare_import(site.device, kind, ticket.bytes) {
+                Some(spare) => spare,
+                None => Arc::new(Piece::new(kind, ticket.bytes, import)?),
+            };
+            let start = piece.address();
+            holdings.imported.push((peer.rank, piece));
             start
         };
         let flush = access(site)?.flush_register(peer.device)?.unwrap_or(0);

@@ -2,13 +2,15 @@
 
 use std::ffi::{c_int, c_void};
 use std::time::Duration;
-use std::{ptr, thread};
+use std::{fs, ptr, thread};
 
 use anyhow::{Context as _, Result, ensure};
 use oxccl_harness::api::{DataType, RawWindow, RedOp, WindowHead};
 use oxccl_harness::reference::{Operator, reduce};
 use oxccl_harness::runtime::Buffer;
 
+use super::pools::{Pool, Way};
+use super::registered::{eligible_pair, run};
 use super::suspend::shared_mappings;
 use super::{KIB, MIB};
 use crate::case::{hash, noise};
@@ -34,6 +36,11 @@ pub fn register(catalog: &mut Catalog) {
         catalog.add(&format!("windows::{name}"), ranks, body).oxccl_only().one_host_only();
     }
     catalog.add_own("windows", ranks, &[("plain_registration", plain_registration)]);
+    catalog
+        .add("windows::parts_share_their_mappings", ranks, parts_share_mappings)
+        .isolated()
+        .oxccl_only()
+        .one_host_only();
     catalog.add_as(Layout::Threads, "windows::whole_allocations", ranks, whole_allocations);
 }
 
@@ -204,6 +211,44 @@ fn parts_in_a_group(cx: &Context) -> Result<()> {
         deregister_window(&team, slot.get())?;
     }
     mem_free(cx, memory)
+}
+
+/// Nothing else in these processes is from `ncclMemAlloc`.
+fn parts_share_mappings(cx: &Context) -> Result<()> {
+    let (team, pool, len) = (Team::new(cx)?, Pool::new(cx)?, 4 * KIB);
+    // Only the host's mappings can be told apart.
+    let expect_mappings = |most: usize| {
+        cx.barrier()?;
+        let found = fs::read_to_string("/proc/self/maps")?.matches("oxccl-buffer").count();
+        ensure!(found <= most, "the process has {found} mappings of buffers, not {most}");
+        cx.barrier()
+    };
+    cx.case("1,000 registrations");
+    let register = |part| pool.register(&team, Way::Register, part * len..(part + 1) * len);
+    let parts = (0..1000).map(register).collect::<Result<Vec<_>>>()?;
+    let whole = pool.register(&team, Way::Register, 0..pool.memory.len())?;
+    expect_mappings(cx.ranks)?;
+    parts.into_iter().try_for_each(|part| part.end())?;
+    run(&team, &pool.batch(cx, eligible_pair(&mut cx.generator()))?)?;
+
+    cx.case("20 windows, half of them in a group");
+    let mut slots = Vec::new();
+    let mut add = |mut parts: std::ops::Range<usize>| {
+        parts.try_for_each(|part| {
+            register_window(&team, pool.memory.at(part * len), len).map(|slot| slots.push(slot))
+        })
+    };
+    group(cx.api, || add(0..10))?;
+    add(10..20)?;
+    expect_mappings(2 * cx.ranks)?;
+    for (part, slot) in slots.into_iter().enumerate() {
+        if part % 6 == 1 {
+            exchange(&team, slot.get(), &pool.memory, part * len, len)?;
+        }
+        deregister_window(&team, slot.get())?;
+    }
+    whole.end()?;
+    pool.free(cx)
 }
 
 fn other_memory(cx: &Context) -> Result<()> {

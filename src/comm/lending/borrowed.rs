@@ -39,9 +39,9 @@ impl Borrowed {
         let reservation = memory.reserve(bytes)?;
         let start = reservation.address();
         let mut mapped = vec![memory.map(start, file, bytes)?, reservation];
-        // An unwanted mapping goes only after the lock, since that may wait for kernels.
         let is_wanted =
             self.regions.lock().get_mut(&(lender, loan)).map(|entry| entry.append(&mut mapped));
+        reaper::release_later(mapped);
         is_wanted.map(|()| start).ok_or_else(|| Error::usage("it was deregistered meanwhile"))
     }
 
@@ -50,9 +50,8 @@ impl Borrowed {
         reaper::release_later(regions.unwrap_or_default());
     }
 
-    /// Once this rank's kernels have ended for good. It may call the runtime.
-    pub fn release_all(&self) {
-        let all = std::mem::take(&mut *self.regions.lock());
-        drop(all);
+    /// In the order of release, for when this rank's kernels have ended for good.
+    pub fn take_all(&self) -> Vec<Region> {
+        self.regions.lock().drain().flat_map(|(_, regions)| regions).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! One lent buffer. Its registration, the groups that use it and their graphs all hold it.
+//! One lent allocation. Its registrations, the groups that use it and their graphs all hold it.
 
 use std::ops::Range;
 use std::sync::{Arc, Weak};
@@ -7,6 +7,7 @@ use super::{Bank, Starts};
 use crate::bootstrap::Offer;
 use crate::comm::engine::Engine;
 use crate::comm::reaper;
+use crate::device::{Region, Shareable};
 use crate::error::{Error, Result};
 use crate::wire::Address;
 
@@ -14,38 +15,48 @@ use crate::wire::Address;
 pub struct Loan {
     engine: Weak<Engine>,
     number: u64,
-    buffer: Range<Address>,
-    /// Where the buffer's allocation begins on this rank.
+    /// Where the allocation begins on this rank.
     pub(super) allocation: Address,
     starts: Starts,
+    /// See `Shareable::hold`.
+    hold: Option<Region>,
 }
 
 impl Loan {
-    pub(super) fn new(engine: &Arc<Engine>, bank: &Bank, buffer: Range<Address>) -> Result<Self> {
+    /// The loan of the allocation that holds `buffer`, which is made if there is none.
+    pub(super) fn of(
+        engine: &Arc<Engine>,
+        bank: &Bank,
+        buffer: Range<Address>,
+    ) -> Result<Arc<Self>> {
         let shareable = engine.device.virtual_memory().share(buffer.start)?;
         if buffer.end - shareable.start > shareable.bytes {
             return Err(Error::argument("it spans more than one allocation"));
         }
-        let (offer, starts) = (Offer::new(vec![shareable.file])?, Starts::default());
-        let number = bank.ask(offer, shareable.start, shareable.bytes, starts.clone())?;
-        bank.await_answers(number);
-        Ok(Self {
-            engine: Arc::downgrade(engine),
-            number,
-            buffer,
-            allocation: shareable.start,
-            starts,
-        })
+        let Shareable { file, start, bytes, serial, hold } = shareable;
+        let mut loans = bank.loans.lock();
+        let loan = match loans.get(&(serial, start)).and_then(Weak::upgrade) {
+            Some(loan) => loan,
+            None => {
+                let (engine, starts) = (Arc::downgrade(engine), Starts::default());
+                let number = bank.ask(Offer::new(vec![file])?, start, bytes, starts.clone())?;
+                let loan = Arc::new(Self { engine, number, allocation: start, starts, hold });
+                loans.retain(|_, loan| loan.strong_count() > 0);
+                loans.insert((serial, start), Arc::downgrade(&loan));
+                loan
+            }
+        };
+        drop(loans);
+        bank.await_answers(loan.number);
+        Ok(loan)
     }
 
-    /// Whether every peer can reach these bytes through this loan.
-    pub(super) fn covers(&self, start: Address, bytes: u64) -> bool {
-        self.buffer.start <= start
-            && start + bytes <= self.buffer.end
-            && self.starts.get().is_some()
+    /// Whether every peer has mapped the allocation.
+    pub(super) fn is_mapped(&self) -> bool {
+        self.starts.get().is_some()
     }
 
-    /// Where `rank` sees an address that the loan covers.
+    /// Where `rank` sees an address in the allocation.
     pub(super) fn seen_by(&self, rank: usize, address: Address) -> Address {
         self.starts.get().map_or(0, |starts| starts[rank] + (address - self.allocation))
     }
@@ -53,6 +64,7 @@ impl Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
+        reaper::release_later(Vec::from_iter(self.hold.take()));
         let (engine, number, mut issued) = (self.engine.clone(), self.number, None);
         reaper::do_later(move || {
             let Some(engine) = engine.upgrade() else { return true };

@@ -4,7 +4,7 @@
 //! thread of its own, with the address at which it did. Only then does the lender offer the buffer
 //! in its calls, as those addresses. It recalls the buffer once no call of its own can offer it
 //! any more: a direct call succeeds only when every peer is done with the buffers. After a failure
-//! there is no recall.
+//! there is no recall. Peers map whole allocations, so all buffers in one share a loan.
 
 mod borrowed;
 mod loan;
@@ -21,7 +21,7 @@ pub use borrowed::Borrowed;
 pub use loan::Loan;
 pub use registry::{Lent, forget_all, forget_allocation, lend, withdraw};
 
-use super::reaper;
+use super::{gate, reaper};
 use crate::bootstrap::{self, Ear, Loss, Offer, Post, Topic};
 use crate::error::{Error, Result};
 use crate::log;
@@ -65,6 +65,8 @@ pub struct Bank {
     post: OnceLock<Post>,
     ledger: Mutex<Ledger>,
     settled: Condvar,
+    /// By the allocation's serial number and start.
+    loans: Mutex<HashMap<(u64, Address), Weak<Loan>>>,
     borrowed: Arc<Borrowed>,
 }
 
@@ -76,7 +78,7 @@ impl Bank {
         addresses: Arc<[bootstrap::Address]>,
         borrowed: Arc<Borrowed>,
     ) -> Result<Arc<Self>> {
-        let (post, ledger, settled) = Default::default();
+        let (post, ledger, settled, loans) = Default::default();
         let bank = Arc::new_cyclic(|own| Self {
             own: own.clone(),
             rank,
@@ -84,6 +86,7 @@ impl Bank {
             post,
             ledger,
             settled,
+            loans,
             borrowed,
         });
         let ear = Arc::downgrade(&bank);
@@ -147,14 +150,12 @@ impl Bank {
             };
             let fetched = bootstrap::fetch(lender, &address, offer, &is_open);
             reaper::do_later(move || {
-                if let Some(bank) = bank.upgrade() {
+                let Some(bank) = bank.upgrade() else { return true };
+                gate::map_if_safe(|| {
                     let map = |[file]: [_; 1]| bank.borrowed.map(lender, loan, &file, bytes);
-                    bank.tell(
-                        lender,
-                        &Message::Mapped { loan, start: fetched.clone().and_then(map) },
-                    );
-                }
-                true
+                    let start = fetched.clone().and_then(map);
+                    bank.tell(lender, &Message::Mapped { loan, start });
+                })
             });
         };
         if let Err(error) = os::spawn("borrower", fetch) {

@@ -21,7 +21,10 @@ struct Key {
     handle: Address,
 }
 
-static LOANS: PerProcess<RwLock<BTreeMap<Key, Arc<Loan>>>> = PerProcess::new();
+/// With where each buffer ends.
+type Loans = BTreeMap<Key, (Address, Arc<Loan>)>;
+
+static LOANS: PerProcess<RwLock<Loans>> = PerProcess::new();
 
 /// Lends a buffer if that can be done. If not, calls on it are staged.
 pub fn lend(comm: &Communicator, handle: Address, buffer: Address, bytes: u64) {
@@ -29,10 +32,10 @@ pub fn lend(comm: &Communicator, handle: Address, buffer: Address, bytes: u64) {
         let engine = comm.working_engine()?;
         let bank = engine.bank.as_ref().filter(|_| engine.may_lend());
         let bank = bank.ok_or_else(|| Error::usage("the links or the settings rule it out"))?;
-        let loan = Arc::new(Loan::new(engine, bank, buffer..buffer + bytes)?);
+        let loan = Loan::of(engine, bank, buffer..buffer + bytes)?;
         let key = Key { owner: comm.identity(), buffer, handle };
         comm.while_open(|| {
-            LOANS.get().write().insert(key, loan);
+            LOANS.get().write().insert(key, (buffer + bytes, loan));
             Ok(())
         })
     };
@@ -42,7 +45,7 @@ pub fn lend(comm: &Communicator, handle: Address, buffer: Address, bytes: u64) {
 }
 
 fn forget(is_due: impl Fn(&Key, &Loan) -> bool) {
-    LOANS.get().write().retain(|key, loan| !is_due(key, loan));
+    LOANS.get().write().retain(|key, (_, loan)| !is_due(key, loan));
 }
 
 pub fn withdraw(comm: &Communicator, handle: Address) {
@@ -72,7 +75,9 @@ impl Lent {
             }
             let first = Key { owner, buffer: 0, handle: 0 };
             let mut before = loans.range(first..=Key { owner, buffer, handle: Address::MAX });
-            let (_, loan) = before.rfind(|(_, loan)| loan.covers(buffer, call.bytes() * extent))?;
+            let end = buffer + call.bytes() * extent;
+            let (_, (_, loan)) =
+                before.rfind(|(_, (limit, loan))| end <= *limit && loan.is_mapped())?;
             Some(Some((loan.clone(), buffer)))
         };
         Some(Self([find(call.input, inputs)?, find(call.output, outputs)?]))

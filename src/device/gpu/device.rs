@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use super::api::{self, Api, Handle, IpcHandle, call};
-use super::virtual_memory::Allocations;
+use super::virtual_memory::{Allocations, ForeignAllocations};
 use super::{Binding, Driver, Vendor};
 use crate::device::{
     self, Device, DeviceInfo, Kernel, Launch, PeerMemory, Region, Stream, Streams, VirtualMemory,
@@ -23,6 +23,7 @@ const KERNELS: [&CStr; 4] = [c"oxccl_group", c"oxccl_single", c"oxccl_store", c"
 pub struct Gpu {
     pub(super) binding: Binding,
     pub(super) allocations: Allocations,
+    pub(super) foreign: ForeignAllocations,
     info: DeviceInfo,
     kernels: [Handle; KERNELS.len()],
     /// For set-up, which must not wait behind the application's work.
@@ -67,7 +68,8 @@ impl Gpu {
                 peering: vendor.peering(&target),
                 target: Some(target),
             };
-            Ok(Self { binding, allocations: Allocations::default(), info, kernels, stream })
+            let (allocations, foreign) = Default::default();
+            Ok(Self { binding, allocations, foreign, info, kernels, stream })
         })
     }
 
@@ -139,15 +141,18 @@ impl Device for Gpu {
     }
 
     fn allocate_coherent(&self, bytes: u64) -> Result<Region> {
-        let bytes = bytes as usize;
-        let address =
-            self.binding.with_relaxed(|api, vendor| vendor.allocate_coherent(api, bytes))?;
+        let address = self
+            .binding
+            .with_relaxed(|api, vendor| vendor.allocate_coherent(api, bytes as usize))?;
         let region = self.allocation(address);
-        // SAFETY: the range is the new allocation.
+        self.zero(address, bytes).map(|()| region)
+    }
+
+    fn zero(&self, target: Address, bytes: u64) -> Result<()> {
+        // SAFETY: for `target` see `crate::device`.
         self.complete(|api, vendor| unsafe {
-            call!(vendor, api.fill, address, 0, bytes, self.stream)
-        })?;
-        Ok(region)
+            call!(vendor, api.fill, target, 0, bytes as usize, self.stream)
+        })
     }
 
     fn free_foreign(&self, address: Address) -> Result<()> {

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_uint, c_void};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use rustix_futex_sync::Mutex;
 
 use super::Vendor;
 use super::api::{Handle, call, table};
 use super::device::Gpu;
-use crate::device::{Device, Region, Shareable, VirtualMemory};
+use crate::device::{Device, Region, Shareable, VirtualMemory, new_serial};
 use crate::error::{Error, Result};
 use crate::os::SharedFile;
 use crate::settings::Backend;
@@ -53,9 +53,14 @@ table!(VirtualApi {
     can_reach = "hipDeviceCanAccessPeer" | "cuDeviceCanAccessPeer" (*mut c_int, c_int, c_int);
 });
 
-/// A device's live shareable allocations, by start: the handle and the size. They are kept because
-/// `hipMemRetainAllocationHandle` crashes on other memory, and in some releases retains nothing.
-pub type Allocations = Arc<Mutex<BTreeMap<Address, (Handle, usize)>>>;
+/// A device's live shareable allocations, by start: the handle, the size and the serial number.
+/// They are kept because `hipMemRetainAllocationHandle` crashes on other memory, and in some
+/// releases retains nothing.
+pub type Allocations = Arc<Mutex<BTreeMap<Address, (Handle, usize, u64)>>>;
+
+/// The application's own allocations that are being shared, by handle: the serial number, and a
+/// reference that keeps the runtime from giving that handle to another allocation.
+pub type ForeignAllocations = Mutex<BTreeMap<Handle, Weak<(u64, Region)>>>;
 
 impl Gpu {
     fn virtual_api(&self) -> Result<&'static VirtualApi> {
@@ -82,14 +87,21 @@ impl Gpu {
         Ok(self.region(0, move |_, vendor| unsafe { call!(vendor, api.release, memory) }))
     }
 
-    fn export(&self, memory: Handle, start: Address, bytes: usize) -> Result<Shareable> {
+    fn export(
+        &self,
+        memory: Handle,
+        start: Address,
+        bytes: usize,
+        serial: u64,
+    ) -> Result<Shareable> {
         let mut descriptor = -1;
         // SAFETY: the caller holds the handle, and the exported descriptor is ours to close.
         let file = self.with_virtual(|api, vendor| unsafe {
             call!(vendor, api.export, &mut descriptor, memory, FILE_DESCRIPTOR, 0)?;
             Ok(OwnedFd::from_raw_fd(descriptor))
         })?;
-        Ok(Shareable { file: SharedFile(Arc::new(file)), start, bytes: bytes as u64 })
+        let file = SharedFile(Arc::new(file));
+        Ok(Shareable { file, start, bytes: bytes as u64, serial, hold: None })
     }
 
     /// Virtual memory that the application made itself.
@@ -103,8 +115,14 @@ impl Gpu {
             call!(vendor, api.range, &mut start, &mut bytes, address)?;
             call!(vendor, api.retain, &mut memory, address)
         })?;
-        let _handle = self.own_handle(memory)?;
-        self.export(memory, start, bytes)
+        let fresh = Arc::new((new_serial(), self.own_handle(memory)?));
+        let mut foreign = self.foreign.lock();
+        foreign.retain(|_, known| known.strong_count() > 0);
+        let known = foreign.get(&memory).and_then(Weak::upgrade).unwrap_or_else(|| fresh.clone());
+        foreign.insert(memory, Arc::downgrade(&known));
+        drop(foreign);
+        let shareable = self.export(memory, start, bytes, known.0)?;
+        Ok(Shareable { hold: Some(Region::new(start, move || drop(known))), ..shareable })
     }
 
     /// Maps `memory` for this device.
@@ -160,7 +178,7 @@ impl VirtualMemory for Gpu {
             }
         }
         let allocations = self.allocations.clone();
-        allocations.lock().insert(at, (memory, bytes));
+        allocations.lock().insert(at, (memory, bytes, new_serial()));
         Ok(Region::new(at, move || {
             allocations.lock().remove(&at);
             drop((mapping, handle, reservation));
@@ -170,8 +188,8 @@ impl VirtualMemory for Gpu {
     fn share(&self, address: Address) -> Result<Shareable> {
         let allocations = self.allocations.lock();
         match allocations.range(..=address).next_back() {
-            Some((&start, &(memory, bytes))) if address - start < bytes as u64 => {
-                self.export(memory, start, bytes)
+            Some((&start, &(memory, bytes, serial))) if address - start < bytes as u64 => {
+                self.export(memory, start, bytes, serial)
             }
             _ => self.share_foreign(address),
         }

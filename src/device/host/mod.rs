@@ -93,9 +93,13 @@ impl Device for Host {
 
     fn allocate_coherent(&self, bytes: u64) -> Result<Region> {
         let region = self.allocate(bytes)?;
-        // SAFETY: the region is new, and that long.
-        unsafe { (region.address as *mut u8).write_bytes(0, bytes as usize) };
-        Ok(region)
+        self.zero(region.address, bytes).map(|()| region)
+    }
+
+    fn zero(&self, target: Address, bytes: u64) -> Result<()> {
+        // SAFETY: the target lies in a live region; see the parent module.
+        unsafe { (target as *mut u8).write_bytes(0, bytes as usize) };
+        Ok(())
     }
 
     fn free_foreign(&self, _: Address) -> Result<()> {

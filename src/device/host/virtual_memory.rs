@@ -10,7 +10,7 @@ use rustix::process::{Resource, getrlimit};
 use rustix_futex_sync::Mutex;
 
 use super::Host;
-use crate::device::{Region, Shareable, VirtualMemory};
+use crate::device::{Region, Shareable, VirtualMemory, new_serial};
 use crate::error::{Error, Result};
 use crate::os::{PerProcess, SharedFile};
 use crate::wire::Address;
@@ -37,7 +37,8 @@ impl VirtualMemory for Host {
         }
         let mapping = file.map(0, bytes)?;
         let start = mapping.start() as Address;
-        SHAREABLE.get().lock().insert(start, Shareable { file, start, bytes });
+        let shareable = Shareable { file, start, bytes, serial: new_serial(), hold: None };
+        SHAREABLE.get().lock().insert(start, shareable);
         Ok(Region::new(start, move || {
             SHAREABLE.get().lock().remove(&start);
             drop(mapping);
@@ -48,7 +49,8 @@ impl VirtualMemory for Host {
         let all = SHAREABLE.get().lock();
         let before = all.range(..=address).next_back().map(|entry| entry.1);
         let holder = before.filter(|shareable| address < shareable.start + shareable.bytes);
-        holder.cloned().ok_or_else(|| Error::argument("it is ordinary memory"))
+        let holder = holder.ok_or_else(|| Error::argument("it is ordinary memory"))?;
+        Ok(Shareable { file: holder.file.clone(), hold: None, ..*holder })
     }
 
     fn reserve(&self, bytes: u64) -> Result<Region> {

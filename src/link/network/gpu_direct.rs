@@ -6,8 +6,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Transport;
-use super::strand::{Lease, Store};
+use super::strand::Store;
 use crate::device::Device;
+use crate::device::pool::{self, Piece};
 use crate::error::{Error, Result};
 use crate::net::{self, Buffer};
 use crate::settings::Settings;
@@ -38,12 +39,13 @@ impl fmt::Display for GpuDirect {
 pub struct Arena {
     pub way: GpuDirect,
     pub bytes: u64,
-    memory: Arc<Lease>,
+    memory: Arc<Piece>,
     taken: AtomicU64,
 }
 
 impl Arena {
-    /// Ends in a trial registration. The error is why there is no way.
+    /// Ends in a trial registration. The error is why there is no way. Either way `store` gets
+    /// any memory that was taken.
     pub fn probe(
         transport: &Transport,
         nic: usize,
@@ -69,8 +71,9 @@ impl Arena {
             return Err(format!("the NIC is at {distance}, beyond NCCL_NET_GDR_LEVEL"));
         }
         let bytes = bytes.next_multiple_of(PAGE_BYTES).max(PAGE_BYTES);
-        let region = device.allocate_coherent(bytes).map_err(|error| error.to_string())?;
-        let (memory, taken) = (store.hold(region), AtomicU64::new(0));
+        let memory = pool::coherent(device, bytes).map_err(|error| error.to_string())?;
+        store.keep(memory.clone());
+        let taken = AtomicU64::new(0);
         let mut arena = Self { way: GpuDirect::PeerMemory, bytes, memory, taken };
         let mut refusals = Vec::new();
         let ways = [(offer.peer_memory, GpuDirect::PeerMemory), (offer.dma_buf, GpuDirect::DmaBuf)];
@@ -78,10 +81,7 @@ impl Arena {
             arena.way = way;
             let buffer = arena.buffer(device, 0, PAGE_BYTES);
             match buffer.and_then(|buffer| net::try_registration(&*transport.net, nic, buffer)) {
-                Ok(()) => {
-                    store.keep(arena.memory.clone());
-                    return Ok(arena);
-                }
+                Ok(()) => return Ok(arena),
                 Err(error) => refusals.push(format!("{way} was refused ({error})")),
             }
         }
@@ -89,7 +89,7 @@ impl Arena {
     }
 
     pub fn address(&self) -> u64 {
-        self.memory.region().address()
+        self.memory.address()
     }
 
     /// Where `bytes` begin, unless the arena is full.
@@ -109,7 +109,7 @@ impl Arena {
             }
             (GpuDirect::DmaBuf, Some(access)) => {
                 let whole = (offset + bytes).next_multiple_of(PAGE_BYTES);
-                let (file, start) = access.dma_buf(memory.region(), whole)?;
+                let (file, start) = access.dma_buf(&memory.region, whole)?;
                 Some((Arc::new(file), start + offset))
             }
         };
@@ -126,7 +126,7 @@ pub fn try_gpu_direct(
     distance: Distance,
     settings: &Settings,
 ) -> Result<String, String> {
-    let store = Store::new(drop);
+    let store = Store::default();
     let way = Arena::probe(&Transport::new(net), nic, device, (&store, 0), distance, settings)?.way;
     Ok(format!("a trial registration by {way} worked"))
 }

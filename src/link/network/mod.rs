@@ -25,9 +25,10 @@ pub use transport::Transport;
 use self::connector::Letter;
 use self::gpu_direct::Arena;
 use self::proxy::Proxy;
-use self::strand::{Key, Retire, Strand};
+use self::strand::{Key, Strand};
 use crate::bootstrap::{self, Ear, Loss, Post, Topic};
 use crate::device::Device;
+use crate::device::pool::Piece;
 use crate::error::Result;
 use crate::health::Health;
 use crate::log;
@@ -51,7 +52,10 @@ pub struct Premises<'a> {
     /// Those of the near ranks, by seat.
     pub gpus: Vec<GpuId>,
     pub first_sequence: u64,
-    pub retire: Retire,
+    /// Where the far links' memory is kept until the rank's kernels have ended.
+    pub store: Arc<Store>,
+    /// Takes memory that turned out to be of no use.
+    pub give_back: fn(&Arc<dyn Device>, Vec<Arc<Piece>>),
 }
 
 /// One rank's far links in one communicator.
@@ -78,7 +82,7 @@ impl Network {
         premises: Premises,
         settings: &Settings,
     ) -> Result<Arc<Self>> {
-        let Premises { name, addresses, device, health, outlook, gpus, .. } = premises;
+        let Premises { name, addresses, device, health, outlook, gpus, store, .. } = premises;
         let (rank, seat) = (outlook.rank, outlook.near.rank as usize);
         let topology = Topology::read(&settings.sysfs_root);
         let nics = transport.net.devices();
@@ -87,10 +91,12 @@ impl Network {
 
         let inboxes = outlook.near.inbox_bytes() * u64::from(outlook.near.ranks - 1);
         let inboxes = inboxes.next_multiple_of(super::peer_memory::DEDICATED_BYTES);
-        let store = Store::new(premises.retire);
-        let room = (&store, DEVICE_BUDGET.saturating_sub(inboxes));
+        let room = (&*store, DEVICE_BUDGET.saturating_sub(inboxes));
         let distance = topology.distance(&gpus[seat], paths[nic].as_deref());
         let probe = Arena::probe(&transport, nic, &*device, room, distance, settings);
+        if probe.is_err() {
+            (premises.give_back)(&device, store.take_all());
+        }
         let how = match &probe {
             Ok(arena) => format!("GPUDirect by {}", arena.way),
             Err(reason) => format!("staged through host memory: {reason}"),
@@ -116,18 +122,13 @@ impl Network {
             post: OnceLock::new(),
             proxy,
             strands: Mutex::default(),
-            store: Arc::new(store),
+            store,
             this: this.clone(),
         });
         let post = Post::open(name, Topic::Links, rank, addresses, network.this.clone())?;
         network.post.get_or_init(|| post);
         network.health.set_gauge(network.this.clone());
         Ok(network)
-    }
-
-    /// To be kept until the rank's kernels have ended.
-    pub fn store(&self) -> Arc<Store> {
-        self.store.clone()
     }
 
     pub fn device_bytes(&self) -> u64 {

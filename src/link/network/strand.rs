@@ -8,48 +8,27 @@ use rustix_futex_sync::Mutex;
 
 use super::Network;
 use super::gpu_direct::Arena;
-use crate::device::{Device, Region};
+use crate::device::Device;
+use crate::device::pool::{self, Kind, Piece};
 use crate::error::Result;
 use crate::net::Buffer;
 use crate::os::{Mapping, SharedFile};
 use crate::plan::Class;
-use crate::wire::{CONTROL_BYTES, FarEnd, FarGeometry, far_control};
-
-/// Frees regions on a thread that may wait for the GPU.
-pub type Retire = fn(Vec<Region>);
-
-/// A region that any thread may drop.
-pub struct Lease(Vec<Region>, Retire);
-
-impl Lease {
-    pub fn region(&self) -> &Region {
-        &self.0[0]
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        self.1(std::mem::take(&mut self.0));
-    }
-}
+use crate::wire::{Address, CONTROL_BYTES, FarEnd, FarGeometry, far_control};
 
 /// Keeps all that a rank's kernels may touch of its far links.
-pub struct Store {
-    leases: Mutex<Vec<Arc<Lease>>>,
-    retire: Retire,
-}
+#[derive(Default)]
+pub struct Store(Mutex<Vec<Arc<Piece>>>);
 
 impl Store {
-    pub(super) fn new(retire: Retire) -> Self {
-        Self { leases: Mutex::default(), retire }
+    pub(super) fn keep(&self, piece: Arc<Piece>) -> Address {
+        let address = piece.address();
+        self.0.lock().push(piece);
+        address
     }
 
-    pub(super) fn hold(&self, region: Region) -> Arc<Lease> {
-        Arc::new(Lease(vec![region], self.retire))
-    }
-
-    pub(super) fn keep(&self, lease: Arc<Lease>) {
-        self.leases.lock().push(lease);
+    pub fn take_all(&self) -> Vec<Arc<Piece>> {
+        std::mem::take(&mut self.0.lock())
     }
 }
 
@@ -67,7 +46,8 @@ pub struct Strand {
     host: Arc<Mapping>,
     /// The arena, and where the slots begin in it.
     gpu: Option<(Arc<Arena>, u64)>,
-    end: OnceLock<FarEnd>,
+    /// Where kernels see `host`.
+    attached: OnceLock<Address>,
 }
 
 impl Strand {
@@ -78,8 +58,15 @@ impl Strand {
         let arena = network.arena.clone().filter(|_| key.class != Class::Small);
         let gpu = arena.and_then(|arena| arena.take(slot_bytes).map(|start| (arena, start)));
         let bytes = geometry.control_bytes() + if gpu.is_some() { 0 } else { slot_bytes };
-        let host = Arc::new(SharedFile::new("oxccl-far-link", bytes)?.map(0, bytes)?);
-        let strand = Self { key, geometry, host, gpu, end: OnceLock::new() };
+        let spare = pool::spare_host(&*network.device, Kind::FarLink, bytes);
+        let (host, attached) = match spare.and_then(|it| Some((it.mapping.clone()?, it))) {
+            Some((host, piece)) => (host, OnceLock::from(network.store.keep(piece))),
+            None => {
+                let file = SharedFile::new("oxccl-far-link", bytes)?;
+                (Arc::new(file.map(0, bytes)?), OnceLock::new())
+            }
+        };
+        let strand = Self { key, geometry, host, gpu, attached };
         for lane in 0..geometry.lanes {
             strand.control(lane)[far_control::POSTED].store(network.first_sequence, Relaxed);
             strand.control(lane)[far_control::FREED].store(network.first_sequence, Relaxed);
@@ -89,20 +76,22 @@ impl Strand {
 
     /// Lets kernels reach the strand. Only the application's calls do this, never a peer's.
     pub fn end(&self, device: &dyn Device, store: &Store) -> Result<FarEnd> {
-        if let Some(end) = self.end.get() {
-            return Ok(*end);
-        }
-        let attached = store.hold(device.attach(self.host.clone())?);
-        let control = attached.region().address();
-        store.keep(attached);
+        let control = match self.attached.get() {
+            Some(&control) => control,
+            None => {
+                let piece = Piece::attach(device, Kind::FarLink, self.host.clone())?;
+                let control = store.keep(Arc::new(piece));
+                *self.attached.get_or_init(|| control)
+            }
+        };
         let on_gpu = self.gpu.as_ref().map(|(arena, start)| arena.address() + start);
-        Ok(*self.end.get_or_init(|| FarEnd {
+        Ok(FarEnd {
             control,
             slots: on_gpu.unwrap_or(control + self.geometry.control_bytes()),
             slot_bytes: self.geometry.slot_bytes,
             rank: self.key.peer as u16,
             sending: self.key.sending.into(),
-        }))
+        })
     }
 
     pub fn control(&self, lane: u32) -> &[AtomicU64] {

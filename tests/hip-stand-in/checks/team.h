@@ -33,7 +33,7 @@ private:
         std::atomic<bool> is_ready;
         ncclUniqueId id;
     };
-    Slot* slots = static_cast<Slot*>(shared_memory(16 * sizeof(Slot)));
+    Slot* slots = static_cast<Slot*>(shared_memory(32 * sizeof(Slot)));
 };
 
 // Lets processes wait until `count` of them have got somewhere. Make it before them.

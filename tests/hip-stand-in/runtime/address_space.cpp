@@ -12,6 +12,10 @@ constexpr int kUnbacked = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
 auto& ranges = *new std::map<const char*, Range>;
 
+int frees_in_progress = 0;
+bool are_frees_delayed = false;
+auto& frees_changed = *new std::condition_variable_any;
+
 }  // namespace
 
 Storage::Storage(Device& device, size_t bytes) : bytes(bytes), charged(&device) {
@@ -78,9 +82,25 @@ Range& range_at(const void* address, Range::Kind kind) {
 void remove_range(Range& range) {
     const char* start = range.start;
     const std::set<int> users = range.users;
-    range.device.synchronize();
+    const Device& device = range.device;
+    frees_changed.wait(big_lock, [] { return !are_frees_delayed; });
+    ++frees_in_progress;
+    device.synchronize();
     for (const int user : users) device_at(user).synchronize();
+    --frees_in_progress;
+    frees_changed.notify_all();
     if (!ranges.erase(start)) crash("another thread released the same memory");
 }
 
+void wait_for_frees() {
+    frees_changed.wait(big_lock, [] { return frees_in_progress == 0; });
+}
+
 }  // namespace stand_in
+
+void standInDelayFrees(bool is_on) {
+    using namespace stand_in;
+    const std::lock_guard guard(big_lock);
+    are_frees_delayed = is_on;
+    frees_changed.notify_all();
+}

@@ -59,5 +59,7 @@ bool is_unmapped(const char* start, size_t bytes);
 Range& range_at(const void* address, Range::Kind kind);
 // First waits for the devices that may use it, as HIP does.
 void remove_range(Range& range);
+// Every launch begins with this, since a runtime may hold a lock while a free waits.
+void wait_for_frees();
 
 }  // namespace stand_in

@@ -104,6 +104,8 @@ void standInStopFailing();
 const char* standInFailedCall();
 // What the whole process holds, as in "2 events, 1 streams". It lasts until the thread's next call.
 const char* standInLiveObjects();
+// While this is on, a thread that is about to free memory pauses, as if it were descheduled.
+void standInDelayFrees(bool is_on);
 // What this process has stored in a device's HDP flush register since it last asked, or 0.
 uint32_t standInTakeFlush(int device);
 

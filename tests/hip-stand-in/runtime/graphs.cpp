@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "address_space.h"
+
 namespace stand_in {
 
 struct UserObject {
@@ -141,6 +143,7 @@ hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* executable, hipGraph_t h
 
 hipError_t hipGraphLaunch(hipGraphExec_t handle, hipStream_t stream_handle) {
     return serve([&] {
+        wait_for_frees();
         const auto executable = executables.at(handle);
         const auto stream = stream_at(stream_handle);
         require(!stream->capture, "it is being captured", hipErrorStreamCaptureUnsupported);

@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "address_space.h"
 #include "capture.h"
 #include "kernels.h"
 
@@ -95,6 +96,7 @@ hipError_t hipModuleLaunchKernel(hipFunction_t handle, unsigned blocks, unsigned
                                  unsigned threads_z, unsigned shared_bytes,
                                  hipStream_t stream_handle, void** parameters, void** extra) {
     return serve([&] {
+        wait_for_frees();
         require(functions.contains(handle), "it is not a function", hipErrorInvalidHandle);
         const auto& [module, kernel] = functions.at(handle);
         const auto stream = stream_at(stream_handle);

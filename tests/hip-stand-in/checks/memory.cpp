@@ -1,0 +1,207 @@
+// Memory is reused while it cannot be freed, and a free never deadlocks with a launch.
+#include <unistd.h>
+
+#include <filesystem>
+#include <map>
+#include <sstream>
+#include <utility>
+
+#include "team.h"
+
+namespace {
+
+constexpr int kLives = 20;
+// A rank may begin its init before the last one's threads have let go.
+constexpr int kMostLivesHeld = 6;
+
+using Footprint = std::map<std::string, long>;
+
+Footprint footprint(const Team& team) {
+    Footprint held;
+    std::istringstream list(standInLiveObjects());
+    std::string kind;
+    for (long count; list >> count >> std::ws && std::getline(list, kind, ',');) held[kind] = count;
+    for (const Member& member : team.members) {
+        size_t free, total;
+        HIP(hipSetDevice(member.rank));
+        HIP(hipMemGetInfo(&free, &total));
+        held["KiB on GPU " + std::to_string(member.rank)] = long(total - free) >> 10;
+    }
+    held["descriptors"] = std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+    return held;
+}
+
+// Makes and destroys one communicator after another. Each must work, on memory that is not fresh.
+void expect_bounded_lives(Team& team, Ids& ids) {
+    Footprint before = footprint(team), with_one;
+    for (int life = 0; life < kLives; ++life) {
+        team.init(ids);
+        team.sum_both_sizes();
+        if (life == 0) with_one = footprint(team);
+        team.destroy();
+    }
+    Footprint after = footprint(team);
+    // Each rank's status page.
+    after["host registrations"] -= kLives * long(team.members.size());
+    for (const auto& [kind, count] : after) {
+        const long growth = count - before[kind], one = with_one[kind] - before[kind];
+        const std::string figures = std::to_string(growth) + " more " + kind + ", at " +
+                                    std::to_string(one) + " for a live communicator";
+        EXPECT(growth <= kMostLivesHeld * std::max(one, 1L), figures);
+    }
+}
+
+void receive(const Member& member) {
+    nccl(ncclRecv(member.output, kSmall, ncclInt32, 1 - member.rank, member.comm, member.stream));
+}
+
+void send(const Member& member) {
+    nccl(ncclSend(member.input, kSmall, ncclInt32, 1 - member.rank, member.comm, member.stream));
+}
+
+// Rank 1's receive waits all the while.
+void live_beside_a_receive(const std::vector<int>& own, Ids& ids, const Countdown& has_lived) {
+    {
+        Team waiting(2, own);
+        waiting.init(ids);
+        if (own.back() == 1) receive(waiting.members.back());
+        Team team(2, own);
+        expect_bounded_lives(team, ids);
+        has_lived.arrive();
+        has_lived.wait();
+        if (own.front() == 0) send(waiting.members.front());
+        waiting.wait();
+        waiting.destroy();
+    }
+    await_no_leaks(int(own.size()));
+}
+
+void live_beside_a_receive_in_two_processes(bool on_two_hosts) {
+    Ids ids;
+    const Countdown has_lived(2);
+    run_processes(2, [&](int rank) {
+        if (on_two_hosts) set("NCCL_HOSTID", rank ? "one" : "zero");
+        live_beside_a_receive({rank}, ids, has_lived);
+    });
+}
+
+// One small all-reduce for each member.
+class Graphs {
+public:
+    explicit Graphs(Team& team) : team(team) {
+        for (const Member& member : team.members) {
+            HIP(hipStreamBeginCapture(member.stream, hipStreamCaptureModeGlobal));
+        }
+        team.enqueue_sum(kSmall);
+        for (const Member& member : team.members) {
+            hipGraph_t graph;
+            HIP(hipStreamEndCapture(member.stream, &graph));
+            HIP(hipGraphInstantiateWithFlags(&executables.emplace_back(), graph, 0));
+            HIP(hipGraphDestroy(graph));
+        }
+    }
+    ~Graphs() {
+        for (const hipGraphExec_t executable : executables) HIP(hipGraphExecDestroy(executable));
+    }
+
+    void replay(int rank) const {
+        HIP(hipGraphLaunch(executables[rank], team.members[rank].stream));
+    }
+
+private:
+    Team& team;
+    std::vector<hipGraphExec_t> executables;
+};
+
+// Runs `body` in a process with two ranks that have captured a call, and a second team.
+void with_live_graphs(const std::function<void(const Graphs&, Team&, Ids&)>& body) {
+    Ids ids;
+    run_processes(1, [&](int) {
+        {
+            Team captured(2, {0, 1});
+            captured.init(ids);
+            Team other(2, {0, 1});
+            const Graphs graphs(captured);
+            body(graphs, other, ids);
+            captured.finish_sum(kSmall);
+            captured.destroy();
+        }
+        await_no_leaks(2);
+    });
+}
+
+}  // namespace
+
+CHECK(memory_is_bounded_while_a_sibling_waits) {
+    Ids ids;
+    const Countdown has_lived(1);
+    run_processes(1, [&](int) { live_beside_a_receive({0, 1}, ids, has_lived); });
+}
+
+CHECK(memory_is_bounded_while_another_process_waits) {
+    live_beside_a_receive_in_two_processes(false);
+}
+
+CHECK(memory_is_bounded_with_inboxes_on_the_host) {
+    set("NCCL_P2P_DISABLE", "1");
+    live_beside_a_receive_in_two_processes(false);
+}
+
+CHECK(memory_is_bounded_with_far_links) { live_beside_a_receive_in_two_processes(true); }
+
+CHECK(memory_is_bounded_while_graphs_live) {
+    with_live_graphs([](const Graphs& graphs, Team& other, Ids& ids) {
+        expect_bounded_lives(other, ids);
+        graphs.replay(0);
+        graphs.replay(1);
+    });
+}
+
+// A free that began between the replays would wait for the first, and hold up the second.
+CHECK(memory_is_not_freed_between_two_ranks_replays) {
+    with_live_graphs([](const Graphs& graphs, Team& other, Ids& ids) {
+        other.init(ids);
+        standInDelayFrees(true);
+        other.destroy();
+        usleep(300'000);
+        graphs.replay(0);
+        standInDelayFrees(false);
+        usleep(100'000);
+        graphs.replay(1);
+    });
+}
+
+// Rank 0 always has receives enqueued, for which rank 1 sends at its own pace.
+CHECK(memory_is_freed_in_a_process_that_is_never_idle) {
+    struct Shared {
+        std::atomic<int> receives, sends;
+        std::atomic<bool> is_freed;
+    };
+    Shared& shared = *static_cast<Shared*>(shared_memory(sizeof(Shared)));
+    Ids ids;
+    run_processes(2, [&](int rank) {
+        Team busy(2, {rank});
+        busy.init(ids);
+        Team other(2, {rank});
+        const long allocations = footprint(busy)["allocations"];
+        other.init(ids);
+        const auto stay_ahead = [&] {
+            for (; shared.receives < shared.sends + 8; ++shared.receives) receive(busy.members[0]);
+        };
+        if (rank == 0) stay_ahead();
+        other.destroy();
+        if (rank == 0) {
+            await([&] { return stay_ahead(), footprint(busy)["allocations"] == allocations; },
+                  standInLiveObjects);
+            shared.is_freed = true;
+        }
+        while (rank == 1 && (!shared.is_freed || shared.sends < shared.receives)) {
+            usleep(4000);
+            if (shared.sends == shared.receives) continue;
+            send(busy.members[0]);
+            ++shared.sends;
+        }
+        busy.wait();
+        busy.destroy();
+    });
+}
