@@ -26,7 +26,7 @@ impl OpenDoor {
         self.bell.silence();
         let arrivals = &mut self.switchboard.board.lock().arrivals;
         let own = arrivals.extract_if(.., |arrival| arrival.0 == self.door);
-        own.map(|(_, rank, channel)| Neighbour { rank, channel }).collect()
+        own.map(|(_, rank, channel)| Neighbour::new(rank, channel)).collect()
     }
 
     /// Gives the children that came last.

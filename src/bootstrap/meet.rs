@@ -120,7 +120,7 @@ impl Guest<'_> {
         let call = Call::new(&self.door.switchboard.local, address, &knock);
         let who = format!("rank {}", door.rank);
         match call.finish(&who, &mut self.vigil, self.tree.cancel) {
-            Ok(channel) => self.tree.parent = Some(Neighbour { rank: door.rank, channel }),
+            Ok(channel) => self.tree.parent = Some(Neighbour::new(door.rank, channel)),
             Err(Failure::Gone) => return self.ask_why(Failure::Gone.explain(&who, LEFT)),
             Err(failure) => return Err(failure.explain(&who, LEFT)),
         }
@@ -171,11 +171,17 @@ impl<'a> Tree<'a> {
         let hello = Hello { door: door.door, ranks, address, origin, stall_warning, timeout };
         let host = Call::new(local, id.meeting_place, &Knock::Meet(hello))
             .for_meeting(id.job)
-            .finish(host_name, &mut Vigil::new(Some(rank), Duration::ZERO), cancel)
+            .finish(
+                host_name,
+                &mut Vigil::new(Some(format!("rank {rank}")), Duration::ZERO),
+                cancel,
+            )
             .map_err(|failure| failure.explain(host_name, HOST_LEFT))?;
 
-        let (tree, vigil) =
-            (Self::alone(rank, ranks, cancel), Vigil::new(Some(rank), MEETING_FIRST));
+        let (tree, vigil) = (
+            Self::alone(rank, ranks, cancel),
+            Vigil::new(Some(format!("rank {rank}")), MEETING_FIRST),
+        );
         let mut guest =
             Guest { tree, door, host: Some(host), host_name, vigil, has_heard_failure: false };
         guest.attend().inspect_err(|error| guest.leave(error))?;

@@ -43,5 +43,5 @@ pub use offer::{Offer, fetch};
 pub use post::{Ear, Loss, Post, Topic, decode};
 pub use refusal::report_refusal;
 pub use switchboard::own_address;
-pub use tree::Tree;
+pub use tree::{Names, Tree};
 pub use vigil::Cancel;

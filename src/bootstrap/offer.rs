@@ -39,14 +39,14 @@ impl Drop for Offer {
     }
 }
 
-/// Fetches the files that `rank` offers at `address`, which must be near.
+/// Fetches the files that the rank called `who` offers at `address`, which must be near.
 pub fn fetch<const COUNT: usize>(
-    rank: usize,
+    who: &str,
     address: &Address,
     offer: Token,
     cancel: Cancel,
 ) -> Result<[SharedFile; COUNT]> {
-    let (local, who) = (&Switchboard::get()?.local, format!("rank {rank}"));
+    let local = &Switchboard::get()?.local;
     if !address.is_near(&local.address) {
         return Err(Error::usage(format!(
             "cannot share memory with {who}, which has another host name, kernel or network \
@@ -55,8 +55,8 @@ pub fn fetch<const COUNT: usize>(
     }
     let call = Call::new(local, *address, &Knock::Fetch(offer));
     let channel = call
-        .finish(&who, &mut Vigil::new(None, Duration::ZERO), cancel)
-        .map_err(|it| it.explain(&who, "died or gave up during init; see its own log"))?;
+        .finish(who, &mut Vigil::new(None, Duration::ZERO), cancel)
+        .map_err(|it| it.explain(who, "died or gave up during init; see its own log"))?;
     let files: Vec<_> = channel.files.into_iter().map(|file| SharedFile(Arc::new(file))).collect();
     // The kernel drops the descriptors for which this process has no room.
     files.try_into().map_err(|_| Error::system(format!("receive {who}'s memory"), Errno::MFILE))

@@ -232,7 +232,8 @@ impl Rendezvous {
             return self.fail(Error::remote(&refusal.message));
         }
         let whom = self.awaited(first.hello.ranks);
-        let stall = stall_message(Some(first.hello.door.rank), now - first.arrived, &whom);
+        let stall =
+            stall_message(&format!("rank {}", first.hello.door.rank), now - first.arrived, &whom);
         if is_timed_out {
             return self.fail(timed_out(&stall));
         }

@@ -1,6 +1,7 @@
 //! A binary tree over a communicator's ranks: all-gathers in logarithmic rounds, and failures that
 //! reach every rank with their cause.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use rustix::event::PollFd;
@@ -20,10 +21,15 @@ pub const LEFT: &str = "died or aborted during the call; see its own log";
 /// Each level of a tree is this much slower to time out than the one below, which knows more.
 const SLACK_A_LEVEL: Duration = Duration::from_millis(100);
 
+/// What messages call each rank.
+pub type Names = Rc<dyn Fn(usize) -> String>;
+
 pub struct Tree<'a> {
     pub rank: usize,
     pub ranks: usize,
     pub cancel: Cancel<'a>,
+    /// Until there are any, ranks go by their numbers.
+    names: Option<Names>,
     /// The place in the tree, counted level by level from the top.
     pub(super) seat: usize,
     pub(super) parent: Option<Neighbour>,
@@ -33,17 +39,21 @@ pub struct Tree<'a> {
 pub(super) struct Neighbour {
     pub rank: usize,
     pub channel: Channel,
+    pub name: String,
 }
 
 impl Neighbour {
+    pub fn new(rank: usize, channel: Channel) -> Self {
+        Self { rank, channel, name: format!("rank {rank}") }
+    }
+
     /// Never blocks. A message is an encoded `Result`, and an error in it is raised.
     pub fn receive(&mut self) -> Result<Option<Vec<u8>>> {
         let received = self.channel.receive_bytes(TABLE_BYTES).and_then(|message| match message {
             None => self.channel.is_owed().map(|_| None),
             message => Ok(message),
         });
-        let message =
-            received.map_err(|broken| Failure::from(broken).explain(&self.name(), LEFT))?;
+        let message = received.map_err(|broken| Failure::from(broken).explain(&self.name, LEFT))?;
         if let Some(bytes) = &message {
             self.decode::<()>(bytes)?;
         }
@@ -63,14 +73,10 @@ impl Neighbour {
         self.channel.send(&Result::<()>::Ok(()));
     }
 
-    fn name(&self) -> String {
-        format!("rank {}", self.rank)
-    }
-
     fn out_of_step(&self) -> Error {
         Error::usage(format!(
             "{} is in a different call; make the same calls in the same order on every rank",
-            self.name()
+            self.name
         ))
     }
 }
@@ -85,7 +91,21 @@ fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>> {
 
 impl<'a> Tree<'a> {
     pub(super) fn alone(rank: usize, ranks: usize, cancel: Cancel<'a>) -> Self {
-        Self { rank, ranks, cancel, seat: rank, parent: None, children: Vec::new() }
+        Self { rank, ranks, cancel, names: None, seat: rank, parent: None, children: Vec::new() }
+    }
+
+    /// The first names stay: in a split they are the old communicator's, in which the call is made.
+    pub fn offer_names(&mut self, names: Names) {
+        let names = self.names.get_or_insert(names).clone();
+        self.neighbours().for_each(|neighbour| neighbour.name = names(neighbour.rank));
+    }
+
+    pub fn names(&self) -> Names {
+        self.names.clone().unwrap_or_else(|| Rc::new(|rank| format!("rank {rank}")))
+    }
+
+    pub(super) fn vigil(&self, slack: Duration) -> Vigil {
+        Vigil::new(Some(self.names()(self.rank)), slack)
     }
 
     pub(super) fn has_all_children(&self) -> bool {
@@ -131,7 +151,7 @@ impl<'a> Tree<'a> {
 
     fn gather_from_children<T: DeserializeOwned>(&mut self, own: T) -> Result<Vec<(usize, T)>> {
         let levels_below = self.ranks.ilog2().saturating_sub((self.seat + 1).ilog2());
-        let mut vigil = Vigil::new(Some(self.rank), SLACK_A_LEVEL * levels_below);
+        let mut vigil = self.vigil(SLACK_A_LEVEL * levels_below);
         let mut entries = vec![(self.rank, own)];
         let mut awaited: Vec<_> = self.children.iter().map(|child| child.rank).collect();
         loop {
@@ -145,22 +165,21 @@ impl<'a> Tree<'a> {
             }
             let Some(&slow) = awaited.first() else { return Ok(entries) };
             self.parent.iter_mut().try_for_each(Neighbour::check)?;
-            vigil.check(true, || held_up_by(slow))?;
+            vigil.check(true, || held_up_by(&self.names()(slow)))?;
             self.sleep(&vigil, &[])?;
         }
     }
 
     fn ask_parent(&mut self, entries: &[u8]) -> Result<Vec<u8>> {
         let levels = self.ranks.ilog2() + (self.seat + 1).ilog2();
-        let mut vigil =
-            Vigil::new(Some(self.rank), Duration::from_secs(2) + SLACK_A_LEVEL * levels);
+        let mut vigil = self.vigil(Duration::from_secs(2) + SLACK_A_LEVEL * levels);
         self.parent.iter_mut().for_each(|parent| parent.channel.push(entries));
         while let Some(parent) = &mut self.parent {
             if let Some(table) = parent.receive()? {
                 return Ok(table);
             }
             // Every rank but the top one is named by its parent.
-            vigil.check(self.seat == 1, || held_up_by(parent.rank))?;
+            vigil.check(self.seat == 1, || held_up_by(&parent.name))?;
             self.children.iter_mut().try_for_each(Neighbour::check)?;
             self.sleep(&vigil, &[])?;
         }
@@ -168,16 +187,16 @@ impl<'a> Tree<'a> {
     }
 
     fn tell_children(&mut self, table: &[u8]) -> Result<()> {
-        let mut vigil = Vigil::new(Some(self.rank), Duration::ZERO);
+        let mut vigil = self.vigil(Duration::ZERO);
         for child in &mut self.children {
             child.channel.push(table);
             child.channel.flush();
         }
         while let Some(child) = self.children.iter_mut().find(|it| !it.channel.is_flushed()) {
             (self.cancel)()?;
-            vigil.check(true, || held_up_by(child.rank))?;
+            vigil.check(true, || held_up_by(&child.name))?;
             let owed = child.channel.is_owed();
-            owed.map_err(|broken| Failure::from(broken).explain(&child.name(), LEFT))?;
+            owed.map_err(|broken| Failure::from(broken).explain(&child.name, LEFT))?;
             let unflushed = self.children.iter().filter(|it| !it.channel.is_flushed());
             poller::wait(
                 &mut unflushed.map(|it| it.channel.watch_room()).collect::<Vec<_>>(),
@@ -201,7 +220,7 @@ impl<'a> Tree<'a> {
     pub(super) fn as_news(&self, error: &Error) -> Error {
         match error.kind() {
             ErrorKind::Remote => error.clone(),
-            _ => Error::remote(format!("rank {} failed: {error}", self.rank)),
+            _ => Error::remote(format!("{} failed: {error}", self.names()(self.rank))),
         }
     }
 
@@ -210,9 +229,9 @@ impl<'a> Tree<'a> {
     }
 }
 
-fn held_up_by(rank: usize) -> String {
+fn held_up_by(name: &str) -> String {
     format!(
-        "rank {rank}, or a rank that it waits for in turn, to finish a step of setting up; that \
+        "{name}, or a rank that it waits for in turn, to finish a step of setting up; that \
          process may be stopped, or stuck in its GPU runtime"
     )
 }

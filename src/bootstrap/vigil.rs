@@ -21,8 +21,7 @@ pub fn after(start: Instant, period: Duration) -> Option<Instant> {
 }
 
 /// `whom` completes "waited for ...".
-pub fn stall_message(rank: Option<usize>, waited: Duration, whom: &str) -> String {
-    let subject = rank.map_or("this rank".into(), |rank| format!("rank {rank}"));
+pub fn stall_message(subject: &str, waited: Duration, whom: &str) -> String {
     format!("{subject} has waited {} s for {whom}", waited.as_secs())
 }
 
@@ -32,7 +31,7 @@ pub fn timed_out(stall: &str) -> Error {
 
 /// One wait of one rank.
 pub struct Vigil {
-    rank: Option<usize>,
+    subject: String,
     began: Instant,
     checked: Instant,
     period: Duration,
@@ -43,12 +42,12 @@ pub struct Vigil {
 
 impl Vigil {
     /// `slack` lets a rank that knows more about the cause speak first.
-    pub fn new(rank: Option<usize>, slack: Duration) -> Self {
+    pub fn new(name: Option<String>, slack: Duration) -> Self {
         let (settings, began) = (local::settings(), Instant::now());
         let period = settings.stall_warning;
         let deadline = settings.timeout.and_then(|timeout| after(began + slack, timeout));
         Self {
-            rank,
+            subject: name.unwrap_or_else(|| "this rank".into()),
             began,
             checked: began,
             period,
@@ -75,7 +74,7 @@ impl Vigil {
         for moment in [&mut self.warning, &mut self.deadline] {
             *moment = moment.and_then(|moment| moment.checked_add(stopped));
         }
-        let stall = || stall_message(self.rank, now - self.began, &whom());
+        let stall = || stall_message(&self.subject, now - self.began, &whom());
         if self.deadline.is_some_and(|deadline| now >= deadline) {
             return Err(timed_out(&stall()));
         }

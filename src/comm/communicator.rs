@@ -11,7 +11,6 @@ use super::Init;
 use super::engine::Engine;
 use super::memory::Registrations;
 use super::scalars::Scalars;
-use super::staging::Staging;
 use super::{lending, window};
 use crate::device::Stream;
 use crate::error::{Error, Result};
@@ -24,7 +23,6 @@ pub struct Communicator {
     pub init: Init,
     pub scalars: Scalars,
     pub(super) registrations: Registrations,
-    pub(super) staging: Staging,
     pub(super) operations: AtomicU64,
     /// Calls that go on in the background.
     pub(super) in_progress: AtomicU32,
@@ -53,7 +51,6 @@ impl Communicator {
             init,
             scalars,
             registrations,
-            staging: Staging::default(),
             operations,
             in_progress,
             late_failure,

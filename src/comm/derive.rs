@@ -2,6 +2,7 @@
 //! afterwards, so either may end first.
 
 use std::collections::HashSet;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use super::engine::Engine;
@@ -53,19 +54,38 @@ impl Communicator {
             engine.health.check_meeting(label[0])?;
             engine.health.check_peers(members, need)
         };
-        let (name, old_rank) = ((engine.agreement.name, label), |rank: usize| members[rank]);
-        work(Tree::among(name, &addresses, rank, &cancel, &absent, &old_rank)?)
+        let (health, old_ranks) = (engine.health.clone(), members.to_vec());
+        let names = Rc::new(move |rank: usize| health.who(old_ranks[rank]).to_string());
+        work(Tree::among(
+            (engine.agreement.name, label),
+            &addresses,
+            rank,
+            &cancel,
+            &absent,
+            names,
+        )?)
     }
 
     pub(super) fn gather_all<T>(
         &self,
-        gathering: u64,
+        (gathering, call): (u64, &str),
         need: Need,
         work: impl FnOnce(&mut Tree) -> Result<T>,
     ) -> Result<T> {
         self.engine()?.health.begin_meeting(gathering);
         self.gather([gathering, 0], &Vec::from_iter(0..self.ranks), need, |tree| {
-            tree.together(work)
+            tree.together(|tree| {
+                let (calls, names) = (tree.all_gather(call.to_owned())?, tree.names());
+                let Some(other) = calls.iter().position(|other| other != call) else {
+                    return work(tree);
+                };
+                Err(Error::usage(format!(
+                    "mismatched calls: this rank made {call} where {} made {}; make the same calls \
+                     in the same order on every rank",
+                    names(other),
+                    calls[other]
+                )))
+            })
         })
     }
 
@@ -97,8 +117,9 @@ impl Communicator {
     ) -> Result<Progress> {
         self.ready_engine()?;
         let job = self.derive(config, publish, move |parent, init, gathering| {
-            let all = parent
-                .gather_all(gathering, Need::Present, |tree| tree.all_gather((color, key)))?;
+            let all = parent.gather_all((gathering, "a split"), Need::Present, |tree| {
+                tree.all_gather((color, key))
+            })?;
             let Some(own) = color else { return Ok(None) };
             let mut members: Vec<_> = (0..all.len()).filter(|&rank| all[rank].0 == color).collect();
             members.sort_by_key(|&rank| all[rank].1);
@@ -155,7 +176,8 @@ impl Communicator {
             )));
         }
         let job = self.derive(config, publish, move |parent, init, gathering| {
-            let ids = parent.gather_all(gathering, Need::Present, |tree| tree.all_gather(id))?;
+            let ids = parent
+                .gather_all((gathering, "a grow"), Need::Present, |tree| tree.all_gather(id))?;
             let id = ids.into_iter().flatten().next().ok_or_else(|| {
                 Error::usage("no old rank passed the unique id; pass it on the rank that made it")
             })?;

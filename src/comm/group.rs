@@ -136,7 +136,10 @@ pub(super) fn add(
 
 pub(super) fn defer(job: Job) -> Result<Progress> {
     with_group(|group| {
-        group.admit(&job.comm)?;
+        if let Err(error) = group.admit(&job.comm) {
+            // It prints the error, and an init tells the ranks that wait for it.
+            return Err(job.give_up(&error));
+        }
         if group.jobs.iter().any(|other| other.clashes_with(&job)) {
             return Err(Error::usage(
                 "a group suspends or resumes one communicator twice; do that once",
@@ -182,7 +185,7 @@ impl Group {
             Ok(()) if jobs.is_empty() => Ok(Progress::Done),
             Ok(()) => jobs::run(jobs),
             Err(error) => {
-                jobs.into_iter().for_each(|job| job.give_up(&error));
+                jobs.into_iter().for_each(|job| _ = job.give_up(&error));
                 Err(error)
             }
         }

@@ -102,6 +102,8 @@ impl Communicator {
         health::note_joining(self.rank, self.ranks, &self.init.settings);
         let job = Job::new(self, !self.init.is_blocking(), move |comm, go| {
             let cancel = || comm.check_open();
+            let go =
+                go.inspect_err(|error| bootstrap::report_refusal(&id, comm.rank as i64, error));
             let tree = go.and_then(|_| Tree::meet(&id, comm.rank, comm.ranks, &cancel));
             comm.settle(tree.and_then(|tree| comm.init.connect(tree)))
         });

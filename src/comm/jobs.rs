@@ -68,8 +68,9 @@ impl Job {
         })
     }
 
-    pub fn give_up(self, error: &Error) {
-        let _ = self.run(Err(error.clone()));
+    /// Returns the error as it was reported.
+    pub fn give_up(self, error: &Error) -> Error {
+        self.run(Err(error.clone())).err().unwrap_or_else(|| error.clone())
     }
 
     /// If there is no thread to be had, the job is given up.
@@ -109,7 +110,7 @@ pub fn run(mut jobs: Vec<Job>) -> Result<Progress> {
     if let Some(error) = threads.iter().find_map(|thread| thread.2.as_ref().err()) {
         // The others would wait for the job that never ran.
         threads.iter().for_each(|thread| thread.0.abort());
-        own.into_iter().for_each(|job| job.give_up(error));
+        own.into_iter().for_each(|job| _ = job.give_up(error));
         return Err(error.clone());
     }
     let mut outcomes = Vec::from_iter(own.map(|job| job.run(Ok(()))));

@@ -69,7 +69,7 @@ impl Launcher {
     pub fn launch(&mut self) -> Result<()> {
         self.prepare()?;
         for member in &mut self.members {
-            let staged = member.lists.stage_overlaps(&member.engine, &member.comm.staging);
+            let staged = member.lists.stage_overlaps(&member.engine);
             staged.map_err(|error| member.report(error))?;
         }
         for Member { engine, lists, capture, .. } in &self.members {

@@ -8,7 +8,7 @@ use zerocopy::{Immutable, IntoBytes};
 use super::engine::Engine;
 use super::lending::{Lent, Loan};
 use super::overlap::Overlaps;
-use super::staging::{Staging, StagingArea};
+use super::staging::Staging;
 use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::health::Issued;
@@ -28,7 +28,7 @@ pub struct Lists {
     pub far_ends: Vec<FarEnd>,
     /// The sends that go from copies, and the memory that holds those.
     pub overlaps: Overlaps,
-    pub staging: Option<Arc<StagingArea>>,
+    pub staging: Option<Arc<Staging>>,
     /// They run after all the rest.
     pub additions: Vec<wire::AddArguments>,
     /// The caller's events, to record when the launch is next in its stream.
@@ -120,12 +120,18 @@ impl Lists {
     }
 
     /// After [`Self::complete`].
-    pub fn stage_overlaps(&mut self, engine: &Arc<Engine>, staging: &Staging) -> Result<()> {
+    pub fn stage_overlaps(&mut self, engine: &Arc<Engine>) -> Result<()> {
         let Self { near_transfers, far_transfers, overlaps, .. } = self;
         let bytes = overlaps.find(near_transfers.iter().chain(&*far_transfers));
         if bytes > 0 {
-            let area = self.staging.insert(staging.area(engine, bytes)?);
+            let area = Staging::take(engine, bytes).map_err(|error| {
+                error.within(format_args!(
+                    "a group receives into {bytes} bytes that it also sends, and cannot copy them \
+                     first (separate buffers need no copy)"
+                ))
+            })?;
             overlaps.redirect(near_transfers.iter_mut().chain(far_transfers), area.address());
+            self.staging = Some(Arc::new(area));
         }
         Ok(())
     }

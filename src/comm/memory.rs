@@ -21,6 +21,7 @@ pub fn allocate(bytes: u64) -> Result<Address> {
     if bytes == 0 {
         return Ok(0);
     }
+    crate::os::allow_descriptors();
     let device = current_device()?;
     let region = device.virtual_memory().allocate_shareable(bytes).or_else(|reason| {
         log::info!(Alloc, "a buffer of {bytes} bytes cannot become a window: {reason}");

@@ -1,57 +1,87 @@
-//! The device memory in which a communicator keeps copies of sends; see `overlap.rs`.
+//! Device memory for the length of a launch.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix_futex_sync::Mutex;
 
 use super::engine::Engine;
 use super::reaper;
-use crate::device::Region;
-use crate::error::Result;
+use crate::device::pool::{self, Piece};
+use crate::error::{Error, Result};
 use crate::wire::Address;
 
-/// Small areas double as they grow, and large ones grow by this.
-const STEP_BYTES: u64 = 64 << 20;
+/// Spares a loop of calls an allocation and a free for each.
+const KEPT_FOR: Duration = Duration::from_secs(1);
 
-/// Launches run one after another, so one area serves them all. Graphs keep an outgrown one.
+/// Memory for work that is ordered with one engine's launches: after `Order::before_launch`, and
+/// before `Order::after_launch`. Drop it once that work is enqueued, or give it to the work's graph.
+/// The engine's later launches can then have it at once, and others when its launches have ended.
+///
+/// Dropping it calls no runtime and never waits.
+pub struct Staging {
+    engine: Arc<Engine>,
+    piece: Option<Arc<Piece>>,
+}
+
+/// An engine's staging memory that only its earlier launches may be using.
 #[derive(Default)]
-pub struct Staging(Mutex<Option<Arc<StagingArea>>>);
+pub struct IdleStaging(Mutex<Idle>);
 
-pub struct StagingArea {
-    memory: Vec<Region>,
-    bytes: u64,
-}
-
-impl StagingArea {
-    pub fn address(&self) -> Address {
-        self.memory[0].address()
-    }
-}
-
-impl Drop for StagingArea {
-    fn drop(&mut self) {
-        reaper::release_later(std::mem::take(&mut self.memory));
-    }
+#[derive(Default)]
+struct Idle {
+    pieces: Vec<Arc<Piece>>,
+    /// Of the latest drop, while the reaper has the task of emptying this.
+    since: Option<Instant>,
 }
 
 impl Staging {
-    pub fn area(&self, engine: &Arc<Engine>, bytes: u64) -> Result<Arc<StagingArea>> {
-        let mut current = self.0.lock();
-        if let Some(area) = current.as_ref().filter(|area| area.bytes >= bytes) {
-            return Ok(area.clone());
-        }
-        let rounded = bytes.next_multiple_of(bytes.min(STEP_BYTES).next_power_of_two());
-        let memory = engine.device.allocate(rounded).map_err(|error| {
-            error.within(format_args!(
-                "a group receives into {bytes} bytes that it also sends, and cannot copy them \
-                 first (separate buffers need no copy)"
-            ))
-        })?;
-        let area = StagingArea { memory: vec![memory], bytes: rounded };
-        Ok(current.insert(Arc::new(area)).clone())
+    pub fn take(engine: &Arc<Engine>, bytes: u64) -> Result<Self> {
+        // Four sizes to a doubling, so that few pieces serve all calls.
+        let step = 1 << (bytes.max(16 << 10).ilog2() - 2);
+        let bytes = bytes.max(1).checked_next_multiple_of(step);
+        let bytes = bytes.ok_or_else(|| Error::argument("the size overflows; pass a real one"))?;
+        let idle = engine.staging.0.lock().pieces.extract_if(.., |it| it.bytes == bytes).next();
+        let piece = idle.map_or_else(|| pool::plain(&*engine.device, bytes), Ok)?;
+        Ok(Self { engine: engine.clone(), piece: Some(piece) })
     }
 
-    pub fn bytes(&self) -> u64 {
-        self.0.lock().as_ref().map_or(0, |area| area.bytes)
+    pub fn address(&self) -> Address {
+        self.piece.as_ref().map_or(0, |piece| piece.address())
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        // On the host the launch has ended, and a free waits for nothing.
+        let Some(piece) = self.piece.take().filter(|_| self.engine.order.is_some()) else { return };
+        let mut idle = self.engine.staging.0.lock();
+        idle.pieces.push(piece);
+        if idle.since.replace(Instant::now()).is_none() {
+            let engine = Arc::downgrade(&self.engine);
+            reaper::do_later(move || engine.upgrade().is_none_or(|engine| give_back(&engine)));
+        }
+    }
+}
+
+/// Says whether the engine's idle memory went to the pool.
+fn give_back(engine: &Engine) -> bool {
+    let since = engine.staging.0.lock().since;
+    if since.is_some_and(|since| since.elapsed() < KEPT_FOR) || engine.is_idle() != Ok(true) {
+        return false;
+    }
+    let mut idle = engine.staging.0.lock();
+    // A drop since then stands for a launch that the look at the engine may have missed.
+    if idle.since != since {
+        return false;
+    }
+    idle.since = None;
+    idle.pieces.drain(..).for_each(|piece| pool::put(&engine.device, piece, None));
+    true
+}
+
+impl IdleStaging {
+    pub fn take_all(&self) -> Vec<Arc<Piece>> {
+        std::mem::take(&mut self.0.lock().pieces)
     }
 }

@@ -27,8 +27,8 @@ impl Communicator {
             Job::new(self, false, move |comm, go| {
                 let (gathering, engine) = (go?, comm.engine()?);
                 comm.flush()?;
-                comm.gather_all(gathering, Need::Working, |tree| {
-                    tree.barrier()?;
+                comm.gather_all((gathering, "a suspend"), Need::Working, |tree| {
+                    // All ranks have come, so no send is under way.
                     let transfers = engine.save_transfers()?;
                     // No rank gives up its links unless all have saved what is in them.
                     tree.barrier()?;
@@ -48,7 +48,9 @@ impl Communicator {
         }
         group::defer(
             Job::new(self, false, move |comm, go| {
-                comm.gather_all(go?, Need::Working, |tree| comm.engine()?.link(tree))?;
+                comm.gather_all((go?, "a resume"), Need::Working, |tree| {
+                    comm.engine()?.link(tree)
+                })?;
                 comm.suspended.store(false, Relaxed);
                 Ok(())
             })

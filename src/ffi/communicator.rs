@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use super::handles::{self, Handle};
-use super::{Out, array, config, guard, guard_grouped, on};
+use super::{Out, array, config, guard, guard_grouped, on, torchrun};
 use crate::bootstrap::{self, UniqueId};
 
 use crate::comm::{Communicator, Config, Init, Progress, group};
@@ -45,7 +45,12 @@ fn join(
     (comm, handle): (Arc<Communicator>, Handle),
     id: UniqueId,
 ) -> Result<Progress> {
-    comm.join(id).inspect_err(|_| withdraw(out, handle))
+    let progress = comm.join(id).inspect_err(|_| withdraw(out, handle))?;
+    // In a group or in the background, the other ranks may not have read the id yet.
+    if comm.rank == 0 && progress == Progress::Done && !comm.is_in_progress() {
+        torchrun::delete_used_id(id);
+    }
+    Ok(progress)
 }
 
 fn withdraw(out: &Out<Handle>, handle: Handle) {

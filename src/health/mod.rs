@@ -32,6 +32,7 @@ mod waits;
 mod watchdog;
 
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
@@ -45,6 +46,7 @@ pub use delivery::Leftover;
 pub use diagnosis::{Known, diagnose, name_group};
 pub use journal::Issued;
 pub use names::{name_communicator, note_joining};
+pub use page::BYTES as PAGE_BYTES;
 pub use peers::Need;
 pub use report::{last_error, remember, report};
 pub use snapshot::{Caller, State};
@@ -58,7 +60,7 @@ use self::peers::Near;
 use self::snapshot::{Counts, Snapshot};
 use crate::bootstrap::{self, Address, Offer, Post, Topic, Tree};
 use crate::error::{Error, Result};
-use crate::os::{Lifeline, Mapping, Token};
+use crate::os::{Lifeline, Mapping, SharedFile, Token};
 use crate::settings::Settings;
 use crate::wire::Traffic;
 
@@ -70,7 +72,7 @@ const LONGEST_GOODBYE: Duration = Duration::from_millis(300);
 pub struct Health {
     name: u64,
     rank: usize,
-    processes: Processes,
+    processes: Arc<Processes>,
     label: OnceLock<String>,
     policy: Policy,
     own: Page,
@@ -106,6 +108,8 @@ pub struct Circle {
     pub near: Vec<usize>,
     /// Where the kernels' counts start.
     pub first_sequence: u64,
+    /// [`PAGE_BYTES`] of zeroed memory for this rank's status page.
+    pub page: (Arc<Mapping>, SharedFile),
 }
 
 struct Policy {
@@ -135,17 +139,22 @@ pub trait Gauge: Send + Sync {
 impl Health {
     /// Collective.
     pub fn connect(tree: &mut Tree, circle: Circle, settings: &Settings) -> Result<Arc<Self>> {
-        let Circle { name, addresses, near: near_ranks, first_sequence } = circle;
+        let Circle { name, addresses, near: near_ranks, first_sequence, page: (page, file) } =
+            circle;
         let (rank, inbox) = (tree.rank, Arc::<Inbox>::default());
         let ear = Arc::downgrade(&inbox);
         let post = Post::open(name, Topic::Health, rank, addresses.clone(), ear)?;
-        let (own, file) = Page::create(first_sequence)?;
+        let own = Page::create(page, first_sequence);
         let offer = Offer::new(vec![file, watchdog::lifeline()?])?;
         let cards = tree.all_gather((offer.token(), Process::own(settings)))?;
+        let (offers, processes): (Vec<_>, Vec<_>) = cards.into_iter().unzip();
+        let processes: Arc<Processes> = Arc::new(processes.into_iter().collect());
+        let known = processes.clone();
+        tree.offer_names(Rc::new(move |rank| known.who(rank).to_string()));
         let others = near_ranks.iter().enumerate().filter(|(_, other)| **other != rank);
         let near = others.map(|(place, &rank)| {
             let [page, lifeline] =
-                bootstrap::fetch(rank, &addresses[rank], cards[rank].0, tree.cancel)?;
+                bootstrap::fetch(&tree.names()(rank), &addresses[rank], offers[rank], tree.cancel)?;
             let (page, lifeline) =
                 (Page::open(&page, first_sequence)?, Lifeline::watch(&lifeline)?);
             Ok(Near { rank, place, page, lifeline })
@@ -155,7 +164,7 @@ impl Health {
         let health = Arc::new(Self {
             name: name.short(),
             rank,
-            processes: cards.into_iter().map(|card| card.1).collect(),
+            processes,
             label: OnceLock::new(),
             policy: Policy {
                 stall_warning_ms: clock::millis(settings.stall_warning),
@@ -183,11 +192,6 @@ impl Health {
         Self::forget_failures();
         watchdog::watch(&health);
         Ok(health)
-    }
-
-    /// The page that this rank's kernels read and write.
-    pub fn mapping(&self) -> Arc<Mapping> {
-        self.own.mapping()
     }
 
     /// Records the operations of one launch, just before it is made.

@@ -17,7 +17,7 @@ use crate::error::Result;
 use crate::os::{Mapping, SharedFile};
 use crate::wire::{Peer, Wait, status};
 
-const BYTES: u64 = 16 << 10;
+pub const BYTES: u64 = 16 << 10;
 // The host's own words follow the kernels'.
 const STATE: usize = status::KERNEL_WORDS;
 const MEETINGS_BEGUN: usize = STATE + 1;
@@ -53,22 +53,18 @@ pub struct Page {
 }
 
 impl Page {
-    pub fn create(first_sequence: u64) -> Result<(Self, SharedFile)> {
-        let file = SharedFile::new("oxccl-status", BYTES)?;
-        let page = Self::open(&file, first_sequence)?;
+    /// On zeroed memory.
+    pub fn create(mapping: Arc<Mapping>, first_sequence: u64) -> Self {
+        let page = Self { mapping, first_sequence };
         for tally in [status::COLLECTIVES_BEGUN, status::TRANSFERS_BEGUN, status::DIRECT_CALLS] {
             page.word(tally).store(first_sequence, Relaxed);
         }
         page.beat(None);
-        Ok((page, file))
+        page
     }
 
     pub fn open(file: &SharedFile, first_sequence: u64) -> Result<Self> {
         Ok(Self { mapping: Arc::new(file.map(0, BYTES)?), first_sequence })
-    }
-
-    pub fn mapping(&self) -> Arc<Mapping> {
-        self.mapping.clone()
     }
 
     fn word(&self, index: usize) -> &AtomicU64 {

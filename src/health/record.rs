@@ -118,7 +118,9 @@ fn save(root: &Path, folder: &Path, path: &Path, record: &Record) -> io::Result<
         return Err(foreign());
     }
     let unfinished = path.with_extension("part");
-    fs::write(&unfinished, serde_json::to_vec_pretty(record)?)?;
+    let text = serde_json::to_vec_pretty(record)?;
+    os::check_file_size(text.len() as u64)?;
+    fs::write(&unfinished, text)?;
     fs::rename(unfinished, path).map(|()| is_new)
 }
 

@@ -126,8 +126,8 @@ proptest! {
         calls in 0..150_u64,
     ) {
         let first = limit.wrapping_sub(below);
-        let (page, _) = Page::create(first).unwrap();
-        let mapping = page.mapping();
+        let mapping = blank_page();
+        let page = Page::create(mapping.clone(), first);
         let set = |at: usize, value| mapping.words()[at].store(value, super::Relaxed);
         for number in 1..=calls {
             let sequence = first.wrapping_add(number);
@@ -143,7 +143,7 @@ proptest! {
 
 #[test]
 fn the_flight_recorder_keeps_the_latest_calls_and_counts_replays() {
-    let (page, _) = Page::create(0).unwrap();
+    let page = Page::create(blank_page(), 0);
     let launch = |captured, begun| {
         let call = [Issued::Collective { signature: SUM }].into_iter();
         let begun = || Counts { collectives: begun, transfers: 0 };
@@ -290,4 +290,9 @@ fn a_goodbye_counts_even_if_the_loss_is_heard_first() {
         standings,
         [Standing::Destroyed, Standing::Died, Standing::Destroyed, Standing::Live]
     );
+}
+
+fn blank_page() -> std::sync::Arc<crate::os::Mapping> {
+    let file = crate::os::SharedFile::new("oxccl-status", super::PAGE_BYTES).unwrap();
+    file.map(0, super::PAGE_BYTES).unwrap().into()
 }

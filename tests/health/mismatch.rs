@@ -136,3 +136,12 @@ fn a_send_that_holds_up_a_suspend_is_a_mismatch() {
         assert_says(&reply.message, &["rank 0 waits in a send", "rank 1 waits for it"]);
     }
 }
+
+#[test]
+fn a_split_against_a_suspend_is_a_mismatch() {
+    let mut job = Job::start(2, Layout::OneHost, &[]);
+    job.order_all(|rank| if rank == 0 { Order::Split } else { Order::Suspend });
+    job.fails(0, INVALID_USAGE, &[&format!("made a split where {} made a suspend", job.name(1))]);
+    job.fails(1, INVALID_USAGE, &[&format!("made a suspend where {} made a split", job.name(0))]);
+    job.prove();
+}

@@ -67,3 +67,16 @@ fn the_launchers_number_is_the_job_rank_if_it_started_every_rank() {
         job.fails(0, REMOTE, &[&format!("rank 1 (job rank {job_rank}, pid {} on", job.pid(1))]);
     }
 }
+
+#[test]
+#[ignore = "needs the HIP stand-in"]
+fn a_rank_that_dies_inside_a_split_that_reverses_the_ranks_keeps_its_name() {
+    // With two ranks, the second export is that of the new communicator's inboxes.
+    let mut job = Job::start_with(2, Layout::OneHost, |rank, command| {
+        command.envs((rank == 1).then_some(("OXCCL_TEST_HIP_HANG", "hipIpcGetMemHandle:2")));
+    });
+    job.order_all(|rank| Order::SplitBy(0, -(rank as i32), "reversed".into()));
+    sleep(2 * SETTLE);
+    job.kill(1);
+    job.fails(0, REMOTE, &[&format!("rank 0: {} died or aborted during", job.name(1))]);
+}

@@ -17,7 +17,15 @@ const USE_AGENT_STORE: &str = "TORCHELASTIC_USE_AGENT_STORE";
 
 unsafe extern "C" {
     safe fn ncclGetVersion(version: &mut c_int) -> c_int;
+    safe fn ncclGetUniqueId(id: &mut Id) -> c_int;
+    safe fn ncclCommInitRank(comm: &mut usize, ranks: c_int, id: Id, rank: c_int) -> c_int;
+    safe fn ncclGroupStart() -> c_int;
+    safe fn ncclGroupEnd() -> c_int;
 }
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Id([u8; 128]);
 
 /// Runs the body of the test `name` in a process of its own, and returns what that printed.
 fn in_worker(name: &str, body: impl FnOnce()) -> String {
@@ -113,4 +121,29 @@ fn a_silent_store_costs_a_short_wait_and_a_warning() {
     });
     assert!(said.contains("cannot use torchrun's store at 127.0.0.1:"), "{said}");
     assert!(said.contains("(timed out)"), "{said}");
+}
+
+#[test]
+fn an_id_is_deleted_once_all_ranks_have_joined() {
+    in_worker("an_id_is_deleted_once_all_ranks_have_joined", || {
+        let store = Store::start();
+        run_under_agent(store.port);
+        let keys = ["/default_pg/0//cuda//0", "/default_pg/1//cuda//0"];
+        let [used, pending] = keys.map(|key| {
+            let mut id = Id([0; 128]);
+            assert_eq!(ncclGetUniqueId(&mut id), 0);
+            store.set(key, &id.0);
+            id
+        });
+        store.set("/the program's own", &used.0);
+        assert_eq!(ncclCommInitRank(&mut 0, 1, used, 0), 0);
+        assert_eq!(store.keys(), [keys[1], "/the program's own"]);
+
+        let mut comms = [0; 2];
+        assert_eq!(ncclGroupStart(), 0);
+        assert_eq!(ncclCommInitRank(&mut comms[0], 2, pending, 0), 0);
+        assert_eq!(store.keys(), [keys[1], "/the program's own"]);
+        assert_eq!(ncclCommInitRank(&mut comms[1], 2, pending, 1), 0);
+        assert_eq!(ncclGroupEnd(), 0);
+    });
 }

@@ -44,6 +44,18 @@ fn serve(mut client: &TcpStream, entries: &Entries) -> io::Result<()> {
                 let key = receive_key(client)?;
                 number(entries.lock().unwrap().remove(&key).iter().len())
             }
+            [10] => {
+                let mut reply = Vec::new();
+                for _ in 0..u64::from_ne_bytes(receive(client)?) {
+                    reply.extend(string(&entries.lock().unwrap()[&receive_key(client)?]));
+                }
+                reply
+            }
+            [17] => {
+                let entries = entries.lock().unwrap();
+                let keys = entries.keys().flat_map(|key| string(key.as_bytes()));
+                number(entries.len()).into_iter().chain(keys).collect()
+            }
             [other] => panic!("unknown request {other}"),
         };
         client.write_all(&reply)?;
@@ -61,4 +73,8 @@ fn receive_key(client: &TcpStream) -> io::Result<String> {
 
 fn number(value: usize) -> Vec<u8> {
     (value as u64).to_ne_bytes().into()
+}
+
+fn string(bytes: &[u8]) -> Vec<u8> {
+    [&number(bytes.len()), bytes].concat()
 }

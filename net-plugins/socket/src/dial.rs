@@ -225,6 +225,7 @@ fn may_pass(error: &io::Error) -> bool {
             | TimedOut
             | AddrNotAvailable
             | ConnectionAborted
+            | ConnectionReset
     )
 }
 

@@ -116,8 +116,15 @@ fn crowd(id: UniqueId, own: std::ops::Range<usize>, ranks: usize) -> Result<()> 
 
 fn among<T>(label: usize, work: impl FnOnce(&mut Tree) -> Result<T>) -> Result<T> {
     let (name, rank, addresses) = TEAM.lock().clone().unwrap();
-    Tree::among((name, [label as u64, 0]), &addresses, rank, &cancel, &|| Ok(()), &|rank| rank)?
-        .together(work)
+    Tree::among(
+        (name, [label as u64, 0]),
+        &addresses,
+        rank,
+        &cancel,
+        &|| Ok(()),
+        std::rc::Rc::new(|rank| format!("rank {rank}")),
+    )?
+    .together(work)
 }
 
 /// Two ranks open posts, write to each other at once, and take turns to drop theirs first.

@@ -3,10 +3,11 @@
 
 mod store;
 
-use std::env;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::{env, io};
 
 use self::store::Store;
+use crate::bootstrap::UniqueId;
 use crate::{log, settings};
 
 /// PyTorch sets this key when a collective fails, and never deletes it. A worker that finds it
@@ -43,4 +44,31 @@ pub fn delete_stale_dump_signal() {
              its dump signal there, PyTorch will end this one"
         ),
     }
+}
+
+/// Call this on one rank, once all have joined. The next attempt passes its id under the same key,
+/// and a rank that came early would read this one and never meet the others.
+pub fn delete_used_id(id: UniqueId) {
+    // Listing the keys is too much to ask of a large job's store for nothing.
+    if env::var("TORCHELASTIC_MAX_RESTARTS").is_ok_and(|most| most == "0") {
+        return;
+    }
+    let (Some((host, port)), Ok(id)) = (agent_store(), id.to_bytes()) else { return };
+    let deleted = Store::connect(&host, port).and_then(|mut store| delete_value(&mut store, &id));
+    if let Err(cause) = deleted {
+        log::info!(Init, "the unique id stays in torchrun's store at {host}:{port}: {cause}");
+    }
+}
+
+fn delete_value(store: &mut Store, value: &[u8]) -> io::Result<()> {
+    // The keys of PyTorch's GPU back ends, also on ROCm. The program's own may hold much data.
+    const PART: &[u8] = b"/cuda/";
+    let mut keys = store.keys()?;
+    keys.retain(|key| key.windows(PART.len()).any(|part| part == PART));
+    for (key, found) in keys.iter().zip(store.values(&keys)?) {
+        if found == value {
+            store.delete(key)?;
+        }
+    }
+    Ok(())
 }

@@ -28,7 +28,7 @@ pub fn survey(settings: &Settings, problems: &mut Vec<Problem>) -> System {
         kernel: [names.release(), names.machine()].map(|name| name.to_string_lossy()).join(" "),
         driver: ["amdgpu", "nvidia"].into_iter().find_map(|module| driver(root, module)),
         locked_bytes: getrlimit(Resource::Memlock).current,
-        descriptors: getrlimit(Resource::Nofile).current,
+        descriptors: getrlimit(Resource::Nofile).maximum,
     };
     if let Some(limit) = system.descriptors.filter(|&limit| limit < FEWEST_DESCRIPTORS) {
         problems.push(Problem::warning(

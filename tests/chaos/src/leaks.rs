@@ -5,7 +5,7 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use oxccl_harness::api::DataType;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::crew::{Case, Member, Needs, is_full, is_stand_in};
@@ -91,8 +91,8 @@ fn stays_flat(
     Ok(format!("{base:?}, then {end:?}"))
 }
 
-pub fn limit(resource: Resource, current: Option<u64>) -> Result<()> {
-    Ok(setrlimit(resource, Rlimit { current, ..getrlimit(resource) })?)
+fn limit(resource: Resource, current: Option<u64>) -> Result<()> {
+    Ok(setrlimit(resource, Rlimit { current, maximum: current })?)
 }
 
 fn many_lives(member: &mut Member) -> Result<()> {
