@@ -20,9 +20,12 @@ struct DirectState {
     // Every rank's buffers, as this one sees them.
     View views[kMaxLinks];
     u64 round;
+    Job job;
 };
 
 class Direct {
+    static constexpr u32 kJobsPerReport = 32;
+
     Block& block;
     Moves& moves;
     DirectState& state;
@@ -59,12 +62,14 @@ public:
     OX_FN void start() const { mailbox(0).scrub_if_due(); }
 
     // Enters the lane's job number `number` in the moves, unless there is none.
-    OX_FN bool prepare(u32 number, Job& job) const {
+    OX_FN bool prepare(u32 number) const {
         const u32 stage = has_two_steps() ? number % 2 : 0;
         const u32 chunk = has_two_steps() ? number / 2 : number;
         if (stage == 0 && rounds_before(number)) mailbox(rounds_before(number)).scrub_if_due();
         const u64 offset = (u64(chunk) * op.lanes + lane) * op.chunk_bytes;
         if (!has_chunk_at(op, offset)) return false;
+        if (!OX_LIKELY(~number % kJobsPerReport) && block.is_middle_thread())
+            block.report_progress(kCollectives, lane, number);
         const Step step = op.steps[stage];
         const u32 ranks = block.geometry.ranks;
         for (u32 peer = block.thread.id(); peer < ranks; peer += block.thread.count())
@@ -73,13 +78,14 @@ public:
             if (stage == 1) exchange_headers(mailbox(chunk + 1));
             check_offers();
         }
-
-        job = {.duty = reduces(op, step) ? kFinish : kMove,
-               .is_chained = false,
-               .sources = count_of(named(step.from)),
-               .targets = 1,
-               .own = block.geometry.rank,
-               .longest = op.chunk_bytes};
+        if (block.thread.id() == 0) {
+            state.job = {.duty = reduces(op, step) ? kFinish : kMove,
+                         .is_chained = false,
+                         .sources = count_of(named(step.from)),
+                         .targets = 1,
+                         .own = block.geometry.rank,
+                         .longest = op.chunk_bytes};
+        }
         return true;
     }
 

@@ -28,8 +28,6 @@ struct Shared {
     };
 };
 
-constexpr u32 kJobsPerReport = 32;
-
 // Moves a lane's chunks, directly or through FIFOs.
 OX_FN bool run_jobs(Block& block, Shared& shared, bool is_direct, const Route* route,
                     const u32& lane) {
@@ -37,17 +35,16 @@ OX_FN bool run_jobs(Block& block, Shared& shared, bool is_direct, const Route* r
     const Direct direct(block, moves[0], direct_state, lane);
     Pipeline pipeline(block, moves, staged_state, op, lane);
     is_direct ? direct.start() : pipeline.start(route);
-    Job job = {};
     u32 number = 0;
-    for (; is_direct ? direct.prepare(number, job) : pipeline.prepare(number, job); ++number) {
+    for (; is_direct ? direct.prepare(number) : pipeline.prepare(number); ++number) {
         const Reduction reduction = op.reduction;
         if (!block.sync()) return false;
+        // Read only now: held over the waits above, it would be spilled.
+        const Job job = is_direct ? direct_state.job : staged_state.plans[number % 2].job;
         carry_out(block, moves[is_direct ? 0 : number % 2], job, reduction,
                   staged_state.route.widening);
         block.thread.barrier();
         if (!is_direct) pipeline.post();
-        if (!OX_LIKELY(~number % kJobsPerReport) && block.is_middle_thread())
-            block.report_progress(kCollectives, lane, number);
     }
     return is_direct ? direct.finish(number) : pipeline.finish();
 }

@@ -49,6 +49,9 @@ struct PipelineState {
 };
 
 class Pipeline {
+    // Seldom, since the next fence waits for a write to the host.
+    static constexpr u32 kChunksPerReport = 512;
+
     Block& block;
     Moves (&moves)[2];
     PipelineState& state;
@@ -88,7 +91,7 @@ public:
     }
 
     // Waits for the slots of job `number`, unless there is none. The first is planned here too.
-    OX_FN bool prepare(u32 number, Job& job) {
+    OX_FN bool prepare(u32 number) {
         const Plan& current = state.plans[number % 2];
         for (u32 ahead = number ? 1 : 0;; ++ahead) {
             if (ahead && !current.exists) return false;
@@ -96,7 +99,6 @@ public:
             if (ahead) break;
             block.thread.barrier();
         }
-        job = current.job;
         latest_hop = current.hop;
         // After the first sends, which hide the headers' trip, and before any data is used.
         const bool checks = headers_due && current.receives;
@@ -114,7 +116,8 @@ public:
             const FifoEnd end = end_of(port, state.posted[port]);
             if (!has(is_sending(port) ? hop.to : hop.from, peer_of(port))) continue;
             end.post();
-            ++state.posted[port];
+            if (!OX_LIKELY(++state.posted[port] % kChunksPerReport))
+                block.report_progress(kCollectives, lane, state.posted[port]);
         }
     }
 

@@ -156,7 +156,7 @@ fn a_replay_after_destroy_is_reported() {
     let mut job = Job::start(2, Layout::OneHost, &[]);
     job.all_succeed(|_| Order::Capture(Op::Sum(10)));
     job.all_succeed(|_| Order::Destroy);
-    job.order(0, Order::Replay(0));
+    job.order(0, Order::Launch(0));
     let is_reported = || job.warnings().iter().any(|line| line.contains("a graph ran after"));
     assert!((0..100).any(|_| is_reported() || {
         sleep(SETTLE / 4);

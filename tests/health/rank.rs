@@ -43,6 +43,8 @@ pub enum Order {
     Run(Vec<Op>),
     Capture(Op),
     Replay(usize),
+    /// The same, with no call to the library.
+    Launch(usize),
     /// Makes the call, and waits for nothing.
     Enqueue(Op),
     /// Makes the call and waits for its stream, like a program that never polls.
@@ -234,6 +236,7 @@ impl Rank {
                 graph.launch(&self.stream)?;
                 self.finish(&[*op])
             }
+            Order::Launch(index) => self.graphs[index].1.launch(&self.stream),
             Order::Withhold(op) => self.group(self.api.group_start).and(self.enqueue(op)),
             Order::AwaitError => loop {
                 self.check_async_error()?;

@@ -12,7 +12,8 @@ use rustix_futex_sync::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::Network;
-use super::lane::{Lane, Vigil};
+use super::drain_timer::DrainTimer;
+use super::lane::Lane;
 use super::strand::{Key, Strand};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log;
@@ -73,7 +74,7 @@ struct Pending {
     strand: Arc<Strand>,
     /// Each has no opening until this end has begun.
     lanes: Vec<(u32, Option<Box<dyn Opening>>)>,
-    vigil: Vigil,
+    drain: DrainTimer,
 }
 
 impl Pending {
@@ -119,7 +120,7 @@ impl Pending {
                 log::info!(Net, "connected {:?}", self.strand.key);
             }
         }
-        if self.vigil.is_over(network, self.strand.key, false) {
+        if self.drain.is_over(network, self.strand.key, false) {
             self.give_up();
         }
         Ok(())
@@ -183,7 +184,7 @@ impl Connector {
                 let early = self.early.extract_if(.., |early| early.0.as_ptr() == &*strand);
                 let handles = early.last().map(|early| early.1);
                 let lanes = (0..strand.geometry.lanes).map(|lane| (lane, None)).collect();
-                let mut pending = Pending { network, strand, lanes, vigil: Vigil::default() };
+                let mut pending = Pending { network, strand, lanes, drain: DrainTimer::default() };
                 pending.attempt(|pending| pending.begin(handles.as_deref()));
                 self.pending.push(pending);
             }

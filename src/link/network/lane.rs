@@ -2,15 +2,12 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::time::{Duration, Instant};
 
-use super::Network;
-use super::strand::{Key, Strand};
+use super::drain_timer::DrainTimer;
+use super::strand::Strand;
 use crate::error::{Error, Result};
-use crate::health::Standing;
 use crate::net::Pipe;
-use crate::plan::Class;
-use crate::wire::{FarGeometry, SLOTS, Traffic, far_control};
+use crate::wire::{FarGeometry, SLOTS, far_control};
 
 pub struct Lane {
     pub strand: Arc<Strand>,
@@ -23,7 +20,7 @@ pub struct Lane {
     /// The peer will take nothing more, though the connection might.
     pub is_refused: bool,
     /// Set once the peer has gone: until when its last chunks may take to come.
-    pub vigil: Vigil,
+    pub drain: DrainTimer,
 }
 
 impl Lane {
@@ -37,7 +34,7 @@ impl Lane {
             finished,
             first_sequence,
             is_refused: false,
-            vigil: Vigil::default(),
+            drain: DrainTimer::default(),
         }
     }
 
@@ -101,38 +98,4 @@ fn damaged(what: &str, word: u64) -> Error {
     Error::internal(format_args!(
         "damaged state: a FIFO's {what} holds {word:#x}; if no other code wrote out of bounds"
     ))
-}
-
-/// The wait for what a departed peer sent before it left. The news may overtake the data.
-#[derive(Default)]
-pub struct Vigil {
-    quiet_since: Option<Instant>,
-}
-
-impl Vigil {
-    /// `is_open` says whether a connection exists that would report its own end.
-    pub fn is_over(&mut self, network: &Network, key: Key, is_open: bool) -> bool {
-        let Key { peer, class, sending } = key;
-        let is_tcp = network.transport.is_tcp();
-        let patience = Duration::from_millis(match network.health.standing(peer) {
-            Standing::Live => return false,
-            // The connection ends with its process, after the last of the data.
-            Standing::Destroyed | Standing::Died if is_tcp && is_open => 30_000,
-            Standing::Destroyed => 500,
-            Standing::Lost if is_tcp && is_open => 200,
-            Standing::Died | Standing::Lost => 20,
-        });
-        let traffic =
-            if class == Class::Transfers { Traffic::Transfers } else { Traffic::Collectives };
-        self.quiet_since.get_or_insert_with(Instant::now).elapsed() > patience
-            || (!sending && network.health.has_all_from(peer, traffic))
-    }
-
-    pub fn has_begun(&self) -> bool {
-        self.quiet_since.is_some()
-    }
-
-    pub fn restart(&mut self) {
-        self.quiet_since = self.quiet_since.map(|_| Instant::now());
-    }
 }

@@ -6,6 +6,7 @@
 //! end; the connector thread does the rest, while the kernel waits as it would for a late peer.
 
 mod connector;
+mod drain_timer;
 mod gauge;
 mod gpu_direct;
 mod lane;

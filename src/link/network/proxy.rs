@@ -91,7 +91,7 @@ impl Client {
         let mut moved = std::mem::replace(&mut self.pulse, activity.pulse) != activity.pulse;
         let departures = health.departures();
         let has_news = std::mem::replace(&mut self.departures, departures) != departures;
-        let mut keeps_vigil = false;
+        let mut is_draining = false;
         let ended = self.lanes.extract_if(.., |lane| {
             let key = lane.strand.key;
             lane.is_refused |= has_news && key.sending && health.refuses_data(key.peer);
@@ -99,7 +99,7 @@ impl Client {
                 Ok(false) => {}
                 Ok(true) => {
                     moved = true;
-                    lane.vigil.restart();
+                    lane.drain.restart();
                 }
                 Err(cause) => {
                     health.link_failed(key.peer, cause);
@@ -109,16 +109,16 @@ impl Client {
             if lane.is_in_vain() {
                 return true;
             }
-            if !has_news && !lane.vigil.has_begun() {
+            if !has_news && !lane.drain.has_begun() {
                 return false;
             }
             let is_full = lane.is_full();
             if is_full {
-                lane.vigil.restart();
+                lane.drain.restart();
             }
-            let is_over = lane.vigil.is_over(network, key, true);
-            moved |= !key.sending && lane.vigil.has_begun() && lane.read_ahead();
-            keeps_vigil |= lane.vigil.has_begun() && !is_full;
+            let is_over = lane.drain.is_over(network, key, true);
+            moved |= !key.sending && lane.drain.has_begun() && lane.read_ahead();
+            is_draining |= lane.drain.has_begun() && !is_full;
             is_over && !is_full
         });
         if network.transport.is_plugin() {
@@ -128,7 +128,7 @@ impl Client {
         }
         match () {
             () if moved => Prospect::Busy,
-            () if activity.expecting || keeps_vigil => Prospect::Imminent,
+            () if activity.expecting || is_draining => Prospect::Imminent,
             () if activity.replayable => Prospect::Replay,
             () => Prospect::Idle,
         }

@@ -39,4 +39,4 @@ mod proxy;
 mod waiting;
 
 // The names by which lane.rs knows its neighbours.
-use proxy::{self as error, self as health, self as net, self as strand, self as wire, Network};
+use proxy::{self as drain_timer, self as error, self as net, self as strand, self as wire};

@@ -20,6 +20,7 @@ pub mod far_control {
     pub const POSTED: usize = 0;
     pub const LENGTHS: usize = 2;
     pub const FREED: usize = 16;
+    pub const LANDED: usize = 24;
 }
 
 #[derive(Clone, Copy)]
@@ -55,6 +56,10 @@ impl ControlWord {
 
     pub fn store(&self, value: u64, order: Ordering) {
         Memory::current().store(Actor::Proxy, self.0, value, order).unwrap();
+    }
+
+    pub fn swap(&self, _: u64, _: Ordering) -> u64 {
+        unreachable!("the model's peers never leave")
     }
 }
 
@@ -93,6 +98,10 @@ impl Pipe {
         Memory::current().touch(self.slots + offset, bytes, !self.sending);
         self.requests.push_back((self.slots + offset, bytes));
         Ok(true)
+    }
+
+    pub fn read_ahead(&mut self) -> u64 {
+        unreachable!("the model's peers never leave")
     }
 
     pub fn poll(&mut self) -> Result<Option<usize>> {
@@ -138,28 +147,6 @@ pub fn start(sender: usize, chunks: usize) -> JoinHandle<()> {
     })
 }
 
-/// The rest serves the wait for a departed peer, which the model never begins.
-#[allow(dead_code)]
-pub enum Standing {
-    Live,
-    Destroyed,
-    Died,
-    Lost,
-}
-
-pub struct Network {
-    pub transport: Unused,
-    pub health: Unused,
-}
-
-pub enum Unused {}
-
-impl Unused {
-    pub fn is_tcp(&self) -> bool {
-        match *self {}
-    }
-
-    pub fn standing(&self, _peer: usize) -> Standing {
-        match *self {}
-    }
-}
+/// The model's peers never leave.
+#[derive(Default)]
+pub struct DrainTimer {}
