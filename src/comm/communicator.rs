@@ -240,12 +240,12 @@ impl Communicator {
     /// Delivers what was sent, then leaves whatever comes of that. It returns only a failure that
     /// no call has returned before.
     pub fn destroy(&self) -> Result<()> {
-        let health = self.engine().ok().map(|engine| &engine.health);
-        let unread = health.filter(|health| !health.is_acknowledged());
-        let delivered = self.finish(State::Destroyed).is_ok();
-        let is_aborted = self.check_open().is_err();
-        self.close(if delivered { State::Destroyed } else { State::Aborted });
-        unread.filter(|_| !delivered && !is_aborted).map_or(Ok(()), |health| health.check())
+        let is_unread = self.engine().is_ok_and(|engine| !engine.health.is_acknowledged());
+        let outcome = self.finish(State::Destroyed);
+        // An abort by another thread, or a split that failed, has lost no data.
+        let is_excused = self.check_open().and_then(|()| self.late_failure()).is_err();
+        self.close(if outcome.is_ok() { State::Destroyed } else { State::Aborted });
+        if is_unread && !is_excused { outcome } else { Ok(()) }
     }
 
     /// Needs no peer, and waits only a moment for its goodbye to leave.

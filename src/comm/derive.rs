@@ -15,13 +15,15 @@ use crate::health::{Need, State};
 /// Hands the new communicator to the caller, perhaps from another thread.
 pub type Publish = Box<dyn FnOnce(Arc<Communicator>) -> Result<()> + Send>;
 
+const UNNUMBERED: u64 = u64::MAX;
+
 /// Only some ranks shrink, so a shrink is labelled by who does and not by a running number.
 fn shrink_label(members: &[usize]) -> [u64; 2] {
     let mut hasher = blake3::Hasher::new();
     members.iter().for_each(|&rank| _ = hasher.update(&(rank as u64).to_le_bytes()));
     let mut digest = [0; 8];
     hasher.finalize_xof().fill(&mut digest);
-    [u64::MAX, u64::from_le_bytes(digest)]
+    [UNNUMBERED, u64::from_le_bytes(digest)]
 }
 
 /// A new communicator's place and engine.
@@ -51,7 +53,10 @@ impl Communicator {
         let rank = members.iter().take_while(|&&rank| rank != self.rank).count();
         let cancel = || self.check_open();
         let absent = || {
-            engine.health.check_meeting(label[0])?;
+            if label[0] != UNNUMBERED {
+                engine.health.begin_meeting(label[0], engine.is_idle() == Ok(true));
+                engine.health.check_meeting(label[0])?;
+            }
             engine.health.check_peers(members, need)
         };
         let (health, old_ranks) = (engine.health.clone(), members.to_vec());
@@ -72,7 +77,7 @@ impl Communicator {
         need: Need,
         work: impl FnOnce(&mut Tree) -> Result<T>,
     ) -> Result<T> {
-        self.engine()?.health.begin_meeting(gathering);
+        self.engine()?.health.begin_meeting(gathering, false);
         self.gather([gathering, 0], &Vec::from_iter(0..self.ranks), need, |tree| {
             tree.together(|tree| {
                 let (calls, names) = (tree.all_gather(call.to_owned())?, tree.names());

@@ -6,7 +6,7 @@
 //!
 //! Where ranks of one communicator share a process, every kernel waits for a launch of that
 //! process. There the rules are stricter: a graph's replay cannot be made to wait, so nothing is
-//! freed while a graph holds any of our launches, and peers' buffers are mapped only while idle.
+//! freed or mapped while a graph holds any of our launches, and buffers are mapped only while idle.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -80,7 +80,8 @@ pub fn map_if_safe(map: impl FnOnce()) -> bool {
         map();
         return true;
     }
-    gate.close_when_idle(Duration::ZERO).map(|_closed| map()).is_some()
+    let closed = (!gate.may_replay()).then(|| gate.close_when_idle(Duration::ZERO)).flatten();
+    closed.filter(|_| !gate.may_replay()).map(|_closed| map()).is_some()
 }
 
 /// Calls `free_one` until that returns false or launches are due their turn. Says whether it did.

@@ -7,6 +7,7 @@ use super::encode::Encoder;
 use super::engine::Engine;
 use super::gate;
 pub(super) use super::lists::Lists;
+use super::overlap::Ranges;
 use crate::device::{Capture, Stream};
 use crate::error::{Error, Result};
 use crate::{health, plan};
@@ -25,6 +26,7 @@ pub struct Launcher {
     #[expect(clippy::vec_box, reason = "a box is cheaper to hand to a member")]
     spare: Vec<Box<Lists>>,
     encoder: Encoder,
+    written: Ranges,
 }
 
 impl Launcher {
@@ -68,8 +70,9 @@ impl Launcher {
     /// Nothing runs unless every member is in order.
     pub fn launch(&mut self) -> Result<()> {
         self.prepare()?;
+        self.written.set_to_targets(self.members.iter().flat_map(|it| it.lists.transfers()));
         for member in &mut self.members {
-            let staged = member.lists.stage_overlaps(&member.engine);
+            let staged = member.lists.stage_overlaps(&member.engine, &self.written);
             staged.map_err(|error| member.report(error))?;
         }
         for Member { engine, lists, capture, .. } in &self.members {
@@ -167,7 +170,8 @@ fn launch_together(members: &[Member], encoder: &mut Encoder) -> Result<()> {
     }
     let mut events = members.iter().flat_map(|member| &member.lists.events);
     events.try_for_each(|&event| streams.record_foreign(event, main))?;
-    encoder.launch(members, main)?;
-    orders().try_for_each(|(_, order)| order.after_launch(streams, main, capture))?;
+    // Some kernels may have been enqueued even if this fails, and they keep memory in use.
+    let launched = encoder.launch(members, main);
+    launched.and(orders().try_for_each(|(_, order)| order.after_launch(streams, main, capture)))?;
     others().try_for_each(|&other| first_order.chain(streams, main, other))
 }

@@ -7,7 +7,7 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::engine::Engine;
 use super::lending::{Lent, Loan};
-use super::overlap::Overlaps;
+use super::overlap::{Overlaps, Ranges};
 use super::staging::Staging;
 use crate::device::Stream;
 use crate::error::{Error, Result};
@@ -119,10 +119,14 @@ impl Lists {
         Ok(())
     }
 
-    /// After [`Self::complete`].
-    pub fn stage_overlaps(&mut self, engine: &Arc<Engine>) -> Result<()> {
+    pub fn transfers(&self) -> impl Iterator<Item = &Transfer> {
+        self.near_transfers.iter().chain(&self.far_transfers)
+    }
+
+    /// After [`Self::complete`]. `written` is what the whole group receives into.
+    pub fn stage_overlaps(&mut self, engine: &Arc<Engine>, written: &Ranges) -> Result<()> {
         let Self { near_transfers, far_transfers, overlaps, .. } = self;
-        let bytes = overlaps.find(near_transfers.iter().chain(&*far_transfers));
+        let bytes = overlaps.find(near_transfers.iter().chain(&*far_transfers), written);
         if bytes > 0 {
             let area = Staging::take(engine, bytes).map_err(|error| {
                 error.within(format_args!(
@@ -131,7 +135,7 @@ impl Lists {
                 ))
             })?;
             overlaps.redirect(near_transfers.iter_mut().chain(far_transfers), area.address());
-            self.staging = Some(Arc::new(area));
+            self.staging = Some(area);
         }
         Ok(())
     }

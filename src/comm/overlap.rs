@@ -22,7 +22,6 @@ pub struct StagedCopy {
 /// Keeps its buffers between groups.
 #[derive(Default)]
 pub struct Overlaps {
-    written: Ranges,
     pub copies: Vec<StagedCopy>,
     /// For each send that is staged: its place among the transfers, and in the staging area.
     moved: Vec<(usize, u64)>,
@@ -30,14 +29,15 @@ pub struct Overlaps {
 
 impl Overlaps {
     /// Returns the size of the staging area that `transfers` need, which is seldom more than 0.
-    pub fn find<'a>(&mut self, transfers: impl Iterator<Item = &'a Transfer> + Clone) -> u64 {
-        // A rank's send to itself in place moves nothing.
-        let moving = transfers.enumerate().filter(|(_, each)| each.source != each.target);
-        let written = moving.clone().filter(|(_, each)| each.target != 0);
-        self.written.set(written.map(|(_, each)| each.target..each.target + each.bytes));
+    pub fn find<'a>(
+        &mut self,
+        transfers: impl Iterator<Item = &'a Transfer>,
+        written: &Ranges,
+    ) -> u64 {
+        let moving = transfers.enumerate().filter(|(_, each)| moves(each));
         let mut end = 0_u64;
         for (index, &Transfer { source, bytes, .. }) in moving {
-            if source == 0 || !self.written.meet(source..source + bytes) {
+            if source == 0 || !written.meet(source..source + bytes) {
                 continue;
             }
             match self.copies.last_mut().filter(|last| last.source + last.bytes == source) {
@@ -71,9 +71,19 @@ impl Overlaps {
 
 /// Sorted, apart, and none of them empty.
 #[derive(Default)]
-struct Ranges(Vec<Range<Address>>);
+pub struct Ranges(Vec<Range<Address>>);
+
+/// A rank's send to itself in place moves nothing.
+fn moves(transfer: &Transfer) -> bool {
+    transfer.source != transfer.target
+}
 
 impl Ranges {
+    pub fn set_to_targets<'a>(&mut self, transfers: impl Iterator<Item = &'a Transfer>) {
+        let receives = transfers.filter(|each| moves(each) && each.target != 0);
+        self.set(receives.map(|each| each.target..each.target + each.bytes));
+    }
+
     /// Returns whether any two of `ranges` overlap.
     fn set(&mut self, ranges: impl Iterator<Item = Range<Address>>) -> bool {
         self.0.clear();

@@ -66,6 +66,12 @@ pub fn release_later(regions: Vec<Region>) {
     }
 }
 
+/// Whether so much waits for its free that no more should be taken on, if that can be helped.
+pub fn is_backlogged() -> bool {
+    const MOST_REGIONS: usize = 16;
+    REAPER.get().queue.lock().regions.len() >= MOST_REGIONS
+}
+
 /// Puts pieces that no kernel uses in the pool, and sees that they are freed in the end.
 pub fn give_back(device: &Arc<dyn Device>, pieces: Vec<Arc<Piece>>) {
     if !pieces.is_empty() {

@@ -1,6 +1,6 @@
 //! Device memory for the length of a launch.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use rustix_futex_sync::Mutex;
@@ -31,19 +31,27 @@ pub struct IdleStaging(Mutex<Idle>);
 #[derive(Default)]
 struct Idle {
     pieces: Vec<Arc<Piece>>,
+    /// Launches run one after another, so what a graph holds serves the others too.
+    latest: Weak<Staging>,
     /// Of the latest drop, while the reaper has the task of emptying this.
     since: Option<Instant>,
 }
 
 impl Staging {
-    pub fn take(engine: &Arc<Engine>, bytes: u64) -> Result<Self> {
+    pub fn take(engine: &Arc<Engine>, bytes: u64) -> Result<Arc<Self>> {
+        let held = engine.staging.0.lock().latest.upgrade();
+        if let Some(held) = held.filter(|it| it.piece.iter().any(|piece| piece.bytes >= bytes)) {
+            return Ok(held);
+        }
         // Four sizes to a doubling, so that few pieces serve all calls.
         let step = 1 << (bytes.max(16 << 10).ilog2() - 2);
         let bytes = bytes.max(1).checked_next_multiple_of(step);
         let bytes = bytes.ok_or_else(|| Error::argument("the size overflows; pass a real one"))?;
-        let idle = engine.staging.0.lock().pieces.extract_if(.., |it| it.bytes == bytes).next();
+        let idle = engine.staging.0.lock().pieces.extract_if(.., |it| it.bytes >= bytes).next();
         let piece = idle.map_or_else(|| pool::plain(&*engine.device, bytes), Ok)?;
-        Ok(Self { engine: engine.clone(), piece: Some(piece) })
+        let staging = Arc::new(Self { engine: engine.clone(), piece: Some(piece) });
+        engine.staging.0.lock().latest = Arc::downgrade(&staging);
+        Ok(staging)
     }
 
     pub fn address(&self) -> Address {

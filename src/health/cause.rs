@@ -131,9 +131,8 @@ pub fn blame_departure(gone: &Snapshot, what: &str, advice: &str) -> Cause {
 
 /// Whether `peer` will issue nothing more until `own` comes to its meeting.
 pub fn is_held_by_meeting(own: &Snapshot, peer: &Snapshot) -> bool {
-    // A graph's replay may be on its way unseen.
-    let is_at_rest = !peer.has_backlog() && peer.waits.is_empty() && !peer.replayable;
-    peer.caller == Caller::Meeting && peer.meetings > own.meetings && !peer.silent && is_at_rest
+    let is_held = peer.caller == Caller::Meeting && peer.idle_in_meeting;
+    is_held && peer.meetings > own.meetings && !peer.silent
 }
 
 /// Whether `wait` can end only after a meeting that this rank puts after it.

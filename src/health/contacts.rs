@@ -43,6 +43,8 @@ pub struct Flow {
     pub taken: u64,
     /// Whether a receiving end exists, connected or not.
     pub receiving: bool,
+    /// Whether it will take no more on some lane.
+    pub is_broken: bool,
 }
 
 /// For collectives, then for transfers. Absent once the network has closed.
@@ -69,6 +71,8 @@ pub struct Receipt {
     pub is_final: bool,
     pub has_departed: bool,
     pub is_cut_off: bool,
+    /// Whether it has answered a question that was asked after [`Contacts::begin_asking`].
+    pub knows_of_wait: bool,
 }
 
 #[derive(Default)]
@@ -78,6 +82,7 @@ struct Contact {
     is_listening: bool,
     asked_at: Option<u64>,
     is_unanswered: bool,
+    answers: u32,
     heard_at: u64,
     snapshot: Option<Snapshot>,
     snapshot_at: u64,
@@ -168,12 +173,14 @@ impl Contacts {
     pub fn note_answer(&mut self, rank: usize, now: u64) {
         let contact = self.all.entry(rank).or_default();
         (contact.is_unanswered, contact.heard_at) = (false, now);
+        contact.answers = contact.answers.saturating_add(1);
     }
 
-    /// A goodbye may overtake an answer.
+    /// A goodbye may overtake an answer. A process that exits may yet make calls.
     pub fn note_flows(&mut self, rank: usize, flows: Flows, are_final: bool) {
         let contact = self.all.entry(rank).or_default();
-        if flows.is_some() && (are_final || !contact.are_flows_final) {
+        let has_left = contact.snapshot.as_ref().is_some_and(Snapshot::has_left);
+        if flows.is_some() && (are_final || !has_left) {
             (contact.flows, contact.are_flows_final) = (flows, are_final);
         }
     }
@@ -185,8 +192,9 @@ impl Contacts {
         }
     }
 
-    /// The ranks that this one exchanges data with.
-    pub fn followed(&self) -> Vec<usize> {
+    /// For a rank that has finished. Returns the ranks that it exchanges data with.
+    pub fn begin_asking(&mut self) -> Vec<usize> {
+        self.all.values_mut().for_each(|contact| contact.answers = 0);
         self.rota.iter().copied().collect()
     }
 
@@ -310,6 +318,8 @@ impl Contacts {
             is_final: contact.are_flows_final,
             has_departed: contact.has_departed,
             is_cut_off: contact.is_cut_off,
+            // The first answer may be to an older question.
+            knows_of_wait: contact.answers > 1,
         }
     }
 

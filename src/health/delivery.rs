@@ -4,14 +4,15 @@
 //! tells its peers that it has finished, and then looks at what they have taken. Of two ranks that
 //! do so at once, at least one sees the other.
 
-use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 use std::time::Duration;
 
 use super::cause::{self, Cause};
 use super::clock::Awake;
 use super::contacts::{Flow, Receipt};
-use super::snapshot::{SILENCE, Snapshot, State, name_time};
+use super::peers::Near;
+use super::snapshot::{Snapshot, State, name_time};
 use super::{Health, report};
 use crate::error::Result;
 use crate::wire::Traffic;
@@ -56,13 +57,31 @@ impl Health {
         outcome
     }
 
-    /// Fails the rank if it has sent to a near peer that is gone without receiving that.
+    /// Fails the rank if it has sent to a near peer that is gone without receiving that. For the
+    /// host back end, whose calls return their own failures.
     pub fn check_receivers(&self) {
-        for gone in self.near_departures() {
-            let own = self.snapshot();
-            if own.unmatched_sends(&gone) > 0 {
-                return self.fail_by(&own, None, cause::departure(&gone));
-            }
+        let Ok(place) = self.near_ranks.binary_search(&self.rank) else { return };
+        let sent = |peer: &Near| self.own.journal().tally(peer.place, true);
+        let is_counted = |peer: &Near| !peer.page.journal().is_replayable();
+        let mut gone = self.near.iter().filter(|peer| peer.is_gone() && is_counted(peer));
+        // Snapshots allocate, so they are taken only now.
+        let lacking = gone.find(|peer| sent(peer) > peer.page.journal().tally(place, false));
+        if let Some(gone) = lacking.and_then(|peer| self.near_snapshot(peer.rank, 1)) {
+            self.fail_by(&self.snapshot(), None, cause::departure(&gone));
+        }
+    }
+
+    /// A far rank that has finished waits for this one to make its `collectives`th collective.
+    pub(super) fn note_awaited(&self, collectives: u64) {
+        self.awaited_launch.fetch_max(collectives + 1, Relaxed);
+    }
+
+    /// Tells such a rank before the launch, since this process may end as soon as that has.
+    pub(super) fn announce_awaited_launch(&self) {
+        let awaited = self.awaited_launch.load(Relaxed);
+        if awaited != 0 && self.own.journal().issued(self.own.begun()).collectives + 1 >= awaited {
+            self.awaited_launch.store(0, Relaxed);
+            self.tell_news();
         }
     }
 
@@ -90,14 +109,14 @@ impl Health {
     }
 
     fn await_far(&self, cancel: impl Fn() -> Result<()>) -> Result<()> {
-        let mut awaited = self.contacts.lock().followed();
+        let mut awaited = self.contacts.lock().begin_asking();
         let (mut clock, mut pause, mut has_warned) = (Awake::new(), FIRST_PAUSE, false);
         loop {
             let (own, waited_ms) = (self.snapshot(), clock.now());
             awaited.retain(|&rank| {
                 let flows = self.flows(rank).unwrap_or_default();
                 let receipt = self.contacts.lock().receipt(rank);
-                match judge(&own, flows, rank, &receipt, waited_ms) {
+                match judge(&own, flows, rank, &receipt, has_warned) {
                     Verdict::Delivered => false,
                     Verdict::Pending => true,
                     Verdict::Lost(cause) => {
@@ -146,7 +165,7 @@ pub(super) fn judge(
     ours: [Flow; 2],
     rank: usize,
     receipt: &Receipt,
-    waited_ms: u64,
+    has_stalled: bool,
 ) -> Verdict {
     let (theirs, peer) = (receipt.flows, receipt.snapshot.as_ref());
     let sent_here = ours[TRANSFERS].landed.max(theirs[TRANSFERS].sent);
@@ -160,6 +179,10 @@ pub(super) fn judge(
     }
     let Some(peer) = peer else { return Verdict::Pending };
     if !peer.has_left() {
+        if [COLLECTIVES, TRANSFERS].into_iter().any(|it| theirs[it].is_broken && !has_landed(it)) {
+            let text = format!("the link to {} failed with data on it; see its log", peer.who);
+            return Verdict::Lost(Cause::remote(rank, text));
+        }
         // Across hosts some collectives travel as transfers, so its count must agree as well.
         let is_behind = peer.begun.collectives < own.begun.collectives;
         if is_behind && cause::is_held_by_meeting(own, peer) {
@@ -171,9 +194,13 @@ pub(super) fn judge(
     if !receipt.is_final && !receipt.has_departed {
         return Verdict::Pending;
     }
-    // A process that ends with no goodbye may have taken everything just before.
-    let was_stuck = waited_ms >= SILENCE && !(has_landed(COLLECTIVES) && has_landed(TRANSFERS));
-    if !receipt.is_final && !receipt.is_cut_off && !was_stuck {
+    // A process that ends with no goodbye may have taken everything just before, and its end may
+    // take seconds to show. But one that knew of this wait would have told of the launch.
+    let never_came = receipt.knows_of_wait
+        && !peer.replayable
+        && peer.issued.collectives < own.begun.collectives;
+    let was_stuck = has_stalled && !(has_landed(COLLECTIVES) && has_landed(TRANSFERS));
+    if !(receipt.is_final || receipt.is_cut_off || never_came || was_stuck) {
         return Verdict::Delivered;
     }
     let made_as_many = peer.has_finished() && peer.begun.collectives >= own.begun.collectives;

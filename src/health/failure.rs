@@ -110,7 +110,7 @@ impl Health {
 
     pub(super) fn fail_as(&self, error: Error, cause: Cause) {
         self.failure.get_or_init(|| {
-            let grace_ms = self.policy.error_grace_ms.filter(|_| !self.has_left());
+            let grace_ms = self.policy.error_grace_ms.filter(|_| !self.is_acknowledged());
             let own = || self.for_other_communicators(&cause.text, &cause.ranks);
             self.spread_failure(&cause.first.clone().unwrap_or_else(own));
             self.own.set_cause(&cause);

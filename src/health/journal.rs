@@ -129,6 +129,11 @@ impl Journal<'_> {
         self.get(HEAD)
     }
 
+    /// The sends to the near rank at `place`, or the receives from it, that were issued.
+    pub fn tally(self, place: usize, sending: bool) -> u64 {
+        self.get(TALLIES + 2 * place + usize::from(sending))
+    }
+
     pub fn is_replayable(self) -> bool {
         self.get(REPLAYABLE) != 0
     }
@@ -169,9 +174,10 @@ impl Journal<'_> {
         finished.collectives =
             finished.collectives.max(begun.collectives.saturating_sub(longest_launch));
         finished.transfers = finished.transfers.max(begun.transfers.saturating_sub(1));
-        let tally = |(place, &peer)| {
-            let at = TALLIES + 2 * place;
-            Tally { peer, receives: self.get(at), sends: self.get(at + 1) }
+        let tally = |(place, &peer)| Tally {
+            peer,
+            receives: self.tally(place, false),
+            sends: self.tally(place, true),
         };
         let tallies = near.iter().take(MOST_NEAR).enumerate().map(tally);
         let kept = head.saturating_sub(entries as u64)..head;

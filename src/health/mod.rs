@@ -96,6 +96,8 @@ pub struct Health {
     is_finishing: AtomicBool,
     /// What its kernels had begun when it finalized or was destroyed.
     begun_at_end: OnceLock<Counts>,
+    /// 0, or one more than the count of collectives at which a launch must be announced.
+    awaited_launch: AtomicU64,
     inherited: Mutex<Inherited>,
 }
 
@@ -187,6 +189,7 @@ impl Health {
             is_acknowledged: AtomicBool::new(false),
             is_finishing: AtomicBool::new(false),
             begun_at_end: OnceLock::new(),
+            awaited_launch: AtomicU64::new(0),
             inherited: Mutex::default(),
         });
         Self::forget_failures();
@@ -197,6 +200,7 @@ impl Health {
     /// Records the operations of one launch, just before it is made.
     pub fn note_launch(&self, operations: impl Iterator<Item = Issued>, captured: bool) {
         self.own.journal().note_launch(operations, captured, &self.near_ranks, || self.own.begun());
+        self.announce_awaited_launch();
     }
 
     /// Every launch so far has ended well.

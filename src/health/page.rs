@@ -159,8 +159,8 @@ impl Page {
         self.word(MEETINGS).fetch_add(if begins { 1 } else { u64::MAX }, Relaxed);
     }
 
-    pub fn begin_meeting(&self, number: u64) {
-        self.word(MEETINGS_BEGUN).fetch_max(number + 1, Relaxed);
+    pub fn begin_meeting(&self, number: u64, is_idle: bool) {
+        self.word(MEETINGS_BEGUN).fetch_max(2 * (number + 1) + u64::from(is_idle), Relaxed);
     }
 
     /// For collectives, then for transfers.
@@ -237,6 +237,7 @@ impl Page {
         };
         let begun = self.begun();
         let journal = self.journal().snapshot(begun, near, entries);
+        let meetings = self.word(MEETINGS_BEGUN).load(Relaxed);
         let is_done = journal.finished == begun;
         let unheard = clock::of_host().saturating_sub(self.word(HEARTBEAT).load(Relaxed));
         Snapshot {
@@ -253,7 +254,8 @@ impl Page {
                 _ => Caller::Meeting,
             },
             first_cause: self.read(FIRST_CAUSE).flatten(),
-            meetings: self.word(MEETINGS_BEGUN).load(Relaxed),
+            meetings: meetings / 2,
+            idle_in_meeting: meetings % 2 == 1,
             waits: self.read(WAITING).filter(|_| !is_done).unwrap_or_default(),
             waits_elsewhere: Some(self.word(WAITS_ELSEWHERE).load(Relaxed)).filter(|&n| n != 0),
             recent: self.recent(begun.collectives),

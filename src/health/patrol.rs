@@ -298,6 +298,10 @@ fn learn(health: &Health, own: &Snapshot, theirs: Snapshot, now: u64) {
     }
     let mismatch = cause::divergence(own, &theirs).filter(|_| !health.has_ended());
     let has_left = theirs.has_left();
+    if theirs.has_finished() && !theirs.closed && theirs.begun.collectives > own.issued.collectives
+    {
+        health.note_awaited(theirs.begun.collectives);
+    }
     health.contacts.lock().learn(theirs, own.begun.collectives, now);
     health.departures.fetch_add(has_left.into(), Release);
     if let Some(mismatch) = mismatch {

@@ -125,8 +125,8 @@ impl Health {
     }
 
     /// This rank has come to the meeting `number`, which all ranks attend.
-    pub fn begin_meeting(&self, number: u64) {
-        self.own.begin_meeting(number);
+    pub fn begin_meeting(&self, number: u64, is_idle: bool) {
+        self.own.begin_meeting(number, is_idle);
     }
 
     /// Fails if some rank made another call where this one began the meeting `number`.

@@ -147,6 +147,9 @@ pub struct Snapshot {
     /// How many of the calls that all ranks make together on the host it has begun.
     #[serde(default)]
     pub meetings: u64,
+    /// Whether all its launches, replays too, were seen to have ended during the latest of those.
+    #[serde(default)]
+    pub idle_in_meeting: bool,
     /// The numbers and signatures of the latest collectives begun, oldest first.
     pub recent: Vec<(u64, u64)>,
     pub tallies: Vec<Tally>,

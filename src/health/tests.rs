@@ -251,8 +251,14 @@ fn a_wait_is_damage_only_if_the_peer_is_past_it_and_nothing_is_on_its_way() {
     assert!(!judge(|own| own.waits[0].sending = true));
     assert!(!judge(|own| (own.longest_launch, own.issued.collectives) = (2, 6)));
 
-    let flow =
-        |sent, arrived, taken| Flow { sent, arrived, landed: arrived, taken, receiving: true };
+    let flow = |sent, arrived, taken| Flow {
+        sent,
+        arrived,
+        landed: arrived,
+        taken,
+        receiving: true,
+        is_broken: false,
+    };
     assert!(flow(0, 3, 3).is_held_up(flow(4, 0, 0), false));
     assert!(!flow(0, 4, 4).is_held_up(flow(4, 0, 0), false));
     assert!(flow(4, 0, 0).is_held_up(flow(0, 0, 0), true), "the two are still connecting");

@@ -73,6 +73,7 @@ extern "C" fn note_exit() {
         let ranks = ranks();
         for health in &ranks {
             health.own.note_exit();
+            health.note_awaited(0);
             health.tell_listeners(|rank| Message::Exiting(health.flows(rank)));
         }
         let deadline = Instant::now() + LONGEST_GOODBYE;

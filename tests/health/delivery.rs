@@ -163,3 +163,33 @@ fn a_replay_after_destroy_is_reported() {
         false
     }));
 }
+
+#[test]
+fn a_late_rank_that_is_killed_fails_the_root_unless_it_made_the_call() {
+    for makes_the_call in [false, true] {
+        let mut job = Job::start(2, Layout::Hosts(1), &[]);
+        obeys(&mut job, 0, Order::run(Op::Broadcast(0, 10)));
+        job.order(0, Order::Destroy);
+        sleep(2 * SETTLE);
+        if makes_the_call {
+            obeys(&mut job, 1, Order::run(Op::Broadcast(0, 10)));
+        }
+        job.kill(1);
+        match makes_the_call {
+            true => _ = job.succeeds(0),
+            false => _ = job.fails(0, REMOTE, &[&format!("{} died", job.name(1))]),
+        }
+    }
+}
+
+/// A large process takes seconds to end, during which it is silent.
+#[test]
+fn a_rank_that_is_slow_to_end_after_its_last_call_fails_nobody() {
+    let mut job = Job::start(2, Layout::Hosts(1), &[]);
+    exchange(&mut job);
+    job.signal(1, Signal::STOP);
+    job.order(0, Order::Destroy);
+    sleep(3 * SETTLE);
+    job.kill(1);
+    job.succeeds(0);
+}

@@ -145,3 +145,15 @@ fn a_split_against_a_suspend_is_a_mismatch() {
     job.fails(1, INVALID_USAGE, &[&format!("made a suspend where {} made a split", job.name(0))]);
     job.prove();
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_split_against_a_replay_is_a_mismatch() {
+    let mut job = Job::start(2, Layout::OneHost, &[]);
+    job.all_succeed(|_| Order::Capture(Op::Sum(10)));
+    job.order_all(|rank| if rank == 0 { Order::Replay(0) } else { Order::Split });
+    for rank in 0..2 {
+        let reply = job.reply(rank, 2 * PROMPTLY);
+        assert_eq!(reply.code, INVALID_USAGE, "{reply:?}");
+    }
+}

@@ -134,15 +134,20 @@ pub fn in_place(cx: &Context) -> Result<()> {
     swaps(&team, &buffer, bytes, call, check)?;
 
     let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
-    for shift in [0, MIB - 3] {
-        cx.case(format_args!("a ring that receives {shift} bytes into what it sends"));
+    let other = Team::new(cx)?;
+    // With two communicators, even ranks send on one and odd ranks on the other.
+    for (shift, comms) in [(0, [comm; 2]), (MIB - 3, [comm; 2]), (0, [comm, other.comm().raw])] {
+        cx.case(format_args!("a ring on {comms:?} that receives {shift} bytes into what it sends"));
+        let (sender, receiver) = (comms[rank % 2], comms[previous % 2]);
         let call = || {
             // SAFETY: as above.
             group(api, || unsafe {
                 let (to, from) = (next as c_int, previous as c_int);
-                api.check("Send", (api.send)(start, bytes, BYTE, to, comm, stream))?;
-                Ok(api
-                    .check("Recv", (api.recv)(buffer.at(shift), bytes, BYTE, from, comm, stream))?)
+                api.check("Send", (api.send)(start, bytes, BYTE, to, sender, stream))?;
+                Ok(api.check(
+                    "Recv",
+                    (api.recv)(buffer.at(shift), bytes, BYTE, from, receiver, stream),
+                )?)
             })
         };
         swaps(&team, &buffer, bytes, call, |round| holds(shift, round, previous, 0))?;

@@ -27,6 +27,10 @@ impl Borrowed {
         self.regions.lock().entry((lender, loan)).or_default();
     }
 
+    pub(super) fn is_expected(&self, lender: usize, loan: u64) -> bool {
+        self.regions.lock().contains_key(&(lender, loan))
+    }
+
     /// Returns where the lender's allocation now begins.
     pub(super) fn map(
         &self,

@@ -150,12 +150,15 @@ impl Bank {
             };
             let fetched = bootstrap::fetch(&format!("rank {lender}"), &address, offer, &is_open);
             reaper::do_later(move || {
-                let Some(bank) = bank.upgrade() else { return true };
-                gate::map_if_safe(|| {
-                    let map = |[file]: [_; 1]| bank.borrowed.map(lender, loan, &file, bytes);
-                    let start = fetched.clone().and_then(map);
-                    bank.tell(lender, &Message::Mapped { loan, start });
-                })
+                let wanted = bank.upgrade().filter(|bank| bank.borrowed.is_expected(lender, loan));
+                let Some(bank) = wanted else { return true };
+                // A mapping keeps its memory alive until it is freed. Meanwhile calls are staged.
+                !reaper::is_backlogged()
+                    && gate::map_if_safe(|| {
+                        let map = |[file]: [_; 1]| bank.borrowed.map(lender, loan, &file, bytes);
+                        let start = fetched.clone().and_then(map);
+                        bank.tell(lender, &Message::Mapped { loan, start });
+                    })
             });
         };
         if let Err(error) = os::spawn("borrower", fetch) {

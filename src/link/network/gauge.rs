@@ -23,6 +23,7 @@ impl Gauge for Network {
             flow.arrived = flow.arrived.wrapping_add(arrived);
             flow.landed = flow.landed.wrapping_add(landed.max(arrived));
             flow.taken = flow.taken.wrapping_add(total(false, far_control::FREED));
+            flow.is_broken |= strand(false).is_some_and(|it| it.total(far_control::BROKEN, 0) > 0);
             flow.receiving |= strand(false).is_some();
         }
         flow

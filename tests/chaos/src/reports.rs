@@ -76,7 +76,7 @@ fn crossed(member: &mut Member) -> Result<()> {
             .try_for_each(|&at| station.enqueue(comms[at], Op::AllReduce(9)));
         station
     });
-    for awaited in ["for rank 0 (pid", "for rank 1 (pid"] {
+    for awaited in ["for rank 0 (job rank 0, pid", "for rank 1 (job rank 1, pid"] {
         member.await_line(&["WARN", "communicator", awaited])?;
     }
     member.job.barrier()?;

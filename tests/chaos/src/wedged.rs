@@ -83,7 +83,7 @@ fn wedged_after_the_launch(member: &mut Member) -> Result<()> {
     member.station.enqueue(comm, Op::AllReduce(10))?;
     pause(300);
     wedge()?;
-    member.await_line(&["WARN", "rank 1 (pid"])?;
+    member.await_line(&["WARN", "for rank 1 (job rank 1, pid"])?;
     member.job.barrier()?;
     await_departure(comm, "rank 1")?;
     promptly("abort", || comm.abort())
@@ -101,7 +101,7 @@ fn wedged_in_the_launch(member: &mut Member) -> Result<()> {
     wedge()?;
     let caller = thread::spawn(move || station.enqueue(comm, Op::AllReduce(10)).map(|()| station));
     member.job.barrier()?;
-    member.await_line(&["WARN", "rank 0 (pid"])?;
+    member.await_line(&["WARN", ": rank 0 (job rank 0, pid"])?;
     ensure!(!caller.is_finished(), "the call did not get stuck");
     comm.check()?;
     promptly("abort", || comm.abort())

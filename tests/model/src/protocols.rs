@@ -166,13 +166,13 @@ fn a_lone_transfer_keeps_the_credits_of_any_other() {
 
 #[test]
 fn a_direct_call_uses_a_peers_buffer_only_between_its_rounds() {
-    for (sender, when_early) in [(0, RACE), (1, WRONG_DATA)] {
+    for sender in [0, 1] {
         Scenario::direct(sender, [1, 1])
             .holds()
             .catches(NoLaunchFence, RACE)
             .catches(RelaxedLoad(Kernel, Withdrawn), RACE)
             .catches(NoFence, RACE)
-            .catches(NoRound(1), when_early)
+            .catches(NoRound(1), RACE)
             .catches(NoRound(2), RACE);
     }
 }
@@ -187,10 +187,15 @@ fn one_wave_may_end_a_direct_call_for_another() {
 }
 
 #[test]
-fn a_direct_call_scrubs_in_both_of_its_rounds() {
-    let mut scenario = Scenario::wrap([1, 1]);
-    scenario.calls.splice(..2, Scenario::direct(0, [1, 1]).calls);
-    scenario.holds().catches(NoScrub, WRONG_DATA);
+fn a_direct_call_scrubs_in_each_of_its_rounds() {
+    // The stale line has the flag of a later broadcast, in the mailbox of its first, second or third.
+    for (rounds_to_wrap, stale_round) in [(2, 2), (2, 1), (3, 1)] {
+        let mut scenario = Scenario::wrap([1, 1]);
+        scenario.calls.splice(..2, Scenario::direct(0, [1, 1]).calls);
+        scenario.first_sequence = (1 << 31) - rounds_to_wrap;
+        scenario.old_line |= stale_round << 32;
+        scenario.holds().catches(NoScrub, WRONG_DATA);
+    }
 }
 
 #[test]
