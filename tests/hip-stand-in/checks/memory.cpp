@@ -146,6 +146,38 @@ CHECK(memory_is_bounded_with_inboxes_on_the_host) {
 
 CHECK(memory_is_bounded_with_far_links) { live_beside_a_receive_in_two_processes(true); }
 
+// Rank 1 cannot unmap while its receive waits, and each mapping keeps a freed buffer alive.
+CHECK(mappings_of_freed_buffers_are_bounded_while_a_peer_waits) {
+    constexpr long kBuffers = 12, kMostHeld = 9;
+    Ids ids;
+    const Countdown is_waiting(2), has_lent(2), has_looked(2);
+    const auto meet = [](const Countdown& countdown) { countdown.arrive(), countdown.wait(); };
+    run_processes(2, [&](int rank) {
+        Team waiting(2, {rank}), team(2, {rank});
+        waiting.init(ids);
+        team.init(ids);
+        Footprint before = footprint(team);
+        if (rank == 1) receive(waiting.members[0]);
+        meet(is_waiting);
+        for (long count = 0; rank == 0 && count < kBuffers; ++count) {
+            void *buffer, *handle;
+            nccl(ncclMemAlloc(&buffer, 1 << 20));
+            nccl(ncclCommRegister(team.members[0].comm, buffer, 1 << 20, &handle));
+            nccl(ncclCommDeregister(team.members[0].comm, handle));
+            nccl(ncclMemFree(buffer));
+            usleep(20'000);
+        }
+        meet(has_lent);
+        for (const auto& [kind, count] : footprint(team)) {
+            if (rank == 1 && !kind.starts_with("KiB"))
+                EXPECT(count - before[kind] <= kMostHeld, std::to_string(count) + " " + kind);
+        }
+        meet(has_looked);
+        if (rank == 0) send(waiting.members[0]);
+        waiting.wait();
+    });
+}
+
 CHECK(memory_is_bounded_while_graphs_live) {
     with_live_graphs([](const Graphs& graphs, Team& other, Ids& ids) {
         expect_bounded_lives(other, ids);
