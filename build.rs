@@ -18,6 +18,10 @@ const DEFAULT_TARGETS: &str = "gfx908,gfx90a,gfx942,gfx950,gfx1030,gfx1034,gfx11
 /// The driver compiles this PTX for any NVIDIA GPU that has no cubin.
 const PTX_TARGET: &str = "sm_70";
 
+/// The root of the kernels' includes.
+const KERNELS: &str = "kernels-hip";
+const HOST_ONLY_HEADERS: [&str; 2] = ["platform_cpu.h", "prims/host_loops.h"];
+
 const FLAGS: [&str; 8] = [
     "-std=c++20",
     "-ffp-contract=off",
@@ -100,16 +104,18 @@ fn build() -> Result<()> {
 /// What hipRTC needs for a GPU that has no image: the entry file, its headers and our options.
 fn embed_amd_source(out: &Path) -> io::Result<()> {
     let mut names = Vec::new();
-    for entry in fs::read_dir("kernels-hip")? {
-        names.extend(entry?.file_name().into_string());
+    for folder in ["", "prims/", "exec/"] {
+        for entry in fs::read_dir(Path::new(KERNELS).join(folder))? {
+            names.push(format!("{folder}{}", entry?.file_name().display()));
+        }
     }
-    names.retain(|name| name.ends_with(".h") && !["platform_cpu.h", "plain.h"].contains(&&**name));
+    names.retain(|name| name.ends_with(".h") && !HOST_ONLY_HEADERS.contains(&name.as_str()));
     names.sort();
     names.insert(0, "kernels.hip".into());
 
     let mut code = String::from("pub static FILES: &[(&CStr, &CStr)] = &[\n");
     for name in names {
-        let text = fs::read_to_string(Path::new("kernels-hip").join(&name))?;
+        let text = fs::read_to_string(Path::new(KERNELS).join(&name))?;
         let _ = writeln!(code, "    (c{name:?}, c{text:?}),");
     }
     code += "];\npub static OPTIONS: &[&CStr] = &[\n";
@@ -165,13 +171,17 @@ impl Compiler<'_> {
             build.compiler(&self.clang);
         }
         build.cpp(true).cpp_link_stdlib(None).debug(false).warnings_into_errors(self.strict);
-        build.define("OX_PLAIN_LOOPS", None).flags(FLAGS).file("kernels-hip/kernels_cpu.cpp");
+        build
+            .define("OX_PLAIN_LOOPS", None)
+            .flags(FLAGS)
+            .include(KERNELS)
+            .file("kernels-hip/kernels_cpu.cpp");
         build.try_compile("oxccl_kernels").map_err(|error| error.to_string())
     }
 
     fn device(&self, image: &str) -> Command {
         let mut command = Command::new(&self.clang);
-        command.args(FLAGS).args(DEVICE_FLAGS);
+        command.args(FLAGS).args(DEVICE_FLAGS).args(["-I", KERNELS]);
         command.args(self.strict.then_some("-Werror")).arg("-o").arg(self.out.join(image));
         command
     }

@@ -1,7 +1,7 @@
 // The platform layer for NVIDIA GPUs. kernels-hip/platform_cpu.h documents the interface.
 #pragma once
 
-#include "../kernels-hip/base.h"
+#include "base.h"
 
 #define OX_FN __attribute__((device, always_inline)) inline
 #define OX_GLOBAL __attribute__((address_space(1)))

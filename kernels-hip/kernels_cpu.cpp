@@ -1,7 +1,7 @@
 // Entry points for the host back end. Each call is one thread of one block.
 #include "platform_cpu.h"
 
-#include "launch.h"
+#include "exec/launch.h"
 
 namespace {
 

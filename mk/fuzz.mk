@@ -7,5 +7,6 @@ FUZZ_SECONDS ?= 60
 fuzz: setup
 	@test -x .tools/bin/cargo-fuzz || $(CARGO) install --locked --root .tools cargo-fuzz
 	@$(foreach name,wire settings, \
-	    OXCCL_GPU_TARGETS=none .tools/bin/cargo-fuzz fuzz run --sanitizer none $(name) -- \
+	    OXCCL_GPU_TARGETS=none .tools/bin/cargo-fuzz fuzz run --fuzz-dir tests/fuzz \
+	        --sanitizer none $(name) -- \
 	        -seed=1 -max_total_time=$(FUZZ_SECONDS) &&) true

@@ -21,23 +21,22 @@
 //! # Ok::<(), oxccl::Error>(())
 //! ```
 
+mod algo;
 mod api;
-mod bootstrap;
 mod comm;
+mod control;
 mod device;
 mod error;
 mod ffi;
 mod health;
-mod link;
+mod kernel_abi;
 mod log;
-mod net;
 mod os;
-mod plan;
 mod settings;
 #[doc(hidden)]
 pub mod tools;
 mod topo;
-mod wire;
+mod transport;
 
 pub use api::{AbortHandle, Buffer, Communicator, Element, Op, UniqueId};
 pub use error::{Error, ErrorKind, Result};

@@ -8,8 +8,8 @@ use super::{Communicator, Element, inherited};
 use crate::comm::release_later;
 use crate::device::{Device, Region};
 use crate::error::{Error, Result};
+use crate::kernel_abi::Address;
 use crate::os;
-use crate::wire::Address;
 
 /// The most host memory that zeroing a buffer takes.
 const ZEROS_AT_ONCE: usize = 4 << 20;

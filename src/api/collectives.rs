@@ -1,9 +1,9 @@
 //! The operations, and the checks of their buffers.
 
 use super::{Buffer, Communicator, Element, Op};
+use crate::algo::{Call, Collective};
 use crate::comm::Extras;
 use crate::error::{Error, Result};
-use crate::plan::{Call, Collective};
 
 impl Communicator {
     /// Every rank gets the reduction of all ranks' inputs. The buffers are of one length.

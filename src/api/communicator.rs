@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use super::buffer::Owned;
 use super::{UniqueId, inherited};
-use crate::bootstrap;
 use crate::comm::{self, Config, Init, Progress, group};
+use crate::control;
 use crate::device::{Device, Stream};
 use crate::error::{Error, Result};
 
@@ -63,7 +63,7 @@ impl Communicator {
             Init::new(Some(device), Config::default())?.communicator(rank, ranks)
         };
         let inner = prepare().inspect_err(|error| {
-            bootstrap::report_refusal(&id.meeting, rank.unwrap_or(i64::MAX), error);
+            control::report_refusal(&id.meeting, rank.unwrap_or(i64::MAX), error);
         })?;
         // Made before any peer's kernel can be waiting for this rank. If that fails the rank still
         // joins, so that the peers hear of it.

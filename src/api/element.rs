@@ -2,7 +2,7 @@
 
 use zerocopy::IntoBytes;
 
-use crate::plan::{DataType, Operator};
+use crate::algo::{DataType, Operator};
 
 /// A type that a [`Buffer`](crate::Buffer) can hold. No other crate can add one.
 pub trait Element: Sealed + Copy + Default + Send + Sync + 'static {}

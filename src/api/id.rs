@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::bootstrap;
+use crate::control;
 use crate::error::Result;
 use crate::settings::Settings;
 
@@ -19,20 +19,20 @@ use crate::settings::Settings;
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct UniqueId {
-    pub(super) meeting: bootstrap::UniqueId,
+    pub(super) meeting: control::UniqueId,
     bytes: [u8; 128],
 }
 
 impl UniqueId {
     /// Makes an id whose ranks meet at this process, or at `NCCL_COMM_ID` if that is set.
     pub fn new() -> Result<Self> {
-        bootstrap::configure(&Settings::read()?);
-        Self::of(bootstrap::UniqueId::for_job()?)
+        control::configure(&Settings::read()?);
+        Self::of(control::UniqueId::for_job()?)
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) or oxccl's `ncclGetUniqueId` gave.
     pub fn from_bytes(bytes: &[u8; 128]) -> Result<Self> {
-        Self::of(bootstrap::UniqueId::from_bytes(bytes)?)
+        Self::of(control::UniqueId::from_bytes(bytes)?)
     }
 
     /// The id in a form to send to other processes.
@@ -40,7 +40,7 @@ impl UniqueId {
         self.bytes
     }
 
-    fn of(meeting: bootstrap::UniqueId) -> Result<Self> {
+    fn of(meeting: control::UniqueId) -> Result<Self> {
         Ok(Self { meeting, bytes: meeting.to_bytes()? })
     }
 }

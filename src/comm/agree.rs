@@ -6,24 +6,24 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Config;
-use crate::bootstrap::{self, Address};
+use crate::algo::{Choices, Collective, DataType, Fabric, Placement, PlanContext};
+use crate::control::{self, ServerAddress};
 use crate::device::{DeviceInfo, Fp8Encoding, Peering};
 use crate::error::{Error, Result};
+use crate::kernel_abi::Protocol;
 use crate::log;
 use crate::os::{self, Token};
-use crate::plan::{Choices, Collective, DataType, Fabric, Outlook, Placement};
 use crate::settings::{self, Backend, Settings};
-use crate::wire::Protocol;
 
 /// By default a communicator takes a quarter of its share of the GPU, so that several fit at once.
 const COMMUNICATORS_AT_ONCE: u32 = 4;
-const DEFAULT_MAX_LANES: u32 = 32;
-/// Across hosts each lane costs a connection and pinned memory for every far link.
-const DEFAULT_MAX_FAR_LANES: u32 = 8;
+const DEFAULT_MAX_CHANNELS: u32 = 32;
+/// Across hosts each channel costs a connection and pinned memory for every remote link.
+const DEFAULT_MAX_REMOTE_CHANNELS: u32 = 8;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Profile {
-    pub address: Address,
+    pub address: ServerAddress,
     pub device: DeviceInfo,
     pub p2p_disable: bool,
     pub shm_disable: bool,
@@ -50,7 +50,7 @@ struct Tuning {
 #[derive(Clone, Debug)]
 pub struct Agreement {
     pub name: Token,
-    pub outlook: Outlook,
+    pub context: PlanContext,
     pub first_sequence: u64,
     /// How many blocks this rank may run, with the other ranks on its GPU running as many.
     pub share: u32,
@@ -95,8 +95,8 @@ impl Profile {
         let protocols = Collective::ALL.map(|collective| {
             let allows = |protocol| settings.protocols.allows(collective.name(), protocol);
             match (allows(settings::Protocol::Ll), allows(settings::Protocol::Simple)) {
-                (true, false) => Some(Protocol::Flagged),
-                (false, true) => Some(Protocol::Fifo),
+                (true, false) => Some(Protocol::Ll),
+                (false, true) => Some(Protocol::Simple),
                 _ => None,
             }
         });
@@ -107,7 +107,7 @@ impl Profile {
         });
         let reproducible = settings.reproducible;
         Ok(Self {
-            address: bootstrap::own_address()?,
+            address: control::own_address()?,
             device: device.clone(),
             p2p_disable: settings.p2p_disable,
             shm_disable: settings.shm_disable,
@@ -139,10 +139,10 @@ impl Profile {
         Some((self.machine, self.device.identity.as_deref()?))
     }
 
-    fn lanes(&self, share: u32, usual_most: u32) -> u32 {
+    fn channels(&self, share: u32, usual_most: u32) -> u32 {
         let least = self.min_ctas.unwrap_or(1);
         let wanted = match self.device.identity {
-            // Each lane would cost the host a thread for every call.
+            // Each channel would cost the host a thread for every call.
             None => least,
             Some(_) => (share / COMMUNICATORS_AT_ONCE).min(usual_most).max(least),
         };
@@ -159,12 +159,12 @@ pub fn place(all: &[Profile]) -> Placement {
     }))
 }
 
-/// `most_lanes` is what the network can use, if there is one.
+/// `most_channels` is what the network can use, if there is one.
 pub fn agree(
     rank: usize,
     all: &[Profile],
     placement: Placement,
-    most_lanes: Option<u32>,
+    most_channels: Option<u32>,
 ) -> Result<Agreement> {
     let first = &all[0];
     let reproducible = |profile: &Profile| profile.tuning.choices.reproducible;
@@ -182,7 +182,7 @@ pub fn agree(
     let crowd = |profile: &Profile| profile.gpu().map_or(1, |gpu| sharers[&gpu].len() as u32);
     let share = |profile: &Profile| profile.device.resident_blocks / crowd(profile);
 
-    // A group may need a block each for its collectives, its near transfers and its far ones.
+    // A group may need a block each for its collectives, its local transfers and its remote ones.
     let tasks = 2 + u32::from(placement.spans_hosts());
     if let Some(crowded) = all.iter().position(|profile| share(profile) < tasks) {
         let blocks = all[crowded].device.resident_blocks;
@@ -195,9 +195,9 @@ pub fn agree(
     if rank == 0 {
         warn_of_surprises(all, sharers.values().filter(|ranks| ranks.len() > 1).min());
     }
-    let usual_most = most_lanes.map_or(DEFAULT_MAX_LANES, |_| DEFAULT_MAX_FAR_LANES);
-    let lanes = all.iter().map(|profile| profile.lanes(share(profile), usual_most));
-    let lanes = lanes.chain(most_lanes).min().unwrap_or(1);
+    let usual_most = most_channels.map_or(DEFAULT_MAX_CHANNELS, |_| DEFAULT_MAX_REMOTE_CHANNELS);
+    let channels = all.iter().map(|profile| profile.channels(share(profile), usual_most));
+    let channels = channels.chain(most_channels).min().unwrap_or(1);
     let choices = Choices {
         fabric: all.iter().map(Profile::fabric).fold(Fabric::NvLink, Fabric::min),
         ranks_a_gpu: all.iter().map(crowd).fold(1, u32::max),
@@ -208,10 +208,11 @@ pub fn agree(
         }),
         ..first.tuning.choices
     };
-    let outlook = Outlook::new(rank, Arc::new(placement), lanes, first.tuning.fifo_bytes, choices);
+    let context =
+        PlanContext::new(rank, Arc::new(placement), channels, first.tuning.fifo_bytes, choices);
     Ok(Agreement {
         name: first.name,
-        outlook,
+        context,
         first_sequence: first.tuning.first_sequence,
         share: share(&all[rank]),
         fp8_conflict: Fp8Conflict::among(all),

@@ -6,9 +6,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::engine::Engine;
-use super::jobs::{Job, Progress};
+use super::jobs::{HostCall, Progress};
 use super::{Communicator, Config, Init, group};
-use crate::bootstrap::{Tree, UniqueId};
+use crate::control::{Tree, UniqueId};
 use crate::error::{Error, Result};
 use crate::health::{Need, State};
 
@@ -100,9 +100,9 @@ impl Communicator {
         config: Option<Config>,
         publish: Publish,
         connect: impl FnOnce(&Self, &Init, u64) -> Result<Option<Child>> + Send + 'static,
-    ) -> Result<Job> {
+    ) -> Result<HostCall> {
         let init = self.init.child(config)?;
-        Ok(Job::new(self, !self.init.is_blocking(), move |parent, go| {
+        Ok(HostCall::new(self, !self.init.is_blocking(), move |parent, go| {
             let Some(Child { rank, ranks, engine }) = connect(parent, &init, go?)? else {
                 return Ok(());
             };

@@ -4,11 +4,11 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::engine::Engine;
 use super::launch::Member;
-use super::lists::{Lists, append};
+use super::lists::{WorkList, append};
+use crate::algo::{self, Class};
 use crate::device::{self, Arguments, Kernel, Launch, Stream};
 use crate::error::{Error, Result};
-use crate::plan::{self, Class};
-use crate::wire::{self, Access, Pattern, Protocol, Task, Traffic, Transfer, single};
+use crate::kernel_abi::{self, Access, P2pOp, Pattern, Protocol, Task, Traffic, single};
 
 pub struct Encoder {
     arguments: Box<Arguments>,
@@ -20,7 +20,7 @@ pub struct Encoder {
 impl Default for Encoder {
     fn default() -> Self {
         Self {
-            arguments: Box::new([0; wire::ARGUMENT_WORDS + 2]),
+            arguments: Box::new([0; kernel_abi::ARGUMENT_WORDS + 2]),
             tasks: Vec::new(),
             words: Vec::new(),
         }
@@ -36,14 +36,14 @@ impl Encoder {
             Some(grid) => (Kernel::Single, single::WORDS, grid),
             None => {
                 let blocks = self.tasks.iter().map(|task| task.blocks).sum();
-                (Kernel::Group, self.lay_out(members, stream)?, (blocks, wire::BLOCK_THREADS))
+                (Kernel::Group, self.lay_out(members, stream)?, (blocks, kernel_abi::BLOCK_THREADS))
             }
         };
         let arguments = &self.arguments;
         engine.device.launch(&Launch { kernel, arguments, used_words, blocks, threads }, stream)?;
         members.iter().flat_map(|member| &member.lists.additions).try_for_each(|addition| {
             let (used_words, blocks) = (self.put(0, addition), addition.blocks);
-            let (arguments, threads) = (&self.arguments, wire::BLOCK_THREADS);
+            let (arguments, threads) = (&self.arguments, kernel_abi::BLOCK_THREADS);
             engine.device.launch(
                 &Launch { kernel: Kernel::Add, arguments, used_words, blocks, threads },
                 stream,
@@ -55,46 +55,47 @@ impl Encoder {
     fn launch_copies(&mut self, member: &Member, stream: Stream) -> Result<()> {
         let Member { engine, lists, .. } = member;
         let Some(area) = &lists.staging else { return Ok(()) };
-        let (outlook, copies) = (&engine.agreement.outlook, &lists.overlaps.copies);
+        let (context, copies) = (&engine.agreement.context, &lists.overlaps.copies);
         let task = Task {
-            home: engine.home,
-            geometry: outlook.near,
-            traffic: Traffic::Transfers,
+            device_comm: engine.device_comm,
+            geometry: context.local,
+            traffic: Traffic::P2p,
             offset: size_of::<Task>() as u32,
             count: u32::try_from(copies.len()).map_err(|_| too_large())?,
-            blocks: outlook.near.lanes,
-            far_ports: 0,
+            blocks: context.local.channels,
+            remote_ports: 0,
             counts_launch: 0,
         };
         self.words.clear();
         append(&mut self.words, &[task]);
         for copy in copies {
             let target = area.address() + copy.offset;
-            append(&mut self.words, &[plan::local_copy(copy.source, target, copy.bytes, outlook)]);
+            append(&mut self.words, &[algo::local_copy(copy.source, target, copy.bytes, context)]);
         }
         let (kernel, used_words) = (Kernel::Group, self.pass_words(engine, stream)?);
-        let (arguments, blocks, threads) = (&self.arguments, task.blocks, wire::BLOCK_THREADS);
+        let (arguments, blocks, threads) =
+            (&self.arguments, task.blocks, kernel_abi::BLOCK_THREADS);
         engine.device.launch(&Launch { kernel, arguments, used_words, blocks, threads }, stream)
     }
 
     /// If the small kernel can run the launch, gives it its arguments. Returns its blocks and threads.
-    fn put_single(&mut self, lists: &Lists) -> Option<(u32, u32)> {
+    fn put_single(&mut self, lists: &WorkList) -> Option<(u32, u32)> {
         let &[task] = &self.tasks[..] else { return None };
         let (pattern, grid) = if let [op] = &lists.collectives[..] {
-            let is_small = op.protocol == Protocol::Flagged && op.access != Access::Offer;
-            (is_small && task.blocks == u32::from(op.lanes)).then_some(())?;
+            let is_small = op.protocol == Protocol::Ll && op.access != Access::Registered;
+            (is_small && task.blocks == u32::from(op.channels)).then_some(())?;
             self.put(single::COLLECTIVE, op);
-            let (pattern, threads) = plan::single(op, &task.geometry);
+            let (pattern, threads) = algo::single(op, &task.geometry);
             (pattern, (task.blocks, threads))
         } else {
-            let transfers = &lists.near_transfers;
-            let threads = plan::lone_threads(transfers, &task.geometry, task.blocks)?;
+            let transfers = &lists.local_transfers;
+            let threads = algo::lone_threads(transfers, &task.geometry, task.blocks)?;
             // The first block reports to the host, which would slow a sender's fence.
             let (receives, sends) = (transfers.iter(), transfers.iter());
             let ordered =
                 receives.filter(|it| !it.is_send()).chain(sends.filter(|it| it.is_send()));
             ordered.fold(single::TRANSFERS, |at, transfer| self.put(at, transfer));
-            let blocks = transfers.iter().map(|transfer| u32::from(transfer.lanes)).sum();
+            let blocks = transfers.iter().map(|transfer| u32::from(transfer.channels)).sum();
             (Pattern::default(), (blocks, threads))
         };
         self.put(0, &task);
@@ -123,14 +124,15 @@ impl Encoder {
 
     fn add_tasks(&mut self, member: &Member, communicators: u32) -> Result<()> {
         let Member { engine, lists, .. } = member;
-        let (outlook, share) = (&engine.agreement.outlook, engine.agreement.share);
-        let (near, far) = (outlook.near, outlook.far[Class::Transfers as usize]);
-        let collective_lanes = lists.collectives.iter().map(|op| op.lanes).max().unwrap_or(0);
-        let far_ports = lists.far_ends.len() as u32;
-        let fewest_far_blocks = (far.lanes * far_ports).div_ceil(wire::MAX_QUEUES);
-        if fewest_far_blocks > share {
+        let (context, share) = (&engine.agreement.context, engine.agreement.share);
+        let (local, remote) = (context.local, context.remote[Class::P2p as usize]);
+        let collective_channels = lists.collectives.iter().map(|op| op.channels).max().unwrap_or(0);
+        let remote_ports = lists.remote_ends.len() as u32;
+        let fewest_remote_blocks =
+            (remote.channels * remote_ports).div_ceil(kernel_abi::MAX_QUEUES);
+        if fewest_remote_blocks > share {
             return Err(Error::usage(format!(
-                "a group has {far_ports} far peers and directions, too many for this GPU; split it"
+                "a group has {remote_ports} remote peers and directions, too many for this GPU; split it"
             )));
         }
 
@@ -138,17 +140,17 @@ impl Encoder {
         let kinds = [
             (
                 lists.collectives.len(),
-                u32::from(collective_lanes).min(lists.most_blocks.unwrap_or(u32::MAX)),
+                u32::from(collective_channels).min(lists.most_blocks.unwrap_or(u32::MAX)),
                 1,
             ),
             (
-                lists.near_transfers.len(),
-                near.lanes,
-                near.lanes.div_ceil(wire::MAX_QUEUES / (2 * near.ranks)),
+                lists.local_transfers.len(),
+                local.channels,
+                local.channels.div_ceil(kernel_abi::MAX_QUEUES / (2 * local.ranks)),
             ),
-            (lists.far_transfers.len(), far.lanes * far_ports, fewest_far_blocks),
+            (lists.remote_transfers.len(), remote.channels * remote_ports, fewest_remote_blocks),
         ];
-        let mut budget = near.lanes.min(share / communicators);
+        let mut budget = local.channels.min(share / communicators);
         let mut takers = kinds.iter().filter(|kind| kind.0 > 0).count() as u32;
         let mut counts_launch = 1;
         for (kind, (count, most, fewest)) in kinds.into_iter().enumerate() {
@@ -158,22 +160,22 @@ impl Encoder {
             let blocks = most.min(budget / takers).max(fewest);
             (budget, takers) = (budget.saturating_sub(blocks), takers - 1);
             let mut task = Task {
-                home: engine.home,
-                geometry: near,
+                device_comm: engine.device_comm,
+                geometry: local,
                 traffic: Traffic::Collectives,
                 offset: 0,
                 count: u32::try_from(count).map_err(|_| too_large())?,
                 blocks,
-                far_ports: 0,
+                remote_ports: 0,
                 counts_launch: 0,
             };
             if kind > 0 {
-                task.traffic = Traffic::Transfers;
+                task.traffic = Traffic::P2p;
                 task.counts_launch = std::mem::take(&mut counts_launch);
             }
             if kind == 2 {
-                (task.far_ports, task.geometry.lanes) = (far_ports, far.lanes);
-                task.geometry.slot_bytes[Traffic::Transfers as usize] = far.slot_bytes;
+                (task.remote_ports, task.geometry.channels) = (remote_ports, remote.channels);
+                task.geometry.slot_bytes[Traffic::P2p as usize] = remote.slot_bytes;
             }
             self.tasks.push(task);
         }
@@ -195,14 +197,14 @@ impl Encoder {
             place(words, lists.collectives.is_empty());
             append(words, &lists.collectives);
             words.extend(&lists.appendices);
-            place(words, lists.near_transfers.is_empty());
-            append(words, &lists.near_transfers);
-            place(words, lists.far_transfers.is_empty());
-            let ports = lists.far_transfers.chunk_by(|a, b| a.port == b.port);
+            place(words, lists.local_transfers.is_empty());
+            append(words, &lists.local_transfers);
+            place(words, lists.remote_transfers.is_empty());
+            let ports = lists.remote_transfers.chunk_by(|a, b| a.port == b.port);
             for (port, transfers) in (0..).zip(ports) {
-                transfers.iter().for_each(|&each| append(words, &[Transfer { port, ..each }]));
+                transfers.iter().for_each(|&each| append(words, &[P2pOp { port, ..each }]));
             }
-            append(words, &lists.far_ends);
+            append(words, &lists.remote_ends);
         }
         u32::try_from(size_of_val(&words[..])).map_err(|_| too_large())?;
         words.as_mut_bytes()[..size_of_val(&tasks[..])].copy_from_slice(tasks.as_bytes());
@@ -212,7 +214,7 @@ impl Encoder {
     /// Gets the words to the kernel. Returns how many words of the arguments are in use.
     fn pass_words(&mut self, engine: &Engine, stream: Stream) -> Result<usize> {
         let length = self.words.len();
-        if length <= wire::ARGUMENT_WORDS {
+        if length <= kernel_abi::ARGUMENT_WORDS {
             self.arguments[0] = 0;
             self.arguments[1..=length].copy_from_slice(&self.words);
             return Ok(1 + length);

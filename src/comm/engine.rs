@@ -7,28 +7,28 @@ use rustix_futex_sync::Mutex;
 use zerocopy::IntoBytes;
 
 use super::agree::{self, Agreement, Profile};
-use super::estate::Estate;
-use super::lending::Bank;
+use super::lending::RegCache;
 use super::order::Order;
 use super::reaper;
+use super::resources::CommResources;
 use super::staging::IdleStaging;
 use super::transfer_fifos::{Location, TransferFifos, Unmatched};
-use crate::bootstrap::Tree;
+use crate::algo::{self, Class, Fabric, Placement, PlanContext, SMALL_SLOT_BYTES};
+use crate::control::Tree;
 use crate::device::Device;
 use crate::device::pool::{self, Kind};
 use crate::error::{Error, Result};
-use crate::health::{Circle, Health, PAGE_BYTES};
-use crate::link::{self, End, Network, Premises, Site, Transport};
+use crate::health::{Health, Membership, PAGE_BYTES};
+use crate::kernel_abi::{self, Address, Link, RemoteEnd};
 use crate::log;
-use crate::plan::{self, Class, Fabric, Outlook, Placement, SMALL_SLOT_BYTES};
 use crate::settings::{Backend, Settings};
 use crate::topo::{GpuId, Topology};
-use crate::wire::{self, Address, FarEnd, Link};
+use crate::transport::{self, End, LinkConfig, NetConfig, Network, Transport};
 
 /// Enough for some 1,500 collectives, so that launches hardly ever allocate.
 const FIRST_SPILL_WORDS: usize = 16 << 10;
-const TALLIES_AT: u64 = size_of::<wire::Home>() as u64;
-const COUNTERS_AT: u64 = TALLIES_AT + 8 * wire::TALLY_WORDS as u64;
+const TALLIES_AT: u64 = size_of::<kernel_abi::DeviceComm>() as u64;
+const COUNTERS_AT: u64 = TALLIES_AT + 8 * kernel_abi::TALLY_WORDS as u64;
 
 pub struct Engine {
     pub device: Arc<dyn Device>,
@@ -39,20 +39,20 @@ pub struct Engine {
     /// Absent on one host.
     pub network: Option<Arc<Network>>,
     /// Absent where every call is staged.
-    pub bank: Option<Arc<Bank>>,
+    pub reg_cache: Option<Arc<RegCache>>,
     status: Address,
-    pub home: Address,
+    pub device_comm: Address,
     /// Absent where launches finish before they return.
     pub order: Option<Order>,
     /// Where descriptors go that do not fit in a kernel's arguments, and how many words fit there.
     spill: Mutex<(Address, usize)>,
     pub(super) staging: Arc<IdleStaging>,
-    near_links: Mutex<NearLinks>,
-    estate: Mutex<Estate>,
+    local_links: Mutex<LocalLinks>,
+    resources: Mutex<CommResources>,
 }
 
-enum NearLinks {
-    /// By seat.
+enum LocalLinks {
+    /// By local rank.
     Up(Vec<Link>),
     /// With what they held.
     Down(TransferFifos),
@@ -72,20 +72,22 @@ impl Engine {
         let (placement, only_pcie) = place(tree, &profiles, settings)?;
         let transport = placement.spans_hosts().then(|| Transport::agree(tree, &device, settings));
         let transport = transport.transpose()?;
-        let most_lanes = transport.as_ref().map(Transport::most_lanes);
-        let mut agreement = agree::agree(tree.rank, &profiles, placement, most_lanes)?;
+        let most_channels = transport.as_ref().map(Transport::most_channels);
+        let mut agreement = agree::agree(tree.rank, &profiles, placement, most_channels)?;
         if only_pcie {
-            agreement.outlook.choices.fabric = Fabric::Pcie;
+            agreement.context.choices.fabric = Fabric::Pcie;
         }
         let (name, first_sequence) = (agreement.name, agreement.first_sequence);
         let addresses: Arc<[_]> = profiles.iter().map(|profile| profile.address).collect();
-        let near: Vec<usize> = agreement.outlook.near_ranks().iter().map(|&r| r.into()).collect();
-        let gpus: Vec<_> = near.iter().map(|&rank| GpuId::of(&profiles[rank].device)).collect();
+        let local: Vec<usize> =
+            agreement.context.ranks_on_host().iter().map(|&r| r.into()).collect();
+        let gpus: Vec<_> = local.iter().map(|&rank| GpuId::of(&profiles[rank].device)).collect();
         let (status, file) =
             pool::shared_host(&*device, Kind::StatusPage, "oxccl-status", PAGE_BYTES)?;
         let page = (status.mapping.clone().ok_or_else(|| Error::internal("no page"))?, file);
-        let circle = Circle { name, addresses: addresses.clone(), near, first_sequence, page };
-        let health = match Health::connect(tree, circle, settings) {
+        let membership =
+            Membership { name, addresses: addresses.clone(), local, first_sequence, page };
+        let health = match Health::connect(tree, membership, settings) {
             Ok(health) => health,
             Err(error) => {
                 // Peers may have mapped the page, and will not say when they are done with it.
@@ -94,115 +96,117 @@ impl Engine {
             }
         };
         let has_gpus = profiles.iter().any(|profile| profile.device.backend != Backend::Host);
-        let mut estate = Estate::new(device.clone(), health.clone(), has_gpus);
-        let status = estate.status_page.insert(status).address();
+        let mut resources = CommResources::new(device.clone(), health.clone(), has_gpus);
+        let status = resources.status_page.insert(status).address();
         let order = device.streams().map(Order::new).transpose()?;
-        estate.events = order.as_ref().map(Order::events);
+        resources.events = order.as_ref().map(Order::events);
 
-        let (home, spill) = furnish(&*device, &mut estate, &mut agreement.outlook, first_sequence)?;
-        let bank = plan::allows_lending(&agreement.outlook)
-            .then(|| Bank::open(name, tree.rank, addresses.clone(), estate.borrowed.clone()))
+        let (device_comm, spill) =
+            furnish(&*device, &mut resources, &mut agreement.context, first_sequence)?;
+        let reg_cache = algo::allows_lending(&agreement.context)
+            .then(|| RegCache::open(name, tree.rank, addresses.clone(), resources.borrowed.clone()))
             .transpose()?;
         let network = transport.map(|transport| {
-            let (device, health, outlook) = (device.clone(), health.clone(), &agreement.outlook);
-            let (store, give_back) = (estate.holdings.network.clone(), reaper::give_back);
-            let premises = Premises {
+            let (device, health, context) = (device.clone(), health.clone(), &agreement.context);
+            let (store, give_back) = (resources.holdings.network.clone(), reaper::give_back);
+            let config = NetConfig {
                 name,
                 addresses,
                 device,
                 health,
-                outlook,
+                context,
                 gpus,
                 first_sequence,
                 store,
                 give_back,
             };
-            Network::open(transport, premises, settings)
+            Network::open(transport, config, settings)
         });
         let network = network.transpose()?;
-        log::info!(Init, "communicator {:#x} has {:?}", name.short(), agreement.outlook.near);
+        log::info!(Init, "communicator {:#x} has {:?}", name.short(), agreement.context.local);
 
-        let staging = estate.staging.clone();
-        let (spill, estate) = (Mutex::new((spill, FIRST_SPILL_WORDS)), Mutex::new(estate));
+        let staging = resources.staging.clone();
+        let (spill, resources) = (Mutex::new((spill, FIRST_SPILL_WORDS)), Mutex::new(resources));
         let engine = Self {
             device,
             agreement,
             profiles,
             health,
             network,
-            bank,
+            reg_cache,
             status,
-            home,
+            device_comm,
             order,
             spill,
             staging,
-            near_links: Mutex::new(NearLinks::Down(TransferFifos::default())),
-            estate,
+            local_links: Mutex::new(LocalLinks::Down(TransferFifos::default())),
+            resources,
         };
         engine.link(tree).map(|()| engine)
     }
 
     pub fn rank(&self) -> usize {
-        self.agreement.outlook.rank
+        self.agreement.context.rank
     }
 
-    /// Collective. Makes the near links, with the sends that a suspension found in them.
+    /// Collective. Makes the local links, with the sends that a suspension found in them.
     pub fn link(&self, tree: &mut Tree) -> Result<()> {
-        let Agreement { outlook, first_sequence, .. } = &self.agreement;
+        let Agreement { context, first_sequence, .. } = &self.agreement;
         let end = |&rank: &u16| {
             let rank = usize::from(rank);
             let Profile { address, device, p2p_disable, shm_disable, .. } = &self.profiles[rank];
             End { rank, address, device, p2p_disable: *p2p_disable, shm_disable: *shm_disable }
         };
-        let ends: Vec<_> = outlook.near_ranks().iter().map(end).collect();
-        let site = Site { device: &*self.device, geometry: outlook.near, ends: &ends };
-        let mut estate = self.estate.lock();
-        estate.holdings.device_bytes = 0;
-        let links = link::connect(tree, &site, &mut estate.holdings)?;
-        drop(estate);
-        self.write_home(0, links)?;
+        let ends: Vec<_> = context.ranks_on_host().iter().map(end).collect();
+        let link_config =
+            LinkConfig { device: &*self.device, geometry: context.local, ends: &ends };
+        let mut resources = self.resources.lock();
+        resources.holdings.device_bytes = 0;
+        let links = transport::connect(tree, &link_config, &mut resources.holdings)?;
+        drop(resources);
+        self.write_device_comm(0, links)?;
         if *first_sequence != 0 {
             self.start_fifos_at(*first_sequence, &links)?;
         }
-        if let NearLinks::Down(saved) = &*self.near_links.lock() {
+        if let LocalLinks::Down(saved) = &*self.local_links.lock() {
             saved.restore(&self.location(&links), *first_sequence)?;
         }
         tree.barrier()?;
-        *self.near_links.lock() = NearLinks::Up(links[..ends.len()].to_vec());
+        *self.local_links.lock() = LocalLinks::Up(links[..ends.len()].to_vec());
         Ok(())
     }
 
     fn location<'a>(&'a self, links: &'a [Link]) -> Location<'a> {
-        let (device, geometry) = (&*self.device, &self.agreement.outlook.near);
-        Location { device, geometry, counters: self.home + COUNTERS_AT, links }
+        let (device, geometry) = (&*self.device, &self.agreement.context.local);
+        Location { device, geometry, counters: self.device_comm + COUNTERS_AT, links }
     }
 
     /// With no kernel running on any rank.
     pub fn save_transfers(&self) -> Result<TransferFifos> {
-        match &*self.near_links.lock() {
-            NearLinks::Up(links) => TransferFifos::save(&self.location(links)),
-            NearLinks::Down(_) => Err(Error::usage("the communicator was suspended already")),
+        match &*self.local_links.lock() {
+            LocalLinks::Up(links) => TransferFifos::save(&self.location(links)),
+            LocalLinks::Down(_) => Err(Error::usage("the communicator was suspended already")),
         }
     }
 
-    /// The near peers with which some send has yet to be received. This rank must be idle.
+    /// The local peers with which some send has yet to be received. This rank must be idle.
     pub fn unmatched_transfers(&self) -> Result<Vec<Unmatched>> {
-        let ranks = self.agreement.outlook.near_ranks();
-        Ok(match &*self.near_links.lock() {
-            NearLinks::Up(links) => {
+        let ranks = self.agreement.context.ranks_on_host();
+        Ok(match &*self.local_links.lock() {
+            LocalLinks::Up(links) => {
                 TransferFifos::read_counters(&self.location(links))?.unmatched(ranks)
             }
-            NearLinks::Down(saved) => saved.unmatched(ranks),
+            LocalLinks::Down(saved) => saved.unmatched(ranks),
         })
     }
 
     /// False if the links have shown that the GPUs cannot use each other's memory.
     pub fn may_lend(&self) -> bool {
-        !self.estate.lock().holdings.fell_back
+        !self.resources.lock().holdings.fell_back
     }
 
-    /// One direction of a far link, which is made on first use.
-    pub fn far_end(&self, peer: usize, class: Class, sending: bool) -> Result<FarEnd> {
+    /// One direction of a remote link, which is made on first use.
+    pub fn remote_end(&self, peer: usize, class: Class, sending: bool) -> Result<RemoteEnd> {
         let network =
             self.network.as_ref().ok_or_else(|| Error::internal("there is no network"))?;
         network.end(peer, class, sending)
@@ -210,44 +214,47 @@ impl Engine {
 
     /// Collective, with no kernel running on any rank. The memory is free when this returns.
     pub fn unlink(&self, tree: &mut Tree, transfers: TransferFifos) -> Result<()> {
-        *self.near_links.lock() = NearLinks::Down(transfers);
-        self.write_home(wire::status::SUSPENDED, [Link::default(); wire::MAX_LINKS])?;
-        self.estate.lock().holdings.imported.clear();
+        *self.local_links.lock() = LocalLinks::Down(transfers);
+        self.write_device_comm(
+            kernel_abi::status::SUSPENDED,
+            [Link::default(); kernel_abi::MAX_LINKS],
+        )?;
+        self.resources.lock().holdings.imported.clear();
         tree.barrier()?;
-        let mut inboxes = std::mem::take(&mut self.estate.lock().holdings.inboxes);
+        let mut inboxes = std::mem::take(&mut self.resources.lock().holdings.inboxes);
         // The rest came from the pool, and a rank of an earlier communicator still maps them.
         inboxes.retain(|piece| !piece.is_unmapped());
         reaper::give_back(&self.device, inboxes);
         Ok(())
     }
 
-    fn write_home(&self, halted: u64, links: [Link; wire::MAX_LINKS]) -> Result<()> {
-        let home = wire::Home { status: self.status, halted, links };
-        let mut words = [0; size_of::<wire::Home>() / 8];
-        words.as_mut_bytes().copy_from_slice(home.as_bytes());
-        self.device.write(self.home, &words)?;
-        let Agreement { outlook, first_sequence, .. } = &self.agreement;
-        let counters = vec![*first_sequence; outlook.near.counter_words()];
-        self.device.write(self.home + COUNTERS_AT, &counters)
+    fn write_device_comm(&self, halted: u64, links: [Link; kernel_abi::MAX_LINKS]) -> Result<()> {
+        let device_comm = kernel_abi::DeviceComm { status: self.status, halted, links };
+        let mut words = [0; size_of::<kernel_abi::DeviceComm>() / 8];
+        words.as_mut_bytes().copy_from_slice(device_comm.as_bytes());
+        self.device.write(self.device_comm, &words)?;
+        let Agreement { context, first_sequence, .. } = &self.agreement;
+        let counters = vec![*first_sequence; context.local.counter_words()];
+        self.device.write(self.device_comm + COUNTERS_AT, &counters)
     }
 
     /// The device memory of the links, and that of the rest.
     pub fn device_bytes(&self) -> (u64, u64) {
-        let estate = self.estate.lock();
-        let far = self.network.as_ref().map_or(0, |network| network.device_bytes());
-        (estate.holdings.device_bytes, estate.kept_bytes() + far)
+        let resources = self.resources.lock();
+        let remote = self.network.as_ref().map_or(0, |network| network.device_bytes());
+        (resources.holdings.device_bytes, resources.kept_bytes() + remote)
     }
 
     fn start_fifos_at(&self, first: u64, links: &[Link]) -> Result<()> {
-        let geometry = &self.agreement.outlook.near;
-        let mut control = [0; 2 * wire::CONTROL_BYTES as usize / 8];
-        for at in wire::CONTROL_COUNTERS_AT {
+        let geometry = &self.agreement.context.local;
+        let mut control = [0; 2 * kernel_abi::CONTROL_BYTES as usize / 8];
+        for at in kernel_abi::CONTROL_COUNTERS_AT {
             control[at as usize / 8] = first;
-            control[(wire::CONTROL_BYTES + at) as usize / 8] = first;
+            control[(kernel_abi::CONTROL_BYTES + at) as usize / 8] = first;
         }
         for link in links.iter().filter(|link| link.inbox != 0) {
-            for lane in 0..u64::from(geometry.lanes) {
-                self.device.write(link.inbox + lane * geometry.lane_bytes(), &control)?;
+            for channel in 0..u64::from(geometry.channels) {
+                self.device.write(link.inbox + channel * geometry.channel_bytes(), &control)?;
             }
         }
         Ok(())
@@ -260,7 +267,7 @@ impl Engine {
         if spill.1 < words {
             let words = words.next_power_of_two();
             let piece = pool::plain(&*self.device, 8 * words as u64)?;
-            *spill = (self.estate.lock().keep(piece), words);
+            *spill = (self.resources.lock().keep(piece), words);
         }
         Ok(spill.0)
     }
@@ -296,24 +303,24 @@ fn place(tree: &mut Tree, profiles: &[Profile], settings: &Settings) -> Result<(
     Ok((placement.with_rings(&rings), only_pcie))
 }
 
-/// Allocates the rank's home, and after it what routes read and the first spill area.
-/// Returns the addresses of the home and of that area.
+/// Allocates the rank's device communicator, and after it what routes read and the first spill
+/// area. Returns the addresses of the device communicator and of that area.
 fn furnish(
     device: &dyn Device,
-    estate: &mut Estate,
-    outlook: &mut Outlook,
+    resources: &mut CommResources,
+    context: &mut PlanContext,
     first_sequence: u64,
 ) -> Result<(Address, Address)> {
-    let rings = outlook.placement.rings().concat();
+    let rings = context.placement.rings().concat();
     let mut ring_words = vec![0; rings.len().div_ceil(4)];
     ring_words.as_mut_bytes()[..2 * rings.len()].copy_from_slice(rings.as_bytes());
-    let rings_at = COUNTERS_AT + 8 * outlook.near.counter_words() as u64;
+    let rings_at = COUNTERS_AT + 8 * context.local.counter_words() as u64;
     let scratch_at = (rings_at + size_of_val(&ring_words[..]) as u64).next_multiple_of(128);
     let spill_at = scratch_at + u64::from(SMALL_SLOT_BYTES);
     let bytes = spill_at + 8 * FIRST_SPILL_WORDS as u64;
-    let home = estate.keep(pool::coherent(device, bytes)?);
-    device.write(home + TALLIES_AT, &[first_sequence; wire::TALLY_WORDS])?;
-    device.write(home + rings_at, &ring_words)?;
-    (outlook.rings, outlook.scratch) = (home + rings_at, home + scratch_at);
-    Ok((home, home + spill_at))
+    let device_comm = resources.keep(pool::coherent(device, bytes)?);
+    device.write(device_comm + TALLIES_AT, &[first_sequence; kernel_abi::TALLY_WORDS])?;
+    device.write(device_comm + rings_at, &ring_words)?;
+    (context.rings, context.scratch) = (device_comm + rings_at, device_comm + scratch_at);
+    Ok((device_comm, device_comm + spill_at))
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use super::Communicator;
 use super::engine::Engine;
-use super::jobs::{self, Job, Progress};
-use super::launch::{Launcher, Lists};
+use super::jobs::{self, HostCall, Progress};
+use super::launch::{Launcher, WorkList};
 use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::health::{Caller, Health};
@@ -18,7 +18,7 @@ struct Group {
     error: Option<Error>,
     /// Whether its communicators are blocking ones.
     blocking: Option<bool>,
-    jobs: Vec<Job>,
+    jobs: Vec<HostCall>,
     launcher: Launcher,
     calling: Vec<Calling>,
 }
@@ -119,7 +119,7 @@ pub fn spoil(error: &Error) {
 pub(super) fn add(
     comm: &Arc<Communicator>,
     stream: Stream,
-    fill: impl FnOnce(&mut Lists),
+    fill: impl FnOnce(&mut WorkList),
 ) -> Result<()> {
     with_group(|group| {
         group.admit(comm)?;
@@ -134,7 +134,7 @@ pub(super) fn add(
     })
 }
 
-pub(super) fn defer(job: Job) -> Result<Progress> {
+pub(super) fn defer(job: HostCall) -> Result<Progress> {
     with_group(|group| {
         if let Err(error) = group.admit(&job.comm) {
             // It prints the error, and an init tells the ranks that wait for it.

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use super::agree::Profile;
 use super::engine::Engine;
-use super::jobs::{Job, Progress};
+use super::jobs::{HostCall, Progress};
 use super::{Communicator, group};
-use crate::bootstrap::{self, Tree, UniqueId};
+use crate::control::{self, Tree, UniqueId};
 use crate::device::{self, Device, Runtime};
 use crate::error::{Error, Result};
+use crate::kernel_abi::MAX_RANKS;
 use crate::settings::Settings;
-use crate::wire::MAX_RANKS;
 use crate::{health, log};
 
 /// The caller's wishes. Variables override them.
@@ -33,7 +33,7 @@ pub struct Init {
 }
 
 fn read_settings() -> Result<Settings> {
-    Settings::read().inspect(bootstrap::configure)
+    Settings::read().inspect(control::configure)
 }
 
 impl Init {
@@ -100,10 +100,9 @@ impl Communicator {
     /// Joins the ranks that hold `id`: now, or at the end of the thread's group.
     pub fn join(self: &Arc<Self>, id: UniqueId) -> Result<Progress> {
         health::note_joining(self.rank, self.ranks, &self.init.settings);
-        let job = Job::new(self, !self.init.is_blocking(), move |comm, go| {
+        let job = HostCall::new(self, !self.init.is_blocking(), move |comm, go| {
             let cancel = || comm.check_open();
-            let go =
-                go.inspect_err(|error| bootstrap::report_refusal(&id, comm.rank as i64, error));
+            let go = go.inspect_err(|error| control::report_refusal(&id, comm.rank as i64, error));
             let tree = go.and_then(|_| Tree::meet(&id, comm.rank, comm.ranks, &cancel));
             comm.settle(tree.and_then(|tree| comm.init.connect(tree)))
         });

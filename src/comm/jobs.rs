@@ -20,7 +20,7 @@ pub enum Progress {
 /// record that.
 type Body = Box<dyn FnOnce(&Arc<Communicator>, Result<u64>) -> Result<()> + Send>;
 
-pub struct Job {
+pub struct HostCall {
     pub comm: Arc<Communicator>,
     in_background: bool,
     /// Counts the jobs in which all ranks take part, so that they find each other's.
@@ -29,7 +29,7 @@ pub struct Job {
     body: Body,
 }
 
-impl Job {
+impl HostCall {
     pub fn new(
         comm: &Arc<Communicator>,
         in_background: bool,
@@ -99,7 +99,7 @@ impl Job {
 }
 
 /// The jobs may wait for each other, so each has a thread; the caller's takes one of them.
-pub fn run(mut jobs: Vec<Job>) -> Result<Progress> {
+pub fn run(mut jobs: Vec<HostCall>) -> Result<Progress> {
     // Only now, since a job that was given up on one rank must not use a number up.
     for job in &mut jobs {
         job.number = job.number.map(|_| job.comm.gatherings.fetch_add(1, Relaxed));

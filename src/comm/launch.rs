@@ -6,16 +6,16 @@ use super::Communicator;
 use super::encode::Encoder;
 use super::engine::Engine;
 use super::gate;
-pub(super) use super::lists::Lists;
+pub(super) use super::lists::WorkList;
 use super::overlap::Ranges;
 use crate::device::{Capture, Stream};
 use crate::error::{Error, Result};
-use crate::{health, plan};
+use crate::{algo, health};
 
 pub struct Member {
     comm: Arc<Communicator>,
     pub engine: Arc<Engine>,
-    pub lists: Box<Lists>,
+    pub lists: Box<WorkList>,
     capture: Option<Capture>,
 }
 
@@ -24,13 +24,13 @@ pub struct Member {
 pub struct Launcher {
     members: Vec<Member>,
     #[expect(clippy::vec_box, reason = "a box is cheaper to hand to a member")]
-    spare: Vec<Box<Lists>>,
+    spare: Vec<Box<WorkList>>,
     encoder: Encoder,
     written: Ranges,
 }
 
 impl Launcher {
-    pub fn lists_of(&mut self, comm: &Arc<Communicator>, stream: Stream) -> Result<&mut Lists> {
+    pub fn lists_of(&mut self, comm: &Arc<Communicator>, stream: Stream) -> Result<&mut WorkList> {
         let index = self.members.iter().position(|member| Arc::ptr_eq(&member.comm, comm));
         let index = index.unwrap_or(self.members.len());
         if index == self.members.len() {
@@ -61,8 +61,8 @@ impl Launcher {
     pub fn estimate(&mut self) -> Result<f64> {
         self.prepare()?;
         let each = |member: &Member| {
-            let Lists { collectives, near_transfers, far_transfers, .. } = &*member.lists;
-            plan::microseconds(collectives, near_transfers, far_transfers)
+            let WorkList { collectives, local_transfers, remote_transfers, .. } = &*member.lists;
+            algo::microseconds(collectives, local_transfers, remote_transfers)
         };
         Ok(self.members.iter().map(each).fold(0.0, f64::max))
     }
@@ -76,7 +76,7 @@ impl Launcher {
             staged.map_err(|error| member.report(error))?;
         }
         for Member { engine, lists, capture, .. } in &self.members {
-            engine.health.note_launch(lists.issued(&engine.agreement.outlook), capture.is_some());
+            engine.health.note_launch(lists.issued(&engine.agreement.context), capture.is_some());
             engine.network.iter().for_each(|network| network.wake());
         }
         let mut outcome = Ok(());
@@ -97,7 +97,7 @@ impl Launcher {
         // On the host the work is done by now, and a call returns its own failure.
         let mut finished = self.members.iter().filter(|member| member.engine.order.is_none());
         finished.try_for_each(|member| {
-            if member.lists.near_transfers.iter().any(|transfer| transfer.is_send()) {
+            if member.lists.local_transfers.iter().any(|transfer| transfer.is_send()) {
                 member.engine.health.check_receivers();
             }
             member.comm.check_completed().map_err(|error| member.report(error))

@@ -6,31 +6,31 @@ use arrayvec::ArrayVec;
 use zerocopy::{Immutable, IntoBytes};
 
 use super::engine::Engine;
-use super::lending::{Lent, Loan};
+use super::lending::{Lent, Registration};
 use super::overlap::{Overlaps, Ranges};
 use super::staging::Staging;
+use crate::algo::{self, Class, P2pCall, Plan, PlanContext, Reach, Schedule};
 use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::health::Issued;
-use crate::plan::{self, Class, Exchange, Itinerary, Outlook, Plan, Reach};
-use crate::wire::{self, Access, FarEnd, Transfer};
+use crate::kernel_abi::{self, Access, P2pOp, RemoteEnd};
 
 #[derive(Default)]
-pub struct Lists {
-    pub collectives: Vec<wire::Collective>,
+pub struct WorkList {
+    pub collectives: Vec<kernel_abi::Collective>,
     /// The collectives' routes and offers.
     pub appendices: Vec<u64>,
     /// What the offers rest on.
-    pub loans: Vec<Arc<Loan>>,
-    pub near_transfers: Vec<Transfer>,
-    pub far_transfers: Vec<Transfer>,
-    /// One for each port of the far transfers.
-    pub far_ends: Vec<FarEnd>,
+    pub loans: Vec<Arc<Registration>>,
+    pub local_transfers: Vec<P2pOp>,
+    pub remote_transfers: Vec<P2pOp>,
+    /// One for each port of the remote transfers.
+    pub remote_ends: Vec<RemoteEnd>,
     /// The sends that go from copies, and the memory that holds those.
     pub overlaps: Overlaps,
     pub staging: Option<Arc<Staging>>,
     /// They run after all the rest.
-    pub additions: Vec<wire::AddArguments>,
+    pub additions: Vec<kernel_abi::AddArguments>,
     /// The caller's events, to record when the launch is next in its stream.
     pub events: Vec<usize>,
     /// The caller's limit on the blocks for the collectives.
@@ -38,14 +38,14 @@ pub struct Lists {
     pub streams: Vec<Stream>,
 }
 
-/// The ends of a route's far links.
-pub type FarEnds = ArrayVec<[FarEnd; 2], { wire::MAX_LINKS }>;
+/// The ends of a route's remote links.
+pub type RemoteEnds = ArrayVec<[RemoteEnd; 2], { kernel_abi::MAX_LINKS }>;
 
-pub fn resolve(engine: &Engine, itinerary: &Itinerary, ends: &mut FarEnds) -> Result<()> {
-    for &(peer, used) in &itinerary.far {
+pub fn resolve(engine: &Engine, schedule: &Schedule, ends: &mut RemoteEnds) -> Result<()> {
+    for &(peer, used) in &schedule.remote {
         let end = |sending: bool| match used[usize::from(sending)] {
-            true => engine.far_end(peer.into(), itinerary.class, sending),
-            false => Ok(FarEnd::default()),
+            true => engine.remote_end(peer.into(), schedule.class, sending),
+            false => Ok(RemoteEnd::default()),
         };
         ends.push([end(false)?, end(true)?]);
     }
@@ -58,13 +58,13 @@ pub fn append(words: &mut Vec<u64>, items: &[impl IntoBytes + Immutable]) {
     words[start..].as_mut_bytes().copy_from_slice(items.as_bytes());
 }
 
-impl Lists {
-    pub fn add_collective(&mut self, plan: &Plan, ends: &FarEnds) {
+impl WorkList {
+    pub fn add_collective(&mut self, plan: &Plan, ends: &RemoteEnds) {
         let mut op = *plan.op();
-        if let Plan::Route(itinerary) = plan {
-            op.route = self.next_appendix();
-            append(&mut self.appendices, &[itinerary.route]);
-            append(&mut self.appendices, &itinerary.hops);
+        if let Plan::Schedule(schedule) = plan {
+            op.appendix = self.next_appendix();
+            append(&mut self.appendices, &[schedule.route]);
+            append(&mut self.appendices, &schedule.hops);
             append(&mut self.appendices, ends);
         }
         self.collectives.push(op);
@@ -73,13 +73,17 @@ impl Lists {
     /// A collective that runs as `direct` if the other ranks offer their buffers too.
     pub fn add_offer(
         &mut self,
-        staged: &wire::Collective,
-        direct: wire::Collective,
+        staged: &kernel_abi::Collective,
+        direct: kernel_abi::Collective,
         lent: &Lent,
         ranks: usize,
     ) {
-        let route = self.next_appendix();
-        self.collectives.push(wire::Collective { access: Access::Offer, route, ..*staged });
+        let appendix = self.next_appendix();
+        self.collectives.push(kernel_abi::Collective {
+            access: Access::Registered,
+            appendix,
+            ..*staged
+        });
         append(&mut self.appendices, &[direct]);
         (0..ranks).for_each(|rank| append(&mut self.appendices, &[lent.view_for(rank)]));
         for loan in lent.loans() {
@@ -94,39 +98,39 @@ impl Lists {
         (1 + size_of_val(&self.appendices[..])) as u32
     }
 
-    pub fn add_transfer(&mut self, exchange: Exchange, outlook: &Outlook) {
-        match plan::transfer(exchange, outlook) {
-            (Reach::Near, transfer) => self.near_transfers.push(transfer),
-            (Reach::Far, transfer) => self.far_transfers.push(transfer),
+    pub fn add_transfer(&mut self, exchange: P2pCall, context: &PlanContext) {
+        match algo::transfer(exchange, context) {
+            (Reach::Local, transfer) => self.local_transfers.push(transfer),
+            (Reach::Remote, transfer) => self.remote_transfers.push(transfer),
         }
     }
 
     /// Puts the transfers in the kernels' order, once the group has all of them.
     pub fn complete(&mut self, engine: &Engine) -> Result<()> {
-        if !self.near_transfers.is_empty() {
-            self.near_transfers.sort_by_key(|transfer| transfer.port);
-            let seat = engine.agreement.outlook.near.rank;
-            pair_own_transfers(&mut self.near_transfers, seat as usize)?;
+        if !self.local_transfers.is_empty() {
+            self.local_transfers.sort_by_key(|transfer| transfer.port);
+            let local_rank = engine.agreement.context.local.rank;
+            pair_own_transfers(&mut self.local_transfers, local_rank as usize)?;
         }
-        self.far_transfers.sort_by_key(|transfer| transfer.port);
-        for port in self.far_transfers.chunk_by(|a, b| a.port == b.port) {
-            self.far_ends.push(engine.far_end(
+        self.remote_transfers.sort_by_key(|transfer| transfer.port);
+        for port in self.remote_transfers.chunk_by(|a, b| a.port == b.port) {
+            self.remote_ends.push(engine.remote_end(
                 port[0].peer(),
-                Class::Transfers,
+                Class::P2p,
                 port[0].is_send(),
             )?);
         }
         Ok(())
     }
 
-    pub fn transfers(&self) -> impl Iterator<Item = &Transfer> {
-        self.near_transfers.iter().chain(&self.far_transfers)
+    pub fn transfers(&self) -> impl Iterator<Item = &P2pOp> {
+        self.local_transfers.iter().chain(&self.remote_transfers)
     }
 
     /// After [`Self::complete`]. `written` is what the whole group receives into.
     pub fn stage_overlaps(&mut self, engine: &Arc<Engine>, written: &Ranges) -> Result<()> {
-        let Self { near_transfers, far_transfers, overlaps, .. } = self;
-        let bytes = overlaps.find(near_transfers.iter().chain(&*far_transfers), written);
+        let Self { local_transfers, remote_transfers, overlaps, .. } = self;
+        let bytes = overlaps.find(local_transfers.iter().chain(&*remote_transfers), written);
         if bytes > 0 {
             let area = Staging::take(engine, bytes).map_err(|error| {
                 error.within(format_args!(
@@ -134,33 +138,33 @@ impl Lists {
                      first (separate buffers need no copy)"
                 ))
             })?;
-            overlaps.redirect(near_transfers.iter_mut().chain(far_transfers), area.address());
+            overlaps.redirect(local_transfers.iter_mut().chain(remote_transfers), area.address());
             self.staging = Some(area);
         }
         Ok(())
     }
 
-    pub fn issued(&self, outlook: &Outlook) -> impl Iterator<Item = Issued> {
-        let issued = |transfer: &Transfer, peer| Issued::Transfer {
+    pub fn issued(&self, context: &PlanContext) -> impl Iterator<Item = Issued> {
+        let issued = |transfer: &P2pOp, peer| Issued::P2pOp {
             peer,
             sending: transfer.is_send(),
             bytes: transfer.bytes,
         };
-        let near = move |each: &Transfer| issued(each, outlook.near_ranks()[each.peer()].into());
+        let local = move |each: &P2pOp| issued(each, context.ranks_on_host()[each.peer()].into());
         let collectives = self.collectives.iter();
         collectives
             .map(|op| Issued::Collective { signature: op.signature })
-            .chain(self.near_transfers.iter().map(near))
-            .chain(self.far_transfers.iter().map(move |each| issued(each, each.peer())))
+            .chain(self.local_transfers.iter().map(local))
+            .chain(self.remote_transfers.iter().map(move |each| issued(each, each.peer())))
     }
 
     pub fn clear(&mut self) {
         self.collectives.clear();
         self.appendices.clear();
         self.loans.clear();
-        self.near_transfers.clear();
-        self.far_transfers.clear();
-        self.far_ends.clear();
+        self.local_transfers.clear();
+        self.remote_transfers.clear();
+        self.remote_ends.clear();
         self.overlaps.clear();
         self.staging = None;
         self.additions.clear();
@@ -171,10 +175,11 @@ impl Lists {
 }
 
 /// Turns each send to this rank itself, and its receive, into one local copy.
-fn pair_own_transfers(sorted: &mut Vec<Transfer>, seat: usize) -> Result<()> {
+fn pair_own_transfers(sorted: &mut Vec<P2pOp>, local_rank: usize) -> Result<()> {
     let start_of = |port| sorted.partition_point(|transfer| transfer.port < port);
-    let receives = start_of(wire::port(seat, false))..start_of(wire::port(seat, true));
-    let sends = receives.end..start_of(wire::port(seat, true) + 1);
+    let receives =
+        start_of(kernel_abi::port(local_rank, false))..start_of(kernel_abi::port(local_rank, true));
+    let sends = receives.end..start_of(kernel_abi::port(local_rank, true) + 1);
     if sends.len() != receives.len() {
         return Err(Error::usage(format!(
             "a group has {} sends to this rank itself and {} receives from it; put each pair in one group",

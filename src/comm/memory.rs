@@ -9,10 +9,10 @@ use rustix_futex_sync::Mutex;
 use super::{Communicator, lending};
 use crate::device::{self, Device, Region};
 use crate::error::{Error, Result};
+use crate::kernel_abi::Address;
 use crate::log;
 use crate::os::PerProcess;
 use crate::settings::Settings;
-use crate::wire::Address;
 
 static ALLOCATED: PerProcess<Mutex<HashMap<Address, Region>>> = PerProcess::new();
 

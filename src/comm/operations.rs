@@ -8,13 +8,13 @@ use super::Communicator;
 use super::engine::Engine;
 use super::group;
 use super::lending::Lent;
-use super::lists::{self, FarEnds};
+use super::lists::{self, RemoteEnds};
 use super::overlap;
+use crate::algo::{self, Algorithm, Call, DataType, P2pCall, Plan};
 use crate::device::Stream;
 use crate::error::{Error, Result};
+use crate::kernel_abi::{self, Access, Address};
 use crate::log;
-use crate::plan::{self, Algorithm, Call, DataType, Exchange, Plan};
-use crate::wire::{self, Access, Address};
 
 /// One side of an uneven all-to-all: each rank's count and offset, in elements.
 #[derive(Clone, Copy)]
@@ -111,47 +111,48 @@ impl Communicator {
         if call.collective.reduces() {
             agreement.check_reduction(call.data_type)?;
         }
-        log::info!(Coll, "rank {}: {}", self.rank, plan::describe_signature(call.signature()));
+        log::info!(Coll, "rank {}: {}", self.rank, algo::describe_signature(call.signature()));
         if call.count == 0 && self.ranks == 1 {
             return Ok(());
         }
-        let outlook = &agreement.outlook;
-        let algorithm = plan::select(&call, outlook);
+        let context = &agreement.context;
+        let algorithm = algo::select(&call, context);
         log::info!(Tuning, "{call:?} runs {algorithm:?}");
         let blocks = if engine.order.is_some() { agreement.share } else { 1 };
         // What can fail comes first, so that a call is added whole or not at all.
         // Both have kilobytes of room, so they are not moved, not even through a tuple.
-        let plan = Plan::new(&call, algorithm, outlook);
-        let mut ends = FarEnds::new();
-        if let Plan::Route(itinerary) = &plan {
-            lists::resolve(engine, itinerary, &mut ends)?;
+        let plan = Plan::new(&call, algorithm, context);
+        let mut ends = RemoteEnds::new();
+        if let Plan::Schedule(schedule) = &plan {
+            lists::resolve(engine, schedule, &mut ends)?;
         }
-        let lent = (plan.op().access == Access::NoOffer).then(|| Lent::of(self, &call)).flatten();
-        let offer = lent.and_then(|lent| Some((plan::direct(&call, plan.op(), outlook)?, lent)));
+        let lent =
+            (plan.op().access == Access::Unregistered).then(|| Lent::of(self, &call)).flatten();
+        let offer = lent.and_then(|lent| Some((algo::direct(&call, plan.op(), context)?, lent)));
         group::add(self, stream, |lists| {
             match offer {
                 Some((direct, lent)) => lists.add_offer(plan.op(), direct, &lent, self.ranks),
                 None => lists.add_collective(&plan, &ends),
             }
             if matches!(algorithm, Algorithm::Transfers) {
-                plan::exchanges(&call, outlook).for_each(|each| lists.add_transfer(each, outlook));
+                algo::exchanges(&call, context).for_each(|each| lists.add_transfer(each, context));
             }
-            lists.additions.extend(extras.bias.map(|bias| plan::addition(&call, bias, blocks)));
+            lists.additions.extend(extras.bias.map(|bias| algo::addition(&call, bias, blocks)));
             lists.events.extend(extras.event);
             lists.most_blocks = lists.most_blocks.into_iter().chain(extras.most_blocks).min();
         })
     }
 
     /// How `call` would run: the name of its algorithm, and its descriptor.
-    pub fn plan(&self, call: &Call) -> Result<(&'static str, wire::Collective)> {
+    pub fn plan(&self, call: &Call) -> Result<(&'static str, kernel_abi::Collective)> {
         span("send", 1, call.count, self.ranks as u64, call.data_type)?;
-        let outlook = &self.ready_engine()?.agreement.outlook;
-        let algorithm = plan::select(call, outlook);
-        Ok((algorithm.name(), *Plan::new(call, algorithm, outlook).op()))
+        let context = &self.ready_engine()?.agreement.context;
+        let algorithm = algo::select(call, context);
+        Ok((algorithm.name(), *Plan::new(call, algorithm, context).op()))
     }
 
     pub fn hosts(&self) -> Result<usize> {
-        Ok(self.ready_engine()?.agreement.outlook.placement.hosts())
+        Ok(self.ready_engine()?.agreement.context.placement.hosts())
     }
 
     /// The same on all ranks, and different for every communicator.
@@ -171,10 +172,10 @@ impl Communicator {
     ) -> Result<()> {
         let name = if sending { "send" } else { "receive" };
         let bytes = span(name, buffer, count, 1, data_type)?;
-        let outlook = &self.engine_for(stream)?.agreement.outlook;
+        let context = &self.engine_for(stream)?.agreement.context;
         log::info!(Coll, "rank {}: {name} of {bytes} bytes with rank {peer}", self.rank);
-        let exchange = Exchange { peer, sending, buffer, bytes, signature: bytes };
-        group::add(self, stream, |lists| lists.add_transfer(exchange, outlook))
+        let exchange = P2pCall { peer, sending, buffer, bytes, signature: bytes };
+        group::add(self, stream, |lists| lists.add_transfer(exchange, context))
     }
 
     /// A send to every rank and a receive from every rank.
@@ -195,7 +196,7 @@ impl Communicator {
         }
         let is_in_place = send.buffer == receive.buffer;
         overlap::check_uneven(send.parts(data_type), receive.parts(data_type), is_in_place)?;
-        let outlook = &self.engine_for(stream)?.agreement.outlook;
+        let context = &self.engine_for(stream)?.agreement.context;
         log::info!(
             Coll,
             "rank {}: alltoallv sending {:?} x {}",
@@ -206,11 +207,11 @@ impl Communicator {
         let transfers = sides.into_iter().flat_map(|(_, side, sending)| {
             side.parts(data_type).enumerate().map(move |(peer, part)| {
                 let bytes = part.end - part.start;
-                Exchange { peer, sending, buffer: part.start, bytes, signature: bytes }
+                P2pCall { peer, sending, buffer: part.start, bytes, signature: bytes }
             })
         });
         group::add(self, stream, |lists| {
-            transfers.for_each(|each| lists.add_transfer(each, outlook))
+            transfers.for_each(|each| lists.add_transfer(each, context))
         })
     }
 }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::error::{Error, Result};
-use crate::wire::{Address, Transfer};
+use crate::kernel_abi::{Address, P2pOp};
 
 /// Copies begin on a cache line, unless they continue the one before.
 const LINE_BYTES: u64 = 128;
@@ -31,12 +31,12 @@ impl Overlaps {
     /// Returns the size of the staging area that `transfers` need, which is seldom more than 0.
     pub fn find<'a>(
         &mut self,
-        transfers: impl Iterator<Item = &'a Transfer>,
+        transfers: impl Iterator<Item = &'a P2pOp>,
         written: &Ranges,
     ) -> u64 {
         let moving = transfers.enumerate().filter(|(_, each)| moves(each));
         let mut end = 0_u64;
-        for (index, &Transfer { source, bytes, .. }) in moving {
+        for (index, &P2pOp { source, bytes, .. }) in moving {
             if source == 0 || !written.meet(source..source + bytes) {
                 continue;
             }
@@ -54,7 +54,7 @@ impl Overlaps {
     }
 
     /// Points the sends that were found, among the same `transfers`, at their copies.
-    pub fn redirect<'a>(&self, transfers: impl Iterator<Item = &'a mut Transfer>, area: Address) {
+    pub fn redirect<'a>(&self, transfers: impl Iterator<Item = &'a mut P2pOp>, area: Address) {
         let mut moved = self.moved.iter().peekable();
         for (index, transfer) in transfers.enumerate() {
             if let Some((_, offset)) = moved.next_if(|moved| moved.0 == index) {
@@ -74,12 +74,12 @@ impl Overlaps {
 pub struct Ranges(Vec<Range<Address>>);
 
 /// A rank's send to itself in place moves nothing.
-fn moves(transfer: &Transfer) -> bool {
+fn moves(transfer: &P2pOp) -> bool {
     transfer.source != transfer.target
 }
 
 impl Ranges {
-    pub fn set_to_targets<'a>(&mut self, transfers: impl Iterator<Item = &'a Transfer>) {
+    pub fn set_to_targets<'a>(&mut self, transfers: impl Iterator<Item = &'a P2pOp>) {
         let receives = transfers.filter(|each| moves(each) && each.target != 0);
         self.set(receives.map(|each| each.target..each.target + each.bytes));
     }

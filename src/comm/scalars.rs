@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustix_futex_sync::Mutex;
 
+use crate::algo::{DataType, Operator, Scalar};
 use crate::error::{Error, Result};
-use crate::plan::{DataType, Operator, Scalar};
 
 /// Numbers are not reused soon, nor between communicators, so a stale or foreign one is caught.
 static NEXT: AtomicU32 = AtomicU32::new(0);

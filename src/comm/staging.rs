@@ -9,7 +9,7 @@ use super::engine::Engine;
 use super::reaper;
 use crate::device::pool::{self, Piece};
 use crate::error::{Error, Result};
-use crate::wire::Address;
+use crate::kernel_abi::Address;
 
 /// Spares a loop of calls an allocation and a free for each.
 const KEPT_FOR: Duration = Duration::from_secs(1);

@@ -1,11 +1,11 @@
 //! Gives a communicator's link memory back for a while. Kernels find their links through the
-//! rank's home, so graphs captured before a suspension work after it. Sends that have yet to be
-//! received wait in host memory.
+//! rank's device communicator, so graphs captured before a suspension work after it. Sends that
+//! have yet to be received wait in host memory.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::jobs::{Job, Progress};
+use super::jobs::{HostCall, Progress};
 use super::{Communicator, group};
 use crate::error::{Error, Result};
 use crate::health::Need;
@@ -24,7 +24,7 @@ impl Communicator {
     pub fn suspend(self: &Arc<Self>) -> Result<Progress> {
         self.working_engine()?;
         group::defer(
-            Job::new(self, false, move |comm, go| {
+            HostCall::new(self, false, move |comm, go| {
                 let (gathering, engine) = (go?, comm.engine()?);
                 comm.flush()?;
                 comm.gather_all((gathering, "a suspend"), Need::Working, |tree| {
@@ -47,7 +47,7 @@ impl Communicator {
             return Err(Error::usage("the communicator is not suspended"));
         }
         group::defer(
-            Job::new(self, false, move |comm, go| {
+            HostCall::new(self, false, move |comm, go| {
                 comm.gather_all((go?, "a resume"), Need::Working, |tree| {
                     comm.engine()?.link(tree)
                 })?;

@@ -1,4 +1,4 @@
-//! The near links' FIFOs for sends and receives, copied to host memory.
+//! The local links' FIFOs for sends and receives, copied to host memory.
 //!
 //! A send ends once its chunks lie in the receiver's inbox, so these FIFOs may hold data while every
 //! rank is idle. All of it is read from the device, since the host does not see a graph's sends.
@@ -7,9 +7,9 @@ use zerocopy::IntoBytes;
 
 use crate::device::Device;
 use crate::error::Result;
-use crate::wire::{self, Address, CONTROL_BYTES, Geometry, Link, SLOTS, Traffic};
+use crate::kernel_abi::{self, Address, CONTROL_BYTES, Geometry, Link, SLOTS, Traffic};
 
-/// Chunks between this rank and a near peer that were sent and have not been received.
+/// Chunks between this rank and a local peer that were sent and have not been received.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Unmatched {
     /// A rank.
@@ -24,43 +24,43 @@ pub struct Unmatched {
 pub struct Location<'a> {
     pub device: &'a dyn Device,
     pub geometry: &'a Geometry,
-    /// The lanes' counters in the rank's home.
+    /// The channels' counters in the rank's device communicator.
     pub counters: Address,
-    /// By seat.
+    /// By local rank.
     pub links: &'a [Link],
 }
 
 impl Location<'_> {
     fn slot_bytes(&self) -> u64 {
-        self.geometry.slot_bytes[Traffic::Transfers as usize].into()
+        self.geometry.slot_bytes[Traffic::P2p as usize].into()
     }
 
-    fn lane(&self, fifo: &Fifo) -> Address {
-        self.links[fifo.seat].inbox + u64::from(fifo.lane) * self.geometry.lane_bytes()
+    fn channel(&self, fifo: &Fifo) -> Address {
+        self.links[fifo.local_rank].inbox + u64::from(fifo.channel) * self.geometry.channel_bytes()
     }
 
     fn control(&self, fifo: &Fifo) -> Address {
-        self.lane(fifo) + Traffic::Transfers as u64 * CONTROL_BYTES
+        self.channel(fifo) + Traffic::P2p as u64 * CONTROL_BYTES
     }
 
-    /// The slot of the `index`th chunk that has yet to be received. These slots end a lane.
+    /// The slot of the `index`th chunk that has yet to be received. These slots end a channel.
     fn slot(&self, fifo: &Fifo, index: u64) -> Address {
         let slots = u64::from(SLOTS);
         let from_end = slots - fifo.received.wrapping_add(index) % slots;
-        self.lane(fifo) + self.geometry.lane_bytes() - from_end * self.slot_bytes()
+        self.channel(fifo) + self.geometry.channel_bytes() - from_end * self.slot_bytes()
     }
 
     /// Which counter has the chunks received; the next has those sent. See `Block::counter_at`.
-    fn counter(&self, seat: usize, lane: u32) -> usize {
+    fn counter(&self, local_rank: usize, channel: u32) -> usize {
         let ports = 2 * self.geometry.ranks as usize;
-        lane as usize * (1 + 2 * ports) + 1 + Traffic::Transfers as usize * ports + 2 * seat
+        channel as usize * (1 + 2 * ports) + 1 + Traffic::P2p as usize * ports + 2 * local_rank
     }
 }
 
-/// This rank's side of both directions of one lane.
+/// This rank's side of both directions of one channel.
 struct Fifo {
-    seat: usize,
-    lane: u32,
+    local_rank: usize,
+    channel: u32,
     received: u64,
     sent: u64,
     control: [u64; CONTROL_BYTES as usize / 8],
@@ -71,7 +71,8 @@ struct Fifo {
 impl Fifo {
     /// The chunks in this rank's inbox, and those in the peer's. Damaged counters give a full FIFO.
     fn backlog(&self) -> [u64; 2] {
-        let [posted, freed] = wire::CONTROL_COUNTERS_AT.map(|at| self.control[at as usize / 8]);
+        let [posted, freed] =
+            kernel_abi::CONTROL_COUNTERS_AT.map(|at| self.control[at as usize / 8]);
         [posted.wrapping_sub(self.received), self.sent.wrapping_sub(freed)]
             .map(|chunks| chunks.min(SLOTS.into()))
     }
@@ -85,12 +86,13 @@ impl TransferFifos {
     pub fn read_counters(at: &Location) -> Result<Self> {
         let (mut counters, mut fifos) = (vec![0_u64; at.geometry.counter_words()], Vec::new());
         at.device.download(counters.as_mut_bytes(), at.counters)?;
-        for seat in (0..at.links.len()).filter(|&seat| at.links[seat].inbox != 0) {
-            for lane in 0..at.geometry.lanes {
-                let counter = at.counter(seat, lane);
+        for local_rank in (0..at.links.len()).filter(|&local_rank| at.links[local_rank].inbox != 0)
+        {
+            for channel in 0..at.geometry.channels {
+                let counter = at.counter(local_rank, channel);
                 let (received, sent) = (counters[counter], counters[counter + 1]);
                 let (control, chunks) = Default::default();
-                let mut fifo = Fifo { seat, lane, received, sent, control, chunks };
+                let mut fifo = Fifo { local_rank, channel, received, sent, control, chunks };
                 let control = at.control(&fifo);
                 at.device.download(fifo.control.as_mut_bytes(), control)?;
                 fifos.push(fifo);
@@ -99,7 +101,7 @@ impl TransferFifos {
         Ok(Self(fifos))
     }
 
-    /// All near ranks must be idle.
+    /// All local ranks must be idle.
     pub fn save(at: &Location) -> Result<Self> {
         let mut saved = Self::read_counters(at)?;
         for fifo in &mut saved.0 {
@@ -112,12 +114,12 @@ impl TransferFifos {
         Ok(saved)
     }
 
-    /// Into fresh links, whose counters are all at `first`, before any near rank launches.
+    /// Into fresh links, whose counters are all at `first`, before any local rank launches.
     pub fn restore(&self, at: &Location, first: u64) -> Result<()> {
         let is_used =
             |fifo: &&Fifo| [fifo.received, fifo.sent] != [first; 2] || !fifo.chunks.is_empty();
         for fifo in self.0.iter().filter(is_used) {
-            let counter = at.counters + 8 * at.counter(fifo.seat, fifo.lane) as u64;
+            let counter = at.counters + 8 * at.counter(fifo.local_rank, fifo.channel) as u64;
             at.device.write(counter, &[fifo.received, fifo.sent])?;
             at.device.write(at.control(fifo), &fifo.control)?;
             for (index, chunk) in (0..).zip(&fifo.chunks) {
@@ -127,14 +129,14 @@ impl TransferFifos {
         Ok(())
     }
 
-    /// `ranks` has the rank in each seat.
+    /// `ranks` has the rank in each local rank.
     pub fn unmatched(&self, ranks: &[u16]) -> Vec<Unmatched> {
-        let sum = |lanes: &[Fifo]| Unmatched {
-            peer: ranks[lanes[0].seat].into(),
-            unreceived: lanes.iter().map(|fifo| fifo.backlog()[0]).sum(),
-            untaken: lanes.iter().map(|fifo| fifo.backlog()[1]).sum(),
+        let sum = |channels: &[Fifo]| Unmatched {
+            peer: ranks[channels[0].local_rank].into(),
+            unreceived: channels.iter().map(|fifo| fifo.backlog()[0]).sum(),
+            untaken: channels.iter().map(|fifo| fifo.backlog()[1]).sum(),
         };
-        let peers = self.0.chunk_by(|a, b| a.seat == b.seat).map(sum);
+        let peers = self.0.chunk_by(|a, b| a.local_rank == b.local_rank).map(sum);
         peers.filter(|peer| peer.unreceived + peer.untaken != 0).collect()
     }
 }
@@ -144,12 +146,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn backlogs_add_up_over_lanes_and_across_a_wrap() {
-        let fifo = |seat, lane, [posted, received, sent, freed]: [u64; 4]| {
+    fn backlogs_add_up_over_channels_and_across_a_wrap() {
+        let fifo = |local_rank, channel, [posted, received, sent, freed]: [u64; 4]| {
             let mut control = [0; CONTROL_BYTES as usize / 8];
-            let [posted_at, freed_at] = wire::CONTROL_COUNTERS_AT.map(|at| at as usize / 8);
+            let [posted_at, freed_at] = kernel_abi::CONTROL_COUNTERS_AT.map(|at| at as usize / 8);
             (control[posted_at], control[freed_at]) = (posted, freed);
-            Fifo { seat, lane, received, sent, control, chunks: Vec::new() }
+            Fifo { local_rank, channel, received, sent, control, chunks: Vec::new() }
         };
         let fifos = TransferFifos(vec![
             fifo(0, 0, [1, u64::MAX, 5, 5]),

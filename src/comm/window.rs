@@ -12,15 +12,15 @@ use serde::{Deserialize, Serialize};
 use zerocopy::{Immutable, IntoBytes};
 
 use super::engine::Engine;
-use super::jobs::{Job, Progress};
+use super::jobs::{HostCall, Progress};
 use super::{Communicator, group, lending, reaper};
-use crate::bootstrap::{self, Offer, Tree};
+use crate::control::{self, SharedFiles, Tree};
 use crate::device::Region;
 use crate::error::{Error, Result};
 use crate::health::Need;
+use crate::kernel_abi::Address;
 use crate::log;
 use crate::os::{PerProcess, Token};
-use crate::wire::Address;
 
 /// Kernels get the stride in this unit.
 const STRIDE_UNIT: u64 = 1 << 32;
@@ -110,7 +110,7 @@ impl Communicator {
             log::warning!("no window: the communicator spans hosts; split it by host first");
             return Ok(Progress::Done);
         }
-        group::defer(Job::new(self, false, move |comm, go| {
+        group::defer(HostCall::new(self, false, move |comm, go| {
             match comm.gather_all((go?, "a window's registration"), Need::Working, |tree| {
                 map_everywhere(comm, tree, buffer, bytes)
             })? {
@@ -195,7 +195,7 @@ fn offer(
     buffer: Address,
     bytes: u64,
     hold: &mut Option<Region>,
-) -> Result<(Offer, Piece)> {
+) -> Result<(SharedFiles, Piece)> {
     let shareable = engine.device.virtual_memory().share(buffer)?;
     let (offset, serial, allocation_bytes) =
         (buffer - shareable.start, shareable.serial, shareable.bytes);
@@ -203,7 +203,7 @@ fn offer(
         return Err(Error::argument("it spans more than one allocation"));
     }
     *hold = shareable.hold;
-    let offer = Offer::new(vec![shareable.file])?;
+    let offer = SharedFiles::new(vec![shareable.file])?;
     let piece = Piece { offer: offer.token(), serial, allocation_bytes, offset, bytes };
     Ok((offer, piece))
 }
@@ -224,7 +224,7 @@ fn map(
     let mut mappings =
         Mappings { base, stride, regions: hold.into_iter().chain([reservation]).collect() };
     for (rank, piece) in pieces.iter().enumerate() {
-        let [file] = bootstrap::fetch(
+        let [file] = control::fetch(
             &tree.names()(rank),
             &engine.profiles[rank].address,
             piece.offer,

@@ -18,9 +18,9 @@ use serde::{Deserialize, Serialize};
 pub use choose::{absences, runtime};
 
 use crate::error::Result;
+use crate::kernel_abi::{self, Address};
 use crate::os::{Mapping, SharedFile};
 use crate::settings::Backend;
-use crate::wire::{self, Address};
 
 /// A back end, with all its devices.
 pub trait Runtime: Send + Sync {
@@ -226,7 +226,7 @@ pub enum Kernel {
 }
 
 /// Large enough for any kernel's arguments; HIP reads them whole, however few are in use.
-pub type Arguments = [u64; wire::ARGUMENT_WORDS + 2];
+pub type Arguments = [u64; kernel_abi::ARGUMENT_WORDS + 2];
 
 pub struct Launch<'a> {
     pub kernel: Kernel,
@@ -238,10 +238,10 @@ pub struct Launch<'a> {
 
 /// Writes `words` in stream order, from kernel arguments alone, so that a graph can replay it.
 pub fn store(device: &dyn Device, target: Address, words: &[u64], stream: Stream) -> Result<()> {
-    let mut arguments: Arguments = [0; wire::ARGUMENT_WORDS + 2];
-    for (index, piece) in words.chunks(wire::ARGUMENT_WORDS).enumerate() {
+    let mut arguments: Arguments = [0; kernel_abi::ARGUMENT_WORDS + 2];
+    for (index, piece) in words.chunks(kernel_abi::ARGUMENT_WORDS).enumerate() {
         let used_words = 2 + piece.len();
-        arguments[0] = target + (8 * index * wire::ARGUMENT_WORDS) as u64;
+        arguments[0] = target + (8 * index * kernel_abi::ARGUMENT_WORDS) as u64;
         arguments[1] = piece.len() as u64;
         arguments[2..used_words].copy_from_slice(piece);
         let arguments = &arguments;

@@ -13,8 +13,8 @@ use rustix_futex_sync::Mutex;
 
 use super::{Device, Region};
 use crate::error::Result;
+use crate::kernel_abi::Address;
 use crate::os::{Mapping, PerProcess, SharedFile, Token};
-use crate::wire::Address;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -22,7 +22,7 @@ pub enum Kind {
     Coherent,
     // These three are host memory that kernels can reach.
     HostInboxes,
-    FarLink,
+    RemoteLink,
     StatusPage,
     /// A mapping of another process's piece, from `offset` on.
     Import {

@@ -4,11 +4,11 @@ use std::ffi::{c_int, c_void};
 
 use super::handles::Handle;
 use super::{Out, array, config, guard, guard_grouped, null, on};
+use crate::algo::{Call, Collective, DataType, Scalar};
 use crate::comm::{Extents, Extras};
 use crate::device::Stream;
 use crate::error::{Error, Result};
-use crate::plan::{Call, Collective, DataType, Scalar};
-use crate::wire::Address;
+use crate::kernel_abi::Address;
 
 type Buffer = *const c_void;
 

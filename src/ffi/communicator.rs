@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::handles::{self, Handle};
 use super::{Out, array, config, guard, guard_grouped, on, torchrun};
-use crate::bootstrap::{self, UniqueId};
+use crate::control::{self, UniqueId};
 
 use crate::comm::{Communicator, Config, Init, Progress, group};
 use crate::error::{Error, Result};
@@ -19,7 +19,7 @@ pub struct Id(pub [u8; 128]);
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclGetUniqueId(id: *mut Id) -> c_int {
     guard("ncclGetUniqueId", || {
-        bootstrap::configure(&Settings::read()?);
+        control::configure(&Settings::read()?);
         // SAFETY: see `ffi`.
         unsafe { Out::new("uniqueId", id) }?.set(Id(UniqueId::for_job()?.to_bytes()?));
         Ok(())
@@ -63,7 +63,7 @@ fn withdraw(out: &Out<Handle>, handle: Handle) {
 /// Keeps the other ranks from waiting for one that holds `id` and will not come.
 pub fn report_refusal(id: &Id, rank: c_int, cause: &Error) {
     if let Ok(id) = UniqueId::from_bytes(&id.0) {
-        bootstrap::report_refusal(&id, rank.into(), cause);
+        control::report_refusal(&id, rank.into(), cause);
     }
 }
 
@@ -154,7 +154,7 @@ unsafe extern "C" fn ncclCommInitAll(
             (outs, (!devices.is_null()).then(|| array("devlist", devices, ranks)).transpose()?)
         };
         outs.iter().for_each(|out| out.set(handles::NULL));
-        bootstrap::configure(&Settings::read()?);
+        control::configure(&Settings::read()?);
         let id = UniqueId::new()?;
         group::start()?;
         let added = (0..count).zip(&outs).try_for_each(|(rank, out)| {

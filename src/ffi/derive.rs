@@ -5,8 +5,8 @@ use std::ffi::{c_int, c_void};
 use super::communicator::{Id, init_rank, report_refusal};
 use super::handles::{self, Handle};
 use super::{Out, array, config, guard, guard_grouped, null, on};
-use crate::bootstrap::{self, UniqueId};
 use crate::comm::{Config, Publish};
+use crate::control::{self, UniqueId};
 use crate::error::{Error, ErrorKind, Result};
 use crate::settings::Settings;
 
@@ -75,7 +75,7 @@ unsafe extern "C" fn ncclCommShrink(
 unsafe extern "C" fn ncclCommGetUniqueId(comm: Handle, id: *mut Id) -> c_int {
     guard("ncclCommGetUniqueId", || {
         on(comm, |_| {
-            bootstrap::configure(&Settings::read()?);
+            control::configure(&Settings::read()?);
             // SAFETY: see `ffi`.
             unsafe { Out::new("uniqueId", id) }?.set(Id(UniqueId::new()?.to_bytes()?));
             Ok(())

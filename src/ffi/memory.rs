@@ -6,7 +6,7 @@ use super::handles::Handle;
 use super::{Out, guard, guard_grouped, on};
 use crate::comm::{memory, window};
 use crate::error::{Error, Result};
-use crate::wire::Address;
+use crate::kernel_abi::Address;
 
 const SUSPEND_MEMORY: c_int = 1;
 

@@ -8,11 +8,11 @@ use super::collectives::data_type;
 use super::config::{API_MAGIC, Versioned};
 use super::handles::Handle;
 use super::{IN_PROGRESS, Out, SUCCESS, guard, on};
+use crate::algo::{Call, Collective, Operator};
 use crate::comm::Communicator;
 use crate::error::{Error, ErrorKind, Result};
 use crate::health;
-use crate::plan::{Call, Collective, Operator};
-use crate::wire::Protocol;
+use crate::kernel_abi::Protocol;
 
 unsafe fn query(
     name: &str,
@@ -158,7 +158,7 @@ unsafe extern "C" fn rcclGetAlgoInfo(
     _pipelined: c_int,
     algorithm: *mut c_int,
     protocol: *mut c_int,
-    channels: *mut c_int,
+    max_channels: *mut c_int,
 ) -> c_int {
     guard("rcclGetAlgoInfo", || {
         on(comm, |comm| {
@@ -179,12 +179,12 @@ unsafe extern "C" fn rcclGetAlgoInfo(
             // SAFETY: see `ffi`.
             unsafe {
                 Out::new("algo", algorithm)?.set(number as c_int);
-                Out::new("protocol", protocol)?.set(if op.protocol == Protocol::Flagged {
+                Out::new("protocol", protocol)?.set(if op.protocol == Protocol::Ll {
                     0
                 } else {
                     2
                 });
-                Out::new("maxChannels", channels)?.set(op.lanes.into());
+                Out::new("maxChannels", max_channels)?.set(op.channels.into());
             }
             Ok(())
         })

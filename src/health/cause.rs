@@ -4,8 +4,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::snapshot::{Caller, Snapshot, State, Waiting, is_collective};
+use crate::algo::{describe_signature, signatures_match};
 use crate::error::ErrorKind;
-use crate::plan::{describe_signature, signatures_match};
 
 /// Ranks that fail in turn pass it on unchanged.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -170,8 +170,8 @@ pub fn consequence(own: &Snapshot, other: &Snapshot) -> Option<Cause> {
     if cause.kind == ErrorKind::InvalidUsage && (has_reached || cause.ranks.contains(&own.rank())) {
         return Some(cause);
     }
-    // A far rank that vanished may have gone further than it last said.
-    let is_final = own.is_near(other)
+    // A remote rank that vanished may have gone further than it last said.
+    let is_final = own.is_local(other)
         || !matches!(other.state, State::Exited | State::Died | State::Unreachable);
     let never_came = is_final && other.begun.collectives < own.begun.collectives;
     let waits = own.waits.iter().any(|wait| is_collective(wait.signature) && wait.is_fresh());
@@ -182,7 +182,7 @@ pub fn consequence(own: &Snapshot, other: &Snapshot) -> Option<Cause> {
 /// Whether `peer` has finished the call in which `own` waits for it, with nothing on its way.
 pub fn is_overtaken(own: &Snapshot, wait: &Waiting, peer: &Snapshot) -> bool {
     // Nothing tells how many credits a network still holds.
-    if wait.in_flight != Some(false) || (wait.sending && !own.is_near(peer)) {
+    if wait.in_flight != Some(false) || (wait.sending && !own.is_local(peer)) {
         return false;
     }
     if !is_collective(wait.signature) {
@@ -192,7 +192,7 @@ pub fn is_overtaken(own: &Snapshot, wait: &Waiting, peer: &Snapshot) -> bool {
             && peer.has_matched(own, wait)
             && peer.finished.transfers == peer.issued.transfers;
     }
-    // Other lanes may be further on in a launch than the one that counts.
+    // Other channels may be further on in a launch than the one that counts.
     let furthest = own.begun.collectives.saturating_add(own.longest_launch.saturating_sub(1));
     let furthest = if own.replayable { furthest } else { furthest.min(own.issued.collectives) };
     peer.finished.collectives >= furthest

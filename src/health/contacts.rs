@@ -1,4 +1,4 @@
-//! What a rank knows of the far ranks that it deals with, and when to ask them again. No I/O.
+//! What a rank knows of the remote ranks that it deals with, and when to ask them again. No I/O.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::cause;
 use super::snapshot::{Identity, SILENCE, Snapshot, State};
-use crate::bootstrap::Loss;
+use crate::control::Loss;
 use crate::error::Error;
-use crate::wire::SLOTS;
+use crate::kernel_abi::SLOTS;
 
 /// A rank that finishes and at once aborts or exits may have data and a goodbye still on their way.
 const GRACE: u64 = 300;
@@ -19,7 +19,7 @@ const SHELF_LIFE: u64 = 600;
 /// Calls that agree with these neighbours' agree with all, so an all-to-all need not ask everyone.
 const COMPARED_AT_ONCE: usize = 16;
 
-/// What has become of a far rank.
+/// What has become of a remote rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Standing {
     Live,
@@ -31,7 +31,7 @@ pub enum Standing {
     Lost,
 }
 
-/// One rank's end of one kind of traffic with a far peer, in chunks over all lanes.
+/// One rank's end of one kind of traffic with a remote peer, in chunks over all channels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Flow {
     /// By this rank's kernels.
@@ -43,7 +43,7 @@ pub struct Flow {
     pub taken: u64,
     /// Whether a receiving end exists, connected or not.
     pub receiving: bool,
-    /// Whether it will take no more on some lane.
+    /// Whether it will take no more on some channel.
     pub is_broken: bool,
 }
 
@@ -62,7 +62,7 @@ impl Flow {
     }
 }
 
-/// A far rank's latest word on its traffic with this one.
+/// A remote rank's latest word on its traffic with this one.
 #[derive(Default)]
 pub struct Receipt {
     pub snapshot: Option<Snapshot>,

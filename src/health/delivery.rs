@@ -11,18 +11,18 @@ use std::time::Duration;
 use super::cause::{self, Cause};
 use super::clock::Awake;
 use super::contacts::{Flow, Receipt};
-use super::peers::Near;
+use super::peers::Local;
 use super::snapshot::{Snapshot, State, name_time};
 use super::{Health, report};
 use crate::error::Result;
-use crate::wire::Traffic;
+use crate::kernel_abi::Traffic;
 
 const FIRST_PAUSE: Duration = Duration::from_micros(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 const COLLECTIVES: usize = Traffic::Collectives as usize;
-const TRANSFERS: usize = Traffic::Transfers as usize;
+const TRANSFERS: usize = Traffic::P2p as usize;
 
-/// How much this rank and a near peer have sent each other and not received.
+/// How much this rank and a local peer have sent each other and not received.
 pub struct Leftover {
     pub peer: usize,
     pub inbound: u64,
@@ -39,9 +39,9 @@ pub(super) enum Verdict {
 impl Health {
     /// For an idle rank that will make no more calls. `state` is `Finalized` or `Destroyed`.
     ///
-    /// It waits for far peers to take the data of this rank's collectives, as the call itself does
-    /// on one host, and for its sends to reach their processes. `leftovers` reads the FIFOs, and is
-    /// needed only where graphs send and receive uncounted.
+    /// It waits for remote peers to take the data of this rank's collectives, as the call itself
+    /// does on one host, and for its sends to reach their processes. `leftovers` reads the FIFOs,
+    /// and is needed only where graphs send and receive uncounted.
     pub fn finish(
         &self,
         state: State,
@@ -52,26 +52,26 @@ impl Health {
         self.is_finishing.store(true, SeqCst);
         self.announce(state, false);
         fence(SeqCst);
-        let outcome = self.check_near(leftovers).and_then(|()| self.await_far(cancel));
+        let outcome = self.check_local(leftovers).and_then(|()| self.await_remote(cancel));
         self.is_finishing.store(false, Release);
         outcome
     }
 
-    /// Fails the rank if it has sent to a near peer that is gone without receiving that. For the
+    /// Fails the rank if it has sent to a local peer that is gone without receiving that. For the
     /// host back end, whose calls return their own failures.
     pub fn check_receivers(&self) {
-        let Ok(place) = self.near_ranks.binary_search(&self.rank) else { return };
-        let sent = |peer: &Near| self.own.journal().tally(peer.place, true);
-        let is_counted = |peer: &Near| !peer.page.journal().is_replayable();
-        let mut gone = self.near.iter().filter(|peer| peer.is_gone() && is_counted(peer));
+        let Ok(place) = self.ranks_on_host.binary_search(&self.rank) else { return };
+        let sent = |peer: &Local| self.own.journal().tally(peer.place, true);
+        let is_counted = |peer: &Local| !peer.page.journal().is_replayable();
+        let mut gone = self.local.iter().filter(|peer| peer.is_gone() && is_counted(peer));
         // Snapshots allocate, so they are taken only now.
         let lacking = gone.find(|peer| sent(peer) > peer.page.journal().tally(place, false));
-        if let Some(gone) = lacking.and_then(|peer| self.near_snapshot(peer.rank, 1)) {
+        if let Some(gone) = lacking.and_then(|peer| self.local_snapshot(peer.rank, 1)) {
             self.fail_by(&self.snapshot(), None, cause::departure(&gone));
         }
     }
 
-    /// A far rank that has finished waits for this one to make its `collectives`th collective.
+    /// A remote rank that has finished waits for this one to make its `collectives`th collective.
     pub(super) fn note_awaited(&self, collectives: u64) {
         self.awaited_launch.fetch_max(collectives + 1, Relaxed);
     }
@@ -85,7 +85,7 @@ impl Health {
         }
     }
 
-    fn check_near(&self, read_fifos: impl FnOnce() -> Vec<Leftover>) -> Result<()> {
+    fn check_local(&self, read_fifos: impl FnOnce() -> Vec<Leftover>) -> Result<()> {
         let (own, known) = (self.snapshot(), self.neighbourhood());
         let counted = known.values().filter(|peer| peer.rank() != self.rank).map(|peer| Leftover {
             peer: peer.rank(),
@@ -108,7 +108,7 @@ impl Health {
         self.check()
     }
 
-    fn await_far(&self, cancel: impl Fn() -> Result<()>) -> Result<()> {
+    fn await_remote(&self, cancel: impl Fn() -> Result<()>) -> Result<()> {
         let mut awaited = self.contacts.lock().begin_asking();
         let (mut clock, mut pause, mut has_warned) = (Awake::new(), FIRST_PAUSE, false);
         loop {
@@ -159,7 +159,7 @@ fn still_counts(sender: &Snapshot) -> bool {
     !sender.has_left() || sender.has_finished()
 }
 
-/// What has become of the traffic between a rank that has finished and the far rank `rank`.
+/// What has become of the traffic between a rank that has finished and the remote rank `rank`.
 pub(super) fn judge(
     own: &Snapshot,
     ours: [Flow; 2],

@@ -16,7 +16,7 @@ use super::{Health, report};
 const FAN_OUT: usize = 8;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Errand {
+pub enum Relayed {
     Stall {
         lasted_ms: u64,
         text: String,
@@ -29,22 +29,22 @@ pub enum Errand {
 }
 
 #[derive(Default)]
-pub struct Errands {
+pub struct TreeRelay {
     sent: u64,
     /// By number: to whom, when and what.
-    unreceived: HashMap<u64, (usize, u64, Errand)>,
+    unreceived: HashMap<u64, (usize, u64, Relayed)>,
     /// By origin: who asked this rank.
     askers: HashMap<usize, usize>,
     /// The answers to this rank's own survey.
     pub surveyed: Known,
 }
 
-impl Errands {
-    pub fn run(&mut self, health: &Health, from: usize, errand: Errand, now: u64) {
+impl TreeRelay {
+    pub fn run(&mut self, health: &Health, from: usize, errand: Relayed, now: u64) {
         match errand {
-            Errand::Stall { lasted_ms, .. } if !health.stall_page().claim_stall(lasted_ms) => {}
-            Errand::Stall { .. } => self.report_stall(health, errand, now),
-            Errand::Survey { origin, span } => {
+            Relayed::Stall { lasted_ms, .. } if !health.stall_page().claim_stall(lasted_ms) => {}
+            Relayed::Stall { .. } => self.report_stall(health, errand, now),
+            Relayed::Survey { origin, span } => {
                 self.askers.insert(origin, from);
                 self.hand_in(health, origin, health.snapshot().brief());
                 self.spread(health, origin, span.start + 1..span.end, now);
@@ -53,13 +53,13 @@ impl Errands {
     }
 
     /// For a rank that has claimed the stall.
-    pub fn report_stall(&mut self, health: &Health, errand: Errand, now: u64) {
-        self.climb(health, if health.is_all_near() { 0 } else { health.rank }, errand, now);
+    pub fn report_stall(&mut self, health: &Health, errand: Relayed, now: u64) {
+        self.climb(health, if health.is_all_local() { 0 } else { health.rank }, errand, now);
     }
 
     pub fn survey(&mut self, health: &Health, now: u64) {
         self.surveyed.clear();
-        let everyone = Errand::Survey { origin: health.rank, span: 0..health.ranks() };
+        let everyone = Relayed::Survey { origin: health.rank, span: 0..health.ranks() };
         self.run(health, health.rank, everyone, now);
     }
 
@@ -77,14 +77,14 @@ impl Errands {
 
     /// Finds another way for the errands that were not taken.
     pub fn chase(&mut self, health: &Health, now: u64) {
-        let is_hopeless = |_: &u64, (to, sent_at, _): &mut (usize, u64, Errand)| {
+        let is_hopeless = |_: &u64, (to, sent_at, _): &mut (usize, u64, Relayed)| {
             now - *sent_at >= SILENCE || health.is_absent(*to)
         };
         let failed: Vec<_> = self.unreceived.extract_if(is_hopeless).collect();
         for (_, (to, _, errand)) in failed {
             match errand {
-                Errand::Stall { .. } => self.climb(health, to, errand, now),
-                Errand::Survey { origin, span } => {
+                Relayed::Stall { .. } => self.climb(health, to, errand, now),
+                Relayed::Survey { origin, span } => {
                     let unheard =
                         || Snapshot { who: health.who(to), silent: true, ..Snapshot::default() };
                     self.hand_in(health, origin, health.peer(to, now).unwrap_or_else(unheard));
@@ -94,9 +94,9 @@ impl Errands {
         }
     }
 
-    fn climb(&mut self, health: &Health, above: usize, errand: Errand, now: u64) {
+    fn climb(&mut self, health: &Health, above: usize, errand: Relayed, now: u64) {
         match errand {
-            Errand::Stall { text, .. } if above == 0 => report::warn(&text),
+            Relayed::Stall { text, .. } if above == 0 => report::warn(&text),
             errand => self.send(health, above / 2, errand, now),
         }
     }
@@ -108,16 +108,16 @@ impl Errands {
             self.send(
                 health,
                 (origin + start) % health.ranks(),
-                Errand::Survey { origin, span },
+                Relayed::Survey { origin, span },
                 now,
             );
         }
     }
 
-    fn send(&mut self, health: &Health, to: usize, errand: Errand, now: u64) {
+    fn send(&mut self, health: &Health, to: usize, errand: Relayed, now: u64) {
         self.sent += 1;
         if !health.is_absent(to) {
-            health.post.send(to, &Message::Errand(self.sent, errand.clone()));
+            health.post.send(to, &Message::Relayed(self.sent, errand.clone()));
         }
         self.unreceived.insert(self.sent, (to, now, errand));
     }

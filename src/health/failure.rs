@@ -7,12 +7,12 @@ use super::cause::{self, Cause};
 use super::page::Fault;
 use super::snapshot::{Snapshot, State, is_collective, name_collective, name_time};
 use super::{Health, record, report};
+use crate::algo::signatures_match;
 use crate::error::{Error, ErrorKind, Result};
+use crate::kernel_abi::status;
 use crate::os;
-use crate::plan::signatures_match;
-use crate::wire::status;
 
-/// How long a far rank gets to say what happened, before this one makes do with what it knows.
+/// How long a remote rank gets to say what happened, before this one makes do with what it knows.
 const PATIENCE: Duration = Duration::from_millis(800);
 
 /// The operation in which a rank fails, and whom it waited for.
@@ -115,7 +115,7 @@ impl Health {
             self.spread_failure(&cause.first.clone().unwrap_or_else(own));
             self.own.set_cause(&cause);
             self.announce(State::Failed, false);
-            // Its kernels give up on near peers, as the proxy makes them do on far ones.
+            // Its kernels give up on local peers, as the proxy makes them do on remote ones.
             self.own.add_gone(u64::MAX);
 
             let text = self.with_names(&format!("rank {}: {error}", self.rank), &cause.ranks);
@@ -131,7 +131,7 @@ impl Health {
         });
     }
 
-    /// Fails the rank, unless a far peer may yet tell more.
+    /// Fails the rank, unless a remote peer may yet tell more.
     pub(super) fn explain(&self, fault: Fault) -> bool {
         let Fault { kind, peer, ours, theirs } = fault;
         if kind == status::SUSPENDED {
@@ -151,14 +151,14 @@ impl Health {
             });
             noticed.elapsed() < PATIENCE && !self.has_left()
         };
-        let (own, near) = (self.snapshot(), self.near_snapshot(peer, 1));
+        let (own, local) = (self.snapshot(), self.local_snapshot(peer, 1));
         let call = Call { signature: ours, peer };
         let cause = match kind {
             status::PEER_GONE => {
-                let far = || self.contacts.lock().departure(peer).cloned();
+                let remote = || self.contacts.lock().departure(peer).cloned();
                 let own_fault = self.contacts.lock().link_failure(peer);
                 let own_fault = own_fault.is_some_and(|error| error.kind() != ErrorKind::Remote);
-                match near.or_else(far) {
+                match local.or_else(remote) {
                     // The peer saw only a hang-up; the reason is at this end.
                     Some(gone) if gone.state == State::Failed && own_fault => {
                         self.broken_link(peer)
@@ -174,7 +174,7 @@ impl Health {
             }
             status::MISMATCH | status::OUT_OF_STEP if is_collective(ours) => {
                 let number = own.number_of(ours);
-                match near.as_ref().map(|near| cause::divergence(&own, near)) {
+                match local.as_ref().map(|local| cause::divergence(&own, local)) {
                     Some(Some(first)) => first,
                     // The peer's data may be left from an earlier call, which its answer will show.
                     None if is_waiting_for_news() => return false,
@@ -200,7 +200,7 @@ impl Health {
         if !is_collective(call) || !matches!(gone.state, State::Aborted | State::Revoked) {
             return gone;
         }
-        let dead = self.near_departures().find(|peer| peer.state == State::Died);
+        let dead = self.local_departures().find(|peer| peer.state == State::Died);
         dead.unwrap_or(gone)
     }
 

@@ -8,19 +8,19 @@ use std::sync::atomic::{AtomicU64, fence};
 
 use super::clock;
 use super::snapshot::{Caller, Counts, Entry, Snapshot, Tally, name_collective, name_transfer};
-use crate::plan::describe_signature;
+use crate::algo::describe_signature;
 
 /// An operation that was handed to the device.
 #[derive(Clone, Copy, Debug)]
 pub enum Issued {
     Collective { signature: u64 },
-    Transfer { peer: usize, sending: bool, bytes: u64 },
+    P2pOp { peer: usize, sending: bool, bytes: u64 },
 }
 
 pub const ENTRIES: usize = 256;
 /// So that one large all-to-all does not push out all that came before.
 const TRANSFERS_KEPT: usize = 32;
-const MOST_NEAR: usize = 64;
+const MOST_LOCAL: usize = 64;
 
 const HEAD: usize = 0;
 const ISSUED: usize = 1;
@@ -28,10 +28,10 @@ const FINISHED: usize = 3;
 const LONGEST_LAUNCH: usize = 5;
 const REPLAYABLE: usize = 6;
 const CALLER: usize = 7;
-/// Receives, then sends, for each near rank.
+/// Receives, then sends, for each local rank.
 const TALLIES: usize = 8;
 /// An entry is its stamp, its time above these flags, a signature, and a number or a peer.
-const RING: usize = TALLIES + 2 * MOST_NEAR;
+const RING: usize = TALLIES + 2 * MOST_LOCAL;
 pub const WORDS: usize = RING + 4 * ENTRIES;
 
 const IS_TRANSFER: u64 = 1;
@@ -65,7 +65,7 @@ impl Journal<'_> {
         self,
         operations: impl Iterator<Item = Issued>,
         captured: bool,
-        near: &[usize],
+        local: &[usize],
         begun: impl FnOnce() -> Counts,
     ) {
         let mut issued =
@@ -78,13 +78,13 @@ impl Journal<'_> {
                     collectives += 1;
                     self.append([stamp, signature, issued.collectives.wrapping_add(collectives)]);
                 }
-                Issued::Transfer { peer, sending, bytes } => {
+                Issued::P2pOp { peer, sending, bytes } => {
                     transfers += 1;
                     if transfers <= TRANSFERS_KEPT {
                         let flags = IS_TRANSFER | (u64::from(sending) * IS_SENDING);
                         self.append([stamp | flags, bytes, peer as u64]);
                     }
-                    if let Ok(place @ 0..MOST_NEAR) = near.binary_search(&peer) {
+                    if let Ok(place @ 0..MOST_LOCAL) = local.binary_search(&peer) {
                         let at = TALLIES + 2 * place + usize::from(sending);
                         self.set(at, self.get(at).wrapping_add(1));
                     }
@@ -129,7 +129,7 @@ impl Journal<'_> {
         self.get(HEAD)
     }
 
-    /// The sends to the near rank at `place`, or the receives from it, that were issued.
+    /// The sends to the local rank at `place`, or the receives from it, that were issued.
     pub fn tally(self, place: usize, sending: bool) -> u64 {
         self.get(TALLIES + 2 * place + usize::from(sending))
     }
@@ -166,7 +166,7 @@ impl Journal<'_> {
     }
 
     /// The journal's part of a snapshot, with its latest `entries`.
-    pub fn snapshot(self, begun: Counts, near: &[usize], entries: usize) -> Snapshot {
+    pub fn snapshot(self, begun: Counts, local: &[usize], entries: usize) -> Snapshot {
         let (head, now) = (self.length(), clock::of_host());
         let longest_launch = self.get(LONGEST_LAUNCH);
         let mut finished = self.counts(FINISHED);
@@ -179,7 +179,7 @@ impl Journal<'_> {
             receives: self.tally(place, false),
             sends: self.tally(place, true),
         };
-        let tallies = near.iter().take(MOST_NEAR).enumerate().map(tally);
+        let tallies = local.iter().take(MOST_LOCAL).enumerate().map(tally);
         let kept = head.saturating_sub(entries as u64)..head;
         Snapshot {
             issued: self.issued(begun),

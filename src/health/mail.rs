@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use super::contacts::Flows;
 use super::deadlock::Probe;
-use super::errands::Errand;
+use super::errands::Relayed;
 use super::snapshot::Snapshot;
 use super::watchdog;
-use crate::bootstrap::{self, Ear, Loss};
+use crate::control::{self, Handler, Loss};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Message {
@@ -30,7 +30,7 @@ pub enum Message {
         lasted_ms: u64,
         is_fatal: bool,
     },
-    Errand(u64, Errand),
+    Relayed(u64, Relayed),
     Receipt(u64),
     /// On its way to the rank that began a survey.
     Surveyed {
@@ -39,14 +39,14 @@ pub enum Message {
     },
 }
 
-pub enum Letter {
+pub enum Incoming {
     Message(Box<Message>),
     Lost(Loss),
 }
 
 #[derive(Default)]
 pub struct Inbox {
-    letters: Mutex<Vec<(usize, Letter)>>,
+    letters: Mutex<Vec<(usize, Incoming)>>,
     rung: AtomicBool,
 }
 
@@ -57,24 +57,24 @@ impl Inbox {
         watchdog::wake();
     }
 
-    pub fn take(&self) -> Option<Vec<(usize, Letter)>> {
+    pub fn take(&self) -> Option<Vec<(usize, Incoming)>> {
         self.rung.swap(false, Acquire).then(|| std::mem::take(&mut *self.letters.lock()))
     }
 
-    fn put(&self, from: usize, letter: Letter) {
+    fn put(&self, from: usize, letter: Incoming) {
         self.letters.lock().push((from, letter));
         self.ring();
     }
 }
 
-impl Ear for Inbox {
+impl Handler for Inbox {
     fn hear(&self, from: usize, message: &[u8]) {
-        if let Some(message) = bootstrap::decode(message) {
-            self.put(from, Letter::Message(message));
+        if let Some(message) = control::decode(message) {
+            self.put(from, Incoming::Message(message));
         }
     }
 
     fn lost(&self, peer: usize, loss: Loss) {
-        self.put(peer, Letter::Lost(loss));
+        self.put(peer, Incoming::Lost(loss));
     }
 }

@@ -1,7 +1,8 @@
 //! Notices that a rank has failed, left or stalled, and says which and why.
 //!
-//! Near ranks read each other's status pages, and far ones exchange messages. Either way the result
-//! is a [`Snapshot`], and all reasoning is done on those: see `cause`, `deadlock` and `diagnosis`.
+//! Local ranks read each other's status pages, and remote ones exchange messages. Either way the
+//! result is a [`Snapshot`], and all reasoning is done on those: see `cause`, `deadlock` and
+//! `diagnosis`.
 
 #![forbid(unsafe_code)]
 
@@ -10,7 +11,6 @@ mod clock;
 mod contacts;
 mod deadlock;
 mod delivery;
-pub mod desk;
 mod diagnosis;
 mod errands;
 mod failure;
@@ -26,6 +26,7 @@ mod release;
 mod report;
 pub mod snapshot;
 mod stall;
+pub mod status_endpoint;
 #[cfg(test)]
 mod tests;
 mod waits;
@@ -56,13 +57,13 @@ use self::first_cause::Inherited;
 use self::mail::{Inbox, Message};
 use self::names::{Process, Processes};
 use self::page::Page;
-use self::peers::Near;
+use self::peers::Local;
 use self::snapshot::{Counts, Snapshot};
-use crate::bootstrap::{self, Address, Offer, Post, Topic, Tree};
+use crate::control::{self, ControlEndpoint, ServerAddress, SharedFiles, Topic, Tree};
 use crate::error::{Error, Result};
+use crate::kernel_abi::Traffic;
 use crate::os::{Lifeline, Mapping, SharedFile, Token};
 use crate::settings::Settings;
-use crate::wire::Traffic;
 
 /// Abort must return within a second.
 const LONGEST_GOODBYE: Duration = Duration::from_millis(300);
@@ -76,11 +77,11 @@ pub struct Health {
     label: OnceLock<String>,
     policy: Policy,
     own: Page,
-    /// As in [`Circle`].
-    near_ranks: Vec<usize>,
+    /// As in [`Membership`].
+    ranks_on_host: Vec<usize>,
     /// All of those but this one.
-    near: Vec<Near>,
-    post: Post,
+    local: Vec<Local>,
+    post: ControlEndpoint,
     inbox: Arc<Inbox>,
     contacts: Mutex<Contacts>,
     /// The departures that have failed a call on the host, for ranks that come to it late.
@@ -102,12 +103,12 @@ pub struct Health {
 }
 
 /// The ranks of a communicator.
-pub struct Circle {
+pub struct Membership {
     pub name: Token,
     /// By rank.
-    pub addresses: Arc<[Address]>,
+    pub addresses: Arc<[ServerAddress]>,
     /// In rising order, the ranks that share memory with this one, itself included.
-    pub near: Vec<usize>,
+    pub local: Vec<usize>,
     /// Where the kernels' counts start.
     pub first_sequence: u64,
     /// [`PAGE_BYTES`] of zeroed memory for this rank's status page.
@@ -140,28 +141,37 @@ pub trait Gauge: Send + Sync {
 
 impl Health {
     /// Collective.
-    pub fn connect(tree: &mut Tree, circle: Circle, settings: &Settings) -> Result<Arc<Self>> {
-        let Circle { name, addresses, near: near_ranks, first_sequence, page: (page, file) } =
-            circle;
+    pub fn connect(
+        tree: &mut Tree,
+        membership: Membership,
+        settings: &Settings,
+    ) -> Result<Arc<Self>> {
+        let Membership {
+            name,
+            addresses,
+            local: ranks_on_host,
+            first_sequence,
+            page: (page, file),
+        } = membership;
         let (rank, inbox) = (tree.rank, Arc::<Inbox>::default());
-        let ear = Arc::downgrade(&inbox);
-        let post = Post::open(name, Topic::Health, rank, addresses.clone(), ear)?;
+        let handler = Arc::downgrade(&inbox);
+        let post = ControlEndpoint::open(name, Topic::Health, rank, addresses.clone(), handler)?;
         let own = Page::create(page, first_sequence);
-        let offer = Offer::new(vec![file, watchdog::lifeline()?])?;
+        let offer = SharedFiles::new(vec![file, watchdog::lifeline()?])?;
         let cards = tree.all_gather((offer.token(), Process::own(settings)))?;
         let (offers, processes): (Vec<_>, Vec<_>) = cards.into_iter().unzip();
         let processes: Arc<Processes> = Arc::new(processes.into_iter().collect());
         let known = processes.clone();
         tree.offer_names(Rc::new(move |rank| known.who(rank).to_string()));
-        let others = near_ranks.iter().enumerate().filter(|(_, other)| **other != rank);
-        let near = others.map(|(place, &rank)| {
+        let others = ranks_on_host.iter().enumerate().filter(|(_, other)| **other != rank);
+        let local = others.map(|(place, &rank)| {
             let [page, lifeline] =
-                bootstrap::fetch(&tree.names()(rank), &addresses[rank], offers[rank], tree.cancel)?;
+                control::fetch(&tree.names()(rank), &addresses[rank], offers[rank], tree.cancel)?;
             let (page, lifeline) =
                 (Page::open(&page, first_sequence)?, Lifeline::watch(&lifeline)?);
-            Ok(Near { rank, place, page, lifeline })
+            Ok(Local { rank, place, page, lifeline })
         });
-        let near = near.collect::<Result<_>>()?;
+        let local = local.collect::<Result<_>>()?;
         tree.barrier()?;
         let health = Arc::new(Self {
             name: name.short(),
@@ -175,8 +185,8 @@ impl Health {
                 record_dir: settings.record_dir.clone(),
             },
             own,
-            near_ranks,
-            near,
+            ranks_on_host,
+            local,
             post,
             inbox,
             contacts: Mutex::default(),
@@ -199,7 +209,9 @@ impl Health {
 
     /// Records the operations of one launch, just before it is made.
     pub fn note_launch(&self, operations: impl Iterator<Item = Issued>, captured: bool) {
-        self.own.journal().note_launch(operations, captured, &self.near_ranks, || self.own.begun());
+        self.own
+            .journal()
+            .note_launch(operations, captured, &self.ranks_on_host, || self.own.begun());
         self.announce_awaited_launch();
     }
 
@@ -212,7 +224,7 @@ impl Health {
         self.own.journal().set_caller(caller);
     }
 
-    /// This rank now exchanges data with the far rank `peer`.
+    /// This rank now exchanges data with the remote rank `peer`.
     pub fn follow(&self, peer: usize) {
         if self.contacts.lock().follow(peer) {
             self.inbox.ring();
@@ -223,12 +235,13 @@ impl Health {
         self.contacts.lock().standing(peer)
     }
 
-    /// Whether the far rank `peer` is known to take no more data. It may not have left its standing.
+    /// Whether the remote rank `peer` is known to take no more data. It may not have left its
+    /// standing.
     pub fn refuses_data(&self, peer: usize) -> bool {
         self.contacts.lock().last_known(peer).is_some_and(Snapshot::has_left)
     }
 
-    /// Whether the far rank `peer` has finished, and all that it sent is in this rank's slots.
+    /// Whether the remote rank `peer` has finished, and all that it sent is in this rank's slots.
     pub fn has_all_from(&self, peer: usize, traffic: Traffic) -> bool {
         let theirs = self.contacts.lock().final_flows(peer);
         let both = theirs.and_then(|theirs| Some((theirs, self.flows(peer)?)));
@@ -237,7 +250,7 @@ impl Health {
         })
     }
 
-    /// Rises whenever there is news of some far rank's departure.
+    /// Rises whenever there is news of some remote rank's departure.
     pub fn departures(&self) -> u64 {
         self.departures.load(Acquire)
     }
@@ -304,7 +317,7 @@ impl Health {
     }
 
     fn tell_news(&self) {
-        if !self.is_all_near() {
+        if !self.is_all_local() {
             let own = self.snapshot();
             self.tell_listeners(|rank| Message::News(own.clone(), self.flows(rank)));
         }
@@ -317,7 +330,7 @@ impl Health {
 
     /// Lets a goodbye get out, so that a process which exits next is not taken for dead.
     pub fn flush_news(&self) {
-        if !self.is_all_near() {
+        if !self.is_all_local() {
             self.post.flush(LONGEST_GOODBYE);
         }
     }

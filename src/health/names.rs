@@ -114,11 +114,11 @@ impl Health {
 
     pub(super) fn name_stall(&self, lasted_ms: u64, diagnosis: &str) -> String {
         let (title, time) = (self.title(), name_time(lasted_ms));
-        let outlook = match self.policy.timeout_ms {
+        let context = match self.policy.timeout_ms {
             None => ". The job goes on waiting; OXCCL_TIMEOUT would make this an error",
             Some(_) => "",
         };
         let own = self.who(self.rank);
-        format!("{title} has stalled for {time}: {diagnosis}{outlook} [seen by {own}]")
+        format!("{title} has stalled for {time}: {diagnosis}{context} [seen by {own}]")
     }
 }

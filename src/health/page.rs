@@ -1,4 +1,4 @@
-//! A rank's status page: shared with its kernels, and read by the near ranks.
+//! A rank's status page: shared with its kernels, and read by the local ranks.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,8 +14,8 @@ use super::clock;
 use super::journal::{self, Journal};
 use super::snapshot::{Caller, Counts, FirstCause, SILENCE, Snapshot, State, Waiting};
 use crate::error::Result;
+use crate::kernel_abi::{Peer, Wait, status};
 use crate::os::{Mapping, SharedFile};
-use crate::wire::{Peer, Wait, status};
 
 pub const BYTES: u64 = 16 << 10;
 // The host's own words follow the kernels'.
@@ -79,7 +79,7 @@ impl Page {
         self.word(status::STOP).store(1, Release);
     }
 
-    /// Returns whether any of these near ranks is new among the gone.
+    /// Returns whether any of these local ranks is new among the gone.
     pub fn add_gone(&self, places: u64) -> bool {
         places != 0 && places & !self.word(status::GONE).fetch_or(places, Release) != 0
     }
@@ -228,7 +228,7 @@ impl Page {
     }
 
     /// All but who the rank is, with the latest `entries` of its journal.
-    pub fn snapshot(&self, near: &[usize], is_dead: bool, entries: usize) -> Snapshot {
+    pub fn snapshot(&self, local: &[usize], is_dead: bool, entries: usize) -> Snapshot {
         let state = match self.state() {
             State::Live if is_dead && self.word(EXITING).load(Acquire) != 0 => State::Exited,
             State::Live if is_dead => State::Died,
@@ -236,12 +236,12 @@ impl Page {
             state => state,
         };
         let begun = self.begun();
-        let journal = self.journal().snapshot(begun, near, entries);
+        let journal = self.journal().snapshot(begun, local, entries);
         let meetings = self.word(MEETINGS_BEGUN).load(Relaxed);
         let is_done = journal.finished == begun;
         let unheard = clock::of_host().saturating_sub(self.word(HEARTBEAT).load(Relaxed));
         Snapshot {
-            first_near: near.first().copied(),
+            first_near: local.first().copied(),
             state,
             closed: is_dead || self.is_closed(),
             silent: state == State::Live && unheard >= SILENCE,

@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::cause::{self, consequence};
 use super::deadlock::{self, Outcome, Probe, Prober, Suspicions};
-use super::errands::Errands;
+use super::errands::TreeRelay;
 use super::failure::Call;
-use super::mail::{Letter, Message};
+use super::mail::{Incoming, Message};
 use super::snapshot::{FRESH, SUSPECT, Snapshot, Waiting};
 use super::stall::{self, Stall};
 use super::waits::{Sample, Waits};
@@ -36,8 +36,8 @@ pub struct Elsewhere {
 
 /// The watchdog's own notes on one rank.
 #[derive(Default)]
-pub struct Patrol {
-    pub errands: Errands,
+pub struct RankMonitor {
+    pub errands: TreeRelay,
     waits: Waits,
     listed: Vec<Waiting>,
     stall: Stall,
@@ -56,7 +56,7 @@ pub struct Patrol {
     hurry_until: u64,
 }
 
-impl Patrol {
+impl RankMonitor {
     pub fn is_stuck(&self) -> bool {
         self.listed.iter().any(|wait| wait.lasted_ms >= SUSPECT)
     }
@@ -112,7 +112,7 @@ impl Patrol {
     /// Returns whether some rank has just left.
     fn look_round(&mut self, health: &Health, elsewhere: Option<u64>, now: u64) -> bool {
         health.own.beat(elsewhere);
-        let mut has_news = !health.is_all_near() && health.contacts.lock().settle(now);
+        let mut has_news = !health.is_all_local() && health.contacts.lock().settle(now);
         if has_news {
             health.departures.fetch_add(1, Release);
         }
@@ -126,7 +126,7 @@ impl Patrol {
             return false;
         }
         // A peer that has left fails only the operations that then wait for it, so kernels decide.
-        let gone = health.near.iter().filter(|peer| peer.is_gone());
+        let gone = health.local.iter().filter(|peer| peer.is_gone());
         has_news |= health.own.add_gone(gone.fold(0, |places, peer| places | 1 << peer.place));
         self.sample(health, now);
         if has_news && health.waited_lately.load(Relaxed) {
@@ -156,7 +156,7 @@ impl Patrol {
         });
         let is_sighted = samples.iter().any(Option::is_some);
         // A rank that waits for a peer which gets on with their collective is not stalled.
-        let peers = health.near.iter().map(|peer| peer.page.progress()[0]);
+        let peers = health.local.iter().map(|peer| peer.page.progress()[0]);
         let progress =
             peers.chain(health.own.progress()).fold(0, |all, word| deadlock::digest((all, word)));
         let moved = self.waits.note(now, health.own.begun(), samples.into_iter().flatten());
@@ -183,14 +183,14 @@ impl Patrol {
 
     /// Looks for reasons why this rank's calls can never succeed.
     fn review(&mut self, health: &Health, now: u64) {
-        let has_departures = health.departures() > 0 || health.near.iter().any(|p| p.is_gone());
+        let has_departures = health.departures() > 0 || health.local.iter().any(|p| p.is_gone());
         if !has_departures && !self.is_stuck() {
             return;
         }
         let own = health.snapshot();
-        let far = health.contacts.lock().departures().find_map(|gone| consequence(&own, gone));
-        let near = || health.near_departures().find_map(|gone| consequence(&own, &gone));
-        if let Some(cause) = far.or_else(near) {
+        let remote = health.contacts.lock().departures().find_map(|gone| consequence(&own, gone));
+        let local = || health.local_departures().find_map(|gone| consequence(&own, &gone));
+        if let Some(cause) = remote.or_else(local) {
             return fail(health, &own, cause);
         }
         for wait in own.waits.iter().filter(|wait| wait.is_stuck()) {
@@ -218,13 +218,13 @@ impl Patrol {
     }
 
     fn ask(&mut self, health: &Health, now: u64) {
-        if health.is_all_near() {
+        if health.is_all_local() {
             return;
         }
         let lasting = self.listed.iter().filter(|wait| wait.lasted_ms >= FRESH / 2);
         let faulty = health.own.fault().and_then(|fault| health.rank_of(fault.peer));
         let awaited = lasting.map(|wait| wait.peer).chain(faulty.filter(|_| !health.has_left()));
-        let awaited: Vec<_> = awaited.filter(|&rank| health.is_far(rank)).collect();
+        let awaited: Vec<_> = awaited.filter(|&rank| health.is_remote(rank)).collect();
         let compares = now - self.compared_at >= COMPARISON_PERIOD && !health.has_left();
         if compares {
             self.compared_at = now;
@@ -237,15 +237,15 @@ impl Patrol {
         }
     }
 
-    fn read(&mut self, health: &Health, from: usize, letter: Letter, now: u64) {
+    fn read(&mut self, health: &Health, from: usize, letter: Incoming, now: u64) {
         let message = match letter {
-            Letter::Message(message) => *message,
-            Letter::Lost(loss) if health.is_far(from) => {
+            Incoming::Message(message) => *message,
+            Incoming::Lost(loss) if health.is_remote(from) => {
                 health.contacts.lock().lose(health.who(from), &loss, now);
                 health.departures.fetch_add(1, Release);
                 return;
             }
-            Letter::Lost(_) => return,
+            Incoming::Lost(_) => return,
         };
         match message {
             Message::Question(theirs) => {
@@ -280,7 +280,7 @@ impl Patrol {
                 }
             }
             Message::Nudge { lasted_ms, is_fatal } => self.stall.nudge(lasted_ms, is_fatal),
-            Message::Errand(number, errand) => {
+            Message::Relayed(number, errand) => {
                 health.post.send(from, &Message::Receipt(number));
                 self.errands.run(health, from, errand, now);
             }
@@ -293,7 +293,7 @@ impl Patrol {
 }
 
 fn learn(health: &Health, own: &Snapshot, theirs: Snapshot, now: u64) {
-    if !health.is_far(theirs.rank()) {
+    if !health.is_remote(theirs.rank()) {
         return;
     }
     let mismatch = cause::divergence(own, &theirs).filter(|_| !health.has_ended());
@@ -314,7 +314,7 @@ fn fail(health: &Health, own: &Snapshot, cause: cause::Cause) {
 }
 
 fn in_flight(health: &Health, wait: &Waiting, now: u64) -> Option<bool> {
-    if !health.is_far(wait.peer) {
+    if !health.is_remote(wait.peer) {
         return Some(false);
     }
     let theirs =

@@ -1,4 +1,4 @@
-//! One way to look at any rank, near or far.
+//! One way to look at any rank, local or remote.
 
 use std::sync::Arc;
 
@@ -8,8 +8,8 @@ use super::page::Page;
 use super::snapshot::{Snapshot, State};
 use super::{Health, Known, cause};
 use crate::error::{Error, Result};
+use crate::kernel_abi::{Peer, Traffic};
 use crate::os::Lifeline;
-use crate::wire::{Peer, Traffic};
 
 const MOST_ABSENTEES: usize = 16;
 
@@ -30,15 +30,15 @@ impl Drop for Attendance {
     }
 }
 
-pub struct Near {
+pub struct Local {
     pub rank: usize,
-    /// Among the near ranks.
+    /// Among the local ranks.
     pub place: usize,
     pub page: Page,
     pub lifeline: Lifeline,
 }
 
-impl Near {
+impl Local {
     pub fn is_gone(&self) -> bool {
         self.page.state() != State::Live || self.lifeline.is_cut()
     }
@@ -53,28 +53,28 @@ impl Health {
         self.processes.len()
     }
 
-    pub(super) fn is_all_near(&self) -> bool {
-        self.near_ranks.len() == self.ranks()
+    pub(super) fn is_all_local(&self) -> bool {
+        self.ranks_on_host.len() == self.ranks()
     }
 
-    pub(super) fn is_far(&self, rank: usize) -> bool {
-        rank < self.ranks() && self.near_ranks.binary_search(&rank).is_err()
+    pub(super) fn is_remote(&self, rank: usize) -> bool {
+        rank < self.ranks() && self.ranks_on_host.binary_search(&rank).is_err()
     }
 
     pub(super) fn rank_of(&self, peer: Peer) -> Option<usize> {
         match peer {
-            Peer::Near(place) => self.near_ranks.get(place).copied(),
-            Peer::Far(rank) => self.is_far(rank).then_some(rank),
+            Peer::Local(place) => self.ranks_on_host.get(place).copied(),
+            Peer::Remote(rank) => self.is_remote(rank).then_some(rank),
         }
     }
 
-    fn near_peer(&self, rank: usize) -> Option<&Near> {
-        self.near.iter().find(|peer| peer.rank == rank)
+    fn local_peer(&self, rank: usize) -> Option<&Local> {
+        self.local.iter().find(|peer| peer.rank == rank)
     }
 
     /// Where ranks settle which of them speaks of a stall.
     pub(super) fn stall_page(&self) -> &Page {
-        self.near_peer(0).filter(|_| self.is_all_near()).map_or(&self.own, |first| &first.page)
+        self.local_peer(0).filter(|_| self.is_all_local()).map_or(&self.own, |first| &first.page)
     }
 
     pub(super) fn snapshot(&self) -> Snapshot {
@@ -82,41 +82,41 @@ impl Health {
     }
 
     pub(super) fn deep_snapshot(&self, entries: usize) -> Snapshot {
-        let snapshot = self.own.snapshot(&self.near_ranks, false, entries);
+        let snapshot = self.own.snapshot(&self.ranks_on_host, false, entries);
         Snapshot { who: self.who(self.rank), silent: false, ..snapshot }
     }
 
-    pub(super) fn near_snapshot(&self, rank: usize, entries: usize) -> Option<Snapshot> {
-        let peer = self.near_peer(rank)?;
-        let snapshot = peer.page.snapshot(&self.near_ranks, peer.lifeline.is_cut(), entries);
+    pub(super) fn local_snapshot(&self, rank: usize, entries: usize) -> Option<Snapshot> {
+        let peer = self.local_peer(rank)?;
+        let snapshot = peer.page.snapshot(&self.ranks_on_host, peer.lifeline.is_cut(), entries);
         Some(Snapshot { who: self.who(rank), ..snapshot })
     }
 
-    pub(super) fn near_departures(&self) -> impl Iterator<Item = Snapshot> {
-        let gone = self.near.iter().filter(|peer| peer.is_gone());
-        gone.filter_map(|peer| self.near_snapshot(peer.rank, 1))
+    pub(super) fn local_departures(&self) -> impl Iterator<Item = Snapshot> {
+        let gone = self.local.iter().filter(|peer| peer.is_gone());
+        gone.filter_map(|peer| self.local_snapshot(peer.rank, 1))
     }
 
     /// How another rank is now, if that is known.
     pub(super) fn peer(&self, rank: usize, now: u64) -> Option<Snapshot> {
-        self.near_snapshot(rank, 1).or_else(|| self.contacts.lock().current(self.who(rank), now))
+        self.local_snapshot(rank, 1).or_else(|| self.contacts.lock().current(self.who(rank), now))
     }
 
-    /// This rank and the near ones.
+    /// This rank and the local ones.
     pub(super) fn neighbourhood(&self) -> Known {
-        let near = self.near.iter().filter_map(|peer| self.near_snapshot(peer.rank, 1));
-        near.chain([self.snapshot()]).map(|snapshot| (snapshot.rank(), snapshot)).collect()
+        let local = self.local.iter().filter_map(|peer| self.local_snapshot(peer.rank, 1));
+        local.chain([self.snapshot()]).map(|snapshot| (snapshot.rank(), snapshot)).collect()
     }
 
     /// Whether the rank is known to have no communicator any more.
     pub(super) fn is_absent(&self, rank: usize) -> bool {
-        let far = || self.contacts.lock().departure(rank).is_some_and(|gone| gone.closed);
-        self.near_peer(rank).map_or_else(far, Near::is_absent)
+        let remote = || self.contacts.lock().departure(rank).is_some_and(|gone| gone.closed);
+        self.local_peer(rank).map_or_else(remote, Local::is_absent)
     }
 
     pub(super) fn flows(&self, peer: usize) -> Flows {
         let gauge = self.gauge.get()?.upgrade()?;
-        Some([Traffic::Collectives, Traffic::Transfers].map(|traffic| gauge.flow(peer, traffic)))
+        Some([Traffic::Collectives, Traffic::P2p].map(|traffic| gauge.flow(peer, traffic)))
     }
 
     pub fn attend_meeting(self: &Arc<Self>) -> Attendance {
@@ -134,9 +134,9 @@ impl Health {
         let prevents =
             |gone: &Snapshot| gone.cause.as_ref().is_some_and(|it| it.meeting == Some(number));
         let own = self.snapshot();
-        let far = self.contacts.lock().departures().find(|gone| prevents(gone)).cloned();
+        let remote = self.contacts.lock().departures().find(|gone| prevents(gone)).cloned();
         let failed =
-            far.into_iter().chain(self.near_departures()).chain([own.clone()]).find(prevents);
+            remote.into_iter().chain(self.local_departures()).chain([own.clone()]).find(prevents);
         let Some(failed) = failed else { return Ok(()) };
         self.fail_by(&own, None, cause::departure(&failed));
         self.check()
@@ -157,9 +157,9 @@ impl Health {
             let is_absent = gone.closed || gone.state == State::Destroyed;
             (is_absent || need == Need::Working) && ranks.contains(&gone.rank())
         };
-        let far = self.contacts.lock().departures().find(|gone| is_missed(gone)).cloned();
+        let remote = self.contacts.lock().departures().find(|gone| is_missed(gone)).cloned();
         // A rank that died is more likely the cause than one that then gave up.
-        let missed = far.into_iter().chain(self.near_departures().filter(is_missed));
+        let missed = remote.into_iter().chain(self.local_departures().filter(is_missed));
         let Some(gone) = missed.min_by_key(|gone| gone.state != State::Died) else { return Ok(()) };
         let cause = cause::departure(&gone);
         let text = match gone.state {
@@ -175,9 +175,9 @@ impl Health {
     fn watch_neighbours(&self, ranks: &[usize]) {
         let Some(own) = ranks.iter().position(|&rank| rank == self.rank) else { return };
         let places = [own.saturating_sub(1) / 2, 2 * own + 1, 2 * own + 2];
-        // Near neighbours too, since they may hear of far ranks that this one does not.
+        // Local neighbours too, since they may hear of remote ranks that this one does not.
         for &rank in places.iter().filter_map(|&place| ranks.get(place)) {
-            if rank != self.rank && !self.is_all_near() && self.contacts.lock().watch(rank) {
+            if rank != self.rank && !self.is_all_local() && self.contacts.lock().watch(rank) {
                 self.inbox.ring();
             }
         }

@@ -67,8 +67,8 @@ pub(super) fn write(health: &Health, message: &str, culprits: &[usize]) -> Optio
     let mut known = health.neighbourhood();
     known.values_mut().for_each(|snapshot| *snapshot = std::mem::take(snapshot).brief());
     for &rank in culprits {
-        let far = || health.contacts.lock().last_known(rank).cloned();
-        let snapshot = health.near_snapshot(rank, journal::ENTRIES).or_else(far);
+        let remote = || health.contacts.lock().last_known(rank).cloned();
+        let snapshot = health.local_snapshot(rank, journal::ENTRIES).or_else(remote);
         known.extend(snapshot.map(|snapshot| (rank, snapshot)));
     }
     known.insert(health.rank, health.deep_snapshot(journal::ENTRIES));

@@ -14,7 +14,7 @@ use super::page::Page;
 use crate::device::pool::{Claim, Peers};
 use crate::os::Lifeline;
 
-// Among a page's release words, each with a bit for each near rank.
+// Among a page's release words, each with a bit for each local rank.
 /// Its kernels have ended, and it reads no page any more.
 const STOPPED: usize = 0;
 /// It maps none of this rank's memory either.
@@ -29,10 +29,10 @@ type Retired = (Arc<dyn Peers>, Vec<(usize, Claim)>);
 impl Health {
     /// Once this rank's kernels have ended for good. It fails while another thread holds `self`.
     pub fn retire(self: Arc<Self>) -> Result<Retired, Arc<Self>> {
-        let Self { own, near, near_ranks, rank, .. } = Arc::try_unwrap(self)?;
-        let bit = 1 << near_ranks.partition_point(|&other| other < rank);
+        let Self { own, local, ranks_on_host, rank, .. } = Arc::try_unwrap(self)?;
+        let bit = 1 << ranks_on_host.partition_point(|&other| other < rank);
         let (mut mapping, mut claims) = (Vec::new(), Vec::new());
-        for peer in near {
+        for peer in local {
             peer.page.release_words()[STOPPED].fetch_or(bit, Release);
             mapping.push((1 << peer.place, peer.lifeline));
             claims.push((peer.rank, Arc::new(UnmappedOnDrop(peer.page, bit)) as Claim));

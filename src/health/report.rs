@@ -26,13 +26,13 @@ pub fn report(mut error: Error) -> Error {
 /// long the process will live if no call reads it.
 pub fn failure(mut error: Error, record: Option<&Path>, grace: Option<&str>) -> Error {
     if !std::mem::replace(&mut error.reported, true) {
-        let outlook = grace.map_or(String::new(), |time| {
+        let context = grace.map_or(String::new(), |time| {
             format!(
                 ". The process will exit in {time} unless a call reads this error or ends the \
                  communicator (OXCCL_ERROR_GRACE)"
             )
         });
-        log::alert!("{error}{}{outlook}", record_note(record));
+        log::alert!("{error}{}{context}", record_note(record));
     }
     report(error)
 }

@@ -7,7 +7,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::cause::Cause;
-use crate::plan::describe_signature;
+use crate::algo::describe_signature;
 
 /// A wait counts as going on if a kernel told of it within this many milliseconds.
 pub const FRESH: u64 = 250;
@@ -111,7 +111,7 @@ pub struct Entry {
     pub ms_ago: u64,
 }
 
-/// The eager sends and receives that a rank has issued with one near peer.
+/// The eager sends and receives that a rank has issued with one local peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tally {
     pub peer: usize,
@@ -195,16 +195,16 @@ impl Snapshot {
         matches!(self.state, State::Finalized | State::Destroyed | State::Exited)
     }
 
-    /// How many more eager sends it has issued to the near rank `other` than that has receives.
+    /// How many more eager sends it has issued to the local rank `other` than that has receives.
     pub fn unmatched_sends(&self, other: &Self) -> u64 {
         let tally = |of: &Self, peer| of.tallies.iter().find(|tally| tally.peer == peer).copied();
         let sends = tally(self, other.rank()).map_or(0, |tally| tally.sends);
         let receives = tally(other, self.rank()).map_or(0, |tally| tally.receives);
-        let are_counted = self.is_near(other) && !self.replayable && !other.replayable;
+        let are_counted = self.is_local(other) && !self.replayable && !other.replayable;
         if are_counted { sends.saturating_sub(receives) } else { 0 }
     }
 
-    pub fn is_near(&self, other: &Self) -> bool {
+    pub fn is_local(&self, other: &Self) -> bool {
         self.first_near.is_some() && self.first_near == other.first_near
     }
 

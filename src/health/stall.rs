@@ -2,7 +2,7 @@
 
 use super::cause::{self, Cause};
 use super::diagnosis::{Diagnosis, diagnose};
-use super::errands::{Errand, Errands};
+use super::errands::{Relayed, TreeRelay};
 use super::failure::Call;
 use super::mail::Message;
 use super::snapshot::{Caller, Snapshot, Waiting, name_time};
@@ -42,7 +42,7 @@ impl Stall {
         health: &Health,
         waits: &[Waiting],
         elsewhere: Option<u64>,
-        errands: &mut Errands,
+        errands: &mut TreeRelay,
         now: u64,
     ) {
         // Work that is queued behind another communicator's wait is that one's to report.
@@ -68,7 +68,7 @@ impl Stall {
             let mut text = health.name_stall(lasted_ms, &found.text);
             let path = found.culprit.and_then(|culprit| record::write(health, &text, &[culprit]));
             text += &report::record_note(path.as_deref());
-            errands.report_stall(health, Errand::Stall { lasted_ms, text }, now);
+            errands.report_stall(health, Relayed::Stall { lasted_ms, text }, now);
         }
     }
 
@@ -144,7 +144,7 @@ fn time_out(health: &Health, lasted_ms: u64, found: Diagnosis) {
     let own = health.snapshot();
     let call = Call::awaited(&own);
     // A peer that timed out a moment earlier has named the root cause.
-    let culprit = found.culprit.and_then(|rank| health.near_snapshot(rank, 1));
+    let culprit = found.culprit.and_then(|rank| health.local_snapshot(rank, 1));
     if let Some(gone) = culprit.filter(Snapshot::has_left) {
         return health.fail_by(&own, call, cause::departure(&gone));
     }

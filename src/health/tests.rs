@@ -12,9 +12,9 @@ use super::page::Page;
 use super::snapshot::{Counts, Entry, Identity, Snapshot, State, Waiting};
 use super::waits::{Sample, Waits};
 use super::{Known, diagnose};
-use crate::bootstrap::Loss;
+use crate::control::Loss;
 use crate::error::ErrorKind;
-use crate::wire::{Wait, status};
+use crate::kernel_abi::{Wait, status};
 
 const SUM: u64 = 1 << 60 | 10;
 const MOST_RANKS: usize = 16_384;

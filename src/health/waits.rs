@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use super::snapshot::{Counts, FRESH, Waiting};
-use crate::wire::Wait;
+use crate::kernel_abi::Wait;
 
 /// How long a wait stays on the list while others hide it, or its thread is starved.
 const MEMORY: u64 = 2000;

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use rustix_futex_sync::{Condvar, Mutex};
 
 use super::clock::Awake;
-use super::desk::Desk;
 use super::mail::Message;
-use super::patrol::{Elsewhere, Patrol, RESTING_PERIOD};
+use super::patrol::{Elsewhere, RESTING_PERIOD, RankMonitor};
+use super::status_endpoint::StatusEndpoint;
 use super::{Health, LONGEST_GOODBYE};
 use crate::error::{Error, Result};
 use crate::os::{self, Lifeline, PerProcess, SharedFile};
@@ -37,12 +37,12 @@ pub fn lifeline() -> Result<SharedFile> {
     if let Some(file) = &*known {
         return Ok(file.clone());
     }
-    let (desk, (sender, receiver)) = (Desk::open()?, mpsc::channel());
+    let (status_endpoint, (sender, receiver)) = (StatusEndpoint::open()?, mpsc::channel());
     os::spawn("watchdog", move || {
         let lifeline = Lifeline::hold();
         let held = lifeline.is_ok();
         if sender.send(lifeline).is_ok() && held {
-            run(desk);
+            run(status_endpoint);
         }
     })?;
     let file = receiver.recv().map_err(Error::internal)??;
@@ -77,28 +77,28 @@ extern "C" fn note_exit() {
             health.tell_listeners(|rank| Message::Exiting(health.flows(rank)));
         }
         let deadline = Instant::now() + LONGEST_GOODBYE;
-        for health in ranks.iter().filter(|health| !health.is_all_near()) {
+        for health in ranks.iter().filter(|health| !health.is_all_local()) {
             health.post.flush(deadline.saturating_duration_since(Instant::now()));
         }
     });
 }
 
-fn run(mut desk: Desk) -> ! {
+fn run(mut status_endpoint: StatusEndpoint) -> ! {
     let watchdog = WATCHDOG.get();
-    let (mut patrols, mut clock) = (Vec::<(Weak<Health>, Patrol)>::new(), Awake::new());
+    let (mut patrols, mut clock) = (Vec::<(Weak<Health>, RankMonitor)>::new(), Awake::new());
     let mut due = 0_u64;
     loop {
         let mut agenda = watchdog.agenda.lock();
         if !agenda.is_woken && patrols.is_empty() {
-            desk.set_idle(true);
+            status_endpoint.set_idle(true);
             agenda = watchdog.has_work.wait(agenda);
-            desk.set_idle(false);
+            status_endpoint.set_idle(false);
         } else if !agenda.is_woken {
             let pause = Duration::from_millis(due.saturating_sub(clock.now()));
             (agenda, _) = watchdog.has_work.wait_timeout(agenda, pause);
         }
         let newcomers = agenda.ranks[agenda.adopted..].iter();
-        patrols.extend(newcomers.map(|health| (health.clone(), Patrol::default())));
+        patrols.extend(newcomers.map(|health| (health.clone(), RankMonitor::default())));
         agenda.ranks.retain(|health| health.strong_count() > 0);
         (agenda.adopted, agenda.is_woken) = (agenda.ranks.len(), false);
         drop(agenda);
@@ -106,13 +106,18 @@ fn run(mut desk: Desk) -> ! {
         patrols.retain(|(health, _)| health.strong_count() > 0);
         let now = clock.now();
         // The end of this thread would tell every peer that the process has died.
-        due = catch_unwind(AssertUnwindSafe(|| make_round(&mut patrols, &mut desk, now)))
-            .unwrap_or(now + RESTING_PERIOD);
+        due =
+            catch_unwind(AssertUnwindSafe(|| make_round(&mut patrols, &mut status_endpoint, now)))
+                .unwrap_or(now + RESTING_PERIOD);
     }
 }
 
 /// Returns when the next round is due.
-fn make_round(patrols: &mut [(Weak<Health>, Patrol)], desk: &mut Desk, now: u64) -> u64 {
+fn make_round(
+    patrols: &mut [(Weak<Health>, RankMonitor)],
+    status_endpoint: &mut StatusEndpoint,
+    now: u64,
+) -> u64 {
     let mut round: Vec<_> = patrols
         .iter_mut()
         .filter_map(|(health, patrol)| Some((health.upgrade()?, patrol)))
@@ -126,6 +131,6 @@ fn make_round(patrols: &mut [(Weak<Health>, Patrol)], desk: &mut Desk, now: u64)
         let elsewhere = stuck.iter().find(|other| other.name != health.name);
         due = due.min(patrol.attend(health, elsewhere, now));
     }
-    desk.attend(&mut round, now);
+    status_endpoint.attend(&mut round, now);
     due
 }

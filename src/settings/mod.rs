@@ -73,7 +73,7 @@ pub(crate) struct Settings {
     pub min_ctas: Option<u32>,
     /// At least 1.
     pub max_ctas: Option<u32>,
-    /// Bytes of one FIFO between two ranks on one lane; at least 1.
+    /// Bytes of one FIFO between two ranks on one channel; at least 1.
     pub buffsize: Option<u64>,
     pub comm_blocking: Option<bool>,
     pub protocols: Protocols,

@@ -103,7 +103,7 @@ variables! {
     MIN_NCHANNELS: Positive<u32> = "NCCL_MIN_NCHANNELS", Positive(u32::MAX), default "automatic";
     /// Like `NCCL_MAX_CTAS`. If both are set, the smaller applies.
     MAX_NCHANNELS: Positive<u32> = "NCCL_MAX_NCHANNELS", Positive(u32::MAX), default "automatic";
-    /// Bytes of one FIFO between two ranks on one lane, rounded and clamped to a usable size.
+    /// Bytes of one FIFO between two ranks on one channel, rounded and clamped to a usable size.
     BUFFSIZE: Positive<u64> = "NCCL_BUFFSIZE", Positive(u64::MAX), default "automatic";
     /// The protocols that collectives may use.
     PROTO: ChoiceList<Protocol> = "NCCL_PROTO", ChoiceList(PhantomData), default "all";

@@ -1,4 +1,4 @@
-//! The bodies of the fuzz targets in fuzz/, and well-formed inputs for them to start from.
+//! The bodies of the fuzz targets in tests/fuzz/, and well-formed inputs for them to start from.
 
 use crate::error::ErrorKind;
 use crate::settings::Settings;
@@ -12,8 +12,8 @@ pub struct Target {
 
 pub const WIRE: Target = Target {
     name: "wire",
-    run: crate::bootstrap::fuzz::run,
-    seeds: || crate::bootstrap::fuzz::seeds().expect("the seeds have an encoding"),
+    run: crate::control::fuzz::run,
+    seeds: || crate::control::fuzz::seeds().expect("the seeds have an encoding"),
 };
 
 pub const SETTINGS: Target = Target { name: "settings", run: settings, seeds: settings_seeds };

@@ -14,7 +14,7 @@ const TYPE_XGMI: u64 = 11;
 const ONE_HOP_WEIGHTS: [u64; 2] = [15, 41];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Route {
+pub enum GpuPath {
     /// Partitions of one GPU, or a GPU and itself.
     Inside,
     Xgmi {
@@ -25,7 +25,7 @@ pub enum Route {
     Pcie,
 }
 
-impl fmt::Display for Route {
+impl fmt::Display for GpuPath {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Inside => write!(formatter, "same"),
@@ -39,7 +39,7 @@ impl fmt::Display for Route {
 /// Whole GPUs: partitions share their GPU's links.
 pub struct Fabric {
     gpus: Vec<Address>,
-    routes: BTreeMap<(usize, usize), Route>,
+    routes: BTreeMap<(usize, usize), GpuPath>,
 }
 
 impl Fabric {
@@ -74,7 +74,7 @@ impl Fabric {
                     fabric.routes.entry((from, to)).or_insert(link.route()?);
                 }
             }
-            fabric.routes.insert((from, from), Route::Inside);
+            fabric.routes.insert((from, from), GpuPath::Inside);
         }
         if fabric.gpus.is_empty() {
             return Err(format!("{} shows no GPU", folder.display()));
@@ -86,14 +86,16 @@ impl Fabric {
         self.gpus.iter().position(|&gpu| gpu == address)
     }
 
-    pub fn route(&self, from: usize, to: usize) -> Option<Route> {
+    pub fn route(&self, from: usize, to: usize) -> Option<GpuPath> {
         self.routes.get(&(from, to)).copied()
     }
 
     /// Of the direct xGMI links that both ends report.
     pub fn width(&self, a: usize, b: usize) -> u32 {
         match (self.route(a, b), self.route(b, a)) {
-            (Some(Route::Xgmi { width: out }), Some(Route::Xgmi { width: back })) => out.min(back),
+            (Some(GpuPath::Xgmi { width: out }), Some(GpuPath::Xgmi { width: back })) => {
+                out.min(back)
+            }
             _ => 0,
         }
     }
@@ -133,15 +135,15 @@ impl Properties {
         Ok(links)
     }
 
-    fn route(&self) -> Result<Route, String> {
+    fn route(&self) -> Result<GpuPath, String> {
         if self.get("type")? != TYPE_XGMI {
-            return Ok(Route::Pcie);
+            return Ok(GpuPath::Pcie);
         }
         if !ONE_HOP_WEIGHTS.contains(&self.get("weight")?) {
-            return Ok(Route::Relayed);
+            return Ok(GpuPath::Relayed);
         }
         // The least bandwidth is that of one link. Both are 0 where the driver does not know.
         let links = self.get("max_bandwidth")?.checked_div(self.get("min_bandwidth")?);
-        Ok(Route::Xgmi { width: links.unwrap_or(1).clamp(1, u32::MAX.into()) as u32 })
+        Ok(GpuPath::Xgmi { width: links.unwrap_or(1).clamp(1, u32::MAX.into()) as u32 })
     }
 }

@@ -1,8 +1,8 @@
 // Each hand-over of the FIFO protocol on its own, so that its instructions can be read in order.
 #include "platform_amd.h"
 
-#include "fifo.h"
-#include "move.h"
+#include "prims/copy.h"
+#include "prims/fifo.h"
 
 #define OX_KERNEL extern "C" __attribute__((global)) void
 

@@ -67,7 +67,7 @@ def of_every_kernel(code: CodeObject, family: Family) -> Iterator[str]:
 def of_library_kernels(code: CodeObject) -> Iterator[str]:
     family = family_of(code.target)
     yield from of_every_kernel(code, family)
-    group, single = code.kernels["oxccl_group"], code.kernels["oxccl_single"]
+    group, single = code.kernels["ncclKernel_Group"], code.kernels["ncclKernel_Ll"]
     yield from in_a_row(group, "no release", family.release)
     yield from in_a_row(group, "no flush", family.flush)
     yield from in_a_row(group, "no acquire", family.acquire)

@@ -8,17 +8,17 @@ use rustix_futex_sync::Mutex;
 use crate::comm::reaper;
 use crate::device::{Device, Region};
 use crate::error::{Error, Result};
+use crate::kernel_abi::Address;
 use crate::os::SharedFile;
-use crate::wire::Address;
 
-pub struct Borrowed {
+pub struct PeerMappings {
     device: Arc<dyn Device>,
     /// By lender and loan, in the order of release. A loan is here from its request on, so that a
     /// recall can overtake its mapping.
     regions: Mutex<HashMap<(usize, u64), Vec<Region>>>,
 }
 
-impl Borrowed {
+impl PeerMappings {
     pub fn new(device: Arc<dyn Device>) -> Arc<Self> {
         Arc::new(Self { device, regions: Mutex::default() })
     }

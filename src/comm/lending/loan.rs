@@ -3,16 +3,16 @@
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-use super::{Bank, Starts};
-use crate::bootstrap::Offer;
+use super::{RegCache, Starts};
 use crate::comm::engine::Engine;
 use crate::comm::reaper;
+use crate::control::SharedFiles;
 use crate::device::{Region, Shareable};
 use crate::error::{Error, Result};
-use crate::wire::Address;
+use crate::kernel_abi::Address;
 
 /// Dropping it calls no runtime and never waits.
-pub struct Loan {
+pub struct Registration {
     engine: Weak<Engine>,
     number: u64,
     /// Where the allocation begins on this rank.
@@ -22,11 +22,11 @@ pub struct Loan {
     hold: Option<Region>,
 }
 
-impl Loan {
+impl Registration {
     /// The loan of the allocation that holds `buffer`, which is made if there is none.
     pub(super) fn of(
         engine: &Arc<Engine>,
-        bank: &Bank,
+        reg_cache: &RegCache,
         buffer: Range<Address>,
     ) -> Result<Arc<Self>> {
         let shareable = engine.device.virtual_memory().share(buffer.start)?;
@@ -34,12 +34,13 @@ impl Loan {
             return Err(Error::argument("it spans more than one allocation"));
         }
         let Shareable { file, start, bytes, serial, hold } = shareable;
-        let mut loans = bank.loans.lock();
+        let mut loans = reg_cache.loans.lock();
         let loan = match loans.get(&(serial, start)).and_then(Weak::upgrade) {
             Some(loan) => loan,
             None => {
                 let (engine, starts) = (Arc::downgrade(engine), Starts::default());
-                let number = bank.ask(Offer::new(vec![file])?, start, bytes, starts.clone())?;
+                let number =
+                    reg_cache.ask(SharedFiles::new(vec![file])?, start, bytes, starts.clone())?;
                 let loan = Arc::new(Self { engine, number, allocation: start, starts, hold });
                 loans.retain(|_, loan| loan.strong_count() > 0);
                 loans.insert((serial, start), Arc::downgrade(&loan));
@@ -47,7 +48,7 @@ impl Loan {
             }
         };
         drop(loans);
-        bank.await_answers(loan.number);
+        reg_cache.await_answers(loan.number);
         Ok(loan)
     }
 
@@ -62,7 +63,7 @@ impl Loan {
     }
 }
 
-impl Drop for Loan {
+impl Drop for Registration {
     fn drop(&mut self) {
         reaper::release_later(Vec::from_iter(self.hold.take()));
         let (engine, number, mut issued) = (self.engine.clone(), self.number, None);
@@ -76,7 +77,7 @@ impl Drop for Loan {
             // After a failure a peer may still be in the call. It lets go when it leaves.
             let has_failed = health.has_left() || health.has_fault();
             if has_ended && !has_failed {
-                engine.bank.iter().for_each(|bank| bank.recall(number));
+                engine.reg_cache.iter().for_each(|reg_cache| reg_cache.recall(number));
             }
             has_ended || has_failed
         });

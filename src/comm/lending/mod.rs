@@ -1,4 +1,4 @@
-//! Lends registered buffers to the near ranks, so that collectives need no staging.
+//! Lends registered buffers to the local ranks, so that collectives need no staging.
 //!
 //! Registration is local. The lender asks each peer to map its buffer, and the peer answers, from a
 //! thread of its own, with the address at which it did. Only then does the lender offer the buffer
@@ -17,16 +17,16 @@ use std::time::Duration;
 use rustix_futex_sync::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
-pub use borrowed::Borrowed;
-pub use loan::Loan;
+pub use borrowed::PeerMappings;
+pub use loan::Registration;
 pub use registry::{Lent, forget_all, forget_allocation, lend, withdraw};
 
 use super::{gate, reaper};
-use crate::bootstrap::{self, Ear, Loss, Offer, Post, Topic};
+use crate::control::{self, ControlEndpoint, Handler, Loss, SharedFiles, Topic};
 use crate::error::{Error, Result};
+use crate::kernel_abi::Address;
 use crate::log;
 use crate::os::{self, Token};
-use crate::wire::Address;
 
 #[derive(Serialize, Deserialize)]
 enum Message {
@@ -42,7 +42,7 @@ type Starts = Arc<OnceLock<Vec<Address>>>;
 
 /// A loan that some peer has yet to answer.
 struct Pending {
-    _offer: Offer,
+    _offer: SharedFiles,
     starts: Vec<Option<Address>>,
     outcome: Starts,
 }
@@ -58,28 +58,28 @@ struct Ledger {
 }
 
 /// One rank's dealings with its peers.
-pub struct Bank {
+pub struct RegCache {
     own: Weak<Self>,
     rank: usize,
-    addresses: Arc<[bootstrap::Address]>,
-    post: OnceLock<Post>,
+    addresses: Arc<[control::ServerAddress]>,
+    post: OnceLock<ControlEndpoint>,
     ledger: Mutex<Ledger>,
     settled: Condvar,
     /// By the allocation's serial number and start.
-    loans: Mutex<HashMap<(u64, Address), Weak<Loan>>>,
-    borrowed: Arc<Borrowed>,
+    loans: Mutex<HashMap<(u64, Address), Weak<Registration>>>,
+    borrowed: Arc<PeerMappings>,
 }
 
-impl Bank {
+impl RegCache {
     /// No rank may lend until all have opened theirs.
     pub fn open(
         name: Token,
         rank: usize,
-        addresses: Arc<[bootstrap::Address]>,
-        borrowed: Arc<Borrowed>,
+        addresses: Arc<[control::ServerAddress]>,
+        borrowed: Arc<PeerMappings>,
     ) -> Result<Arc<Self>> {
         let (post, ledger, settled, loans) = Default::default();
-        let bank = Arc::new_cyclic(|own| Self {
+        let reg_cache = Arc::new_cyclic(|own| Self {
             own: own.clone(),
             rank,
             addresses,
@@ -89,14 +89,15 @@ impl Bank {
             loans,
             borrowed,
         });
-        let ear = Arc::downgrade(&bank);
-        let post = Post::open(name, Topic::Loans, rank, bank.addresses.clone(), ear)?;
-        bank.post.get_or_init(|| post);
-        Ok(bank)
+        let handler = Arc::downgrade(&reg_cache);
+        let post =
+            ControlEndpoint::open(name, Topic::Loans, rank, reg_cache.addresses.clone(), handler)?;
+        reg_cache.post.get_or_init(|| post);
+        Ok(reg_cache)
     }
 
     /// Asks every peer to map an allocation. Returns the loan's number.
-    fn ask(&self, offer: Offer, start: Address, bytes: u64, outcome: Starts) -> Result<u64> {
+    fn ask(&self, offer: SharedFiles, start: Address, bytes: u64, outcome: Starts) -> Result<u64> {
         let mut ledger = self.ledger.lock();
         if ledger.is_closed {
             return Err(Error::usage("a rank has left the communicator"));
@@ -142,22 +143,25 @@ impl Bank {
     fn borrow(&self, lender: usize, loan: u64, offer: Token, bytes: u64) {
         let Some(&address) = self.addresses.get(lender) else { return };
         self.borrowed.expect(lender, loan);
-        let bank = self.own.clone();
+        let reg_cache = self.own.clone();
         let fetch = move || {
-            let is_open = || match bank.strong_count() {
+            let is_open = || match reg_cache.strong_count() {
                 0 => Err(Error::usage("the communicator was destroyed")),
                 _ => Ok(()),
             };
-            let fetched = bootstrap::fetch(&format!("rank {lender}"), &address, offer, &is_open);
+            let fetched = control::fetch(&format!("rank {lender}"), &address, offer, &is_open);
             reaper::do_later(move || {
-                let wanted = bank.upgrade().filter(|bank| bank.borrowed.is_expected(lender, loan));
-                let Some(bank) = wanted else { return true };
+                let wanted = reg_cache
+                    .upgrade()
+                    .filter(|reg_cache| reg_cache.borrowed.is_expected(lender, loan));
+                let Some(reg_cache) = wanted else { return true };
                 // A mapping keeps its memory alive until it is freed. Meanwhile calls are staged.
                 !reaper::is_backlogged()
                     && gate::map_if_safe(|| {
-                        let map = |[file]: [_; 1]| bank.borrowed.map(lender, loan, &file, bytes);
+                        let map =
+                            |[file]: [_; 1]| reg_cache.borrowed.map(lender, loan, &file, bytes);
                         let start = fetched.clone().and_then(map);
-                        bank.tell(lender, &Message::Mapped { loan, start });
+                        reg_cache.tell(lender, &Message::Mapped { loan, start });
                     })
             });
         };
@@ -189,9 +193,9 @@ impl Bank {
     }
 }
 
-impl Ear for Bank {
+impl Handler for RegCache {
     fn hear(&self, from: usize, message: &[u8]) {
-        match bootstrap::decode(message) {
+        match control::decode(message) {
             Some(Message::Lend { loan, offer, bytes }) => self.borrow(from, loan, offer, bytes),
             Some(Message::Mapped { loan, start }) => self.note_answer(from, loan, start),
             Some(Message::Recall { loan }) => self.borrowed.give_back(from, loan),

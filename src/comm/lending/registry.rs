@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use rustix_futex_sync::RwLock;
 
-use super::Loan;
+use super::Registration;
+use crate::algo::Call;
 use crate::comm::Communicator;
 use crate::error::{Error, Result};
+use crate::kernel_abi::{Address, View};
 use crate::log;
 use crate::os::PerProcess;
-use crate::plan::Call;
-use crate::wire::{Address, View};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Key {
@@ -22,7 +22,7 @@ struct Key {
 }
 
 /// With where each buffer ends.
-type Loans = BTreeMap<Key, (Address, Arc<Loan>)>;
+type Loans = BTreeMap<Key, (Address, Arc<Registration>)>;
 
 static LOANS: PerProcess<RwLock<Loans>> = PerProcess::new();
 
@@ -30,9 +30,10 @@ static LOANS: PerProcess<RwLock<Loans>> = PerProcess::new();
 pub fn lend(comm: &Communicator, handle: Address, buffer: Address, bytes: u64) {
     let add = || -> Result<()> {
         let engine = comm.working_engine()?;
-        let bank = engine.bank.as_ref().filter(|_| engine.may_lend());
-        let bank = bank.ok_or_else(|| Error::usage("the links or the settings rule it out"))?;
-        let loan = Loan::of(engine, bank, buffer..buffer + bytes)?;
+        let reg_cache = engine.reg_cache.as_ref().filter(|_| engine.may_lend());
+        let reg_cache =
+            reg_cache.ok_or_else(|| Error::usage("the links or the settings rule it out"))?;
+        let loan = Registration::of(engine, reg_cache, buffer..buffer + bytes)?;
         let key = Key { owner: comm.identity(), buffer, handle };
         comm.while_open(|| {
             LOANS.get().write().insert(key, (buffer + bytes, loan));
@@ -44,7 +45,7 @@ pub fn lend(comm: &Communicator, handle: Address, buffer: Address, bytes: u64) {
     }
 }
 
-fn forget(is_due: impl Fn(&Key, &Loan) -> bool) {
+fn forget(is_due: impl Fn(&Key, &Registration) -> bool) {
     LOANS.get().write().retain(|key, (_, loan)| !is_due(key, loan));
 }
 
@@ -62,7 +63,7 @@ pub fn forget_allocation(start: Address) {
 }
 
 /// The loans that cover a call's input and its output, where this rank has one.
-pub struct Lent([Option<(Arc<Loan>, Address)>; 2]);
+pub struct Lent([Option<(Arc<Registration>, Address)>; 2]);
 
 impl Lent {
     /// Nothing unless all of the rank's buffers are lent.
@@ -91,7 +92,7 @@ impl Lent {
         View { input, output }
     }
 
-    pub fn loans(&self) -> impl Iterator<Item = &Arc<Loan>> {
+    pub fn loans(&self) -> impl Iterator<Item = &Arc<Registration>> {
         self.0.iter().flatten().map(|lent| &lent.0)
     }
 }

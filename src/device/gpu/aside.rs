@@ -4,12 +4,12 @@ use std::panic::resume_unwind;
 
 use crate::os;
 
-struct Job(*mut (dyn FnMut() + 'static));
+struct HelperTask(*mut (dyn FnMut() + 'static));
 
 // SAFETY: `run` is its only maker, and that function's caller vouches for the work.
-unsafe impl Send for Job {}
+unsafe impl Send for HelperTask {}
 
-impl Job {
+impl HelperTask {
     /// # Safety
     /// The closure must be alive, and in no other use.
     unsafe fn call(self) {
@@ -31,7 +31,7 @@ pub unsafe fn run<T>(work: impl FnOnce() -> T) -> T {
     };
     let borrowed: *mut (dyn FnMut() + '_) = &raw mut once;
     // SAFETY: only the lifetime changes, and the thread is joined before the closure ends.
-    let job = Job(unsafe {
+    let job = HelperTask(unsafe {
         std::mem::transmute::<*mut (dyn FnMut() + '_), *mut (dyn FnMut() + 'static)>(borrowed)
     });
     // SAFETY: this thread leaves the closure alone until the join.

@@ -10,8 +10,8 @@ use super::api::{self, Api, Code, Handle, call, table};
 use super::{Context, Driver, Vendor, images};
 use crate::device::{DeviceInfo, Fp8Encoding, Peering};
 use crate::error::Result;
+use crate::kernel_abi::Address;
 use crate::os::{Library, loaded_path};
-use crate::wire::Address;
 
 const MULTIPROCESSOR_COUNT: c_int = 16;
 const CAPABILITY_MAJOR: c_int = 75;

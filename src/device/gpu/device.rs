@@ -12,13 +12,13 @@ use crate::device::{
     self, Device, DeviceInfo, Kernel, Launch, PeerMemory, Region, Stream, Streams, VirtualMemory,
 };
 use crate::error::{Error, Result};
+use crate::kernel_abi::{self, Address};
 use crate::log;
 use crate::os::Mapping;
 use crate::settings::Backend;
-use crate::wire::{self, Address};
 
 /// In the order of `Kernel`.
-const KERNELS: [&CStr; 4] = [c"oxccl_group", c"oxccl_single", c"oxccl_store", c"oxccl_add"];
+const KERNELS: [&CStr; 4] = [c"ncclKernel_Group", c"ncclKernel_Ll", c"oxccl_store", c"oxccl_add"];
 
 pub struct Gpu {
     pub(super) binding: Binding,
@@ -202,8 +202,8 @@ impl Device for Gpu {
             let words = match launch.kernel {
                 _ if vendor.takes_short_arguments() => launch.used_words,
                 Kernel::Single | Kernel::Add => launch.used_words,
-                Kernel::Group => 1 + wire::ARGUMENT_WORDS,
-                Kernel::Store => 2 + wire::ARGUMENT_WORDS,
+                Kernel::Group => 1 + kernel_abi::ARGUMENT_WORDS,
+                Kernel::Store => 2 + kernel_abi::ARGUMENT_WORDS,
             };
             let bytes = 8 * words;
             let mut extra = [

@@ -8,8 +8,8 @@ use super::api::{self, Api, Code, Handle, call, table};
 use super::{Context, Driver, Vendor, hip_kernels, hip_targets, hsa};
 use crate::device::{DeviceInfo, Fp8Encoding, Peering};
 use crate::error::{Error, Result};
+use crate::kernel_abi::Address;
 use crate::os::{Library, loaded_path};
-use crate::wire::Address;
 
 const PREFIX: &str = "libamdhip64";
 const VERSION_7_1: c_int = 70_100_000;

@@ -5,8 +5,8 @@ use std::os::fd::{FromRawFd, OwnedFd};
 
 use super::api::{self, Code, table};
 use crate::error::{Error, Result};
+use crate::kernel_abi::Address;
 use crate::os::{Library, loaded_path};
-use crate::wire::Address;
 
 const PREFIX: &str = "libhsa-runtime64";
 

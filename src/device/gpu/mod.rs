@@ -26,9 +26,9 @@ use self::device::Gpu;
 use self::virtual_memory::VirtualApi;
 use super::{Device, DeviceInfo, Fp8Encoding, Peering, Runtime};
 use crate::error::{Error, Result};
+use crate::kernel_abi::Address;
 use crate::os::Library;
 use crate::settings::{Backend, Settings};
-use crate::wire::Address;
 
 /// What makes a device current. A device reset gives it a new generation.
 #[derive(Clone, Copy, Debug)]

@@ -12,9 +12,9 @@ use super::api::{Handle, call, table};
 use super::device::Gpu;
 use crate::device::{Device, Region, Shareable, VirtualMemory, new_serial};
 use crate::error::{Error, Result};
+use crate::kernel_abi::Address;
 use crate::os::SharedFile;
 use crate::settings::Backend;
-use crate::wire::Address;
 
 // These have the same value and layout in both runtimes.
 const PINNED: c_uint = 1;

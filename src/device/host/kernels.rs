@@ -40,7 +40,7 @@ unsafe extern "C" {
     fn oxccl_host_with_default_floats(run: unsafe extern "C" fn(*mut c_void), context: *mut c_void);
 }
 
-/// For `kernels-hip/plain.h`.
+/// For `kernels-hip/prims/host_loops.h`.
 #[cfg(target_arch = "x86_64")]
 #[unsafe(no_mangle)]
 extern "C" fn oxccl_host_has_avx2() -> bool {

@@ -13,15 +13,15 @@ use super::{
     VirtualMemory,
 };
 use crate::error::{Error, ErrorKind, Result};
+use crate::kernel_abi::Address;
 use crate::os::Mapping;
 use crate::settings::{Backend, Settings};
-use crate::wire::Address;
 
 /// Every ordinal names the same device, so the ranks of one thread's group share a launch.
 #[derive(Clone)]
 struct Host {
     info: DeviceInfo,
-    schedule: Option<scheduler::Schedule>,
+    schedule: Option<scheduler::Interleaving>,
 }
 
 pub fn runtime(settings: &Settings) -> Arc<dyn Runtime> {
@@ -37,7 +37,7 @@ pub fn runtime(settings: &Settings) -> Arc<dyn Runtime> {
             fp8: Fp8Encoding::Ocp,
             peering: Peering::Coherent,
         },
-        schedule: settings.host_threads.map(|threads| scheduler::Schedule { threads, seed }),
+        schedule: settings.host_threads.map(|threads| scheduler::Interleaving { threads, seed }),
     })
 }
 

@@ -12,7 +12,7 @@ use crate::device::Launch;
 use crate::error::{Error, Result};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Schedule {
+pub struct Interleaving {
     pub threads: u32,
     pub seed: u64,
 }
@@ -74,7 +74,7 @@ unsafe fn start(
     Ok(unsafe { Coroutine::with_stack_unchecked(stack, body) })
 }
 
-pub fn run(launch: &Launch, schedule: Schedule) -> Result<()> {
+pub fn run(launch: &Launch, schedule: Interleaving) -> Result<()> {
     thread_local!(static LAUNCHES: Cell<u64> = const { Cell::new(0) });
     let launches = LAUNCHES.replace(LAUNCHES.get() + 1);
     let random = fastrand::Rng::with_seed(schedule.seed.rotate_left(32) ^ launches);

@@ -12,8 +12,8 @@ use rustix_futex_sync::Mutex;
 use super::Host;
 use crate::device::{Region, Shareable, VirtualMemory, new_serial};
 use crate::error::{Error, Result};
+use crate::kernel_abi::Address;
 use crate::os::{PerProcess, SharedFile};
-use crate::wire::Address;
 
 /// By start.
 static SHAREABLE: PerProcess<Mutex<BTreeMap<Address, Shareable>>> = PerProcess::new();

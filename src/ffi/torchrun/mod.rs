@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{env, io};
 
 use self::store::Store;
-use crate::bootstrap::UniqueId;
+use crate::control::UniqueId;
 use crate::{log, settings};
 
 /// PyTorch sets this key when a collective fails, and never deletes it. A worker that finds it

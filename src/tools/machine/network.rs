@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Problem;
 use super::gpus::Devices;
-use crate::link::try_gpu_direct;
-use crate::net::{self, Candidate, Kind, Unusable};
 use crate::settings::Settings;
 use crate::topo::{GpuId, Topology};
+use crate::transport::net::plugin::{self, Candidate, Kind, Unusable};
+use crate::transport::try_gpu_direct;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Network {
@@ -55,7 +55,7 @@ pub fn survey(
     gpus: &Devices,
     problems: &mut Vec<Problem>,
 ) -> Network {
-    let candidates = net::survey(settings);
+    let candidates = plugin::survey(settings);
     let describe = |candidate: &Candidate| Transport {
         name: candidate.name.clone(),
         unusable: candidate.net.as_ref().err().map(Unusable::to_string),

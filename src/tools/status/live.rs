@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
-use crate::health::desk::{self, Reply, Visit};
 use crate::health::record::Record;
+use crate::health::status_endpoint::{self, Reply, Visit};
 
 /// A process that has not taken the question by now does not run.
 const LONGEST_SILENCE: Duration = Duration::from_millis(1500);
-const LONGEST_WORK: Duration = Duration::from_millis(desk::LONGEST_SURVEY_MS + 2000);
+const LONGEST_WORK: Duration = Duration::from_millis(status_endpoint::LONGEST_SURVEY_MS + 2000);
 
 /// The answers, and a line for each process that gave none. No `pids` means all.
 pub fn ask(pids: &[u32]) -> Result<(Vec<Record>, Vec<String>)> {
@@ -20,7 +20,7 @@ pub fn ask(pids: &[u32]) -> Result<(Vec<Record>, Vec<String>)> {
     let all = processes.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     for pid in all.filter(|pid| pids.is_empty() || pids.contains(pid)) {
         let process = PathBuf::from(format!("/proc/{pid}"));
-        for path in desks(&process) {
+        for path in status_endpoints(&process) {
             match Visit::begin(&path, own_pid(&process).unwrap_or(pid), !pids.is_empty()) {
                 Ok(visit) => visits.extend(visit.map(|visit| (pid, visit))),
                 Err(cause) => problems.push(format!("process {pid} cannot be asked: {cause}")),
@@ -45,12 +45,12 @@ pub fn ask(pids: &[u32]) -> Result<(Vec<Record>, Vec<String>)> {
 }
 
 /// Even root sees only its own.
-fn desks(process: &Path) -> Vec<PathBuf> {
+fn status_endpoints(process: &Path) -> Vec<PathBuf> {
     let user = rustix::process::geteuid().as_raw();
     if !fs::metadata(process).is_ok_and(|process| process.uid() == user) {
         return Vec::new();
     }
-    let name = PathBuf::from(format!("/memfd:{} (deleted)", desk::NAME));
+    let name = PathBuf::from(format!("/memfd:{} (deleted)", status_endpoint::NAME));
     let descriptors = fs::read_dir(process.join("fd")).into_iter().flatten().flatten();
     let paths = descriptors.map(|entry| entry.path());
     paths.filter(|path| fs::read_link(path).is_ok_and(|target| target == name)).collect()

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "check.h"
-#include "wire.h"
+#include "abi.h"
 
 namespace {
 
@@ -165,7 +165,7 @@ CHECK(the_stand_in_refuses_bad_code_objects_and_launches) {
         hipFunction_t function;
         EXPECT(hipModuleLoadData(&module, image.data() + 64) == hipErrorInvalidImage);
         HIP(hipModuleLoadData(&module, image.data()));
-        EXPECT(hipModuleGetFunction(&function, module, "oxccl_group") == hipErrorNotFound);
+        EXPECT(hipModuleGetFunction(&function, module, "ncclKernel_Group") == hipErrorNotFound);
         HIP(hipModuleGetFunction(&function, module, "oxccl_add"));
         const auto launch = [&](size_t bytes, uintptr_t end, hipStream_t stream) {
             ox::AddArguments nothing = {};

@@ -5,7 +5,7 @@
 
 #include "address_space.h"
 #include "platform_cpu.h"
-#include "wire.h"
+#include "abi.h"
 
 static_assert(ox::kHoldsOnFailure, "a failed kernel must hold its stream, as on a GPU");
 
@@ -20,8 +20,8 @@ namespace stand_in {
 namespace {
 
 constexpr Kernel kKernels[] = {
-    {"oxccl_group", sizeof(ox::GroupArguments), oxccl_host_group},
-    {"oxccl_single", sizeof(ox::SingleArguments), oxccl_host_single},
+    {"ncclKernel_Group", sizeof(ox::GroupArguments), oxccl_host_group},
+    {"ncclKernel_Ll", sizeof(ox::SingleArguments), oxccl_host_single},
     {"oxccl_store", sizeof(ox::StoreArguments), oxccl_host_store},
     {"oxccl_add", sizeof(ox::AddArguments), oxccl_host_add},
 };

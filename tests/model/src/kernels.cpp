@@ -25,7 +25,7 @@ static void model_copy(void* to, const void* from, ox::u64 bytes) {
 #include "platform_cpu.h"
 #undef __builtin_memcpy
 
-#include "access.h"
+#include "prims/access.h"
 
 namespace ox {
 template <>
@@ -40,7 +40,7 @@ void store<u64>(Address at, u64 value) {
 }
 }  // namespace ox
 
-#include "wire.h"
+#include "abi.h"
 
 // With four, there are too many schedules before a slot is used again.
 #define kSlots 2u
@@ -49,7 +49,7 @@ void store<u64>(Address at, u64 value) {
 #define barrier() hooks.barrier((void*)__PRETTY_FUNCTION__)
 // It is empty on the CPU, whose lines are ordered.
 #define fence_launches() id(), model_fence_launches()
-#include "launch.h"
+#include "exec/launch.h"
 #undef barrier
 
 using namespace ox;
@@ -65,7 +65,7 @@ struct Offer {
 };
 
 struct Rank {
-    Home home;
+    DeviceComm device_comm;
     u64 counters[9];
     Status status;
     Shared shared;
@@ -73,8 +73,8 @@ struct Rank {
     union {
         Collective collectives[4];
         struct {
-            Transfer transfer;
-            FarEnd far;
+            P2pOp transfer;
+            RemoteEnd remote;
         } queue;
     };
     Offer offers[4];
@@ -83,15 +83,15 @@ struct Rank {
 // As in kernels.rs.
 struct Layout {
     u64 rank_bytes, slots, slot_bytes, control_bytes, posted, freed, withdrawn;
-    u64 mailboxes[2], mailbox_header_bytes, slots_at, inbox_bytes;
+    u64 ll_buffers[2], ll_buffer_header_bytes, slots_at, inbox_bytes;
 };
 
 // A launch of the small kernel for each chunk of the rank's transfer.
 static void launch_each_chunk(Thread thread, Rank& rank) {
-    const Transfer& whole = rank.queue.transfer;
+    const P2pOp& whole = rank.queue.transfer;
     for (u64 at = 0; at < whole.bytes; at += kSlotBytes) {
         SingleArguments arguments = {rank.task, {}, {}, {whole}};
-        Transfer& chunk = arguments.transfers[0];
+        P2pOp& chunk = arguments.transfers[0];
         chunk.source = chunk.target = whole.source + at;
         chunk.bytes = kSlotBytes;
         run_single(thread, rank.shared.common, arguments, 0);
@@ -104,41 +104,47 @@ extern "C" {
 Layout model_layout() {
     Common common;
     const Block block{{}, common, 0, kGeometry};
-    return {sizeof(Rank),        kSlots,
-            kSlotBytes,          kControlBytes,
-            kPostedAt,           kFreedAt,
-            kWithdrawnAt,        {block.mailbox_at(0), block.mailbox_at(1)},
-            kMailboxHeaderBytes, block.slots_at(kCollectives),
-            block.lane_at(1)};
+    return {sizeof(Rank),
+            kSlots,
+            kSlotBytes,
+            kControlBytes,
+            kPostedAt,
+            kFreedAt,
+            kWithdrawnAt,
+            {block.ll_buffer_at(0), block.ll_buffer_at(1)},
+            kLlBufferHeaderBytes,
+            block.slots_at(kCollectives),
+            block.channel_at(1)};
 }
 
 // `rank` is zeroed memory.
 void model_link(Rank* rank, u32 number, Address inbox, Address outbox, u64 first_sequence) {
-    rank->home.status = Address(&rank->status);
-    rank->home.links[1 - number] = {inbox, outbox, 0};
+    rank->device_comm.status = Address(&rank->status);
+    rank->device_comm.links[1 - number] = {inbox, outbox, 0};
     for (u64& counter : rank->counters) counter = first_sequence;
-    rank->task = {Address(&rank->home), kGeometry, kCollectives, sizeof(Task), 0, 1, 0, 0};
+    rank->task = {Address(&rank->device_comm), kGeometry, kCollectives, sizeof(Task), 0, 1, 0, 0};
     rank->task.geometry.rank = number;
 }
 
-void model_broadcast(Rank* rank, bool flagged, u32 root, Address buffer, u64 bytes) {
+void model_broadcast(Rank* rank, bool ll, u32 root, Address buffer, u64 bytes) {
     Collective& op = rank->collectives[rank->task.count++];
     op.input = op.output = buffer;
     op.part_bytes = op.total_bytes = bytes;
     op.signature = kSignature;
-    op.chunk_bytes = flagged ? kGeometry.mailbox_payload : kSlotBytes;
-    op.protocol = flagged ? kFlagged : kFifo;
-    op.lanes = op.step_count = 1;
+    op.chunk_bytes = ll ? kGeometry.ll_buffer_payload : kSlotBytes;
+    op.protocol = ll ? kLl : kSimple;
+    op.channels = op.step_count = 1;
     op.root = root;
-    op.steps[0] = root == rank->task.geometry.rank ? Step{kFused, 0, 0, kNonRoots, kFlat, kFlat}
-                                                   : Step{kFused, 1, kRoot, 0, kNowhere, kFlat};
+    op.steps[0] = root == rank->task.geometry.rank
+                      ? TemplateStep{kFused, 0, 0, kNonRoots, kFlat, kFlat}
+                      : TemplateStep{kFused, 1, kRoot, 0, kNowhere, kFlat};
 }
 
-// Lets the latest broadcast be direct, as src/plan/direct.rs would among more ranks. The root takes
+// Lets the latest broadcast be direct, as src/algo/direct.rs would among more ranks. The root takes
 // its peer's part back, so that each rank both writes what the other has read, and the reverse.
 void model_ask(Rank* rank, bool offers) {
     Collective& op = rank->collectives[rank->task.count - 1];
-    op.access = offers ? kOffer : kNoOffer;
+    op.access = offers ? kRegistered : kUnregistered;
     Offer& offer = rank->offers[rank->task.count - 1];
     offer.direct = op;
     offer.direct.access = kDirect;
@@ -155,23 +161,23 @@ void model_place_offers(Rank* rank) {
     const u8* end = (const u8*)(rank->collectives + rank->task.count);
     for (u32 call = 0; call < rank->task.count; ++call) {
         Collective& op = rank->collectives[call];
-        if (op.access == kOffer) op.route = 1 + ((const u8*)&rank->offers[call] - end);
+        if (op.access == kRegistered) op.appendix = 1 + ((const u8*)&rank->offers[call] - end);
     }
 }
 
 // How many calls have run with no staging.
 u64 model_direct_calls(const Rank* rank) { return rank->status.direct_calls; }
 
-// A far transfer uses the rank's own inbox as the memory that it shares with its proxy.
-void model_transfer(Rank* rank, bool far, bool sending, Address buffer, u64 bytes) {
+// A remote transfer uses the rank's own inbox as the memory that it shares with its proxy.
+void model_transfer(Rank* rank, bool remote, bool sending, Address buffer, u64 bytes) {
     const u16 peer = 1 - rank->task.geometry.rank;
-    const Address inbox = rank->home.links[peer].inbox;
-    const u16 port = far ? 0 : 2 * peer + sending;
+    const Address inbox = rank->device_comm.links[peer].inbox;
+    const u16 port = remote ? 0 : 2 * peer + sending;
     rank->queue.transfer = {buffer, buffer, bytes, kSignature, kSlotBytes, port, 0, 1};
-    rank->queue.far = {inbox, inbox + model_layout().slots_at, kSlotBytes, peer, sending};
-    rank->task.traffic = kTransfers;
+    rank->queue.remote = {inbox, inbox + model_layout().slots_at, kSlotBytes, peer, sending};
+    rank->task.traffic = kP2p;
     rank->task.count = 1;
-    rank->task.far_ports = far;
+    rank->task.remote_ports = remote;
 }
 
 // One thread of the rank's launch. Returns the rank's fault, or 0.

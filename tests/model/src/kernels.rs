@@ -20,8 +20,8 @@ pub struct Layout {
     pub posted: usize,
     pub freed: usize,
     pub withdrawn: usize,
-    pub mailboxes: [usize; 2],
-    pub mailbox_header_bytes: usize,
+    pub ll_buffers: [usize; 2],
+    pub ll_buffer_header_bytes: usize,
     pub slots_at: usize,
     pub inbox_bytes: usize,
 }
@@ -29,11 +29,11 @@ pub struct Layout {
 unsafe extern "C-unwind" {
     safe fn model_layout() -> Layout;
     fn model_link(rank: *mut u128, number: u32, inbox: usize, outbox: usize, first_sequence: u64);
-    fn model_broadcast(rank: *mut u128, flagged: bool, root: u32, buffer: *mut u8, bytes: usize);
+    fn model_broadcast(rank: *mut u128, ll: bool, root: u32, buffer: *mut u8, bytes: usize);
     fn model_ask(rank: *mut u128, offers: bool);
     fn model_place_offers(rank: *mut u128);
     fn model_direct_calls(rank: *const u128) -> usize;
-    fn model_transfer(rank: *mut u128, far: bool, sending: bool, buffer: *mut u8, bytes: usize);
+    fn model_transfer(rank: *mut u128, remote: bool, sending: bool, buffer: *mut u8, bytes: usize);
     fn model_run(
         rank: *mut u128,
         id: u32,
@@ -56,16 +56,16 @@ pub struct Call {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Path {
-    FlaggedBroadcast,
+    LlBroadcast,
     FifoBroadcast,
     /// Both ranks offer their buffers. A launch has one such call at most.
     DirectBroadcast,
     /// Rank 0 alone offers its buffer, so the call is staged.
     DeclinedBroadcast,
-    NearTransfer,
-    /// Rank 0 runs lone_transfer.h, once for each chunk, and rank 1 runs transfer.h.
+    LocalTransfer,
+    /// Rank 0 runs exec/short_p2p.h, once for each chunk, and rank 1 runs exec/p2p.h.
     LoneTransfer,
-    FarTransfer,
+    RemoteTransfer,
 }
 
 /// One rank's launch, with its buffers.
@@ -94,16 +94,16 @@ impl Launch {
             // SAFETY: the buffer outlives the waves, and no test makes more calls than there is room for.
             unsafe {
                 match path {
-                    Path::FlaggedBroadcast => model_broadcast(at, true, sender as u32, data, bytes),
+                    Path::LlBroadcast => model_broadcast(at, true, sender as u32, data, bytes),
                     Path::FifoBroadcast => model_broadcast(at, false, sender as u32, data, bytes),
                     Path::DirectBroadcast | Path::DeclinedBroadcast => {
                         model_broadcast(at, false, sender as u32, data, bytes);
                         model_ask(at, path == Path::DirectBroadcast || rank == 0);
                     }
-                    Path::NearTransfer | Path::LoneTransfer => {
+                    Path::LocalTransfer | Path::LoneTransfer => {
                         model_transfer(at, false, rank == sender, data, bytes)
                     }
-                    Path::FarTransfer => model_transfer(at, true, rank == sender, data, bytes),
+                    Path::RemoteTransfer => model_transfer(at, true, rank == sender, data, bytes),
                 }
             }
             buffer

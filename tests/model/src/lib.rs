@@ -1,9 +1,10 @@
-//! Checks the flag-in-data, credit and direct protocols under the C++ memory model, with loom.
+//! Checks the LL, credit and direct protocols under the C++ memory model, with loom.
 //!
 //! The code that runs is the library's own: kernels-hip/ with the orderings of platform_cpu.h, and
-//! src/link/network/lane.rs. Two ranks of one or two waves share two inboxes, whose atomic words are
-//! loom's, and whose other words loom watches for races. A run fails on a race, on wrong data, on a
-//! fault, and on a wait that never ends. Each ordering is then weakened, and that must be caught.
+//! src/transport/net/channel.rs. Two ranks of one or two waves share two inboxes, whose atomic
+//! words are loom's, and whose other words loom watches for races. A run fails on a race, on wrong
+//! data, on a fault, and on a wait that never ends. Each ordering is then weakened, and that must
+//! be caught.
 //!
 //! # What this assumes of GPUs
 //!
@@ -24,19 +25,19 @@
 //!
 //! It knows nothing of scopes, caches, PCIe or the HDP flush, nor of the status page. A FIFO has two
 //! slots here. Schedules have up to two preemptions, and fewer in the larger scenarios;
-//! `LOOM_MAX_PREEMPTIONS` sets the number for all. It does not run one_shot.h, which makes the same
-//! rounds as flagged.h. A far link's early read of a seal is taken to be whole, and is not checked.
+//! `LOOM_MAX_PREEMPTIONS` sets the number for all. It does not run exec/one_shot.h, which makes the same
+//! rounds as exec/ll.h. A remote link's early read of a seal is taken to be whole, and is not checked.
 //! Its only direct call is a broadcast, and no offer is withdrawn.
 #![cfg(test)]
 
-mod kernels;
 #[allow(dead_code)]
-#[path = "../../../src/link/network/lane.rs"]
-mod lane;
+#[path = "../../../src/transport/net/channel.rs"]
+mod channel;
+mod kernels;
 mod memory;
 mod protocols;
 mod proxy;
 mod waiting;
 
-// The names by which lane.rs knows its neighbours.
+// The names by which channel.rs knows its neighbours.
 use proxy::{self as drain_timer, self as error, self as net, self as strand, self as wire};

@@ -39,7 +39,7 @@ pub enum Weakening {
     NoLaunchFence,
     /// The barriers in this function leave accesses in flight.
     Barrier(&'static str),
-    OneMailbox,
+    OneLlBuffer,
     /// A rank reads its own header for the peer's, and so never waits for one.
     NoHeaderRound,
     /// The same, in this round alone; from 0.
@@ -133,8 +133,8 @@ impl Memory {
     }
 
     fn atomic(&self, mut offset: usize) -> &Atomic {
-        let [first, second] = LAYOUT.mailboxes;
-        if self.has(Weakening::OneMailbox) && offset % LAYOUT.inbox_bytes >= second {
+        let [first, second] = LAYOUT.ll_buffers;
+        if self.has(Weakening::OneLlBuffer) && offset % LAYOUT.inbox_bytes >= second {
             offset -= second - first;
         }
         &self.atomics[&offset]
@@ -143,7 +143,7 @@ impl Memory {
     pub fn load(&self, actor: Actor, address: usize, order: Ordering) -> Option<u64> {
         let mut offset = self.offset_of(address)?;
         if !self.atomics.contains_key(&offset) {
-            // A far seal, which is read early on purpose while the transport may be writing it.
+            // A remote seal, which is read early on purpose while the transport may be writing it.
             return Some(self.data[offset / 8].get());
         }
         if is_header(offset) {
@@ -207,7 +207,7 @@ pub fn lent_bytes() -> usize {
 fn word_at(offset: usize) -> Word {
     match offset % LAYOUT.inbox_bytes {
         offset if offset >= LAYOUT.slots_at => Word::Other,
-        offset if offset >= LAYOUT.mailboxes[0] => Word::Line,
+        offset if offset >= LAYOUT.ll_buffers[0] => Word::Line,
         offset if offset % LAYOUT.control_bytes == LAYOUT.posted => Word::Posted,
         offset if offset % LAYOUT.control_bytes == LAYOUT.freed => Word::Freed,
         offset if offset == LAYOUT.withdrawn => Word::Withdrawn,
@@ -216,8 +216,8 @@ fn word_at(offset: usize) -> Word {
 }
 
 fn is_header(offset: usize) -> bool {
-    let header = |at| at..at + LAYOUT.mailbox_header_bytes;
-    LAYOUT.mailboxes.iter().any(|&at| header(at).contains(&(offset % LAYOUT.inbox_bytes)))
+    let header = |at| at..at + LAYOUT.ll_buffer_header_bytes;
+    LAYOUT.ll_buffers.iter().any(|&at| header(at).contains(&(offset % LAYOUT.inbox_bytes)))
 }
 
 fn ordering(order: c_int) -> Ordering {

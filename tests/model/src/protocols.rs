@@ -32,14 +32,13 @@ impl Scenario {
 
     /// Broadcasts of one round each. A root needs no data, so only headers can hold it back.
     fn rounds(roots: &[usize], waves: [usize; 2]) -> Self {
-        let calls =
-            roots.iter().map(|&sender| Call { path: Path::FlaggedBroadcast, sender, bytes: 8 });
+        let calls = roots.iter().map(|&sender| Call { path: Path::LlBroadcast, sender, bytes: 8 });
         let platform = vec![RelaxedLoad(Kernel, Line), RelaxedStore(Kernel, Line)];
         Self { calls: calls.collect(), waves, first_sequence: 0, old_line: 0, platform }
     }
 
     /// The third round has the flag of round 0, which rank 0's payload lines still hold. The fourth
-    /// writes to the mailbox that was wiped last.
+    /// writes to the LL buffer that was wiped last.
     fn wrap(waves: [usize; 2]) -> Self {
         let (first_sequence, old_line) = ((1 << 31) - 2, 1 << 63 | 0xbad);
         let platform = vec![RelaxedStore(Kernel, Line)];
@@ -59,9 +58,9 @@ impl Scenario {
         let mut model = loom::model::Builder::new();
         // As many as take seconds. Each barrier and each wait is a free chance to switch as well.
         model.preemption_bound.get_or_insert(match (calls[0].path, waves) {
-            (Path::FifoBroadcast | Path::NearTransfer, [1, 1]) => 2,
+            (Path::FifoBroadcast | Path::LocalTransfer, [1, 1]) => 2,
             (Path::DirectBroadcast | Path::DeclinedBroadcast | Path::LoneTransfer, [1, 1]) => 1,
-            (Path::FifoBroadcast | Path::NearTransfer, _) | (Path::FlaggedBroadcast, [1, 1]) => 1,
+            (Path::FifoBroadcast | Path::LocalTransfer, _) | (Path::LlBroadcast, [1, 1]) => 1,
             _ => 0,
         });
         model.max_branches = 20_000;
@@ -69,7 +68,7 @@ impl Scenario {
             Memory::install(first_sequence, old_line, &platform);
             let launches = [0, 1].map(|rank| Launch::start(rank, waves[rank], &calls));
             let Call { path, sender, bytes } = calls[0];
-            if path == Path::FarTransfer {
+            if path == Path::RemoteTransfer {
                 proxy::start(sender, bytes / LAYOUT.slot_bytes).join().unwrap();
             }
             launches.into_iter().for_each(Launch::finish);
@@ -94,10 +93,10 @@ impl Scenario {
 }
 
 #[test]
-fn two_mailboxes_and_a_header_round_need_no_ordering() {
+fn two_ll_buffers_and_a_header_round_need_no_ordering() {
     Scenario::rounds(&[0, 0, 0], [1, 1])
         .holds()
-        .catches(OneMailbox, HANG)
+        .catches(OneLlBuffer, HANG)
         .catches(NoHeaderRound, HANG);
 }
 
@@ -122,7 +121,7 @@ fn the_scrub_of_every_wave_precedes_the_next_header() {
 
 #[test]
 fn credits_order_each_use_of_a_slot() {
-    for path in [Path::FifoBroadcast, Path::NearTransfer] {
+    for path in [Path::FifoBroadcast, Path::LocalTransfer] {
         let scenario = Scenario::credits(path, 0, [1, 1]);
         scenario.holds();
         for word in [Posted, Freed] {
@@ -145,7 +144,7 @@ fn one_wave_may_post_for_another_in_a_collective() {
 #[test]
 fn one_wave_may_post_for_another_in_a_transfer() {
     for sender in [0, 1] {
-        Scenario::credits(Path::NearTransfer, sender, [2, 1])
+        Scenario::credits(Path::LocalTransfer, sender, [2, 1])
             .holds()
             .catches(Barrier("Transfers::run"), RACE);
     }
@@ -188,7 +187,8 @@ fn one_wave_may_end_a_direct_call_for_another() {
 
 #[test]
 fn a_direct_call_scrubs_in_each_of_its_rounds() {
-    // The stale line has the flag of a later broadcast, in the mailbox of its first, second or third.
+    // The stale line has the flag of a later broadcast, in the LL buffer of its first, second or
+    // third.
     for (rounds_to_wrap, stale_round) in [(2, 2), (2, 1), (3, 1)] {
         let mut scenario = Scenario::wrap([1, 1]);
         scenario.calls.splice(..2, Scenario::direct(0, [1, 1]).calls);
@@ -207,7 +207,7 @@ fn an_offer_that_the_peer_does_not_match_is_staged() {
 
 #[test]
 fn the_proxy_and_the_kernels_take_turns_at_each_slot() {
-    let scenario = Scenario::credits(Path::FarTransfer, 0, [1, 1]);
+    let scenario = Scenario::credits(Path::RemoteTransfer, 0, [1, 1]);
     scenario.holds();
     for word in [Posted, Freed] {
         scenario.catches(RelaxedStore(Proxy, word), RACE);

@@ -1,4 +1,4 @@
-//! What the real `Lane` needs around it, and a thread that drives both ends of a far link.
+//! What the real `Channel` needs around it, and a thread that drives both ends of a remote link.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -9,14 +9,14 @@ use std::sync::atomic::Ordering;
 
 use loom::thread::JoinHandle;
 
+use crate::channel::Channel;
 use crate::kernels::{LAYOUT, spawn};
-use crate::lane::Lane;
 use crate::memory::{Actor, Memory};
 use crate::waiting;
 
 pub const SLOTS: u32 = 2;
 
-pub mod far_control {
+pub mod remote_control {
     pub const POSTED: usize = 0;
     pub const LENGTHS: usize = 2;
     pub const FREED: usize = 16;
@@ -24,11 +24,11 @@ pub mod far_control {
 }
 
 #[derive(Clone, Copy)]
-pub struct FarGeometry {
+pub struct RemoteGeometry {
     pub slot_bytes: u32,
 }
 
-impl FarGeometry {
+impl RemoteGeometry {
     pub const HEADER_BYTES: u64 = 128;
 
     pub fn message_bytes(&self) -> u64 {
@@ -69,12 +69,12 @@ pub struct Key {
 
 pub struct Strand {
     pub key: Key,
-    pub geometry: FarGeometry,
+    pub geometry: RemoteGeometry,
     control: Vec<ControlWord>,
 }
 
 impl Strand {
-    pub fn control(&self, _lane: u32) -> &[ControlWord] {
+    pub fn control(&self, _channel: u32) -> &[ControlWord] {
         &self.control
     }
 }
@@ -129,18 +129,18 @@ pub fn start(sender: usize, chunks: usize) -> JoinHandle<()> {
     assert_eq!(SLOTS as usize, LAYOUT.slots);
     spawn(move || {
         let (memory, wire) = (Memory::current(), Rc::<RefCell<Wire>>::default());
-        let mut lanes = [sender, 1 - sender].map(|rank| {
+        let mut channels = [sender, 1 - sender].map(|rank| {
             let (inbox, sending) = (memory.inbox(rank), rank == sender);
             let words = (inbox..inbox + LAYOUT.control_bytes).step_by(8);
-            let geometry = FarGeometry { slot_bytes: LAYOUT.slot_bytes as u32 };
+            let geometry = RemoteGeometry { slot_bytes: LAYOUT.slot_bytes as u32 };
             let control = words.map(ControlWord).collect();
             let strand = Arc::new(Strand { key: Key { sending }, geometry, control });
             let (slots, requests) = (inbox + LAYOUT.slots_at, VecDeque::new());
             let pipe = Pipe { slots, sending, requests, wire: wire.clone() };
-            Lane::new(strand, 0, pipe, memory.first_sequence)
+            Channel::new(strand, 0, pipe, memory.first_sequence)
         });
         while wire.borrow().delivered < chunks {
-            if !(lanes[0].advance().unwrap() | lanes[1].advance().unwrap()) {
+            if !(channels[0].advance().unwrap() | channels[1].advance().unwrap()) {
                 waiting::pause();
             }
         }

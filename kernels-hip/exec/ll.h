@@ -1,0 +1,162 @@
+// Runs a template through LL buffers, for small messages. Each chunk is one round.
+#pragma once
+
+#include "prims/ll_buffer.h"
+
+namespace ox {
+
+class Ll {
+    static constexpr u32 kRoundsPerReport = 1024;
+
+    Block& block;
+    const Collective& op;
+    const u32 channel;
+    u64 offset;
+
+public:
+    OX_FN Ll(Block& block, const Collective& op, u32 channel)
+        : block(block), op(op), channel(channel), offset(u64(channel) * op.chunk_bytes) {}
+
+    OX_FN bool run() {
+        const u64 operand = own_operand(op);
+        for (; has_chunk_at(op, offset); offset += u64(op.channels) * op.chunk_bytes) {
+            const LlBuffer box(block, op.signature, channel);
+            box.send_headers(operand);
+            if (op.access == kUnregistered) box.send_views(nullptr);
+            u32 index = 0;
+            OX_NO_UNROLL
+            for (u32 stage = 0; stage < 2 || index < op.step_count; ++stage) {
+                bool alive = true;
+                if (stage == 1) {
+                    box.count_round();
+                    alive = box.check_headers(&operand);
+                    if (op.reduction.operand != kCommon && !block.sync()) return false;
+                }
+                OX_NO_UNROLL
+                for (; index < op.step_count && op.steps[index].stage == stage; ++index) {
+                    const TemplateStep step = op.steps[index];
+                    alive = alive &&
+                            (step.shape == kFused ? run_fused(box, step) : run_per_peer(box, step));
+                }
+                if (!block.sync()) return false;
+            }
+            box.scrub_if_due();
+            if (!OX_LIKELY(~box.round() % kRoundsPerReport) && block.is_middle_thread())
+                block.report_progress(kCollectives, channel, box.round());
+        }
+        return true;
+    }
+
+private:
+    OX_FN bool run_fused(const LlBuffer& box, const TemplateStep step) const {
+        const u32 rank = block.geometry.rank;
+        const Chunk chunk(op, part_of(op, hop_of(step, op, block.geometry), rank), offset);
+        const u64 to = peers_in(step.to, op, block.geometry);
+        const u64 sources = peers_in(step.from, op, block.geometry) | u64(step.input != kNowhere)
+                                                                          << rank;
+        for (u32 byte = 8 * block.thread.id(); byte < chunk.bytes;
+             byte += 8 * block.thread.count()) {
+            Partial<2> result = {};
+            if (step.input) load_clipped<2>(chunk.input + byte, chunk.bytes - byte, result.words);
+            if ((step.from || reduces(op, step)) && !gather(box, step, sources, byte, result))
+                return false;
+            for (u64 rest = to; rest; rest &= rest - 1) {
+                const Address at =
+                    box.outbox(__builtin_ctzll(rest)) + box.line_at(step.stage, byte);
+                box.send(at, result.words[0], result.words[1]);
+            }
+            if (chunk.output)
+                store_clipped<2>(chunk.output + byte, chunk.bytes - byte, result.words);
+        }
+        return true;
+    }
+
+    // Replaces this rank's input in `result` by the reduction of all sources, or by the only one.
+    OX_FN bool gather(const LlBuffer& box, const TemplateStep step, u64 sources, u32 byte,
+                      Partial<2>& result) const {
+        const u32 own[2] = {result.words[0], result.words[1]};
+        OX_NO_UNROLL
+        for (u64 rest = sources; rest;) {
+            Batch<2> batch;
+            batch.first = rest == sources;
+            batch.count = least(kBatch, count_of(rest));
+            Address at[kBatch];
+            u32 peers[kBatch];
+            OX_UNROLL
+            for (u32 i = 0; i < kBatch; ++i, rest &= rest - 1) {
+                peers[i] = rest ? __builtin_ctzll(rest) : block.geometry.rank;
+                const bool remote = peers[i] != block.geometry.rank;
+                at[i] = remote ? box.inbox(peers[i]) + box.line_at(step.stage - 1, byte) : 0;
+                batch.words[i][0] = own[0];
+                batch.words[i][1] = own[1];
+                batch.operands[i] =
+                    op.reduction.operand == kCommon ? op.operand : operand_of(peers[i]);
+            }
+            batch.last = !rest;
+            if (!box.receive(at, peers, batch.words)) return false;
+            if (reduces(op, step)) {
+                with_operator(op.reduction, [&](auto kind) OX_LAMBDA {
+                    fold(kind, result, batch, op.reduction.divisor);
+                });
+            } else {
+                result.words[0] = batch.words[0][0];
+                result.words[1] = batch.words[0][1];
+            }
+        }
+        return true;
+    }
+
+    OX_FN u64 operand_of(u32 rank) const { return block.common.operands[rank]; }
+
+    // The threads are dealt out among the peers, starting at a different peer on each rank.
+    OX_FN bool run_per_peer(const LlBuffer& box, const TemplateStep step) const {
+        const u32 others = block.geometry.ranks - 1;
+        const u64 linked = peers_in(step.from | step.to, op, block.geometry);
+        const u32 teams = least(others, block.thread.count());
+        const u32 team_size = block.thread.count() / teams;
+        const u32 team = block.thread.id() / team_size;
+        if (team >= teams) return true;
+        OX_NO_UNROLL
+        for (u32 turn = team; turn < others; turn += teams) {
+            const u32 ahead = block.geometry.rank + 1 + turn;
+            const u32 peer = ahead > others ? ahead - others - 1 : ahead;
+            const u32 first = 8 * (block.thread.id() - team * team_size);
+            if (has(linked, peer) && !move_part(box, step, peer, first, 8 * team_size))
+                return false;
+        }
+        return true;
+    }
+
+    OX_FN bool move_part(const LlBuffer& box, const TemplateStep step, u32 peer, u32 first,
+                         u32 gap) const {
+        const Chunk chunk(op, part_of(op, hop_of(step, op, block.geometry), peer), offset);
+        OX_NO_UNROLL
+        for (; first < chunk.bytes; first += kBatch * gap) {
+            u32 words[kBatch][2] = {};
+            Address at[kBatch];
+            OX_UNROLL
+            for (u32 i = 0; i < kBatch; ++i) {
+                const u32 byte = first + i * gap;
+                const bool exists = byte < chunk.bytes;
+                at[i] =
+                    exists && step.from ? box.inbox(peer) + box.line_at(step.stage - 1, byte) : 0;
+                if (exists && step.to)
+                    load_clipped<2>(chunk.input + byte, chunk.bytes - byte, words[i]);
+            }
+            if (step.from && !box.receive(at, {peer, peer, peer, peer}, words)) return false;
+            OX_UNROLL
+            for (u32 i = 0; i < kBatch; ++i) {
+                const u32 byte = first + i * gap;
+                if (byte >= chunk.bytes) break;
+                if (step.to)
+                    box.send(box.outbox(peer) + box.line_at(step.stage, byte), words[i][0],
+                             words[i][1]);
+                if (chunk.output)
+                    store_clipped<2>(chunk.output + byte, chunk.bytes - byte, words[i]);
+            }
+        }
+        return true;
+    }
+};
+
+}  // namespace ox

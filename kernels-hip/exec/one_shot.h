@@ -1,0 +1,165 @@
+// The commonest small calls, those of one round among a few ranks, by the shortest way. It sends
+// exactly what exec/ll.h would, so ranks need not agree on which of the two runs.
+//
+// Such a call is bound by one wave's chain of instructions and loads. So no thread waits for
+// another before it sends, and all that it needs is loaded at once.
+#pragma once
+
+#include "prims/ll_buffer.h"
+
+namespace ox {
+
+// An all-reduce knows its pattern in advance, which makes it shorter still.
+template <u32 Ranks, bool IsAllReduce>
+class OneShot {
+    Block& block;
+    const Collective& op;
+    const Pattern& pattern;
+    const u32 channel;
+    const u32 offset;
+    const u32 bytes;
+
+    static constexpr u32 kInputs = IsAllReduce ? 1 : Ranks;
+    // The word that goes to each rank.
+    struct Words {
+        u64 all[kInputs];
+        OX_FN u64 to(u32 rank) const { return all[IsAllReduce ? 0 : rank]; }
+    };
+
+public:
+    // The channel has one chunk, of whole and aligned 8-byte words.
+    OX_FN OneShot(Block& block, const Collective& op, const Pattern& pattern, u32 channel)
+        : block(block),
+          op(op),
+          pattern(pattern),
+          channel(channel),
+          offset(channel * op.chunk_bytes),
+          bytes(least(op.chunk_bytes, u32(op.part_bytes) - offset)) {}
+
+    OX_FN bool run() {
+        const u32 id = block.thread.id();
+        if (id == 0) block.common.halted[0] = block.common.halted[1] = 0;
+        block.thread.barrier();
+        block.begin_alone(channel, op.signature);
+
+        const Words first = 8 * id < bytes ? load_inputs(8 * id) : Words{};
+        for (u32 at = 8 * block.thread.count() + 128 * id; kPrefetches && at < bytes;
+             at += 128 * block.thread.count()) {
+            OX_UNROLL
+            for (u32 rank = 0; rank < kInputs; ++rank) {
+                if (goes_to(rank)) prefetch(input_for(rank) + at);
+            }
+        }
+        const bool halted =
+            block.thread.load_relaxed(OX_FIELD(block.device_comm, DeviceComm, halted));
+        Link links[Ranks];
+        OX_UNROLL
+        for (u32 peer = 0; peer < Ranks; ++peer) links[peer] = block.load_link(peer);
+        const LlBuffer box(block, op.signature, channel);
+
+        if (halted) {
+            block.common.halted[0] = 1;
+        } else {
+            send(box, links, first);
+            if (exchange_headers(box) && (IsAllReduce || pattern.from)) receive(box, links, first);
+        }
+        if (!block.sync()) return false;
+        box.count_round();
+        box.scrub_if_due();
+        return true;
+    }
+
+private:
+    OX_FN bool is_own(u32 rank) const { return rank == block.geometry.rank; }
+    OX_FN bool goes_to(u32 rank) const {
+        return IsAllReduce ? rank < block.geometry.ranks : pattern.to >> rank & 1;
+    }
+    OX_FN bool comes_from(u32 rank) const {
+        return IsAllReduce ? rank < block.geometry.ranks : pattern.from >> rank & 1;
+    }
+    OX_FN Address input_for(u32 rank) const {
+        return op.input + offset + (IsAllReduce ? 0 : rank * pattern.input_stride);
+    }
+
+    OX_FN Words load_inputs(u32 byte) const {
+        Words words;
+        OX_UNROLL
+        for (u32 rank = 0; rank < kInputs; ++rank)
+            words.all[rank] = IsAllReduce || goes_to(rank) ? load<u64>(input_for(rank) + byte) : 0;
+        return words;
+    }
+
+    OX_FN bool is_first(u32 byte) const { return byte < 8 * block.thread.count(); }
+
+    OX_FN void send(const LlBuffer& box, const Link* links, Words words) const {
+        OX_NO_UNROLL
+        for (u32 byte = 8 * block.thread.id(); byte < bytes; byte += 8 * block.thread.count()) {
+            if (!is_first(byte)) words = load_inputs(byte);
+            OX_UNROLL
+            for (u32 peer = 0; peer < Ranks; ++peer) {
+                const Address at = box.in(links[peer].outbox) + box.line_at(0, byte);
+                const u64 word = words.to(peer);
+                if (goes_to(peer) && !is_own(peer)) box.send(at, u32(word), u32(word >> 32));
+            }
+        }
+    }
+
+    // Each peer's header is one thread's job, which also enters the link that this needs.
+    OX_FN bool exchange_headers(const LlBuffer& box) const {
+        if (!block.is_messenger()) return true;
+        const u32 ranks = block.geometry.ranks;
+        for (u32 peer = block.reverse_id(); peer < ranks; peer += block.thread.count()) {
+            block.common.links[peer] = block.load_link(peer);
+        }
+        box.send_headers(op.operand);
+        return box.check_headers();
+    }
+
+    OX_FN void receive(const LlBuffer& box, const Link* links, const Words& first) const {
+        const u32 rank = block.geometry.rank;
+        u64 own = first.to(0);
+        OX_UNROLL
+        for (u32 peer = 1; peer < kInputs; ++peer) own = is_own(peer) ? first.to(peer) : own;
+        OX_NO_UNROLL
+        for (u32 byte = 8 * block.thread.id(); byte < bytes; byte += 8 * block.thread.count()) {
+            if (!is_first(byte) && comes_from(rank)) own = load<u64>(input_for(rank) + byte);
+            Batch<2, Ranks> batch = {{}, {}, block.geometry.ranks, true, true};
+            Address at[Ranks];
+            u32 peers[Ranks];
+            OX_UNROLL
+            for (u32 peer = 0; peer < Ranks; ++peer) {
+                const bool is_due = comes_from(peer) && !is_own(peer);
+                peers[peer] = peer;
+                at[peer] = is_due ? box.in(links[peer].inbox) + box.line_at(0, byte) : 0;
+                put_element<u64, 8>(batch.words[peer], 0, own);
+                batch.operands[peer] = op.operand;
+            }
+            if (!box.receive(at, peers, batch.words)) return;
+            deliver(batch, op.output + offset + byte);
+        }
+    }
+
+    OX_FN void deliver(const Batch<2, Ranks>& batch, Address output) const {
+        if (IsAllReduce || op.reduction.op != kCopy) {
+            Partial<2> sum = {};
+            with_common_sum(op.reduction.format,
+                            [&](auto kind) OX_LAMBDA { fold(kind, sum, batch, 0); });
+            return store<u64>(output, element<u64, 8>(sum.words, 0));
+        }
+        OX_UNROLL
+        for (u32 rank = 0; rank < Ranks; ++rank) {
+            const u64 word = element<u64, 8>(batch.words[rank], 0);
+            if (comes_from(rank)) store<u64>(output + rank * pattern.output_stride, word);
+        }
+    }
+};
+
+template <bool IsAllReduce>
+OX_FN bool run_one_shot(Block& block, const Collective& op, const Pattern& pattern, u32 channel) {
+    const u32 ranks = block.geometry.ranks;
+    return ranks <= 2   ? OneShot<2, IsAllReduce>(block, op, pattern, channel).run()
+           : ranks <= 4 ? OneShot<4, IsAllReduce>(block, op, pattern, channel).run()
+                        : OneShot<8, IsAllReduce>(block, op, pattern, channel).run();
+}
+
+}  // namespace ox

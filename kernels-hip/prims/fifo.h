@@ -1,0 +1,195 @@
+// A FIFO with credits. Its slots and its `posted` counter lie in the receiver's memory and its
+// `freed` counter in the sender's, so each side polls at device communicator and only writes to the
+// other. On a remote link the other side is this rank's proxy, and both counters lie in host
+// memory.
+#pragma once
+
+#include "prims/block.h"
+
+namespace ox {
+
+// Where one end of a FIFO lies.
+struct alignas(16) Port {
+    Address own_control;
+    Address peer_control;
+    Address slots;
+    u32 slot_gap;
+    // A local peer's number, or kMaxLinks above a remote one's rank.
+    u16 peer;
+    bool sending;
+
+    OX_FN static Port local(const Block& block, Traffic traffic, u32 channel, u32 port) {
+        const Address inbox = block.common.links[peer_of(port)].inbox + block.channel_at(channel);
+        const Address outbox = block.common.links[peer_of(port)].outbox + block.channel_at(channel);
+        return {inbox + traffic * kControlBytes,
+                outbox + traffic * kControlBytes,
+                (is_sending(port) ? outbox : inbox) + block.slots_at(traffic),
+                block.geometry.slot_bytes[traffic],
+                u16(peer_of(port)),
+                is_sending(port)};
+    }
+
+    OX_FN static Port remote(const RemoteEnd& end, u32 channel) {
+        const Address control = end.control + channel * kControlBytes;
+        const u32 gap = kRemoteHeaderBytes + end.slot_bytes;
+        const Address slots = end.slots + channel * kSlots * gap + kRemoteHeaderBytes;
+        return {control, control, slots, gap, u16(kMaxLinks + end.rank), end.sending != 0};
+    }
+};
+
+// One end of a FIFO, at its chunk number `count`.
+class FifoEnd {
+    const Block& block;
+    Traffic traffic;
+    u32 channel;
+    u32 peer;
+    u64 count;
+    Address own_control;
+    Address peer_control;
+    Address chunk;
+    // How many slots a wait is for.
+    u32 wanted = 1;
+
+public:
+    const bool sending;
+
+    OX_FN FifoEnd(const Block& block, Traffic traffic, u32 channel, const Port& port, u64 count)
+        : block(block),
+          traffic(traffic),
+          channel(channel),
+          peer(port.peer),
+          count(count),
+          own_control(port.own_control),
+          peer_control(port.peer_control),
+          chunk(port.slots + index() * port.slot_gap),
+          sending(port.sending) {}
+
+    OX_FN FifoEnd(const Block& block, Traffic traffic, u32 channel, u32 port, u64 count)
+        : FifoEnd(block, traffic, channel, Port::local(block, traffic, channel, port), count) {}
+
+    OX_FN FifoEnd(const Block& block, Traffic traffic, u32 channel, const RemoteEnd& remote,
+                  u64 count)
+        : FifoEnd(block, traffic, channel, Port::remote(remote, channel), count) {}
+
+    // The count with which the last launch left this end. A remote end reads back what it posted.
+    OX_FN u64 stored_count() const {
+        return is_remote() ? block.thread.load_relaxed(signal()) : load<u64>(counter());
+    }
+    OX_FN void store_count() const {
+        if (!is_remote()) store<u64>(counter(), count);
+    }
+
+    // The same sending end, but ready only once the proxy has sent all. A launch waits for that, so
+    // that a process may exit as soon as its calls have finished.
+    OX_FN FifoEnd draining() const {
+        FifoEnd end = *this;
+        end.wanted = kSlots;
+        return end;
+    }
+
+    // Whether the slot is free to fill, or full to read. Only `acquire` makes it safe to touch.
+    OX_FN bool looks_ready() const { return lead(block.thread.load_relaxed(watched())) >= wanted; }
+
+    // Also false, after a failure, if the counter holds what no peer would write.
+    OX_FN bool acquire(u64 signature) const {
+        const u64 theirs = block.thread.load_acquire(watched());
+        if (!OX_LIKELY(lead(theirs) <= kSlots)) block.fail(kDamaged, peer, signature, theirs);
+        return lead(theirs) >= wanted && lead(theirs) <= kSlots;
+    }
+
+    OX_FN bool may_still_come(u64 signature) const {
+        const Awaited awaited = {Awaited::word_for(peer, sending, channel, count), signature,
+                                 traffic, is_remote() ? own_control + kBrokenAt : 0};
+        return block.may_still_come(awaited, [&]() OX_LAMBDA { return looks_ready(); });
+    }
+
+    // On false the thread must send nothing more, and go to the next sync().
+    OX_FN bool wait(u64 signature) const {
+        return poll(signature, [&]() OX_LAMBDA { return acquire(signature); });
+    }
+
+    OX_FN Address slot() const { return chunk; }
+
+    // What goes with a chunk. `call` counts the channel's collectives.
+    struct Label {
+        u64 signature;
+        u32 call;
+        u32 bytes;
+        // A receiver gets the sender's in its place, if it needs that.
+        u64 operand;
+        bool needs_operand;
+    };
+
+    // If the slot is ready, takes it and sends the label, or checks it against the sender's.
+    OX_FN bool try_claim(Label& label) const {
+        const Address headers = (sending ? peer_control : own_control) + kHeadersAt;
+        const Address at =
+            is_remote() ? chunk - kRemoteHeaderBytes : headers + sizeof(Header) * index();
+        const u64 seal = label.signature + (u64(label.call) << 32 | u32(count)) * kStir;
+        // Read beside the counter, which saves a trip. No stale seal can be the one that is due.
+        const u64 early = sending ? 0 : block.thread.load_relaxed(OX_FIELD(at, Header, seal));
+        if (!acquire(label.signature)) return false;
+        if (sending) {
+            store<u64>(OX_FIELD(at, Header, signature), label.signature);
+            store<u64>(OX_FIELD(at, Header, operand), label.operand);
+            block.thread.store_relaxed(OX_FIELD(at, Header, seal), seal);
+            if (is_remote()) block.thread.store_relaxed(headers + 8 * index(), label.bytes);
+            return true;
+        }
+        if (OX_LIKELY(early == seal && !label.needs_operand)) return true;
+        const Header theirs = {load<u64>(OX_FIELD(at, Header, signature)),
+                               load<u64>(OX_FIELD(at, Header, operand)),
+                               load<u64>(OX_FIELD(at, Header, seal))};
+        label.operand = theirs.operand;
+        if (theirs.seal == seal) return true;
+        const bool is_same_call = theirs.signature == label.signature ||
+                                  differ_in_type_alone(label.signature, theirs.signature);
+        const u64 stamp = theirs.seal - theirs.signature;
+        if (is_same_call && stamp == seal - label.signature) return true;
+        const bool damaged = u32(stamp * kUnstir) != u32(count);
+        const FaultKind kind = damaged ? kDamaged : is_same_call ? kOutOfStep : kMismatch;
+        block.fail(kind, peer, label.signature, damaged ? theirs.seal : theirs.signature);
+        return false;
+    }
+
+    OX_FN bool claim(Label& label) const {
+        return poll(label.signature, [&]() OX_LAMBDA { return try_claim(label); });
+    }
+
+    // Hands the slot to the other side. A barrier must lie between this and the block's accesses.
+    OX_FN void post() const {
+        if (!sending) block.thread.store_after_reads(signal(), count + 1);
+        if (sending && kFlushesPorts && !is_remote() && block.common.links[peer].flush)
+            block.thread.flush_port(block.common.links[peer].flush);
+        if (sending) block.thread.store_release(signal(), count + 1);
+    }
+
+private:
+    // An odd number and its inverse, so that no other signature makes up for another stamp.
+    static constexpr u64 kStir = 0x9e3779b97f4a7c15;
+    static constexpr u64 kUnstir = 0xf1de83e19937733d;
+    static_assert(kStir * kUnstir == 1);
+
+    // An attempt that fails for good has halted the rank, which the next check finds.
+    template <class Attempt>
+    OX_FN bool poll(u64 signature, Attempt attempt) const {
+        for (u32 spins = 0; !attempt();) {
+            do {
+                block.thread.pause(++spins);
+                if (!OX_LIKELY(spins % kSpinsPerCheck) && !may_still_come(signature)) return false;
+            } while (!kCheapAcquire && !looks_ready());
+        }
+        return true;
+    }
+
+    OX_FN bool is_remote() const { return peer >= kMaxLinks; }
+    OX_FN u32 index() const { return u32(count) % kSlots; }
+    OX_FN Address counter() const { return block.counter_at(channel, traffic, 2 * peer + sending); }
+    OX_FN Address watched() const { return own_control + (sending ? kFreedAt : kPostedAt); }
+    OX_FN Address signal() const { return peer_control + (sending ? kPostedAt : kFreedAt); }
+
+    // How many slots are ready. It is a difference, so that the counters may wrap.
+    OX_FN u64 lead(u64 theirs) const { return theirs + (sending ? kSlots : 0) - count; }
+};
+
+}  // namespace ox

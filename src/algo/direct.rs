@@ -1,0 +1,112 @@
+//! Collectives on the ranks' own buffers: `kernels-hip/exec/direct.h` runs them.
+//!
+//! A rank only reads its peers' buffers, and `from` may hold the rank itself. The first step takes
+//! from their inputs. If ranks share the work, a second takes the parts that they have made.
+
+use super::chunks::{self, Cut, FIFO_GRAIN};
+use super::geometry::LL_BYTES_A_CHANNEL;
+use super::templates::{Parts, fused};
+use super::{Call, Collective, Fabric, PlanContext};
+use crate::kernel_abi::Peers::{self, All, Nobody, Root};
+use crate::kernel_abi::Place::{self, Flat, Nowhere, Part};
+use crate::kernel_abi::{self, Access, Protocol, SLOTS, Shape, TemplateStep, Traffic};
+
+/// Below this, staging costs less than the three trips of a direct call.
+const LEAST_BYTES: u64 = 64 << 10;
+/// Long enough to hide a round. A rank notices between chunks that a peer has given up.
+const CHUNK_BYTES: u32 = 512 << 10;
+/// The kernels reach a peer's buffer in whole packs.
+const ALIGNMENT: u64 = 16;
+
+fn parts_of(collective: Collective, ranks: u32) -> Parts {
+    match collective {
+        // The one other rank has nobody to share the work with.
+        Collective::Broadcast if ranks == 2 => Parts::Whole,
+        Collective::AllReduce | Collective::Reduce | Collective::Broadcast => Parts::Cut,
+        _ => Parts::Counted,
+    }
+}
+
+/// Puts a part from each of `from` in the output.
+fn collect(stage: u8, from: Peers, input: Place) -> TemplateStep {
+    TemplateStep { shape: Shape::PerPeer, ..fused(stage, from, input, Nobody, Part) }
+}
+
+/// `Nowhere` stands for the slots of the link to the root.
+fn steps_of(call: &Call, parts: Parts, is_root: bool) -> (TemplateStep, Option<TemplateStep>) {
+    let take = |from, output| fused(0, from, Part, Nobody, output);
+    let all_if = |is_needed: bool| if is_needed { All } else { Nobody };
+    match call.collective {
+        Collective::AllReduce => (take(All, Part), Some(collect(1, All, Part))),
+        Collective::Reduce => {
+            let output = if is_root { Part } else { Nowhere };
+            (take(All, output), Some(collect(1, all_if(is_root), Nowhere)))
+        }
+        Collective::Broadcast => {
+            let has_all = is_root && call.input == call.output;
+            (take(Root, Part), (parts == Parts::Cut).then(|| collect(1, all_if(!has_all), Part)))
+        }
+        Collective::ReduceScatter => (take(All, Flat), None),
+        Collective::Scatter => (take(Root, Flat), None),
+        Collective::AllGather => (collect(0, All, Flat), None),
+        Collective::Gather => (collect(0, all_if(is_root), Flat), None),
+        Collective::AllToAll => (collect(0, All, Part), None),
+    }
+}
+
+/// Whether ranks should ask each other for offers before they run `staged`. All answer alike.
+pub fn is_worth_asking(
+    call: &Call,
+    staged: &kernel_abi::Collective,
+    context: &PlanContext,
+) -> bool {
+    let parts = parts_of(call.collective, context.local.ranks);
+    let sends_twice = staged.stride != 0 && parts == Parts::Cut && call.collective.reduces();
+    let trips = 1 + u64::from(sends_twice);
+    let sent = staged.part_bytes.saturating_mul(trips * u64::from(context.local.ranks - 1));
+    allows_lending(context)
+        && context.whole_bytes(call) >= LEAST_BYTES
+        && (parts != Parts::Counted || call.bytes().is_multiple_of(ALIGNMENT))
+        && (staged.protocol == Protocol::Simple
+            || sent > u64::from(staged.channels) * LL_BYTES_A_CHANNEL)
+}
+
+/// Whether any call of the communicator could be direct. Reads over PCIe are too slow for it.
+pub fn allows_lending(context: &PlanContext) -> bool {
+    let PlanContext { placement, choices, .. } = context;
+    choices.shares_buffers
+        && choices.fabric != Fabric::Pcie
+        && placement.ranks() > 1
+        && !placement.spans_hosts()
+}
+
+/// The direct form of a call that is worth asking about, if this rank's buffers lie as it needs.
+/// It keeps the channels of `staged`, on which the ranks ask.
+pub fn direct(
+    call: &Call,
+    staged: &kernel_abi::Collective,
+    context: &PlanContext,
+) -> Option<kernel_abi::Collective> {
+    let ranks = context.placement.ranks();
+    let (inputs, outputs) = call.collective.extents(ranks as u64, call.root == context.rank);
+    let is_aligned = |buffer: u64, extent| extent == 0 || buffer.is_multiple_of(ALIGNMENT);
+    // A rank would overwrite parts that its peers have yet to read.
+    let swaps_in_place = call.collective == Collective::AllToAll && call.input == call.output;
+    if !is_aligned(call.input, inputs) || !is_aligned(call.output, outputs) || swaps_in_place {
+        return None;
+    }
+    let parts = parts_of(call.collective, context.local.ranks);
+    let (first, second) = steps_of(call, parts, call.root == context.rank);
+    let cut = Cut::new(parts, call.bytes(), ranks);
+    let half_a_fifo = context.local.slot_bytes[Traffic::Collectives as usize] * SLOTS / 2;
+    let longest = if call.collective == Collective::Reduce { half_a_fifo } else { CHUNK_BYTES };
+    let (chunk_bytes, _) =
+        chunks::deal(cut.part_bytes, staged.channels.into(), FIFO_GRAIN, longest);
+    Some(kernel_abi::Collective {
+        root: staged.root,
+        step_count: 1 + u8::from(second.is_some()),
+        steps: [first, second.unwrap_or(first), first],
+        access: Access::Direct,
+        ..chunks::descriptor(call, ranks, cut, (chunk_bytes, staged.channels), Protocol::Simple)
+    })
+}

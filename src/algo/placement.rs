@@ -1,0 +1,141 @@
+//! Which ranks share a host, and in what order a ring should visit them.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+
+use crate::kernel_abi::MAX_LINKS;
+
+/// A host with more ranks is treated as several, so that a hop has links left for the network.
+const MOST_LOCAL_IN_CLUSTER: usize = MAX_LINKS / 2;
+pub const MAX_RINGS: usize = 8;
+
+/// The same on every rank.
+#[derive(Debug)]
+pub struct Placement {
+    /// Each ring lists every rank. Across hosts there is one, which goes host by host.
+    rings: Vec<Vec<u16>>,
+    /// Whether the rings follow real links, which the mesh algorithms would not.
+    prefers_rings: bool,
+    hosts: Vec<Vec<u16>>,
+    /// Each rank's host, and its local rank there.
+    local_ranks: Vec<(u16, u16)>,
+    fewest_local: usize,
+    most_local: usize,
+}
+
+impl Placement {
+    /// `labels` are by rank, and equal where ranks can share memory.
+    pub fn new<L: Hash + Eq>(labels: impl ExactSizeIterator<Item = L> + Clone) -> Self {
+        let all_local = labels.clone().zip(labels.clone().skip(1)).all(|(a, b)| a == b);
+        let room = match all_local && labels.len() <= MAX_LINKS {
+            true => MAX_LINKS,
+            false => MOST_LOCAL_IN_CLUSTER,
+        };
+        let (mut filling, mut hosts) = (HashMap::new(), Vec::<Vec<u16>>::new());
+        let local_ranks = labels.enumerate().map(|(rank, label)| {
+            let host = filling.entry(label).or_insert(hosts.len());
+            if hosts.get(*host).is_none_or(|members| members.len() == room) {
+                *host = hosts.len();
+                hosts.push(Vec::new());
+            }
+            hosts[*host].push(rank as u16);
+            (*host as u16, hosts[*host].len() as u16 - 1)
+        });
+        let local_ranks = local_ranks.collect();
+        Self {
+            rings: vec![hosts.concat()],
+            prefers_rings: false,
+            fewest_local: hosts.iter().map(Vec::len).min().unwrap_or(1),
+            most_local: hosts.iter().map(Vec::len).max().unwrap_or(1),
+            hosts,
+            local_ranks,
+        }
+    }
+
+    /// Gives one host the rings that its links call for, if any. Each lists every rank once.
+    pub fn with_rings(mut self, rings: &[Vec<usize>]) -> Self {
+        if !rings.is_empty() && !self.spans_hosts() {
+            let narrow = |ring: &Vec<usize>| ring.iter().map(|&rank| rank as u16).collect();
+            self.rings = rings.iter().take(MAX_RINGS).map(narrow).collect();
+            self.prefers_rings = true;
+        }
+        self
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.local_ranks.len()
+    }
+
+    pub fn hosts(&self) -> usize {
+        self.hosts.len()
+    }
+
+    pub fn spans_hosts(&self) -> bool {
+        self.hosts.len() > 1
+    }
+
+    pub fn prefers_rings(&self) -> bool {
+        self.prefers_rings
+    }
+
+    pub fn rings(&self) -> &[Vec<u16>] {
+        &self.rings
+    }
+
+    /// Where `rank` stands in a ring.
+    pub fn position(&self, ring: usize, rank: usize) -> usize {
+        let (host, local_rank) = self.local_rank_of(rank);
+        match self.is_even() && !self.prefers_rings {
+            true => host * self.most_local + local_rank,
+            false => {
+                self.rings[ring].iter().take_while(|&&other| usize::from(other) != rank).count()
+            }
+        }
+    }
+
+    /// The ranks of a host, in rising order.
+    pub fn members(&self, host: usize) -> &[u16] {
+        &self.hosts[host]
+    }
+
+    /// The host of `rank`, and its place among that host's members.
+    pub fn local_rank_of(&self, rank: usize) -> (usize, usize) {
+        let (host, local_rank) = self.local_ranks[rank];
+        (host.into(), local_rank.into())
+    }
+
+    /// The local ranks that every host has. The ranks in one local rank form a rail.
+    pub fn rails(&self) -> usize {
+        self.fewest_local
+    }
+
+    pub fn most_local(&self) -> usize {
+        self.most_local
+    }
+
+    pub fn is_even(&self) -> bool {
+        self.fewest_local == self.most_local
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hosts_are_numbered_by_their_first_rank() {
+        let placement = Placement::new("babbc".chars().collect::<Vec<_>>().into_iter());
+        assert_eq!(placement.rings(), [[0, 2, 3, 1, 4]]);
+        assert_eq!((placement.local_rank_of(3), placement.position(0, 1)), ((0, 2), 3));
+        assert_eq!((placement.hosts(), placement.rails(), placement.most_local()), (3, 1, 3));
+    }
+
+    #[test]
+    fn a_crowded_host_is_split() {
+        let sizes = |ranks| {
+            let placement = Placement::new(std::iter::repeat_n(0, ranks));
+            (0..placement.hosts()).map(|host| placement.members(host).len()).collect::<Vec<_>>()
+        };
+        assert_eq!((sizes(64), sizes(65)), (vec![64], vec![32, 32, 1]));
+    }
+}

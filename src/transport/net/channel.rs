@@ -1,0 +1,104 @@
+//! Moves one channel's chunks between its FIFO and its connection.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::drain_timer::DrainTimer;
+use super::net_fifo::NetFifo;
+use crate::error::{Error, Result};
+use crate::kernel_abi::{RemoteGeometry, SLOTS, remote_control};
+use crate::transport::net::plugin::Pipe;
+
+pub struct Channel {
+    pub net_fifo: Arc<NetFifo>,
+    pub index: u32,
+    pipe: Pipe,
+    /// Chunks that were handed to the pipe, and those of them that it has finished.
+    started: u64,
+    finished: u64,
+    first_sequence: u64,
+    /// The peer will take nothing more, though the connection might.
+    pub is_refused: bool,
+    /// Set once the peer has gone: until when its last chunks may take to come.
+    pub drain: DrainTimer,
+}
+
+impl Channel {
+    pub fn new(net_fifo: Arc<NetFifo>, index: u32, pipe: Pipe, first_sequence: u64) -> Self {
+        let (started, finished) = (first_sequence, first_sequence);
+        Self {
+            net_fifo,
+            index,
+            pipe,
+            started,
+            finished,
+            first_sequence,
+            is_refused: false,
+            drain: DrainTimer::default(),
+        }
+    }
+
+    /// Whether every slot waits for this rank's own kernel, so that silence means nothing.
+    pub fn is_full(&self) -> bool {
+        let freed = self.net_fifo.control(self.index)[remote_control::FREED].load(Relaxed);
+        !self.net_fifo.key.sending && self.finished.wrapping_sub(freed) == u64::from(SLOTS)
+    }
+
+    /// Takes in all that a peer which has left has sent, so that this rank may come for it at any
+    /// time. Returns whether there was more.
+    pub fn read_ahead(&mut self) -> bool {
+        let landed = self.pipe.read_ahead().max(self.finished.wrapping_sub(self.first_sequence));
+        self.net_fifo.control(self.index)[remote_control::LANDED].swap(landed, Relaxed) != landed
+    }
+
+    /// Whether a kernel has posted a chunk that can never be sent.
+    pub fn is_in_vain(&self) -> bool {
+        let posted = self.net_fifo.control(self.index)[remote_control::POSTED].load(Relaxed);
+        self.is_refused && posted != self.started
+    }
+
+    /// Whether anything moved.
+    pub fn advance(&mut self) -> Result<bool> {
+        let (control, geometry) = (self.net_fifo.control(self.index), self.net_fifo.geometry);
+        let sending = self.net_fifo.key.sending;
+        let (watched, signal, room) = match sending {
+            true => (remote_control::POSTED, remote_control::FREED, 0),
+            false => (remote_control::FREED, remote_control::POSTED, SLOTS.into()),
+        };
+        let kernels = control[watched].load(Acquire);
+        let limit = kernels.wrapping_add(room);
+        if limit.wrapping_sub(self.started) > SLOTS.into() {
+            return Err(damaged("counter", kernels));
+        }
+        let before = (self.started, self.finished);
+        // First, so that a post which finds the peer gone hides nothing that has arrived.
+        while self.finished != self.started && self.pipe.poll()?.is_some() {
+            self.finished = self.finished.wrapping_add(1);
+            control[signal].store(self.finished, Release);
+        }
+        while self.started != limit && !self.is_refused {
+            let slot = (self.started % u64::from(SLOTS)) as usize;
+            let longest = geometry.slot_bytes.into();
+            let length = if sending {
+                control[remote_control::LENGTHS + slot].load(Relaxed)
+            } else {
+                longest
+            };
+            if length > longest {
+                return Err(damaged("length", length));
+            }
+            let offset = slot * geometry.message_bytes() as usize;
+            if !self.pipe.post(offset, (RemoteGeometry::HEADER_BYTES + length) as usize)? {
+                break;
+            }
+            self.started = self.started.wrapping_add(1);
+        }
+        Ok(before != (self.started, self.finished))
+    }
+}
+
+fn damaged(what: &str, word: u64) -> Error {
+    Error::internal(format_args!(
+        "damaged state: a FIFO's {what} holds {word:#x}; if no other code wrote out of bounds"
+    ))
+}

@@ -1,0 +1,132 @@
+//! Whether, and how, a NIC can reach this rank's GPU memory.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Transport;
+use super::net_fifo::NetMemory;
+use crate::device::Device;
+use crate::device::pool::{self, Piece};
+use crate::error::{Error, Result};
+use crate::settings::Settings;
+use crate::topo::Distance;
+use crate::transport::net::plugin::{self, Buffer};
+
+/// A multiple of every page size in use.
+const PAGE_BYTES: u64 = 64 << 10;
+/// Past a host bridge, peer traffic on PCIe is slower than staging on most machines.
+const USUAL_LEVEL: u8 = 2;
+
+#[derive(Clone, Copy, Debug)]
+pub enum GpuDirect {
+    PeerMemory,
+    DmaBuf,
+}
+
+impl fmt::Display for GpuDirect {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::PeerMemory => "peer memory",
+            Self::DmaBuf => "dma-buf",
+        })
+    }
+}
+
+/// GPU memory that a NIC can reach. It is made at init, since zeroing it waits for the GPU, which
+/// may later be running a kernel that waits for this very link.
+pub struct Arena {
+    pub way: GpuDirect,
+    pub bytes: u64,
+    memory: Arc<Piece>,
+    taken: AtomicU64,
+}
+
+impl Arena {
+    /// Ends in a trial registration. The error is why there is no way. Either way `store` gets
+    /// any memory that was taken.
+    pub fn probe(
+        transport: &Transport,
+        nic: usize,
+        device: &dyn Device,
+        (store, bytes): (&NetMemory, u64),
+        distance: Distance,
+        settings: &Settings,
+    ) -> Result<Self, String> {
+        let offer = &transport.net.devices()[nic].gpu_direct;
+        if device.peer_memory().is_none() {
+            return Err("the rank has no GPU".into());
+        }
+        if !offer.dma_buf && !offer.peer_memory {
+            return Err(offer.reason.clone());
+        }
+        let level = match distance {
+            Distance::Pix => 1,
+            Distance::Pxb => 2,
+            Distance::Phb => 3,
+            Distance::Sys => 4,
+        };
+        if level > settings.gdr_level.unwrap_or(USUAL_LEVEL) {
+            return Err(format!("the NIC is at {distance}, beyond NCCL_NET_GDR_LEVEL"));
+        }
+        let bytes = bytes.next_multiple_of(PAGE_BYTES).max(PAGE_BYTES);
+        let memory = pool::coherent(device, bytes).map_err(|error| error.to_string())?;
+        store.keep(memory.clone());
+        let taken = AtomicU64::new(0);
+        let mut arena = Self { way: GpuDirect::PeerMemory, bytes, memory, taken };
+        let mut refusals = Vec::new();
+        let ways = [(offer.peer_memory, GpuDirect::PeerMemory), (offer.dma_buf, GpuDirect::DmaBuf)];
+        for way in ways.into_iter().filter_map(|(offered, way)| offered.then_some(way)) {
+            arena.way = way;
+            let buffer = arena.buffer(device, 0, PAGE_BYTES);
+            match buffer.and_then(|buffer| plugin::try_registration(&*transport.net, nic, buffer)) {
+                Ok(()) => return Ok(arena),
+                Err(error) => refusals.push(format!("{way} was refused ({error})")),
+            }
+        }
+        Err(refusals.join("; "))
+    }
+
+    pub fn address(&self) -> u64 {
+        self.memory.address()
+    }
+
+    /// Where `bytes` begin, unless the arena is full.
+    pub fn take(&self, bytes: u64) -> Option<u64> {
+        let after = |taken: u64| Some(taken + bytes.next_multiple_of(PAGE_BYTES));
+        let fitting = |taken| after(taken).filter(|&end| end <= self.bytes);
+        self.taken.fetch_update(Relaxed, Relaxed, fitting).ok()
+    }
+
+    /// A range, ready to be registered.
+    pub fn buffer(&self, device: &dyn Device, offset: u64, bytes: u64) -> Result<Buffer> {
+        let memory = &self.memory;
+        let dma_buf = match (self.way, device.peer_memory()) {
+            (GpuDirect::PeerMemory, _) => None,
+            (GpuDirect::DmaBuf, None) => {
+                return Err(Error::internal("this back end has no dma-buf"));
+            }
+            (GpuDirect::DmaBuf, Some(access)) => {
+                let whole = (offset + bytes).next_multiple_of(PAGE_BYTES);
+                let (file, start) = access.dma_buf(&memory.region, whole)?;
+                Some((Arc::new(file), start + offset))
+            }
+        };
+        let address = self.address() + offset;
+        Ok(Buffer::gpu(memory.clone(), address, bytes as usize, dma_buf))
+    }
+}
+
+/// What a rank on `device` would find, in words.
+pub fn try_gpu_direct(
+    net: Arc<dyn oxccl_net::Net>,
+    nic: usize,
+    device: &dyn Device,
+    distance: Distance,
+    settings: &Settings,
+) -> Result<String, String> {
+    let store = NetMemory::default();
+    let way = Arena::probe(&Transport::new(net), nic, device, (&store, 0), distance, settings)?.way;
+    Ok(format!("a trial registration by {way} worked"))
+}

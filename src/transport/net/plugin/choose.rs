@@ -1,0 +1,197 @@
+//! Which transports this process has, and why it lacks the others.
+
+#![forbid(unsafe_code)]
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use oxccl_net::{Host, Net};
+use rustix_futex_sync::Mutex;
+
+use super::{loader, threads};
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::log;
+use crate::os::PerProcess;
+use crate::settings::{Settings, Variables};
+
+const VERBS: &str = "IB";
+const TCP: &str = "Socket";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Plugin,
+    Verbs,
+    Tcp,
+}
+
+impl Kind {
+    /// Ranks agree on a transport by name, so no plugin may have a built-in one's.
+    pub fn named(name: &str) -> Self {
+        match name {
+            VERBS => Self::Verbs,
+            TCP => Self::Tcp,
+            _ => Self::Plugin,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Unusable {
+    /// Not installed, without hardware, or turned off.
+    Absent(String),
+    /// There to be used, and broken.
+    Failed(String),
+}
+
+impl fmt::Display for Unusable {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (Self::Absent(why) | Self::Failed(why)) = self;
+        f.pad(why)
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Candidate {
+    /// "IB", "Socket", or "plugin" and its file.
+    pub name: String,
+    pub net: Result<Arc<dyn Net>, Unusable>,
+}
+
+impl Candidate {
+    fn for_communicator(&self, device: Option<&Arc<dyn Device>>) -> Option<Arc<dyn Net>> {
+        let net = self.net.clone().ok()?;
+        let is_plugin = Kind::named(net.name()) == Kind::Plugin;
+        Some(if is_plugin { threads::staff(net, device.cloned()) } else { net })
+    }
+}
+
+impl fmt::Display for Candidate {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match &self.net {
+            Ok(net) => {
+                let devices: Vec<_> = net.devices().iter().map(|d| d.name.as_str()).collect();
+                write!(f, "{} has {}", self.name, devices.join(", "))
+            }
+            Err(why) => write!(f, "{}: {why}", self.name),
+        }
+    }
+}
+
+type Surveys = Vec<((Variables, PathBuf), Arc<[Candidate]>)>;
+
+static SURVEYS: PerProcess<Mutex<Surveys>> = PerProcess::new();
+
+/// Every transport that was considered, in order of preference.
+pub(crate) fn survey(settings: &Settings) -> Arc<[Candidate]> {
+    let key = (settings.network.clone(), settings.sysfs_root.clone());
+    let mut surveys = SURVEYS.get().lock();
+    if let Some((_, known)) = surveys.iter().find(|(known, _)| *known == key) {
+        return Arc::clone(known);
+    }
+    let candidates: Arc<[_]> = consider(settings).into();
+    // With nothing usable the cause may be a passing one, such as a lack of descriptors.
+    if candidates.iter().any(|candidate| candidate.net.is_ok()) {
+        surveys.push((key, Arc::clone(&candidates)));
+    }
+    candidates
+}
+
+/// The usable transports for one communicator, in order of preference. There is at least one.
+pub(crate) fn open(
+    settings: &Settings,
+    device: Option<&Arc<dyn Device>>,
+) -> Result<Arc<[Arc<dyn Net>]>> {
+    let candidates = survey(settings);
+    let usable: Arc<[_]> =
+        candidates.iter().filter_map(|each| each.for_communicator(device)).collect();
+    if usable.is_empty() {
+        let all: Vec<_> = candidates.iter().map(Candidate::to_string).collect();
+        let (kind, summary) = match settings.network.get("NCCL_NET") {
+            Some(name) => (ErrorKind::InvalidUsage, format!("NCCL_NET={name} cannot be used")),
+            None => (ErrorKind::System, "no network can be used".into()),
+        };
+        return Err(Error::new(kind, format!("{summary} ({})", all.join("; "))));
+    }
+    for candidate in candidates.iter() {
+        let line = format!("NET/{candidate}");
+        match candidate.net {
+            Err(Unusable::Failed(_)) if log::first_time(&line) => {
+                log::alert!("{line}; going on without it. NCCL_NET_PLUGIN=none skips plugins");
+            }
+            _ if log::wants_info(log::Subsystem::Init) && log::first_time(&line) => {
+                log::info!(Init, "{line}");
+            }
+            _ => {}
+        }
+    }
+    Ok(usable)
+}
+
+/// Says so, once, if a host with RDMA ports is about to use TCP.
+pub(crate) fn warn_if_slow(chosen: &dyn Net, settings: &Settings) {
+    if let Some(warning) = slowness(chosen, settings).filter(|warning| log::first_time(warning)) {
+        log::alert!("{warning}");
+    }
+}
+
+fn slowness(chosen: &dyn Net, settings: &Settings) -> Option<String> {
+    let ports = (chosen.name() == TCP).then(|| oxccl_net_verbs::rdma_ports(&settings.sysfs_root));
+    let ports = ports.filter(|ports| !ports.is_empty())?.join(", ");
+    let why = match &survey(settings).iter().find(|candidate| candidate.name == VERBS)?.net {
+        Ok(_) => {
+            "another rank cannot use RDMA, and its host's log or `oxccl doctor` says why".into()
+        }
+        Err(why) => why.to_string(),
+    };
+    Some(format!(
+        "using TCP, which is much slower, although this host has RDMA ports ({ports}): {why}"
+    ))
+}
+
+/// Refuses a transport that `NCCL_NET` rules out.
+pub(super) fn admit(name: &str, variables: &Variables) -> Result<(), Unusable> {
+    let Some(wanted) = variables.get("NCCL_NET") else { return Ok(()) };
+    // RCCL's second verbs transport.
+    let alias = name == VERBS && wanted.eq_ignore_ascii_case("ROCM-IB");
+    if alias || wanted.eq_ignore_ascii_case(name) {
+        return Ok(());
+    }
+    Err(Unusable::Absent(format!("NCCL_NET={wanted} rules out \"{name}\"")))
+}
+
+fn admit_verbs(variables: &Variables) -> Result<(), Unusable> {
+    match variables.get("NCCL_IB_DISABLE").filter(|value| oxccl_net::variables::is_on(value)) {
+        Some(value) => Err(Unusable::Absent(format!("NCCL_IB_DISABLE={value} turns it off"))),
+        None => admit(VERBS, variables),
+    }
+}
+
+fn consider(settings: &Settings) -> Vec<Candidate> {
+    let variables = &settings.network;
+    let host = || Arc::new(variables.clone()) as Arc<dyn Host>;
+    let absent = |error: oxccl_net::Error| Unusable::Absent(error.message);
+    let mut candidates = loader::consider(variables);
+    let verbs = admit_verbs(variables)
+        .and_then(|()| oxccl_net_verbs::open(host(), &settings.sysfs_root).map_err(absent));
+    let tcp = admit(TCP, variables).and_then(|()| oxccl_net_socket::open(host()).map_err(absent));
+    candidates.push(Candidate { name: VERBS.into(), net: verbs });
+    candidates.push(Candidate { name: TCP.into(), net: tcp });
+    candidates
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_spelling_of_0_disables_verbs() {
+        let admits = |value| {
+            let settings = Settings::parse_file(format!("NCCL_IB_DISABLE={value}").as_bytes());
+            admit_verbs(&settings.unwrap().network).is_ok()
+        };
+        assert_eq!(["", "0", "0x0", "false", "OFF", "no"].map(admits), [true; 6]);
+        assert_eq!(["1", "2", "true"].map(admits), [false; 3]);
+    }
+}

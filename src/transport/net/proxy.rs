@@ -1,0 +1,185 @@
+//! The thread that polls the remote channels of all communicators on one device.
+
+use std::collections::HashMap;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use rustix_futex_sync::Mutex;
+
+use super::channel::Channel;
+use super::{Network, connector};
+use crate::device::DeviceInfo;
+use crate::error::Result;
+use crate::os::{self, PerProcess};
+use crate::settings::Backend;
+
+type ByDevice = HashMap<(Backend, i32), Arc<Proxy>>;
+
+static PROXIES: PerProcess<Mutex<ByDevice>> = PerProcess::new();
+
+pub struct Proxy {
+    arrivals: mpsc::Sender<(Arc<Network>, Channel)>,
+    thread: Thread,
+}
+
+impl Proxy {
+    pub fn of(device: &DeviceInfo) -> Result<Arc<Self>> {
+        let mut proxies = PROXIES.get().lock();
+        let key = (device.backend, device.ordinal);
+        if let Some(proxy) = proxies.get(&key) {
+            return Ok(proxy.clone());
+        }
+        let (arrivals, receiver) = mpsc::channel();
+        let thread = os::spawn("proxy", move || run(&receiver))?.thread().clone();
+        Ok(proxies.entry(key).or_insert(Arc::new(Self { arrivals, thread })).clone())
+    }
+
+    pub fn adopt(&self, network: Arc<Network>, channel: Channel) {
+        let _ = self.arrivals.send((network, channel));
+        self.wake();
+    }
+
+    pub fn wake(&self) {
+        self.thread.unpark();
+    }
+}
+
+/// How soon a kernel may need the proxy.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Prospect {
+    /// Not before a call, which wakes the proxy.
+    Idle,
+    /// A graph may replay at any time, and tells nobody.
+    Replay,
+    /// Work has been issued, or is waiting.
+    Imminent,
+    /// Something has just moved.
+    Busy,
+}
+
+impl Prospect {
+    /// Sleeping for a small part of the time that was idle costs a call as small a part of that.
+    fn nap(self, idle: Duration, pass: Duration) -> Duration {
+        let millis = Duration::from_millis;
+        let (awake, divisor, longest) = match self {
+            Self::Idle => (millis(1), 8, millis(50)),
+            Self::Replay => (millis(2), 32, millis(5)),
+            Self::Imminent | Self::Busy => (millis(20), 64, millis(1)),
+        };
+        // However many channels there are, a long wait spends little of its time polling them.
+        let longest = longest.max((200 * pass).min(millis(50)));
+        if idle < awake { Duration::ZERO } else { (idle / divisor).min(longest) }
+    }
+}
+
+/// One rank of one communicator.
+struct Client {
+    network: Arc<Network>,
+    channels: Vec<Channel>,
+    /// Channels that stay open until the rank leaves. In aws-ofi-nccl, closing one that has
+    /// receives posted breaks the rank's other connections.
+    retired: Vec<Channel>,
+    pulse: u64,
+    departures: u64,
+}
+
+impl Client {
+    fn serve(&mut self) -> Prospect {
+        let (network, health) = (&*self.network, &self.network.health);
+        let activity = health.activity();
+        let mut moved = std::mem::replace(&mut self.pulse, activity.pulse) != activity.pulse;
+        let departures = health.departures();
+        let has_news = std::mem::replace(&mut self.departures, departures) != departures;
+        let mut is_draining = false;
+        let ended = self.channels.extract_if(.., |channel| {
+            let key = channel.net_fifo.key;
+            channel.is_refused |= has_news && key.sending && health.refuses_data(key.peer);
+            match channel.advance() {
+                Ok(false) => {}
+                Ok(true) => {
+                    moved = true;
+                    channel.drain.restart();
+                }
+                Err(cause) => {
+                    health.link_failed(key.peer, cause);
+                    return true;
+                }
+            }
+            if channel.is_in_vain() {
+                return true;
+            }
+            if !has_news && !channel.drain.has_begun() {
+                return false;
+            }
+            let is_full = channel.is_full();
+            if is_full {
+                channel.drain.restart();
+            }
+            let is_over = channel.drain.is_over(network, key, true);
+            moved |= !key.sending && channel.drain.has_begun() && channel.read_ahead();
+            is_draining |= channel.drain.has_begun() && !is_full;
+            is_over && !is_full
+        });
+        if network.transport.is_plugin() {
+            self.retired.extend(ended.inspect(|channel| channel.net_fifo.give_up(channel.index)));
+        } else {
+            close(ended.collect());
+        }
+        match () {
+            () if moved => Prospect::Busy,
+            () if activity.expecting || is_draining => Prospect::Imminent,
+            () if activity.replayable => Prospect::Replay,
+            () => Prospect::Idle,
+        }
+    }
+}
+
+fn close(channels: Vec<Channel>) {
+    if !channels.is_empty() {
+        channels.iter().for_each(|channel| channel.net_fifo.give_up(channel.index));
+        connector::close(channels);
+    }
+}
+
+fn run(arrivals: &mpsc::Receiver<(Arc<Network>, Channel)>) {
+    let mut clients = Vec::<Client>::new();
+    let mut last_move = Instant::now();
+    loop {
+        for (network, channel) in arrivals.try_iter() {
+            let known = clients.iter().position(|client| Arc::ptr_eq(&client.network, &network));
+            let index = known.unwrap_or_else(|| {
+                let (channels, retired) = Default::default();
+                clients.push(Client { network, channels, retired, pulse: 0, departures: 0 });
+                clients.len() - 1
+            });
+            clients[index].channels.push(channel);
+            // The new channel's peer may have left already.
+            clients[index].departures = u64::MAX;
+        }
+        for client in clients.extract_if(.., |client| client.network.health.has_ended()) {
+            close(client.channels);
+            connector::close(client.retired);
+        }
+        let start = Instant::now();
+        let Some(prospect) = clients.iter_mut().map(Client::serve).max() else {
+            thread::park();
+            continue;
+        };
+        let now = Instant::now();
+        if prospect == Prospect::Busy {
+            last_move = now;
+            continue;
+        }
+        let nap = prospect.nap(now - last_move, now - start);
+        if nap.is_zero() {
+            thread::yield_now();
+            continue;
+        }
+        thread::park_timeout(nap);
+        // Only a call ends a nap early, and its kernel may start at any moment.
+        if now.elapsed() < nap {
+            last_move = Instant::now();
+        }
+    }
+}
