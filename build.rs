@@ -171,11 +171,10 @@ impl Compiler<'_> {
             build.compiler(&self.clang);
         }
         build.cpp(true).cpp_link_stdlib(None).debug(false).warnings_into_errors(self.strict);
-        build
-            .define("OX_PLAIN_LOOPS", None)
-            .flags(FLAGS)
-            .include(KERNELS)
-            .file("kernels-hip/kernels_cpu.cpp");
+        build.define("OX_PLAIN_LOOPS", None).flags(FLAGS).include(KERNELS);
+        let entries = fs::read_dir(KERNELS).map_err(|error| error.to_string())?;
+        let paths = entries.flatten().map(|entry| entry.path());
+        build.files(paths.filter(|path| path.to_string_lossy().ends_with("_cpu.cpp")));
         build.try_compile("oxccl_kernels").map_err(|error| error.to_string())
     }
 
