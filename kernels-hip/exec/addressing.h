@@ -1,4 +1,5 @@
-// What a step of a template means, whichever protocol carries it. src/algo/ has the templates.
+// Which ranks and which bytes a step works on, whatever the protocol. These functions are pure,
+// and the verifier in src/algo/ calls them through addressing_cpu.cpp.
 #pragma once
 
 #include "prims/block.h"
@@ -17,18 +18,19 @@ OX_FN u64 ranks_in(u8 peers, const Collective& op, const Geometry& geometry) {
     return (peers & kRoot ? root : 0) | (peers & kNonRoots ? all & ~root : 0);
 }
 
-// The same, but never this one.
+// The same, without this rank.
 OX_FN u64 peers_in(u8 peers, const Collective& op, const Geometry& geometry) {
     return ranks_in(peers, op, geometry) & ~(u64(1) << geometry.rank);
 }
 
-// Inputs travel as they are; the step that holds its own input last does the arithmetic.
+// Inputs are sent unreduced. A step reduces if it reads the input and does more than send it.
 OX_FN bool reduces(const Collective& op, const TemplateStep& step) {
     return op.reduction.op != kCopy && step.shape == kFused && step.input &&
            (step.from || step.output);
 }
 
-OX_FN ScheduleStep hop_of(const TemplateStep& step, const Collective& op,
+// A template's step as this rank runs it.
+OX_FN ScheduleStep expand(const TemplateStep& step, const Collective& op,
                           const Geometry& geometry) {
     const u64 from = peers_in(step.from, op, geometry);
     return {.from = from,
@@ -48,6 +50,30 @@ OX_FN ScheduleStep hop_of(const TemplateStep& step, const Collective& op,
             .input_is_merged = false};
 }
 
+// A template runs as a schedule of one round and one variant.
+OX_FN ScheduleHeader template_header(const Collective& op) {
+    const u16 last_stage = op.steps[op.step_count - 1].stage;
+    return {0, 0, kMaxLinks, 0, 1, last_stage, 0, 1, 1, op.step_count, 0};
+}
+
+// Channels take a schedule's variants in turn.
+OX_FN u32 variant_of(const ScheduleHeader& header, u32 channel) {
+    return channel % header.variants;
+}
+
+// Where a variant's table of parts is, if the schedule has tables.
+OX_FN Address order_of(const ScheduleHeader& header, u32 variant) {
+    return header.order + 2 * variant * header.parts;
+}
+
+// Channels take a part's chunks in turn. This is where the channel's chunk `number` begins.
+OX_FN u64 chunk_offset(const Collective& op, u32 channel, u32 number) {
+    return (u64(number) * op.channels + channel) * op.chunk_bytes;
+}
+
+// From one of a channel's chunks to its next.
+OX_FN u64 chunk_stride(const Collective& op) { return u64(op.channels) * op.chunk_bytes; }
+
 // An empty call has one empty chunk, so that it too is compared with the peers' calls.
 OX_FN bool has_chunk_at(const Collective& op, u64 offset) {
     return (offset < op.part_bytes) | (offset == 0);
@@ -63,18 +89,18 @@ OX_FN u64 length_of(const Collective& op, u64 total_bytes, u32 part) {
     return start < total_bytes ? least(op.part_bytes, total_bytes - start) : 0;
 }
 
-// A part of the buffers. `input` and `output` are 0 where a hop does not touch them.
+// A part of the buffers. `input` and `output` are 0 where a step does not touch them.
 struct Part {
     Address input;
     Address output;
     u64 length;
 };
 
-OX_FN Part part_of(const Collective& op, const ScheduleStep& hop, u32 part) {
-    const Address input = locate(op, hop.input, hop.input_place, part);
-    const Address output = locate(op, hop.output, hop.output_place, part);
-    return {input, output == input && hop.phase == kMove ? 0 : output,
-            length_of(op, hop.total_bytes, part)};
+OX_FN Part part_of(const Collective& op, const ScheduleStep& step, u32 part) {
+    const Address input = locate(op, step.input, step.input_place, part);
+    const Address output = locate(op, step.output, step.output_place, part);
+    return {input, output == input && step.phase == kMove ? 0 : output,
+            length_of(op, step.total_bytes, part)};
 }
 
 // The bytes of a part that one channel moves at a time. It may be empty.

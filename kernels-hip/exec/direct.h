@@ -1,19 +1,75 @@
-// A collective on the ranks' own buffers, with no staging.
+// A direct call: a collective that reads the ranks' own buffers, with no staging.
 //
-// Registration is local, so each channel first asks whether every rank offers its buffers. That is
-// the round of headers with which a staged call starts too, and a rank with no offer need not wait
-// for it. If all do, each reads what it needs from the others' buffers, and says so in a last
-// round.
+// Registration is local, so each channel first asks whether every rank's buffers are registered. It
+// asks in the round of headers with which a staged call starts too, and an unregistered rank need
+// not wait for the answers. If all are registered, each rank reads what it needs from the others'
+// buffers, and tells them in a last round that it is done.
 //
 // A rank never writes a peer's buffers, so one that has aborted may reuse them at once. Where ranks
 // share the work, each chunk takes two steps with a round between: a rank makes its own part of
 // the result, and then reads the others' parts.
 #pragma once
 
+#include "exec/addressing.h"
 #include "prims/data_op.h"
 #include "prims/ll_buffer.h"
 
 namespace ox {
+
+// All that precedes `DirectState` is pure, and the verifier calls it too.
+
+// A channel's step on one of its chunks.
+struct DirectItem {
+    u32 stage;
+    u32 chunk;
+};
+
+OX_FN bool has_two_steps(const Collective& op) { return op.step_count == 2; }
+
+OX_FN DirectItem direct_item(const Collective& op, u32 number) {
+    return {has_two_steps(op) ? number % 2 : 0, has_two_steps(op) ? number / 2 : number};
+}
+
+// A reduce has no output but the root's, so the other ranks' parts go there through the slots of
+// their FIFOs. The round after a chunk proves that the root has read the one before, so chunks can
+// take the two halves of the slots in turn.
+OX_FN u32 relay_offset(u32 fifo_bytes, u32 chunk) { return chunk % 2 * (fifo_bytes / 2); }
+
+// Fills the entries of the moves for what this rank takes from `peer`, which may be itself.
+// `inbox(rank)` and `outbox(rank)` are where the chunk is relayed. Targets count as slots here,
+// since peers may read them soon.
+template <class Inbox, class Outbox>
+OX_FN void fill_direct_moves(Moves& moves, const Collective& op, const TemplateStep step,
+                             const Geometry& geometry, const View* views, u64 offset, u32 peer,
+                             Inbox inbox, Outbox outbox) {
+    const u32 rank = geometry.rank;
+    const u64 from = ranks_in(step.from, op, geometry);
+    if (!has(from, peer)) return;
+    const View& view = views[peer];
+    const u32 part = step.shape == kPerPeer ? peer : rank;
+    const Address source = step.stage ? locate(op, view.output, step.input, peer)
+                                      : locate(op, view.input, step.input, rank);
+    const Address target = locate(op, views[rank].output, step.output, part);
+    Chunk moved(op, {source, target, length_of(op, op.total_bytes, part)}, offset);
+    if (!step.input) moved.input = peer == rank ? moved.output : inbox(peer);
+    if (!step.output) moved.output = outbox(op.root);
+
+    const u32 index = position_in(from, peer);
+    const bool is_there = !reduces(op, step) && moved.output == moved.input;
+    moves.sources[index] = moved.input;
+    moves.slots[index] = moved.output;
+    moves.outputs[index] = 0;
+    moves.bytes[index] = is_there ? 0 : moved.bytes;
+}
+
+OX_FN Job direct_job(const Collective& op, const TemplateStep step, const Geometry& geometry) {
+    return {.phase = reduces(op, step) ? kFinish : kMove,
+            .is_chained = false,
+            .sources = count_of(ranks_in(step.from, op, geometry)),
+            .targets = 1,
+            .own = geometry.rank,
+            .longest = op.chunk_bytes};
+}
 
 struct DirectState {
     // The call as it runs directly.
@@ -37,15 +93,15 @@ public:
     OX_FN Direct(Block& block, Moves& moves, DirectState& state, const u32& channel)
         : block(block), moves(moves), state(state), op(state.op), channel(channel) {}
 
-    // `offer` is the direct descriptor, and a view for each rank follows it. The round stays open,
-    // in case the call is staged after all.
-    OX_FN bool ask(const Collective& staged, const Collective* offer) const {
-        block.copy_in(state.op, *offer);
+    // `direct` is the direct descriptor, and a view for each rank follows it. The round is not
+    // counted yet, in case the call is staged after all.
+    OX_FN bool ask(const Collective& staged, const Collective* direct) const {
+        block.copy_in(state.op, *direct);
         if (block.is_messenger()) {
             const LlBuffer box(block, staged.signature, channel);
             const u64 operand = own_operand(staged);
             block.thread.fence_launches();
-            box.send_views((const View*)(offer + 1));
+            box.send_views((const View*)(direct + 1));
             box.send_headers(operand);
             if (box.check_headers(&operand)) receive_views(box, {staged.input, staged.output});
             if (block.reverse_id() == 0) state.round = box.round();
@@ -64,10 +120,9 @@ public:
 
     // Enters the channel's job number `number` in the moves, unless there is none.
     OX_FN bool prepare(u32 number) const {
-        const u32 stage = has_two_steps() ? number % 2 : 0;
-        const u32 chunk = has_two_steps() ? number / 2 : number;
+        const auto [stage, chunk] = direct_item(op, number);
         if (stage == 0 && rounds_before(number)) ll_buffer(rounds_before(number)).scrub_if_due();
-        const u64 offset = (u64(chunk) * op.channels + channel) * op.chunk_bytes;
+        const u64 offset = chunk_offset(op, channel, chunk);
         if (!has_chunk_at(op, offset)) return false;
         if (!OX_LIKELY(~number % kJobsPerReport) && block.is_middle_thread())
             block.report_progress(kCollectives, channel, number);
@@ -77,16 +132,9 @@ public:
             enter(step, chunk, offset, peer);
         if (block.is_messenger()) {
             if (stage == 1) exchange_headers(ll_buffer(chunk + 1));
-            check_offers();
+            check_withdrawals();
         }
-        if (block.thread.id() == 0) {
-            state.job = {.phase = reduces(op, step) ? kFinish : kMove,
-                         .is_chained = false,
-                         .sources = count_of(named(step.from)),
-                         .targets = 1,
-                         .own = block.geometry.rank,
-                         .longest = op.chunk_bytes};
-        }
+        if (block.thread.id() == 0) state.job = direct_job(op, step, block.geometry);
         return true;
     }
 
@@ -94,8 +142,8 @@ public:
     OX_FN bool finish(u32 jobs) const {
         const LlBuffer box = ll_buffer(rounds_before(jobs) + 1);
         if (channel == 0 && block.is_middle_thread()) block.count_direct_call();
-        // What was read is good only if all the offers still stood after that.
-        if (block.is_messenger()) check_offers();
+        // What was read is valid only if no peer had withdrawn its buffers by then.
+        if (block.is_messenger()) check_withdrawals();
         if (!block.sync()) return false;
         if (block.is_messenger()) {
             exchange_headers(box);
@@ -107,8 +155,8 @@ public:
         return true;
     }
 
-    // After any failure of a call in which this rank made an offer: its caller may go on to use the
-    // buffers for something else.
+    // Tells the peers, after any failure of a registered call, that they must not trust this rank's
+    // buffers: its caller may go on to use them for something else.
     OX_FN void withdraw() const {
         const u32 ranks = block.geometry.ranks;
         for (u32 peer = block.thread.id(); peer < ranks; peer += block.thread.count()) {
@@ -127,8 +175,7 @@ private:
         return end + block.channel_at(channel) + kWithdrawnAt;
     }
 
-    OX_FN bool has_two_steps() const { return op.step_count == 2; }
-    OX_FN u32 rounds_before(u32 job) const { return has_two_steps() ? job / 2 : 0; }
+    OX_FN u32 rounds_before(u32 job) const { return has_two_steps(op) ? job / 2 : 0; }
 
     // Tells the peers that the block's reads and writes so far are done.
     OX_FN void exchange_headers(const LlBuffer& box) const {
@@ -137,14 +184,9 @@ private:
         box.check_headers();
     }
 
-    // A direct step's `from` may name this rank.
-    OX_FN u64 named(u8 peers) const { return ranks_in(peers, op, block.geometry); }
-
-    // A reduce has no output but the root's, so the parts go there through the collectives' slots.
-    // The round after a chunk proves that the root has read the one before, so two halves will do.
     OX_FN Address relay_in(Address end, u32 chunk) const {
-        const u32 half = block.fifo_bytes(kCollectives) / 2;
-        return end + block.channel_at(channel) + block.slots_at(kCollectives) + chunk % 2 * half;
+        return end + block.channel_at(channel) + block.slots_at(kCollectives) +
+               relay_offset(block.fifo_bytes(kCollectives), chunk);
     }
 
     OX_FN void receive_views(const LlBuffer& box, View own) const {
@@ -156,34 +198,17 @@ private:
         }
     }
 
-    // Targets count as slots here, since peers may read them soon.
     OX_FN void enter(const TemplateStep step, u32 chunk, u64 offset, u32 peer) const {
-        const u32 rank = block.geometry.rank;
-        const u64 from = named(step.from);
-        if (!has(from, peer)) return;
-        const View& view = state.views[peer];
-        const u32 part = step.shape == kPerPeer ? peer : rank;
-        const Address source = step.stage ? locate(op, view.output, step.input, peer)
-                                          : locate(op, view.input, step.input, rank);
-        const Address target = locate(op, state.views[rank].output, step.output, part);
-        Chunk moved(op, {source, target, length_of(op, op.total_bytes, part)}, offset);
-        if (!step.input) {
-            moved.input =
-                peer == rank ? moved.output : relay_in(block.common.links[peer].inbox, chunk);
-        }
-        if (!step.output) moved.output = relay_in(block.common.links[op.root].outbox, chunk);
-
-        const u32 index = position_in(from, peer);
-        const bool is_there = !reduces(op, step) && moved.output == moved.input;
-        moves.sources[index] = moved.input;
-        moves.slots[index] = moved.output;
-        moves.outputs[index] = 0;
-        moves.bytes[index] = is_there ? 0 : moved.bytes;
+        const Link* links = block.common.links;
+        const auto inbox = [&](u32 rank) OX_LAMBDA { return relay_in(links[rank].inbox, chunk); };
+        const auto outbox = [&](u32 rank) OX_LAMBDA { return relay_in(links[rank].outbox, chunk); };
+        fill_direct_moves(moves, op, step, block.geometry, state.views, offset, peer, inbox,
+                          outbox);
     }
 
     // Its acquire also makes the peers' buffers safe to read. After a withdrawal it waits until the
     // host has learnt why, and fails.
-    OX_FN void check_offers() const {
+    OX_FN void check_withdrawals() const {
         const u32 ranks = block.geometry.ranks;
         for (u32 peer = block.reverse_id(); peer < ranks; peer += block.thread.count()) {
             if (peer == block.geometry.rank) continue;

@@ -1,9 +1,22 @@
-// Runs a template through LL buffers, for small messages. Each chunk is one round.
+// The LL protocol: runs a template through LL buffers, for small messages. Each chunk is one round.
 #pragma once
 
+#include "exec/addressing.h"
 #include "prims/ll_buffer.h"
 
 namespace ox {
+
+// The bytes of part `part` that a step works on. This and the next are pure, for the verifier.
+OX_FN Chunk ll_chunk(const Collective& op, const TemplateStep& step, const Geometry& geometry,
+                     u32 part, u64 offset) {
+    return Chunk(op, part_of(op, expand(step, op, geometry), part), offset);
+}
+
+// The ranks whose data a fused step takes, in the order of the reduction. It may be among them.
+OX_FN u64 ll_sources(const Collective& op, const TemplateStep& step, const Geometry& geometry) {
+    const u64 own = u64(step.input != kNowhere) << geometry.rank;
+    return peers_in(step.from, op, geometry) | own;
+}
 
 class Ll {
     static constexpr u32 kRoundsPerReport = 1024;
@@ -15,11 +28,11 @@ class Ll {
 
 public:
     OX_FN Ll(Block& block, const Collective& op, u32 channel)
-        : block(block), op(op), channel(channel), offset(u64(channel) * op.chunk_bytes) {}
+        : block(block), op(op), channel(channel), offset(chunk_offset(op, channel, 0)) {}
 
     OX_FN bool run() {
         const u64 operand = own_operand(op);
-        for (; has_chunk_at(op, offset); offset += u64(op.channels) * op.chunk_bytes) {
+        for (; has_chunk_at(op, offset); offset += chunk_stride(op)) {
             const LlBuffer box(block, op.signature, channel);
             box.send_headers(operand);
             if (op.access == kUnregistered) box.send_views(nullptr);
@@ -49,11 +62,9 @@ public:
 
 private:
     OX_FN bool run_fused(const LlBuffer& box, const TemplateStep step) const {
-        const u32 rank = block.geometry.rank;
-        const Chunk chunk(op, part_of(op, hop_of(step, op, block.geometry), rank), offset);
+        const Chunk chunk = ll_chunk(op, step, block.geometry, block.geometry.rank, offset);
         const u64 to = peers_in(step.to, op, block.geometry);
-        const u64 sources = peers_in(step.from, op, block.geometry) | u64(step.input != kNowhere)
-                                                                          << rank;
+        const u64 sources = ll_sources(op, step, block.geometry);
         for (u32 byte = 8 * block.thread.id(); byte < chunk.bytes;
              byte += 8 * block.thread.count()) {
             Partial<2> result = {};
@@ -108,7 +119,7 @@ private:
 
     OX_FN u64 operand_of(u32 rank) const { return block.common.operands[rank]; }
 
-    // The threads are dealt out among the peers, starting at a different peer on each rank.
+    // Each peer gets a team of threads. Each rank starts at a different peer.
     OX_FN bool run_per_peer(const LlBuffer& box, const TemplateStep step) const {
         const u32 others = block.geometry.ranks - 1;
         const u64 linked = peers_in(step.from | step.to, op, block.geometry);
@@ -129,7 +140,7 @@ private:
 
     OX_FN bool move_part(const LlBuffer& box, const TemplateStep step, u32 peer, u32 first,
                          u32 gap) const {
-        const Chunk chunk(op, part_of(op, hop_of(step, op, block.geometry), peer), offset);
+        const Chunk chunk = ll_chunk(op, step, block.geometry, peer, offset);
         OX_NO_UNROLL
         for (; first < chunk.bytes; first += kBatch * gap) {
             u32 words[kBatch][2] = {};

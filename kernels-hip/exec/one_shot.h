@@ -1,23 +1,56 @@
-// The commonest small calls, those of one round among a few ranks, by the shortest way. It sends
-// exactly what exec/ll.h would, so ranks need not agree on which of the two runs.
+// A shortcut for the commonest small calls: those of one round among a few ranks. It sends exactly
+// what exec/ll.h would, so ranks need not agree on which of the two runs.
 //
-// Such a call is bound by one wave's chain of instructions and loads. So no thread waits for
-// another before it sends, and all that it needs is loaded at once.
+// The time of such a call is that of one wave's chain of instructions and loads. So no thread waits
+// for another before it sends, and all that it needs is loaded at once.
 #pragma once
 
 #include "prims/ll_buffer.h"
 
 namespace ox {
 
-// An all-reduce knows its pattern in advance, which makes it shorter still.
+// Which bytes a channel sends to each rank, and where it puts what it receives. It is pure, and
+// the verifier calls it too. An all-reduce's pattern is a constant, which makes it shorter still.
+template <bool IsAllReduce>
+struct OneShotChunk {
+    const Collective& op;
+    const Pattern& pattern;
+    const Geometry& geometry;
+    const u32 offset;
+    const u32 bytes;
+
+    // The channel has one chunk, of whole and aligned 8-byte words.
+    OX_FN OneShotChunk(const Collective& op, const Pattern& pattern, const Geometry& geometry,
+                       u32 channel)
+        : op(op),
+          pattern(pattern),
+          geometry(geometry),
+          offset(channel * op.chunk_bytes),
+          bytes(least(op.chunk_bytes, u32(op.part_bytes) - offset)) {}
+
+    OX_FN bool goes_to(u32 rank) const {
+        return IsAllReduce ? rank < geometry.ranks : pattern.to >> rank & 1;
+    }
+    OX_FN bool comes_from(u32 rank) const {
+        return IsAllReduce ? rank < geometry.ranks : pattern.from >> rank & 1;
+    }
+    OX_FN bool sums() const { return IsAllReduce || op.reduction.op != kCopy; }
+    OX_FN Address input_for(u32 rank) const {
+        return op.input + offset + (IsAllReduce ? 0 : rank * pattern.input_stride);
+    }
+    // A sum goes where rank 0's data would.
+    OX_FN Address output_for(u32 rank, u32 byte) const {
+        return op.output + offset + byte + rank * pattern.output_stride;
+    }
+};
+
 template <u32 Ranks, bool IsAllReduce>
 class OneShot {
     Block& block;
     const Collective& op;
     const Pattern& pattern;
     const u32 channel;
-    const u32 offset;
-    const u32 bytes;
+    const OneShotChunk<IsAllReduce> chunk;
 
     static constexpr u32 kInputs = IsAllReduce ? 1 : Ranks;
     // The word that goes to each rank.
@@ -27,14 +60,12 @@ class OneShot {
     };
 
 public:
-    // The channel has one chunk, of whole and aligned 8-byte words.
     OX_FN OneShot(Block& block, const Collective& op, const Pattern& pattern, u32 channel)
         : block(block),
           op(op),
           pattern(pattern),
           channel(channel),
-          offset(channel * op.chunk_bytes),
-          bytes(least(op.chunk_bytes, u32(op.part_bytes) - offset)) {}
+          chunk(op, pattern, block.geometry, channel) {}
 
     OX_FN bool run() {
         const u32 id = block.thread.id();
@@ -42,12 +73,12 @@ public:
         block.thread.barrier();
         block.begin_alone(channel, op.signature);
 
-        const Words first = 8 * id < bytes ? load_inputs(8 * id) : Words{};
-        for (u32 at = 8 * block.thread.count() + 128 * id; kPrefetches && at < bytes;
+        const Words first = 8 * id < chunk.bytes ? load_inputs(8 * id) : Words{};
+        for (u32 at = 8 * block.thread.count() + 128 * id; kPrefetches && at < chunk.bytes;
              at += 128 * block.thread.count()) {
             OX_UNROLL
             for (u32 rank = 0; rank < kInputs; ++rank) {
-                if (goes_to(rank)) prefetch(input_for(rank) + at);
+                if (chunk.goes_to(rank)) prefetch(chunk.input_for(rank) + at);
             }
         }
         const bool halted =
@@ -71,21 +102,13 @@ public:
 
 private:
     OX_FN bool is_own(u32 rank) const { return rank == block.geometry.rank; }
-    OX_FN bool goes_to(u32 rank) const {
-        return IsAllReduce ? rank < block.geometry.ranks : pattern.to >> rank & 1;
-    }
-    OX_FN bool comes_from(u32 rank) const {
-        return IsAllReduce ? rank < block.geometry.ranks : pattern.from >> rank & 1;
-    }
-    OX_FN Address input_for(u32 rank) const {
-        return op.input + offset + (IsAllReduce ? 0 : rank * pattern.input_stride);
-    }
 
     OX_FN Words load_inputs(u32 byte) const {
         Words words;
         OX_UNROLL
         for (u32 rank = 0; rank < kInputs; ++rank)
-            words.all[rank] = IsAllReduce || goes_to(rank) ? load<u64>(input_for(rank) + byte) : 0;
+            words.all[rank] =
+                IsAllReduce || chunk.goes_to(rank) ? load<u64>(chunk.input_for(rank) + byte) : 0;
         return words;
     }
 
@@ -93,18 +116,19 @@ private:
 
     OX_FN void send(const LlBuffer& box, const Link* links, Words words) const {
         OX_NO_UNROLL
-        for (u32 byte = 8 * block.thread.id(); byte < bytes; byte += 8 * block.thread.count()) {
+        for (u32 byte = 8 * block.thread.id(); byte < chunk.bytes;
+             byte += 8 * block.thread.count()) {
             if (!is_first(byte)) words = load_inputs(byte);
             OX_UNROLL
             for (u32 peer = 0; peer < Ranks; ++peer) {
                 const Address at = box.in(links[peer].outbox) + box.line_at(0, byte);
                 const u64 word = words.to(peer);
-                if (goes_to(peer) && !is_own(peer)) box.send(at, u32(word), u32(word >> 32));
+                if (chunk.goes_to(peer) && !is_own(peer)) box.send(at, u32(word), u32(word >> 32));
             }
         }
     }
 
-    // Each peer's header is one thread's job, which also enters the link that this needs.
+    // One thread handles each peer's header, and first puts that peer's link in shared memory.
     OX_FN bool exchange_headers(const LlBuffer& box) const {
         if (!block.is_messenger()) return true;
         const u32 ranks = block.geometry.ranks;
@@ -121,35 +145,37 @@ private:
         OX_UNROLL
         for (u32 peer = 1; peer < kInputs; ++peer) own = is_own(peer) ? first.to(peer) : own;
         OX_NO_UNROLL
-        for (u32 byte = 8 * block.thread.id(); byte < bytes; byte += 8 * block.thread.count()) {
-            if (!is_first(byte) && comes_from(rank)) own = load<u64>(input_for(rank) + byte);
+        for (u32 byte = 8 * block.thread.id(); byte < chunk.bytes;
+             byte += 8 * block.thread.count()) {
+            if (!is_first(byte) && chunk.comes_from(rank))
+                own = load<u64>(chunk.input_for(rank) + byte);
             Batch<2, Ranks> batch = {{}, {}, block.geometry.ranks, true, true};
             Address at[Ranks];
             u32 peers[Ranks];
             OX_UNROLL
             for (u32 peer = 0; peer < Ranks; ++peer) {
-                const bool is_due = comes_from(peer) && !is_own(peer);
+                const bool is_due = chunk.comes_from(peer) && !is_own(peer);
                 peers[peer] = peer;
                 at[peer] = is_due ? box.in(links[peer].inbox) + box.line_at(0, byte) : 0;
                 put_element<u64, 8>(batch.words[peer], 0, own);
                 batch.operands[peer] = op.operand;
             }
             if (!box.receive(at, peers, batch.words)) return;
-            deliver(batch, op.output + offset + byte);
+            deliver(batch, byte);
         }
     }
 
-    OX_FN void deliver(const Batch<2, Ranks>& batch, Address output) const {
-        if (IsAllReduce || op.reduction.op != kCopy) {
+    OX_FN void deliver(const Batch<2, Ranks>& batch, u32 byte) const {
+        if (chunk.sums()) {
             Partial<2> sum = {};
             with_common_sum(op.reduction.format,
                             [&](auto kind) OX_LAMBDA { fold(kind, sum, batch, 0); });
-            return store<u64>(output, element<u64, 8>(sum.words, 0));
+            return store<u64>(chunk.output_for(0, byte), element<u64, 8>(sum.words, 0));
         }
         OX_UNROLL
         for (u32 rank = 0; rank < Ranks; ++rank) {
             const u64 word = element<u64, 8>(batch.words[rank], 0);
-            if (comes_from(rank)) store<u64>(output + rank * pattern.output_stride, word);
+            if (chunk.comes_from(rank)) store<u64>(chunk.output_for(rank, byte), word);
         }
     }
 };

@@ -1,8 +1,10 @@
-// What each port does in a hop. Working that out is a long chain of instructions that the whole
-// block would wait for, so a template's roles are worked out once and serve all its chunks.
+// What each port does in a step of the Simple protocol. Working that out is a long chain of
+// instructions that the whole block would wait for, so a template's roles are worked out once and
+// serve all its chunks. These functions are pure, and the verifier calls them too.
 #pragma once
 
 #include "exec/addressing.h"
+#include "prims/data_op.h"
 
 namespace ox {
 
@@ -21,25 +23,66 @@ struct alignas(16) Role {
 };
 
 // This rank's own two ports stand for its input and its output.
-OX_FN Role role_in(const ScheduleStep& hop, const Part& part, u32 rank, u32 port) {
+OX_FN Role role_in(const ScheduleStep& step, const Part& part, u32 rank, u32 port) {
     const u32 link = peer_of(port);
     const bool sending = is_sending(port);
     Role role = Role::idle(part);
-    role.linked = has(sending ? hop.to : hop.from, link);
-    if (hop.shape == kPerPeer) {
-        if (role.linked) role.source = role.slot = role.copy = position_in(hop.from | hop.to, link);
+    role.linked = has(sending ? step.to : step.from, link);
+    if (step.shape == kPerPeer) {
+        if (role.linked)
+            role.source = role.slot = role.copy = position_in(step.from | step.to, link);
     } else if (role.linked && sending) {
-        role.slot = position_in(hop.to, link);
+        role.slot = position_in(step.to, link);
     } else if (role.linked) {
-        const u32 before = position_in(hop.from, link);
-        role.source = before + (hop.input_place && before >= hop.own_position);
+        const u32 before = position_in(step.from, link);
+        role.source = before + (step.input_place && before >= step.own_position);
     } else if (link == rank && sending) {
         role.copy = 0;
-        if (!hop.to && !part.output) role.part.length = 0;
-    } else if (link == rank && hop.input_place) {
-        role.source = hop.own_position;
+        if (!step.to && !part.output) role.part.length = 0;
+    } else if (link == rank && step.input_place) {
+        role.source = step.own_position;
     }
     return role;
+}
+
+OX_FN u32 position_of(const ScheduleStep& step, u32 port) {
+    return step.position + (step.shape == kPerPeer ? peer_of(port) : 0);
+}
+
+// A schedule's step works on another part in each round. `header.order` is that of the variant.
+OX_FN Role role_at(const Collective& op, const ScheduleHeader& header, const ScheduleStep& step,
+                   u32 round, u32 rank, u32 port) {
+    const u32 link = peer_of(port);
+    if (!has(step.from | step.to, link) && (step.shape == kPerPeer || link != rank))
+        return Role::idle({});
+    u32 position = position_of(step, port);
+    if (round) position = (position + round * header.rotation) % header.parts;
+    const u32 part = header.order ? load<u16>(header.order + 2 * position) : position;
+    return role_in(step, part_of(op, step, part), rank, port);
+}
+
+// Fills the port's entries of the moves. `slot` is the next one in its FIFO.
+OX_FN void fill_moves(Moves& moves, const Role& role, const Chunk& chunk, Address slot,
+                      bool sending) {
+    if (role.source != kNoEntry)
+        moves.sources[role.source] = role.linked && !sending ? slot : chunk.input;
+    if (role.slot != kNoEntry) moves.slots[role.slot] = sending ? slot : 0;
+    if (role.copy != kNoEntry) {
+        moves.outputs[role.copy] = chunk.output;
+        moves.bytes[role.copy] = chunk.bytes;
+    }
+}
+
+OX_FN Job job_of(const Collective& op, const ScheduleStep& step) {
+    const bool per_peer = step.shape == kPerPeer;
+    return {.phase = step.phase,
+            .is_chained = step.shape == kChained,
+            .sources = per_peer              ? count_of(step.from | step.to)
+                       : step.phase == kMove ? 1
+                                             : count_of(step.from) + 1,
+            .targets = per_peer ? 1 : count_of(step.to),
+            .own = step.own_position,
+            .longest = op.chunk_bytes};
 }
 
 }  // namespace ox

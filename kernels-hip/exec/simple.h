@@ -1,7 +1,8 @@
-// Runs a template or a route over FIFOs.
+// The Simple protocol: runs a template or a schedule over FIFOs.
 //
-// Between two hops the whole block waits, so three waves share what must be done then: the last
-// posts the hop before, the first claims the slots of this one, and the middle one plans the next.
+// Between two steps the whole block waits, so three waves share what must be done then: the last
+// posts the step before, the first claims the slots of this one, and the middle one sets up the
+// next.
 #pragma once
 
 #include "exec/role.h"
@@ -22,9 +23,10 @@ struct alignas(16) Claim {
     bool linked;
 };
 
-struct Plan {
+// What the middle wave works out for a step, one step ahead.
+struct StepSetup {
     Job job;
-    u32 hop;
+    u32 step;
     bool exists;
     bool receives;
     Claim claims[2 * kMaxLinks];
@@ -33,23 +35,23 @@ struct Plan {
 struct PipelineState {
     Port ports[2 * kMaxLinks];
     // Each port's chunk count, for each of the three waves.
-    u64 planned[2 * kMaxLinks];
+    u64 assigned[2 * kMaxLinks];
     u64 claimed[2 * kMaxLinks];
     u64 posted[2 * kMaxLinks];
-    // A template's, by step and port, among no more ranks than a GPU host usually has.
+    // A template's roles, by step and port. Hosts with more ports work them out for each chunk.
     Role roles[kMaxTemplateSteps][kPortsWithRoles];
     // By the parity of the job, as the moves are.
-    Plan plans[2];
+    StepSetup plans[2];
     ScheduleHeader route;
-    ScheduleStep hops[kMaxScheduleSteps];
+    ScheduleStep steps[kMaxScheduleSteps];
     u64 operand;
-    // Of the headers.
+    // The LL round in which the headers are exchanged.
     u64 round;
     u32 call;
 };
 
 class Pipeline {
-    // Seldom, since the next fence waits for a write to the host.
+    // Progress is reported seldom, since the next fence waits for a write to the host.
     static constexpr u32 kChunksPerReport = 512;
 
     Block& block;
@@ -57,9 +59,9 @@ class Pipeline {
     PipelineState& state;
     const Collective& op;
     const u32& channel;
-    StepOrder schedule;
-    u32 latest_hop = 0;
-    bool is_route = false;
+    StepOrder order;
+    u32 latest_step = 0;
+    bool is_schedule = false;
     bool headers_due = false;
 
 public:
@@ -70,11 +72,11 @@ public:
           state(state),
           op(op),
           channel(channel),
-          schedule(op, state.route, state.hops, channel) {}
+          order{op, state.route, state.steps, channel} {}
 
-    // With no `route`, the operation's steps are the hops.
-    OX_FN void start(const ScheduleHeader* route) {
-        is_route = route;
+    // With no `schedule`, it runs the operation's template.
+    OX_FN void start(const ScheduleHeader* schedule) {
+        is_schedule = schedule;
         headers_due = has_headers();
         if (block.is_messenger()) {
             const u64 operand = own_operand(op);
@@ -86,21 +88,21 @@ public:
                 state.round = box.round();
             }
         }
-        route ? load_route(*route) : load_template();
+        schedule ? load_schedule(*schedule) : load_template();
         block.thread.barrier();
     }
 
-    // Waits for the slots of job `number`, unless there is none. The first is planned here too.
+    // Waits for the slots of job `number`, unless there is none. The first is set up here too.
     OX_FN bool prepare(u32 number) {
-        const Plan& current = state.plans[number % 2];
+        const StepSetup& current = state.plans[number % 2];
         for (u32 ahead = number ? 1 : 0;; ++ahead) {
             if (ahead && !current.exists) return false;
-            if (block.id_from_middle() < ports()) plan((number + ahead) % 2);
+            if (block.id_from_middle() < ports()) set_up((number + ahead) % 2);
             if (ahead) break;
             block.thread.barrier();
         }
-        latest_hop = current.hop;
-        // After the first sends, which hide the headers' trip, and before any data is used.
+        latest_step = current.step;
+        // Headers are checked before any data is used. The first sends hide their latency.
         const bool checks = headers_due && current.receives;
         headers_due &= !checks;
         if (checks && !ll_buffer().check_headers()) return true;
@@ -111,10 +113,10 @@ public:
     }
 
     OX_FN void post() {
-        const ScheduleStep& hop = state.hops[latest_hop];
+        const ScheduleStep& step = state.steps[latest_step];
         for (u32 port = block.reverse_id(); port < ports(); port += block.thread.count()) {
             const FifoEnd end = end_of(port, state.posted[port]);
-            if (!has(is_sending(port) ? hop.to : hop.from, peer_of(port))) continue;
+            if (!has(is_sending(port) ? step.to : step.from, peer_of(port))) continue;
             end.post();
             if (!OX_LIKELY(++state.posted[port] % kChunksPerReport))
                 block.report_progress(kCollectives, channel, state.posted[port]);
@@ -122,8 +124,8 @@ public:
     }
 
     OX_FN bool finish() {
-        const bool is_sound = !headers_due || ll_buffer().check_headers();
-        for (u32 port = block.thread.id(); is_sound && port < ports();
+        const bool headers_match = !headers_due || ll_buffer().check_headers();
+        for (u32 port = block.thread.id(); headers_match && port < ports();
              port += block.thread.count()) {
             const FifoEnd end = end_of(port, state.claimed[port]);
             end.store_count();
@@ -147,33 +149,31 @@ private:
         const u32 ports = least(block.ports(), kPortsWithRoles);
         for (u32 item = block.id_from_middle(); item < op.step_count * ports;
              item += block.thread.count()) {
-            const u32 step = item / ports;
-            const u32 port = item - step * ports;
-            const ScheduleStep hop = hop_of(op.steps[step], op, block.geometry);
-            if (port == 0) state.hops[step] = hop;
-            const Part part = part_of(op, hop, position_of(hop, port));
-            state.roles[step][port] = role_in(hop, part, block.geometry.rank, port);
+            const u32 index = item / ports;
+            const u32 port = item - index * ports;
+            const ScheduleStep step = expand(op.steps[index], op, block.geometry);
+            if (port == 0) state.steps[index] = step;
+            const Part part = part_of(op, step, position_of(step, port));
+            state.roles[index][port] = role_in(step, part, block.geometry.rank, port);
         }
-        if (block.thread.id() == block.last_thread()) {
-            const u16 last_stage = op.steps[op.step_count - 1].stage;
-            state.route = {0, 0, kMaxLinks, 0, 1, last_stage, 0, 1, 1, op.step_count, 0};
-        }
+        if (block.thread.id() == block.last_thread()) state.route = template_header(op);
         load_ports(nullptr, 0);
     }
 
-    OX_FN void load_route(const ScheduleHeader& route) {
-        const ScheduleStep* hops = (const ScheduleStep*)(&route + 1);
-        const RemoteEnd* remote_ends = (const RemoteEnd*)(hops + route.variants * route.step_count);
-        const u32 variant = channel % route.variants;
-        const u32 words = route.step_count * sizeof(ScheduleStep) / 8;
+    OX_FN void load_schedule(const ScheduleHeader& header) {
+        const ScheduleStep* steps = (const ScheduleStep*)(&header + 1);
+        const RemoteEnd* remote_ends =
+            (const RemoteEnd*)(steps + header.variants * header.step_count);
+        const u32 variant = variant_of(header, channel);
+        const u32 words = header.step_count * sizeof(ScheduleStep) / 8;
         for (u32 word = block.reverse_id(); word < words; word += block.thread.count()) {
-            ((u64*)state.hops)[word] = ((const u64*)hops)[variant * words + word];
+            ((u64*)state.steps)[word] = ((const u64*)steps)[variant * words + word];
         }
         if (block.thread.id() == block.last_thread()) {
-            state.route = route;
-            if (route.order) state.route.order += 2 * variant * route.parts;
+            state.route = header;
+            if (header.order) state.route.order = order_of(header, variant);
         }
-        load_ports(remote_ends, route.remote_links);
+        load_ports(remote_ends, header.remote_links);
     }
 
     OX_FN void load_ports(const RemoteEnd* remote_ends, u32 remote_links) {
@@ -185,12 +185,12 @@ private:
                                        : Port::remote(remote_ends[number - local], channel);
             const bool is_used = is_local || remote_ends[number - local].control;
             state.ports[number] = port;
-            state.planned[number] = state.claimed[number] = state.posted[number] =
+            state.assigned[number] = state.claimed[number] = state.posted[number] =
                 is_used ? FifoEnd(block, kCollectives, channel, port, 0).stored_count() : 0;
         }
     }
 
-    // A route's remote links are numbered after the local ones.
+    // A schedule's remote links are numbered after the local ones.
     OX_FN u32 ports() const { return block.ports() + 2 * state.route.remote_links; }
     OX_FN FifoEnd end_of(u32 port, u64 count) const {
         return FifoEnd(block, kCollectives, channel, state.ports[port], count);
@@ -198,76 +198,43 @@ private:
 
     // Whether only its sender knows a chunk's operand.
     OX_FN bool has_own_operands() const {
-        return op.reduction.operand != kCommon || (is_route && op.reduction.op == kSum);
+        return op.reduction.operand != kCommon || (is_schedule && op.reduction.op == kSum);
     }
 
-    OX_FN static u32 position_of(const ScheduleStep& hop, u32 port) {
-        return hop.position + (hop.shape == kPerPeer ? peer_of(port) : 0);
-    }
-
-    OX_FN Role role_at(const ScheduleStep& hop, u32 round, u32 port) const {
-        const ScheduleHeader& route = state.route;
-        const u32 link = peer_of(port);
-        const u32 rank = block.geometry.rank;
-        if (!has(hop.from | hop.to, link) && (hop.shape == kPerPeer || link != rank))
-            return Role::idle({});
-        u32 position = position_of(hop, port);
-        if (round) position = (position + round * route.rotation) % route.parts;
-        const u32 part = route.order ? load<u16>(route.order + 2 * position) : position;
-        return role_in(hop, part_of(op, hop, part), rank, port);
-    }
-
-    OX_FN void plan(u32 parity) {
-        Plan& plan = state.plans[parity];
+    OX_FN void set_up(u32 parity) {
+        StepSetup& setup = state.plans[parity];
         u32 index = 0;
         Item item = {};
-        const bool exists = schedule.advance(index, item);
-        const ScheduleStep& hop = state.hops[index];
+        const bool exists = order.advance(index, item);
+        const ScheduleStep& step = state.steps[index];
         if (block.id_from_middle() == 0) {
-            plan.job = job_of(hop);
-            plan.hop = index;
-            plan.exists = exists;
-            plan.receives = hop.from;
+            setup.job = job_of(op, step);
+            setup.step = index;
+            setup.exists = exists;
+            setup.receives = step.from;
         }
         for (u32 port = block.id_from_middle(); exists && port < ports();
              port += block.thread.count()) {
-            const Role role = OX_LIKELY(!is_route && block.ports() <= kPortsWithRoles)
-                                  ? state.roles[index][port]
-                                  : role_at(hop, item.round, port);
-            plan.claims[port] = enter(moves[parity], hop, role, item.offset, port);
+            const Role role =
+                OX_LIKELY(!is_schedule && block.ports() <= kPortsWithRoles)
+                    ? state.roles[index][port]
+                    : role_at(op, state.route, step, item.round, block.geometry.rank, port);
+            setup.claims[port] = enter(moves[parity], step, role, item.offset, port);
         }
     }
 
-    OX_FN Job job_of(const ScheduleStep& hop) const {
-        const bool per_peer = hop.shape == kPerPeer;
-        return {.phase = hop.phase,
-                .is_chained = hop.shape == kChained,
-                .sources = per_peer             ? count_of(hop.from | hop.to)
-                           : hop.phase == kMove ? 1
-                                                : count_of(hop.from) + 1,
-                .targets = per_peer ? 1 : count_of(hop.to),
-                .own = hop.own_position,
-                .longest = op.chunk_bytes};
-    }
-
-    OX_FN Claim enter(Moves& moves, const ScheduleStep& hop, const Role& role, u64 offset,
+    OX_FN Claim enter(Moves& moves, const ScheduleStep& step, const Role& role, u64 offset,
                       u32 port) {
         const bool sending = is_sending(port);
         const Chunk chunk(op, role.part, offset);
-        const Address slot = end_of(port, state.planned[port]).slot();
-        const bool merged = sending ? hop.phase != kMove : hop.input_is_merged;
-        const bool wide = hop.shape == kChained && hop.phase == kMerge;
+        const Address slot = end_of(port, state.assigned[port]).slot();
+        const bool merged = sending ? step.phase != kMove : step.input_is_merged;
+        const bool wide = step.shape == kChained && step.phase == kMerge;
         const Claim claim = {merged ? state.route.merged_operand : state.operand,
                              wide ? (chunk.bytes + 7 & ~7u) * state.route.widening : chunk.bytes,
                              role.source, role.linked};
-        state.planned[port] += role.linked;
-        if (role.source != kNoEntry)
-            moves.sources[role.source] = role.linked && !sending ? slot : chunk.input;
-        if (role.slot != kNoEntry) moves.slots[role.slot] = sending ? slot : 0;
-        if (role.copy != kNoEntry) {
-            moves.outputs[role.copy] = chunk.output;
-            moves.bytes[role.copy] = chunk.bytes;
-        }
+        state.assigned[port] += role.linked;
+        fill_moves(moves, role, chunk, slot, sending);
         return claim;
     }
 

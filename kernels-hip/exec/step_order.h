@@ -1,6 +1,6 @@
-// The order of a channel's hops. It works through items: each is one round on one of its chunks.
-// With a lag of 1, a hop of stage s works on the item that stage 0 began s ticks ago, so that its
-// data has arrived by the time it is needed.
+// The order in which a channel runs its steps. It works through items: an item is one round on one
+// of its chunks. In each tick, stage 0 begins a new item. With a lag of 1, stage s works on the
+// item that was begun s ticks ago, so that its data has arrived by the time it is needed.
 #pragma once
 
 #include "exec/addressing.h"
@@ -12,53 +12,47 @@ struct Item {
     u32 round;
 };
 
-class StepOrder {
+struct StepOrder {
     const Collective& op;
-    const ScheduleHeader& route;
-    const ScheduleStep* const hops;
+    const ScheduleHeader& header;
+    const ScheduleStep* const steps;
     const u32& channel;
     u32 tick = 0;
     u32 next = 0;
 
-public:
-    OX_FN StepOrder(const Collective& op, const ScheduleHeader& route, const ScheduleStep* hops,
-                    const u32& channel)
-        : op(op), route(route), hops(hops), channel(channel) {}
-
-    // Moves on to the next hop that has an item, if any has.
+    // Moves on to the next step that has an item to work on. Returns false at the end.
     OX_FN bool advance(u32& index, Item& item) {
         for (;;) {
-            while (next == route.step_count) {
-                const u32 span = route.last_stage * op.lag;
+            while (next == header.step_count) {
+                const u32 span = header.last_stage * op.lag;
                 if (++tick > span && !has_item(tick - span)) return false;
                 next = 0;
             }
-            // No short cuts: each would be one more trip to shared memory.
+            // `&` and not `&&`: each branch would wait for one more load from shared memory.
             index = next++;
-            const ScheduleStep& hop = hops[index];
-            const u32 delay = hop.stage * op.lag;
+            const ScheduleStep& step = steps[index];
+            const u32 delay = step.stage * op.lag;
             item = item_at(tick - delay);
             const bool exists = has_chunk_at(op, item.offset);
-            if (exists & (tick >= delay) & (item.round >= hop.first_round) &
-                (item.round < hop.end_round))
+            if (exists & (tick >= delay) & (item.round >= step.first_round) &
+                (item.round < step.end_round))
                 return true;
         }
     }
 
 private:
-    // A braid's chunks take each round in turn, so that one travels while the next is worked on.
+    // Chunks go through the rounds in groups, so that one travels while the next is worked on.
     OX_FN Item item_at(u32 number) const {
-        const u32 shift = route.interleave_shift;
-        const u32 rounds = route.rounds;
-        const u32 braid = OX_LIKELY(rounds == 1) ? number >> shift : (number >> shift) / rounds;
-        const u32 chunk = (braid << shift) + (number & ((1u << shift) - 1));
-        return {(u64(chunk) * op.channels + channel) * op.chunk_bytes,
-                (number >> shift) - braid * rounds};
+        const u32 shift = header.interleave_shift;
+        const u32 rounds = header.rounds;
+        const u32 group = OX_LIKELY(rounds == 1) ? number >> shift : (number >> shift) / rounds;
+        const u32 chunk = (group << shift) + (number & ((1u << shift) - 1));
+        return {chunk_offset(op, channel, chunk), (number >> shift) - group * rounds};
     }
 
-    // Whether the braid of this item has any chunk.
+    // Whether this item's group has any chunk.
     OX_FN bool has_item(u32 number) const {
-        const u32 shift = route.interleave_shift;
+        const u32 shift = header.interleave_shift;
         return has_chunk_at(op, item_at(number >> shift << shift).offset);
     }
 };
