@@ -1,44 +1,71 @@
-// What the host and the kernels both read. src/kernel_abi/ is the Rust view of the same bytes.
+// What the host and the kernels both read. After an edit, `make bindings` rewrites the Rust
+// declarations in src/kernel_abi/generated.rs. Structs spell out their padding, as `unused`.
 #pragma once
 
 #include "base.h"
 
 namespace ox {
 
+// As many as a signature can name.
+constexpr u32 kMaxRanks = 1 << 14;
 // Ranks that share memory are local to each other; all others are remote, and reached by the
-// network.
+// network. This bounds the local ranks plus the remote ones that one collective uses.
 constexpr u32 kMaxLinks = 64;
 constexpr u32 kMaxChannels = 64;
+// Slots in a FIFO.
 constexpr u32 kSlots = 4;
 constexpr u32 kMaxTemplateSteps = 3;
 constexpr u32 kMaxScheduleSteps = 8;
+// The most FIFOs (ports times channels) that one block can serve in sends and receives.
 constexpr u32 kMaxQueues = 256;
+// The payload that fits in a kernel's arguments.
 constexpr u32 kArgumentBytes = 4000;
+// The most sends and receives that fit in SingleArguments.
 constexpr u32 kLoneTransfers = 4;
+// The most threads in a block.
+constexpr u32 kBlockThreads = 512;
 
-enum Shape : u8 { kFused, kPerPeer, kChained };
-enum Peers : u8 { kRoot = 1, kNonRoots = 2 };
-enum Place : u8 { kNowhere, kFlat, kPart, kZeros };
+enum Shape : u8 {
+    kFused,    // Reduces all sources of this rank's part in rank order, and writes every target.
+    kPerPeer,  // Copies each named peer's part, to that peer or from it.
+    kChained,  // Adds this rank's input to accumulators that travel unrounded.
+};
 
+// A set of ranks, which never includes the one that runs the step.
+enum Peers : u8 { kNobody, kRoot, kNonRoots, kAllPeers };
+// Peers as bits, which the kernels combine. Rust sees a field of this type as the enum.
+using PeerBits = u8;
+
+// Where a rank's part of the data lies in a user buffer.
+enum Place : u8 {
+    kNowhere,
+    kFlat,   // The buffer holds that part alone.
+    kPart,   // The buffer holds every rank's part.
+    kZeros,  // There is no buffer: the input is all zeros.
+};
+
+// What a step sends at one stage is received at the next.
 struct TemplateStep {
     Shape shape;
     u8 stage;
-    u8 from;
-    u8 to;
+    PeerBits from;
+    PeerBits to;
     Place input;
     Place output;
 };
 
+// A step only moves data, makes a partial result for a later step, or makes the final result.
 enum ReducePhase : u8 { kMove, kMerge, kFinish };
 
-// A step with its links and buffers spelled out.
+// A step of a ring, a tree or a chain, with its links and buffers spelled out.
 struct ScheduleStep {
+    // A bit for each link: first the local ranks, then the schedule's remote links.
     u64 from;
     u64 to;
     Address input;
     Address output;
-    u64 total_bytes;
-    u32 position;
+    u64 total_bytes;  // Where the buffers' last part ends.
+    u32 position;     // Which part the step works on. kPerPeer adds each link's number.
     u16 first_round;
     u16 end_round;
     u16 stage;
@@ -46,11 +73,11 @@ struct ScheduleStep {
     ReducePhase phase;
     Place input_place;
     Place output_place;
-    u8 own_position;
-    bool input_is_merged;
+    u8 own_position;       // How many of the links' chunks are reduced before the input.
+    bool input_is_merged;  // The input is an earlier step's result, and so is already scaled.
 };
 
-// One direction of a remote link.
+// One direction of a remote link. It is all zeros if that direction is not in use.
 struct RemoteEnd {
     Address control;
     Address slots;
@@ -59,16 +86,17 @@ struct RemoteEnd {
     u16 sending;
 };
 
-// Each variant's hops follow it, and then two ends for each remote link.
+// Each variant's steps follow this, and then a receiving and a sending end for each remote link.
+// Channels take the variants in turn.
 struct ScheduleHeader {
-    Address order;
-    u64 merged_operand;
+    Address order;       // For each variant, a u16 part number for each position. 0: no reordering.
+    u64 merged_operand;  // The operand that goes with a partial result.
     u16 parts;
-    u16 rotation;
+    u16 rotation;  // What each round adds to a step's position, modulo `parts`.
     u16 rounds;
     u16 last_stage;
-    u8 interleave_shift;
-    u8 widening;
+    u8 interleave_shift;  // Log2 of how many of a channel's chunks go through the rounds together.
+    u8 widening;          // The size of an accumulator, in elements.
     u8 variants;
     u8 step_count;
     u32 remote_links;
@@ -77,6 +105,8 @@ struct ScheduleHeader {
 enum Protocol : u8 { kLl, kSimple };
 enum Format : u8 { kInt8, kInt32, kInt64, kF16, kBf16, kF32, kF64, kE4m3, kE5m2 };
 enum RedOp : u8 { kCopy, kSum, kProduct, kLeast };
+// What Collective::operand holds: an accumulator's bits that all ranks share, this rank's own
+// scalar, or that scalar's address.
 enum Operand : u8 { kCommon, kOwnValue, kOwnPointer };
 
 struct Reduction {
@@ -88,8 +118,13 @@ struct Reduction {
     short divisor;
 };
 
-// Whether a call may run on the ranks' own buffers, and whether this rank offers them.
-enum Access : u8 { kStaged, kUnregistered, kRegistered, kDirect };
+// Whether a call may run directly on the ranks' own buffers.
+enum Access : u8 {
+    kStaged,        // It may not, so the ranks do not ask each other.
+    kUnregistered,  // It might, but this rank's buffers are not registered.
+    kRegistered,    // It will, if every other rank's buffers are registered too.
+    kDirect,        // Marks the descriptor that then runs in place of the staged one.
+};
 
 // A rank's buffers, at the addresses that one peer has for them.
 struct View {
@@ -97,6 +132,8 @@ struct View {
     Address output;
 };
 
+// Part `p` begins at `p * stride`, and ends after `part_bytes` or at `total_bytes`. The channels
+// take its chunks in turn.
 struct Collective {
     Address input;
     Address output;
@@ -106,6 +143,8 @@ struct Collective {
     u64 operand;
     u64 signature;
     u32 chunk_bytes;
+    // 0 to run `steps`. Otherwise 1 plus an offset from the end of the task's list: that of a
+    // ScheduleHeader, or with kRegistered that of the direct descriptor and a View for each rank.
     u32 appendix;
     Reduction reduction;
     Protocol protocol;
@@ -113,18 +152,19 @@ struct Collective {
     u8 root;
     u8 step_count;
     TemplateStep steps[kMaxTemplateSteps];
-    u8 lag;
+    u8 lag;  // By how many chunks each stage of the Simple protocol trails the one before: 0 or 1.
     Access access;
     u8 unused[2];
 };
 
+// A send, a receive, or a local copy if the peer is the rank itself.
 struct P2pOp {
     Address source;
     Address target;
     u64 bytes;
     u64 signature;
     u32 chunk_bytes;
-    u16 port;
+    u16 port;  // Twice the peer, plus 1 for a send.
     u8 first_channel;
     u8 channels;
 };
@@ -135,23 +175,26 @@ constexpr u64 kTypeBits = u64(15) << 56;
 
 enum Traffic : u32 { kCollectives, kP2p };
 
+// The sizes from which every offset in an inbox follows. `rank` and `ranks` count local ranks;
+// the rest is the same in the whole communicator.
 struct Geometry {
     u32 rank;
     u32 ranks;
     u32 channels;
-    u32 ll_buffer_payload;
-    u32 slot_bytes[2];
+    u32 ll_buffer_payload;  // The largest chunk of the LL protocol.
+    u32 slot_bytes[2];      // By Traffic.
 };
 
+// One rank's collectives in a launch, or its sends and receives.
 struct Task {
     Address device_comm;
     Geometry geometry;
     Traffic traffic;
-    u32 offset;
+    u32 offset;  // Bytes from the first task to this one's list of operations.
     u32 count;
     u32 blocks;
-    u32 remote_ports;
-    u32 counts_launch;
+    u32 remote_ports;   // How many RemoteEnds follow a list of remote P2pOps: one for each port.
+    u32 counts_launch;  // 1 in the first of a rank's tasks that has P2pOps.
 };
 
 struct GroupArguments {
@@ -159,18 +202,22 @@ struct GroupArguments {
     u64 inline_words[kArgumentBytes / 8];
 };
 
+// Which form of exec/one_shot.h runs a call that is launched alone.
 enum Shortcut : u8 { kNoShortcut, kAllReduceShortcut, kPatternShortcut };
 
-// A call of one round. Both sets may hold this rank, whose word then goes from input to output.
+// A call of one round.
 struct Pattern {
     Shortcut shortcut;
+    // A bit for each rank. If both hold this rank, its data goes straight from input to output.
     u8 to;
     u8 from;
     u8 unused[5];
+    // From one rank's part to the next.
     u64 input_stride;
     u64 output_stride;
 };
 
+// A launch of one task, with either one collective or a few sends and receives.
 struct SingleArguments {
     Task task;
     Pattern pattern;
@@ -189,35 +236,43 @@ struct AddArguments {
     Address sum;
     Address addend;
     u64 bytes;
-    u64 one;
+    u64 one;  // The number 1, as an accumulator's bits.
     Format format;
     u8 unused[3];
     u32 blocks;
 };
 
+// A rank reads its inbox and writes its outbox, which is the peer's inbox.
 struct Link {
     Address inbox;
     Address outbox;
-    Address flush;
+    Address flush;  // A register to write between the data and the counter, or 0.
 };
 
 // A rank's private device state. The channels' counters follow it.
 struct DeviceComm {
     Address status;
-    // 1 after a failure or a stop, and kSuspended while the links are gone.
-    u64 halted;
+    u64 halted;  // 1 after a failure or a stop, and kSuspended while the links are gone.
     Link links[kMaxLinks];
+    // The host sets the rest only once, and the kernels count in it. Rust calls it CallCounts.
     u64 direct_calls;
     u64 p2p_begun;
     // By channel. Every collective runs on channel 0, so that channel's count numbers them.
     u64 collectives_begun[kMaxChannels];
 };
 
-enum FaultKind : u64 { kNoFault, kPeerGone, kMismatch, kSuspended, kDamaged, kOutOfStep };
+enum FaultKind : u64 {
+    kNoFault,
+    kPeerGone,
+    kMismatch,
+    kSuspended,
+    kDamaged,    // `their_signature` holds a control word that no peer would write.
+    kOutOfStep,  // The peer sent the chunk for another collective with the same signature.
+};
 
 constexpr u32 kRecentCalls = 64;
 
-// Host memory, through which the host and a running kernel speak.
+// The start of the status page: host memory that the host and a running kernel both use.
 struct Status {
     u64 stop;
     u64 gone;
@@ -225,12 +280,15 @@ struct Status {
     u64 fault_peer;
     u64 our_signature;
     u64 their_signature;
-    u64 collectives_begun;
-    u64 p2p_begun;
+    u64 collectives_begun;  // The number of the latest collective that a kernel began.
+    u64 p2p_begun;          // Counts the launches whose sends and receives a kernel began.
+    // By Traffic: what a thread waits for, and the call's signature. A thread that has waited a
+    // while writes them again and again, and never clears them.
     Line waits[2];
-    u64 direct_calls;
-    u64 progress[2];
+    u64 direct_calls;  // Counts the collectives that ran with no staging.
+    u64 progress[2];   // By Traffic. It changes now and then while a long call advances.
     u64 unused;
+    // Collective `n` writes its signature, and that xor `n`, at `n % kRecentCalls`.
     Line recent[kRecentCalls];
 };
 
@@ -238,23 +296,28 @@ struct Status {
 struct Header {
     u64 signature;
     u64 operand;
-    // The signature mixed with a stamp: the channel's count of collectives above the FIFO's of
-    // chunks.
+    // The signature mixed with a stamp, whose upper bits count the channel's collectives and whose
+    // lower bits count the FIFO's chunks.
     u64 seal;
 };
 
-// Offsets within a FIFO's control block.
+// Each channel of a link has a control block for each kind of Traffic. These are offsets in one.
 constexpr u32 kControlBytes = 256;
 constexpr u32 kPostedAt = 0;
 // A remote link's headers precede their chunks, and the chunks' lengths lie here instead.
 constexpr u32 kHeadersAt = 16;
 constexpr u32 kFreedAt = 128;
+// Set once nothing more will cross a remote link.
 constexpr u32 kBrokenAt = 136;
-// Set by a local peer that has failed after offering its buffers.
+// Set by a local peer that has failed during a direct call.
 constexpr u32 kWithdrawnAt = 144;
+// A word for the host, which the kernels leave alone.
+constexpr u32 kHostWordAt = 192;
+
 constexpr u32 kRemoteHeaderBytes = 128;
 constexpr u32 kLlBufferHeaderBytes = 128;
 
+// The bindings are made for the host. These sizes must hold on every GPU target too.
 static_assert(sizeof(Collective) == 96 && sizeof(P2pOp) == 40 && sizeof(Task) == 56);
 static_assert(sizeof(ScheduleStep) == 56 && sizeof(RemoteEnd) == 24 &&
               sizeof(ScheduleHeader) == 32);

@@ -22,7 +22,6 @@ rdma-stand-ins:
 	@$(MAKE) $(RDMA_OUT)/libibverbs.so.1 $(RDMA_OUT)/libhsa-runtime64.so.1
 
 verbs-test: rdma-stand-ins
-	$(CARGO_TEST) --lib -- --ignored ibv::
 	OXCCL_TEST_RDMA=stand-in LD_LIBRARY_PATH="$(RDMA_OUT)" $(CARGO_TEST) --test verbs
 
 rdma-test: ready

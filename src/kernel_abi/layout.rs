@@ -1,53 +1,52 @@
-//! Where things lie in the memory of a rank and of its links.
+//! Sizes and offsets that follow from the generated declarations.
 
-use zerocopy::{Immutable, IntoBytes};
+use super::generated::*;
 
-use super::{Address, MAX_CHANNELS, MAX_LINKS, SLOTS};
+pub const ARGUMENT_WORDS: usize = ARGUMENT_BYTES as usize / 8;
+pub const TALLY_WORDS: usize = size_of::<CallCounts>() / 8;
+pub const CONTROL_COUNTERS_AT: [u64; 2] = [POSTED_AT, FREED_AT];
+/// Where init writes a word across a local link, to see that it arrives.
+pub const PROBE_AT: u64 = HOST_WORD_AT;
 
-/// A rank reads its inbox and writes its outbox, which is the peer's inbox.
-#[derive(Clone, Copy, Debug, Default, Immutable, IntoBytes)]
-#[repr(C)]
-pub struct Link {
-    pub inbox: Address,
-    pub outbox: Address,
-    /// A register to write between the data and the counter, or 0.
-    pub flush: Address,
+/// Word numbers in [`SingleArguments`].
+pub mod single {
+    use std::mem::offset_of;
+
+    use crate::kernel_abi::generated::SingleArguments;
+
+    pub const PATTERN: usize = offset_of!(SingleArguments, pattern) / 8;
+    pub const COLLECTIVE: usize = offset_of!(SingleArguments, collective) / 8;
+    pub const TRANSFERS: usize = offset_of!(SingleArguments, transfers) / 8;
+    pub const WORDS: usize = size_of::<SingleArguments>() / 8;
 }
 
-/// The start of a rank's private device state. Its tallies and the channels' counters follow.
-#[derive(Immutable, IntoBytes)]
-#[repr(C)]
-pub struct DeviceComm {
-    pub status: Address,
-    pub halted: u64,
-    pub links: [Link; MAX_LINKS],
+/// Word numbers in the control block of a remote link's channel.
+pub mod remote_control {
+    use crate::kernel_abi::generated::*;
+
+    pub const POSTED: usize = POSTED_AT as usize / 8;
+    /// The length of the chunk in each slot.
+    pub const LENGTHS: usize = HEADERS_AT as usize / 8;
+    pub const FREED: usize = FREED_AT as usize / 8;
+    pub const BROKEN: usize = BROKEN_AT as usize / 8;
+    /// Once the sender has left, the proxy counts here the chunks that reached this process.
+    pub const LANDED: usize = HOST_WORD_AT as usize / 8;
 }
 
-/// The counts of what the kernels have begun: direct calls, transfers, and collectives on each
-/// channel.
-pub const TALLY_WORDS: usize = 2 + MAX_CHANNELS as usize;
-
-/// The sizes from which every offset in an inbox follows. `rank` and `ranks` count the ranks
-/// that are local to each other; the rest is the same in the whole communicator.
-#[derive(Clone, Copy, Debug, Immutable, IntoBytes)]
-#[repr(C)]
-pub struct Geometry {
-    pub rank: u32,
-    pub ranks: u32,
-    pub channels: u32,
-    /// The largest chunk of the LL protocol.
-    pub ll_buffer_payload: u32,
-    /// By `Traffic`.
-    pub slot_bytes: [u32; 2],
+/// One direction of one peer.
+pub fn port(peer: usize, sending: bool) -> u16 {
+    2 * peer as u16 + u16::from(sending)
 }
 
-/// Each channel of an inbox starts with a control block for each kind of traffic.
-pub const CONTROL_BYTES: u64 = 256;
-/// The counters in a control block.
-pub const CONTROL_COUNTERS_AT: [u64; 2] = [0, 128];
-/// A word of the first control block that the kernels leave alone.
-pub const PROBE_AT: u64 = 192;
-const LL_BUFFER_HEADER_BYTES: u64 = 128;
+impl P2pOp {
+    pub fn peer(&self) -> usize {
+        usize::from(self.port / 2)
+    }
+
+    pub fn is_send(&self) -> bool {
+        self.port % 2 == 1
+    }
+}
 
 impl Geometry {
     pub fn channel_bytes(&self) -> u64 {
@@ -61,22 +60,10 @@ impl Geometry {
         (u64::from(self.channels) * self.channel_bytes()).next_multiple_of(64 << 10)
     }
 
-    /// Counters that follow the tallies.
+    /// The channels' counters, which follow [`CallCounts`].
     pub fn counter_words(&self) -> usize {
         (self.channels * (1 + 4 * self.ranks)) as usize
     }
-}
-
-/// Word numbers in the control block of a remote link's channel.
-pub mod remote_control {
-    pub const POSTED: usize = 0;
-    /// The length of the chunk in each slot.
-    pub const LENGTHS: usize = 2;
-    pub const FREED: usize = 16;
-    /// Set once nothing more will cross.
-    pub const BROKEN: usize = 17;
-    /// The proxy's own: how many chunks have reached the process, once their sender has left.
-    pub const LANDED: usize = 24;
 }
 
 /// The sizes of one direction of a remote link.
@@ -88,7 +75,7 @@ pub struct RemoteGeometry {
 
 impl RemoteGeometry {
     /// A message is a header of this size, then a chunk.
-    pub const HEADER_BYTES: u64 = 128;
+    pub const HEADER_BYTES: u64 = REMOTE_HEADER_BYTES;
 
     pub fn control_bytes(&self) -> u64 {
         u64::from(self.channels) * CONTROL_BYTES
@@ -102,5 +89,3 @@ impl RemoteGeometry {
         u64::from(SLOTS) * self.message_bytes()
     }
 }
-
-const _: () = assert!(size_of::<DeviceComm>() + 8 * TALLY_WORDS == 2080);

@@ -1,42 +1,35 @@
 //! Word numbers in the status page, the values of `FAULT`, and how to read the words.
 
-pub const STOP: usize = 0;
-pub const GONE: usize = 1;
-pub const FAULT: usize = 2;
-pub const FAULT_PEER: usize = 3;
-pub const OUR_SIGNATURE: usize = 4;
-pub const THEIR_SIGNATURE: usize = 5;
+use std::mem::offset_of;
 
-/// The number of the latest collective that a kernel began.
-pub const COLLECTIVES_BEGUN: usize = 6;
-/// Counts the launches whose sends and receives a kernel began.
-pub const TRANSFERS_BEGUN: usize = 7;
-/// A [`Wait`] and its signature for collectives, then the same for transfers.
-/// A thread that has waited a while writes them again and again, and never clears them.
-pub const WAITS: usize = 8;
-/// Counts the collectives that ran with no staging.
-pub const DIRECT_CALLS: usize = 12;
-/// A word for collectives and one for transfers, which change now and then while a long one gets on.
-pub const PROGRESS: usize = 13;
-/// Collective `n` writes its signature, and that xor `n`, to pair `n % RECENT_CALLS`.
-pub const RECENT: usize = 16;
-pub const RECENT_CALLS: usize = 64;
+pub use super::generated::RECENT_CALLS;
+use super::generated::{FaultKind, MAX_LINKS, Status};
+
+pub const STOP: usize = offset_of!(Status, stop) / 8;
+pub const GONE: usize = offset_of!(Status, gone) / 8;
+pub const FAULT: usize = offset_of!(Status, fault) / 8;
+pub const FAULT_PEER: usize = offset_of!(Status, fault_peer) / 8;
+pub const OUR_SIGNATURE: usize = offset_of!(Status, our_signature) / 8;
+pub const THEIR_SIGNATURE: usize = offset_of!(Status, their_signature) / 8;
+pub const COLLECTIVES_BEGUN: usize = offset_of!(Status, collectives_begun) / 8;
+pub const TRANSFERS_BEGUN: usize = offset_of!(Status, p2p_begun) / 8;
+pub const WAITS: usize = offset_of!(Status, waits) / 8;
+pub const DIRECT_CALLS: usize = offset_of!(Status, direct_calls) / 8;
+pub const PROGRESS: usize = offset_of!(Status, progress) / 8;
+pub const RECENT: usize = offset_of!(Status, recent) / 8;
 /// The host's own words may begin here.
-pub const KERNEL_WORDS: usize = RECENT + 2 * RECENT_CALLS;
+pub const KERNEL_WORDS: usize = size_of::<Status>() / 8;
 
-pub const NO_FAULT: u64 = 0;
-pub const PEER_GONE: u64 = 1;
-pub const MISMATCH: u64 = 2;
-/// Also what `DeviceComm::halted` holds while the links are gone.
-pub const SUSPENDED: u64 = 3;
-/// The peer sent this for another collective of the same signature.
-pub const OUT_OF_STEP: u64 = 5;
-// Any other fault is damage: `THEIR_SIGNATURE` has a control word that no peer would write.
+pub const NO_FAULT: u64 = FaultKind::NoFault as u64;
+pub const PEER_GONE: u64 = FaultKind::PeerGone as u64;
+pub const MISMATCH: u64 = FaultKind::Mismatch as u64;
+pub const SUSPENDED: u64 = FaultKind::Suspended as u64;
+pub const OUT_OF_STEP: u64 = FaultKind::OutOfStep as u64;
 
 /// How a kernel names a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Peer {
-    /// By its place among the ranks that share memory with this one.
+    /// By its local rank.
     Local(usize),
     /// By its rank.
     Remote(usize),
@@ -45,7 +38,7 @@ pub enum Peer {
 impl Peer {
     pub fn from_code(code: u64) -> Self {
         let code = code as u16 as usize;
-        code.checked_sub(super::MAX_LINKS).map_or(Self::Local(code), Self::Remote)
+        code.checked_sub(MAX_LINKS).map_or(Self::Local(code), Self::Remote)
     }
 }
 

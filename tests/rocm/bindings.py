@@ -1,5 +1,10 @@
-"""Compiles assertions that our HIP and HSA bindings agree with AMD's headers."""
+"""Compiles assertions that our HIP and HSA declarations agree with each release of AMD's headers.
 
+The structs and constants are generated from the oldest release, and the function tables are written
+by hand. With --oldest-headers this only prints that release's folder, for `make bindings`.
+"""
+
+import contextlib
 import json
 import re
 import sys
@@ -10,6 +15,8 @@ from surface import Header
 from wheels import Wheel
 
 CACHE = tables.FOLDER.parents[2] / ".tools/headers"
+# Defines each of our constants in terms of AMD's.
+VALUES = tables.FOLDER.parents[2] / "tests/bindings/hip.h"
 API = "hip/hip_runtime_api.h"
 HSA = "hsa/hsa_ext_amd.h"
 # Each release's wheel, and the headers in it that declare functions of ours.
@@ -18,55 +25,10 @@ RELEASES = {
     (7, 1): (Wheel("triton==3.9.0", API, python="3.12"), [API, HSA]),
 }
 
-# What each of our constants stands for; None where it is no value of HIP's.
-MEANINGS = {
-    "SUCCESS": "hipSuccess",
-    "OUT_OF_MEMORY": "hipErrorOutOfMemory",
-    "NO_DEVICE": "hipErrorNoDevice",
-    "NOT_READY": "hipErrorNotReady",
-    "CAPTURE_ISOLATION": "hipErrorStreamCaptureIsolation",
-    "PEER_ACCESS_ALREADY_ENABLED": "hipErrorPeerAccessAlreadyEnabled",
-    "STREAM_NON_BLOCKING": "hipStreamNonBlocking",
-    "EVENT_DISABLE_TIMING": "hipEventDisableTiming",
-    "HOST_PORTABLE_AND_MAPPED": "hipHostRegisterPortable | hipHostRegisterMapped",
-    "IPC_LAZY_PEER_ACCESS": "hipIpcMemLazyEnablePeerAccess",
-    "CAPTURE_MODE_RELAXED": "hipStreamCaptureModeRelaxed",
-    "CAPTURE_STATUS_NONE": "hipStreamCaptureStatusNone",
-    "CAPTURE_STATUS_ACTIVE": "hipStreamCaptureStatusActive",
-    "ADD_DEPENDENCIES": "hipStreamAddCaptureDependencies",
-    "USER_OBJECT_NO_SYNC": "hipUserObjectNoDestructorSync",
-    "USER_OBJECT_MOVE": "hipGraphUserObjectMove",
-    "LAUNCH_BUFFER_POINTER": "HIP_LAUNCH_PARAM_BUFFER_POINTER",
-    "LAUNCH_BUFFER_SIZE": "HIP_LAUNCH_PARAM_BUFFER_SIZE",
-    "LAUNCH_END": "HIP_LAUNCH_PARAM_END",
-    "MALLOC_UNCACHED": "hipDeviceMallocUncached",
-    "MULTIPROCESSOR_COUNT": "hipDeviceAttributeMultiprocessorCount",
-    "HDP_FLUSH_REGISTER": "hipDeviceAttributeHdpMemFlushCntl",
-    "LINK_XGMI": "HSA_AMD_LINK_INFO_TYPE_XGMI",
-    "ARCHITECTURE_AT": "offsetof(hipDeviceProp_t, gcnArchName)",
-    "PINNED": "hipMemAllocationTypePinned",
-    "FILE_DESCRIPTOR": "hipMemHandleTypePosixFileDescriptor",
-    "ON_DEVICE": "hipMemLocationTypeDevice",
-    "READ_WRITE": "hipMemAccessFlagsProtReadWrite",
-    "MINIMUM_GRANULE": "hipMemAllocationGranularityMinimum",
-    "VERSION_7_1": None,
-    "LOG_LINES": None,
-}
-
-# Each struct of ours, with HIP's name for it and for the start of each field.
-LAYOUTS = {
-    "IpcHandle": ("hipIpcMemHandle_t", ["reserved"]),
-    "DeviceProperties": ("hipDeviceProp_t", ["name"]),
-    "Properties": (
-        "hipMemAllocationProp",
-        ["type", "requestedHandleType", "location", "win32HandleMetaData"],
-    ),
-    "Access": ("hipMemAccessDesc", ["location", "flags"]),
-}
-
 SCALARS = {
     "c_void": "void",
-    **dict.fromkeys(["u8", "c_char"], "char"),
+    **dict.fromkeys(["u8", "c_char", "c_uchar"], "char"),
+    "c_ushort": "short",
     **dict.fromkeys(["c_int", "c_uint", "Code", "i32", "u32"], "int"),
     **dict.fromkeys(["u64", "usize", "Handle"], "long"),
 }
@@ -85,7 +47,7 @@ def in_c(rust: str) -> str:
         return f"__typeof__({in_c(array[1])}[{array[2]}])"
     if rust.startswith("unsafe extern"):
         return "void*"
-    return SCALARS.get(rust, f"struct {rust}")
+    return SCALARS.get(tables.aliases().get(rust, rust), f"struct our_{rust}")
 
 
 def declarations(header: Header, prelude: str) -> dict[str, tuple[str, list[str]]]:
@@ -111,17 +73,16 @@ def function_tests(ours: tables.Function, result: str, types: list[str]) -> Iter
 
 
 def data_tests() -> Iterator[tuple[str, str]]:
-    constants, structs = tables.constants(), tables.structs()
-    if unmatched := (constants.keys() ^ MEANINGS.keys()) | (structs.keys() ^ LAYOUTS.keys()):
-        raise SystemExit(f"{__file__} and the Rust source must both have {sorted(unmatched)}")
-    for name, value in constants.items():
-        if MEANINGS[name]:
-            yield name, f"{value} == (long)({MEANINGS[name]})"
-    for name, fields in structs.items():
-        theirs, their_fields = LAYOUTS[name]
-        yield name, f"sizeof(struct {name}) == sizeof({theirs})"
-        for field, their_field in zip(fields, their_fields, strict=True):
-            yield name, f"offsetof(struct {name}, {field}) == offsetof({theirs}, {their_field})"
+    for name, value in tables.constants().items():
+        yield name, f"{name} == {value}"
+    # AMD's headers have no name for the rest, which are checked as fields or as arguments.
+    for name, fields in tables.structs().items():
+        if name.startswith("hip") and "__" not in name:
+            yield name, f"sizeof(struct our_{name}) == sizeof({name})"
+            for field in fields:
+                # bindgen writes `type` as `type_`.
+                theirs = field.removesuffix("_")
+                yield name, f"offsetof(struct our_{name}, {field}) == offsetof({name}, {theirs})"
 
 
 def check(release: tuple[int, int], wheel: Wheel, headers: list[str]) -> None:
@@ -138,10 +99,11 @@ def check(release: tuple[int, int], wheel: Wheel, headers: list[str]) -> None:
         found = function_tests(function, *declared[function.name])
         tests += ((function.name, test) for test in found)
 
-    code += PRELUDE
-    for name, fields in tables.structs().items():
+    code += f'#include "{VALUES}"\n{PRELUDE}'
+    # A nested struct is generated after the one that holds it.
+    for name, fields in sorted(tables.structs().items(), key=lambda it: "__" not in it[0]):
         members = "".join(f"{in_c(rust)} {field}; " for field, rust in fields.items())
-        code += f"struct {name} {{ {members}}};\n"
+        code += f"struct our_{name} {{ {members}}};\n"
     code += "".join(f'_Static_assert({test}, "{name}");\n' for name, test in tests)
     header.read("-w", "-fsyntax-only", then=code)
     print(
@@ -150,6 +112,11 @@ def check(release: tuple[int, int], wheel: Wheel, headers: list[str]) -> None:
 
 
 def main() -> int:
+    if sys.argv[1:] == ["--oldest-headers"]:
+        with contextlib.redirect_stdout(sys.stderr):
+            folder = RELEASES[min(RELEASES)][0].include_directory(CACHE)
+        print(folder)
+        return 0
     for release, (wheel, headers) in RELEASES.items():
         check(release, wheel, headers)
     return 0

@@ -1,4 +1,4 @@
-"""The library's hand-written view of HIP, read from its Rust source so that no check can lag."""
+"""The library's declarations of HIP, read from its Rust source so that no check can lag."""
 
 import re
 from dataclasses import dataclass
@@ -32,17 +32,27 @@ def functions() -> list[Function]:
     ]
 
 
+def generated() -> str:
+    return (FOLDER / "generated.rs").read_text()
+
+
+def aliases() -> dict[str, str]:
+    return dict(re.findall(r"pub type (\w+) = (\w+);", generated()))
+
+
 def constants() -> dict[str, int]:
-    found = re.findall(r"\bconst (\w+): \w+ = (\d\w*);", source())
-    return {name: int(value, 0) for name, value in found}
+    found = re.findall(r"pub const (\w+): \w+ = (-?\d+);", generated())
+    if len(found) != generated().count("pub const ") or not found:
+        raise SystemExit(f"the generated constants in {FOLDER} were misread")
+    return {name: int(value) for name, value in found}
 
 
 def structs() -> dict[str, dict[str, str]]:
-    """The fields of each `repr(C)` struct. That of a tuple struct is called `bytes`."""
-    found = {}
-    declaration = r"#\[repr\(C.*\s*pub struct (\w+) ?(?:\((?:pub )?(.*)\);|\{([^}]*)\})"
-    for name, only, named in re.findall(declaration, source()):
-        if name in found:
-            raise SystemExit(f"two structs in {FOLDER} are called {name}")
-        found[name] = {"bytes": only} if only else dict(re.findall(r"(\w+): (.*),", named))
+    """The fields of each generated struct, and of each tuple struct that only holds bytes."""
+    named = re.findall(r"pub struct (\w+) \{([^}]*)\}", generated())
+    found = {name: dict(re.findall(r"pub (\w+): (.*),", fields)) for name, fields in named}
+    for name, size in re.findall(r"struct (\w+)\((?:pub )?\[u8; (?:api::)?(\w+)\]\);", source()):
+        found[name] = {"bytes": f"[u8; {constants()[size]}]"}
+    if "#[repr(C" in re.sub(r"#\[repr\(C.*\s*pub struct \w+\(", "", source()):
+        raise SystemExit(f"{FOLDER} declares a C struct by hand; generate it")
     return found

@@ -64,7 +64,7 @@ impl Port {
         look(&table.get_or_insert_with(|| GidTable::read(&self.sysfs, changes)).entries)
     }
 
-    fn while_active(&self) -> Result<abi::PortAttr, String> {
+    fn while_active(&self) -> Result<abi::ibv_port_attr, String> {
         let port = self.device.port(self.sysfs.number)?;
         let down = || format!("the port {} is down", self.sysfs.name());
         (port.state == abi::PORT_ACTIVE).then_some(port).ok_or_else(down)

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
+pub use super::generated::*;
 use crate::error::{Error, Result};
 
 pub type Code = c_int;
@@ -10,27 +11,7 @@ pub type Handle = usize;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct IpcHandle(pub [u8; 64]);
-
-// These have the same value in both runtimes.
-pub const SUCCESS: Code = 0;
-pub const OUT_OF_MEMORY: Code = 2;
-pub const NO_DEVICE: Code = 100;
-pub const NOT_READY: Code = 600;
-pub const PEER_ACCESS_ALREADY_ENABLED: Code = 704;
-pub const CAPTURE_ISOLATION: Code = 905;
-pub const STREAM_NON_BLOCKING: c_uint = 1;
-pub const EVENT_DISABLE_TIMING: c_uint = 2;
-pub const HOST_PORTABLE_AND_MAPPED: c_uint = 3;
-pub const IPC_LAZY_PEER_ACCESS: c_uint = 1;
-pub const CAPTURE_MODE_RELAXED: c_int = 2;
-pub const CAPTURE_STATUS_NONE: c_int = 0;
-pub const CAPTURE_STATUS_ACTIVE: c_int = 1;
-pub const ADD_DEPENDENCIES: c_uint = 0;
-pub const USER_OBJECT_NO_SYNC: c_uint = 1;
-pub const USER_OBJECT_MOVE: c_uint = 1;
-pub const LAUNCH_BUFFER_POINTER: usize = 1;
-pub const LAUNCH_BUFFER_SIZE: usize = 2;
+pub struct IpcHandle(pub [u8; IPC_HANDLE_BYTES]);
 
 /// A function with its name, for error messages.
 #[derive(Clone, Copy)]

@@ -13,16 +13,10 @@ use crate::os::{Library, loaded_path};
 
 const PREFIX: &str = "libamdhip64";
 const VERSION_7_1: c_int = 70_100_000;
-const MALLOC_UNCACHED: c_uint = 3;
-const LAUNCH_END: usize = 3;
-const MULTIPROCESSOR_COUNT: c_int = 63;
-const HDP_FLUSH_REGISTER: c_int = 10005;
-const LINK_XGMI: u32 = 4;
 
 /// `hipDeviceProp_t` of ROCm 6 and later.
 #[repr(C, align(8))]
-pub struct DeviceProperties([u8; 1472]);
-const ARCHITECTURE_AT: usize = 1160;
+pub struct DeviceProperties([u8; api::HIP_PROPERTIES_BYTES]);
 
 table!(Hip {
     version = "hipRuntimeGetVersion" (*mut c_int);
@@ -112,14 +106,15 @@ impl Vendor for Hip {
     }
 
     fn multiprocessor_attribute(&self) -> c_int {
-        MULTIPROCESSOR_COUNT
+        api::HIP_MULTIPROCESSOR_COUNT
     }
 
     fn target(&self, _: &Api, ordinal: i32) -> Result<String> {
-        let mut properties = DeviceProperties([0; 1472]);
+        let mut properties = DeviceProperties([0; api::HIP_PROPERTIES_BYTES]);
         // SAFETY: the struct has the size that this symbol's version fixes.
         unsafe { call!(self, self.properties, &mut properties, ordinal) }?;
-        let name = CStr::from_bytes_until_nul(&properties.0[ARCHITECTURE_AT..]).unwrap_or_default();
+        let name = CStr::from_bytes_until_nul(&properties.0[api::HIP_ARCHITECTURE_AT..])
+            .unwrap_or_default();
         Ok(hip_targets::of_architecture(&name.to_string_lossy()).into())
     }
 
@@ -143,7 +138,9 @@ impl Vendor for Hip {
     fn allocate_coherent(&self, _: &Api, bytes: usize) -> Result<u64> {
         let mut address = 0;
         // SAFETY: the pointer is to a local.
-        unsafe { call!(self, self.allocate_with_flags, &mut address, bytes, MALLOC_UNCACHED) }?;
+        unsafe {
+            call!(self, self.allocate_with_flags, &mut address, bytes, api::HIP_MALLOC_UNCACHED)
+        }?;
         Ok(address)
     }
 
@@ -172,14 +169,14 @@ impl Vendor for Hip {
         // SAFETY: the pointers are to locals. This attribute is a pointer, and fills 8 bytes.
         unsafe {
             call!(self, self.link_type, own, peer, &mut link, &mut hops)?;
-            if link == LINK_XGMI {
+            if link == api::HIP_LINK_XGMI {
                 return Ok(None);
             }
             call!(
                 self,
                 driver.api.attribute,
                 (&raw mut register).cast(),
-                HDP_FLUSH_REGISTER,
+                api::HIP_HDP_FLUSH_REGISTER,
                 peer
             )?;
         }
@@ -196,7 +193,7 @@ impl Vendor for Hip {
     }
 
     fn launch_end_marker(&self) -> usize {
-        LAUNCH_END
+        api::HIP_LAUNCH_END
     }
 
     fn takes_short_arguments(&self) -> bool {

@@ -4,6 +4,7 @@ mod api;
 mod aside;
 mod cuda;
 mod device;
+mod generated;
 mod hip;
 mod hip_kernels;
 mod hip_targets;

@@ -10,36 +10,20 @@ use rustix_futex_sync::Mutex;
 use super::Vendor;
 use super::api::{Handle, call, table};
 use super::device::Gpu;
+use super::generated::{
+    FILE_DESCRIPTOR, MINIMUM_GRANULE, ON_DEVICE, PINNED, READ_WRITE, hipMemAccessDesc,
+    hipMemAllocationProp, hipMemLocation,
+};
 use crate::device::{Device, Region, Shareable, VirtualMemory, new_serial};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
 use crate::os::SharedFile;
 use crate::settings::Backend;
 
-// These have the same value and layout in both runtimes.
-const PINNED: c_uint = 1;
-const FILE_DESCRIPTOR: c_uint = 1;
-const ON_DEVICE: c_uint = 1;
-const READ_WRITE: c_uint = 3;
-const MINIMUM_GRANULE: c_uint = 0;
-
-#[repr(C)]
-pub struct Properties {
-    kind: c_uint,
-    handle_types: c_uint,
-    location: [c_uint; 2],
-    rest: [usize; 2],
-}
-
-#[repr(C)]
-pub struct Access {
-    location: [c_uint; 2],
-    flags: c_uint,
-}
-
+// The structs have the same layout in both runtimes.
 table!(VirtualApi {
-    granule = "hipMemGetAllocationGranularity" | "cuMemGetAllocationGranularity" (*mut usize, *const Properties, c_uint);
-    create = "hipMemCreate" | "cuMemCreate" (*mut Handle, usize, *const Properties, u64);
+    granule = "hipMemGetAllocationGranularity" | "cuMemGetAllocationGranularity" (*mut usize, *const hipMemAllocationProp, c_uint);
+    create = "hipMemCreate" | "cuMemCreate" (*mut Handle, usize, *const hipMemAllocationProp, u64);
     retain = "hipMemRetainAllocationHandle" | "cuMemRetainAllocationHandle" (*mut Handle, u64);
     release = "hipMemRelease" | "cuMemRelease" (Handle);
     range = "hipMemGetAddressRange" | "cuMemGetAddressRange_v2" (*mut u64, *mut usize, u64);
@@ -49,7 +33,7 @@ table!(VirtualApi {
     unreserve = "hipMemAddressFree" | "cuMemAddressFree" (u64, usize);
     map = "hipMemMap" | "cuMemMap" (u64, usize, usize, Handle, u64);
     unmap = "hipMemUnmap" | "cuMemUnmap" (u64, usize);
-    set_access = "hipMemSetAccess" | "cuMemSetAccess" (u64, usize, *const Access, usize);
+    set_access = "hipMemSetAccess" | "cuMemSetAccess" (u64, usize, *const hipMemAccessDesc, usize);
     can_reach = "hipDeviceCanAccessPeer" | "cuDeviceCanAccessPeer" (*mut c_int, c_int, c_int);
 });
 
@@ -75,9 +59,14 @@ impl Gpu {
         self.binding.with_relaxed(|_, vendor| work(api, vendor))
     }
 
-    fn properties(&self) -> Properties {
-        let location = [ON_DEVICE, self.info().ordinal as c_uint];
-        Properties { kind: PINNED, handle_types: FILE_DESCRIPTOR, location, rest: [0; 2] }
+    fn properties(&self) -> hipMemAllocationProp {
+        hipMemAllocationProp {
+            type_: PINNED,
+            requestedHandleType: FILE_DESCRIPTOR,
+            location: hipMemLocation { type_: ON_DEVICE, id: self.info().ordinal },
+            win32HandleMetaData: std::ptr::null_mut(),
+            allocFlags: Default::default(),
+        }
     }
 
     /// The result releases `memory`, which lives on while it is mapped.
@@ -136,7 +125,8 @@ impl Gpu {
     }
 
     fn allow(&self, ordinal: i32, at: Address, bytes: usize) -> Result<()> {
-        let access = Access { location: [ON_DEVICE, ordinal as c_uint], flags: READ_WRITE };
+        let location = hipMemLocation { type_: ON_DEVICE, id: ordinal };
+        let access = hipMemAccessDesc { location, flags: READ_WRITE };
         // SAFETY: the range is mapped, and the pointer is to one local.
         self.with_virtual(|api, vendor| unsafe {
             call!(vendor, api.set_access, at, bytes, &access, 1)

@@ -1,143 +1,138 @@
-//! The part of libibverbs' binary interface that we use. A test compares it with `verbs.h`.
+//! Generated from libibverbs' header by `make bindings`. Do not edit.
 
-use std::ffi::{c_int, c_void};
+#![allow(non_camel_case_types, non_snake_case)]
 
-pub const ACCESS_LOCAL_WRITE: u32 = 1;
-pub const ACCESS_REMOTE_WRITE: u32 = 1 << 1;
-pub const ACCESS_REMOTE_READ: u32 = 1 << 2;
-pub const ACCESS_RELAXED_ORDERING: u32 = 1 << 20;
+use std::ffi::*;
 
-pub const EVENT_DEVICE_FATAL: u32 = 8;
-pub const EVENT_PORT_ACTIVE: u32 = 9;
-pub const EVENT_PORT_ERR: u32 = 10;
-pub const EVENT_LID_CHANGE: u32 = 11;
-pub const EVENT_GID_CHANGE: u32 = 18;
+use libc::{pthread_cond_t, pthread_mutex_t};
+pub type ibv_ah = c_void;
+pub type ibv_cq = c_void;
+pub type ibv_device = c_void;
+pub type ibv_device_attr = c_void;
+pub type ibv_mw = c_void;
+pub type ibv_mw_bind = c_void;
+pub type ibv_pd = c_void;
+pub type ibv_srq = c_void;
+pub type ibv_wq = c_void;
 
-pub const FORK_UNNEEDED: u32 = 2;
-pub const PORT_ACTIVE: u32 = 4;
-pub const QPF_GRH_REQUIRED: u8 = 1;
-pub const QPT_RC: u32 = 2;
-
-pub const QPS_INIT: u32 = 1;
-pub const QPS_RTR: u32 = 2;
-pub const QPS_RTS: u32 = 3;
-pub const QPS_ERR: u32 = 6;
-
-pub const QP_STATE: c_int = 1;
-pub const QP_ACCESS_FLAGS: c_int = 1 << 3;
-pub const QP_PKEY_INDEX: c_int = 1 << 4;
-pub const QP_PORT: c_int = 1 << 5;
-pub const QP_AV: c_int = 1 << 7;
-pub const QP_PATH_MTU: c_int = 1 << 8;
-pub const QP_TIMEOUT: c_int = 1 << 9;
-pub const QP_RETRY_CNT: c_int = 1 << 10;
-pub const QP_RNR_RETRY: c_int = 1 << 11;
-pub const QP_RQ_PSN: c_int = 1 << 12;
-pub const QP_MAX_QP_RD_ATOMIC: c_int = 1 << 13;
-pub const QP_MIN_RNR_TIMER: c_int = 1 << 15;
-pub const QP_SQ_PSN: c_int = 1 << 16;
-pub const QP_MAX_DEST_RD_ATOMIC: c_int = 1 << 17;
-pub const QP_DEST_QPN: c_int = 1 << 20;
-
-pub const WR_RDMA_WRITE_WITH_IMM: u32 = 1;
-pub const WR_SEND: u32 = 2;
-pub const WR_RDMA_READ: u32 = 4;
-pub const SEND_SIGNALED: u32 = 1 << 1;
-
-pub const WC_SUCCESS: u32 = 0;
-pub const WC_RECV_RDMA_WITH_IMM: u32 = 129;
-
-/// The beginning of `ibv_context`. The data path is inline in the header, and calls through here.
+pub type __u32 = c_uint;
+pub type __u64 = c_ulonglong;
+pub type __be32 = __u32;
+pub type __be64 = __u64;
 #[repr(C)]
-pub struct Context {
-    device: *mut c_void,
-    before_poll: [usize; 11],
-    pub poll_cq: unsafe extern "C" fn(*mut c_void, c_int, *mut Wc) -> c_int,
-    before_post: [usize; 13],
-    pub post_send: unsafe extern "C" fn(*mut Qp, *mut SendWr, *mut *mut SendWr) -> c_int,
-    pub post_recv: unsafe extern "C" fn(*mut Qp, *mut RecvWr, *mut *mut RecvWr) -> c_int,
-    after_post: [usize; 5],
-    cmd_fd: c_int,
-    pub async_fd: c_int,
+#[derive(Copy, Clone)]
+pub union ibv_gid {
+    pub raw: [u8; 16usize],
+    pub global: ibv_gid__bindgen_ty_1,
 }
-
-/// The beginning of `ibv_qp`.
 #[repr(C)]
-pub struct Qp {
-    owners: [usize; 6],
-    handle: u32,
+#[derive(Copy, Clone)]
+pub struct ibv_gid__bindgen_ty_1 {
+    pub subnet_prefix: __be64,
+    pub interface_id: __be64,
+}
+pub type ibv_mtu = c_uint;
+pub type ibv_port_state = c_uint;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_port_attr {
+    pub state: ibv_port_state,
+    pub max_mtu: ibv_mtu,
+    pub active_mtu: ibv_mtu,
+    pub gid_tbl_len: c_int,
+    pub port_cap_flags: u32,
+    pub max_msg_sz: u32,
+    pub bad_pkey_cntr: u32,
+    pub qkey_viol_cntr: u32,
+    pub pkey_tbl_len: u16,
+    pub lid: u16,
+    pub sm_lid: u16,
+    pub lmc: u8,
+    pub max_vl_num: u8,
+    pub sm_sl: u8,
+    pub subnet_timeout: u8,
+    pub init_type_reply: u8,
+    pub active_width: u8,
+    pub active_speed: u8,
+    pub phys_state: u8,
+    pub link_layer: u8,
+    pub flags: u8,
+    pub port_cap_flags2: u16,
+}
+pub type ibv_event_type = c_uint;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_async_event {
+    pub element: ibv_async_event__bindgen_ty_1,
+    pub event_type: ibv_event_type,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union ibv_async_event__bindgen_ty_1 {
+    pub cq: *mut ibv_cq,
+    pub qp: *mut ibv_qp,
+    pub srq: *mut ibv_srq,
+    pub wq: *mut ibv_wq,
+    pub port_num: c_int,
+}
+pub type ibv_wc_status = c_uint;
+pub type ibv_wc_opcode = c_uint;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_wc {
+    pub wr_id: u64,
+    pub status: ibv_wc_status,
+    pub opcode: ibv_wc_opcode,
+    pub vendor_err: u32,
+    pub byte_len: u32,
+    pub __bindgen_anon_1: ibv_wc__bindgen_ty_1,
     pub qp_num: u32,
+    pub src_qp: u32,
+    pub wc_flags: c_uint,
+    pub pkey_index: u16,
+    pub slid: u16,
+    pub sl: u8,
+    pub dlid_path_bits: u8,
 }
-
 #[repr(C)]
-pub struct Mr {
-    place: [usize; 4],
-    handle: u32,
+#[derive(Copy, Clone)]
+pub union ibv_wc__bindgen_ty_1 {
+    pub imm_data: __be32,
+    pub invalidated_rkey: u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_mw_bind_info {
+    pub mr: *mut ibv_mr,
+    pub addr: u64,
+    pub length: u64,
+    pub mw_access_flags: c_uint,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_mr {
+    pub context: *mut ibv_context,
+    pub pd: *mut ibv_pd,
+    pub addr: *mut c_void,
+    pub length: usize,
+    pub handle: u32,
     pub lkey: u32,
     pub rkey: u32,
 }
-
+pub type ibv_mw_type = c_uint;
 #[repr(C)]
-#[derive(Default)]
-pub struct PortAttr {
-    pub state: u32,
-    max_mtu: u32,
-    pub active_mtu: u32,
-    capabilities: [u32; 2],
-    pub max_msg_sz: u32,
-    counters: [u32; 2],
-    pkey_tbl_len: u16,
-    pub lid: u16,
-    link: [u8; 11],
-    pub flags: u8,
-    /// Later versions add fields.
-    later: [u32; 4],
-}
-
-#[repr(C, align(8))]
-#[derive(Default)]
-pub struct AsyncEvent {
-    /// For a port's event. Others keep a pointer here.
-    pub port_num: c_int,
-    rest_of_element: u32,
-    pub event_type: u32,
-}
-
-#[repr(C)]
-#[derive(Default)]
-pub struct QpCap {
-    pub max_send_wr: u32,
-    pub max_recv_wr: u32,
-    pub max_send_sge: u32,
-    pub max_recv_sge: u32,
-    pub max_inline_data: u32,
-}
-
-#[repr(C)]
-pub struct QpInitAttr {
-    pub qp_context: usize,
-    pub send_cq: *mut c_void,
-    pub recv_cq: *mut c_void,
-    pub srq: usize,
-    pub cap: QpCap,
-    pub qp_type: u32,
-    pub sq_sig_all: c_int,
-}
-
-#[repr(C, align(8))]
-#[derive(Default)]
-pub struct GlobalRoute {
-    pub dgid: [u8; 16],
+#[derive(Copy, Clone)]
+pub struct ibv_global_route {
+    pub dgid: ibv_gid,
     pub flow_label: u32,
     pub sgid_index: u8,
     pub hop_limit: u8,
     pub traffic_class: u8,
 }
-
 #[repr(C)]
-#[derive(Default)]
-pub struct AhAttr {
-    pub grh: GlobalRoute,
+#[derive(Copy, Clone)]
+pub struct ibv_ah_attr {
+    pub grh: ibv_global_route,
     pub dlid: u16,
     pub sl: u8,
     pub src_path_bits: u8,
@@ -145,22 +140,44 @@ pub struct AhAttr {
     pub is_global: u8,
     pub port_num: u8,
 }
-
+pub type ibv_qp_type = c_uint;
 #[repr(C)]
-#[derive(Default)]
-pub struct QpAttr {
-    pub qp_state: u32,
-    pub cur_qp_state: u32,
-    pub path_mtu: u32,
-    pub path_mig_state: u32,
+#[derive(Copy, Clone)]
+pub struct ibv_qp_cap {
+    pub max_send_wr: u32,
+    pub max_recv_wr: u32,
+    pub max_send_sge: u32,
+    pub max_recv_sge: u32,
+    pub max_inline_data: u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_qp_init_attr {
+    pub qp_context: *mut c_void,
+    pub send_cq: *mut ibv_cq,
+    pub recv_cq: *mut ibv_cq,
+    pub srq: *mut ibv_srq,
+    pub cap: ibv_qp_cap,
+    pub qp_type: ibv_qp_type,
+    pub sq_sig_all: c_int,
+}
+pub type ibv_qp_state = c_uint;
+pub type ibv_mig_state = c_uint;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_qp_attr {
+    pub qp_state: ibv_qp_state,
+    pub cur_qp_state: ibv_qp_state,
+    pub path_mtu: ibv_mtu,
+    pub path_mig_state: ibv_mig_state,
     pub qkey: u32,
     pub rq_psn: u32,
     pub sq_psn: u32,
     pub dest_qp_num: u32,
-    pub qp_access_flags: u32,
-    pub cap: QpCap,
-    pub ah_attr: AhAttr,
-    pub alt_ah_attr: AhAttr,
+    pub qp_access_flags: c_uint,
+    pub cap: ibv_qp_cap,
+    pub ah_attr: ibv_ah_attr,
+    pub alt_ah_attr: ibv_ah_attr,
     pub pkey_index: u16,
     pub alt_pkey_index: u16,
     pub en_sqd_async_notify: u8,
@@ -176,47 +193,232 @@ pub struct QpAttr {
     pub alt_timeout: u8,
     pub rate_limit: u32,
 }
-
+pub type ibv_wr_opcode = c_uint;
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
-pub struct Sge {
+#[derive(Copy, Clone)]
+pub struct ibv_sge {
     pub addr: u64,
     pub length: u32,
     pub lkey: u32,
 }
-
 #[repr(C)]
-pub struct SendWr {
+#[derive(Copy, Clone)]
+pub struct ibv_send_wr {
     pub wr_id: u64,
-    pub next: usize,
-    pub sg_list: *const Sge,
+    pub next: *mut ibv_send_wr,
+    pub sg_list: *mut ibv_sge,
     pub num_sge: c_int,
-    pub opcode: u32,
-    pub send_flags: u32,
-    /// Big-endian.
-    pub imm_data: u32,
+    pub opcode: ibv_wr_opcode,
+    pub send_flags: c_uint,
+    pub __bindgen_anon_1: ibv_send_wr__bindgen_ty_1,
+    pub wr: ibv_send_wr__bindgen_ty_2,
+    pub qp_type: ibv_send_wr__bindgen_ty_3,
+    pub __bindgen_anon_2: ibv_send_wr__bindgen_ty_4,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union ibv_send_wr__bindgen_ty_1 {
+    pub imm_data: __be32,
+    pub invalidate_rkey: u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union ibv_send_wr__bindgen_ty_2 {
+    pub rdma: ibv_send_wr__bindgen_ty_2__bindgen_ty_1,
+    pub atomic: ibv_send_wr__bindgen_ty_2__bindgen_ty_2,
+    pub ud: ibv_send_wr__bindgen_ty_2__bindgen_ty_3,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_send_wr__bindgen_ty_2__bindgen_ty_1 {
     pub remote_addr: u64,
     pub rkey: u32,
-    pub other_kinds: [u32; 19],
 }
-
 #[repr(C)]
-pub struct RecvWr {
+#[derive(Copy, Clone)]
+pub struct ibv_send_wr__bindgen_ty_2__bindgen_ty_2 {
+    pub remote_addr: u64,
+    pub compare_add: u64,
+    pub swap: u64,
+    pub rkey: u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_send_wr__bindgen_ty_2__bindgen_ty_3 {
+    pub ah: *mut ibv_ah,
+    pub remote_qpn: u32,
+    pub remote_qkey: u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union ibv_send_wr__bindgen_ty_3 {
+    pub xrc: ibv_send_wr__bindgen_ty_3__bindgen_ty_1,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_send_wr__bindgen_ty_3__bindgen_ty_1 {
+    pub remote_srqn: u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union ibv_send_wr__bindgen_ty_4 {
+    pub bind_mw: ibv_send_wr__bindgen_ty_4__bindgen_ty_1,
+    pub tso: ibv_send_wr__bindgen_ty_4__bindgen_ty_2,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_send_wr__bindgen_ty_4__bindgen_ty_1 {
+    pub mw: *mut ibv_mw,
+    pub rkey: u32,
+    pub bind_info: ibv_mw_bind_info,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_send_wr__bindgen_ty_4__bindgen_ty_2 {
+    pub hdr: *mut c_void,
+    pub hdr_sz: u16,
+    pub mss: u16,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_recv_wr {
     pub wr_id: u64,
-    pub next: usize,
-    pub sg_list: *const Sge,
+    pub next: *mut ibv_recv_wr,
+    pub sg_list: *mut ibv_sge,
     pub num_sge: c_int,
 }
-
 #[repr(C)]
-#[derive(Default)]
-pub struct Wc {
-    pub wr_id: u64,
-    pub status: u32,
-    pub opcode: u32,
-    pub vendor_err: u32,
-    pub byte_len: u32,
-    /// Big-endian.
-    pub imm_data: u32,
-    source: [u32; 5],
+pub struct ibv_qp {
+    pub context: *mut ibv_context,
+    pub qp_context: *mut c_void,
+    pub pd: *mut ibv_pd,
+    pub send_cq: *mut ibv_cq,
+    pub recv_cq: *mut ibv_cq,
+    pub srq: *mut ibv_srq,
+    pub handle: u32,
+    pub qp_num: u32,
+    pub state: ibv_qp_state,
+    pub qp_type: ibv_qp_type,
+    pub mutex: pthread_mutex_t,
+    pub cond: pthread_cond_t,
+    pub events_completed: u32,
 }
+#[repr(C)]
+#[derive(Debug)]
+pub struct _compat_ibv_port_attr {
+    _unused: [u8; 0],
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_context_ops {
+    pub _compat_query_device: Option<
+        unsafe extern "C" fn(context: *mut ibv_context, device_attr: *mut ibv_device_attr) -> c_int,
+    >,
+    pub _compat_query_port: Option<
+        unsafe extern "C" fn(
+            context: *mut ibv_context,
+            port_num: u8,
+            port_attr: *mut _compat_ibv_port_attr,
+        ) -> c_int,
+    >,
+    pub _compat_alloc_pd: Option<unsafe extern "C" fn() -> *mut c_void>,
+    pub _compat_dealloc_pd: Option<unsafe extern "C" fn() -> *mut c_void>,
+    pub _compat_reg_mr: Option<unsafe extern "C" fn() -> *mut c_void>,
+    pub _compat_rereg_mr: Option<unsafe extern "C" fn() -> *mut c_void>,
+    pub _compat_dereg_mr: Option<unsafe extern "C" fn() -> *mut c_void>,
+    pub alloc_mw: Option<unsafe extern "C" fn(pd: *mut ibv_pd, type_: ibv_mw_type) -> *mut ibv_mw>,
+    pub bind_mw: Option<
+        unsafe extern "C" fn(qp: *mut ibv_qp, mw: *mut ibv_mw, mw_bind: *mut ibv_mw_bind) -> c_int,
+    >,
+    pub dealloc_mw: Option<unsafe extern "C" fn(mw: *mut ibv_mw) -> c_int>,
+    pub _compat_create_cq: Option<unsafe extern "C" fn() -> *mut c_void>,
+    pub poll_cq:
+        Option<unsafe extern "C" fn(cq: *mut ibv_cq, num_entries: c_int, wc: *mut ibv_wc) -> c_int>,
+    pub req_notify_cq:
+        Option<unsafe extern "C" fn(cq: *mut ibv_cq, solicited_only: c_int) -> c_int>,
+    pub _compat_cq_event: Option<unsafe extern "C" fn() -> *mut c_void>,
+    pub _compat_resize_cq: Option<unsafe extern "C" fn() -> *mut c_void>,
+    pub _compat_destroy_cq: Option<unsafe extern "C" fn() -> *mut c_void>,
+    pub _compat_create_srq: Option<unsafe extern "C" fn() -> *mut c_void>,
+    pub _compat_modify_srq: Option<unsafe extern "C" fn() -> *mut c_void>,
+    pub _compat_query_srq: Option<unsafe extern "C" fn() -> *mut c_void>,
+    pub _compat_destroy_srq: Option<unsafe extern "C" fn() -> *mut c_void>,
+    pub post_srq_recv: Option<
+        unsafe extern "C" fn(
+            srq: *mut ibv_srq,
+            recv_wr: *mut ibv_recv_wr,
+            bad_recv_wr: *mut *mut ibv_recv_wr,
+        ) -> c_int,
+    >,
+    pub _compat_create_qp: Option<unsafe extern "C" fn() -> *mut c_void>,
+    pub _compat_query_qp: Option<unsafe extern "C" fn() -> *mut c_void>,
+    pub _compat_modify_qp: Option<unsafe extern "C" fn() -> *mut c_void>,
+    pub _compat_destroy_qp: Option<unsafe extern "C" fn() -> *mut c_void>,
+    pub post_send: Option<
+        unsafe extern "C" fn(
+            qp: *mut ibv_qp,
+            wr: *mut ibv_send_wr,
+            bad_wr: *mut *mut ibv_send_wr,
+        ) -> c_int,
+    >,
+    pub post_recv: Option<
+        unsafe extern "C" fn(
+            qp: *mut ibv_qp,
+            wr: *mut ibv_recv_wr,
+            bad_wr: *mut *mut ibv_recv_wr,
+        ) -> c_int,
+    >,
+    pub _compat_create_ah: Option<unsafe extern "C" fn() -> *mut c_void>,
+    pub _compat_destroy_ah: Option<unsafe extern "C" fn() -> *mut c_void>,
+    pub _compat_attach_mcast: Option<unsafe extern "C" fn() -> *mut c_void>,
+    pub _compat_detach_mcast: Option<unsafe extern "C" fn() -> *mut c_void>,
+    pub _compat_async_event: Option<unsafe extern "C" fn() -> *mut c_void>,
+}
+#[repr(C)]
+pub struct ibv_context {
+    pub device: *mut ibv_device,
+    pub ops: ibv_context_ops,
+    pub cmd_fd: c_int,
+    pub async_fd: c_int,
+    pub num_comp_vectors: c_int,
+    pub mutex: pthread_mutex_t,
+    pub abi_compat: *mut c_void,
+}
+pub const ACCESS_LOCAL_WRITE: c_uint = 1;
+pub const ACCESS_REMOTE_WRITE: c_uint = 2;
+pub const ACCESS_REMOTE_READ: c_uint = 4;
+pub const ACCESS_RELAXED_ORDERING: c_uint = 1048576;
+pub const EVENT_DEVICE_FATAL: c_uint = 8;
+pub const EVENT_PORT_ACTIVE: c_uint = 9;
+pub const EVENT_PORT_ERR: c_uint = 10;
+pub const EVENT_LID_CHANGE: c_uint = 11;
+pub const EVENT_GID_CHANGE: c_uint = 18;
+pub const FORK_UNNEEDED: c_uint = 2;
+pub const PORT_ACTIVE: c_uint = 4;
+pub const QPF_GRH_REQUIRED: c_uchar = 1;
+pub const QPT_RC: c_uint = 2;
+pub const QPS_INIT: c_uint = 1;
+pub const QPS_RTR: c_uint = 2;
+pub const QPS_RTS: c_uint = 3;
+pub const QPS_ERR: c_uint = 6;
+pub const QP_STATE: c_int = 1;
+pub const QP_ACCESS_FLAGS: c_int = 8;
+pub const QP_PKEY_INDEX: c_int = 16;
+pub const QP_PORT: c_int = 32;
+pub const QP_AV: c_int = 128;
+pub const QP_PATH_MTU: c_int = 256;
+pub const QP_TIMEOUT: c_int = 512;
+pub const QP_RETRY_CNT: c_int = 1024;
+pub const QP_RNR_RETRY: c_int = 2048;
+pub const QP_RQ_PSN: c_int = 4096;
+pub const QP_MAX_QP_RD_ATOMIC: c_int = 8192;
+pub const QP_MIN_RNR_TIMER: c_int = 32768;
+pub const QP_SQ_PSN: c_int = 65536;
+pub const QP_MAX_DEST_RD_ATOMIC: c_int = 131072;
+pub const QP_DEST_QPN: c_int = 1048576;
+pub const WR_RDMA_WRITE_WITH_IMM: c_uint = 1;
+pub const WR_SEND: c_uint = 2;
+pub const WR_RDMA_READ: c_uint = 4;
+pub const SEND_SIGNALED: c_uint = 2;
+pub const WC_SUCCESS: c_uint = 0;
+pub const WC_RECV_RDMA_WITH_IMM: c_uint = 129;

@@ -10,12 +10,15 @@ use oxccl_net::{Memory, MemoryKind};
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
-use super::abi::{self, AsyncEvent, Context, Mr, PortAttr, Sge};
-use super::{Library, done, failure, made, string};
+use super::abi::{
+    self, ibv_async_event, ibv_context, ibv_context_ops, ibv_mr, ibv_port_attr, ibv_sge,
+};
+use super::errors::{done, failure, made, string};
+use super::library::Library;
 
 pub struct Device {
     pub(super) library: &'static Library,
-    pub(super) context: NonNull<Context>,
+    pub(super) context: NonNull<ibv_context>,
     pub(super) domain: *mut c_void,
 }
 
@@ -57,21 +60,24 @@ impl Device {
         Ok(Arc::new(device))
     }
 
-    pub(super) fn context(&self) -> &Context {
-        // SAFETY: it is open, and the fields that we declare never change.
-        unsafe { self.context.as_ref() }
+    /// The data path's calls are inline in `verbs.h`, and go through this table.
+    pub(super) fn operations(&self) -> &ibv_context_ops {
+        // SAFETY: the context is open, and the table never changes.
+        unsafe { &(*self.context.as_ptr()).ops }
     }
 
-    pub fn port(&self, number: u8) -> Result<PortAttr, String> {
-        let mut port = PortAttr::default();
+    pub fn port(&self, number: u8) -> Result<ibv_port_attr, String> {
+        // The second is spare room, since later versions of the library add fields.
+        let mut port = [ibv_port_attr::default(); 2];
         // SAFETY: the context is open, and `port` is no smaller than the library's type.
-        let code = unsafe { (self.library.query_port)(self.context.as_ptr(), number, &mut port) };
-        done("ibv_query_port", code).map(|()| port)
+        let code =
+            unsafe { (self.library.query_port)(self.context.as_ptr(), number, port.as_mut_ptr()) };
+        done("ibv_query_port", code).map(|()| port[0])
     }
 
     /// Does not wait.
     pub fn next_event(&self) -> Option<DeviceEvent> {
-        let mut event = AsyncEvent::default();
+        let mut event = ibv_async_event::default();
         // SAFETY: the context is open, and the event is acknowledged once.
         unsafe {
             if (self.library.get_async_event)(self.context.as_ptr(), &mut event) != 0 {
@@ -79,11 +85,11 @@ impl Device {
             }
             (self.library.ack_async_event)(&mut event);
             let words = string((self.library.event_type_str)(event.event_type));
-            Some(DeviceEvent { kind: event.event_type, port: event.port_num as u8, words })
+            Some(DeviceEvent { kind: event.event_type, port: event.element.port_num as u8, words })
         }
     }
 
-    /// Offers no file at all: a driver that knows dma-buf gets as far as refusing the descriptor.
+    /// Tries a bad descriptor, which only a driver that knows dma-buf gets far enough to refuse.
     pub fn takes_dma_buf(&self) -> Result<String, String> {
         let register = self.library.reg_dmabuf_mr.ok_or(NO_DMA_BUF)?;
         // SAFETY: the domain is live, and the call cannot succeed.
@@ -103,7 +109,7 @@ const NO_DMA_BUF: &str = "this libibverbs lacks ibv_reg_dmabuf_mr";
 impl AsFd for Device {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the descriptor is open for as long as the context is.
-        unsafe { BorrowedFd::borrow_raw(self.context().async_fd) }
+        unsafe { BorrowedFd::borrow_raw((*self.context.as_ptr()).async_fd) }
     }
 }
 
@@ -121,7 +127,7 @@ impl Drop for Device {
 
 pub struct Registration {
     device: Arc<Device>,
-    region: NonNull<Mr>,
+    region: NonNull<ibv_mr>,
     pub local_key: u32,
     pub remote_key: u32,
 }
@@ -155,7 +161,7 @@ impl Registration {
             }
         }?;
         // SAFETY: it has just been made.
-        let &Mr { lkey, rkey, .. } = unsafe { region.as_ref() };
+        let &ibv_mr { lkey, rkey, .. } = unsafe { region.as_ref() };
         Ok(Self { device: device.clone(), region, local_key: lkey, remote_key: rkey })
     }
 }
@@ -167,7 +173,7 @@ impl Drop for Registration {
     }
 }
 
-/// Whole pages: a child may be left without registered pages, which must not be its heap's.
+/// A forked child may lose registered pages, so these are mapped apart from the heap.
 struct Pages {
     address: usize,
     bytes: usize,
@@ -204,9 +210,9 @@ impl<const SIZE: usize> Mailboxes<SIZE> {
         self.pages.address + index * SIZE
     }
 
-    pub fn entry(&self, index: usize, bytes: usize) -> Sge {
+    pub fn entry(&self, index: usize, bytes: usize) -> ibv_sge {
         let (addr, length) = (self.address(index) as u64, bytes.min(SIZE) as u32);
-        Sge { addr, length, lkey: self.registration.local_key }
+        ibv_sge { addr, length, lkey: self.registration.local_key }
     }
 
     pub fn get(&self, index: usize) -> [u8; SIZE] {

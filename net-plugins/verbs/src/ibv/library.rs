@@ -5,7 +5,10 @@ use std::ffi::{c_char, c_int, c_void};
 use libloading::os::unix::{Library as Handle, RTLD_LOCAL, RTLD_NOW};
 use once_cell::race::OnceBox;
 
-use super::abi::{AsyncEvent, Context, FORK_UNNEEDED, Mr, PortAttr, Qp, QpAttr, QpInitAttr};
+use super::abi::{
+    FORK_UNNEEDED, ibv_async_event, ibv_context, ibv_mr, ibv_port_attr, ibv_qp, ibv_qp_attr,
+    ibv_qp_init_attr,
+};
 
 const NAME: &str = "libibverbs.so.1";
 
@@ -37,27 +40,27 @@ library! {
         get_device_list: fn(*mut c_int) -> *mut Opaque;
         free_device_list: fn(*mut Opaque);
         get_device_name: fn(Opaque) -> *const c_char;
-        open_device: fn(Opaque) -> *mut Context;
-        close_device: fn(*mut Context) -> c_int;
-        get_async_event: fn(*mut Context, *mut AsyncEvent) -> c_int;
-        ack_async_event: fn(*mut AsyncEvent);
-        query_port: fn(*mut Context, u8, *mut PortAttr) -> c_int;
-        alloc_pd: fn(*mut Context) -> Opaque;
+        open_device: fn(Opaque) -> *mut ibv_context;
+        close_device: fn(*mut ibv_context) -> c_int;
+        get_async_event: fn(*mut ibv_context, *mut ibv_async_event) -> c_int;
+        ack_async_event: fn(*mut ibv_async_event);
+        query_port: fn(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
+        alloc_pd: fn(*mut ibv_context) -> Opaque;
         dealloc_pd: fn(Opaque) -> c_int;
-        reg_mr: fn(Opaque, usize, usize, u32) -> *mut Mr;
-        dereg_mr: fn(*mut Mr) -> c_int;
-        create_cq: fn(*mut Context, c_int, usize, usize, c_int) -> Opaque;
+        reg_mr: fn(Opaque, usize, usize, u32) -> *mut ibv_mr;
+        dereg_mr: fn(*mut ibv_mr) -> c_int;
+        create_cq: fn(*mut ibv_context, c_int, usize, usize, c_int) -> Opaque;
         destroy_cq: fn(Opaque) -> c_int;
-        create_qp: fn(Opaque, *mut QpInitAttr) -> *mut Qp;
-        modify_qp: fn(*mut Qp, *mut QpAttr, c_int) -> c_int;
-        destroy_qp: fn(*mut Qp) -> c_int;
+        create_qp: fn(Opaque, *mut ibv_qp_init_attr) -> *mut ibv_qp;
+        modify_qp: fn(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+        destroy_qp: fn(*mut ibv_qp) -> c_int;
         wc_status_str: fn(u32) -> *const c_char;
         event_type_str: fn(u32) -> *const c_char;
     }
     optional {
         is_fork_initialized: fn() -> u32;
-        reg_mr_iova2: fn(Opaque, usize, usize, u64, u32) -> *mut Mr;
-        reg_dmabuf_mr: fn(Opaque, u64, usize, u64, c_int, u32) -> *mut Mr;
+        reg_mr_iova2: fn(Opaque, usize, usize, u64, u32) -> *mut ibv_mr;
+        reg_dmabuf_mr: fn(Opaque, u64, usize, u64, c_int, u32) -> *mut ibv_mr;
     }
 }
 
@@ -83,9 +86,9 @@ impl Library {
             })?;
         let library = Self::bind(&handle)?;
         std::mem::forget(handle);
-        // On older kernels a fork would move registered pages from under the device. The cure
-        // leaves the child without those pages, so it is taken only where it is needed. It fails
-        // only if the application has registered memory already, and has so chosen for us.
+        // On older kernels a fork would move registered pages from under the device. `fork_init`
+        // prevents that but leaves the child without those pages, so it is called only if needed.
+        // It fails only if the application has already registered memory, and then it is too late.
         // SAFETY: neither takes arguments, and both may be called at any time.
         unsafe {
             if library.is_fork_initialized.is_none_or(|status| status() != FORK_UNNEEDED) {

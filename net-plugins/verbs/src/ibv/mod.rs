@@ -1,50 +1,28 @@
 //! Owning wrappers over libibverbs. Each object keeps alive those that it was made from.
 
+#[allow(dead_code, reason = "we use only some fields of the generated structs")]
 pub mod abi;
 mod device;
-#[cfg(test)]
-mod layout_test;
+mod errors;
 mod library;
 mod queues;
 
-use std::ffi::{CStr, c_char, c_int};
-use std::io;
-use std::ptr::NonNull;
-
 pub use device::{Device, Mailboxes, Registration};
 pub use library::Library;
-pub use queues::{CompletionQueue, QueuePair, Work};
+pub use queues::{Completion, CompletionQueue, QueuePair, Work};
 
-fn failure(call: &str, error: io::Error) -> String {
-    let remedy = match error.raw_os_error() {
-        Some(libc::ENOMEM) => "; raise the locked memory limit (ulimit -l)",
-        Some(libc::EMFILE) => "; raise the descriptor limit (ulimit -n)",
-        Some(libc::EACCES | libc::EPERM) => "; check the rights to /dev/infiniband, and ulimit -l",
-        Some(libc::ETIMEDOUT | libc::ENETUNREACH) => "; check the route between the two GIDs",
-        Some(libc::ENOSYS) => "; libibverbs needs the kernel module ib_uverbs",
-        _ => "",
-    };
-    format!("{call} failed: {error}{remedy}")
+/// Callers of libibverbs clear a struct, and then set the fields that matter.
+macro_rules! default_to_zero {
+    ($($name:ident)*) => {$(
+        impl Default for abi::$name {
+            fn default() -> Self {
+                // SAFETY: the struct holds only integers and raw pointers.
+                unsafe { std::mem::zeroed() }
+            }
+        }
+    )*};
 }
 
-/// For calls that give an object, or null and `errno`.
-fn made<T>(call: &str, object: *mut T) -> Result<NonNull<T>, String> {
-    NonNull::new(object).ok_or_else(|| failure(call, io::Error::last_os_error()))
-}
-
-/// For calls that give an error number.
-fn done(call: &str, code: c_int) -> Result<(), String> {
-    match code {
-        0 => Ok(()),
-        1.. => Err(failure(call, io::Error::from_raw_os_error(code))),
-        _ => Err(failure(call, io::Error::last_os_error())),
-    }
-}
-
-/// # Safety
-/// `text` must be null or a C string.
-unsafe fn string(text: *const c_char) -> String {
-    // SAFETY: as the caller promises.
-    let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) });
-    text.unwrap_or_default().to_string_lossy().into_owned()
-}
+default_to_zero!(
+    ibv_ah_attr ibv_async_event ibv_port_attr ibv_qp_attr ibv_send_wr ibv_sge ibv_wc
+);

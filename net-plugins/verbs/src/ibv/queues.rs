@@ -7,8 +7,23 @@ use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use super::abi::{self, Qp, QpAttr, QpCap, QpInitAttr, RecvWr, SendWr, Sge, Wc};
-use super::{Device, done, made, string};
+use super::abi::{
+    self, ibv_qp, ibv_qp_attr, ibv_qp_cap, ibv_qp_init_attr, ibv_recv_wr, ibv_send_wr, ibv_sge,
+    ibv_wc,
+};
+use super::device::Device;
+use super::errors::{done, made, string};
+
+const NO_DATA_PATH: &str = "the device's provider lacks a data path; install a newer rdma-core";
+
+pub struct Completion(pub ibv_wc);
+
+impl Completion {
+    pub fn immediate(&self) -> u32 {
+        // SAFETY: every member of the union is a 32-bit integer.
+        u32::from_be(unsafe { self.0.__bindgen_anon_1.imm_data })
+    }
+}
 
 pub struct CompletionQueue {
     device: Arc<Device>,
@@ -28,17 +43,18 @@ impl CompletionQueue {
         Ok(Arc::new(Self { queue: made("ibv_create_cq", queue)?, device: device.clone() }))
     }
 
-    pub fn poll(&self) -> Result<Option<Wc>, String> {
-        let mut completion = Wc::default();
+    pub fn poll(&self) -> Result<Option<Completion>, String> {
+        let poll = self.device.operations().poll_cq.ok_or(NO_DATA_PATH)?;
+        let mut completion = ibv_wc::default();
         // SAFETY: the queue is live, and there is room for one completion.
-        match unsafe { (self.device.context().poll_cq)(self.queue.as_ptr(), 1, &mut completion) } {
+        match unsafe { poll(self.queue.as_ptr(), 1, &mut completion) } {
             0 => Ok(None),
-            1.. => Ok(Some(completion)),
+            1.. => Ok(Some(Completion(completion))),
             code => Err(format!("ibv_poll_cq failed with {code}")),
         }
     }
 
-    pub fn explain(&self, completion: &Wc) -> String {
+    pub fn explain(&self, Completion(completion): &Completion) -> String {
         // SAFETY: it gives a static string for any status.
         let words = unsafe { string((self.device.library.wc_status_str)(completion.status)) };
         format!("{words}, status {}, vendor error {:#x}", completion.status, completion.vendor_err)
@@ -57,7 +73,7 @@ impl Drop for CompletionQueue {
 pub struct Work {
     pub id: u64,
     pub opcode: u32,
-    pub local: Sge,
+    pub local: ibv_sge,
     pub immediate: u32,
     pub remote_address: u64,
     pub remote_key: u32,
@@ -65,7 +81,7 @@ pub struct Work {
 
 pub struct QueuePair {
     completions: Arc<CompletionQueue>,
-    pair: NonNull<Qp>,
+    pair: NonNull<ibv_qp>,
     pub number: u32,
 }
 
@@ -78,12 +94,12 @@ impl QueuePair {
         sends: usize,
         receives: usize,
     ) -> Result<Self, String> {
-        let mut attributes = QpInitAttr {
-            qp_context: 0,
+        let mut attributes = ibv_qp_init_attr {
+            qp_context: ptr::null_mut(),
             send_cq: queue.queue.as_ptr(),
             recv_cq: queue.queue.as_ptr(),
-            srq: 0,
-            cap: QpCap {
+            srq: ptr::null_mut(),
+            cap: ibv_qp_cap {
                 max_send_wr: sends.max(1) as u32,
                 max_recv_wr: receives.max(1) as u32,
                 max_send_sge: 1,
@@ -98,42 +114,42 @@ impl QueuePair {
         let pair = unsafe { (device.library.create_qp)(device.domain, &mut attributes) };
         let pair = made("ibv_create_qp", pair)?;
         // SAFETY: it has just been made.
-        let number = unsafe { pair.as_ref() }.qp_num;
+        let number = unsafe { (*pair.as_ptr()).qp_num };
         Ok(Self { completions: queue.clone(), pair, number })
     }
 
     /// `mask` names the attributes that count besides the state.
-    pub fn modify(&self, mut attributes: QpAttr, mask: c_int) -> Result<(), String> {
+    pub fn modify(&self, mut attributes: ibv_qp_attr, mask: c_int) -> Result<(), String> {
         let modify = self.completions.device.library.modify_qp;
         // SAFETY: the pair is live.
         let code = unsafe { modify(self.pair.as_ptr(), &mut attributes, mask | abi::QP_STATE) };
         done("ibv_modify_qp", code)
     }
 
-    pub fn send(&self, work: Work) -> Result<(), String> {
-        let mut request = SendWr {
+    pub fn send(&self, mut work: Work) -> Result<(), String> {
+        let mut request = ibv_send_wr {
             wr_id: work.id,
-            next: 0,
-            sg_list: &work.local,
+            sg_list: &raw mut work.local,
             // To some devices an entry of no bytes means 2 GiB.
             num_sge: (work.local.length > 0).into(),
             opcode: work.opcode,
             send_flags: abi::SEND_SIGNALED,
-            imm_data: work.immediate.to_be(),
-            remote_addr: work.remote_address,
-            rkey: work.remote_key,
-            other_kinds: [0; 19],
+            ..ibv_send_wr::default()
         };
-        let post = self.completions.device.context().post_send;
+        request.__bindgen_anon_1.imm_data = work.immediate.to_be();
+        request.wr.rdma.remote_addr = work.remote_address;
+        request.wr.rdma.rkey = work.remote_key;
+        let post = self.completions.device.operations().post_send.ok_or(NO_DATA_PATH)?;
         // SAFETY: the pair is live, and the call copies the request.
         let code = unsafe { post(self.pair.as_ptr(), &mut request, &mut ptr::null_mut()) };
         done("ibv_post_send", code)
     }
 
-    pub fn receive(&self, id: u64, local: Sge) -> Result<(), String> {
+    pub fn receive(&self, id: u64, mut local: ibv_sge) -> Result<(), String> {
         let num_sge = (local.length > 0).into();
-        let mut request = RecvWr { wr_id: id, next: 0, sg_list: &local, num_sge };
-        let post = self.completions.device.context().post_recv;
+        let mut request =
+            ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list: &mut local, num_sge };
+        let post = self.completions.device.operations().post_recv.ok_or(NO_DATA_PATH)?;
         // SAFETY: the pair is live, and the call copies the request.
         let code = unsafe { post(self.pair.as_ptr(), &mut request, &mut ptr::null_mut()) };
         done("ibv_post_recv", code)

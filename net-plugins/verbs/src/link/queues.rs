@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use super::route::{Address, Route};
 use crate::fabric::{Fabric, Source};
-use crate::ibv::abi::{self, QpAttr, Sge, Wc};
-use crate::ibv::{CompletionQueue, Mailboxes, QueuePair, Work};
+use crate::ibv::abi::{self, ibv_qp_attr, ibv_sge};
+use crate::ibv::{Completion, CompletionQueue, Mailboxes, QueuePair, Work};
 use crate::protocol::{Event, Grant, LONGEST_SIGNAL, Role, Signal, WINDOW};
 
 /// Receives on a pair, and signals in flight: a window of messages or grants, and some notices.
@@ -111,7 +111,8 @@ impl Queues {
 
     fn expect(&mut self, slot: usize) -> Result<(), String> {
         let signals = slot < DEPTH;
-        let buffer = if signals { self.mailboxes.entry(slot, usize::MAX) } else { Sge::default() };
+        let buffer =
+            if signals { self.mailboxes.entry(slot, usize::MAX) } else { ibv_sge::default() };
         self.pairs[slot / DEPTH].receive(RECEIVE << 32 | slot as u64, buffer)?;
         self.in_flight += 1;
         Ok(())
@@ -142,7 +143,8 @@ impl Queues {
     pub fn halt(&mut self) {
         for pair in self.pairs.iter().chain(&self.loopback) {
             // If even this fails the device is gone, and the wait for its work runs out.
-            let _ = pair.modify(QpAttr { qp_state: abi::QPS_ERR, ..QpAttr::default() }, 0);
+            let _ =
+                pair.modify(ibv_qp_attr { qp_state: abi::QPS_ERR, ..ibv_qp_attr::default() }, 0);
         }
         self.halted_at = Some(Instant::now());
     }
@@ -160,7 +162,7 @@ impl Queues {
         self.count(self.pairs[0].send(work));
     }
 
-    pub fn write(&mut self, immediate: u32, local: Sge, grant: &Grant, remote_key: u32) {
+    pub fn write(&mut self, immediate: u32, local: ibv_sge, grant: &Grant, remote_key: u32) {
         self.count(self.pairs[immediate as usize % self.pairs.len()].send(Work {
             id: WRITE << 32 | u64::from(immediate),
             opcode: abi::WR_RDMA_WRITE_WITH_IMM,
@@ -211,12 +213,12 @@ impl Queues {
         }
     }
 
-    fn complete(&mut self, completion: &Wc) -> Result<Event, String> {
-        if completion.status != abi::WC_SUCCESS {
+    fn complete(&mut self, completion: &Completion) -> Result<Event, String> {
+        if completion.0.status != abi::WC_SUCCESS {
             return Err(self.completions.explain(completion));
         }
-        let (number, live) = (completion.wr_id as u32, self.halted_at.is_none());
-        match completion.wr_id >> 32 {
+        let (number, live) = (completion.0.wr_id as u32, self.halted_at.is_none());
+        match completion.0.wr_id >> 32 {
             WRITE => Ok(Event::Written { immediate: number }),
             READ => Ok(Event::ReadBack { flush: number }),
             SIGNAL => {
@@ -237,10 +239,10 @@ impl Queues {
         }
     }
 
-    fn received(&self, slot: usize, completion: &Wc) -> Result<Event, String> {
-        let bytes = completion.byte_len;
-        if completion.opcode == abi::WC_RECV_RDMA_WITH_IMM {
-            return Ok(Event::Arrived { immediate: u32::from_be(completion.imm_data), bytes });
+    fn received(&self, slot: usize, completion: &Completion) -> Result<Event, String> {
+        let bytes = completion.0.byte_len;
+        if completion.0.opcode == abi::WC_RECV_RDMA_WITH_IMM {
+            return Ok(Event::Arrived { immediate: completion.immediate(), bytes });
         }
         let mailbox = (slot < DEPTH).then(|| self.mailboxes.get(slot));
         let signal = mailbox.and_then(|it| postcard::from_bytes(it.get(..bytes as usize)?).ok());

@@ -5,7 +5,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::fabric::{Fabric, Port, Source};
-use crate::ibv::abi::{self, AhAttr, GlobalRoute, QpAttr};
+use crate::ibv::abi::{self, ibv_ah_attr, ibv_global_route, ibv_qp_attr};
 use crate::ibv::{CompletionQueue, QueuePair};
 use crate::settings::Settings;
 use crate::survey::LinkLayer;
@@ -36,12 +36,12 @@ pub struct Route<'a> {
 impl Route<'_> {
     /// After this, receives can be posted.
     pub fn prepare(&self, pair: &QueuePair, access: u32) -> Result<(), String> {
-        let attributes = QpAttr {
+        let attributes = ibv_qp_attr {
             qp_state: abi::QPS_INIT,
             pkey_index: self.settings.partition_index,
             port_num: self.port.sysfs.number,
             qp_access_flags: access,
-            ..QpAttr::default()
+            ..ibv_qp_attr::default()
         };
         pair.modify(attributes, abi::QP_PKEY_INDEX | abi::QP_PORT | abi::QP_ACCESS_FLAGS)
     }
@@ -54,9 +54,9 @@ impl Route<'_> {
         peer_pair: u32,
     ) -> Result<(), String> {
         let other_subnet = own.gid[..8] != peer.gid[..8];
-        let ah_attr = AhAttr {
-            grh: GlobalRoute {
-                dgid: peer.gid,
+        let ah_attr = ibv_ah_attr {
+            grh: ibv_global_route {
+                dgid: abi::ibv_gid { raw: peer.gid },
                 flow_label: 0,
                 sgid_index: self.source.gid.index as u8,
                 hop_limit: 255,
@@ -66,9 +66,9 @@ impl Route<'_> {
             sl: self.settings.service_level,
             is_global: (self.source.needs_global_route || other_subnet).into(),
             port_num: self.port.sysfs.number,
-            ..AhAttr::default()
+            ..ibv_ah_attr::default()
         };
-        let receiving = QpAttr {
+        let receiving = ibv_qp_attr {
             qp_state: abi::QPS_RTR,
             ah_attr,
             path_mtu: own.mtu.min(peer.mtu),
@@ -76,19 +76,19 @@ impl Route<'_> {
             rq_psn: peer.first_packet,
             max_dest_rd_atomic: 1,
             min_rnr_timer: RNR_PAUSE,
-            ..QpAttr::default()
+            ..ibv_qp_attr::default()
         };
         let path = abi::QP_AV | abi::QP_PATH_MTU | abi::QP_DEST_QPN | abi::QP_RQ_PSN;
         let mask = path | abi::QP_MAX_DEST_RD_ATOMIC | abi::QP_MIN_RNR_TIMER;
         self.port.resolve(peer.gid, || pair.modify(receiving, mask))?;
-        let sending = QpAttr {
+        let sending = ibv_qp_attr {
             qp_state: abi::QPS_RTS,
             timeout: self.settings.timeout,
             retry_cnt: self.settings.retries,
             rnr_retry: RNR_RETRY_FOR_EVER,
             sq_psn: own.first_packet,
             max_rd_atomic: 1,
-            ..QpAttr::default()
+            ..ibv_qp_attr::default()
         };
         let retries = abi::QP_TIMEOUT | abi::QP_RETRY_CNT | abi::QP_RNR_RETRY;
         pair.modify(sending, retries | abi::QP_SQ_PSN | abi::QP_MAX_QP_RD_ATOMIC)

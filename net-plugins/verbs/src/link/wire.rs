@@ -9,7 +9,7 @@ use super::SideChannel;
 use super::queues::Queues;
 use crate::fabric::Fabric;
 use crate::ibv::Registration;
-use crate::ibv::abi::{self, Sge};
+use crate::ibv::abi::{self, ibv_sge};
 use crate::protocol::{Event, Grant, MAX_RAILS, Note, Role, Signal, Span, Wire};
 
 struct Rail {
@@ -192,7 +192,7 @@ impl Wire for VerbsWire {
 
     fn write(&mut self, rail: usize, immediate: u32, source: Span, grant: &Grant) {
         let lkey = self.registration(source, rail).map_or(0, |it| it.local_key);
-        let local = Sge { addr: source.address, length: source.bytes, lkey };
+        let local = ibv_sge { addr: source.address, length: source.bytes, lkey };
         self.on(rail, |queues| queues.write(immediate, local, grant, grant.keys[rail]));
     }
 

@@ -1,0 +1,332 @@
+//! Generated from kernels-hip/abi.h by `make bindings`. Do not edit.
+
+use serde::{Deserialize, Serialize};
+use zerocopy::{Immutable, IntoBytes};
+
+pub type Address = u64;
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct Line {
+    pub low: u64,
+    pub high: u64,
+}
+pub const MAX_RANKS: usize = 16384;
+pub const MAX_LINKS: usize = 64;
+pub const MAX_CHANNELS: u32 = 64;
+pub const SLOTS: u32 = 4;
+pub const MAX_TEMPLATE_STEPS: usize = 3;
+pub const MAX_SCHEDULE_STEPS: usize = 8;
+pub const MAX_QUEUES: u32 = 256;
+pub const ARGUMENT_BYTES: u64 = 4000;
+pub const LONE_TRANSFERS: usize = 4;
+pub const BLOCK_THREADS: u32 = 512;
+#[repr(u8)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
+pub enum Shape {
+    Fused = 0,
+    PerPeer = 1,
+    Chained = 2,
+}
+#[repr(u8)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
+pub enum Peers {
+    Nobody = 0,
+    Root = 1,
+    NonRoots = 2,
+    All = 3,
+}
+#[repr(u8)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
+pub enum Place {
+    Nowhere = 0,
+    Flat = 1,
+    Part = 2,
+    Zeros = 3,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq, Eq, Immutable, IntoBytes)]
+pub struct TemplateStep {
+    pub shape: Shape,
+    pub stage: u8,
+    pub from: Peers,
+    pub to: Peers,
+    pub input: Place,
+    pub output: Place,
+}
+#[repr(u8)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
+pub enum ReducePhase {
+    Move = 0,
+    Merge = 1,
+    Finish = 2,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct ScheduleStep {
+    pub from: u64,
+    pub to: u64,
+    pub input: Address,
+    pub output: Address,
+    pub total_bytes: u64,
+    pub position: u32,
+    pub first_round: u16,
+    pub end_round: u16,
+    pub stage: u16,
+    pub shape: Shape,
+    pub phase: ReducePhase,
+    pub input_place: Place,
+    pub output_place: Place,
+    pub own_position: u8,
+    pub input_is_merged: bool,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Default, Immutable, IntoBytes)]
+pub struct RemoteEnd {
+    pub control: Address,
+    pub slots: Address,
+    pub slot_bytes: u32,
+    pub rank: u16,
+    pub sending: u16,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct ScheduleHeader {
+    pub order: Address,
+    pub merged_operand: u64,
+    pub parts: u16,
+    pub rotation: u16,
+    pub rounds: u16,
+    pub last_stage: u16,
+    pub interleave_shift: u8,
+    pub widening: u8,
+    pub variants: u8,
+    pub step_count: u8,
+    pub remote_links: u32,
+}
+#[repr(u8)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Serialize, Deserialize, Immutable, IntoBytes)]
+pub enum Protocol {
+    Ll = 0,
+    Simple = 1,
+}
+#[repr(u8)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
+pub enum Format {
+    Int8 = 0,
+    Int32 = 1,
+    Int64 = 2,
+    F16 = 3,
+    Bf16 = 4,
+    F32 = 5,
+    F64 = 6,
+    E4m3 = 7,
+    E5m2 = 8,
+}
+#[repr(u8)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
+pub enum RedOp {
+    Copy = 0,
+    Sum = 1,
+    Product = 2,
+    Least = 3,
+}
+#[repr(u8)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
+pub enum Operand {
+    Common = 0,
+    OwnValue = 1,
+    OwnPointer = 2,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct Reduction {
+    pub format: Format,
+    pub op: RedOp,
+    pub operand: Operand,
+    pub unused: u8,
+    pub divisor: i16,
+}
+#[repr(u8)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
+pub enum Access {
+    Staged = 0,
+    Unregistered = 1,
+    Registered = 2,
+    Direct = 3,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct View {
+    pub input: Address,
+    pub output: Address,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct Collective {
+    pub input: Address,
+    pub output: Address,
+    pub part_bytes: u64,
+    pub stride: u64,
+    pub total_bytes: u64,
+    pub operand: u64,
+    pub signature: u64,
+    pub chunk_bytes: u32,
+    pub appendix: u32,
+    pub reduction: Reduction,
+    pub protocol: Protocol,
+    pub channels: u8,
+    pub root: u8,
+    pub step_count: u8,
+    pub steps: [TemplateStep; 3],
+    pub lag: u8,
+    pub access: Access,
+    pub unused: [u8; 2],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct P2pOp {
+    pub source: Address,
+    pub target: Address,
+    pub bytes: u64,
+    pub signature: u64,
+    pub chunk_bytes: u32,
+    pub port: u16,
+    pub first_channel: u8,
+    pub channels: u8,
+}
+pub const COUNTS_BYTES: u64 = 63050394783186944;
+pub const TYPE_BITS: u64 = 1080863910568919040;
+#[repr(u32)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
+pub enum Traffic {
+    Collectives = 0,
+    P2p = 1,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct Geometry {
+    pub rank: u32,
+    pub ranks: u32,
+    pub channels: u32,
+    pub ll_buffer_payload: u32,
+    pub slot_bytes: [u32; 2],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct Task {
+    pub device_comm: Address,
+    pub geometry: Geometry,
+    pub traffic: Traffic,
+    pub offset: u32,
+    pub count: u32,
+    pub blocks: u32,
+    pub remote_ports: u32,
+    pub counts_launch: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct GroupArguments {
+    pub spilled: Address,
+    pub inline_words: [u64; 500],
+}
+#[repr(u8)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Default, Immutable, IntoBytes)]
+pub enum Shortcut {
+    #[default]
+    None = 0,
+    AllReduce = 1,
+    Pattern = 2,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Default, Immutable, IntoBytes)]
+pub struct Pattern {
+    pub shortcut: Shortcut,
+    pub to: u8,
+    pub from: u8,
+    pub unused: [u8; 5],
+    pub input_stride: u64,
+    pub output_stride: u64,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct SingleArguments {
+    pub task: Task,
+    pub pattern: Pattern,
+    pub collective: Collective,
+    pub transfers: [P2pOp; 4],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct StoreArguments {
+    pub target: Address,
+    pub count: u64,
+    pub words: [u64; 500],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct AddArguments {
+    pub sum: Address,
+    pub addend: Address,
+    pub bytes: u64,
+    pub one: u64,
+    pub format: Format,
+    pub unused: [u8; 3],
+    pub blocks: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Default, Immutable, IntoBytes)]
+pub struct Link {
+    pub inbox: Address,
+    pub outbox: Address,
+    pub flush: Address,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct DeviceComm {
+    pub status: Address,
+    pub halted: u64,
+    pub links: [Link; 64],
+}
+#[repr(C)]
+pub struct CallCounts {
+    pub direct_calls: u64,
+    pub p2p_begun: u64,
+    pub collectives_begun: [u64; 64],
+}
+#[repr(u64)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
+pub enum FaultKind {
+    NoFault = 0,
+    PeerGone = 1,
+    Mismatch = 2,
+    Suspended = 3,
+    Damaged = 4,
+    OutOfStep = 5,
+}
+pub const RECENT_CALLS: usize = 64;
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct Status {
+    pub stop: u64,
+    pub gone: u64,
+    pub fault: u64,
+    pub fault_peer: u64,
+    pub our_signature: u64,
+    pub their_signature: u64,
+    pub collectives_begun: u64,
+    pub p2p_begun: u64,
+    pub waits: [Line; 2],
+    pub direct_calls: u64,
+    pub progress: [u64; 2],
+    pub unused: u64,
+    pub recent: [Line; 64],
+}
+pub const CONTROL_BYTES: u64 = 256;
+pub const POSTED_AT: u64 = 0;
+pub const HEADERS_AT: u64 = 16;
+pub const FREED_AT: u64 = 128;
+pub const BROKEN_AT: u64 = 136;
+pub const WITHDRAWN_AT: u64 = 144;
+pub const HOST_WORD_AT: u64 = 192;
+pub const REMOTE_HEADER_BYTES: u64 = 128;
+pub const LL_BUFFER_HEADER_BYTES: u64 = 128;
