@@ -30,7 +30,7 @@ SCALARS = {
     **dict.fromkeys(["u8", "c_char", "c_uchar"], "char"),
     "c_ushort": "short",
     **dict.fromkeys(["c_int", "c_uint", "Code", "i32", "u32"], "int"),
-    **dict.fromkeys(["u64", "usize", "Handle"], "long"),
+    **dict.fromkeys(["u64", "usize", "RawHandle"], "long"),
 }
 # By the result of __builtin_classify_type: which registers carry a value.
 PRELUDE = """

@@ -3,11 +3,10 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 pub use super::generated::*;
-use crate::error::{Error, Result};
 
 pub type Code = c_int;
 /// Any of the runtimes' opaque pointers.
-pub type Handle = usize;
+pub type RawHandle = usize;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -54,9 +53,9 @@ table!(Api {
 
     allocate = "hipMalloc" | "cuMemAlloc_v2" (*mut u64, usize);
     free = "hipFree" | "cuMemFree_v2" (u64);
-    fill = "hipMemsetD8Async" | "cuMemsetD8Async" (u64, u8, usize, Handle);
-    download = "hipMemcpyDtoHAsync" | "cuMemcpyDtoHAsync_v2" (*mut c_void, u64, usize, Handle);
-    upload = "hipMemcpyHtoDAsync" | "cuMemcpyHtoDAsync_v2" (u64, *const c_void, usize, Handle);
+    fill = "hipMemsetD8Async" | "cuMemsetD8Async" (u64, u8, usize, RawHandle);
+    download = "hipMemcpyDtoHAsync" | "cuMemcpyDtoHAsync_v2" (*mut c_void, u64, usize, RawHandle);
+    upload = "hipMemcpyHtoDAsync" | "cuMemcpyHtoDAsync_v2" (u64, *const c_void, usize, RawHandle);
     register = "hipHostRegister" | "cuMemHostRegister_v2" (*mut c_void, usize, c_uint);
     unregister = "hipHostUnregister" | "cuMemHostUnregister" (*mut c_void);
     device_pointer = "hipHostGetDevicePointer" | "cuMemHostGetDevicePointer_v2" (*mut u64, *mut c_void, c_uint);
@@ -64,58 +63,67 @@ table!(Api {
     ipc_open = "hipIpcOpenMemHandle" | "cuIpcOpenMemHandle_v2" (*mut u64, IpcHandle, c_uint);
     ipc_close = "hipIpcCloseMemHandle" | "cuIpcCloseMemHandle" (u64);
 
-    load_module = "hipModuleLoadData" | "cuModuleLoadData" (*mut Handle, *const u8);
-    unload_module = "hipModuleUnload" | "cuModuleUnload" (Handle);
-    function = "hipModuleGetFunction" | "cuModuleGetFunction" (*mut Handle, Handle, *const c_char);
+    load_module = "hipModuleLoadData" | "cuModuleLoadData" (*mut RawHandle, *const u8);
+    unload_module = "hipModuleUnload" | "cuModuleUnload" (RawHandle);
+    function = "hipModuleGetFunction" | "cuModuleGetFunction" (*mut RawHandle, RawHandle, *const c_char);
     launch = "hipModuleLaunchKernel" | "cuLaunchKernel"
-        (Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut usize);
+        (RawHandle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, RawHandle, *mut *mut c_void, *mut usize);
 
-    create_stream = "hipStreamCreateWithFlags" | "cuStreamCreate" (*mut Handle, c_uint);
-    destroy_stream = "hipStreamDestroy" | "cuStreamDestroy_v2" (Handle);
-    synchronize = "hipStreamSynchronize" | "cuStreamSynchronize" (Handle);
-    wait_event = "hipStreamWaitEvent" | "cuStreamWaitEvent" (Handle, Handle, c_uint);
-    create_event = "hipEventCreateWithFlags" | "cuEventCreate" (*mut Handle, c_uint);
-    destroy_event = "hipEventDestroy" | "cuEventDestroy_v2" (Handle);
-    record_event = "hipEventRecord" | "cuEventRecord" (Handle, Handle);
-    await_event = "hipEventSynchronize" | "cuEventSynchronize" (Handle);
-    query_event = "hipEventQuery" | "cuEventQuery" (Handle);
+    create_stream = "hipStreamCreateWithFlags" | "cuStreamCreate" (*mut RawHandle, c_uint);
+    destroy_stream = "hipStreamDestroy" | "cuStreamDestroy_v2" (RawHandle);
+    synchronize = "hipStreamSynchronize" | "cuStreamSynchronize" (RawHandle);
+    wait_event = "hipStreamWaitEvent" | "cuStreamWaitEvent" (RawHandle, RawHandle, c_uint);
+    create_event = "hipEventCreateWithFlags" | "cuEventCreate" (*mut RawHandle, c_uint);
+    destroy_event = "hipEventDestroy" | "cuEventDestroy_v2" (RawHandle);
+    record_event = "hipEventRecord" | "cuEventRecord" (RawHandle, RawHandle);
+    await_event = "hipEventSynchronize" | "cuEventSynchronize" (RawHandle);
+    query_event = "hipEventQuery" | "cuEventQuery" (RawHandle);
 
     exchange_capture_mode = "hipThreadExchangeStreamCaptureMode" | "cuThreadExchangeStreamCaptureMode" (*mut c_int);
     capture_info = "hipStreamGetCaptureInfo_v2" | "cuStreamGetCaptureInfo_v2"
-        (Handle, *mut c_int, *mut u64, *mut Handle, *mut *const Handle, *mut usize);
+        (RawHandle, *mut c_int, *mut u64, *mut RawHandle, *mut *const RawHandle, *mut usize);
     update_capture = "hipStreamUpdateCaptureDependencies" | "cuStreamUpdateCaptureDependencies"
-        (Handle, *const Handle, usize, c_uint);
+        (RawHandle, *const RawHandle, usize, c_uint);
     add_wait_node = "hipGraphAddEventWaitNode" | "cuGraphAddEventWaitNode"
-        (*mut Handle, Handle, *const Handle, usize, Handle);
+        (*mut RawHandle, RawHandle, *const RawHandle, usize, RawHandle);
     add_record_node = "hipGraphAddEventRecordNode" | "cuGraphAddEventRecordNode"
-        (*mut Handle, Handle, *const Handle, usize, Handle);
-    add_edges = "hipGraphAddDependencies" | "cuGraphAddDependencies" (Handle, *const Handle, *const Handle, usize);
+        (*mut RawHandle, RawHandle, *const RawHandle, usize, RawHandle);
+    add_edges = "hipGraphAddDependencies" | "cuGraphAddDependencies" (RawHandle, *const RawHandle, *const RawHandle, usize);
     remove_edges = "hipGraphRemoveDependencies" | "cuGraphRemoveDependencies"
-        (Handle, *const Handle, *const Handle, usize);
+        (RawHandle, *const RawHandle, *const RawHandle, usize);
     create_user_object = "hipUserObjectCreate" | "cuUserObjectCreate"
-        (*mut Handle, *mut c_void, unsafe extern "C" fn(*mut c_void), c_uint, c_uint);
-    release_user_object = "hipUserObjectRelease" | "cuUserObjectRelease" (Handle, c_uint);
-    retain_user_object = "hipGraphRetainUserObject" | "cuGraphRetainUserObject" (Handle, Handle, c_uint, c_uint);
+        (*mut RawHandle, *mut c_void, unsafe extern "C" fn(*mut c_void), c_uint, c_uint);
+    release_user_object = "hipUserObjectRelease" | "cuUserObjectRelease" (RawHandle, c_uint);
+    retain_user_object = "hipGraphRetainUserObject" | "cuGraphRetainUserObject" (RawHandle, RawHandle, c_uint, c_uint);
+});
+
+// The structs have the same layout in both runtimes.
+table!(VirtualApi {
+    granule = "hipMemGetAllocationGranularity" | "cuMemGetAllocationGranularity" (*mut usize, *const hipMemAllocationProp, c_uint);
+    create = "hipMemCreate" | "cuMemCreate" (*mut RawHandle, usize, *const hipMemAllocationProp, u64);
+    retain = "hipMemRetainAllocationHandle" | "cuMemRetainAllocationHandle" (*mut RawHandle, u64);
+    release = "hipMemRelease" | "cuMemRelease" (RawHandle);
+    range = "hipMemGetAddressRange" | "cuMemGetAddressRange_v2" (*mut u64, *mut usize, u64);
+    export = "hipMemExportToShareableHandle" | "cuMemExportToShareableHandle" (*mut c_int, RawHandle, c_uint, u64);
+    import = "hipMemImportFromShareableHandle" | "cuMemImportFromShareableHandle" (*mut RawHandle, *const c_void, c_uint);
+    reserve = "hipMemAddressReserve" | "cuMemAddressReserve" (*mut u64, usize, usize, u64, u64);
+    unreserve = "hipMemAddressFree" | "cuMemAddressFree" (u64, usize);
+    map = "hipMemMap" | "cuMemMap" (u64, usize, usize, RawHandle, u64);
+    unmap = "hipMemUnmap" | "cuMemUnmap" (u64, usize);
+    set_access = "hipMemSetAccess" | "cuMemSetAccess" (u64, usize, *const hipMemAccessDesc, usize);
+    can_reach = "hipDeviceCanAccessPeer" | "cuDeviceCanAccessPeer" (*mut c_int, c_int, c_int);
 });
 
 /// Calls a table's function, and turns its code into a result.
 macro_rules! call {
     ($vendor:expr, $function:expr $(, $argument:expr)*) => {
-        $crate::device::gpu::api::check($vendor, $function.name, ($function.call)($($argument),*))
+        match ($function.call)($($argument),*) {
+            $crate::device::gpu::api::SUCCESS => Ok(()),
+            code => $vendor.check($function.name, code),
+        }
     };
 }
 pub(super) use call;
-
-pub fn check(vendor: &dyn super::Vendor, name: &str, code: Code) -> Result<()> {
-    if code == SUCCESS {
-        return Ok(());
-    }
-    let remedy = match code {
-        OUT_OF_MEMORY => "; free some GPU memory, or lower NCCL_BUFFSIZE or NCCL_MAX_CTAS",
-        _ => "",
-    };
-    Err(Error::device(format!("{name} failed: {} (error {code}){remedy}", vendor.take_error(code))))
-}
 
 /// # Safety
 /// `text` must be NULL or a C string.

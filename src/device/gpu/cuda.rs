@@ -6,8 +6,9 @@ use std::ffi::{c_char, c_int, c_uint};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::path::Path;
 
-use super::api::{self, Api, Code, Handle, call, table};
-use super::{Context, Driver, Vendor, images};
+use super::api::{self, Api, Code, RawHandle, call, table};
+use super::driver::{DeviceContext, Driver, Vendor};
+use super::images;
 use crate::device::{DeviceInfo, Fp8Encoding, Peering};
 use crate::error::Result;
 use crate::kernel_abi::Address;
@@ -20,16 +21,16 @@ const RANGE_AS_DMA_BUF: c_uint = 1;
 
 table!(Cuda {
     version = "cuDriverGetVersion" (*mut c_int);
-    current_context = "cuCtxGetCurrent" (*mut Handle);
-    set_context = "cuCtxSetCurrent" (Handle);
+    current_context = "cuCtxGetCurrent" (*mut RawHandle);
+    set_context = "cuCtxSetCurrent" (RawHandle);
     context_device = "cuCtxGetDevice" (*mut c_int);
-    context_id = "cuCtxGetId" (Handle, *mut u64);
-    retain_context = "cuDevicePrimaryCtxRetain" (*mut Handle, c_int);
-    enable_peer = "cuCtxEnablePeerAccess" (Handle, c_uint);
+    context_id = "cuCtxGetId" (RawHandle, *mut u64);
+    retain_context = "cuDevicePrimaryCtxRetain" (*mut RawHandle, c_int);
+    enable_peer = "cuCtxEnablePeerAccess" (RawHandle, c_uint);
     error_string = "cuGetErrorString" (Code, *mut *const c_char);
 });
 
-table!(Ranges {
+table!(DmaBufApi {
     export = "cuMemGetHandleForAddressRange" (*mut c_int, u64, usize, c_uint, u64);
 });
 
@@ -48,7 +49,7 @@ pub fn vendor(library: Library) -> Result<Box<dyn Vendor>> {
 }
 
 impl Cuda {
-    fn current_context(&self) -> Result<Handle> {
+    fn current_context(&self) -> Result<RawHandle> {
         let mut context = 0;
         // SAFETY: the pointer is to a local.
         unsafe { call!(self, self.current_context, &mut context) }?;
@@ -65,7 +66,7 @@ impl Cuda {
         Ok((major, minor))
     }
 
-    fn generation(&self, context: Handle) -> Result<u64> {
+    fn generation(&self, context: RawHandle) -> Result<u64> {
         let mut id = 0;
         // SAFETY: a primary context's handle stays valid, even across a reset.
         unsafe { call!(self, self.context_id, context, &mut id) }?;
@@ -103,11 +104,11 @@ impl Vendor for Cuda {
         Ok(ordinal)
     }
 
-    fn context(&self, ordinal: i32) -> Result<Context> {
+    fn context(&self, ordinal: i32) -> Result<DeviceContext> {
         let mut handle = 0;
         // SAFETY: the pointer is to a local.
         unsafe { call!(self, self.retain_context, &mut handle, ordinal) }?;
-        Ok(Context { handle, generation: self.generation(handle)? })
+        Ok(DeviceContext { handle, generation: self.generation(handle)? })
     }
 
     fn switch_to(&self, handle: usize) -> Result<usize> {
@@ -119,7 +120,7 @@ impl Vendor for Cuda {
         Ok(before)
     }
 
-    fn is_alive(&self, context: Context) -> bool {
+    fn is_alive(&self, context: DeviceContext) -> bool {
         self.generation(context.handle) == Ok(context.generation)
     }
 
@@ -141,7 +142,7 @@ impl Vendor for Cuda {
         if has_nvlink { Peering::Coherent } else { Peering::Pcie }
     }
 
-    fn load_module(&self, api: &Api, ordinal: i32, _: Option<&Path>) -> Result<Handle> {
+    fn load_module(&self, api: &Api, ordinal: i32, _: Option<&Path>) -> Result<RawHandle> {
         let (major, minor) = self.capability(api, ordinal)?;
         // A cubin runs on later minor versions too. The driver reads PTX as a C string.
         let cubin = (0..=minor).rev().find_map(|minor| images::find(&format!("sm_{major}{minor}")));
@@ -163,7 +164,7 @@ impl Vendor for Cuda {
         Ok(address)
     }
 
-    fn enable_peer(&self, peer: Context) -> (&'static str, Code) {
+    fn enable_peer(&self, peer: DeviceContext) -> (&'static str, Code) {
         // SAFETY: the handle is a primary context.
         (self.enable_peer.name, unsafe { (self.enable_peer.call)(peer.handle, 0) })
     }
@@ -173,7 +174,7 @@ impl Vendor for Cuda {
     }
 
     fn dma_buf(&self, address: Address, bytes: usize) -> Result<(OwnedFd, u64)> {
-        let ranges = Ranges::load(library()?, 0)?;
+        let dma_buf = DmaBufApi::load(library()?, 0)?;
         // The driver exports whole pages of the host's size.
         let page = rustix::param::page_size();
         let offset = address % page as u64;
@@ -181,7 +182,7 @@ impl Vendor for Cuda {
         let mut descriptor = -1;
         // SAFETY: the driver checks the range, and the descriptor is ours to close.
         unsafe {
-            call!(self, ranges.export, &mut descriptor, start, bytes, RANGE_AS_DMA_BUF, 0)?;
+            call!(self, dma_buf.export, &mut descriptor, start, bytes, RANGE_AS_DMA_BUF, 0)?;
             Ok((OwnedFd::from_raw_fd(descriptor), offset))
         }
     }

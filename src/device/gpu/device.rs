@@ -1,13 +1,15 @@
 //! A GPU's memory and kernels.
 
+use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::os::fd::OwnedFd;
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use super::api::{self, Api, Handle, IpcHandle, call};
-use super::virtual_memory::{Allocations, ForeignAllocations};
-use super::{Binding, Driver, Vendor};
+use rustix_futex_sync::Mutex;
+
+use super::api::{self, Api, IpcHandle, RawHandle, call};
+use super::driver::{Binding, Driver, Vendor};
 use crate::device::{
     self, Device, DeviceInfo, Kernel, Launch, PeerMemory, Region, Stream, Streams, VirtualMemory,
 };
@@ -25,10 +27,19 @@ pub struct Gpu {
     pub(super) allocations: Allocations,
     pub(super) foreign: ForeignAllocations,
     info: DeviceInfo,
-    kernels: [Handle; KERNELS.len()],
+    kernels: [RawHandle; KERNELS.len()],
     /// For set-up, which must not wait behind the application's work.
-    stream: Handle,
+    stream: RawHandle,
 }
+
+/// A device's live shareable allocations, by start: the handle, the size and the serial number.
+/// They are kept because `hipMemRetainAllocationHandle` crashes on other memory, and in some
+/// releases retains nothing.
+type Allocations = Arc<Mutex<BTreeMap<Address, (RawHandle, usize, u64)>>>;
+
+/// The application's own allocations that are being shared, by handle: the serial number, and a
+/// reference that keeps the runtime from giving that handle to another allocation.
+type ForeignAllocations = Mutex<BTreeMap<RawHandle, Weak<(u64, Region)>>>;
 
 impl Gpu {
     pub(super) fn open(driver: &'static Driver, ordinal: i32) -> Result<Self> {
@@ -277,7 +288,7 @@ impl PeerMemory for Gpu {
         }
         self.binding.with_relaxed(|_, vendor| {
             let (name, code) = vendor.enable_peer(vendor.context(ordinal)?);
-            let result = api::check(vendor, name, code);
+            let result = vendor.check(name, code);
             if code == api::PEER_ACCESS_ALREADY_ENABLED { Ok(()) } else { result }
         })
     }

@@ -4,8 +4,9 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use super::api::{self, Api, Code, Handle, call, table};
-use super::{Context, Driver, Vendor, hip_kernels, hip_targets, hsa};
+use super::api::{self, Api, Code, RawHandle, call, table};
+use super::driver::{DeviceContext, Driver, Vendor};
+use super::{hip_kernels, hip_targets, hsa};
 use crate::device::{DeviceInfo, Fp8Encoding, Peering};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
@@ -88,8 +89,8 @@ impl Vendor for Hip {
         Ok(ordinal)
     }
 
-    fn context(&self, ordinal: i32) -> Result<Context> {
-        Ok(Context { handle: ordinal as usize, generation: 0 })
+    fn context(&self, ordinal: i32) -> Result<DeviceContext> {
+        Ok(DeviceContext { handle: ordinal as usize, generation: 0 })
     }
 
     fn switch_to(&self, handle: usize) -> Result<usize> {
@@ -101,7 +102,7 @@ impl Vendor for Hip {
         Ok(before)
     }
 
-    fn is_alive(&self, _: Context) -> bool {
+    fn is_alive(&self, _: DeviceContext) -> bool {
         true
     }
 
@@ -126,7 +127,7 @@ impl Vendor for Hip {
         hip_targets::peering(target)
     }
 
-    fn load_module(&self, api: &Api, ordinal: i32, cache: Option<&Path>) -> Result<Handle> {
+    fn load_module(&self, api: &Api, ordinal: i32, cache: Option<&Path>) -> Result<RawHandle> {
         hip_kernels::load(&self.target(api, ordinal)?, self.release()?, cache, |image| {
             let mut module = 0;
             // SAFETY: the image is whole and static, and the pointer is to a local.
@@ -144,7 +145,7 @@ impl Vendor for Hip {
         Ok(address)
     }
 
-    fn enable_peer(&self, peer: Context) -> (&'static str, Code) {
+    fn enable_peer(&self, peer: DeviceContext) -> (&'static str, Code) {
         // SAFETY: the runtime checks the ordinal.
         (self.enable_peer.name, unsafe { (self.enable_peer.call)(peer.handle as c_int, 0) })
     }

@@ -6,26 +6,26 @@ use std::path::Path;
 use rustix_futex_sync::Mutex;
 use zerocopy::IntoBytes;
 
-use super::api::Handle;
+use super::api::RawHandle;
 use super::hiprtc::Compiler;
-use super::kernel_cache::Entry;
+use super::kernel_cache::CacheEntry;
 use super::{hip_targets, images};
 use crate::error::{Error, Result};
 use crate::log;
 use crate::os::PerProcess;
 
 /// By target, so that a host's GPUs share one compilation even with no cache on disk.
-type Compiled = Vec<(String, &'static [u8])>;
+type CompiledImages = Vec<(String, &'static [u8])>;
 
-static COMPILED: PerProcess<Mutex<Compiled>> = PerProcess::new();
+static COMPILED: PerProcess<Mutex<CompiledImages>> = PerProcess::new();
 
 /// Gives `load_module` one image after another, until the runtime accepts one.
 pub fn load(
     target: &str,
     hip_version: c_int,
     cache: Option<&Path>,
-    load_module: impl Fn(&'static [u8]) -> Result<Handle>,
-) -> Result<Handle> {
+    load_module: impl Fn(&'static [u8]) -> Result<RawHandle>,
+) -> Result<RawHandle> {
     let compile = || compiled(target, hip_version, cache);
     first_accepted(target, images::find, compile, load_module)
 }
@@ -34,8 +34,8 @@ fn first_accepted(
     target: &str,
     embedded: impl Fn(&str) -> Option<&'static [u8]>,
     compile: impl FnOnce() -> Result<&'static [u8]>,
-    load_module: impl Fn(&'static [u8]) -> Result<Handle>,
-) -> Result<Handle> {
+    load_module: impl Fn(&'static [u8]) -> Result<RawHandle>,
+) -> Result<RawHandle> {
     let mut refusals = Vec::new();
     for name in hip_targets::candidates(target) {
         match embedded(name).map(&load_module) {
@@ -65,7 +65,7 @@ fn compiled(target: &str, hip_version: c_int, cache: Option<&Path>) -> Result<&'
         return Ok(image);
     }
     let compiler = Compiler::open(hip_version)?;
-    let entry = cache.map(|folder| Entry::new(folder, compiler.inputs(target)));
+    let entry = cache.map(|folder| CacheEntry::new(folder, compiler.inputs(target)));
     let image = keep(&cached(entry, || {
         log::alert!(
             "compiling kernels for {target} with hipRTC, which may take a minute; a build with \
@@ -77,7 +77,7 @@ fn compiled(target: &str, hip_version: c_int, cache: Option<&Path>) -> Result<&'
     Ok(image)
 }
 
-fn cached(entry: Option<Entry>, compile: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+fn cached(entry: Option<CacheEntry>, compile: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
     let Some(entry) = entry else { return compile() };
     if let Some(code) = entry.read() {
         return Ok(code);

@@ -8,7 +8,7 @@ pub fn of_architecture(name: &str) -> &str {
     name.split(':').next().unwrap_or_default()
 }
 
-/// The targets whose code may run on `target`, best first. The runtime has the last word.
+/// The targets whose code may run on `target`, best first. The runtime may still refuse one.
 pub fn candidates(target: &str) -> impl Iterator<Item = &str> {
     std::iter::once(target).chain(generic(target))
 }

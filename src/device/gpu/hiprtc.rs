@@ -4,7 +4,7 @@ use std::ffi::{CStr, CString, c_char, c_int};
 use std::hash::Hash;
 use std::path::Path;
 
-use super::api::{self, Code, Function, Handle, table};
+use super::api::{self, Code, Function, RawHandle, table};
 use crate::error::{Error, Result};
 use crate::os::{Library, loaded_path};
 
@@ -21,13 +21,13 @@ const LOG_LINES: usize = 8;
 table!(RtcApi {
     version = "hiprtcVersion" (*mut c_int, *mut c_int);
     create = "hiprtcCreateProgram"
-        (*mut Handle, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char);
-    destroy = "hiprtcDestroyProgram" (*mut Handle);
-    compile = "hiprtcCompileProgram" (Handle, c_int, *const *const c_char);
-    log_size = "hiprtcGetProgramLogSize" (Handle, *mut usize);
-    log = "hiprtcGetProgramLog" (Handle, *mut c_char);
-    code_size = "hiprtcGetCodeSize" (Handle, *mut usize);
-    code = "hiprtcGetCode" (Handle, *mut c_char);
+        (*mut RawHandle, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char);
+    destroy = "hiprtcDestroyProgram" (*mut RawHandle);
+    compile = "hiprtcCompileProgram" (RawHandle, c_int, *const *const c_char);
+    log_size = "hiprtcGetProgramLogSize" (RawHandle, *mut usize);
+    log = "hiprtcGetProgramLog" (RawHandle, *mut c_char);
+    code_size = "hiprtcGetCodeSize" (RawHandle, *mut usize);
+    code = "hiprtcGetCode" (RawHandle, *mut c_char);
     error_string = "hiprtcGetErrorString" (Code) -> *const c_char;
 });
 
@@ -71,7 +71,8 @@ impl Compiler {
         let (names, texts): (Vec<_>, Vec<_>) =
             files.iter().map(|(name, text)| (name.as_ptr(), text.as_ptr())).unzip();
         let (mut program, headers) = (0, names.len() as c_int - 1);
-        // SAFETY: the strings outlive the program, and both lists have `headers` of them after the first.
+        // SAFETY: the strings outlive the program, and both lists have `headers` of them after the
+        // first.
         api.check(api.create, |call| unsafe {
             call(
                 &mut program,
@@ -88,7 +89,7 @@ impl Compiler {
         code
     }
 
-    fn build(&self, program: Handle, target: &str) -> Result<Vec<u8>> {
+    fn build(&self, program: RawHandle, target: &str) -> Result<Vec<u8>> {
         let api = &self.api;
         let architecture =
             CString::new(format!("--offload-arch={target}")).map_err(Error::internal)?;
@@ -123,9 +124,9 @@ impl RtcApi {
     /// One of a program's outputs, by its pair of calls.
     fn fetch(
         &self,
-        program: Handle,
-        size: Function<unsafe extern "C" fn(Handle, *mut usize) -> Code>,
-        content: Function<unsafe extern "C" fn(Handle, *mut c_char) -> Code>,
+        program: RawHandle,
+        size: Function<unsafe extern "C" fn(RawHandle, *mut usize) -> Code>,
+        content: Function<unsafe extern "C" fn(RawHandle, *mut c_char) -> Code>,
     ) -> Result<Vec<u8>> {
         let mut length = 0;
         // SAFETY: the program is live, and the pointer is to a local.

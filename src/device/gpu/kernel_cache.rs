@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use crate::os;
 
-pub struct Entry<'a> {
+pub struct CacheEntry<'a> {
     folder: &'a Path,
     key: u64,
 }
@@ -20,7 +20,7 @@ fn hash(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
-impl<'a> Entry<'a> {
+impl<'a> CacheEntry<'a> {
     /// `inputs` is everything that the code depends on.
     pub fn new(folder: &'a Path, inputs: impl Hash) -> Self {
         Self { folder, key: hash(inputs) }
@@ -41,17 +41,17 @@ impl<'a> Entry<'a> {
         (*checksum == self.checksum(code)).then(|| code.to_vec())
     }
 
-    /// Ranks on many hosts may write the same entry at once, so each renames a draft of its own.
+    /// Ranks on many hosts may write the same entry at once, so each renames a file of its own.
     pub fn write(&self, code: &[u8]) -> io::Result<()> {
         let content = [&self.checksum(code), code].concat();
         os::check_file_size(content.len() as u64)?;
         DirBuilder::new().recursive(true).mode(0o700).create(self.folder)?;
-        let draft = format!("{}-{:x}", std::process::id(), fastrand::u64(..));
-        let draft = self.path().with_extension(draft);
-        File::create_new(&draft)?
+        let temporary = format!("{}-{:x}", std::process::id(), fastrand::u64(..));
+        let temporary = self.path().with_extension(temporary);
+        File::create_new(&temporary)?
             .write_all(&content)
-            .and_then(|()| fs::rename(&draft, self.path()))
-            .inspect_err(|_| drop(fs::remove_file(&draft)))
+            .and_then(|()| fs::rename(&temporary, self.path()))
+            .inspect_err(|_| drop(fs::remove_file(&temporary)))
     }
 }
 
@@ -65,7 +65,8 @@ mod tests {
     fn code_is_found_under_its_own_key_alone() {
         let root = tempfile::tempdir().unwrap();
         let folder = root.path().join("not/yet/made");
-        let (entry, other) = (Entry::new(&folder, "gfx906"), Entry::new(&folder, "gfx1010"));
+        let (entry, other) =
+            (CacheEntry::new(&folder, "gfx906"), CacheEntry::new(&folder, "gfx1010"));
         entry.write(b"code").unwrap();
         assert_eq!(entry.read().unwrap(), b"code");
         assert_eq!(other.read(), None);
@@ -76,7 +77,7 @@ mod tests {
     #[test]
     fn a_damaged_file_is_a_miss_and_can_be_replaced() {
         let folder = tempfile::tempdir().unwrap();
-        let entry = Entry::new(folder.path(), "gfx906");
+        let entry = CacheEntry::new(folder.path(), "gfx906");
         entry.write(b"code").unwrap();
         let whole = fs::read(entry.path()).unwrap();
         for at in 0..whole.len() {
@@ -103,7 +104,7 @@ mod tests {
             return;
         }
         let folder = tempfile::tempdir().unwrap();
-        let error = Entry::new(folder.path(), "gfx906").write(&[0; 4096]).unwrap_err();
+        let error = CacheEntry::new(folder.path(), "gfx906").write(&[0; 4096]).unwrap_err();
         assert!(error.to_string().contains("ulimit -f"), "{error}");
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
     }
@@ -111,7 +112,7 @@ mod tests {
     #[test]
     fn a_failed_write_leaves_nothing_behind() {
         let folder = tempfile::tempdir().unwrap();
-        let entry = Entry::new(folder.path(), "gfx906");
+        let entry = CacheEntry::new(folder.path(), "gfx906");
         fs::create_dir(entry.path()).unwrap();
         assert!(entry.write(b"code").is_err());
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);

@@ -8,20 +8,20 @@ use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use super::api::{self, Handle, call};
+use super::api::{self, RawHandle, call};
 use super::device::Gpu;
 use crate::device::{Capture, Event, Node, Region, Stream, Streams};
 use crate::error::{Error, Result};
 
-type Owner = Arc<dyn Any + Send + Sync>;
+type GraphPayload = Arc<dyn Any + Send + Sync>;
 
-fn handle(event: &Event) -> Handle {
-    event.0.address as Handle
+fn handle(event: &Event) -> RawHandle {
+    event.0.address as RawHandle
 }
 
 unsafe extern "C" fn drop_owner(owner: *mut c_void) {
     // SAFETY: the runtime passes back, once, the box that `keep` gave it.
-    drop(unsafe { Box::from_raw(owner.cast::<Owner>()) });
+    drop(unsafe { Box::from_raw(owner.cast::<GraphPayload>()) });
 }
 
 impl Streams for Gpu {
@@ -73,7 +73,7 @@ impl Streams for Gpu {
             // SAFETY: see the module.
             self.binding.with(|api, vendor| unsafe {
                 let code = (api.wait_event.call)(stream.0, handle(event), 0);
-                let outcome = api::check(vendor, api.wait_event.name, code);
+                let outcome = vendor.check(api.wait_event.name, code);
                 if code != api::CAPTURE_ISOLATION {
                     return outcome;
                 }
@@ -82,7 +82,7 @@ impl Streams for Gpu {
                     .with_relaxed(|api, vendor| call!(vendor, api.await_event, handle(event)))
             })
         };
-        if stream == Stream::PER_THREAD { wait() } else { self.binding.probing(wait) }
+        if stream == Stream::PER_THREAD { wait() } else { self.binding.keeping_last_error(wait) }
     }
 
     fn has_passed(&self, event: &Event) -> Result<bool> {
@@ -93,7 +93,7 @@ impl Streams for Gpu {
             // SAFETY: the event is ours, and its device has not been reset.
             match unsafe { (api.query_event.call)(handle(event)) } {
                 api::NOT_READY => Ok(false),
-                code => api::check(vendor, api.query_event.name, code).map(|()| true),
+                code => vendor.check(api.query_event.name, code).map(|()| true),
             }
         })
     }
@@ -171,7 +171,7 @@ impl Streams for Gpu {
     }
 
     fn move_edge(&self, capture: Capture, node: Node, old: Option<Node>, new: Node) -> Result<()> {
-        self.binding.probing(|| {
+        self.binding.keeping_last_error(|| {
             // SAFETY: see the module.
             self.binding.with(|api, vendor| unsafe {
                 if let Some(old) = old {
@@ -183,7 +183,7 @@ impl Streams for Gpu {
         })
     }
 
-    fn keep(&self, capture: Capture, owner: Owner) -> Result<()> {
+    fn keep(&self, capture: Capture, owner: GraphPayload) -> Result<()> {
         // SAFETY: see the module. The object takes the box, and the graph takes the object.
         self.binding.with(|api, vendor| unsafe {
             let (mut object, owner) = (0, Box::into_raw(Box::new(owner)).cast());

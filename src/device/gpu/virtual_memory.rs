@@ -1,15 +1,12 @@
 //! A GPU's shareable memory, through the runtimes' virtual memory calls.
 
-use std::collections::BTreeMap;
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::c_void;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
-use rustix_futex_sync::Mutex;
-
-use super::Vendor;
-use super::api::{Handle, call, table};
+use super::api::{RawHandle, VirtualApi, call};
 use super::device::Gpu;
+use super::driver::Vendor;
 use super::generated::{
     FILE_DESCRIPTOR, MINIMUM_GRANULE, ON_DEVICE, PINNED, READ_WRITE, hipMemAccessDesc,
     hipMemAllocationProp, hipMemLocation,
@@ -19,32 +16,6 @@ use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
 use crate::os::SharedFile;
 use crate::settings::Backend;
-
-// The structs have the same layout in both runtimes.
-table!(VirtualApi {
-    granule = "hipMemGetAllocationGranularity" | "cuMemGetAllocationGranularity" (*mut usize, *const hipMemAllocationProp, c_uint);
-    create = "hipMemCreate" | "cuMemCreate" (*mut Handle, usize, *const hipMemAllocationProp, u64);
-    retain = "hipMemRetainAllocationHandle" | "cuMemRetainAllocationHandle" (*mut Handle, u64);
-    release = "hipMemRelease" | "cuMemRelease" (Handle);
-    range = "hipMemGetAddressRange" | "cuMemGetAddressRange_v2" (*mut u64, *mut usize, u64);
-    export = "hipMemExportToShareableHandle" | "cuMemExportToShareableHandle" (*mut c_int, Handle, c_uint, u64);
-    import = "hipMemImportFromShareableHandle" | "cuMemImportFromShareableHandle" (*mut Handle, *const c_void, c_uint);
-    reserve = "hipMemAddressReserve" | "cuMemAddressReserve" (*mut u64, usize, usize, u64, u64);
-    unreserve = "hipMemAddressFree" | "cuMemAddressFree" (u64, usize);
-    map = "hipMemMap" | "cuMemMap" (u64, usize, usize, Handle, u64);
-    unmap = "hipMemUnmap" | "cuMemUnmap" (u64, usize);
-    set_access = "hipMemSetAccess" | "cuMemSetAccess" (u64, usize, *const hipMemAccessDesc, usize);
-    can_reach = "hipDeviceCanAccessPeer" | "cuDeviceCanAccessPeer" (*mut c_int, c_int, c_int);
-});
-
-/// A device's live shareable allocations, by start: the handle, the size and the serial number.
-/// They are kept because `hipMemRetainAllocationHandle` crashes on other memory, and in some
-/// releases retains nothing.
-pub type Allocations = Arc<Mutex<BTreeMap<Address, (Handle, usize, u64)>>>;
-
-/// The application's own allocations that are being shared, by handle: the serial number, and a
-/// reference that keeps the runtime from giving that handle to another allocation.
-pub type ForeignAllocations = Mutex<BTreeMap<Handle, Weak<(u64, Region)>>>;
 
 impl Gpu {
     fn virtual_api(&self) -> Result<&'static VirtualApi> {
@@ -70,7 +41,7 @@ impl Gpu {
     }
 
     /// The result releases `memory`, which lives on while it is mapped.
-    fn own_handle(&self, memory: Handle) -> Result<Region> {
+    fn own_handle(&self, memory: RawHandle) -> Result<Region> {
         let api = self.virtual_api()?;
         // SAFETY: the handle is ours, and this releases it once.
         Ok(self.region(0, move |_, vendor| unsafe { call!(vendor, api.release, memory) }))
@@ -78,7 +49,7 @@ impl Gpu {
 
     fn export(
         &self,
-        memory: Handle,
+        memory: RawHandle,
         start: Address,
         bytes: usize,
         serial: u64,
@@ -115,7 +86,7 @@ impl Gpu {
     }
 
     /// Maps `memory` for this device.
-    fn map_handle(&self, at: Address, memory: Handle, bytes: usize) -> Result<Region> {
+    fn map_handle(&self, at: Address, memory: RawHandle, bytes: usize) -> Result<Region> {
         // SAFETY: the range lies in a reservation of ours, and the region unmaps it once.
         let region = self.with_virtual(|api, vendor| unsafe {
             call!(vendor, api.map, at, bytes, 0, memory, 0)?;

@@ -31,11 +31,11 @@ pub unsafe fn run<T>(work: impl FnOnce() -> T) -> T {
     };
     let borrowed: *mut (dyn FnMut() + '_) = &raw mut once;
     // SAFETY: only the lifetime changes, and the thread is joined before the closure ends.
-    let job = HelperTask(unsafe {
+    let task = HelperTask(unsafe {
         std::mem::transmute::<*mut (dyn FnMut() + '_), *mut (dyn FnMut() + 'static)>(borrowed)
     });
     // SAFETY: this thread leaves the closure alone until the join.
-    match os::spawn("probe", move || unsafe { job.call() }) {
+    match os::spawn("probe", move || unsafe { task.call() }) {
         Ok(thread) => thread.join().unwrap_or_else(|panic| resume_unwind(panic)),
         Err(_) => once(),
     }
