@@ -1,6 +1,7 @@
 //! What a network transport is to oxccl: one-way connections that carry messages in order.
 //!
-//! [`import`] makes a [`Net`] of a plugin for NCCL or RCCL, and [`export!`] makes a plugin of a `Net`.
+//! [`import`] makes a [`Net`] of a plugin for NCCL or RCCL, and [`export!`] makes a plugin of a
+//! `Net`.
 
 pub mod c;
 pub mod export;

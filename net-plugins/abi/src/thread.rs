@@ -1,4 +1,4 @@
-//! Threads in someone else's process.
+//! Starts threads that do not disturb the application.
 
 use std::io;
 use std::mem::MaybeUninit;

@@ -30,10 +30,11 @@ impl Error {
     }
 }
 
-/// What a sender needs to reach a listener. It travels by other means.
+/// What a sender needs to reach a listener. The caller carries it to the sender.
 pub type Handle = [u8; 128];
 
-/// The ways in which a device may be able to reach GPU memory. Only a registration proves one.
+/// The ways in which a device may be able to reach GPU memory. Only a registration shows
+/// whether one works.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct GpuDirect {
     pub peer_memory: bool,
@@ -114,11 +115,12 @@ pub trait Connection: Send {
     /// Starts a send or a receive, whichever this end does. `None` means: try again later.
     ///
     /// # Safety
-    /// The range must lie in the memory of the live `key`, and be left alone until the request ends.
+    /// The range must lie in the memory of the live `key`, and be left alone until the request
+    /// ends.
     unsafe fn post(&mut self, key: Key, address: usize, bytes: usize) -> Result<Option<Request>>;
 
-    /// Makes a finished receive into GPU memory visible to kernels. `None` means that it already is,
-    /// and is always the sending end's answer.
+    /// Makes a finished receive into GPU memory visible to kernels. `None` means that it already
+    /// is, and is always the sending end's answer.
     ///
     /// # Safety
     /// The range must lie in the memory of the live `key`.

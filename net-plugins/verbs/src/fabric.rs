@@ -15,15 +15,15 @@ use crate::ibv::{Device, Library, abi};
 use crate::settings::Settings;
 use crate::survey::{self, Gid, LinkLayer, gid, gpu_direct};
 
-/// Events announce changes, so this only bounds the harm of one that is missed.
-const GID_TABLE_LIFE: Duration = Duration::from_secs(60);
+/// Events announce changes to the table. It is also read again at this age, in case one was missed.
+const GID_TABLE_MAX_AGE: Duration = Duration::from_secs(60);
 /// How long a neighbour that did not answer is not asked again.
-const SILENCE_LIFE: Duration = Duration::from_secs(5);
+const UNREACHABLE_FOR: Duration = Duration::from_secs(5);
 /// One dead port takes down hundreds of links at once.
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(10);
 
 pub struct Port {
-    pub sysfs: survey::Port,
+    pub sysfs: survey::SysfsPort,
     pub layer: LinkLayer,
     pub device: Arc<Device>,
     /// As chosen when the transport was opened.
@@ -33,7 +33,7 @@ pub struct Port {
     /// Counts the events that may have changed its state or its addresses.
     pub changes: AtomicU64,
     gids: Mutex<Option<GidTable>>,
-    silent: Mutex<HashMap<[u8; 16], (Instant, String)>>,
+    unreachable: Mutex<HashMap<[u8; 16], (Instant, String)>>,
 }
 
 struct GidTable {
@@ -43,7 +43,7 @@ struct GidTable {
 }
 
 impl GidTable {
-    fn read(port: &survey::Port, changes: u64) -> Self {
+    fn read(port: &survey::SysfsPort, changes: u64) -> Self {
         Self { entries: port.source_gids(), changes, read_at: Instant::now() }
     }
 }
@@ -60,7 +60,9 @@ pub struct Source {
 impl Port {
     fn with_gids<T>(&self, look: impl FnOnce(&[Gid]) -> T) -> T {
         let (mut table, changes) = (self.gids.lock(), self.changes.load(Relaxed));
-        table.take_if(|table| table.changes != changes || table.read_at.elapsed() > GID_TABLE_LIFE);
+        table.take_if(|table| {
+            table.changes != changes || table.read_at.elapsed() > GID_TABLE_MAX_AGE
+        });
         look(&table.get_or_insert_with(|| GidTable::read(&self.sysfs, changes)).entries)
     }
 
@@ -82,20 +84,20 @@ impl Port {
         })
     }
 
-    /// Runs `step`, which looks for a neighbour, unless that has just failed: it fails slowly.
+    /// Runs `step`, which looks up a neighbour. Failing is slow, so a recent failure is reused.
     pub fn resolve(
         &self,
         gid: [u8; 16],
         step: impl FnOnce() -> Result<(), String>,
     ) -> Result<(), String> {
-        let mut silent = self.silent.lock();
-        silent.retain(|_, (since, _)| since.elapsed() < SILENCE_LIFE);
-        if let Some((_, cause)) = silent.get(&gid) {
+        let mut unreachable = self.unreachable.lock();
+        unreachable.retain(|_, (since, _)| since.elapsed() < UNREACHABLE_FOR);
+        if let Some((_, cause)) = unreachable.get(&gid) {
             return Err(cause.clone());
         }
-        drop(silent);
+        drop(unreachable);
         step().inspect_err(|cause| {
-            self.silent.lock().insert(gid, (Instant::now(), cause.clone()));
+            self.unreachable.lock().insert(gid, (Instant::now(), cause.clone()));
         })
     }
 
@@ -108,10 +110,13 @@ impl Port {
 }
 
 /// Each port of the host, opened, or with the reason why it is not.
-pub fn open_ports(settings: &Settings, root: &Path) -> Vec<(survey::Port, Result<Port, String>)> {
+pub fn open_ports(
+    settings: &Settings,
+    root: &Path,
+) -> Vec<(survey::SysfsPort, Result<Port, String>)> {
     let mut devices = HashMap::new();
     let mut peer_memory = None;
-    let mut open = |sysfs: &survey::Port| {
+    let mut open = |sysfs: &survey::SysfsPort| {
         let layer = survey::admit(sysfs, settings)?;
         let gids = GidTable::read(sysfs, 0);
         let first_gid = gid::choose(&gids.entries, layer, &settings.gid)?;
@@ -129,7 +134,7 @@ pub fn open_ports(settings: &Settings, root: &Path) -> Vec<(survey::Port, Result
             device,
             changes: AtomicU64::new(0),
             gids: Mutex::new(Some(gids)),
-            silent: Mutex::default(),
+            unreachable: Mutex::default(),
         })
     };
     survey::ports(root).into_iter().map(|port| (port.clone(), open(&port))).collect()
@@ -139,13 +144,13 @@ pub struct Fabric {
     pub host: Arc<dyn Host>,
     pub settings: Settings,
     pub ports: Vec<Port>,
-    pub born: Instant,
+    pub opened_at: Instant,
     warned_at: Mutex<Option<Instant>>,
 }
 
 impl Fabric {
     pub fn new(host: Arc<dyn Host>, settings: Settings, ports: Vec<Port>) -> Self {
-        Self { host, settings, ports, born: Instant::now(), warned_at: Mutex::new(None) }
+        Self { host, settings, ports, opened_at: Instant::now(), warned_at: Mutex::new(None) }
     }
 
     /// A warning that closely follows another is lowered to information.

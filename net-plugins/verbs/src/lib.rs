@@ -3,6 +3,7 @@
 //! `sysfs_root` is always the folder that holds `sys` and `proc`: `/`, or a copy of it.
 
 mod fabric;
+mod fork;
 mod ibv;
 mod link;
 mod net;
@@ -10,7 +11,6 @@ mod protocol;
 mod report;
 mod settings;
 mod survey;
-mod unforked;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -27,5 +27,5 @@ pub fn open(host: Arc<dyn Host>, sysfs_root: &Path) -> Result<Arc<dyn Net>> {
 
 /// Every RDMA port of this host, usable or not, as `device:port`.
 pub fn rdma_ports(sysfs_root: &Path) -> Vec<String> {
-    survey::ports(sysfs_root).iter().map(survey::Port::name).collect()
+    survey::ports(sysfs_root).iter().map(survey::SysfsPort::name).collect()
 }

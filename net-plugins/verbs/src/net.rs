@@ -9,21 +9,21 @@ use oxccl_net::{Error, ErrorKind, Handle, Host, Level, Net, Opening, Properties,
 use rustix_futex_sync::Mutex;
 
 use crate::fabric::{self, Fabric, Port};
-use crate::link::{Keeper, SideChannel, VerbsOpening};
+use crate::fork::LeakInChild;
+use crate::link::{EventThread, SideChannel, VerbsOpening};
 use crate::protocol::Role;
 use crate::settings::Settings;
 use crate::survey;
-use crate::unforked::Unforked;
 
 /// The slowest that InfiniBand has been, for a port that does not say.
 const UNKNOWN_MEGABITS: u32 = 2500;
 
 pub struct VerbsNet {
-    fabric: Unforked<Arc<Fabric>>,
+    fabric: LeakInChild<Arc<Fabric>>,
     devices: Vec<Properties>,
     tcp: Arc<dyn Net>,
     /// Weak, so that the thread goes with the last connection.
-    keeper: Mutex<Weak<Keeper>>,
+    event_thread: Mutex<Weak<EventThread>>,
 }
 
 impl VerbsNet {
@@ -35,9 +35,9 @@ impl VerbsNet {
         })?;
         Ok(Self {
             devices: ports.iter().map(properties).collect(),
-            fabric: Unforked::new(Arc::new(Fabric::new(host, settings, ports))),
+            fabric: LeakInChild::new(Arc::new(Fabric::new(host, settings, ports))),
             tcp,
-            keeper: Mutex::default(),
+            event_thread: Mutex::default(),
         })
     }
 
@@ -50,12 +50,13 @@ impl VerbsNet {
             let text = format!("IB has {} devices, and no {device}", self.devices.len());
             return Err(Error::new(ErrorKind::InvalidArgument, text));
         }
-        let mut known = self.keeper.lock();
-        let keeper = known.upgrade().map_or_else(|| Keeper::start(self.fabric.clone()), Ok)?;
-        *known = Arc::downgrade(&keeper);
+        let mut known = self.event_thread.lock();
+        let event_thread =
+            known.upgrade().map_or_else(|| EventThread::start(self.fabric.clone()), Ok)?;
+        *known = Arc::downgrade(&event_thread);
         let ports: Vec<_> = self.fabric.ports.iter().map(|port| &port.sysfs).collect();
         let rails = survey::rails(&ports, device, self.fabric.settings.rails);
-        Ok(Box::new(VerbsOpening::new(keeper, self.tcp.clone(), role, rails, side)))
+        Ok(Box::new(VerbsOpening::new(event_thread, self.tcp.clone(), role, rails, side)))
     }
 }
 

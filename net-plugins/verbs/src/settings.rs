@@ -16,7 +16,7 @@ pub const MAX_QUEUE_PAIRS: usize = 128;
 pub struct Settings {
     pub disabled: bool,
     pub ports: PortFilter,
-    pub gid: GidWish,
+    pub gid: GidPreference,
     pub traffic_class: u8,
     pub credit_traffic_class: u8,
     pub service_level: u8,
@@ -32,7 +32,7 @@ pub struct Settings {
     pub patience: Duration,
 }
 
-pub struct GidWish {
+pub struct GidPreference {
     pub index: Option<u8>,
     pub roce_version: u8,
     pub ipv6: bool,
@@ -49,7 +49,7 @@ impl Settings {
             disabled: host.variable("NCCL_IB_DISABLE").is_some_and(|it| variables::is_on(&it)),
             ports: parsed(host, "NCCL_IB_HCA", "a list of name[:port]", PortFilter::parse)
                 .unwrap_or_default(),
-            gid: GidWish {
+            gid: GidPreference {
                 index: byte("NCCL_IB_GID_INDEX", -1..=255),
                 roce_version: byte("NCCL_IB_ROCE_VERSION_NUM", 1..=2).unwrap_or(2),
                 ipv6: parsed(host, "NCCL_IB_ADDR_FAMILY", "AF_INET or AF_INET6", family) == Some(1),

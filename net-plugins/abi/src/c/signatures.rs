@@ -5,7 +5,7 @@
 
 use std::ffi::c_int;
 
-use super::{Config, Logger, Pointer, Profiler, Status};
+use super::types::{Config, Logger, Pointer, Profiler, Status};
 
 /// A C function that takes some of the arguments in `A`.
 pub trait Signature<A>: Copy + 'static {

@@ -11,17 +11,17 @@ use crate::{Connection, Error, ErrorKind, Key, Memory, MemoryKind, Request, Resu
 const MOST_MESSAGES: usize = 32;
 const SLOTS: usize = 2 * MOST_MESSAGES;
 
-/// What the caller knows a registration by. Zero is the null handle.
+/// The caller's handle for a registration. Zero is the null handle.
 pub type Registration = usize;
 
-/// What the caller knows a request by: it leads back to its comm.
-pub struct Ticket {
+/// The caller's handle for a request. It points back to its comm.
+pub struct RequestHandle {
     pub comm: *const Comm,
     pub slot: usize,
 }
 
 pub struct Comm {
-    pub tickets: [Ticket; SLOTS],
+    pub tickets: [RequestHandle; SLOTS],
     pub state: Mutex<State>,
 }
 
@@ -34,13 +34,13 @@ struct InFlight {
 }
 
 pub struct State {
-    /// Or why it is of no more use.
+    /// The connection, or the error that ended it.
     connection: Result<Box<dyn Connection>>,
     registrations: BTreeMap<Registration, (Key, Memory)>,
     registered: Registration,
-    /// The registration of `nowhere`, at which empty messages are aimed whatever their pointer.
+    /// The registration of `placeholder`, which empty messages use whatever their own pointer.
     empty: Option<Registration>,
-    nowhere: Box<u64>,
+    placeholder: Box<u64>,
     slots: [Option<InFlight>; SLOTS],
 }
 
@@ -52,11 +52,11 @@ impl Comm {
             registrations: BTreeMap::new(),
             registered: 0,
             empty: None,
-            nowhere: Box::new(0),
+            placeholder: Box::new(0),
             slots: [None; SLOTS],
         });
         let comm = Box::into_raw(Box::<Self>::new_uninit()).cast::<Self>();
-        let tickets = std::array::from_fn(|slot| Ticket { comm, slot });
+        let tickets = std::array::from_fn(|slot| RequestHandle { comm, slot });
         // SAFETY: the allocation is new, and made for this type.
         unsafe { comm.write(Self { tickets, state }) };
         comm
@@ -132,7 +132,7 @@ impl State {
         }
         let host = |address, bytes| Memory { address, bytes, kind: MemoryKind::Host };
         if bytes == 0 {
-            address = (&raw mut *self.nowhere).expose_provenance();
+            address = (&raw mut *self.placeholder).expose_provenance();
             registration = match self.empty {
                 Some(empty) => empty,
                 // SAFETY: it is dropped after the connection.

@@ -6,9 +6,8 @@ use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::ptr::{null_mut, without_provenance_mut};
 
-use super::Transport;
-use super::comm::{Comm, State, Ticket};
-use super::process::{self, guard, misuse};
+use super::comm::{Comm, RequestHandle, State};
+use super::process::{self, Transport, guard, misuse};
 use crate::c::{self, Layout, Pointer, Serve, Size, Status};
 use crate::{Handle, Memory, MemoryKind, Opening, Result};
 
@@ -251,7 +250,7 @@ pub unsafe extern "C" fn test(request: Pointer, done: *mut c_int, bytes: *mut c_
     // SAFETY: by the interface, under which a request does not outlive its comm.
     guard(|| unsafe {
         put(done, 0)?;
-        let ticket = request.cast::<Ticket>().as_ref().ok_or_else(null)?;
+        let ticket = request.cast::<RequestHandle>().as_ref().ok_or_else(null)?;
         let Some(length) = (*ticket.comm).state.lock().test(ticket.slot)? else { return Ok(()) };
         if !bytes.is_null() {
             put(bytes, length.try_into().map_err(|_| misuse("a message exceeds maxP2pBytes"))?)?;

@@ -1,24 +1,12 @@
-//! A [`Net`] as a plugin that NCCL, RCCL or oxccl can load. A library holds one: see [`export!`].
+//! Makes a [`crate::Net`] a plugin for NCCL, RCCL or oxccl. A library holds one: see [`export!`].
 
 mod comm;
 mod members;
 mod process;
 
-use std::ffi::CStr;
-use std::sync::Arc;
-
 use crate::c::{self, Forward, Later, Table, Version};
-use crate::{Host, Net, Result};
 pub use members::Server;
-
-/// What a plugin offers.
-pub trait Transport {
-    /// As `NCCL_NET` is to spell it.
-    const NAME: &'static CStr;
-
-    /// Called until it has succeeded once.
-    fn open(host: Arc<dyn Host>) -> Result<Arc<dyn Net>>;
-}
+pub use process::Transport;
 
 /// Defines `ncclNetPlugin_v6` to `ncclNetPlugin_v12` for a [`Transport`].
 #[macro_export]

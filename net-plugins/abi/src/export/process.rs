@@ -1,27 +1,35 @@
 //! What a plugin keeps for the whole process: its transport, its caller's logger, and its connects.
 
 use std::collections::BTreeMap;
-use std::ffi::{CString, c_int, c_ulong};
+use std::ffi::{CStr, CString, c_int, c_ulong};
 use std::os::unix::ffi::OsStrExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
 use rustix_futex_sync::Mutex;
 
-use super::Transport;
 use crate::c::{self, Logger, Status};
 use crate::{Connection, Error, ErrorKind, Handle, Host, Level, Net, Opening, Properties, Result};
+
+/// What a plugin offers.
+pub trait Transport {
+    /// As `NCCL_NET` is to spell it.
+    const NAME: &'static CStr;
+
+    /// Called until it has succeeded once.
+    fn open(host: Arc<dyn Host>) -> Result<Arc<dyn Net>>;
+}
 
 /// A power of two that fits an `int`, in which `test` reports lengths.
 const LONGEST_MESSAGE: usize = 1 << 30;
 
 /// The caller's logger and our name.
-static LOG: Mutex<Option<(Logger, &'static std::ffi::CStr)>> = Mutex::new(None);
+static LOG: Mutex<Option<(Logger, &'static CStr)>> = Mutex::new(None);
 static OPENED: OnceLock<Opened> = OnceLock::new();
 /// Connects in progress. The handle has no room to hold them.
 static CONNECTS: Mutex<BTreeMap<Handle, Connect>> = Mutex::new(BTreeMap::new());
 
-/// With its context.
+/// A connect in progress, with the context that began it.
 type Connect = (usize, Box<dyn Opening>);
 
 struct Opened {

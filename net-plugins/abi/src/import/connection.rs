@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::Arc;
 
-use super::Plugin;
+use super::plugin::Plugin;
 use crate::c::{self, Later, Pointer, Signature, Size, Version};
 use crate::{Connection, Key, Memory, MemoryKind, Request, Result};
 
@@ -134,7 +134,7 @@ impl<V: Version> Connection for Comm<V> {
         let (plugin, comm, limit) = (&self.plugin, self.raw, self.plugin.max_message);
         let mut registration = self.registration(key)?;
         let mut data: Pointer = with_exposed_provenance_mut(address);
-        // Anything but null here would tell irecv that we need not hear of its end.
+        // Anything but null here would tell irecv that we will not test the request.
         let mut raw = null_mut();
         let request = &raw mut raw;
         if self.end == End::Receiving {
@@ -183,8 +183,8 @@ impl<V: Version> Connection for Comm<V> {
         Ok(flush.map(|flush| flush.request))
     }
 
-    /// Only the oldest message and the oldest flush reach the plugin: one that reads a stream as it
-    /// is tested would give a later receive the oldest's data.
+    /// Only the oldest message and the oldest flush reach the plugin: a plugin that reads its
+    /// stream in `test` would otherwise give the oldest receive's data to a later one.
     unsafe fn test(&mut self, request: Request) -> Result<Option<usize>> {
         let oldest =
             |queue: &VecDeque<InFlight>| queue.front().copied().filter(|r| r.request == request);

@@ -1,9 +1,9 @@
-//! A plugin's devices, taken on trust only as far as they make sense.
+//! Reads a plugin's devices, and checks that their properties make sense.
 
 use std::ffi::c_int;
 use std::path::PathBuf;
 
-use super::{Plugin, text};
+use super::plugin::{Plugin, text};
 use crate::c::{self, Device, Layout, Version};
 use crate::{GpuDirect, Properties, Result};
 

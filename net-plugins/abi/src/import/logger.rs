@@ -19,7 +19,8 @@ unsafe extern "C" {
 static HOST: OnceBox<Arc<dyn Host>> = OnceBox::new();
 
 thread_local! {
-    /// The first warning of the call in progress. A plugin returns only a number, and says why here.
+    /// The first warning of the call in progress. A plugin returns only a number, and says why
+    /// here.
     static WARNING: Cell<Option<String>> = const { Cell::new(None) };
 }
 

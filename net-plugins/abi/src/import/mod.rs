@@ -1,18 +1,19 @@
 //! A plugin's C table as a [`Net`]. Calls reach the plugin on the caller's thread, and in the order
-//! that NCCL makes them, since that is all that plugins are tested with. Where a plugin's connect or
-//! accept waits for the peer, so does polling its opening.
+//! that NCCL makes them, since that is all that plugins are tested with. Where a plugin's connect
+//! or accept waits for the peer, so does polling its opening.
 
 mod connection;
 mod devices;
 mod logger;
 mod opening;
+mod plugin;
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
-use crate::c::{self, Later, Pointer, Signature, Status, Table, Version};
+use self::plugin::{Plugin, text};
+use crate::c::{self, Pointer, Signature, Status, Table, Version};
 use crate::{Error, ErrorKind, Handle, Host, Net, Opening, Properties, Result};
 
 type Start = unsafe fn(Found, &Arc<dyn Host>) -> Result<Arc<dyn Net>>;
@@ -44,10 +45,15 @@ pub unsafe fn find(symbol: impl Fn(&str) -> Option<NonNull<c_void>>) -> Result<F
     let (version, start, table) = NEWEST_FIRST
         .into_iter()
         .find_map(|(n, start)| Some((n, start, symbol(&format!("ncclNetPlugin_v{n}"))?)))
-        .ok_or_else(|| unfit("it exports none of ncclNetPlugin_v6 to ncclNetPlugin_v12"))?;
+        .ok_or_else(|| unusable("it exports none of ncclNetPlugin_v6 to ncclNetPlugin_v12"))?;
     // SAFETY: every version begins with the name.
     let name = unsafe { text(table.cast::<*const c_char>().read()) };
-    Ok(Found { name: name.ok_or_else(|| unfit("its table has no name"))?, version, table, start })
+    Ok(Found {
+        name: name.ok_or_else(|| unusable("its table has no name"))?,
+        version,
+        table,
+        start,
+    })
 }
 
 impl Found {
@@ -66,58 +72,8 @@ impl Found {
     }
 }
 
-fn unfit(why: impl Into<String>) -> Error {
+fn unusable(why: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidUsage, why)
-}
-
-/// # Safety
-/// The pointer must be null or a terminated string.
-unsafe fn text(pointer: *const c_char) -> Option<String> {
-    // SAFETY: the caller vouches for it.
-    let text = (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) })?;
-    (!text.is_empty()).then(|| text.to_string_lossy().into_owned())
-}
-
-/// An initialised plugin. Its connections keep it alive.
-struct Plugin<V: Version> {
-    name: String,
-    table: &'static Table<V>,
-    /// From version 11 on.
-    context: Pointer,
-    /// Version 10 takes it on each connect. A plugin may keep the pointer.
-    config: Box<std::cell::UnsafeCell<c::Config>>,
-    devices: Vec<Properties>,
-    max_message: usize,
-    /// How many senders and how many receivers have been begun.
-    begun: [AtomicUsize; 2],
-}
-
-// SAFETY: NCCL also uses one context from several threads, and only the plugin reads the config.
-unsafe impl<V: Version> Send for Plugin<V> {}
-// SAFETY: as above.
-unsafe impl<V: Version> Sync for Plugin<V> {}
-
-impl<V: Version> Plugin<V> {
-    fn call<F>(&self, name: &str, member: Option<F>, call: impl FnOnce(F) -> Status) -> Result<()> {
-        let member = member.ok_or_else(|| self.error(format_args!("it has no {name}")))?;
-        logger::check(&self.name, name, || call(member))
-    }
-
-    fn error(&self, what: std::fmt::Arguments) -> Error {
-        Error::new(ErrorKind::System, format!("net plugin {}: {what}", self.name))
-    }
-
-    fn index(&self, device: usize) -> Result<c_int> {
-        let index = c_int::try_from(device).ok().filter(|_| device < self.devices.len());
-        index.ok_or_else(|| self.error(format_args!("it has no device {device}")))
-    }
-}
-
-impl<V: Version> Drop for Plugin<V> {
-    fn drop(&mut self) {
-        // SAFETY: init gave the context, and no connection is left.
-        let _ = self.call("finalize", self.table.finalize.get(), |f| unsafe { f(self.context) });
-    }
 }
 
 fn missing_members<V: Version>(table: &Table<V>) -> Vec<&'static str> {
@@ -149,7 +105,7 @@ unsafe fn start<V: Version>(found: Found, host: &Arc<dyn Host>) -> Result<Arc<dy
     let table = unsafe { found.table.cast::<Table<V>>().as_ref() };
     let (name, missing) = (found.name, missing_members(table));
     let (Some(init), []) = (table.init, &missing[..]) else {
-        return Err(unfit(format!("net plugin {name}: it has no {}", missing.join(", "))));
+        return Err(unusable(format!("net plugin {name}: it has no {}", missing.join(", "))));
     };
     let config = Box::new(std::cell::UnsafeCell::new(c::Config { traffic_class: -1 }));
     let mut context = null_mut();

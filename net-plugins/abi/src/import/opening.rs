@@ -5,8 +5,8 @@ use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::Plugin;
 use super::connection::{Comm, End};
+use super::plugin::Plugin;
 use crate::c::{self, Pointer, Signature, Version};
 use crate::{Connection, Handle, Opening, Result};
 

@@ -187,12 +187,12 @@ impl Drop for Pages {
 }
 
 /// Registered buffers of `SIZE` bytes each, for short messages.
-pub struct Mailboxes<const SIZE: usize> {
+pub struct SignalBuffers<const SIZE: usize> {
     registration: Registration,
     pages: Pages,
 }
 
-impl<const SIZE: usize> Mailboxes<SIZE> {
+impl<const SIZE: usize> SignalBuffers<SIZE> {
     pub fn new(device: &Arc<Device>, count: usize) -> Result<Self, String> {
         let (bytes, access) = (count * SIZE, ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: a new mapping aliases nothing.

@@ -7,7 +7,7 @@ mod errors;
 mod library;
 mod queues;
 
-pub use device::{Device, Mailboxes, Registration};
+pub use device::{Device, Registration, SignalBuffers};
 pub use library::Library;
 pub use queues::{Completion, CompletionQueue, QueuePair, Work};
 

@@ -1,48 +1,48 @@
-//! The connection that callers hold. They share its end with the keeper.
+//! The connection that callers hold. They share its end with the event thread.
 
 use std::sync::Arc;
 
 use oxccl_net::{Connection, Error, ErrorKind, Key, Memory, Request, Result};
 use rustix_futex_sync::Mutex;
 
-use super::keeper::{Keeper, SharedEnd, tend};
-use super::wire::VerbsWire;
+use super::event_thread::{EventThread, SharedEnd, service};
+use super::io::VerbsIo;
+use crate::fork::LeakInChild;
 use crate::protocol::{End, Ticket};
-use crate::unforked::Unforked;
 
-struct Owner {
+struct OwnedEnd {
     end: Arc<SharedEnd>,
-    keeper: Arc<Keeper>,
+    event_thread: Arc<EventThread>,
 }
 
-/// Releases everything now, even if the keeper is about to look at it.
-impl Drop for Owner {
+/// Releases everything now, even if the event thread is about to look at it.
+impl Drop for OwnedEnd {
     fn drop(&mut self) {
         if let Some(mut end) = self.end.lock().take() {
-            end.say_farewell(None);
+            end.send_disconnect(None);
         }
     }
 }
 
-pub struct VerbsConnection(Unforked<Owner>);
+pub struct VerbsConnection(LeakInChild<OwnedEnd>);
 
 impl VerbsConnection {
-    pub fn new(end: End<VerbsWire>, keeper: Arc<Keeper>) -> Self {
+    pub fn new(end: End<VerbsIo>, event_thread: Arc<EventThread>) -> Self {
         let end = Arc::new(Mutex::new(Some(end)));
-        Self(Unforked::new(Owner { end, keeper }))
+        Self(LeakInChild::new(OwnedEnd { end, event_thread }))
     }
 
-    fn with<T>(&self, act: impl FnOnce(&mut End<VerbsWire>) -> Result<T>) -> Result<T> {
+    fn with<T>(&self, act: impl FnOnce(&mut End<VerbsIo>) -> Result<T>) -> Result<T> {
         let closed = || Err(Error::new(ErrorKind::Internal, "the connection is closed"));
         self.0.end.lock().as_mut().map_or_else(closed, act)
     }
 
-    /// The caller tends the connection until it is open, and from then on the keeper does.
+    /// The caller services the connection until it is open, and from then on the event thread does.
     pub fn try_open(&self) -> Result<bool> {
-        tend(&self.0.end, |_, _| ());
+        service(&self.0.end, |_, _| ());
         let open = self.with(|end| end.is_open())?;
         if open {
-            self.0.keeper.adopt(&self.0.end);
+            self.0.event_thread.adopt(&self.0.end);
         }
         Ok(open)
     }
@@ -66,7 +66,7 @@ impl Connection for VerbsConnection {
     unsafe fn register(&mut self, memory: Memory) -> Result<Key> {
         self.with(|end| {
             // SAFETY: as the caller promises.
-            let (key, retired) = unsafe { end.wire.register(memory) }?;
+            let (key, retired) = unsafe { end.io.register(memory) }?;
             retired.into_iter().for_each(|(rail, cause)| end.close(rail, cause));
             Ok(key)
         })
@@ -74,21 +74,21 @@ impl Connection for VerbsConnection {
 
     unsafe fn deregister(&mut self, key: Key) -> Result<()> {
         self.with(|end| {
-            end.wire.deregister(key);
+            end.io.deregister(key);
             Ok(())
         })
     }
 
     unsafe fn post(&mut self, key: Key, address: usize, bytes: usize) -> Result<Option<Request>> {
-        self.with(|end| Ok(end.post(end.wire.span(key, address, bytes)?)?.map(request)))
+        self.with(|end| Ok(end.post(end.io.span(key, address, bytes)?)?.map(request)))
     }
 
     unsafe fn flush(&mut self, key: Key, address: usize, bytes: usize) -> Result<Option<Request>> {
         self.with(|end| {
-            if bytes == 0 || !end.wire.needs_flush(key) {
+            if bytes == 0 || !end.io.needs_flush(key) {
                 return Ok(None);
             }
-            Ok(Some(request(end.flush(end.wire.span(key, address, bytes)?)?)))
+            Ok(Some(request(end.flush(end.io.span(key, address, bytes)?)?)))
         })
     }
 

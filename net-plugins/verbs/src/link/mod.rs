@@ -1,13 +1,13 @@
 //! A connection: the protocol's state machine, joined to queue pairs and to TCP.
 
 mod connection;
-mod keeper;
+mod event_thread;
+mod io;
 mod opening;
+mod qp_setup;
 mod queues;
-mod route;
 mod side_channel;
-mod wire;
 
-pub use keeper::Keeper;
+pub use event_thread::EventThread;
 pub use opening::VerbsOpening;
 pub use side_channel::SideChannel;

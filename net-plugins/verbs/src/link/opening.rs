@@ -1,4 +1,4 @@
-//! Makes a connection: the ends greet each other over TCP, pair their ports, and wait for a rail.
+//! Makes a connection: the ends swap hellos over TCP, pair their ports, and wait for a rail.
 
 #![forbid(unsafe_code)]
 
@@ -8,13 +8,13 @@ use oxccl_net::{Connection, Error, ErrorKind, Handle, Net, Opening, Result};
 use serde::{Deserialize, Serialize};
 
 use super::connection::VerbsConnection;
-use super::wire::VerbsWire;
-use super::{Keeper, SideChannel};
+use super::io::VerbsIo;
+use super::{EventThread, SideChannel};
+use crate::fork::LeakInChild;
 use crate::protocol::{End, FIRST_SEQUENCE, Limits, Role};
 use crate::survey::LinkLayer;
-use crate::unforked::Unforked;
 
-/// Of everything that the ends say to each other.
+/// The version of every message between the ends.
 const VERSION: u32 = 1;
 /// A message is lost once for each failure of a rail, and a flapping port may fail a few times.
 const ATTEMPTS: u32 = 8;
@@ -27,8 +27,8 @@ struct Hello {
     queue_pairs: usize,
 }
 
-struct Greeting {
-    keeper: Arc<Keeper>,
+struct Handshake {
+    event_thread: Arc<EventThread>,
     tcp: Arc<dyn Net>,
     role: Role,
     ports: Vec<usize>,
@@ -37,24 +37,24 @@ struct Greeting {
     peer: Option<Hello>,
 }
 
-enum Stage {
-    Greeting(Box<Greeting>),
-    Proving(VerbsConnection),
+enum OpeningStage {
+    Handshake(Box<Handshake>),
+    Probing(VerbsConnection),
     Over,
 }
 
-pub struct VerbsOpening(Unforked<Stage>);
+pub struct VerbsOpening(LeakInChild<OpeningStage>);
 
 impl VerbsOpening {
     pub fn new(
-        keeper: Arc<Keeper>,
+        event_thread: Arc<EventThread>,
         tcp: Arc<dyn Net>,
         role: Role,
         ports: Vec<usize>,
         mut side: SideChannel,
     ) -> Self {
-        let fabric = keeper.fabric();
-        let introduce = |&index: &usize| {
+        let fabric = event_thread.fabric();
+        let describe = |&index: &usize| {
             let port = &fabric.ports[index];
             let address = port.first_gid.address.to_canonical();
             (format!("{} ({address})", port.sysfs.name()), port.layer)
@@ -62,17 +62,17 @@ impl VerbsOpening {
         let own = Hello {
             version: VERSION,
             handle: side.handle.to_vec(),
-            ports: ports.iter().map(introduce).collect(),
+            ports: ports.iter().map(describe).collect(),
             queue_pairs: fabric.settings.queue_pairs,
         };
         side.send(&own);
-        let greeting = Greeting { keeper, tcp, role, ports, side, own, peer: None };
-        Self(Unforked::new(Stage::Greeting(Box::new(greeting))))
+        let handshake = Handshake { event_thread, tcp, role, ports, side, own, peer: None };
+        Self(LeakInChild::new(OpeningStage::Handshake(Box::new(handshake))))
     }
 }
 
-impl Greeting {
-    /// Says whether both hellos have crossed. Only then does either end judge, so both can refuse.
+impl Handshake {
+    /// Returns whether both hellos are through. Neither end refuses earlier, so both see the cause.
     fn advance(&mut self) -> Result<bool> {
         if self.peer.is_none() {
             self.peer = self.side.receive()?;
@@ -86,7 +86,7 @@ impl Greeting {
     }
 
     fn agree(self) -> Result<VerbsConnection> {
-        let Self { keeper, role, mut ports, side, own, peer, .. } = self;
+        let Self { event_thread, role, mut ports, side, own, peer, .. } = self;
         let refuse = |text: String| Err(Error::new(ErrorKind::InvalidUsage, text));
         let Some(peer) = peer.filter(|peer| peer.version == VERSION && !peer.ports.is_empty())
         else {
@@ -107,27 +107,29 @@ impl Greeting {
             ));
         }
         ports.truncate(names.len());
-        let fabric = keeper.fabric().clone();
+        let fabric = event_thread.fabric().clone();
         let patience = fabric.settings.patience;
         let limits = Limits { first_sequence: FIRST_SEQUENCE, patience, attempts: ATTEMPTS };
         let queue_pairs = peer.queue_pairs.clamp(1, own.queue_pairs);
-        let wire = VerbsWire::new(fabric, role, &ports, queue_pairs, side);
-        Ok(VerbsConnection::new(End::new(wire, role, names, limits), keeper))
+        let io = VerbsIo::new(fabric, role, &ports, queue_pairs, side);
+        Ok(VerbsConnection::new(End::new(io, role, names, limits), event_thread))
     }
 }
 
 impl Opening for VerbsOpening {
     fn poll(&mut self) -> Result<Option<Box<dyn Connection>>> {
-        *self.0 = match std::mem::replace(&mut *self.0, Stage::Over) {
-            Stage::Greeting(mut greeting) => match greeting.advance()? {
-                true => Stage::Proving(greeting.agree()?),
-                false => Stage::Greeting(greeting),
+        *self.0 = match std::mem::replace(&mut *self.0, OpeningStage::Over) {
+            OpeningStage::Handshake(mut handshake) => match handshake.advance()? {
+                true => OpeningStage::Probing(handshake.agree()?),
+                false => OpeningStage::Handshake(handshake),
             },
-            Stage::Proving(connection) => match connection.try_open()? {
+            OpeningStage::Probing(connection) => match connection.try_open()? {
                 true => return Ok(Some(Box::new(connection))),
-                false => Stage::Proving(connection),
+                false => OpeningStage::Probing(connection),
             },
-            Stage::Over => return Err(Error::new(ErrorKind::InvalidUsage, "the opening is over")),
+            OpeningStage::Over => {
+                return Err(Error::new(ErrorKind::InvalidUsage, "the opening is over"));
+            }
         };
         Ok(None)
     }

@@ -1,4 +1,4 @@
-//! The queue pairs of one generation of one rail. Signals take the first, and data each in turn.
+//! The queue pairs of one generation of one rail. Signals use the first; data uses all in turn.
 
 #![forbid(unsafe_code)]
 
@@ -7,16 +7,16 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::route::{Address, Route};
+use super::qp_setup::{Address, QpSetup};
 use crate::fabric::{Fabric, Source};
 use crate::ibv::abi::{self, ibv_qp_attr, ibv_sge};
-use crate::ibv::{Completion, CompletionQueue, Mailboxes, QueuePair, Work};
+use crate::ibv::{Completion, CompletionQueue, QueuePair, SignalBuffers, Work};
 use crate::protocol::{Event, Grant, LONGEST_SIGNAL, Role, Signal, WINDOW};
 
 /// Receives on a pair, and signals in flight: a window of messages or grants, and some notices.
 const DEPTH: usize = WINDOW + 16;
 const FLUSHES: usize = 2 * WINDOW;
-/// The mailboxes are those for receiving, those for sending, and one that flushes read into.
+/// The signal buffers for receiving come first, then those for sending, then this one for flushes.
 const SCRATCH: usize = 2 * DEPTH;
 /// A device that has failed may never give its work back.
 const LONGEST_DRAIN: Duration = Duration::from_secs(1);
@@ -28,11 +28,11 @@ const WRITE: u64 = 2;
 const READ: u64 = 3;
 
 pub struct Queues {
-    // The pairs come first, so that they are destroyed before the mailboxes.
+    // The pairs come first, so that they are destroyed before the buffers.
     pairs: Vec<QueuePair>,
     /// Connected to itself, on the first flush.
     loopback: Option<QueuePair>,
-    mailboxes: Mailboxes<LONGEST_SIGNAL>,
+    buffers: SignalBuffers<LONGEST_SIGNAL>,
     completions: Arc<CompletionQueue>,
     fabric: Arc<Fabric>,
     port: usize,
@@ -59,7 +59,7 @@ impl Queues {
         let mut queues = Self {
             pairs: Vec::new(),
             loopback: None,
-            mailboxes: Mailboxes::new(device, SCRATCH + 1)?,
+            buffers: SignalBuffers::new(device, SCRATCH + 1)?,
             completions: CompletionQueue::new(device, (pairs + 1) * DEPTH + WINDOW + FLUSHES)?,
             fabric: fabric.clone(),
             port,
@@ -90,15 +90,15 @@ impl Queues {
             Role::Receiver => (signals, DEPTH, abi::ACCESS_REMOTE_WRITE),
         };
         let pair = QueuePair::new(&self.completions, sends, receives)?;
-        self.route().prepare(&pair, access)?;
+        self.qp_setup().prepare(&pair, access)?;
         self.address.pairs.push(pair.number);
         self.pairs.push(pair);
-        (0..receives).try_for_each(|slot| self.expect(index * DEPTH + slot))
+        (0..receives).try_for_each(|slot| self.post_receive(index * DEPTH + slot))
     }
 
-    fn route(&self) -> Route<'_> {
+    fn qp_setup(&self) -> QpSetup<'_> {
         let settings = &self.fabric.settings;
-        Route {
+        QpSetup {
             settings,
             port: &self.fabric.ports[self.port],
             source: &self.source,
@@ -109,10 +109,10 @@ impl Queues {
         }
     }
 
-    fn expect(&mut self, slot: usize) -> Result<(), String> {
+    fn post_receive(&mut self, slot: usize) -> Result<(), String> {
         let signals = slot < DEPTH;
         let buffer =
-            if signals { self.mailboxes.entry(slot, usize::MAX) } else { ibv_sge::default() };
+            if signals { self.buffers.entry(slot, usize::MAX) } else { ibv_sge::default() };
         self.pairs[slot / DEPTH].receive(RECEIVE << 32 | slot as u64, buffer)?;
         self.in_flight += 1;
         Ok(())
@@ -133,7 +133,7 @@ impl Queues {
         let peer = postcard::from_bytes::<Address>(peer).ok();
         let outcome = match peer.filter(|peer| peer.pairs.len() == self.pairs.len()) {
             Some(peer) => self.pairs.iter().zip(&peer.pairs).try_for_each(|(pair, &number)| {
-                self.route().connect(pair, &self.address, &peer, number)
+                self.qp_setup().connect(pair, &self.address, &peer, number)
             }),
             None => Err("the peer's address is malformed".into()),
         };
@@ -153,11 +153,11 @@ impl Queues {
         if self.signals_sent - self.signals_done == DEPTH {
             return self.backlog.push_back(signal);
         }
-        let (mut bytes, mailbox) = ([0; LONGEST_SIGNAL], DEPTH + self.signals_sent % DEPTH);
+        let (mut bytes, buffer) = ([0; LONGEST_SIGNAL], DEPTH + self.signals_sent % DEPTH);
         let length = postcard::to_slice(&signal, &mut bytes).map_or(0, |used| used.len());
-        self.mailboxes.set(mailbox, bytes);
+        self.buffers.set(buffer, bytes);
         self.signals_sent += 1;
-        let local = self.mailboxes.entry(mailbox, length);
+        let local = self.buffers.entry(buffer, length);
         let work = Work { id: SIGNAL << 32, opcode: abi::WR_SEND, local, ..Work::default() };
         self.count(self.pairs[0].send(work));
     }
@@ -177,7 +177,7 @@ impl Queues {
         let work = Work {
             id: READ << 32 | u64::from(flush),
             opcode: abi::WR_RDMA_READ,
-            local: self.mailboxes.entry(SCRATCH, 1),
+            local: self.buffers.entry(SCRATCH, 1),
             immediate: 0,
             remote_address,
             remote_key,
@@ -191,8 +191,8 @@ impl Queues {
             return Ok(self.loopback.insert(pair));
         }
         let pair = QueuePair::new(&self.completions, FLUSHES, 0)?;
-        self.route().prepare(&pair, abi::ACCESS_REMOTE_READ)?;
-        self.route().connect(&pair, &self.address, &self.address, pair.number)?;
+        self.qp_setup().prepare(&pair, abi::ACCESS_REMOTE_READ)?;
+        self.qp_setup().connect(&pair, &self.address, &self.address, pair.number)?;
         Ok(self.loopback.insert(pair))
     }
 
@@ -231,7 +231,7 @@ impl Queues {
             _ => {
                 let event = self.received(number as usize, completion);
                 if live {
-                    let posted = self.expect(number as usize);
+                    let posted = self.post_receive(number as usize);
                     self.check(posted);
                 }
                 event
@@ -244,8 +244,8 @@ impl Queues {
         if completion.0.opcode == abi::WC_RECV_RDMA_WITH_IMM {
             return Ok(Event::Arrived { immediate: completion.immediate(), bytes });
         }
-        let mailbox = (slot < DEPTH).then(|| self.mailboxes.get(slot));
-        let signal = mailbox.and_then(|it| postcard::from_bytes(it.get(..bytes as usize)?).ok());
-        signal.map(Event::Heard).ok_or_else(|| "the peer sent a malformed signal".into())
+        let buffer = (slot < DEPTH).then(|| self.buffers.get(slot));
+        let signal = buffer.and_then(|it| postcard::from_bytes(it.get(..bytes as usize)?).ok());
+        signal.map(Event::Received).ok_or_else(|| "the peer sent a malformed signal".into())
     }
 }

@@ -13,9 +13,9 @@ use serde::de::DeserializeOwned;
 const LONGEST_MESSAGE: usize = 8 << 10;
 
 /// The caller's settings, but one stream and no threads.
-struct Modest(Arc<dyn Host>);
+struct SingleStreamHost(Arc<dyn Host>);
 
-impl Host for Modest {
+impl Host for SingleStreamHost {
     fn variable(&self, name: &str) -> Option<String> {
         match name {
             "NCCL_SOCKET_NTHREADS" => Some("0".into()),
@@ -29,7 +29,7 @@ impl Host for Modest {
     }
 }
 
-enum Stage {
+enum PipeStage {
     Unstarted,
     Opening(Box<dyn Opening>),
     Open(Box<dyn Connection>, Key, Option<Request>),
@@ -38,28 +38,28 @@ enum Stage {
 /// One direction, with one message in flight.
 struct Pipe {
     /// Comes first, so that it is dropped before the buffer.
-    stage: Stage,
+    stage: PipeStage,
     buffer: Vec<u8>,
 }
 
 impl Pipe {
-    fn new(stage: Stage) -> Self {
+    fn new(stage: PipeStage) -> Self {
         Self { stage, buffer: vec![0; LONGEST_MESSAGE] }
     }
 
     /// If no message is in flight, `fill` may begin one by giving its length. Gives a message that
     /// has been moved.
     fn advance(&mut self, fill: impl FnOnce(&mut [u8]) -> Option<usize>) -> Result<Option<&[u8]>> {
-        if let Stage::Opening(opening) = &mut self.stage
+        if let PipeStage::Opening(opening) = &mut self.stage
             && let Some(mut connection) = opening.poll()?
         {
             let address = self.buffer.as_mut_ptr() as usize;
             let memory = Memory { address, bytes: LONGEST_MESSAGE, kind: MemoryKind::Host };
             // SAFETY: the buffer never moves, and outlives the connection.
             let key = unsafe { connection.register(memory) }?;
-            self.stage = Stage::Open(connection, key, None);
+            self.stage = PipeStage::Open(connection, key, None);
         }
-        let Stage::Open(connection, key, request) = &mut self.stage else { return Ok(None) };
+        let PipeStage::Open(connection, key, request) = &mut self.stage else { return Ok(None) };
         if request.is_none()
             && let Some(bytes) = fill(&mut self.buffer)
         {
@@ -80,28 +80,28 @@ pub struct SideChannel {
     incoming: Pipe,
     outgoing: Pipe,
     outbox: VecDeque<Vec<u8>>,
-    /// Is reported once what the peer said before it has been read.
+    /// It is reported only after the peer's earlier messages have been read.
     send_failure: Option<Error>,
 }
 
 impl SideChannel {
     pub fn transport(host: Arc<dyn Host>) -> Result<Arc<dyn Net>> {
-        oxccl_net_socket::open(Arc::new(Modest(host)))
+        oxccl_net_socket::open(Arc::new(SingleStreamHost(host)))
     }
 
     pub fn listen(tcp: &dyn Net) -> Result<Self> {
         let (opening, handle) = tcp.listen(0)?;
         Ok(Self {
             handle,
-            incoming: Pipe::new(Stage::Opening(opening)),
-            outgoing: Pipe::new(Stage::Unstarted),
+            incoming: Pipe::new(PipeStage::Opening(opening)),
+            outgoing: Pipe::new(PipeStage::Unstarted),
             outbox: VecDeque::new(),
             send_failure: None,
         })
     }
 
     pub fn connect(&mut self, tcp: &dyn Net, handle: &Handle) -> Result<()> {
-        self.outgoing.stage = Stage::Opening(tcp.connect(0, handle)?);
+        self.outgoing.stage = PipeStage::Opening(tcp.connect(0, handle)?);
         Ok(())
     }
 
@@ -118,7 +118,7 @@ impl SideChannel {
     }
 
     fn fail(&mut self, error: Error) {
-        self.outgoing.stage = Stage::Unstarted;
+        self.outgoing.stage = PipeStage::Unstarted;
         self.send_failure.get_or_insert(error);
     }
 

@@ -2,12 +2,22 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::MAX_RAILS;
+pub const MAX_RAILS: usize = 4;
+/// Messages in flight on a connection.
+pub const WINDOW: usize = 32;
+/// Just below the immediate's wrap, so that every connection crosses it at once.
+pub const FIRST_SEQUENCE: u64 = (1 << 32) - 5;
 
-/// Of the encoding, with every number at its longest.
+/// The index of the message with this immediate in a window that begins at `base`. A window is far
+/// narrower than 2^32, so the answer is unique, and an old message falls outside it.
+pub fn window_index(base: u64, immediate: u32) -> usize {
+    immediate.wrapping_sub(base as u32) as usize
+}
+
+/// The encoded size of a signal whose numbers are all at their longest.
 pub const LONGEST_SIGNAL: usize = 64;
 
-/// Leave to write one message.
+/// The receiver's permission to write one message, and where to.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Grant {
     pub sequence: u64,
@@ -16,9 +26,9 @@ pub struct Grant {
     pub keys: [u32; MAX_RAILS],
 }
 
-/// One life of one rail.
+/// A rail, and how many times it has been opened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Route {
+pub struct RailId {
     pub rail: usize,
     pub generation: u64,
 }
@@ -41,27 +51,29 @@ impl Arrivals {
 pub enum Signal {
     Probe,
     Grant(Grant),
-    /// The sender has given the route up.
-    Closed(Route),
-    /// Nothing more will land by the route.
-    Fenced(Route, Arrivals),
+    /// The sender has stopped using the rail.
+    Closed(RailId),
+    /// Nothing more will land through the rail.
+    Fenced(RailId, Arrivals),
 }
 
 /// Travels on the side channel.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Note {
-    Offer(Route, Vec<u8>),
-    Answer(Route, Result<Vec<u8>, String>),
+pub enum ControlMessage {
+    Offer(RailId, Vec<u8>),
+    Answer(RailId, Result<Vec<u8>, String>),
     Signal(Signal),
     /// With the error, if one is the cause.
-    Farewell(Arrivals, Option<String>),
+    Disconnect(Arrivals, Option<String>),
 }
 
-impl Note {
+impl ControlMessage {
     /// The rail that it asks to be connected, and to where.
     pub fn address(&self) -> Option<(usize, &[u8])> {
         match self {
-            Self::Offer(route, peer) | Self::Answer(route, Ok(peer)) => Some((route.rail, peer)),
+            Self::Offer(rail_id, peer) | Self::Answer(rail_id, Ok(peer)) => {
+                Some((rail_id.rail, peer))
+            }
             _ => None,
         }
     }

@@ -1,16 +1,16 @@
-//! The life of each rail, as both ends keep it.
+//! The state of each rail, which both ends track.
 
 use std::time::Duration;
 
 use oxccl_net::Level;
 
-use super::Wire;
-use super::messages::{Note, Route, Signal};
+use super::io::RailIo;
+use super::messages::{ControlMessage, RailId, Signal};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 /// For a spare that has never worked: it is probably on another network.
-const LONGEST_PAUSE_UNPROVED: Duration = Duration::from_secs(120);
+const LONGEST_PAUSE_IF_NEVER_UP: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -29,10 +29,10 @@ pub struct Rail {
     pub generation: u64,
     /// Why it failed, until it is up again.
     cause: Option<String>,
-    proved: bool,
+    has_worked: bool,
     pause: Duration,
     retry_at: Option<Duration>,
-    /// The latest word on its failure, for rails that come up afterwards.
+    /// The latest signal about its failure, to repeat on rails that come up afterwards.
     notice: Option<Signal>,
 }
 
@@ -45,7 +45,7 @@ impl Rails {
             phase: Phase::Down,
             generation: 0,
             cause: None,
-            proved: false,
+            has_worked: false,
             pause: Duration::ZERO,
             retry_at: None,
             notice: None,
@@ -53,21 +53,21 @@ impl Rails {
         Self(names.into_iter().map(rail).collect())
     }
 
-    pub fn route(&self, rail: usize) -> Route {
-        Route { rail, generation: self.0[rail].generation }
+    pub fn rail_id(&self, rail: usize) -> RailId {
+        RailId { rail, generation: self.0[rail].generation }
     }
 
-    /// `route` may come from the peer, and so name no rail at all.
-    pub fn is_current(&self, route: Route) -> bool {
-        route.rail < self.0.len() && self.route(route.rail) == route
+    /// `rail_id` may come from the peer, and so name no rail at all.
+    pub fn is_current(&self, rail_id: RailId) -> bool {
+        rail_id.rail < self.0.len() && self.rail_id(rail_id.rail) == rail_id
     }
 
     pub fn up(&self) -> impl Iterator<Item = usize> + '_ {
         (0..self.0.len()).filter(|&rail| self.0[rail].phase == Phase::Up)
     }
 
-    pub fn best(&self) -> Option<Route> {
-        self.up().next().map(|rail| self.route(rail))
+    pub fn best(&self) -> Option<RailId> {
+        self.up().next().map(|rail| self.rail_id(rail))
     }
 
     /// Whether the first rail is up, or has failed and left another.
@@ -87,25 +87,25 @@ impl Rails {
         self.0.iter().map(describe).collect::<Vec<_>>().join(", and ")
     }
 
-    pub fn raise(&mut self, wire: &mut impl Wire, index: usize) {
+    pub fn mark_up(&mut self, io: &mut impl RailIo, index: usize) {
         let rail = &mut self.0[index];
         rail.phase = Phase::Up;
         if rail.cause.take().is_some() {
-            wire.log(Level::Info, &format!("the link {} is up again", rail.name));
+            io.log(Level::Info, &format!("the link {} is up again", rail.name));
         }
-        (rail.proved, rail.pause) = (true, Duration::ZERO);
+        (rail.has_worked, rail.pause) = (true, Duration::ZERO);
         for notice in self.0.iter().filter_map(|rail| rail.notice) {
-            wire.signal(index, notice);
+            io.signal(index, notice);
         }
     }
 
     /// Says whether the rail was live.
-    pub fn halt(&mut self, wire: &mut impl Wire, index: usize, cause: String) -> bool {
+    pub fn halt(&mut self, io: &mut impl RailIo, index: usize, cause: String) -> bool {
         let phase = self.0[index].phase;
         if matches!(phase, Phase::Down | Phase::Draining) {
             return false;
         }
-        wire.halt(index);
+        io.halt(index);
         self.0[index].phase = Phase::Draining;
         if phase == Phase::Up {
             let next = match self.best() {
@@ -113,39 +113,39 @@ impl Rails {
                 None => "waiting for a rail to return".into(),
             };
             let name = &self.0[index].name;
-            wire.log(Level::Warning, &format!("the link {name} is down: {cause}; {next}"));
+            io.log(Level::Warning, &format!("the link {name} is down: {cause}; {next}"));
         }
-        self.blame(wire, index, cause);
+        self.record_failure(io, index, cause);
         true
     }
 
     /// Keeps the first cause: later ones only say that the rail is still down.
-    pub fn blame(&mut self, wire: &mut impl Wire, index: usize, cause: String) {
+    pub fn record_failure(&mut self, io: &mut impl RailIo, index: usize, cause: String) {
         let rail = &mut self.0[index];
-        if rail.cause.is_none() && !rail.proved {
+        if rail.cause.is_none() && !rail.has_worked {
             let level = if index == 0 { Level::Warning } else { Level::Info };
-            wire.log(level, &format!("the link {} does not work: {cause}", rail.name));
+            io.log(level, &format!("the link {} does not work: {cause}", rail.name));
         }
         rail.cause.get_or_insert(cause);
     }
 
-    /// Says `notice` about the rail `about` by every means there is.
-    pub fn announce(&mut self, wire: &mut impl Wire, about: usize, notice: Signal) {
+    /// Sends `notice` about the rail `about` on every rail that is up, and on the side channel.
+    pub fn announce(&mut self, io: &mut impl RailIo, about: usize, notice: Signal) {
         self.0[about].notice = Some(notice);
         for rail in self.up() {
-            wire.signal(rail, notice);
+            io.signal(rail, notice);
         }
-        wire.tell(Note::Signal(notice));
+        io.send_control(ControlMessage::Signal(notice));
     }
 
     /// Whether it is time to try a rail that is down. Each try lengthens the pause before the next.
     pub fn is_due(&mut self, index: usize, now: Duration) -> bool {
-        let needless = !self.0[index].proved && self.best().is_some();
+        let needless = !self.0[index].has_worked && self.best().is_some();
         let rail = &mut self.0[index];
         if rail.phase != Phase::Down {
             return false;
         }
-        let longest = if needless { LONGEST_PAUSE_UNPROVED } else { LONGEST_PAUSE };
+        let longest = if needless { LONGEST_PAUSE_IF_NEVER_UP } else { LONGEST_PAUSE };
         let retry_at = rail.retry_at.unwrap_or(now + rail.pause).min(now + longest);
         let due = now >= retry_at;
         rail.retry_at = (!due).then_some(retry_at);

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 
 use oxccl_net::{Error, ErrorKind, Result};
 
-use super::messages::{Arrivals, Grant, Signal};
+use super::io::{RailIo, Span};
+use super::messages::{Arrivals, Grant, MAX_RAILS, Signal, WINDOW, window_index};
 use super::rails::{Phase, Rails};
-use super::{MAX_RAILS, Span, WINDOW, Wire, window_index};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+enum ReceiveState {
     Posted,
     Granted { rail: usize },
     Filled { bytes: u32 },
@@ -18,10 +18,10 @@ enum State {
 
 struct Buffer {
     span: Span,
-    state: State,
+    state: ReceiveState,
 }
 
-/// A read pushes ahead of it only the writes of its own device, so each rail in use needs one.
+/// A read flushes only the writes that came through its own device, so each rail in use needs one.
 struct Flush {
     id: u32,
     span: Span,
@@ -52,23 +52,25 @@ impl Receiver {
     }
 
     pub fn is_busy(&self) -> bool {
-        let empty = |buffer: &Buffer| matches!(buffer.state, State::Posted | State::Granted { .. });
+        let empty = |buffer: &Buffer| {
+            matches!(buffer.state, ReceiveState::Posted | ReceiveState::Granted { .. })
+        };
         self.buffers.iter().any(empty) || !self.flushes.iter().all(Flush::has_ended)
     }
 
     pub fn post(&mut self, span: Span) -> Option<u64> {
         let count = self.buffers.len();
         (count < WINDOW).then(|| {
-            self.buffers.push_back(Buffer { span, state: State::Posted });
+            self.buffers.push_back(Buffer { span, state: ReceiveState::Posted });
             self.base + count as u64
         })
     }
 
     pub fn take(&mut self, sequence: u64) -> Option<u32> {
         let buffer = self.buffers.get_mut(sequence.wrapping_sub(self.base) as usize)?;
-        let State::Filled { bytes } = buffer.state else { return None };
-        buffer.state = State::Reported;
-        while self.buffers.front().is_some_and(|buffer| buffer.state == State::Reported) {
+        let ReceiveState::Filled { bytes } = buffer.state else { return None };
+        buffer.state = ReceiveState::Reported;
+        while self.buffers.front().is_some_and(|buffer| buffer.state == ReceiveState::Reported) {
             self.buffers.pop_front();
             self.base += 1;
         }
@@ -78,10 +80,11 @@ impl Receiver {
     pub fn arrived(&mut self, rail: usize, immediate: u32, bytes: u32) -> Result<()> {
         let index = window_index(self.base, immediate);
         match self.buffers.get_mut(index) {
-            Some(Buffer { span, state: state @ (State::Posted | State::Granted { .. }) })
-                if bytes <= span.bytes =>
-            {
-                *state = State::Filled { bytes };
+            Some(Buffer {
+                span,
+                state: state @ (ReceiveState::Posted | ReceiveState::Granted { .. }),
+            }) if bytes <= span.bytes => {
+                *state = ReceiveState::Filled { bytes };
                 self.latest[rail] = self.latest[rail].max(Some(self.base + index as u64));
                 Ok(())
             }
@@ -93,7 +96,7 @@ impl Receiver {
     }
 
     pub fn arrivals(&self) -> Arrivals {
-        let filled = |state| matches!(state, State::Filled { .. } | State::Reported);
+        let filled = |state| matches!(state, ReceiveState::Filled { .. } | ReceiveState::Reported);
         let bits = self.buffers.iter().rfold(0, |bits, b| bits << 1 | u64::from(filled(b.state)));
         Arrivals { base: self.base, bits }
     }
@@ -129,8 +132,8 @@ impl Receiver {
     /// Grants and reads that were on the rail may be lost.
     pub fn forget(&mut self, rail: usize) {
         for buffer in &mut self.buffers {
-            if buffer.state == (State::Granted { rail }) {
-                buffer.state = State::Posted;
+            if buffer.state == (ReceiveState::Granted { rail }) {
+                buffer.state = ReceiveState::Posted;
             }
         }
         for flush in &mut self.flushes {
@@ -140,7 +143,7 @@ impl Receiver {
         }
     }
 
-    pub fn dispatch(&mut self, wire: &mut impl Wire, rails: &Rails, attempts: u32) -> Result<()> {
+    pub fn dispatch(&mut self, io: &mut impl RailIo, rails: &Rails, attempts: u32) -> Result<()> {
         if self.flushes.iter().any(|flush| flush.failures >= attempts) {
             self.flushes.retain(|flush| flush.failures < attempts);
             let text = format!(
@@ -152,11 +155,11 @@ impl Receiver {
         }
         let Some(best) = rails.best() else { return Ok(()) };
         for (sequence, buffer) in (self.base..).zip(&mut self.buffers) {
-            if buffer.state == State::Posted {
+            if buffer.state == ReceiveState::Posted {
                 let Span { address, bytes, .. } = buffer.span;
-                let keys = wire.remote_keys(buffer.span);
-                wire.signal(best.rail, Signal::Grant(Grant { sequence, address, bytes, keys }));
-                buffer.state = State::Granted { rail: best.rail };
+                let keys = io.remote_keys(buffer.span);
+                io.signal(best.rail, Signal::Grant(Grant { sequence, address, bytes, keys }));
+                buffer.state = ReceiveState::Granted { rail: best.rail };
             }
         }
         for flush in &mut self.flushes {
@@ -165,7 +168,7 @@ impl Receiver {
                 let reader = if rail.phase == Phase::Up { index } else { best.rail };
                 if std::mem::take(&mut flush.owed[index]) && !flush.reading[reader] {
                     flush.reading[reader] = true;
-                    wire.read_back(reader, flush.id, flush.span);
+                    io.read_back(reader, flush.id, flush.span);
                 }
             }
         }

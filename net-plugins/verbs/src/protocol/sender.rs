@@ -4,25 +4,25 @@ use std::collections::VecDeque;
 
 use oxccl_net::{Error, ErrorKind, Result};
 
-use super::messages::{Arrivals, Grant, Route};
+use super::io::{RailIo, Span};
+use super::messages::{Arrivals, Grant, MAX_RAILS, RailId, WINDOW, window_index};
 use super::rails::Rails;
-use super::{MAX_RAILS, Span, WINDOW, Wire, window_index};
 
 /// The receiver's window may begin where ours ends.
 const GRANTS: usize = 2 * WINDOW;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+enum SendState {
     Waiting,
-    /// Stays so after the route fails, until the receiver says whether it arrived.
-    Sent(Route),
+    /// It stays so after the rail fails, until the receiver says whether it arrived.
+    Sent(RailId),
     Delivered,
     Reported,
 }
 
 struct Message {
     source: Span,
-    state: State,
+    state: SendState,
     attempts: u32,
 }
 
@@ -31,7 +31,7 @@ pub struct Sender {
     messages: VecDeque<Message>,
     grants: Box<[Option<Grant>; GRANTS]>,
     /// The message that each rail acknowledged last.
-    acknowledged: [Option<(Route, u64)>; MAX_RAILS],
+    acknowledged: [Option<(RailId, u64)>; MAX_RAILS],
 }
 
 impl Sender {
@@ -41,25 +41,27 @@ impl Sender {
     }
 
     pub fn is_busy(&self) -> bool {
-        self.messages.iter().any(|message| matches!(message.state, State::Waiting | State::Sent(_)))
+        self.messages
+            .iter()
+            .any(|message| matches!(message.state, SendState::Waiting | SendState::Sent(_)))
     }
 
     pub fn post(&mut self, source: Span) -> Option<u64> {
         let count = self.messages.len();
         (count < WINDOW).then(|| {
-            self.messages.push_back(Message { source, state: State::Waiting, attempts: 0 });
+            self.messages.push_back(Message { source, state: SendState::Waiting, attempts: 0 });
             self.base + count as u64
         })
     }
 
     pub fn take(&mut self, sequence: u64) -> Option<u32> {
         let message = self.messages.get_mut(sequence.wrapping_sub(self.base) as usize)?;
-        if message.state != State::Delivered {
+        if message.state != SendState::Delivered {
             return None;
         }
-        message.state = State::Reported;
+        message.state = SendState::Reported;
         let bytes = message.source.bytes;
-        while self.messages.front().is_some_and(|message| message.state == State::Reported) {
+        while self.messages.front().is_some_and(|message| message.state == SendState::Reported) {
             self.messages.pop_front();
             self.base += 1;
         }
@@ -75,36 +77,40 @@ impl Sender {
     pub fn written(&mut self, immediate: u32) {
         let index = window_index(self.base, immediate);
         if let Some(message) = self.messages.get_mut(index)
-            && let State::Sent(route) = message.state
+            && let SendState::Sent(rail_id) = message.state
         {
-            message.state = State::Delivered;
-            self.acknowledged[route.rail] = Some((route, self.base + index as u64));
+            message.state = SendState::Delivered;
+            self.acknowledged[rail_id.rail] = Some((rail_id, self.base + index as u64));
         }
     }
 
     /// Whether the receiver's adapter acknowledged a message on `fenced`, and failed before it
     /// delivered it. Its buffer may have been reused, so it cannot be sent again.
-    pub fn has_lost_one(&self, arrivals: Arrivals, fenced: Route) -> bool {
+    pub fn has_lost_one(&self, arrivals: Arrivals, fenced: RailId) -> bool {
         let mut acknowledged = self.acknowledged.iter().flatten();
-        acknowledged.any(|&(route, sequence)| route == fenced && !arrivals.include(sequence))
+        acknowledged.any(|&(rail_id, sequence)| rail_id == fenced && !arrivals.include(sequence))
     }
 
     /// Ends what has arrived, and queues again what `fenced` has lost.
-    pub fn settle(&mut self, arrivals: Arrivals, fenced: Option<Route>) {
+    pub fn settle(&mut self, arrivals: Arrivals, fenced: Option<RailId>) {
         for (sequence, message) in (self.base..).zip(&mut self.messages) {
             match message.state {
-                State::Sent(_) if arrivals.include(sequence) => message.state = State::Delivered,
-                State::Sent(route) if Some(route) == fenced => message.state = State::Waiting,
+                SendState::Sent(_) if arrivals.include(sequence) => {
+                    message.state = SendState::Delivered
+                }
+                SendState::Sent(rail_id) if Some(rail_id) == fenced => {
+                    message.state = SendState::Waiting
+                }
                 _ => {}
             }
         }
     }
 
-    pub fn dispatch(&mut self, wire: &mut impl Wire, rails: &Rails, attempts: u32) -> Result<()> {
-        let Some(route) = rails.best() else { return Ok(()) };
+    pub fn dispatch(&mut self, io: &mut impl RailIo, rails: &Rails, attempts: u32) -> Result<()> {
+        let Some(rail_id) = rails.best() else { return Ok(()) };
         for (sequence, message) in (self.base..).zip(&mut self.messages) {
             let grant = self.grants[sequence as usize % GRANTS].as_ref();
-            let (State::Waiting, Some(grant)) =
+            let (SendState::Waiting, Some(grant)) =
                 (message.state, grant.filter(|grant| grant.sequence == sequence))
             else {
                 continue;
@@ -122,8 +128,8 @@ impl Sender {
                 );
                 return Err(Error::new(ErrorKind::Remote, text));
             }
-            wire.write(route.rail, sequence as u32, message.source, grant);
-            (message.state, message.attempts) = (State::Sent(route), message.attempts + 1);
+            io.write(rail_id.rail, sequence as u32, message.source, grant);
+            (message.state, message.attempts) = (SendState::Sent(rail_id), message.attempts + 1);
         }
         Ok(())
     }
@@ -135,14 +141,14 @@ mod tests {
 
     #[test]
     fn an_acknowledged_message_that_never_arrived_is_noticed() {
-        let (route, mut sender) = (Route { rail: 1, generation: 3 }, Sender::new(7));
+        let (rail_id, mut sender) = (RailId { rail: 1, generation: 3 }, Sender::new(7));
         sender.post(Span { region: 0, address: 0, bytes: 1 });
-        sender.messages[0].state = State::Sent(route);
+        sender.messages[0].state = SendState::Sent(rail_id);
         sender.written(7);
         assert_eq!(sender.take(7), Some(1));
         let (missing, arrived) = (Arrivals { base: 7, bits: 0 }, Arrivals { base: 7, bits: 1 });
-        assert!(sender.has_lost_one(missing, route));
-        assert!(!sender.has_lost_one(arrived, route));
-        assert!(!sender.has_lost_one(missing, Route { generation: 2, ..route }));
+        assert!(sender.has_lost_one(missing, rail_id));
+        assert!(!sender.has_lost_one(arrived, rail_id));
+        assert!(!sender.has_lost_one(missing, RailId { generation: 2, ..rail_id }));
     }
 }

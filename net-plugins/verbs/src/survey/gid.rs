@@ -1,18 +1,9 @@
 //! Which entry of a port's GID table to send from.
 
 use std::fmt;
-use std::net::Ipv6Addr;
 
-use super::LinkLayer;
-use crate::settings::GidWish;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Gid {
-    pub index: u16,
-    pub address: Ipv6Addr,
-    pub roce_version: Option<u8>,
-    pub interface: Option<String>,
-}
+use super::sysfs::{Gid, LinkLayer};
+use crate::settings::GidPreference;
 
 impl Gid {
     fn is_link_local(&self) -> bool {
@@ -36,9 +27,9 @@ impl fmt::Display for Gid {
     }
 }
 
-/// An index or a range is an order. Version and family are preferences, and a routable address
-/// comes before the family.
-pub fn choose(table: &[Gid], layer: LinkLayer, wish: &GidWish) -> Result<Gid, String> {
+/// An index or a range must be met. The rest are preferences: the version first, then a routable
+/// address, then the family.
+pub fn choose(table: &[Gid], layer: LinkLayer, preference: &GidPreference) -> Result<Gid, String> {
     let roce = layer == LinkLayer::Roce;
     let refuse = |setting: String| {
         let choices = table.iter().map(Gid::to_string).collect::<Vec<_>>().join(", ");
@@ -49,17 +40,18 @@ pub fn choose(table: &[Gid], layer: LinkLayer, wish: &GidWish) -> Result<Gid, St
         return Err(format!("its GID table is empty; {remedy}"));
     }
     // Jobs set an index for their RoCE ports, which says nothing about an InfiniBand one.
-    let named =
-        wish.index.map(|index| (index, table.iter().find(|gid| gid.index == u16::from(index))));
+    let named = preference
+        .index
+        .map(|index| (index, table.iter().find(|gid| gid.index == u16::from(index))));
     match named {
         Some((_, Some(gid))) => return Ok(gid.clone()),
         Some((index, None)) if roce => return Err(refuse(format!("NCCL_IB_GID_INDEX={index}"))),
         _ => {}
     }
-    let range = wish.range.as_ref().filter(|_| roce);
+    let range = preference.range.as_ref().filter(|_| roce);
     let rank = |gid: &&Gid| {
-        let other_version = gid.roce_version != Some(wish.roce_version);
-        let other_family = gid.address.to_ipv4_mapped().is_none() != wish.ipv6;
+        let other_version = gid.roce_version != Some(preference.roce_version);
+        let other_family = gid.address.to_ipv4_mapped().is_none() != preference.ipv6;
         roce.then_some((other_version, gid.is_link_local(), other_family))
     };
     let best =

@@ -1,5 +1,5 @@
-//! Whether a port may be able to reach GPU memory. The caller's trial registration has the last
-//! word, so the kernel's configuration file, which many systems lack, is never needed.
+//! Whether a port may be able to reach GPU memory. The caller's trial registration decides in the
+//! end, so the kernel's configuration file, which many systems lack, is never needed.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};

@@ -8,13 +8,12 @@ mod sysfs;
 #[cfg(test)]
 mod tests;
 
-pub use gid::Gid;
-pub use sysfs::{DEVICES, LinkLayer, Port, ports};
+pub use sysfs::{DEVICES, Gid, LinkLayer, SysfsPort, ports};
 
 use crate::settings::Settings;
 
 /// The port's kind, or why it is not to be used.
-pub fn admit(port: &Port, settings: &Settings) -> Result<LinkLayer, String> {
+pub fn admit(port: &SysfsPort, settings: &Settings) -> Result<LinkLayer, String> {
     if settings.disabled {
         return Err("NCCL_IB_DISABLE=1".into());
     }
@@ -29,9 +28,9 @@ pub fn admit(port: &Port, settings: &Settings) -> Result<LinkLayer, String> {
 }
 
 /// The ports that a connection on `own` holds: that one, then spares of its kind, nearest first.
-/// Hosts that are alike give like lists, so spares meet on one rail.
-pub fn rails(ports: &[&Port], own: usize, count: usize) -> Vec<usize> {
-    let shared_path = |other: &Port| match (&ports[own].pci_path, &other.pci_path) {
+/// Identical hosts give identical lists, so both ends' spares lie on the same rail.
+pub fn rails(ports: &[&SysfsPort], own: usize, count: usize) -> Vec<usize> {
+    let shared_path = |other: &SysfsPort| match (&ports[own].pci_path, &other.pci_path) {
         (Some(a), Some(b)) => a.iter().zip(b).take_while(|(a, b)| a == b).count(),
         _ => 0,
     };

@@ -8,8 +8,6 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::gid::Gid;
-
 pub const DEVICES: &str = "sys/class/infiniband";
 /// The kernel fills at most a page, and the attributes read here are one short line.
 const LONGEST_ATTRIBUTE: u64 = 4096;
@@ -29,8 +27,16 @@ impl LinkLayer {
     }
 }
 
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Gid {
+    pub index: u16,
+    pub address: Ipv6Addr,
+    pub roce_version: Option<u8>,
+    pub interface: Option<String>,
+}
+
 #[derive(Clone, Debug)]
-pub struct Port {
+pub struct SysfsPort {
     pub device: String,
     pub number: u8,
     pub folder: PathBuf,
@@ -42,7 +48,7 @@ pub struct Port {
     pub megabits: Option<u32>,
 }
 
-impl Port {
+impl SysfsPort {
     pub fn name(&self) -> String {
         format!("{}:{}", self.device, self.number)
     }
@@ -82,7 +88,7 @@ impl Port {
 }
 
 /// In order of name, with mlx5_2 before mlx5_10.
-pub fn ports(root: &Path) -> Vec<Port> {
+pub fn ports(root: &Path) -> Vec<SysfsPort> {
     let mut devices = entries(&root.join(DEVICES));
     devices.sort_by_cached_key(|(name, _)| {
         let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
@@ -91,12 +97,12 @@ pub fn ports(root: &Path) -> Vec<Port> {
     devices.iter().flat_map(|(name, folder)| ports_of(name, folder)).collect()
 }
 
-fn ports_of(device: &str, folder: &Path) -> Vec<Port> {
+fn ports_of(device: &str, folder: &Path) -> Vec<SysfsPort> {
     let guid = attribute(&folder.join("node_guid"))
         .and_then(|text| u64::from_str_radix(&text.replace(':', ""), 16).ok());
     let iwarp = labelled(&folder.join("node_type")).is_some_and(|kind| kind == "RNIC");
     let pci_path = fs::canonicalize(folder.join("device")).ok();
-    let port = |(number, folder): (u8, PathBuf)| Port {
+    let port = |(number, folder): (u8, PathBuf)| SysfsPort {
         device: device.to_owned(),
         number,
         pci_path: pci_path.clone(),

@@ -1,5 +1,5 @@
-#[path = "../../tests/verbs/fixture.rs"]
-mod fixture;
+#[path = "../../tests/verbs/fake_host.rs"]
+mod fake_host;
 
 use std::fs;
 
@@ -7,7 +7,7 @@ use oxccl_net::Level;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use self::fixture::{NO_GID, Sysfs, TestHost};
+use self::fake_host::{NO_GID, Sysfs, TestHost};
 use super::*;
 
 fn settings(variables: &str) -> Settings {
@@ -16,7 +16,7 @@ fn settings(variables: &str) -> Settings {
 
 fn chosen(sysfs: &Sysfs, variables: &str) -> Vec<Result<u16, String>> {
     let settings = settings(variables);
-    let choose = |port: &Port| {
+    let choose = |port: &SysfsPort| {
         Ok(gid::choose(&port.source_gids(), admit(port, &settings)?, &settings.gid)?.index)
     };
     ports(sysfs.root()).iter().map(choose).collect()

@@ -2,31 +2,31 @@ use std::time::{Duration, Instant};
 
 use oxccl_net::{ErrorKind, Key, Level, Memory, MemoryKind};
 
-use crate::bed::Bed;
+use crate::fixture::Fixture;
 use crate::traffic::{Traffic, connect, wait_for};
 
-pub fn messages_arrive_in_order_on_one_pair_or_several(bed: &Bed) {
+pub fn messages_arrive_in_order_on_one_pair_or_several(fixture: &Fixture) {
     // The ends need not agree.
     for (from, to, depth) in [(1, 1, 4), (3, 4, 32)] {
-        let (host, from) = bed.host('a', &format!("NCCL_IB_QPS_PER_CONNECTION={from}"));
-        let (_, to) = bed.host('b', &format!("NCCL_IB_QPS_PER_CONNECTION={to}"));
+        let (host, from) = fixture.host('a', &format!("NCCL_IB_QPS_PER_CONNECTION={from}"));
+        let (_, to) = fixture.host('b', &format!("NCCL_IB_QPS_PER_CONNECTION={to}"));
         assert_eq!((from.name(), from.devices().len()), ("IB", 2));
-        let before = bed.carried(0);
+        let before = fixture.carried(0);
         let mut traffic = Traffic::new(&*from, &*to, depth, false).unwrap();
         traffic.run(140);
-        assert!(bed.carried(0) - before > 2_000_000);
+        assert!(fixture.carried(0) - before > 2_000_000);
         assert_eq!(host.said(Level::Warning), "");
     }
 }
 
-pub fn a_host_connects_to_itself(bed: &Bed) {
-    let (_, net) = bed.host('a', "");
+pub fn a_host_connects_to_itself(fixture: &Fixture) {
+    let (_, net) = fixture.host('a', "");
     Traffic::new(&*net, &*net, 4, false).unwrap().run(20);
 }
 
-pub fn a_late_receiver_fails_nobody(bed: &Bed) {
+pub fn a_late_receiver_fails_nobody(fixture: &Fixture) {
     let impatient = "NCCL_IB_TIMEOUT=14 OXCCL_IB_PATIENCE=0";
-    let ((host, from), (_, to)) = (bed.host('a', impatient), bed.host('b', impatient));
+    let ((host, from), (_, to)) = (fixture.host('a', impatient), fixture.host('b', impatient));
     let mut traffic = Traffic::new(&*from, &*to, 32, false).unwrap();
     let start = Instant::now();
     wait_for("time to pass", || {
@@ -37,8 +37,8 @@ pub fn a_late_receiver_fails_nobody(bed: &Bed) {
     assert_eq!(host.said(Level::Warning), "");
 }
 
-pub fn a_finished_send_outlives_its_sender(bed: &Bed) {
-    let ((_, from), (_, to)) = (bed.host('a', ""), bed.host('b', ""));
+pub fn a_finished_send_outlives_its_sender(fixture: &Fixture) {
+    let ((_, from), (_, to)) = (fixture.host('a', ""), fixture.host('b', ""));
     let Traffic { mut sender, mut receiver } = Traffic::new(&*from, &*to, 8, false).unwrap();
     receiver.receive(6).unwrap();
     wait_for("the sends", || sender.send(5).unwrap());
@@ -51,8 +51,8 @@ pub fn a_finished_send_outlives_its_sender(bed: &Bed) {
     assert!(error.message.contains("the peer closed the link from rxe0a:1"), "{error}");
 }
 
-pub fn misuse_is_an_error(bed: &Bed) {
-    let (_, net) = bed.host('a', "");
+pub fn misuse_is_an_error(fixture: &Fixture) {
+    let (_, net) = fixture.host('a', "");
     assert_eq!(net.listen(2).err().unwrap().kind, ErrorKind::InvalidArgument);
     assert!(net.connect(0, &[0; 128]).is_err());
     let mut buffer = [7u8; 64];
@@ -79,8 +79,8 @@ pub fn misuse_is_an_error(bed: &Bed) {
     }
 }
 
-pub fn a_forked_child_releases_nothing(bed: &Bed) {
-    let ((_, from), (_, to)) = (bed.host('a', ""), bed.host('b', ""));
+pub fn a_forked_child_releases_nothing(fixture: &Fixture) {
+    let ((_, from), (_, to)) = (fixture.host('a', ""), fixture.host('b', ""));
     let mut traffic = Traffic::new(&*from, &*to, 4, false).unwrap();
     traffic.run(10);
     // SAFETY: the child only drops what it inherited, and leaves.
@@ -99,11 +99,11 @@ pub fn a_forked_child_releases_nothing(bed: &Bed) {
     traffic.run(30);
 }
 
-pub fn nothing_leaks(bed: &Bed) {
+pub fn nothing_leaks(fixture: &Fixture) {
     let count = |folder| std::fs::read_dir(folder).unwrap().count();
-    let held = || (bed.objects(), count("/proc/self/fd"), count("/proc/self/task"));
+    let held = || (fixture.objects(), count("/proc/self/fd"), count("/proc/self/task"));
     let before = held();
-    let ((_, from), (_, to)) = (bed.host('a', ""), bed.host('b', ""));
+    let ((_, from), (_, to)) = (fixture.host('a', ""), fixture.host('b', ""));
     let mut all: Vec<_> = (0..8).map(|_| Traffic::new(&*from, &*to, 1, false).unwrap()).collect();
     all.iter_mut().for_each(|traffic| traffic.run(2));
     assert!(held().0 > before.0);
@@ -111,25 +111,25 @@ pub fn nothing_leaks(bed: &Bed) {
     wait_for("everything to be released", || held() == before);
 }
 
-pub fn settings_reach_the_queue_pairs(bed: &Bed) {
+pub fn settings_reach_the_queue_pairs(fixture: &Fixture) {
     let variables = "NCCL_IB_TC=106 NCCL_IB_FIFO_TC=192 NCCL_IB_SL=3 NCCL_IB_PKEY=2 \
                      NCCL_IB_TIMEOUT=17 NCCL_IB_RETRY_CNT=5 NCCL_IB_GID_INDEX=1 OXCCL_IB_RAILS=1 \
                      NCCL_IB_QPS_PER_CONNECTION=2";
-    connect(&*bed.host('a', variables).1, &*bed.host('b', variables).1).unwrap();
+    connect(&*fixture.host('a', variables).1, &*fixture.host('b', variables).1).unwrap();
     let route = |device, class| {
         format!("{device} route global=1 gid=1 lid=0 tc={class} sl=3 pkey=2 timeout=17 retries=5\n")
     };
-    assert_eq!(bed.journal(), route("rxe0b", 192).repeat(2) + &route("rxe0a", 106).repeat(2));
+    assert_eq!(fixture.journal(), route("rxe0b", 192).repeat(2) + &route("rxe0a", 106).repeat(2));
 }
 
-pub fn infiniband_goes_by_lid_and_not_to_roce(bed: &Bed) {
+pub fn infiniband_goes_by_lid_and_not_to_roce(fixture: &Fixture) {
     for (device, lid) in [("rxe0a", "11"), ("rxe0b", "12")] {
-        bed.sysfs().add(device, "InfiniBand");
-        bed.sysfs().set(device, "lid", lid);
+        fixture.sysfs().add(device, "InfiniBand");
+        fixture.sysfs().set(device, "lid", lid);
     }
-    let ((_, from), (_, to)) = (bed.host('a', ""), bed.host('b', ""));
+    let ((_, from), (_, to)) = (fixture.host('a', ""), fixture.host('b', ""));
     Traffic::new(&*from, &*to, 4, false).unwrap().run(10);
-    assert!(bed.journal().contains("rxe0a route global=0 gid=0 lid=12"));
-    let error = connect(&*from, &*bed.host('b', "NCCL_IB_HCA=rxe1b").1).err().unwrap();
+    assert!(fixture.journal().contains("rxe0a route global=0 gid=0 lid=12"));
+    let error = connect(&*from, &*fixture.host('b', "NCCL_IB_HCA=rxe1b").1).err().unwrap();
     assert!(error.message.contains("is InfiniBand, but rxe1b:1 (198.51.100.6) is RoCE"), "{error}");
 }

@@ -2,55 +2,55 @@ use std::sync::Arc;
 
 use oxccl_net::{ErrorKind, Level};
 
-use crate::bed::Bed;
-use crate::fixture::TestHost;
+use crate::fake_host::TestHost;
+use crate::fixture::Fixture;
 use crate::traffic::{SLOT, Traffic, wait_for};
 
 /// The sender's host, and traffic that has been flowing.
-fn start(bed: &Bed, variables: &str) -> (Arc<TestHost>, Traffic) {
-    let ((host, from), (_, to)) = (bed.host('a', variables), bed.host('b', variables));
+fn start(fixture: &Fixture, variables: &str) -> (Arc<TestHost>, Traffic) {
+    let ((host, from), (_, to)) = (fixture.host('a', variables), fixture.host('b', variables));
     let mut traffic = Traffic::new(&*from, &*to, 8, false).unwrap();
     traffic.run(7);
     (host, traffic)
 }
 
 /// Whether a round of every size goes over `rail`, and none of it over the other.
-pub fn goes_over(bed: &Bed, traffic: &mut Traffic, rail: usize) -> bool {
-    let before = [bed.carried(rail), bed.carried(1 - rail)];
+pub fn goes_over(fixture: &Fixture, traffic: &mut Traffic, rail: usize) -> bool {
+    let before = [fixture.carried(rail), fixture.carried(1 - rail)];
     traffic.run(7);
-    bed.carried(rail) - before[0] > SLOT as u64 && bed.carried(1 - rail) - before[1] < 4096
+    fixture.carried(rail) - before[0] > SLOT as u64 && fixture.carried(1 - rail) - before[1] < 4096
 }
 
-pub fn traffic_leaves_a_dead_rail_and_returns(bed: &Bed) {
+pub fn traffic_leaves_a_dead_rail_and_returns(fixture: &Fixture) {
     // Retries would take minutes, so only the port's event can move the traffic.
-    let (host, mut traffic) = start(bed, "NCCL_IB_QPS_PER_CONNECTION=2 NCCL_IB_TIMEOUT=23");
+    let (host, mut traffic) = start(fixture, "NCCL_IB_QPS_PER_CONNECTION=2 NCCL_IB_TIMEOUT=23");
     for _ in 0..2 {
-        traffic.run_with(100, || bed.set_link(0, false)).unwrap();
-        assert!(goes_over(bed, &mut traffic, 1));
-        bed.set_link(0, true);
-        wait_for("the first rail", || goes_over(bed, &mut traffic, 0));
+        traffic.run_with(100, || fixture.set_link(0, false)).unwrap();
+        assert!(goes_over(fixture, &mut traffic, 1));
+        fixture.set_link(0, true);
+        wait_for("the first rail", || goes_over(fixture, &mut traffic, 0));
     }
     let warning = host.said(Level::Warning);
     assert!(warning.contains("from rxe0a:1 (198.51.100.1) to rxe0b:1 (198.51.100.2) is down"));
 }
 
 /// The sender's writes land, but it hears nothing of them.
-pub fn a_rail_that_goes_silent_is_left(bed: &Bed) {
-    let (_, mut traffic) = start(bed, "");
-    traffic.run_with(100, || bed.silence("0b")).unwrap();
-    assert!(goes_over(bed, &mut traffic, 1));
-    bed.mend();
-    wait_for("the first rail", || goes_over(bed, &mut traffic, 0));
+pub fn a_rail_that_goes_silent_is_left(fixture: &Fixture) {
+    let (_, mut traffic) = start(fixture, "");
+    traffic.run_with(100, || fixture.silence("0b")).unwrap();
+    assert!(goes_over(fixture, &mut traffic, 1));
+    fixture.restore();
+    wait_for("the first rail", || goes_over(fixture, &mut traffic, 0));
 }
 
-pub fn the_only_rail_may_flap(bed: &Bed) {
-    let (host, mut traffic) = start(bed, "OXCCL_IB_RAILS=1");
+pub fn the_only_rail_may_flap(fixture: &Fixture) {
+    let (host, mut traffic) = start(fixture, "OXCCL_IB_RAILS=1");
     std::thread::scope(|scope| {
         let flap = || {
-            bed.set_link(0, false);
+            fixture.set_link(0, false);
             scope.spawn(|| {
                 wait_for("the warning", || host.said(Level::Warning).contains("rail to return"));
-                bed.set_link(0, true);
+                fixture.set_link(0, true);
             });
         };
         traffic.run_with(100, flap).unwrap();
@@ -58,23 +58,23 @@ pub fn the_only_rail_may_flap(bed: &Bed) {
     assert!(host.said(Level::Info).contains("is up again"));
 }
 
-pub fn a_gid_may_move(bed: &Bed) {
-    let (host, mut traffic) = start(bed, "");
+pub fn a_gid_may_move(fixture: &Fixture) {
+    let (host, mut traffic) = start(fixture, "");
     let index = || {
-        let ports = oxccl_net_verbs::describe(TestHost::new("NCCL_IB_HCA=rxe0a"), bed.root());
+        let ports = oxccl_net_verbs::describe(TestHost::new("NCCL_IB_HCA=rxe0a"), fixture.root());
         ports[0].usable.as_ref().unwrap().gid.index
     };
     let before = index();
-    traffic.run_with(100, || bed.move_gid()).unwrap();
+    traffic.run_with(100, || fixture.move_gid()).unwrap();
     wait_for("the first rail", || {
-        goes_over(bed, &mut traffic, 0) && host.said(Level::Info).contains("is up again")
+        goes_over(fixture, &mut traffic, 0) && host.said(Level::Info).contains("is up again")
     });
     assert_ne!(index(), before);
 }
 
-pub fn with_no_rail_left_the_error_names_the_links(bed: &Bed) {
-    let (_, mut traffic) = start(bed, "OXCCL_IB_PATIENCE=1");
-    let cut = || (0..2).for_each(|rail| bed.set_link(rail, false));
+pub fn with_no_rail_left_the_error_names_the_links(fixture: &Fixture) {
+    let (_, mut traffic) = start(fixture, "OXCCL_IB_PATIENCE=1");
+    let cut = || (0..2).for_each(|rail| fixture.set_link(rail, false));
     assert!(traffic.run_with(400, cut).is_err());
     let Traffic { sender, receiver } = &mut traffic;
     wait_for("both ends", || sender.send(999).is_err() & receiver.receive(999).is_err());
@@ -86,40 +86,40 @@ pub fn with_no_rail_left_the_error_names_the_links(bed: &Bed) {
     }
 }
 
-pub fn an_idle_receiver_answers_for_lost_acknowledgements(bed: &Bed) {
-    let (host, mut traffic) = start(bed, "");
+pub fn an_idle_receiver_answers_for_lost_acknowledgements(fixture: &Fixture) {
+    let (host, mut traffic) = start(fixture, "");
     traffic.receiver.receive(8).unwrap();
-    bed.sysfs().set("rxe0b", "ports/1/loss", "acknowledgements");
+    fixture.sysfs().set("rxe0b", "ports/1/loss", "acknowledgements");
     std::thread::sleep(std::time::Duration::from_millis(300));
     assert!(!traffic.sender.send(8).unwrap());
     wait_for("the receive", || traffic.receiver.receive(8).unwrap());
     wait_for("the send", || traffic.sender.send(8).unwrap());
     assert!(host.said(Level::Warning).contains("transport retry counter exceeded"));
-    assert!(bed.carried(1) < 128, "the message was sent again");
+    assert!(fixture.carried(1) < 128, "the message was sent again");
     traffic.run(20);
 }
 
-pub fn a_connection_opens_on_whichever_rail_works(bed: &Bed) {
-    bed.silence("0a");
-    let (host, mut traffic) = start(bed, "NCCL_IB_TIMEOUT=13");
-    assert!(goes_over(bed, &mut traffic, 1));
+pub fn a_connection_opens_on_whichever_rail_works(fixture: &Fixture) {
+    fixture.silence("0a");
+    let (host, mut traffic) = start(fixture, "NCCL_IB_TIMEOUT=13");
+    assert!(goes_over(fixture, &mut traffic, 1));
     assert!(host.said(Level::Warning).contains("rxe0b:1 (198.51.100.2) does not work"));
-    bed.silence("1a");
+    fixture.silence("1a");
     let [from, to] =
-        ['a', 'b'].map(|end| bed.host(end, "NCCL_IB_TIMEOUT=13 OXCCL_IB_PATIENCE=0").1);
+        ['a', 'b'].map(|end| fixture.host(end, "NCCL_IB_TIMEOUT=13 OXCCL_IB_PATIENCE=0").1);
     let error = Traffic::new(&*from, &*to, 1, false).err().unwrap();
     assert!(error.message.contains("rxe1b:1 (198.51.100.6) (transport retry"), "{error}");
 }
 
-pub fn traffic_flows_while_a_neighbour_is_awaited(bed: &Bed) {
-    let (_, mut traffic) = start(bed, "");
-    traffic.run_with(20, || bed.sysfs().set("rxe0b", "ports/1/loss", "neighbours")).unwrap();
+pub fn traffic_flows_while_a_neighbour_is_awaited(fixture: &Fixture) {
+    let (_, mut traffic) = start(fixture, "");
+    traffic.run_with(20, || fixture.sysfs().set("rxe0b", "ports/1/loss", "neighbours")).unwrap();
     wait_for("the look-up", || {
         traffic.run(1);
-        bed.journal().contains("rxe0b awaits a neighbour")
+        fixture.journal().contains("rxe0b awaits a neighbour")
     });
-    assert!(goes_over(bed, &mut traffic, 1));
-    assert!(!bed.journal().contains("gives up"), "traffic waited for the look-up");
-    bed.mend();
-    wait_for("the first rail", || goes_over(bed, &mut traffic, 0));
+    assert!(goes_over(fixture, &mut traffic, 1));
+    assert!(!fixture.journal().contains("gives up"), "traffic waited for the look-up");
+    fixture.restore();
+    wait_for("the first rail", || goes_over(fixture, &mut traffic, 0));
 }

@@ -1,94 +1,134 @@
-//! Made-up hosts: their variables, their log and their sysfs. The unit tests use this too.
+//! Two rails, rxe0a to rxe0b and rxe1a to rxe1b, on the stand-in or in `scripts/rxe-vm`.
 
-use std::fs;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::ffi::{CString, c_char};
+use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
 
-use oxccl_net::{Host, Level};
+use libloading::os::unix::Library;
+use oxccl_net::Net;
 
-pub struct TestHost {
-    variables: Vec<(String, String)>,
-    lines: Mutex<Vec<(Level, String)>>,
+use crate::fake_host::{NO_GID, Sysfs, TestHost};
+
+pub enum Fixture {
+    StandIn(Sysfs),
+    SoftRoce,
 }
 
-impl TestHost {
-    /// From words such as `NAME=value`. The last of a name counts.
-    pub fn new(variables: &str) -> Arc<Self> {
-        let words = ["NCCL_SOCKET_IFNAME=lo"].into_iter().chain(variables.split_whitespace());
-        let pairs = words.map(|word| word.split_once('=').unwrap());
-        let variables = pairs.map(|(name, value)| (name.into(), value.into())).collect();
-        Arc::new(Self { variables, lines: Mutex::default() })
-    }
-
-    pub fn said(&self, wanted: Level) -> String {
-        let lines = self.lines.lock().unwrap();
-        let lines = lines.iter().filter(|(level, _)| *level == wanted);
-        lines.map(|(_, line)| line.as_str()).collect::<Vec<_>>().join("\n")
-    }
+/// The stand-in's functions for tests.
+fn stand_in<T: Copy>(name: &str) -> T {
+    // SAFETY: it is never unloaded, and the callers name each function's type.
+    unsafe { *Library::new("libibverbs.so.1").unwrap().get::<T>(name).unwrap() }
 }
 
-impl Host for TestHost {
-    fn variable(&self, name: &str) -> Option<String> {
-        self.variables.iter().rfind(|(key, _)| key == name).map(|(_, value)| value.clone())
-    }
-
-    fn log(&self, level: Level, message: &str) {
-        self.lines.lock().unwrap().push((level, message.into()));
-    }
+fn shell(command: &str) {
+    assert!(Command::new("sh").args(["-ec", command]).status().unwrap().success(), "{command}");
 }
 
-pub const NO_GID: &str = "0000:0000:0000:0000:0000:0000:0000:0000";
+fn address(rail: usize, end: usize) -> String {
+    format!("198.51.100.{}", 4 * rail + end + 1)
+}
 
-pub struct Sysfs(tempfile::TempDir);
+impl Fixture {
+    pub fn stand_in() -> Self {
+        let sysfs = Sysfs::new();
+        for (rail, end) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+            sysfs.add_roce(&format!("rxe{rail}{}", ["a", "b"][end]), &address(rail, end));
+        }
+        // SAFETY: tests run one at a time, and the stand-in's thread does not read the environment.
+        unsafe { std::env::set_var("OXCCL_SYSFS_ROOT", sysfs.root()) };
+        Self::StandIn(sysfs)
+    }
 
-impl Sysfs {
-    pub fn new() -> Self {
-        // Thousands of small files are far quicker to make in memory.
-        Self(tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap())
+    pub fn sysfs(&self) -> &Sysfs {
+        let Self::StandIn(sysfs) = self else { panic!("this test needs the stand-in") };
+        sysfs
     }
 
     pub fn root(&self) -> &Path {
-        self.0.path()
+        if let Self::StandIn(sysfs) = self { sysfs.root() } else { Path::new("/") }
     }
 
-    pub fn device(&self, name: &str) -> PathBuf {
-        self.root().join("sys/class/infiniband").join(name)
+    /// A host with the ports of one end, `a` or `b`, whose rails give up in about a second.
+    pub fn host(&self, end: char, variables: &str) -> (Arc<TestHost>, Arc<dyn Net>) {
+        // Soft-RoCE takes 7 retries to mean no limit.
+        let quick = "NCCL_IB_TIMEOUT=15 NCCL_IB_RETRY_CNT=6";
+        let host = TestHost::new(&format!("NCCL_IB_HCA=rxe0{end},rxe1{end} {quick} {variables}"));
+        (host.clone(), oxccl_net_verbs::open(host, self.root()).unwrap())
     }
 
-    /// In one step, as a reader may be watching.
-    pub fn write(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) {
-        let (path, draft) = (self.root().join(path), self.root().join("draft"));
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(&draft, [content.as_ref(), b"\n"].concat()).unwrap();
-        fs::rename(draft, path).unwrap();
-    }
-
-    pub fn set(&self, device: &str, file: &str, content: impl AsRef<[u8]>) {
-        self.write(self.device(device).join(file), content);
-    }
-
-    /// With one active port, and no GID yet.
-    pub fn add(&self, device: &str, link_layer: &str) {
-        self.set(device, "node_guid", "0c42:a103:0065:ac02");
-        self.set(device, "node_type", "1: CA");
-        self.set(device, "ports/1/state", "4: ACTIVE");
-        self.set(device, "ports/1/rate", "100 Gb/sec (4X EDR)");
-        self.set(device, "ports/1/link_layer", link_layer);
-    }
-
-    pub fn set_gid(&self, device: &str, index: u16, address: &str, version: u8) {
-        let kind = if version == 2 { "RoCE v2" } else { "IB/RoCE v1" };
-        self.set(device, &format!("ports/1/gid_attrs/types/{index}"), kind);
-        self.set(device, &format!("ports/1/gids/{index}"), address);
-    }
-
-    /// As mlx5 fills a table: each address for both versions, link-local first.
-    pub fn add_roce(&self, device: &str, ipv4: &str) {
-        self.add(device, "Ethernet");
-        let routable = format!("::ffff:{ipv4}");
-        let table = ["fe80::1", "fe80::1", &routable, &routable, NO_GID];
-        for (index, address) in (0..).zip(table) {
-            self.set_gid(device, index, address, 1 + index as u8 % 2);
+    pub fn set_link(&self, rail: usize, up: bool) {
+        match self {
+            Self::StandIn(sysfs) => ["a", "b"].iter().for_each(|end| {
+                let state = if up { "4: ACTIVE" } else { "1: DOWN" };
+                sysfs.set(&format!("rxe{rail}{end}"), "ports/1/state", state);
+            }),
+            Self::SoftRoce => {
+                shell(&format!("ip link set rail{rail}b {}", if up { "up" } else { "down" }));
+            }
         }
+    }
+
+    /// Drops whatever leaves one end, such as `0b`, with no event.
+    pub fn silence(&self, end: &str) {
+        match self {
+            Self::StandIn(sysfs) => sysfs.set(&format!("rxe{end}"), "ports/1/loss", "all"),
+            Self::SoftRoce => shell(&format!("tc qdisc add dev rail{end} root netem loss 100%")),
+        }
+    }
+
+    /// Puts rxe0a's address at another index, and one that is worse in its old place.
+    pub fn move_gid(&self) {
+        let own = address(0, 0);
+        match self {
+            Self::StandIn(sysfs) => {
+                sysfs.set_gid("rxe0a", 2, NO_GID, 1);
+                sysfs.set_gid("rxe0a", 3, "::ffff:169.254.0.1", 2);
+                sysfs.set_gid("rxe0a", 4, &format!("::ffff:{own}"), 2);
+            }
+            Self::SoftRoce => shell(&format!(
+                "ip address del {own}/30 dev rail0a; sleep 1
+                 ip address add 169.254.0.1/32 dev rail0a; ip address add {own}/30 dev rail0a"
+            )),
+        }
+    }
+
+    /// Bytes that have reached the `b` end.
+    pub fn carried(&self, rail: usize) -> u64 {
+        if let Self::SoftRoce = self {
+            let file = format!("/sys/class/net/rail{rail}b/statistics/rx_bytes");
+            return std::fs::read_to_string(file).unwrap().trim().parse().unwrap();
+        }
+        let name = CString::new(format!("rxe{rail}b")).unwrap();
+        stand_in::<extern "C" fn(*const c_char) -> u64>("stand_in_bytes_written")(name.as_ptr())
+    }
+
+    /// Queue pairs and the like that exist now.
+    pub fn objects(&self) -> usize {
+        if let Self::SoftRoce = self {
+            let list = |kind| Command::new("rdma").args(["resource", "show", kind]).output();
+            let lists = ["qp", "cq", "mr"].map(|kind| list(kind).unwrap().stdout).concat();
+            return lists.iter().filter(|&&byte| byte == b'\n').count();
+        }
+        stand_in::<extern "C" fn() -> usize>("stand_in_objects")()
+    }
+
+    pub fn journal(&self) -> String {
+        std::fs::read_to_string(self.root().join("journal")).unwrap()
+    }
+
+    pub fn restore(&self) {
+        match self {
+            Self::StandIn(sysfs) => sysfs.set("rxe0b", "ports/1/loss", ""),
+            Self::SoftRoce => shell(
+                "for end in 0a 0b 1a 1b; do tc qdisc del dev rail$end root 2>/dev/null || :; done",
+            ),
+        }
+        (0..2).for_each(|rail| self.set_link(rail, true));
+        let active = |end| {
+            let file = self.root().join(format!("sys/class/infiniband/rxe{end}/ports/1/state"));
+            std::fs::read_to_string(file).unwrap().contains("ACTIVE")
+        };
+        crate::traffic::wait_for("the ports", || ["0a", "0b", "1a", "1b"].into_iter().all(active));
     }
 }

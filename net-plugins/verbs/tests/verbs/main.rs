@@ -1,18 +1,19 @@
-//! The transport through its public interface. `OXCCL_TEST_RDMA` names the bed: `make verbs-test`
-//! gives `stand-in`, and `make rdma-test` gives `soft-roce`. With neither, all are skipped.
+//! The transport through its public interface. `OXCCL_TEST_RDMA` names the fixture:
+//! `make verbs-test` gives `stand-in`, and `make rdma-test` gives `soft-roce`. With neither, all
+//! tests are skipped.
 
-mod bed;
 mod connections;
 mod fail_over;
+mod fake_host;
 mod fixture;
 mod gpu_direct;
 mod traffic;
 
-use bed::Bed;
+use fixture::Fixture;
 use libtest_mimic::{Arguments, Trial};
 
 macro_rules! cases {
-    ($($test:path),* $(,)?) => { [$((stringify!($test), $test as fn(&Bed))),*] };
+    ($($test:path),* $(,)?) => { [$((stringify!($test), $test as fn(&Fixture))),*] };
 }
 
 fn main() {
@@ -43,16 +44,16 @@ fn main() {
     ];
     let soft_roce = cases![gpu_direct::soft_roce_says_that_it_has_none];
 
-    let bed = std::env::var("OXCCL_TEST_RDMA").unwrap_or_default();
-    let (simulated, real) = (bed == "stand-in", bed == "soft-roce");
+    let fixture = std::env::var("OXCCL_TEST_RDMA").unwrap_or_default();
+    let (simulated, real) = (fixture == "stand-in", fixture == "soft-roce");
     let groups = [(&anywhere[..], simulated || real), (&stand_in, simulated), (&soft_roce, real)];
     let mut trials = Vec::new();
     for (cases, runs) in groups {
         for &(name, test) in cases {
             let trial = Trial::test(name, move || {
-                let bed = if real { Bed::SoftRoce } else { Bed::stand_in() };
-                bed.mend();
-                test(&bed);
+                let fixture = if real { Fixture::SoftRoce } else { Fixture::stand_in() };
+                fixture.restore();
+                test(&fixture);
                 Ok(())
             });
             trials.push(trial.with_ignored_flag(!runs));

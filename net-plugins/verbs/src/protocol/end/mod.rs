@@ -1,16 +1,16 @@
-//! One end of a connection: it routes events to its rails and its messages.
+//! One end of a connection: it passes each event to its rails, and to its sender or receiver.
 
-mod upkeep;
+mod control;
 
 use std::time::Duration;
 
 use oxccl_net::{Error, ErrorKind, Result};
 
-use super::messages::Signal;
+use super::io::{Event, RailIo, Span};
+use super::messages::{Arrivals, ControlMessage, Signal};
 use super::rails::{Phase, Rails};
 use super::receiver::Receiver;
 use super::sender::Sender;
-use super::{Event, Span, Wire};
 
 const CLOSED_BY_PEER: &str = "the peer found it down";
 
@@ -25,7 +25,7 @@ pub struct Limits {
     pub first_sequence: u64,
     /// How long work waits with no rail.
     pub patience: Duration,
-    /// How often one message is written.
+    /// The most times that one message is written.
     pub attempts: u32,
 }
 
@@ -41,23 +41,23 @@ enum Half {
 }
 
 pub struct End<W> {
-    pub wire: W,
+    pub io: W,
     rails: Rails,
     half: Half,
     limits: Limits,
     opened: bool,
-    stranded_since: Option<Duration>,
+    cut_off_since: Option<Duration>,
     side_channel_lost: Option<String>,
     /// When the peer left, and the error that follows.
-    farewell: Option<(Duration, Error)>,
+    disconnect: Option<(Duration, Error)>,
     error: Option<Error>,
 }
 
-impl<W: Wire> End<W> {
+impl<W: RailIo> End<W> {
     /// `names` are the rails', best first.
-    pub fn new(wire: W, role: Role, names: Vec<String>, limits: Limits) -> Self {
+    pub fn new(io: W, role: Role, names: Vec<String>, limits: Limits) -> Self {
         Self {
-            wire,
+            io,
             rails: Rails::new(names),
             half: match role {
                 Role::Sender => Half::Sender(Sender::new(limits.first_sequence)),
@@ -65,9 +65,9 @@ impl<W: Wire> End<W> {
             },
             limits,
             opened: false,
-            stranded_since: None,
+            cut_off_since: None,
             side_channel_lost: None,
-            farewell: None,
+            disconnect: None,
             error: None,
         }
     }
@@ -80,10 +80,11 @@ impl<W: Wire> End<W> {
         if self.opened { Ok(true) } else { self.check().map(|()| false) }
     }
 
-    /// Whether it is in the middle of something that [`Self::tick`] should follow closely.
-    pub fn is_restless(&self) -> bool {
+    /// Whether a rail is failing over or the peer is leaving, so [`Self::tick`] should run often.
+    pub fn is_recovering(&self) -> bool {
         let draining = self.rails.0.iter().any(|rail| rail.phase == Phase::Draining);
-        self.error.is_none() && (draining || self.farewell.is_some() || self.rails.best().is_none())
+        self.error.is_none()
+            && (draining || self.disconnect.is_some() || self.rails.best().is_none())
     }
 
     pub fn post(&mut self, span: Span) -> Result<Option<Ticket>> {
@@ -129,7 +130,7 @@ impl<W: Wire> End<W> {
         let mut changed = false;
         for rail in 0..self.rails.0.len() {
             while self.rails.0[rail].phase != Phase::Down
-                && let Some(event) = self.wire.poll(rail)
+                && let Some(event) = self.io.poll(rail)
             {
                 self.handle(rail, event);
                 changed = true;
@@ -142,24 +143,24 @@ impl<W: Wire> End<W> {
     }
 
     fn dispatch(&mut self) {
-        let (wire, rails, attempts) = (&mut self.wire, &self.rails, self.limits.attempts);
+        let (io, rails, attempts) = (&mut self.io, &self.rails, self.limits.attempts);
         let sent = match &mut self.half {
             // What has been received can be flushed even though the peer has left.
-            Half::Receiver(receiver) => receiver.dispatch(wire, rails, attempts),
+            Half::Receiver(receiver) => receiver.dispatch(io, rails, attempts),
             Half::Sender(_) if self.error.is_some() => Ok(()),
-            Half::Sender(sender) => sender.dispatch(wire, rails, attempts),
+            Half::Sender(sender) => sender.dispatch(io, rails, attempts),
         };
         sent.unwrap_or_else(|error| self.give_up(error));
     }
 
     fn handle(&mut self, rail: usize, event: Event) {
         if self.rails.0[rail].phase == Phase::Trial
-            && matches!(event, Event::Signalled | Event::Heard(_))
+            && matches!(event, Event::Signalled | Event::Received(_))
         {
-            self.rails.raise(&mut self.wire, rail);
+            self.rails.mark_up(&mut self.io, rail);
         }
         match (event, &mut self.half) {
-            (Event::Heard(signal), _) => self.hear(signal),
+            (Event::Received(signal), _) => self.on_signal(signal),
             (Event::Failed(cause), _) => self.close(rail, cause),
             (Event::Written { immediate }, Half::Sender(sender)) => sender.written(immediate),
             (Event::Arrived { immediate, bytes }, Half::Receiver(receiver)) => {
@@ -171,19 +172,19 @@ impl<W: Wire> End<W> {
             (Event::Drained, half) => {
                 self.rails.0[rail].phase = Phase::Down;
                 if let Half::Receiver(receiver) = half {
-                    let fenced = Signal::Fenced(self.rails.route(rail), receiver.arrivals());
-                    self.rails.announce(&mut self.wire, rail, fenced);
+                    let fenced = Signal::Fenced(self.rails.rail_id(rail), receiver.arrivals());
+                    self.rails.announce(&mut self.io, rail, fenced);
                 }
             }
             _ => {}
         }
     }
 
-    fn hear(&mut self, signal: Signal) {
+    fn on_signal(&mut self, signal: Signal) {
         match (signal, &mut self.half) {
             (Signal::Grant(grant), Half::Sender(sender)) => sender.granted(grant),
-            (Signal::Fenced(route, seen), Half::Sender(sender))
-                if sender.has_lost_one(seen, route) =>
+            (Signal::Fenced(rail_id, seen), Half::Sender(sender))
+                if sender.has_lost_one(seen, rail_id) =>
             {
                 let links = self.rails.describe();
                 let text = format!(
@@ -192,37 +193,56 @@ impl<W: Wire> End<W> {
                 );
                 self.give_up(Error::new(ErrorKind::Remote, text));
             }
-            (Signal::Fenced(route, seen), Half::Sender(sender)) => sender.settle(seen, Some(route)),
+            (Signal::Fenced(rail_id, seen), Half::Sender(sender)) => {
+                sender.settle(seen, Some(rail_id))
+            }
             _ => {}
         }
-        if let Signal::Closed(route) | Signal::Fenced(route, _) = signal
-            && self.rails.is_current(route)
+        if let Signal::Closed(rail_id) | Signal::Fenced(rail_id, _) = signal
+            && self.rails.is_current(rail_id)
         {
-            self.close(route.rail, CLOSED_BY_PEER.into());
+            self.close(rail_id.rail, CLOSED_BY_PEER.into());
         }
     }
 
-    /// Stops using a rail until it has been made anew.
+    /// Stops using a rail until it is reopened.
     pub fn close(&mut self, rail: usize, cause: String) {
-        if !self.rails.halt(&mut self.wire, rail, cause) {
+        if !self.rails.halt(&mut self.io, rail, cause) {
             return;
         }
         match &mut self.half {
             Half::Receiver(receiver) => receiver.forget(rail),
             Half::Sender(_) => {
-                let closed = Signal::Closed(self.rails.route(rail));
-                self.rails.announce(&mut self.wire, rail, closed);
+                let closed = Signal::Closed(self.rails.rail_id(rail));
+                self.rails.announce(&mut self.io, rail, closed);
             }
         }
         self.dispatch();
     }
 
-    /// The rail's port reports a fault. The last rail is left to its retries, which may outlast it.
+    /// The rail's port reports a fault. The last rail is only probed: its retries may outlast that.
     pub fn suspect(&mut self, rail: usize, cause: String) {
         if self.rails.up().eq([rail]) {
-            self.wire.signal(rail, Signal::Probe);
+            self.io.signal(rail, Signal::Probe);
         } else {
             self.close(rail, cause);
+        }
+    }
+
+    fn give_up(&mut self, error: Error) {
+        if self.error.is_none() {
+            self.send_disconnect(Some(error.message.clone()));
+            self.error = Some(error);
+        }
+    }
+
+    pub fn send_disconnect(&mut self, cause: Option<String>) {
+        let arrivals = match &self.half {
+            Half::Sender(_) => Arrivals::default(),
+            Half::Receiver(receiver) => receiver.arrivals(),
+        };
+        if self.error.is_none() {
+            self.io.send_control(ControlMessage::Disconnect(arrivals, cause));
         }
     }
 }

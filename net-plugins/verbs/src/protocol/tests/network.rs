@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use crate::protocol::{Event, Grant, MAX_RAILS, Note, Signal, Span, Wire};
+use crate::protocol::{ControlMessage, Event, Grant, MAX_RAILS, RailIo, Signal, Span};
 
 /// A receive buffer in GPU memory. A message's content is the address that it is sent from.
 #[derive(Clone, Copy, Default)]
@@ -33,7 +33,7 @@ struct Pair {
     launched: usize,
     /// How many of those have landed.
     landed: usize,
-    in_the_air: VecDeque<Packet>,
+    in_transit: VecDeque<Packet>,
     reads: VecDeque<u32>,
     events: VecDeque<Event>,
 }
@@ -46,7 +46,7 @@ pub struct Network {
     pub black_hole: Option<u32>,
     pub slots: Vec<Slot>,
     /// By the end that is to read them.
-    pub notes: [VecDeque<Note>; 2],
+    pub controls: [VecDeque<ControlMessage>; 2],
     pub writes: [usize; MAX_RAILS],
     /// Packets that landed after their sender had stopped.
     pub late_writes: usize,
@@ -58,7 +58,7 @@ impl Network {
     pub fn step(&mut self, random: &mut fastrand::Rng) {
         for index in 0..self.pairs.len() {
             let pair = &self.pairs[index];
-            if pair.stopped && pair.in_the_air.is_empty() {
+            if pair.stopped && pair.in_transit.is_empty() {
                 continue;
             }
             // A cut rail holds what is on it for a long time.
@@ -79,7 +79,7 @@ impl Network {
             && !self.cut[pair.rail]
             && !swallowed(packet, self.black_hole)
         {
-            pair.in_the_air.push_back(packet);
+            pair.in_transit.push_back(packet);
             pair.launched += 1;
         }
     }
@@ -89,13 +89,13 @@ impl Network {
         if self.pairs[peer].peer.is_none() && !self.pairs[peer].stopped {
             return;
         }
-        let Some(packet) = self.pairs[index].in_the_air.pop_front() else { return };
+        let Some(packet) = self.pairs[index].in_transit.pop_front() else { return };
         if self.pairs[peer].stopped {
             return;
         }
         self.pairs[index].landed += 1;
         let event = match packet {
-            Packet::Signal(signal) => Event::Heard(signal),
+            Packet::Signal(signal) => Event::Received(signal),
             Packet::Write { immediate, source, slot } => {
                 let (rail, slot) = (self.pairs[peer].rail, &mut self.slots[slot]);
                 assert_eq!(slot.awaits.take(), Some(source.address), "a stray write has landed");
@@ -175,7 +175,7 @@ impl Port {
     }
 }
 
-impl Wire for Port {
+impl RailIo for Port {
     fn open(&mut self, rail: usize) -> Result<Vec<u8>, String> {
         let pairs = &mut self.network.borrow_mut().pairs;
         assert!(self.pairs[rail].replace(pairs.len()).is_none(), "a rail is opened twice");
@@ -220,8 +220,8 @@ impl Wire for Port {
         [0; MAX_RAILS]
     }
 
-    fn tell(&mut self, note: Note) {
-        self.network.borrow_mut().notes[1 - self.end].push_back(note);
+    fn send_control(&mut self, control: ControlMessage) {
+        self.network.borrow_mut().controls[1 - self.end].push_back(control);
     }
 
     fn log(&mut self, _: oxccl_net::Level, _: &str) {}

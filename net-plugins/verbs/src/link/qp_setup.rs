@@ -26,14 +26,14 @@ pub struct Address {
     pub pairs: Vec<u32>,
 }
 
-pub struct Route<'a> {
+pub struct QpSetup<'a> {
     pub settings: &'a Settings,
     pub port: &'a Port,
     pub source: &'a Source,
     pub traffic_class: u8,
 }
 
-impl Route<'_> {
+impl QpSetup<'_> {
     /// After this, receives can be posted.
     pub fn prepare(&self, pair: &QueuePair, access: u32) -> Result<(), String> {
         let attributes = ibv_qp_attr {
@@ -95,17 +95,18 @@ impl Route<'_> {
     }
 }
 
-/// On RoCE, connecting waits for the neighbour's address, and for a second if there is none. This
-/// takes that wait on a spare pair. Then the kernel remembers a success, and the port a failure.
-pub fn rehearse(fabric: &Fabric, port: usize, peer: &[u8]) {
+/// On RoCE, connecting a queue pair waits for the neighbour's MAC address, for a second if it does
+/// not answer. This takes that wait on a spare pair, so that the real connect is quick: the kernel
+/// caches a success, and [`Port::resolve`] a failure.
+pub fn resolve_neighbour(fabric: &Fabric, port: usize, peer: &[u8]) {
     let (port, settings) = (&fabric.ports[port], &fabric.settings);
     let connect = || {
         let peer: Address = postcard::from_bytes(peer).ok()?;
         let source = port.source(settings).ok()?;
         let pair = QueuePair::new(&CompletionQueue::new(&port.device, 1).ok()?, 0, 0).ok()?;
-        let route = Route { settings, port, source: &source, traffic_class: 0 };
+        let setup = QpSetup { settings, port, source: &source, traffic_class: 0 };
         let own = Address { mtu: source.mtu, ..peer.clone() };
-        route.prepare(&pair, 0).and_then(|()| route.connect(&pair, &own, &peer, pair.number)).ok()
+        setup.prepare(&pair, 0).and_then(|()| setup.connect(&pair, &own, &peer, pair.number)).ok()
     };
     if port.layer == LinkLayer::Roce {
         connect();

@@ -6,13 +6,13 @@ use std::ops::{Deref, DerefMut};
 
 /// The child shares the parent's device files, so a release there would be the parent's loss. It
 /// also lacks the parent's threads, and any lock that they held stays locked.
-pub struct Unforked<T> {
+pub struct LeakInChild<T> {
     /// Is taken only by `drop`.
     value: Option<T>,
     process: u32,
 }
 
-impl<T> Unforked<T> {
+impl<T> LeakInChild<T> {
     pub fn new(value: T) -> Self {
         Self { value: Some(value), process: std::process::id() }
     }
@@ -22,7 +22,7 @@ impl<T> Unforked<T> {
     }
 }
 
-impl<T> Deref for Unforked<T> {
+impl<T> Deref for LeakInChild<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -30,13 +30,13 @@ impl<T> Deref for Unforked<T> {
     }
 }
 
-impl<T> DerefMut for Unforked<T> {
+impl<T> DerefMut for LeakInChild<T> {
     fn deref_mut(&mut self) -> &mut T {
         self.value.as_mut().expect("it is there until the drop")
     }
 }
 
-impl<T> Drop for Unforked<T> {
+impl<T> Drop for LeakInChild<T> {
     fn drop(&mut self) {
         if self.is_inherited() {
             std::mem::forget(self.value.take());

@@ -1,7 +1,7 @@
 //! The thread that reads the devices' events and the side channels.
 //!
-//! A receiver with nothing left to test must still answer for a failed rail, and new queue pairs
-//! should not be made on the thread that moves data.
+//! A receiver with nothing left to test must still report what arrived on a failed rail, and new
+//! queue pairs should not be made on the thread that moves data.
 
 #![forbid(unsafe_code)]
 
@@ -13,36 +13,36 @@ use oxccl_net::{Error, ErrorKind, Result};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix_futex_sync::Mutex;
 
-use super::route;
-use super::wire::VerbsWire;
+use super::io::VerbsIo;
+use super::qp_setup;
 use crate::fabric::Fabric;
-use crate::protocol::{End, Note};
+use crate::protocol::{ControlMessage, End};
 
-const CALM: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
-const RESTLESS: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+const IDLE_PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
+const RECOVERY_PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 
 /// Empty once the connection has been dropped.
-pub type SharedEnd = Mutex<Option<End<VerbsWire>>>;
+pub type SharedEnd = Mutex<Option<End<VerbsIo>>>;
 
-struct Charge {
+struct EventLoop {
     fabric: Arc<Fabric>,
     ends: Mutex<Vec<Weak<SharedEnd>>>,
     stop: OwnedFd,
 }
 
-pub struct Keeper {
-    charge: Arc<Charge>,
+pub struct EventThread {
+    event_loop: Arc<EventLoop>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Keeper {
+impl EventThread {
     pub fn start(fabric: Arc<Fabric>) -> Result<Arc<Self>> {
         let start = || -> std::io::Result<_> {
             let stop = eventfd(0, EventfdFlags::CLOEXEC)?;
-            let charge = Arc::new(Charge { fabric, ends: Mutex::default(), stop });
-            let shared = charge.clone();
+            let event_loop = Arc::new(EventLoop { fabric, ends: Mutex::default(), stop });
+            let shared = event_loop.clone();
             let thread = oxccl_net::spawn("ib", move || shared.run())?;
-            Ok(Arc::new(Self { charge, thread: Some(thread) }))
+            Ok(Arc::new(Self { event_loop, thread: Some(thread) }))
         };
         start().map_err(|error| {
             let text = format!("cannot start the IB thread: {error}; check ulimit -n and -u");
@@ -51,31 +51,31 @@ impl Keeper {
     }
 
     pub fn fabric(&self) -> &Arc<Fabric> {
-        &self.charge.fabric
+        &self.event_loop.fabric
     }
 
     pub fn adopt(&self, end: &Arc<SharedEnd>) {
-        self.charge.ends.lock().push(Arc::downgrade(end));
+        self.event_loop.ends.lock().push(Arc::downgrade(end));
     }
 }
 
-impl Drop for Keeper {
+impl Drop for EventThread {
     fn drop(&mut self) {
-        if rustix::io::write(&self.charge.stop, &1u64.to_ne_bytes()).is_ok() {
+        if rustix::io::write(&self.event_loop.stop, &1u64.to_ne_bytes()).is_ok() {
             self.thread.take().map(JoinHandle::join);
         }
     }
 }
 
-impl Charge {
+impl EventLoop {
     fn run(&self) {
         let mut ports: Vec<_> = self.fabric.ports.iter().collect();
-        let mut pause = CALM;
+        let mut pause = IDLE_PERIOD;
         loop {
             let devices = ports.iter().map(|port| PollFd::new(&*port.device, PollFlags::IN));
             let mut files: Vec<_> =
                 devices.chain([PollFd::new(&self.stop, PollFlags::IN)]).collect();
-            // An interrupted wait is only a short one.
+            // An interrupted wait does no harm: the loop just runs early.
             let _ = poll(&mut files, Some(&pause));
             if !files[ports.len()].revents().is_empty() {
                 return;
@@ -89,47 +89,49 @@ impl Charge {
                 // A device that was removed would end every wait at once.
                 ready.difference(PollFlags::IN).is_empty()
             });
-            pause = if self.tend_all() { RESTLESS } else { CALM };
+            pause = if self.service_all() { RECOVERY_PERIOD } else { IDLE_PERIOD };
         }
     }
 
-    /// Says whether any end is restless.
-    fn tend_all(&self) -> bool {
+    /// Returns whether any end is recovering.
+    fn service_all(&self) -> bool {
         let mut ends = Vec::new();
         self.ends.lock().retain(|end| end.upgrade().map(|end| ends.push(end)).is_some());
-        let rehearse = |port, peer: &[u8]| route::rehearse(&self.fabric, port, peer);
-        ends.iter().filter(|end| tend(end, rehearse)).count() > 0
+        let resolve_neighbour =
+            |port, peer: &[u8]| qp_setup::resolve_neighbour(&self.fabric, port, peer);
+        ends.iter().filter(|end| service(end, resolve_neighbour)).count() > 0
     }
 }
 
-/// Says whether the end is restless. Before a port is connected to a peer's address, `prepare`
-/// gets both, with the end unlocked. Only one thread at a time may tend an end.
-pub fn tend(shared: &SharedEnd, prepare: impl Fn(usize, &[u8])) -> bool {
-    while let Some((note, port)) = next_note(shared) {
-        if let (Some((_, peer)), Some(port)) = (note.address(), port) {
+/// Handles an end's control messages, port faults and deadlines, and returns whether it is
+/// recovering. Before a port is connected to a peer's address, `prepare` gets both, with the end
+/// unlocked. Only one thread at a time may service an end.
+pub fn service(shared: &SharedEnd, prepare: impl Fn(usize, &[u8])) -> bool {
+    while let Some((control, port)) = next_control(shared) {
+        if let (Some((_, peer)), Some(port)) = (control.address(), port) {
             prepare(port, peer);
         }
         if let Some(end) = &mut *shared.lock() {
-            end.read(note, end.wire.fabric.born.elapsed());
+            end.read(control, end.io.fabric.opened_at.elapsed());
         }
     }
     let Some(end) = &mut *shared.lock() else { return false };
-    for (rail, cause) in end.wire.port_faults() {
+    for (rail, cause) in end.io.port_faults() {
         end.suspect(rail, cause);
     }
-    end.tick(end.wire.fabric.born.elapsed());
-    end.is_restless()
+    end.tick(end.io.fabric.opened_at.elapsed());
+    end.is_recovering()
 }
 
-/// With the port that it is about, if it has an address.
-fn next_note(shared: &SharedEnd) -> Option<(Note, Option<usize>)> {
+/// The next control message, and the port that it asks to connect, if any.
+fn next_control(shared: &SharedEnd) -> Option<(ControlMessage, Option<usize>)> {
     let mut end = shared.lock();
     let end = end.as_mut()?;
-    let note: Note = end.wire.side.as_mut()?.receive().unwrap_or_else(|error| {
-        end.wire.side = None;
+    let control: ControlMessage = end.io.side.as_mut()?.receive().unwrap_or_else(|error| {
+        end.io.side = None;
         end.lose_side_channel(error.message);
         None
     })?;
-    let port = note.address().and_then(|(rail, _)| end.wire.port_of(rail));
-    Some((note, port))
+    let port = control.address().and_then(|(rail, _)| end.io.port_of(rail));
+    Some((control, port))
 }

@@ -13,7 +13,7 @@ use crate::protocol::{End, Limits, MAX_RAILS, Role, Span, Ticket};
 pub const STEP: Duration = Duration::from_millis(5);
 pub const ROOM: u32 = 100;
 
-pub struct Job {
+pub struct Simulation {
     pub network: Rc<RefCell<Network>>,
     pub ends: [End<Port>; 2],
     pub random: fastrand::Rng,
@@ -27,7 +27,7 @@ pub struct Job {
     tickets: [VecDeque<Ticket>; 2],
 }
 
-impl Job {
+impl Simulation {
     pub fn new(seed: u64, rails: usize, depth: usize, limits: Limits) -> Self {
         let network = Rc::new(RefCell::new(Network::default()));
         network.borrow_mut().slots = vec![Slot::default(); depth];
@@ -57,7 +57,7 @@ impl Job {
                 continue;
             }
             if self.random.u8(..4) == 0 {
-                self.tend(end);
+                self.service(end);
             }
             for _ in 0..self.random.u8(..4) {
                 self.post(end)?;
@@ -85,10 +85,10 @@ impl Job {
         Ok(())
     }
 
-    fn tend(&mut self, end: usize) {
+    fn service(&mut self, end: usize) {
         while !self.side_channel_stalled {
-            let Some(note) = self.network.borrow_mut().notes[end].pop_front() else { break };
-            self.ends[end].read(note, self.now);
+            let Some(control) = self.network.borrow_mut().controls[end].pop_front() else { break };
+            self.ends[end].read(control, self.now);
         }
         self.ends[end].tick(self.now);
     }

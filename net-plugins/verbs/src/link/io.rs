@@ -10,9 +10,9 @@ use super::queues::Queues;
 use crate::fabric::Fabric;
 use crate::ibv::Registration;
 use crate::ibv::abi::{self, ibv_sge};
-use crate::protocol::{Event, Grant, MAX_RAILS, Note, Role, Signal, Span, Wire};
+use crate::protocol::{ControlMessage, Event, Grant, MAX_RAILS, RailIo, Role, Signal, Span};
 
-struct Rail {
+struct RailResources {
     port: usize,
     queues: Option<Queues>,
     changes_seen: u64,
@@ -29,9 +29,9 @@ struct Region {
 /// Rails that are to be given up or tested, with the causes.
 pub type Faults = Vec<(usize, String)>;
 
-pub struct VerbsWire {
+pub struct VerbsIo {
     // The rails come first, so that traffic ends before the registrations do.
-    rails: Vec<Rail>,
+    rails: Vec<RailResources>,
     regions: Vec<Option<Region>>,
     pub side: Option<SideChannel>,
     pub fabric: Arc<Fabric>,
@@ -40,7 +40,7 @@ pub struct VerbsWire {
     longest_message: u32,
 }
 
-impl VerbsWire {
+impl VerbsIo {
     pub fn new(
         fabric: Arc<Fabric>,
         role: Role,
@@ -48,7 +48,8 @@ impl VerbsWire {
         queue_pairs: usize,
         side: SideChannel,
     ) -> Self {
-        let rail = |&port: &usize| Rail { port, queues: None, changes_seen: 0, retired: None };
+        let rail =
+            |&port: &usize| RailResources { port, queues: None, changes_seen: 0, retired: None };
         let limits = ports.iter().map(|&port| fabric.ports[port].longest_message);
         Self {
             rails: ports.iter().map(rail).collect(),
@@ -158,7 +159,7 @@ impl VerbsWire {
     }
 }
 
-impl Wire for VerbsWire {
+impl RailIo for VerbsIo {
     fn open(&mut self, rail: usize) -> Result<Vec<u8>, String> {
         let rail = &mut self.rails[rail];
         rail.retired.clone().map_or(Ok(()), Err)?;
@@ -205,9 +206,9 @@ impl Wire for VerbsWire {
         std::array::from_fn(|rail| self.registration(span, rail).map_or(0, |it| it.remote_key))
     }
 
-    fn tell(&mut self, note: Note) {
+    fn send_control(&mut self, control: ControlMessage) {
         if let Some(side) = &mut self.side {
-            side.send(&note);
+            side.send(&control);
         }
     }
 

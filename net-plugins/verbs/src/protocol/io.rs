@@ -1,0 +1,48 @@
+//! What the state machine asks of a network, and the events that it gets back.
+
+use super::messages::{ControlMessage, Grant, MAX_RAILS, Signal};
+
+/// Part of a local registration.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    pub region: usize,
+    pub address: u64,
+    pub bytes: u32,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    Arrived {
+        immediate: u32,
+        bytes: u32,
+    },
+    Written {
+        immediate: u32,
+    },
+    ReadBack {
+        flush: u32,
+    },
+    Received(Signal),
+    /// The peer has acknowledged a signal.
+    Signalled,
+    Failed(String),
+    /// The last event of a halted rail: nothing more can land through it.
+    Drained,
+}
+
+/// What the machine needs of a network. Work that cannot be started ends in [`Event::Failed`].
+pub trait RailIo {
+    /// Makes this end of a rail, and gives its address.
+    fn open(&mut self, rail: usize) -> Result<Vec<u8>, String>;
+    fn connect(&mut self, rail: usize, peer: &[u8]);
+    fn halt(&mut self, rail: usize);
+    fn poll(&mut self, rail: usize) -> Option<Event>;
+    fn signal(&mut self, rail: usize, signal: Signal);
+    fn write(&mut self, rail: usize, immediate: u32, source: Span, grant: &Grant);
+    /// Reads a byte of `span` through the rail's own device.
+    fn read_back(&mut self, rail: usize, flush: u32, span: Span);
+    fn remote_keys(&self, span: Span) -> [u32; MAX_RAILS];
+    /// Sends on the side channel, which keeps order but may stall or end.
+    fn send_control(&mut self, control: ControlMessage);
+    fn log(&mut self, level: oxccl_net::Level, message: &str);
+}
