@@ -26,11 +26,13 @@ mod api;
 mod comm;
 mod control;
 mod device;
+mod enqueue;
 mod error;
 mod ffi;
 mod health;
 mod kernel_abi;
 mod log;
+mod mem;
 mod os;
 mod settings;
 #[doc(hidden)]

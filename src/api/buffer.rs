@@ -5,10 +5,10 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::{Communicator, Element, inherited};
-use crate::comm::release_later;
 use crate::device::{Device, Region};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
+use crate::mem::reaper::release_later;
 use crate::os;
 
 /// The most host memory that zeroing a buffer takes.

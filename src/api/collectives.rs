@@ -2,7 +2,7 @@
 
 use super::{Buffer, Communicator, Element, Op};
 use crate::algo::{Call, Collective};
-use crate::comm::Extras;
+use crate::enqueue::Extras;
 use crate::error::{Error, Result};
 
 impl Communicator {

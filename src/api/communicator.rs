@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use super::buffer::Owned;
 use super::{UniqueId, inherited};
-use crate::comm::{self, Config, Init, Progress, group};
+use crate::comm::{Comm, CommConfig, HostCall, Init, Progress};
 use crate::control;
 use crate::device::{Device, Stream};
+use crate::enqueue::group;
 use crate::error::{Error, Result};
 
 /// One rank of a group that communicates.
@@ -28,7 +29,7 @@ use crate::error::{Error, Result};
 ///
 /// Dropping the communicator destroys it. That needs no peer, and what it sent is still delivered.
 pub struct Communicator {
-    pub(super) inner: Arc<comm::Communicator>,
+    pub(super) inner: Arc<Comm>,
     /// On a GPU's NULL stream, ranks that are threads would queue behind each other.
     stream: Owned,
 }
@@ -60,7 +61,7 @@ impl Communicator {
             let device = device.try_into().map_err(out_of_range)?;
             let (rank, ranks) =
                 (rank.map_err(out_of_range)?, ranks.try_into().map_err(out_of_range)?);
-            Init::new(Some(device), Config::default())?.communicator(rank, ranks)
+            Comm::new(Init::new(Some(device), CommConfig::default())?, rank, ranks)
         };
         let inner = prepare().inspect_err(|error| {
             control::report_refusal(&id.meeting, rank.unwrap_or(i64::MAX), error);
@@ -68,7 +69,7 @@ impl Communicator {
         // Made before any peer's kernel can be waiting for this rank. If that fails the rank still
         // joins, so that the peers hear of it.
         let stream = inner.init.device().and_then(new_stream);
-        meet(&inner, || inner.join(id.meeting))?;
+        meet(&inner, || Ok(inner.join(id.meeting)))?;
         Ok(Self { inner, stream: stream? })
     }
 
@@ -105,27 +106,27 @@ impl Communicator {
     /// Launches together the operations that `add` makes, and outlasts their kernels.
     pub(super) fn run(
         &mut self,
-        add: impl FnOnce(&Arc<comm::Communicator>, &dyn Device, Stream) -> Result<()>,
+        add: impl FnOnce(&Arc<Comm>, &dyn Device, Stream) -> Result<()>,
     ) -> Result<()> {
         let (device, stream) = (&**self.device()?, Stream(self.stream.address() as usize));
-        let mut flight = Flight { comm: &self.inner, stream, has_landed: false };
-        let launched = group::apart(|| add(&self.inner, device, stream));
+        let mut in_flight = InFlight { comm: &self.inner, stream, has_ended: false };
+        let launched = group::run_separately(|| add(&self.inner, device, stream));
         let flushed = self.inner.flush();
-        flight.has_landed = flushed.is_ok();
+        in_flight.has_ended = flushed.is_ok();
         launched.and(flushed).map_err(|error| self.inner.blame(error))
     }
 }
 
 /// Kernels that may be running. A failure or a panic must not return their buffers to the caller.
-struct Flight<'a> {
-    comm: &'a comm::Communicator,
+struct InFlight<'a> {
+    comm: &'a Comm,
     stream: Stream,
-    has_landed: bool,
+    has_ended: bool,
 }
 
-impl Drop for Flight<'_> {
+impl Drop for InFlight<'_> {
     fn drop(&mut self) {
-        if !self.has_landed {
+        if !self.has_ended {
             self.comm.halt(self.stream);
         }
     }
@@ -138,8 +139,8 @@ fn new_stream(device: Arc<dyn Device>) -> Result<Owned> {
 }
 
 /// Runs a call that waits for the peers to its end, even if `NCCL_COMM_BLOCKING` is 0.
-fn meet(comm: &comm::Communicator, call: impl FnOnce() -> Result<Progress>) -> Result<()> {
-    if group::apart(|| call().map(drop))? == Progress::Done {
+fn meet(comm: &Comm, call: impl FnOnce() -> Result<HostCall>) -> Result<()> {
+    if group::run_separately(|| group::defer(call()?).map(drop))? == Progress::Done {
         return Ok(());
     }
     while comm.is_in_progress() {
@@ -179,7 +180,7 @@ impl fmt::Debug for Communicator {
 /// # Ok::<(), oxccl::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct AbortHandle(Weak<comm::Communicator>);
+pub struct AbortHandle(Weak<Comm>);
 
 impl AbortHandle {
     /// Fails the call in progress, all later ones, and those of peers that need this rank.

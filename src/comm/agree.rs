@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Config;
+use super::init::CommConfig;
 use crate::algo::{Choices, Collective, DataType, Fabric, Placement, PlanContext};
-use crate::control::{self, ServerAddress};
+use crate::control::{self, ServerAddress, Tree};
 use crate::device::{DeviceInfo, Fp8Encoding, Peering};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Protocol;
 use crate::log;
 use crate::os::{self, Token};
 use crate::settings::{self, Backend, Settings};
+use crate::topo::{GpuId, Topology};
 
 /// By default a communicator takes a quarter of its share of the GPU, so that several fit at once.
 const COMMUNICATORS_AT_ONCE: u32 = 4;
@@ -27,7 +28,7 @@ pub struct Profile {
     pub device: DeviceInfo,
     pub p2p_disable: bool,
     pub shm_disable: bool,
-    lends: bool,
+    registers: bool,
     /// Rank 0's names the communicator.
     name: Token,
     machine: u64,
@@ -91,7 +92,7 @@ impl Agreement {
 }
 
 impl Profile {
-    pub fn new(device: &DeviceInfo, settings: &Settings, config: &Config) -> Result<Self> {
+    pub fn new(device: &DeviceInfo, settings: &Settings, config: &CommConfig) -> Result<Self> {
         let protocols = Collective::ALL.map(|collective| {
             let allows = |protocol| settings.protocols.allows(collective.name(), protocol);
             match (allows(settings::Protocol::Ll), allows(settings::Protocol::Simple)) {
@@ -111,7 +112,7 @@ impl Profile {
             device: device.clone(),
             p2p_disable: settings.p2p_disable,
             shm_disable: settings.shm_disable,
-            lends: settings.local_register,
+            registers: settings.local_register,
             name: Token::new()?,
             machine: os::host_identity(),
             namespace: os::network_identity(),
@@ -151,12 +152,38 @@ impl Profile {
     }
 }
 
-pub fn place(all: &[Profile]) -> Placement {
+fn place_on_hosts(all: &[Profile]) -> Placement {
     Placement::new(all.iter().enumerate().map(|(rank, profile)| {
         let has_peer_memory = profile.device.backend != Backend::Host && !profile.p2p_disable;
         let is_alone = profile.shm_disable && !has_peer_memory;
         (profile.machine, profile.namespace, &profile.host_id, is_alone.then_some(rank))
     }))
+}
+
+/// Collective. Returns the placement, and whether only PCIe joins the GPUs. Ranks may see
+/// different parts of sysfs, so all use what rank 0 sees.
+pub fn place(
+    tree: &mut Tree,
+    profiles: &[Profile],
+    settings: &Settings,
+) -> Result<(Placement, bool)> {
+    let placement = place_on_hosts(profiles);
+    let all_amd = profiles.iter().all(|profile| profile.device.backend == Backend::Hip);
+    if placement.spans_hosts() || !all_amd || profiles.len() == 1 {
+        return Ok((placement, false));
+    }
+    let gpus: Vec<_> = profiles.iter().map(|profile| GpuId::of(&profile.device)).collect();
+    let own = (tree.rank == 0).then(|| {
+        let topology = Topology::read(&settings.sysfs_root);
+        let mut pairs = gpus.iter().flat_map(|a| gpus.iter().map(move |b| (a, b)));
+        let is_known = gpus[0] != gpus[1] && topology.route(&gpus[0], &gpus[1]).is_some();
+        (topology.rings(&gpus), is_known && pairs.all(|(a, b)| topology.links(a, b) == 0))
+    });
+    let (rings, only_pcie) = tree.all_gather(own)?.swap_remove(0).unwrap_or_default();
+    if !rings.is_empty() && tree.rank == 0 {
+        log::info!(Init, "the GPUs are no full mesh, so large calls take the rings {rings:?}");
+    }
+    Ok((placement.with_rings(&rings), only_pcie))
 }
 
 /// `most_channels` is what the network can use, if there is one.
@@ -182,7 +209,7 @@ pub fn agree(
     let crowd = |profile: &Profile| profile.gpu().map_or(1, |gpu| sharers[&gpu].len() as u32);
     let share = |profile: &Profile| profile.device.resident_blocks / crowd(profile);
 
-    // A group may need a block each for its collectives, its local transfers and its remote ones.
+    // A group may need a block each for its collectives, its local p2p and its remote p2p.
     let tasks = 2 + u32::from(placement.spans_hosts());
     if let Some(crowded) = all.iter().position(|profile| share(profile) < tasks) {
         let blocks = all[crowded].device.resident_blocks;
@@ -203,7 +230,7 @@ pub fn agree(
         ranks_a_gpu: all.iter().map(crowd).fold(1, u32::max),
         shares_buffers: all.iter().all(|profile| {
             let device = &profile.device;
-            profile.lends
+            profile.registers
                 && (device.backend, device.peering) == (first.device.backend, Peering::Coherent)
         }),
         ..first.tuning.choices

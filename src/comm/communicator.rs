@@ -1,85 +1,84 @@
-//! A communicator's state, and the ways in which it ends.
+//! One rank of a communicator: what its state allows, and the ways in which it ends.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use rustix_futex_sync::Mutex;
 
-use super::Init;
 use super::engine::Engine;
-use super::memory::Registrations;
+use super::init::Init;
 use super::scalars::Scalars;
-use super::{lending, window};
+use super::state::{AtomicState, CommState, Transition};
 use crate::device::Stream;
 use crate::error::{Error, Result};
-use crate::health::{self, Caller, Leftover, State};
+use crate::health::{self, Caller, State};
+use crate::mem::registry;
 use crate::{log, os};
 
-pub struct Communicator {
+pub struct Comm {
     pub rank: usize,
     pub ranks: usize,
     pub init: Init,
     pub scalars: Scalars,
-    pub(super) registrations: Registrations,
-    pub(super) operations: AtomicU64,
-    /// Calls that go on in the background.
+    /// How many it has carried, for the log.
+    pub operations: AtomicU64,
+    pub(super) state: AtomicState,
+    /// How many host calls are going on in the background.
     pub(super) in_progress: AtomicU32,
     /// The first failure of such a call.
     pub(super) late_failure: OnceLock<Error>,
-    /// Numbers the calls that all ranks make together on the host.
-    pub(super) gatherings: AtomicU64,
-    pub(super) suspended: AtomicBool,
+    /// Numbers the host calls that all ranks make together.
+    pub(super) host_calls: AtomicU64,
     epoch: u32,
+    /// The outcome of init.
     engine: OnceLock<Result<Arc<Engine>>>,
-    finalized: AtomicBool,
-    revoked: AtomicBool,
-    closed: AtomicBool,
-    /// Held while the communicator closes, and while a background call hands out its result.
+    /// Held while the communicator closes, and while a call hands out its result.
     closing: Mutex<()>,
 }
 
-impl Communicator {
-    pub(super) fn new(rank: usize, ranks: usize, init: Init) -> Self {
-        let (scalars, registrations, operations, in_progress, late_failure, gatherings) =
-            Default::default();
-        let (suspended, engine, finalized, revoked, closed, closing) = Default::default();
-        Self {
-            rank,
-            ranks,
-            init,
-            scalars,
-            registrations,
-            operations,
-            in_progress,
-            late_failure,
-            gatherings,
-            suspended,
-            epoch: os::epoch(),
-            engine,
-            finalized,
-            revoked,
-            closed,
-            closing,
+impl Comm {
+    /// A communicator that is not yet connected.
+    pub fn new(init: Init, rank: i64, ranks: i64) -> Result<Arc<Self>> {
+        Init::check_size(ranks)?;
+        if !(0..ranks).contains(&rank) {
+            return Err(Error::argument(format!(
+                "rank {rank} is out of range; use 0 to {}",
+                ranks - 1
+            )));
         }
+        Ok(Arc::new(Self {
+            rank: rank as usize,
+            ranks: ranks as usize,
+            init,
+            scalars: Scalars::default(),
+            operations: AtomicU64::new(0),
+            state: AtomicState::default(),
+            in_progress: AtomicU32::new(0),
+            late_failure: OnceLock::new(),
+            host_calls: AtomicU64::new(0),
+            epoch: os::epoch(),
+            engine: OnceLock::new(),
+            closing: Mutex::new(()),
+        }))
     }
 
     /// Takes the outcome of init.
-    pub(super) fn settle(&self, engine: Result<Engine>) -> Result<()> {
-        let engine = engine
-            .map(Arc::new)
-            .inspect(super::gate::enrol)
-            .map_err(|error| health::report(self.blame(error)));
+    pub(super) fn finish_init(&self, engine: Result<Engine>) -> Result<()> {
+        let engine = engine.map(Arc::new).map_err(|error| health::report(self.blame(error)));
         let _closing = self.closing.lock();
+        if engine.is_ok() {
+            self.state.apply(Transition::Connect);
+        }
         let engine = self.engine.get_or_init(|| engine).as_ref().map_err(Error::clone)?;
         self.check_open().inspect_err(|_| engine.health.leave(State::Aborted))
     }
 
     /// Runs `hand_out` unless the communicator has closed, after which its caller may be gone.
-    pub(super) fn while_open<T>(&self, hand_out: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(super) fn while_open<T>(&self, hand_out: impl FnOnce() -> T) -> Result<T> {
         let _closing = self.closing.lock();
-        self.check_open().and_then(|()| hand_out())
+        self.check_open().map(|()| hand_out())
     }
 
     /// False in a forked child, which shares the rank's memory but is not that rank.
@@ -88,7 +87,7 @@ impl Communicator {
     }
 
     /// Tells it from the process's other live communicators.
-    pub(super) fn identity(&self) -> usize {
+    pub fn identity(&self) -> usize {
         std::ptr::from_ref(self) as usize
     }
 
@@ -102,12 +101,12 @@ impl Communicator {
     }
 
     /// The engine, in whatever state.
-    pub(super) fn engine(&self) -> Result<&Arc<Engine>> {
+    pub fn engine(&self) -> Result<&Arc<Engine>> {
         self.engine.get().ok_or_else(not_ready)?.as_ref().map_err(Error::clone)
     }
 
     /// The engine, if the caller may start something new.
-    pub(super) fn ready_engine(&self) -> Result<&Arc<Engine>> {
+    pub fn ready_engine(&self) -> Result<&Arc<Engine>> {
         if self.is_in_progress() {
             return Err(not_ready());
         }
@@ -115,43 +114,57 @@ impl Communicator {
     }
 
     /// The engine, if it can carry an operation.
-    pub(super) fn working_engine(&self) -> Result<&Arc<Engine>> {
+    pub fn working_engine(&self) -> Result<&Arc<Engine>> {
         let engine = self.ready_engine()?;
-        let refusal = if self.revoked.load(Relaxed) {
-            "revoked; shrink or split it, or make another"
-        } else if self.finalized.load(Relaxed) {
-            "finalized; destroy it and make another"
-        } else if self.suspended.load(Relaxed) {
-            "suspended; resume it first"
-        } else {
-            return engine.health.check().map(|()| engine);
+        let refusal = match self.state.get() {
+            CommState::Active => return engine.health.check().map(|()| engine),
+            CommState::Stopped | CommState::Revoked => {
+                "revoked; shrink or split it, or make another"
+            }
+            CommState::Finalized => "finalized; destroy it and make another",
+            CommState::Suspended => "suspended; resume it first",
+            CommState::Unconnected => return Err(not_ready()),
+            CommState::Closed => "aborted or destroyed during the call",
         };
         Err(Error::usage(format!("the communicator was {refusal}")))
     }
 
+    pub fn hosts(&self) -> Result<usize> {
+        Ok(self.ready_engine()?.agreement.context.placement.hosts())
+    }
+
+    /// The same on all ranks, and different for every communicator.
+    pub fn hash(&self) -> Result<u64> {
+        Ok(self.ready_engine()?.agreement.name.short())
+    }
+
+    fn is_stopped(&self) -> bool {
+        matches!(self.state.get(), CommState::Stopped | CommState::Revoked)
+    }
+
     pub(super) fn check_open(&self) -> Result<()> {
-        if self.closed.load(SeqCst) {
+        if self.state.get() == CommState::Closed {
             return Err(Error::usage("the communicator was aborted or destroyed during the call"));
         }
         Ok(())
     }
 
-    /// How an operation that has just left the host back end went.
-    pub(super) fn check_completed(&self) -> Result<()> {
+    /// The outcome of an operation that the host back end has just run.
+    pub fn check_completed(&self) -> Result<()> {
         let health = &self.engine()?.health;
         health.check()?;
-        if self.revoked.load(SeqCst) {
+        if self.is_stopped() {
             return Err(Error::usage("the communicator was revoked during the call"));
         }
         self.check_open().map(|()| health.note_finished())
     }
 
-    /// The failure of init or of an operation, if there was one. Revoking puts the latter behind.
+    /// The failure of init or of an operation, if there was one. Revoking clears an operation's.
     pub fn status(&self) -> Result<()> {
         let Some(engine) = self.engine.get() else { return Ok(()) };
         let engine = engine.as_ref().map_err(Error::clone)?;
         self.late_failure()?;
-        if self.revoked.load(Relaxed) { Ok(()) } else { engine.health.check() }
+        if self.is_stopped() { Ok(()) } else { engine.health.check() }
     }
 
     /// The first failure of a call that went on in the background.
@@ -186,7 +199,7 @@ impl Communicator {
 
     fn wait_until_idle(&self, is_worthwhile: impl Fn() -> bool) -> Result<()> {
         let mut pause = Duration::from_micros(10);
-        while !self.engine()?.is_idle()? && is_worthwhile() && self.check_open().is_ok() {
+        while !self.engine()?.memory.is_idle()? && is_worthwhile() && self.check_open().is_ok() {
             std::thread::sleep(pause);
             pause = (2 * pause).min(Duration::from_millis(2));
         }
@@ -205,12 +218,8 @@ impl Communicator {
         if engine.health.has_left() {
             return Ok(());
         }
-        let leftovers = || {
-            // A device that reports errors has lost them anyway, as after a reset.
-            let all = engine.unmatched_transfers().unwrap_or_default().into_iter();
-            all.map(|it| Leftover { peer: it.peer, inbound: it.unreceived, outbound: it.untaken })
-                .collect()
-        };
+        // A device that reports errors has lost the chunks anyway, as after a reset.
+        let leftovers = || engine.leftovers().unwrap_or_default();
         engine.health.finish(state, leftovers, || self.check_open())
     }
 
@@ -223,7 +232,7 @@ impl Communicator {
 
     fn mark_finalized(&self) -> Result<()> {
         self.ready_engine()?;
-        if self.finalized.swap(true, Relaxed) {
+        if !self.state.apply(Transition::Finalize) {
             return Err(Error::argument(
                 "the communicator was finalized or revoked before; destroy it next",
             ));
@@ -231,14 +240,14 @@ impl Communicator {
         Ok(())
     }
 
-    /// As part of a shrink, after which callers still finalize.
+    /// Ends the operations in flight. A shrink does only this, so its caller may still finalize.
     pub(super) fn stop(&self) -> Result<()> {
-        self.revoked.store(true, SeqCst);
+        self.state.apply(Transition::Stop);
         self.engine().map(|engine| engine.health.leave(State::Revoked))
     }
 
-    /// Delivers what was sent, then leaves whatever comes of that. It returns only a failure that
-    /// no call has returned before.
+    /// Delivers what was sent, and closes even if that fails. It returns only a failure that no
+    /// call has returned before.
     pub fn destroy(&self) -> Result<()> {
         let is_unread = self.engine().is_ok_and(|engine| !engine.health.is_acknowledged());
         let outcome = self.finish(State::Destroyed);
@@ -248,26 +257,26 @@ impl Communicator {
         if is_unread && !is_excused { outcome } else { Ok(()) }
     }
 
-    /// Needs no peer, and waits only a moment for its goodbye to leave.
+    /// Needs no peer, and waits only a moment for the news to reach the network.
     pub fn abort(&self) {
         self.close(State::Aborted);
     }
 
     fn close(&self, state: State) {
         let closing = self.closing.lock();
-        self.closed.store(true, SeqCst);
+        self.state.apply(Transition::Close);
         drop(closing);
         if let Ok(engine) = self.engine() {
             engine.health.leave(state);
             engine.health.flush_news();
         }
-        window::forget_all(self);
-        lending::forget_all(self);
+        registry::remove_all(self.identity());
         let (rank, operations) = (self.rank, self.operations.load(Relaxed));
         let direct = self.engine().map_or(0, |engine| engine.health.direct_calls());
         log::info!(
             Init,
-            "oxccl rank {rank} carried {operations} operations, {direct} with no staging; now {state:?}"
+            "oxccl rank {rank} carried {operations} operations, {direct} with no staging; \
+             now {state:?}"
         );
     }
 }

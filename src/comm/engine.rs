@@ -7,23 +7,20 @@ use rustix_futex_sync::Mutex;
 use zerocopy::IntoBytes;
 
 use super::agree::{self, Agreement, Profile};
-use super::lending::RegCache;
-use super::order::Order;
-use super::reaper;
-use super::resources::CommResources;
-use super::staging::IdleStaging;
-use super::transfer_fifos::{Location, TransferFifos, Unmatched};
-use crate::algo::{self, Class, Fabric, Placement, PlanContext, SMALL_SLOT_BYTES};
+use super::init::Init;
+use crate::algo::{self, Class, Fabric, PlanContext, SMALL_SLOT_BYTES};
 use crate::control::Tree;
 use crate::device::Device;
-use crate::device::pool::{self, Kind};
 use crate::error::{Error, Result};
-use crate::health::{Health, Membership, PAGE_BYTES};
+use crate::health::{Health, Leftover, Membership, PAGE_BYTES};
 use crate::kernel_abi::{self, Address, Link, RemoteEnd};
 use crate::log;
-use crate::settings::{Backend, Settings};
-use crate::topo::{GpuId, Topology};
-use crate::transport::{self, End, LinkConfig, NetConfig, Network, Transport};
+use crate::mem::pool::{self, PieceKind};
+use crate::mem::{RankMemory, RegCache, Role, StagingCache, WindowMapper, gate, reaper};
+use crate::settings::Backend;
+use crate::topo::GpuId;
+use crate::transport::net::{NetConfig, NetTransport, RemoteLinks};
+use crate::transport::{self, FifoLayout, LinkConfig, LinkEnd, SavedFifos};
 
 /// Enough for some 1,500 collectives, so that launches hardly ever allocate.
 const FIRST_SPILL_WORDS: usize = 16 << 10;
@@ -34,45 +31,71 @@ pub struct Engine {
     pub device: Arc<dyn Device>,
     pub agreement: Agreement,
     /// By rank.
-    pub profiles: Vec<Profile>,
+    pub(super) profiles: Vec<Profile>,
     pub health: Arc<Health>,
     /// Absent on one host.
-    pub network: Option<Arc<Network>>,
+    pub network: Option<Arc<RemoteLinks>>,
     /// Absent where every call is staged.
-    pub reg_cache: Option<Arc<RegCache>>,
-    status: Address,
+    reg_cache: Option<RegCache>,
+    pub(super) windows: WindowMapper,
+    pub staging: Arc<StagingCache>,
+    status_page: Address,
     pub device_comm: Address,
-    /// Absent where launches finish before they return.
-    pub order: Option<Order>,
     /// Where descriptors go that do not fit in a kernel's arguments, and how many words fit there.
     spill: Mutex<(Address, usize)>,
-    pub(super) staging: Arc<IdleStaging>,
-    local_links: Mutex<LocalLinks>,
-    resources: Mutex<CommResources>,
+    local: Mutex<LocalLinks>,
+    pub memory: Arc<RankMemory>,
 }
 
-enum LocalLinks {
+#[derive(Default)]
+struct LocalLinks {
     /// By local rank.
-    Up(Vec<Link>),
-    /// With what they held.
-    Down(TransferFifos),
+    links: Vec<Link>,
+    /// While the links are suspended: what they held.
+    saved: Option<SavedFifos>,
+    /// What the inboxes take while they exist.
+    device_bytes: u64,
+    /// Whether peer memory failed between any two ranks.
+    fell_back: bool,
+}
+
+/// A rank's share of its device's memory.
+#[derive(Clone, Copy, Debug)]
+pub struct MemoryUse {
+    pub suspended: bool,
+    /// What a suspension gives back, whether or not there is one now.
+    pub suspendable_bytes: u64,
+    pub lasting_bytes: u64,
 }
 
 impl Engine {
-    /// Collective.
-    pub fn connect(
-        tree: &mut Tree,
-        device: Arc<dyn Device>,
-        profile: Profile,
-        settings: &Settings,
-    ) -> Result<Self> {
-        // Before the gathering, after which the peers' part in this is done too.
+    /// Collective. If it fails on one rank, it fails on all.
+    pub(super) fn connect(tree: Tree, init: &Init) -> Result<Self> {
+        log::set_device(init.ordinal);
+        let engine = tree.together(|tree| {
+            let engine = Self::new(tree, init)?;
+            engine.link(tree)?;
+            init.config.label.iter().for_each(|label| engine.health.set_label(label));
+            Ok(engine)
+        })?;
+        let own = engine.profiles[engine.agreement.context.rank].address;
+        let in_process = engine.profiles.iter().filter(|profile| profile.address == own).count();
+        engine.memory.launches.iter().for_each(|launches| gate::watch(launches, in_process > 1));
+        Ok(engine)
+    }
+
+    /// Collective. Makes all but the local links.
+    fn new(tree: &mut Tree, init: &Init) -> Result<Self> {
+        let (device, settings) = (init.device()?, &init.settings);
+        let profile = Profile::new(device.info(), settings, &init.config)?;
+        // Fills the pool. It comes before the all-gather, so that after it the peers have done so too.
         reaper::retire_now();
         let profiles = tree.all_gather(profile)?;
-        let (placement, only_pcie) = place(tree, &profiles, settings)?;
-        let transport = placement.spans_hosts().then(|| Transport::agree(tree, &device, settings));
+        let (placement, only_pcie) = agree::place(tree, &profiles, settings)?;
+        let transport =
+            placement.spans_hosts().then(|| NetTransport::agree(tree, &device, settings));
         let transport = transport.transpose()?;
-        let most_channels = transport.as_ref().map(Transport::most_channels);
+        let most_channels = transport.as_ref().map(NetTransport::most_channels);
         let mut agreement = agree::agree(tree.rank, &profiles, placement, most_channels)?;
         if only_pcie {
             agreement.context.choices.fabric = Fabric::Pcie;
@@ -83,7 +106,7 @@ impl Engine {
             agreement.context.ranks_on_host().iter().map(|&r| r.into()).collect();
         let gpus: Vec<_> = local.iter().map(|&rank| GpuId::of(&profiles[rank].device)).collect();
         let (status, file) =
-            pool::shared_host(&*device, Kind::StatusPage, "oxccl-status", PAGE_BYTES)?;
+            pool::shared_host(&*device, PieceKind::StatusPage, "oxccl-status", PAGE_BYTES)?;
         let page = (status.mapping.clone().ok_or_else(|| Error::internal("no page"))?, file);
         let membership =
             Membership { name, addresses: addresses.clone(), local, first_sequence, page };
@@ -96,140 +119,118 @@ impl Engine {
             }
         };
         let has_gpus = profiles.iter().any(|profile| profile.device.backend != Backend::Host);
-        let mut resources = CommResources::new(device.clone(), health.clone(), has_gpus);
-        let status = resources.status_page.insert(status).address();
-        let order = device.streams().map(Order::new).transpose()?;
-        resources.events = order.as_ref().map(Order::events);
-
+        let status_page = status.address();
+        let memory = RankMemory::new(device.clone(), health.clone(), status, has_gpus)?;
         let (device_comm, spill) =
-            furnish(&*device, &mut resources, &mut agreement.context, first_sequence)?;
+            allocate_device_comm(&*device, &memory, &mut agreement.context, first_sequence)?;
         let reg_cache = algo::allows_lending(&agreement.context)
-            .then(|| RegCache::open(name, tree.rank, addresses.clone(), resources.borrowed.clone()))
+            .then(|| RegCache::open(name, tree.rank, addresses.clone(), memory.clone()))
             .transpose()?;
+        let windows = WindowMapper::new(memory.clone(), addresses.clone());
         let network = transport.map(|transport| {
             let (device, health, context) = (device.clone(), health.clone(), &agreement.context);
-            let (store, give_back) = (resources.holdings.network.clone(), reaper::give_back);
-            let config = NetConfig {
-                name,
-                addresses,
-                device,
-                health,
-                context,
-                gpus,
-                first_sequence,
-                store,
-                give_back,
-            };
-            Network::open(transport, config, settings)
+            let config =
+                NetConfig { name, addresses, device, health, context, gpus, first_sequence };
+            RemoteLinks::open(transport, config, &memory, settings)
         });
         let network = network.transpose()?;
         log::info!(Init, "communicator {:#x} has {:?}", name.short(), agreement.context.local);
-
-        let staging = resources.staging.clone();
-        let (spill, resources) = (Mutex::new((spill, FIRST_SPILL_WORDS)), Mutex::new(resources));
-        let engine = Self {
+        Ok(Self {
             device,
             agreement,
             profiles,
             health,
             network,
             reg_cache,
-            status,
+            windows,
+            staging: StagingCache::new(memory.clone()),
+            status_page,
             device_comm,
-            order,
-            spill,
-            staging,
-            local_links: Mutex::new(LocalLinks::Down(TransferFifos::default())),
-            resources,
-        };
-        engine.link(tree).map(|()| engine)
+            spill: Mutex::new((spill, FIRST_SPILL_WORDS)),
+            local: Mutex::default(),
+            memory,
+        })
     }
 
-    pub fn rank(&self) -> usize {
-        self.agreement.context.rank
+    /// False on the host back end, where a launch has ended when it returns.
+    pub fn has_streams(&self) -> bool {
+        self.memory.launches.is_some()
     }
 
     /// Collective. Makes the local links, with the sends that a suspension found in them.
-    pub fn link(&self, tree: &mut Tree) -> Result<()> {
+    pub(super) fn link(&self, tree: &mut Tree) -> Result<()> {
         let Agreement { context, first_sequence, .. } = &self.agreement;
         let end = |&rank: &u16| {
             let rank = usize::from(rank);
             let Profile { address, device, p2p_disable, shm_disable, .. } = &self.profiles[rank];
-            End { rank, address, device, p2p_disable: *p2p_disable, shm_disable: *shm_disable }
+            LinkEnd { rank, address, device, p2p_disable: *p2p_disable, shm_disable: *shm_disable }
         };
         let ends: Vec<_> = context.ranks_on_host().iter().map(end).collect();
-        let link_config =
-            LinkConfig { device: &*self.device, geometry: context.local, ends: &ends };
-        let mut resources = self.resources.lock();
-        resources.holdings.device_bytes = 0;
-        let links = transport::connect(tree, &link_config, &mut resources.holdings)?;
-        drop(resources);
+        let (device, memory) = (&*self.device, &*self.memory);
+        let config = LinkConfig { device, memory, geometry: context.local, ends: &ends };
+        let (links, fell_back) = transport::connect(tree, &config)?;
         self.write_device_comm(0, links)?;
         if *first_sequence != 0 {
             self.start_fifos_at(*first_sequence, &links)?;
         }
-        if let LocalLinks::Down(saved) = &*self.local_links.lock() {
-            saved.restore(&self.location(&links), *first_sequence)?;
+        if let Some(saved) = &self.local.lock().saved {
+            saved.restore(&self.fifo_layout(&links), *first_sequence)?;
         }
         tree.barrier()?;
-        *self.local_links.lock() = LocalLinks::Up(links[..ends.len()].to_vec());
+        let (links, device_bytes) =
+            (links[..ends.len()].to_vec(), memory.device_bytes(Role::Inbox));
+        *self.local.lock() = LocalLinks { links, saved: None, device_bytes, fell_back };
         Ok(())
     }
 
-    fn location<'a>(&'a self, links: &'a [Link]) -> Location<'a> {
+    fn fifo_layout<'a>(&'a self, links: &'a [Link]) -> FifoLayout<'a> {
         let (device, geometry) = (&*self.device, &self.agreement.context.local);
-        Location { device, geometry, counters: self.device_comm + COUNTERS_AT, links }
+        FifoLayout { device, geometry, counters: self.device_comm + COUNTERS_AT, links }
     }
 
     /// With no kernel running on any rank.
-    pub fn save_transfers(&self) -> Result<TransferFifos> {
-        match &*self.local_links.lock() {
-            LocalLinks::Up(links) => TransferFifos::save(&self.location(links)),
-            LocalLinks::Down(_) => Err(Error::usage("the communicator was suspended already")),
+    pub(super) fn save_fifos(&self) -> Result<SavedFifos> {
+        match &*self.local.lock() {
+            LocalLinks { links, saved: None, .. } => SavedFifos::save(&self.fifo_layout(links)),
+            _ => Err(Error::usage("the communicator was suspended already")),
         }
     }
 
     /// The local peers with which some send has yet to be received. This rank must be idle.
-    pub fn unmatched_transfers(&self) -> Result<Vec<Unmatched>> {
-        let ranks = self.agreement.context.ranks_on_host();
-        Ok(match &*self.local_links.lock() {
-            LocalLinks::Up(links) => {
-                TransferFifos::read_counters(&self.location(links))?.unmatched(ranks)
-            }
-            LocalLinks::Down(saved) => saved.unmatched(ranks),
+    pub(super) fn leftovers(&self) -> Result<Vec<Leftover>> {
+        let (local, ranks) = (self.local.lock(), self.agreement.context.ranks_on_host());
+        Ok(match &local.saved {
+            Some(saved) => saved.leftovers(ranks),
+            None => SavedFifos::read_counters(&self.fifo_layout(&local.links))?.leftovers(ranks),
         })
     }
 
-    /// False if the links have shown that the GPUs cannot use each other's memory.
-    pub fn may_lend(&self) -> bool {
-        !self.resources.lock().holdings.fell_back
+    /// Fails if every call is staged, as where the GPUs proved unable to use each other's memory.
+    pub(super) fn reg_cache(&self) -> Result<&RegCache> {
+        let usable = self.reg_cache.as_ref().filter(|_| !self.local.lock().fell_back);
+        usable.ok_or_else(|| Error::usage("the links or the settings rule it out"))
     }
 
     /// One direction of a remote link, which is made on first use.
     pub fn remote_end(&self, peer: usize, class: Class, sending: bool) -> Result<RemoteEnd> {
         let network =
             self.network.as_ref().ok_or_else(|| Error::internal("there is no network"))?;
-        network.end(peer, class, sending)
+        network.end(peer, class, sending, &self.memory)
     }
 
     /// Collective, with no kernel running on any rank. The memory is free when this returns.
-    pub fn unlink(&self, tree: &mut Tree, transfers: TransferFifos) -> Result<()> {
-        *self.local_links.lock() = LocalLinks::Down(transfers);
-        self.write_device_comm(
-            kernel_abi::status::SUSPENDED,
-            [Link::default(); kernel_abi::MAX_LINKS],
-        )?;
-        self.resources.lock().holdings.imported.clear();
+    pub(super) fn unlink(&self, tree: &mut Tree, saved: SavedFifos) -> Result<()> {
+        self.local.lock().saved = Some(saved);
+        let no_links = [Link::default(); kernel_abi::MAX_LINKS];
+        self.write_device_comm(kernel_abi::status::SUSPENDED, no_links)?;
+        self.memory.unmap_outboxes();
         tree.barrier()?;
-        let mut inboxes = std::mem::take(&mut self.resources.lock().holdings.inboxes);
-        // The rest came from the pool, and a rank of an earlier communicator still maps them.
-        inboxes.retain(|piece| !piece.is_unmapped());
-        reaper::give_back(&self.device, inboxes);
+        self.memory.free_inboxes();
         Ok(())
     }
 
     fn write_device_comm(&self, halted: u64, links: [Link; kernel_abi::MAX_LINKS]) -> Result<()> {
-        let device_comm = kernel_abi::DeviceComm { status: self.status, halted, links };
+        let device_comm = kernel_abi::DeviceComm { status: self.status_page, halted, links };
         let mut words = [0; size_of::<kernel_abi::DeviceComm>() / 8];
         words.as_mut_bytes().copy_from_slice(device_comm.as_bytes());
         self.device.write(self.device_comm, &words)?;
@@ -238,11 +239,10 @@ impl Engine {
         self.device.write(self.device_comm + COUNTERS_AT, &counters)
     }
 
-    /// The device memory of the links, and that of the rest.
-    pub fn device_bytes(&self) -> (u64, u64) {
-        let resources = self.resources.lock();
-        let remote = self.network.as_ref().map_or(0, |network| network.device_bytes());
-        (resources.holdings.device_bytes, resources.kept_bytes() + remote)
+    pub fn memory_use(&self) -> MemoryUse {
+        let (lasting_bytes, local) = (self.memory.device_bytes(Role::Private), self.local.lock());
+        let (suspended, suspendable_bytes) = (local.saved.is_some(), local.device_bytes);
+        MemoryUse { suspended, suspendable_bytes, lasting_bytes }
     }
 
     fn start_fifos_at(&self, first: u64, links: &[Link]) -> Result<()> {
@@ -267,47 +267,17 @@ impl Engine {
         if spill.1 < words {
             let words = words.next_power_of_two();
             let piece = pool::plain(&*self.device, 8 * words as u64)?;
-            *spill = (self.resources.lock().keep(piece), words);
+            *spill = (self.memory.keep(Role::Private, piece), words);
         }
         Ok(spill.0)
     }
-
-    /// Whether every launch so far has ended.
-    pub fn is_idle(&self) -> Result<bool> {
-        match (&self.order, self.device.streams()) {
-            (Some(order), Some(streams)) => order.events().have_passed(streams),
-            _ => Ok(true),
-        }
-    }
 }
 
-/// Collective. Ranks may see different parts of sysfs, so all take the word of rank 0: the
-/// rings, and whether it knows that no two of the GPUs have a link of their own.
-fn place(tree: &mut Tree, profiles: &[Profile], settings: &Settings) -> Result<(Placement, bool)> {
-    let placement = agree::place(profiles);
-    let all_amd = profiles.iter().all(|profile| profile.device.backend == Backend::Hip);
-    if placement.spans_hosts() || !all_amd || profiles.len() == 1 {
-        return Ok((placement, false));
-    }
-    let gpus: Vec<_> = profiles.iter().map(|profile| GpuId::of(&profile.device)).collect();
-    let own = (tree.rank == 0).then(|| {
-        let topology = Topology::read(&settings.sysfs_root);
-        let mut pairs = gpus.iter().flat_map(|a| gpus.iter().map(move |b| (a, b)));
-        let is_known = gpus[0] != gpus[1] && topology.route(&gpus[0], &gpus[1]).is_some();
-        (topology.rings(&gpus), is_known && pairs.all(|(a, b)| topology.links(a, b) == 0))
-    });
-    let (rings, only_pcie) = tree.all_gather(own)?.swap_remove(0).unwrap_or_default();
-    if !rings.is_empty() && tree.rank == 0 {
-        log::info!(Init, "the GPUs are no full mesh, so large calls take the rings {rings:?}");
-    }
-    Ok((placement.with_rings(&rings), only_pcie))
-}
-
-/// Allocates the rank's device communicator, and after it what routes read and the first spill
-/// area. Returns the addresses of the device communicator and of that area.
-fn furnish(
+/// Allocates the rank's device communicator, and after it the rings and scratch space that
+/// schedules use, and the first spill area. Returns its address and that of the spill area.
+fn allocate_device_comm(
     device: &dyn Device,
-    resources: &mut CommResources,
+    memory: &RankMemory,
     context: &mut PlanContext,
     first_sequence: u64,
 ) -> Result<(Address, Address)> {
@@ -318,7 +288,7 @@ fn furnish(
     let scratch_at = (rings_at + size_of_val(&ring_words[..]) as u64).next_multiple_of(128);
     let spill_at = scratch_at + u64::from(SMALL_SLOT_BYTES);
     let bytes = spill_at + 8 * FIRST_SPILL_WORDS as u64;
-    let device_comm = resources.keep(pool::coherent(device, bytes)?);
+    let device_comm = memory.keep(Role::Private, pool::coherent(device, bytes)?);
     device.write(device_comm + TALLIES_AT, &[first_sequence; kernel_abi::TALLY_WORDS])?;
     device.write(device_comm + rings_at, &ring_words)?;
     (context.rings, context.scratch) = (device_comm + rings_at, device_comm + scratch_at);

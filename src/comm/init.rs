@@ -1,21 +1,16 @@
-//! Makes a communicator: what is decided on the caller's thread, and what then waits for the peers.
+//! What a new communicator takes from its caller's thread, before it waits for any peer.
 
 use std::sync::Arc;
 
-use super::agree::Profile;
-use super::engine::Engine;
-use super::jobs::{HostCall, Progress};
-use super::{Communicator, group};
-use crate::control::{self, Tree, UniqueId};
 use crate::device::{self, Device, Runtime};
 use crate::error::{Error, Result};
 use crate::kernel_abi::MAX_RANKS;
 use crate::settings::Settings;
-use crate::{health, log};
+use crate::{control, log};
 
 /// The caller's wishes. Variables override them.
 #[derive(Clone, Debug, Default)]
-pub struct Config {
+pub struct CommConfig {
     pub blocking: Option<bool>,
     pub min_ctas: Option<u32>,
     pub max_ctas: Option<u32>,
@@ -23,12 +18,11 @@ pub struct Config {
     pub label: Option<String>,
 }
 
-/// All that a new communicator takes from its caller's thread.
 #[derive(Clone)]
 pub struct Init {
     runtime: Arc<dyn Runtime>,
-    settings: Settings,
-    config: Config,
+    pub(super) settings: Settings,
+    pub(super) config: CommConfig,
     pub ordinal: i32,
 }
 
@@ -38,7 +32,7 @@ fn read_settings() -> Result<Settings> {
 
 impl Init {
     /// For device `ordinal`, or for the thread's current one.
-    pub fn new(ordinal: Option<i32>, config: Config) -> Result<Self> {
+    pub fn new(ordinal: Option<i32>, config: CommConfig) -> Result<Self> {
         let settings = read_settings()?;
         let runtime = device::runtime(&settings)?;
         let ordinal = ordinal.map_or_else(|| runtime.current(), Ok)?;
@@ -48,8 +42,8 @@ impl Init {
 
     /// For a communicator on the same device. With no config of its own, it inherits this one's,
     /// but for the label.
-    pub(super) fn child(&self, config: Option<Config>) -> Result<Self> {
-        let config = config.unwrap_or_else(|| Config { label: None, ..self.config.clone() });
+    pub(super) fn child(&self, config: Option<CommConfig>) -> Result<Self> {
+        let config = config.unwrap_or_else(|| CommConfig { label: None, ..self.config.clone() });
         Ok(Self { settings: read_settings()?, config, ..self.clone() })
     }
 
@@ -69,43 +63,5 @@ impl Init {
                 ))
             },
         )
-    }
-
-    /// A communicator that is not yet connected.
-    pub fn communicator(self, rank: i64, ranks: i64) -> Result<Arc<Communicator>> {
-        Self::check_size(ranks)?;
-        if !(0..ranks).contains(&rank) {
-            return Err(Error::argument(format!(
-                "rank {rank} is out of range; use 0 to {}",
-                ranks - 1
-            )));
-        }
-        Ok(Arc::new(Communicator::new(rank as usize, ranks as usize, self)))
-    }
-
-    /// Collective.
-    pub(super) fn connect(&self, tree: Tree) -> Result<Engine> {
-        log::set_device(self.ordinal);
-        tree.together(|tree| {
-            let device = self.device()?;
-            let profile = Profile::new(device.info(), &self.settings, &self.config)?;
-            let engine = Engine::connect(tree, device, profile, &self.settings)?;
-            self.config.label.iter().for_each(|label| engine.health.set_label(label));
-            Ok(engine)
-        })
-    }
-}
-
-impl Communicator {
-    /// Joins the ranks that hold `id`: now, or at the end of the thread's group.
-    pub fn join(self: &Arc<Self>, id: UniqueId) -> Result<Progress> {
-        health::note_joining(self.rank, self.ranks, &self.init.settings);
-        let job = HostCall::new(self, !self.init.is_blocking(), move |comm, go| {
-            let cancel = || comm.check_open();
-            let go = go.inspect_err(|error| control::report_refusal(&id, comm.rank as i64, error));
-            let tree = go.and_then(|_| Tree::meet(&id, comm.rank, comm.ranks, &cancel));
-            comm.settle(tree.and_then(|tree| comm.init.connect(tree)))
-        });
-        group::defer(job.unnumbered())
     }
 }

@@ -1,34 +1,24 @@
-//! Communicators: their life cycle, their operations, and the groups that launch them.
+//! A communicator's life cycle: init, split, shrink, grow, suspend, registration and its end.
+//!
+//! A call that waits for the peers on the host is returned as a [`HostCall`], which the thread's
+//! group then runs.
 
 #![forbid(unsafe_code)]
 
 mod agree;
 mod communicator;
-mod derive;
-mod encode;
+mod create;
 mod engine;
-mod gate;
-pub mod group;
+pub mod host_call;
 mod init;
-mod jobs;
-mod launch;
-mod lending;
-mod lists;
-pub mod memory;
-mod operations;
-mod order;
-mod overlap;
-mod reaper;
-mod resources;
+mod register;
 mod scalars;
-mod staging;
+mod state;
 mod suspend;
-mod transfer_fifos;
-pub mod window;
 
-pub use communicator::Communicator;
-pub use derive::Publish;
-pub use init::{Config, Init};
-pub use jobs::Progress;
-pub use operations::{Extents, Extras};
-pub use reaper::release_later;
+pub use communicator::Comm;
+pub use create::Publish;
+pub use engine::Engine;
+pub use host_call::{HostCall, Progress};
+pub use init::{CommConfig, Init};
+pub use register::peer_address;

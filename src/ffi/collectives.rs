@@ -2,15 +2,15 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::handles::Handle;
+use super::handles::CommHandle;
 use super::{Out, array, config, guard, guard_grouped, null, on};
 use crate::algo::{Call, Collective, DataType, Scalar};
-use crate::comm::{Extents, Extras};
 use crate::device::Stream;
+use crate::enqueue::{Extents, Extras};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
 
-type Buffer = *const c_void;
+type Pointer = *const c_void;
 
 pub fn data_type(code: c_int) -> Result<DataType> {
     let unknown = || {
@@ -29,10 +29,10 @@ macro_rules! collectives {
     (@one $name:ident $collective:ident ($(op: $op:ident)? $(root: $root:ident)?) $($config:ident)?) => {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(
-            send: Buffer, receive: Buffer, count: usize, datatype: c_int, $($op: c_int,)?
-            $($root: c_int,)? comm: Handle, stream: usize, $($config: *const c_void)?
+            send: Pointer, receive: Pointer, count: usize, datatype: c_int, $($op: c_int,)?
+            $($root: c_int,)? comm: CommHandle, stream: usize, $($config: *const c_void)?
         ) -> c_int {
-            let arguments = Arguments {
+            let arguments = CallArguments {
                 send, receive, count, datatype, op: [$($op,)? 0][0], root: [$($root,)? 0][0],
             };
             // SAFETY: see `ffi`.
@@ -54,9 +54,9 @@ collectives! {
     ncclScatter and ncclScatterConfig = Scatter(root: root);
 }
 
-struct Arguments {
-    send: Buffer,
-    receive: Buffer,
+struct CallArguments {
+    send: Pointer,
+    receive: Pointer,
     count: usize,
     datatype: c_int,
     op: c_int,
@@ -66,9 +66,9 @@ struct Arguments {
 fn collective(
     name: &str,
     collective: Collective,
-    arguments: Arguments,
+    arguments: CallArguments,
     extras: impl FnOnce() -> Result<Extras>,
-    comm: Handle,
+    comm: CommHandle,
     stream: usize,
 ) -> c_int {
     guard_grouped(name, || {
@@ -90,14 +90,14 @@ fn collective(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclBcast(
-    buffer: Buffer,
+    buffer: Pointer,
     count: usize,
     datatype: c_int,
     root: c_int,
-    comm: Handle,
+    comm: CommHandle,
     stream: usize,
 ) -> c_int {
-    let arguments = Arguments { send: buffer, receive: buffer, count, datatype, op: 0, root };
+    let arguments = CallArguments { send: buffer, receive: buffer, count, datatype, op: 0, root };
     collective(
         "ncclBcast",
         Collective::Broadcast,
@@ -110,25 +110,25 @@ unsafe extern "C" fn ncclBcast(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclAllReduceWithBias(
-    send: Buffer,
-    receive: Buffer,
+    send: Pointer,
+    receive: Pointer,
     count: usize,
     datatype: c_int,
     op: c_int,
-    comm: Handle,
+    comm: CommHandle,
     stream: usize,
-    bias: Buffer,
+    bias: Pointer,
 ) -> c_int {
-    let arguments = Arguments { send, receive, count, datatype, op, root: 0 };
+    let arguments = CallArguments { send, receive, count, datatype, op, root: 0 };
     let extras = || Ok(Extras { bias: Some(bias as Address), ..Extras::default() });
     collective("ncclAllReduceWithBias", Collective::AllReduce, arguments, extras, comm, stream)
 }
 
-macro_rules! transfers {
+macro_rules! p2p {
     ($($name:ident = $sending:literal;)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(
-            buffer: Buffer, count: usize, datatype: c_int, peer: c_int, comm: Handle, stream: usize,
+            buffer: Pointer, count: usize, datatype: c_int, peer: c_int, comm: CommHandle, stream: usize,
         ) -> c_int {
             guard_grouped(stringify!($name), || on(comm, |comm| {
                 let (data_type, peer) = (data_type(datatype)?, comm.rank_in_range("peer", peer.into())?);
@@ -138,13 +138,13 @@ macro_rules! transfers {
     )*};
 }
 
-transfers! {
+p2p! {
     ncclSend = true;
     ncclRecv = false;
 }
 
 unsafe fn extents<'a>(
-    buffer: Buffer,
+    buffer: Pointer,
     counts: *const usize,
     offsets: *const usize,
     ranks: usize,
@@ -160,9 +160,9 @@ macro_rules! uneven {
     ($($name:ident)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(
-            send: Buffer, send_counts: *const usize, send_offsets: *const usize,
-            receive: Buffer, receive_counts: *const usize, receive_offsets: *const usize,
-            datatype: c_int, comm: Handle, stream: usize,
+            send: Pointer, send_counts: *const usize, send_offsets: *const usize,
+            receive: Pointer, receive_counts: *const usize, receive_offsets: *const usize,
+            datatype: c_int, comm: CommHandle, stream: usize,
         ) -> c_int {
             guard_grouped(stringify!($name), || on(comm, |comm| {
                 // SAFETY: see `ffi`.
@@ -181,10 +181,10 @@ uneven!(ncclAlltoAllv ncclAllToAllv);
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclRedOpCreatePreMulSum(
     op: *mut c_int,
-    scalar: Buffer,
+    scalar: Pointer,
     datatype: c_int,
     residence: c_int,
-    comm: Handle,
+    comm: CommHandle,
 ) -> c_int {
     guard("ncclRedOpCreatePreMulSum", || {
         on(comm, |comm| {
@@ -216,6 +216,6 @@ unsafe extern "C" fn ncclRedOpCreatePreMulSum(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclRedOpDestroy(op: c_int, comm: Handle) -> c_int {
+extern "C" fn ncclRedOpDestroy(op: c_int, comm: CommHandle) -> c_int {
     guard("ncclRedOpDestroy", || on(comm, |comm| comm.scalars.destroy(op)))
 }

@@ -3,11 +3,11 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use super::handles::{self, Handle};
+use super::handles::{self, CommHandle};
 use super::{Out, array, config, guard, guard_grouped, on, torchrun};
+use crate::comm::{Comm, CommConfig, Init, Progress};
 use crate::control::{self, UniqueId};
-
-use crate::comm::{Communicator, Config, Init, Progress, group};
+use crate::enqueue::group;
 use crate::error::{Error, Result};
 use crate::health;
 use crate::settings::Settings;
@@ -28,24 +28,24 @@ unsafe extern "C" fn ncclGetUniqueId(id: *mut Id) -> c_int {
 
 /// The handle is out before the init runs, so that another thread can abort it.
 fn publish(
-    out: &Out<Handle>,
+    out: &Out<CommHandle>,
     rank: c_int,
     ranks: c_int,
     ordinal: Option<c_int>,
-    config: Config,
-) -> Result<(Arc<Communicator>, Handle)> {
-    let comm = Init::new(ordinal, config)?.communicator(rank.into(), ranks.into())?;
+    config: CommConfig,
+) -> Result<(Arc<Comm>, CommHandle)> {
+    let comm = Comm::new(Init::new(ordinal, config)?, rank.into(), ranks.into())?;
     let handle = handles::insert(&comm)?;
     out.set(handle);
     Ok((comm, handle))
 }
 
 fn join(
-    out: &Out<Handle>,
-    (comm, handle): (Arc<Communicator>, Handle),
+    out: &Out<CommHandle>,
+    (comm, handle): (Arc<Comm>, CommHandle),
     id: UniqueId,
 ) -> Result<Progress> {
-    let progress = comm.join(id).inspect_err(|_| withdraw(out, handle))?;
+    let progress = group::defer(comm.join(id)).inspect_err(|_| withdraw(out, handle))?;
     // In a group or in the background, the other ranks may not have read the id yet.
     if comm.rank == 0 && progress == Progress::Done && !comm.is_in_progress() {
         torchrun::delete_used_id(id);
@@ -53,7 +53,7 @@ fn join(
     Ok(progress)
 }
 
-fn withdraw(out: &Out<Handle>, handle: Handle) {
+fn withdraw(out: &Out<CommHandle>, handle: CommHandle) {
     out.set(handles::NULL);
     if let Ok(comm) = handles::remove(handle) {
         comm.abort();
@@ -68,7 +68,7 @@ pub fn report_refusal(id: &Id, rank: c_int, cause: &Error) {
 }
 
 pub unsafe fn init_rank(
-    comm: *mut Handle,
+    comm: *mut CommHandle,
     ranks: c_int,
     id: &Id,
     rank: c_int,
@@ -89,7 +89,7 @@ pub unsafe fn init_rank(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommInitRank(
-    comm: *mut Handle,
+    comm: *mut CommHandle,
     ranks: c_int,
     id: Id,
     rank: c_int,
@@ -102,7 +102,7 @@ unsafe extern "C" fn ncclCommInitRank(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommInitRankConfig(
-    comm: *mut Handle,
+    comm: *mut CommHandle,
     ranks: c_int,
     id: Id,
     rank: c_int,
@@ -115,7 +115,7 @@ unsafe extern "C" fn ncclCommInitRankConfig(
 /// One meeting place is enough for a host, so the first id serves and the others go unused.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommInitRankScalable(
-    comm: *mut Handle,
+    comm: *mut CommHandle,
     ranks: c_int,
     rank: c_int,
     id_count: c_int,
@@ -141,7 +141,7 @@ unsafe extern "C" fn ncclCommInitRankScalable(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommInitAll(
-    comms: *mut Handle,
+    comms: *mut CommHandle,
     count: c_int,
     devices: *const c_int,
 ) -> c_int {
@@ -159,10 +159,11 @@ unsafe extern "C" fn ncclCommInitAll(
         group::start()?;
         let added = (0..count).zip(&outs).try_for_each(|(rank, out)| {
             let ordinal = devices.map_or(rank, |devices| devices[rank as usize]);
-            join(out, publish(out, rank, count, Some(ordinal), Config::default())?, id).map(drop)
+            join(out, publish(out, rank, count, Some(ordinal), CommConfig::default())?, id)
+                .map(drop)
         });
         if let Err(error) = added {
-            group::spoil(&health::report(error.within("ncclCommInitAll")));
+            group::fail(&health::report(error.within("ncclCommInitAll")));
         }
         group::end().inspect_err(|_| {
             // SAFETY: each handle was written above.
@@ -172,14 +173,14 @@ unsafe extern "C" fn ncclCommInitAll(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommFinalize(comm: Handle) -> c_int {
+extern "C" fn ncclCommFinalize(comm: CommHandle) -> c_int {
     guard("ncclCommFinalize", || {
         if comm == handles::NULL { Ok(()) } else { on(comm, |comm| comm.finalize()) }
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommDestroy(comm: Handle) -> c_int {
+extern "C" fn ncclCommDestroy(comm: CommHandle) -> c_int {
     guard("ncclCommDestroy", || {
         if comm != handles::NULL {
             // The handle stays live meanwhile, so that another thread can still abort it.
@@ -192,7 +193,7 @@ extern "C" fn ncclCommDestroy(comm: Handle) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommAbort(comm: Handle) -> c_int {
+extern "C" fn ncclCommAbort(comm: CommHandle) -> c_int {
     guard("ncclCommAbort", || {
         if comm != handles::NULL {
             handles::remove(comm)?.abort();
@@ -202,7 +203,7 @@ extern "C" fn ncclCommAbort(comm: Handle) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommRevoke(comm: Handle, flags: c_int) -> c_int {
+extern "C" fn ncclCommRevoke(comm: CommHandle, flags: c_int) -> c_int {
     guard("ncclCommRevoke", || match (comm, flags) {
         (handles::NULL, _) => Ok(()),
         (_, 0) => on(comm, |comm| comm.revoke()),

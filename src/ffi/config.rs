@@ -1,12 +1,12 @@
 //! The ABI's versioned structs, which callers may have compiled against any header.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-
 use std::ops::RangeInclusive;
 
 use zerocopy::FromBytes;
 
-use crate::comm::{Config, Extras};
+use crate::comm::CommConfig;
+use crate::enqueue::Extras;
 use crate::error::{Error, Result};
 
 pub const API_MAGIC: u32 = 0xcafe_beef;
@@ -93,7 +93,7 @@ impl Versioned {
 ///
 /// # Safety
 /// `config` must be NULL or point to one.
-pub unsafe fn read(config: *const c_void) -> Result<Option<Config>> {
+pub unsafe fn read(config: *const c_void) -> Result<Option<CommConfig>> {
     if config.is_null() {
         return Ok(None);
     }
@@ -103,7 +103,7 @@ pub unsafe fn read(config: *const c_void) -> Result<Option<Config>> {
     let (min_ctas, max_ctas) = config.cta_bounds(24, 21700)?;
     // SAFETY: the caller's promise; this field is a C string.
     let label = unsafe { config.text(48, 22700) }.map(|text| text.to_string_lossy().into_owned());
-    Ok(Some(Config { blocking, min_ctas, max_ctas, label }))
+    Ok(Some(CommConfig { blocking, min_ctas, max_ctas, label }))
 }
 
 /// Reads an `ncclCollConfig_t`.

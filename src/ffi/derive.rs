@@ -3,10 +3,11 @@
 use std::ffi::{c_int, c_void};
 
 use super::communicator::{Id, init_rank, report_refusal};
-use super::handles::{self, Handle};
+use super::handles::{self, CommHandle};
 use super::{Out, array, config, guard, guard_grouped, null, on};
-use crate::comm::{Config, Publish};
+use crate::comm::{CommConfig, Publish};
 use crate::control::{self, UniqueId};
+use crate::enqueue::group;
 use crate::error::{Error, ErrorKind, Result};
 use crate::settings::Settings;
 
@@ -14,7 +15,10 @@ const NO_COLOR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
 
 /// Reads the config, and leaves NULL in `new` until the communicator is ready.
-unsafe fn prepare(new: *mut Handle, config: *const c_void) -> Result<(Option<Config>, Publish)> {
+unsafe fn prepare(
+    new: *mut CommHandle,
+    config: *const c_void,
+) -> Result<(Option<CommConfig>, Publish)> {
     // SAFETY: see `ffi`.
     let (out, config) = unsafe { (Out::new("newcomm", new)?, config::read(config)) };
     out.set(handles::NULL);
@@ -23,27 +27,28 @@ unsafe fn prepare(new: *mut Handle, config: *const c_void) -> Result<(Option<Con
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommSplit(
-    comm: Handle,
+    comm: CommHandle,
     color: c_int,
     key: c_int,
-    new: *mut Handle,
+    new: *mut CommHandle,
     config: *const c_void,
 ) -> c_int {
     guard_grouped("ncclCommSplit", || {
         // SAFETY: see `ffi`.
         let (config, publish) = unsafe { prepare(new, config) }?;
         on(comm, |comm| {
-            comm.split((color != NO_COLOR).then_some(color as u32), key, config, publish)
+            let color = (color != NO_COLOR).then_some(color as u32);
+            group::defer(comm.split(color, key, config, publish)?)
         })
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommShrink(
-    comm: Handle,
+    comm: CommHandle,
     excluded: *const c_int,
     count: c_int,
-    new: *mut Handle,
+    new: *mut CommHandle,
     config: *const c_void,
     flags: c_int,
 ) -> c_int {
@@ -61,18 +66,14 @@ unsafe extern "C" fn ncclCommShrink(
             let excluded = unsafe { array("excludeRanksList", excluded, count as usize) }?;
             let excluded =
                 excluded.iter().map(|&rank| comm.rank_in_range("excluded rank", rank.into()));
-            comm.shrink(
-                &excluded.collect::<Result<Vec<_>>>()?,
-                flags == SHRINK_ABORT,
-                config,
-                publish,
-            )
+            let excluded = excluded.collect::<Result<Vec<_>>>()?;
+            group::defer(comm.shrink(&excluded, flags == SHRINK_ABORT, config, publish)?)
         })
     })
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommGetUniqueId(comm: Handle, id: *mut Id) -> c_int {
+unsafe extern "C" fn ncclCommGetUniqueId(comm: CommHandle, id: *mut Id) -> c_int {
     guard("ncclCommGetUniqueId", || {
         on(comm, |_| {
             control::configure(&Settings::read()?);
@@ -85,27 +86,20 @@ unsafe extern "C" fn ncclCommGetUniqueId(comm: Handle, id: *mut Id) -> c_int {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommGrow(
-    comm: Handle,
+    comm: CommHandle,
     ranks: c_int,
     id: *const Id,
     rank: c_int,
-    new: *mut Handle,
+    new: *mut CommHandle,
     config: *const c_void,
 ) -> c_int {
     guard_grouped("ncclCommGrow", || {
         // SAFETY: see `ffi`.
         let id = unsafe { id.as_ref() };
         if comm == handles::NULL {
+            let id = id.ok_or_else(|| null("a new rank's uniqueId"))?;
             // SAFETY: see `ffi`.
-            return unsafe {
-                init_rank(
-                    new,
-                    ranks,
-                    id.ok_or_else(|| null("a new rank's uniqueId"))?,
-                    rank,
-                    config,
-                )
-            };
+            return unsafe { init_rank(new, ranks, id, rank, config) };
         }
         // SAFETY: see `ffi`.
         let grown = unsafe { prepare(new, config) }.and_then(|(config, publish)| {
@@ -115,12 +109,8 @@ unsafe extern "C" fn ncclCommGrow(
                         "an old rank keeps its number; pass -1, not {rank}"
                     )));
                 }
-                comm.grow(
-                    ranks.into(),
-                    id.map(|id| UniqueId::from_bytes(&id.0)).transpose()?,
-                    config,
-                    publish,
-                )
+                let id = id.map(|id| UniqueId::from_bytes(&id.0)).transpose()?;
+                group::defer(comm.grow(ranks.into(), id, config, publish)?)
             })
         });
         grown.inspect_err(|error| {

@@ -5,9 +5,9 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::panic::catch_unwind;
 
 use super::config::Versioned;
-use super::handles::{self, Handle};
+use super::handles::{self, CommHandle};
 use super::{Out, guard, torchrun};
-use crate::comm::group;
+use crate::enqueue::group;
 use crate::{health, settings};
 
 /// The release of RCCL whose behaviour this library has.
@@ -40,7 +40,7 @@ extern "C" fn ncclGetErrorString(result: c_int) -> *const c_char {
 
 /// The text stays valid until this thread calls the function again.
 #[unsafe(no_mangle)]
-extern "C" fn ncclGetLastError(comm: Handle) -> *const c_char {
+extern "C" fn ncclGetLastError(comm: CommHandle) -> *const c_char {
     thread_local!(static TEXT: RefCell<CString> = RefCell::default());
     let publish = || {
         let latest = health::last_error();

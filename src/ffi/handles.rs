@@ -6,23 +6,23 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use arc_swap::ArcSwapOption;
 
-use crate::comm::Communicator;
+use crate::comm::Comm;
 use crate::error::{Error, ErrorKind, Result};
 
 /// `ncclComm_t`.
-pub type Handle = usize;
-pub const NULL: Handle = 0;
+pub type CommHandle = usize;
+pub const NULL: CommHandle = 0;
 
 const SLOTS: usize = 1 << 14;
 /// No address has these bits, so no pointer passes for a handle.
 const TAG: usize = 0x0cc1 << 48;
 
-static TABLE: [ArcSwapOption<(Handle, Arc<Communicator>)>; SLOTS] =
+static TABLE: [ArcSwapOption<(CommHandle, Arc<Comm>)>; SLOTS] =
     [const { ArcSwapOption::const_empty() }; SLOTS];
 /// The low bits are the next slot to try, and the rest its generation.
 static NEXT: AtomicUsize = AtomicUsize::new(TAG);
 
-pub fn insert(comm: &Arc<Communicator>) -> Result<Handle> {
+pub fn insert(comm: &Arc<Comm>) -> Result<CommHandle> {
     for _ in 0..SLOTS {
         let handle = NEXT.fetch_add(1, Ordering::Relaxed);
         let entry = Some(Arc::new((handle, comm.clone())));
@@ -36,10 +36,7 @@ pub fn insert(comm: &Arc<Communicator>) -> Result<Handle> {
     ))
 }
 
-fn check(
-    handle: Handle,
-    entry: &Option<Arc<(Handle, Arc<Communicator>)>>,
-) -> Result<Arc<Communicator>> {
+fn check(handle: CommHandle, entry: &Option<Arc<(CommHandle, Arc<Comm>)>>) -> Result<Arc<Comm>> {
     match entry.as_deref() {
         Some((known, comm)) if *known == handle && comm.is_ours() => Ok(comm.clone()),
         Some((known, _)) if *known == handle => Err(Error::usage(
@@ -49,18 +46,18 @@ fn check(
     }
 }
 
-fn unknown(handle: Handle) -> Error {
+fn unknown(handle: CommHandle) -> Error {
     Error::argument(format!(
         "{handle:#x} is not a live communicator: it is NULL, was destroyed or aborted, or was never one"
     ))
 }
 
-pub fn find(handle: Handle) -> Result<Arc<Communicator>> {
+pub fn find(handle: CommHandle) -> Result<Arc<Comm>> {
     check(handle, &TABLE[handle % SLOTS].load())
 }
 
 /// Of two callers that remove the same handle, one fails.
-pub fn remove(handle: Handle) -> Result<Arc<Communicator>> {
+pub fn remove(handle: CommHandle) -> Result<Arc<Comm>> {
     let slot = &TABLE[handle % SLOTS];
     let entry = slot.load_full();
     let comm = check(handle, &entry)?;

@@ -2,11 +2,13 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::handles::Handle;
+use super::handles::CommHandle;
 use super::{Out, guard, guard_grouped, on};
-use crate::comm::{memory, window};
+use crate::comm::{Progress, peer_address};
+use crate::enqueue::group;
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
+use crate::mem::allocator;
 
 const SUSPEND_MEMORY: c_int = 1;
 
@@ -20,19 +22,19 @@ unsafe fn cleared(name: &str, out: *mut Address) -> Result<Out<Address>> {
 unsafe extern "C" fn ncclMemAlloc(buffer: *mut Address, bytes: usize) -> c_int {
     guard("ncclMemAlloc", || {
         // SAFETY: see `ffi`.
-        unsafe { cleared("ptr", buffer) }?.set(memory::allocate(bytes as u64)?);
+        unsafe { cleared("ptr", buffer) }?.set(allocator::allocate(bytes as u64)?);
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclMemFree(buffer: *mut c_void) -> c_int {
-    guard("ncclMemFree", || memory::free(buffer as Address))
+    guard("ncclMemFree", || allocator::free(buffer as Address))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommRegister(
-    comm: Handle,
+    comm: CommHandle,
     buffer: *mut c_void,
     bytes: usize,
     handle: *mut Address,
@@ -41,27 +43,21 @@ unsafe extern "C" fn ncclCommRegister(
         // SAFETY: see `ffi`.
         let out = unsafe { cleared("handle", handle) }?;
         on(comm, |comm| comm.register(buffer as Address, bytes as u64))
-            .map(|handle| out.set(handle as Address))
+            .map(|handle| out.set(handle))
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommDeregister(comm: Handle, handle: usize) -> c_int {
+extern "C" fn ncclCommDeregister(comm: CommHandle, handle: Address) -> c_int {
     guard("ncclCommDeregister", || {
-        on(comm, |comm| match handle {
-            0 => Ok(()),
-            // PyTorch passes its windows here before it aborts.
-            _ => comm
-                .deregister(handle)
-                .or_else(|error| comm.deregister_window(handle as Address).map_err(|_| error)),
-        })
+        on(comm, |comm| if handle == 0 { Ok(()) } else { comm.deregister(handle) })
     })
 }
 
 /// The flags ask for orderings and for symmetric use, which every window here has.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommWindowRegister(
-    comm: Handle,
+    comm: CommHandle,
     buffer: *mut c_void,
     bytes: usize,
     window: *mut Address,
@@ -71,13 +67,15 @@ unsafe extern "C" fn ncclCommWindowRegister(
         // SAFETY: see `ffi`.
         let out = unsafe { cleared("win", window) }?;
         on(comm, |comm| {
-            comm.register_window(buffer as Address, bytes as u64, move |handle| out.set(handle))
+            let publish = move |handle| out.set(handle);
+            let call = comm.register_window(buffer as Address, bytes as u64, publish)?;
+            call.map_or(Ok(Progress::Done), group::defer)
         })
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommWindowDeregister(comm: Handle, window: Address) -> c_int {
+extern "C" fn ncclCommWindowDeregister(comm: CommHandle, window: Address) -> c_int {
     guard("ncclCommWindowDeregister", || {
         on(comm, |comm| if window == 0 { Ok(()) } else { comm.deregister_window(window) })
     })
@@ -85,7 +83,7 @@ extern "C" fn ncclCommWindowDeregister(comm: Handle, window: Address) -> c_int {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclWinGetUserPtr(
-    comm: Handle,
+    comm: CommHandle,
     window: Address,
     buffer: *mut Address,
 ) -> c_int {
@@ -105,7 +103,7 @@ unsafe fn peer_pointer(
 ) -> c_int {
     guard(name, || {
         // SAFETY: see `ffi`.
-        unsafe { cleared("outPtr", pointer) }?.set(window::peer_address(
+        unsafe { cleared("outPtr", pointer) }?.set(peer_address(
             window,
             offset as u64,
             rank.into(),
@@ -138,26 +136,31 @@ unsafe extern "C" fn ncclGetLsaDevicePointer(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommSuspend(comm: Handle, flags: c_int) -> c_int {
+extern "C" fn ncclCommSuspend(comm: CommHandle, flags: c_int) -> c_int {
     guard_grouped("ncclCommSuspend", || {
         on(comm, |comm| match flags {
-            SUSPEND_MEMORY => comm.suspend(),
+            SUSPEND_MEMORY => group::defer(comm.suspend()?),
             _ => Err(Error::argument(format!("unknown flags {flags:#x}; pass NCCL_SUSPEND_MEM"))),
         })
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommResume(comm: Handle) -> c_int {
-    guard_grouped("ncclCommResume", || on(comm, |comm| comm.resume()))
+extern "C" fn ncclCommResume(comm: CommHandle) -> c_int {
+    guard_grouped("ncclCommResume", || on(comm, |comm| group::defer(comm.resume()?)))
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommMemStats(comm: Handle, statistic: c_int, value: *mut u64) -> c_int {
+unsafe extern "C" fn ncclCommMemStats(
+    comm: CommHandle,
+    statistic: c_int,
+    value: *mut u64,
+) -> c_int {
     guard("ncclCommMemStats", || {
         on(comm, |comm| {
             // SAFETY: see `ffi`.
-            let (out, used) = (unsafe { Out::new("value", value) }?, comm.memory_use()?);
+            let (out, used) =
+                (unsafe { Out::new("value", value) }?, comm.ready_engine()?.memory_use());
             out.set(match statistic {
                 0 => used.suspendable_bytes,
                 1 => used.suspended.into(),

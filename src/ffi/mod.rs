@@ -18,9 +18,9 @@ use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use self::handles::Handle;
-use crate::comm::{Communicator, Progress, group};
-
+use self::handles::CommHandle;
+use crate::comm::{Comm, Progress};
+use crate::enqueue::group;
 use crate::error::{Error, Result};
 use crate::{health, log};
 
@@ -28,33 +28,33 @@ const SUCCESS: c_int = 0;
 const IN_PROGRESS: c_int = 7;
 
 /// A call's outcome when it did not fail.
-trait Outcome {
+trait ResultCode {
     fn code(self) -> c_int;
 }
 
-impl Outcome for () {
+impl ResultCode for () {
     fn code(self) -> c_int {
         SUCCESS
     }
 }
 
-impl Outcome for Progress {
+impl ResultCode for Progress {
     fn code(self) -> c_int {
         if self == Self::Started { IN_PROGRESS } else { SUCCESS }
     }
 }
 
 /// Runs the body of the entry point `name`, reports its failure, and lets no panic out.
-fn guard<T: Outcome>(name: &str, body: impl FnOnce() -> Result<T>) -> c_int {
+fn guard<T: ResultCode>(name: &str, body: impl FnOnce() -> Result<T>) -> c_int {
     guard_then(name, body, |_| {})
 }
 
 /// The same for a call that is part of the thread's group, which then fails with it.
-fn guard_grouped<T: Outcome>(name: &str, body: impl FnOnce() -> Result<T>) -> c_int {
-    guard_then(name, body, group::spoil)
+fn guard_grouped<T: ResultCode>(name: &str, body: impl FnOnce() -> Result<T>) -> c_int {
+    guard_then(name, body, group::fail)
 }
 
-fn guard_then<T: Outcome>(
+fn guard_then<T: ResultCode>(
     name: &str,
     body: impl FnOnce() -> Result<T>,
     failed: fn(&Error),
@@ -71,7 +71,7 @@ fn guard_then<T: Outcome>(
 }
 
 /// Runs `body` on the communicator behind `handle`, and names its rank in any error.
-fn on<T>(handle: Handle, body: impl FnOnce(&Arc<Communicator>) -> Result<T>) -> Result<T> {
+fn on<T>(handle: CommHandle, body: impl FnOnce(&Arc<Comm>) -> Result<T>) -> Result<T> {
     let comm = handles::find(handle)?;
     body(&comm).map_err(|error| comm.blame(error))
 }

@@ -6,32 +6,31 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::collectives::data_type;
 use super::config::{API_MAGIC, Versioned};
-use super::handles::Handle;
+use super::handles::CommHandle;
 use super::{IN_PROGRESS, Out, SUCCESS, guard, on};
 use crate::algo::{Call, Collective, Operator};
-use crate::comm::Communicator;
+use crate::comm::Comm;
 use crate::error::{Error, ErrorKind, Result};
 use crate::health;
 use crate::kernel_abi::Protocol;
 
 unsafe fn query(
     name: &str,
-    comm: Handle,
+    comm: CommHandle,
     answer: *mut c_int,
-    ask: fn(&Communicator) -> c_int,
+    ask: fn(&Comm) -> c_int,
 ) -> c_int {
     guard(name, || {
         on(comm, |comm| {
             // SAFETY: see `ffi`.
-
             unsafe { Out::new("the result argument", answer) }.map(|out| out.set(ask(comm)))
         })
     })
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommGetAsyncError(comm: Handle, result: *mut c_int) -> c_int {
-    let ask = |comm: &Communicator| {
+unsafe extern "C" fn ncclCommGetAsyncError(comm: CommHandle, result: *mut c_int) -> c_int {
+    let ask = |comm: &Comm| {
         if comm.is_in_progress() {
             return IN_PROGRESS;
         }
@@ -42,19 +41,19 @@ unsafe extern "C" fn ncclCommGetAsyncError(comm: Handle, result: *mut c_int) -> 
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommCount(comm: Handle, count: *mut c_int) -> c_int {
+unsafe extern "C" fn ncclCommCount(comm: CommHandle, count: *mut c_int) -> c_int {
     // SAFETY: see `ffi`.
     unsafe { query("ncclCommCount", comm, count, |comm| comm.ranks as c_int) }
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommUserRank(comm: Handle, rank: *mut c_int) -> c_int {
+unsafe extern "C" fn ncclCommUserRank(comm: CommHandle, rank: *mut c_int) -> c_int {
     // SAFETY: see `ffi`.
     unsafe { query("ncclCommUserRank", comm, rank, |comm| comm.rank as c_int) }
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommCuDevice(comm: Handle, device: *mut c_int) -> c_int {
+unsafe extern "C" fn ncclCommCuDevice(comm: CommHandle, device: *mut c_int) -> c_int {
     // SAFETY: see `ffi`.
     unsafe { query("ncclCommCuDevice", comm, device, |comm| comm.init.ordinal) }
 }
@@ -62,7 +61,7 @@ unsafe extern "C" fn ncclCommCuDevice(comm: Handle, device: *mut c_int) -> c_int
 /// `ncclCommProperties_t` after its head. What stays zero describes features that oxccl lacks.
 #[derive(Immutable, IntoBytes)]
 #[repr(C)]
-struct Properties {
+struct CommProperties {
     rank: c_int,
     ranks: c_int,
     device: c_int,
@@ -75,7 +74,7 @@ struct Properties {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommQueryProperties(comm: Handle, properties: *mut c_void) -> c_int {
+unsafe extern "C" fn ncclCommQueryProperties(comm: CommHandle, properties: *mut c_void) -> c_int {
     const HEAD_BYTES: usize = 16;
     guard("ncclCommQueryProperties", || {
         on(comm, |comm| {
@@ -86,7 +85,7 @@ unsafe extern "C" fn ncclCommQueryProperties(comm: Handle, properties: *mut c_vo
             };
             let head =
                 head.map_err(|error| Error::new(ErrorKind::InvalidUsage, error.to_string()))?;
-            let all = Properties {
+            let all = CommProperties {
                 rank: comm.rank as c_int,
                 ranks: comm.ranks as c_int,
                 device: comm.init.ordinal,
@@ -149,7 +148,7 @@ fn collective_of(function: c_int) -> Result<Collective> {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rcclGetAlgoInfo(
-    comm: Handle,
+    comm: CommHandle,
     function: c_int,
     count: u64,
     datatype: c_int,

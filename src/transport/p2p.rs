@@ -4,21 +4,22 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{End, Holdings, LinkConfig, Medium};
+use super::medium::{LinkConfig, LinkEnd, Medium};
 use crate::device;
-use crate::device::pool::{self, Kind, Piece};
 use crate::error::{Error, Result};
 use crate::kernel_abi::{Address, Link};
+use crate::mem::Role;
+use crate::mem::pool::{self, Piece, PieceKind};
 use crate::os::Token;
 use crate::settings::Backend;
 
 /// Smaller allocations may be pieces of a block, and a runtime exports the whole block.
 pub const DEDICATED_BYTES: u64 = 2 << 20;
 
-pub struct PeerMemory;
+pub struct GpuMemory;
 
 #[derive(Serialize, Deserialize)]
-pub struct Ticket {
+pub struct IpcExport {
     /// For ranks in the same process, which cannot open its handles.
     address: Address,
     handle: Result<Vec<u8>>,
@@ -26,7 +27,7 @@ pub struct Ticket {
     bytes: u64,
 }
 
-pub fn suits(a: &End, b: &End) -> bool {
+pub fn suits(a: &LinkEnd, b: &LinkEnd) -> bool {
     let backend = a.device.backend;
     backend == b.device.backend && backend != Backend::Host && !a.p2p_disable && !b.p2p_disable
 }
@@ -35,46 +36,37 @@ fn access<'a>(config: &LinkConfig<'a>) -> Result<&'a dyn device::PeerMemory> {
     config.device.peer_memory().ok_or_else(|| Error::internal("this back end has no peer memory"))
 }
 
-impl Medium for PeerMemory {
-    type Ticket = Ticket;
+impl Medium for GpuMemory {
+    type Export = IpcExport;
 
-    fn create(
-        &mut self,
-        config: &LinkConfig,
-        bytes: u64,
-        holdings: &mut Holdings,
-    ) -> Result<(Address, Ticket)> {
+    fn create(&mut self, config: &LinkConfig, bytes: u64) -> Result<(Address, IpcExport)> {
         let bytes = bytes.next_multiple_of(DEDICATED_BYTES);
         let piece = pool::coherent(config.device, bytes)?;
-        holdings.device_bytes += bytes;
-        holdings.inboxes.push(piece.clone());
+        config.memory.keep(Role::Inbox, piece.clone());
         let handle = access(config)?.export(&piece.region);
-        let ticket = Ticket { address: piece.address(), handle, id: piece.id, bytes };
-        Ok((ticket.address, ticket))
+        let export = IpcExport { address: piece.address(), handle, id: piece.id, bytes };
+        Ok((export.address, export))
     }
 
     fn open(
         &self,
         config: &LinkConfig,
         peer: usize,
-        ticket: &Ticket,
+        export: &IpcExport,
         offset: u64,
-        holdings: &mut Holdings,
     ) -> Result<Link> {
         let (own, peer) = (&config.ends[config.local_rank()], &config.ends[peer]);
         let start = if own.address == peer.address {
             access(config)?.reach(peer.device.ordinal)?;
-            ticket.address
+            export.address
         } else {
-            let kind = Kind::Import { id: ticket.id, offset: 0 };
-            let import = || access(config)?.import(ticket.handle.as_ref().map_err(Error::clone)?);
-            let piece = match pool::spare_import(config.device, kind, ticket.bytes) {
+            let kind = PieceKind::Import { id: export.id, offset: 0 };
+            let import = || access(config)?.import(export.handle.as_ref().map_err(Error::clone)?);
+            let piece = match pool::spare_import(config.device, kind, export.bytes) {
                 Some(spare) => spare,
-                None => Arc::new(Piece::new(kind, ticket.bytes, import)?),
+                None => Arc::new(Piece::new(kind, export.bytes, import)?),
             };
-            let start = piece.address();
-            holdings.imported.push((peer.rank, piece));
-            start
+            config.memory.keep(Role::Outbox(peer.rank), piece)
         };
         let flush = access(config)?.flush_register(peer.device)?.unwrap_or(0);
         Ok(Link { inbox: 0, outbox: start + offset, flush })

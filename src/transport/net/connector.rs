@@ -11,76 +11,104 @@ use oxccl_net::{Handle, Opening};
 use rustix_futex_sync::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::Network;
 use super::channel::Channel;
 use super::drain_timer::DrainTimer;
-use super::net_fifo::{Key, NetFifo};
+use super::links::RemoteLinks;
+use super::net_fifo::{FifoKey, NetFifo};
+use super::proxy::Proxy;
 use crate::algo::Class;
+use crate::control::{self, Handler, Loss};
+use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log;
 use crate::os::{self, PerProcess};
 use crate::transport::net::plugin::Pipe;
 
 #[derive(Serialize, Deserialize)]
-pub enum LinkMessage {
+enum LinkMessage {
     Wanted(Class),
     /// A handle for each channel, one after another.
     Listening(Class, Vec<u8>),
 }
 
 enum ConnectorTask {
-    Open(Arc<Network>, Arc<NetFifo>),
-    Deliver(Arc<Network>, usize, LinkMessage),
+    Open(Arc<RemoteLinks>, Arc<NetFifo>),
+    Deliver(Arc<RemoteLinks>, usize, LinkMessage),
     Close(Vec<Channel>),
 }
 
-static ERRANDS: PerProcess<Mutex<Option<Sender<ConnectorTask>>>> = PerProcess::new();
+static TASKS: PerProcess<Mutex<Option<Sender<ConnectorTask>>>> = PerProcess::new();
 
 pub fn start() -> Result<()> {
-    let mut errands = ERRANDS.get().lock();
-    if errands.is_none() {
+    let mut tasks = TASKS.get().lock();
+    if tasks.is_none() {
         let (sender, receiver) = mpsc::channel();
         os::spawn("connector", move || Connector::default().run(&receiver))?;
-        *errands = Some(sender);
+        *tasks = Some(sender);
     }
     Ok(())
 }
 
-fn send(errand: ConnectorTask) {
-    if let Some(errands) = &*ERRANDS.get().lock() {
-        let _ = errands.send(errand);
+fn send(task: ConnectorTask) {
+    if let Some(tasks) = &*TASKS.get().lock() {
+        let _ = tasks.send(task);
     }
 }
 
-pub fn open(network: Arc<Network>, net_fifo: Arc<NetFifo>) {
-    send(ConnectorTask::Open(network, net_fifo));
+/// The device's proxy, which is started if need be.
+pub fn proxy_of(device: &dyn Device) -> Result<Arc<Proxy>> {
+    Proxy::of(device.info(), |channels| send(ConnectorTask::Close(channels)))
 }
 
-pub fn deliver(network: Arc<Network>, from: usize, letter: LinkMessage) {
-    send(ConnectorTask::Deliver(network, from, letter));
+/// Finds a FIFO, or makes it and begins to connect it. That makes the peer open its end too.
+pub fn fifo(links: &Arc<RemoteLinks>, key: FifoKey) -> Result<Arc<NetFifo>> {
+    if let Some(known) = links.fifos.lock().get(&key) {
+        return Ok(known.clone());
+    }
+    // Made with no lock held, since that may take long.
+    let fresh = Arc::new(links.new_fifo(key)?);
+    let known = links.fifos.lock().entry(key).or_insert_with(|| fresh.clone()).clone();
+    if Arc::ptr_eq(&known, &fresh) {
+        links.health.follow(key.peer);
+        send(ConnectorTask::Open(links.clone(), fresh));
+    }
+    Ok(known)
 }
 
-pub fn close(channels: Vec<Channel>) {
-    send(ConnectorTask::Close(channels));
+impl Handler for RemoteLinks {
+    fn hear(&self, from: usize, message: &[u8]) {
+        if let (Some(links), Some(message)) = (self.this.upgrade(), control::decode(message))
+            && from < self.ranks
+        {
+            send(ConnectorTask::Deliver(links, from, message));
+        }
+    }
+
+    /// The watchdog follows every peer that has a FIFO, and reports its loss.
+    fn lost(&self, _: usize, _: Loss) {}
 }
 
-fn fail_to_link(network: &Network, peer: usize, cause: Error) {
-    network.health.fail(cause.within(format_args!("cannot link rank {peer}")));
+fn write_to(links: &RemoteLinks, peer: usize, message: &LinkMessage) {
+    links.endpoint.get().inspect(|endpoint| endpoint.send(peer, message));
 }
 
-/// A network FIFO with channels that are not yet connected.
-struct Pending {
-    network: Arc<Network>,
+fn fail_to_link(links: &RemoteLinks, peer: usize, cause: Error) {
+    links.health.fail(cause.within(format_args!("cannot link rank {peer}")));
+}
+
+/// A FIFO with channels that are not yet connected.
+struct PendingFifo {
+    links: Arc<RemoteLinks>,
     net_fifo: Arc<NetFifo>,
     /// Each has no opening until this end has begun.
     channels: Vec<(u32, Option<Box<dyn Opening>>)>,
     drain: DrainTimer,
 }
 
-impl Pending {
+impl PendingFifo {
     fn begin(&mut self, handles: Option<&[u8]>) -> Result<()> {
-        let (network, Key { peer, class, sending }) = (&self.network, self.net_fifo.key);
-        let (net, nic) = (&network.transport.net, network.nic);
+        let (links, FifoKey { peer, class, sending }) = (&self.links, self.net_fifo.key);
+        let (net, nic) = (&links.transport.net, links.nic);
         if !sending {
             let mut handles = Vec::new();
             for (_, opening) in &mut self.channels {
@@ -88,7 +116,7 @@ impl Pending {
                 *opening = Some(listener);
                 handles.extend(handle);
             }
-            network.write_to(peer, &LinkMessage::Listening(class, handles));
+            write_to(links, peer, &LinkMessage::Listening(class, handles));
         } else if let Some(handles) = handles {
             for (channel, opening) in self.channels.iter_mut().filter(|channel| channel.1.is_none())
             {
@@ -99,49 +127,49 @@ impl Pending {
                 *opening = Some(net.connect(nic, handle)?);
             }
         } else {
-            network.write_to(peer, &LinkMessage::Wanted(class));
+            write_to(links, peer, &LinkMessage::Wanted(class));
         }
         Ok(())
     }
 
     /// Hands the channels that have connected to the proxy.
     fn poll(&mut self) -> Result<()> {
-        if self.network.health.has_left() {
+        if self.links.health.has_left() {
             self.give_up();
         }
-        let network = &self.network;
+        let links = &self.links;
         for at in (0..self.channels.len()).rev() {
             let (index, Some(opening)) = &mut self.channels[at] else { continue };
             let Some(connection) = opening.poll()? else { continue };
-            let pipe = Pipe::new(connection, self.net_fifo.buffer(*index, &*network.device)?)?;
-            let channel = Channel::new(self.net_fifo.clone(), *index, pipe, network.first_sequence);
-            network.proxy.adopt(network.clone(), channel);
+            let pipe = Pipe::new(connection, self.net_fifo.buffer(*index, &*links.device)?)?;
+            let channel = Channel::new(self.net_fifo.clone(), *index, pipe, links.first_sequence);
+            proxy_of(&*links.device)?.adopt(links.clone(), channel);
             self.channels.swap_remove(at);
             if self.channels.is_empty() {
                 log::info!(Net, "connected {:?}", self.net_fifo.key);
             }
         }
-        if self.drain.is_over(network, self.net_fifo.key, false) {
+        if self.drain.is_over(links, self.net_fifo.key, false) {
             self.give_up();
         }
         Ok(())
     }
 
     fn attempt(&mut self, work: impl Fn(&mut Self) -> Result<()>) {
-        let (network, mut outcome) = (self.network.clone(), Ok(()));
+        let (links, mut outcome) = (self.links.clone(), Ok(()));
         let mut run = || outcome = work(self);
         // A plugin may ask the thread's current GPU about the memory that it registers.
-        if network.transport.is_plugin() {
-            network.device.bind_thread(&mut run);
+        if links.transport.is_plugin() {
+            links.device.bind_thread(&mut run);
         } else {
             run();
         }
         if let Err(cause) = outcome {
             let peer = self.net_fifo.key.peer;
             match cause.kind() {
-                // This rank's own trouble, which the peer's view of it must not hide.
-                ErrorKind::System => fail_to_link(&network, peer, cause),
-                _ => network.health.link_failed(peer, cause.within("cannot connect")),
+                // The fault is on this rank, so the peer must not be blamed.
+                ErrorKind::System => fail_to_link(&links, peer, cause),
+                _ => links.health.link_failed(peer, cause.within("cannot connect")),
             }
             self.give_up();
         }
@@ -154,52 +182,52 @@ impl Pending {
 
 #[derive(Default)]
 struct Connector {
-    pending: Vec<Pending>,
-    /// Handles for network FIFOs whose own errand is still in the queue.
+    pending: Vec<PendingFifo>,
+    /// Handles for FIFOs whose own task is still in the queue.
     early: Vec<(Weak<NetFifo>, Vec<u8>)>,
 }
 
 impl Connector {
-    fn run(mut self, errands: &Receiver<ConnectorTask>) {
-        let mut last_errand = Instant::now();
+    fn run(mut self, tasks: &Receiver<ConnectorTask>) {
+        let mut last_task = Instant::now();
         loop {
-            let nap = (last_errand.elapsed() / 8)
+            let pause = (last_task.elapsed() / 8)
                 .clamp(Duration::from_micros(50), Duration::from_millis(20));
             let first = match self.pending.is_empty() {
-                true => errands.recv().ok(),
-                false => errands.recv_timeout(nap).ok(),
+                true => tasks.recv().ok(),
+                false => tasks.recv_timeout(pause).ok(),
             };
-            for errand in first.into_iter().chain(errands.try_iter()) {
-                self.take(errand);
-                last_errand = Instant::now();
+            for task in first.into_iter().chain(tasks.try_iter()) {
+                self.take(task);
+                last_task = Instant::now();
             }
-            self.pending.iter_mut().for_each(|pending| pending.attempt(Pending::poll));
+            self.pending.iter_mut().for_each(|pending| pending.attempt(PendingFifo::poll));
             self.pending.retain(|pending| !pending.channels.is_empty());
         }
     }
 
-    fn take(&mut self, errand: ConnectorTask) {
-        match errand {
-            ConnectorTask::Open(network, net_fifo) => {
+    fn take(&mut self, task: ConnectorTask) {
+        match task {
+            ConnectorTask::Open(links, net_fifo) => {
                 self.early.retain(|early| early.0.strong_count() > 0);
                 let early = self.early.extract_if(.., |early| early.0.as_ptr() == &*net_fifo);
                 let handles = early.last().map(|early| early.1);
                 let channels =
                     (0..net_fifo.geometry.channels).map(|channel| (channel, None)).collect();
                 let mut pending =
-                    Pending { network, net_fifo, channels, drain: DrainTimer::default() };
+                    PendingFifo { links, net_fifo, channels, drain: DrainTimer::default() };
                 pending.attempt(|pending| pending.begin(handles.as_deref()));
                 self.pending.push(pending);
             }
-            ConnectorTask::Deliver(network, peer, letter) if !network.health.has_left() => {
-                let (class, handles) = match letter {
+            ConnectorTask::Deliver(links, peer, message) if !links.health.has_left() => {
+                let (class, handles) = match message {
                     LinkMessage::Wanted(class) => (class, None),
                     LinkMessage::Listening(class, handles) => (class, Some(handles)),
                 };
-                match network.net_fifo(Key { peer, class, sending: handles.is_some() }) {
+                match fifo(&links, FifoKey { peer, class, sending: handles.is_some() }) {
                     Ok(net_fifo) => handles.into_iter().for_each(|each| self.dial(&net_fifo, each)),
                     // Handles come only once, so the link could never be made.
-                    Err(cause) => fail_to_link(&network, peer, cause),
+                    Err(cause) => fail_to_link(&links, peer, cause),
                 }
             }
             ConnectorTask::Deliver(..) => {}

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::Network;
-use super::net_fifo::Key;
+use super::links::RemoteLinks;
+use super::net_fifo::FifoKey;
 use crate::algo::Class;
 use crate::health::Standing;
 use crate::kernel_abi::Traffic;
@@ -15,10 +15,10 @@ pub struct DrainTimer {
 
 impl DrainTimer {
     /// `is_open` says whether a connection exists that would report its own end.
-    pub fn is_over(&mut self, network: &Network, key: Key, is_open: bool) -> bool {
-        let Key { peer, class, sending } = key;
-        let is_tcp = network.transport.is_tcp();
-        let patience = Duration::from_millis(match network.health.standing(peer) {
+    pub fn is_over(&mut self, links: &RemoteLinks, key: FifoKey, is_open: bool) -> bool {
+        let FifoKey { peer, class, sending } = key;
+        let is_tcp = links.transport.is_tcp();
+        let timeout = Duration::from_millis(match links.health.standing(peer) {
             Standing::Live => return false,
             // The connection ends with its process, after the last of the data.
             Standing::Destroyed | Standing::Died if is_tcp && is_open => 30_000,
@@ -27,8 +27,8 @@ impl DrainTimer {
             Standing::Died | Standing::Lost => 20,
         });
         let traffic = if class == Class::P2p { Traffic::P2p } else { Traffic::Collectives };
-        self.quiet_since.get_or_insert_with(Instant::now).elapsed() > patience
-            || (!sending && network.health.has_all_from(peer, traffic))
+        self.quiet_since.get_or_insert_with(Instant::now).elapsed() > timeout
+            || (!sending && links.health.has_all_from(peer, traffic))
     }
 
     pub fn has_begun(&self) -> bool {

@@ -5,11 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Transport;
-use super::net_fifo::NetMemory;
+use super::transport::NetTransport;
 use crate::device::Device;
-use crate::device::pool::{self, Piece};
 use crate::error::{Error, Result};
+use crate::mem::pool::{self, Piece};
 use crate::settings::Settings;
 use crate::topo::Distance;
 use crate::transport::net::plugin::{self, Buffer};
@@ -38,19 +37,19 @@ impl fmt::Display for GpuDirect {
 /// may later be running a kernel that waits for this very link.
 pub struct Arena {
     pub way: GpuDirect,
-    pub bytes: u64,
+    bytes: u64,
     memory: Arc<Piece>,
     taken: AtomicU64,
 }
 
 impl Arena {
-    /// Ends in a trial registration. The error is why there is no way. Either way `store` gets
-    /// any memory that was taken.
+    /// Ends in a trial registration. The error says why GPUDirect cannot be used. Even then,
+    /// `allocated` gets any memory that was taken, since this thread must not free it.
     pub fn probe(
-        transport: &Transport,
+        transport: &NetTransport,
         nic: usize,
         device: &dyn Device,
-        (store, bytes): (&NetMemory, u64),
+        (allocated, bytes): (&mut Option<Arc<Piece>>, u64),
         distance: Distance,
         settings: &Settings,
     ) -> Result<Self, String> {
@@ -72,7 +71,7 @@ impl Arena {
         }
         let bytes = bytes.next_multiple_of(PAGE_BYTES).max(PAGE_BYTES);
         let memory = pool::coherent(device, bytes).map_err(|error| error.to_string())?;
-        store.keep(memory.clone());
+        *allocated = Some(memory.clone());
         let taken = AtomicU64::new(0);
         let mut arena = Self { way: GpuDirect::PeerMemory, bytes, memory, taken };
         let mut refusals = Vec::new();
@@ -126,7 +125,7 @@ pub fn try_gpu_direct(
     distance: Distance,
     settings: &Settings,
 ) -> Result<String, String> {
-    let store = NetMemory::default();
-    let way = Arena::probe(&Transport::new(net), nic, device, (&store, 0), distance, settings)?.way;
+    let way =
+        Arena::probe(&NetTransport::new(net), nic, device, (&mut None, 0), distance, settings)?.way;
     Ok(format!("a trial registration by {way} worked"))
 }

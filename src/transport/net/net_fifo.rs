@@ -5,43 +5,25 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, OnceLock};
 
-use rustix_futex_sync::Mutex;
-
-use super::Network;
 use super::gpu_direct::Arena;
 use crate::algo::Class;
 use crate::device::Device;
-use crate::device::pool::{self, Kind, Piece};
 use crate::error::Result;
 use crate::kernel_abi::{Address, CONTROL_BYTES, RemoteEnd, RemoteGeometry, remote_control};
+use crate::mem::pool::{self, Piece, PieceKind};
+use crate::mem::{RankMemory, Role};
 use crate::os::{Mapping, SharedFile};
 use crate::transport::net::plugin::Buffer;
 
-/// Keeps all that a rank's kernels may touch of its remote links.
-#[derive(Default)]
-pub struct NetMemory(Mutex<Vec<Arc<Piece>>>);
-
-impl NetMemory {
-    pub(super) fn keep(&self, piece: Arc<Piece>) -> Address {
-        let address = piece.address();
-        self.0.lock().push(piece);
-        address
-    }
-
-    pub fn take_all(&self) -> Vec<Arc<Piece>> {
-        std::mem::take(&mut self.0.lock())
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Key {
+pub struct FifoKey {
     pub peer: usize,
     pub class: Class,
     pub sending: bool,
 }
 
 pub struct NetFifo {
-    pub key: Key,
+    pub key: FifoKey,
     pub geometry: RemoteGeometry,
     /// The control blocks, and then the slots unless they are on the GPU.
     host: Arc<Mapping>,
@@ -52,37 +34,44 @@ pub struct NetFifo {
 }
 
 impl NetFifo {
-    pub fn new(key: Key, network: &Network) -> Result<Self> {
-        let geometry = network.geometries[key.class as usize];
+    /// This calls no runtime. `memory` is absent if the rank has gone.
+    pub fn new(
+        key: FifoKey,
+        geometry: RemoteGeometry,
+        arena: Option<Arc<Arena>>,
+        device: &dyn Device,
+        memory: Option<&RankMemory>,
+        first_sequence: u64,
+    ) -> Result<Self> {
         let slot_bytes = u64::from(geometry.channels) * geometry.channel_bytes();
-        // A small message would lose more to the flush than it gains.
-        let arena = network.arena.clone().filter(|_| key.class != Class::Small);
         let gpu = arena.and_then(|arena| arena.take(slot_bytes).map(|start| (arena, start)));
         let bytes = geometry.control_bytes() + if gpu.is_some() { 0 } else { slot_bytes };
-        let spare = pool::spare_host(&*network.device, Kind::RemoteLink, bytes);
-        let (host, attached) = match spare.and_then(|it| Some((it.mapping.clone()?, it))) {
-            Some((host, piece)) => (host, OnceLock::from(network.store.keep(piece))),
+        let spare = memory.and_then(|memory| {
+            let piece = pool::spare_host(device, PieceKind::RemoteLink, bytes)?;
+            Some((piece.mapping.clone()?, memory.keep(Role::RemoteLink, piece)))
+        });
+        let (host, attached) = match spare {
+            Some((host, address)) => (host, OnceLock::from(address)),
             None => {
                 let file = SharedFile::new("oxccl-remote-link", bytes)?;
                 (Arc::new(file.map(0, bytes)?), OnceLock::new())
             }
         };
-        let net_fifo = Self { key, geometry, host, gpu, attached };
+        let fifo = Self { key, geometry, host, gpu, attached };
         for channel in 0..geometry.channels {
-            net_fifo.control(channel)[remote_control::POSTED]
-                .store(network.first_sequence, Relaxed);
-            net_fifo.control(channel)[remote_control::FREED].store(network.first_sequence, Relaxed);
+            fifo.control(channel)[remote_control::POSTED].store(first_sequence, Relaxed);
+            fifo.control(channel)[remote_control::FREED].store(first_sequence, Relaxed);
         }
-        Ok(net_fifo)
+        Ok(fifo)
     }
 
     /// Lets kernels reach the network FIFO. Only the application's calls do this, never a peer's.
-    pub fn end(&self, device: &dyn Device, store: &NetMemory) -> Result<RemoteEnd> {
+    pub fn end(&self, device: &dyn Device, memory: &RankMemory) -> Result<RemoteEnd> {
         let control = match self.attached.get() {
             Some(&control) => control,
             None => {
-                let piece = Piece::attach(device, Kind::RemoteLink, self.host.clone())?;
-                let control = store.keep(Arc::new(piece));
+                let piece = Piece::attach(device, PieceKind::RemoteLink, self.host.clone())?;
+                let control = memory.keep(Role::RemoteLink, Arc::new(piece));
                 *self.attached.get_or_init(|| control)
             }
         };

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustix_futex_sync::Mutex;
 
 use super::channel::Channel;
-use super::{Network, connector};
+use super::links::RemoteLinks;
 use crate::device::DeviceInfo;
 use crate::error::Result;
 use crate::os::{self, PerProcess};
@@ -19,35 +19,34 @@ type ByDevice = HashMap<(Backend, i32), Arc<Proxy>>;
 static PROXIES: PerProcess<Mutex<ByDevice>> = PerProcess::new();
 
 pub struct Proxy {
-    arrivals: mpsc::Sender<(Arc<Network>, Channel)>,
-    thread: Thread,
+    arrivals: mpsc::Sender<(Arc<RemoteLinks>, Channel)>,
+    pub thread: Thread,
 }
 
+/// Closes connections on another thread, since that may be slow.
+type Closer = fn(Vec<Channel>);
+
 impl Proxy {
-    pub fn of(device: &DeviceInfo) -> Result<Arc<Self>> {
+    pub fn of(device: &DeviceInfo, close: Closer) -> Result<Arc<Self>> {
         let mut proxies = PROXIES.get().lock();
         let key = (device.backend, device.ordinal);
         if let Some(proxy) = proxies.get(&key) {
             return Ok(proxy.clone());
         }
         let (arrivals, receiver) = mpsc::channel();
-        let thread = os::spawn("proxy", move || run(&receiver))?.thread().clone();
+        let thread = os::spawn("proxy", move || run(&receiver, close))?.thread().clone();
         Ok(proxies.entry(key).or_insert(Arc::new(Self { arrivals, thread })).clone())
     }
 
-    pub fn adopt(&self, network: Arc<Network>, channel: Channel) {
-        let _ = self.arrivals.send((network, channel));
-        self.wake();
-    }
-
-    pub fn wake(&self) {
+    pub fn adopt(&self, links: Arc<RemoteLinks>, channel: Channel) {
+        let _ = self.arrivals.send((links, channel));
         self.thread.unpark();
     }
 }
 
 /// How soon a kernel may need the proxy.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Prospect {
+enum Demand {
     /// Not before a call, which wakes the proxy.
     Idle,
     /// A graph may replay at any time, and tells nobody.
@@ -58,9 +57,10 @@ enum Prospect {
     Busy,
 }
 
-impl Prospect {
-    /// Sleeping for a small part of the time that was idle costs a call as small a part of that.
-    fn nap(self, idle: Duration, pass: Duration) -> Duration {
+impl Demand {
+    /// How long to sleep after `idle` with no traffic, if polling all channels takes `pass`. A
+    /// sleep is a small fraction of the idle time, so it delays the next call by no more than that.
+    fn sleep(self, idle: Duration, pass: Duration) -> Duration {
         let millis = Duration::from_millis;
         let (awake, divisor, longest) = match self {
             Self::Idle => (millis(1), 8, millis(50)),
@@ -74,8 +74,8 @@ impl Prospect {
 }
 
 /// One rank of one communicator.
-struct Client {
-    network: Arc<Network>,
+struct ProxyClient {
+    links: Arc<RemoteLinks>,
     channels: Vec<Channel>,
     /// Channels that stay open until the rank leaves. In aws-ofi-nccl, closing one that has
     /// receives posted breaks the rank's other connections.
@@ -84,9 +84,9 @@ struct Client {
     departures: u64,
 }
 
-impl Client {
-    fn serve(&mut self) -> Prospect {
-        let (network, health) = (&*self.network, &self.network.health);
+impl ProxyClient {
+    fn serve(&mut self, close: Closer) -> Demand {
+        let (links, health) = (&*self.links, &self.links.health);
         let activity = health.activity();
         let mut moved = std::mem::replace(&mut self.pulse, activity.pulse) != activity.pulse;
         let departures = health.departures();
@@ -116,69 +116,69 @@ impl Client {
             if is_full {
                 channel.drain.restart();
             }
-            let is_over = channel.drain.is_over(network, key, true);
+            let is_over = channel.drain.is_over(links, key, true);
             moved |= !key.sending && channel.drain.has_begun() && channel.read_ahead();
             is_draining |= channel.drain.has_begun() && !is_full;
             is_over && !is_full
         });
-        if network.transport.is_plugin() {
+        if links.transport.is_plugin() {
             self.retired.extend(ended.inspect(|channel| channel.net_fifo.give_up(channel.index)));
         } else {
-            close(ended.collect());
+            give_up(ended.collect(), close);
         }
         match () {
-            () if moved => Prospect::Busy,
-            () if activity.expecting || is_draining => Prospect::Imminent,
-            () if activity.replayable => Prospect::Replay,
-            () => Prospect::Idle,
+            () if moved => Demand::Busy,
+            () if activity.expecting || is_draining => Demand::Imminent,
+            () if activity.replayable => Demand::Replay,
+            () => Demand::Idle,
         }
     }
 }
 
-fn close(channels: Vec<Channel>) {
+fn give_up(channels: Vec<Channel>, close: Closer) {
     if !channels.is_empty() {
         channels.iter().for_each(|channel| channel.net_fifo.give_up(channel.index));
-        connector::close(channels);
+        close(channels);
     }
 }
 
-fn run(arrivals: &mpsc::Receiver<(Arc<Network>, Channel)>) {
-    let mut clients = Vec::<Client>::new();
+fn run(arrivals: &mpsc::Receiver<(Arc<RemoteLinks>, Channel)>, close: Closer) {
+    let mut clients = Vec::<ProxyClient>::new();
     let mut last_move = Instant::now();
     loop {
-        for (network, channel) in arrivals.try_iter() {
-            let known = clients.iter().position(|client| Arc::ptr_eq(&client.network, &network));
+        for (links, channel) in arrivals.try_iter() {
+            let known = clients.iter().position(|client| Arc::ptr_eq(&client.links, &links));
             let index = known.unwrap_or_else(|| {
                 let (channels, retired) = Default::default();
-                clients.push(Client { network, channels, retired, pulse: 0, departures: 0 });
+                clients.push(ProxyClient { links, channels, retired, pulse: 0, departures: 0 });
                 clients.len() - 1
             });
             clients[index].channels.push(channel);
             // The new channel's peer may have left already.
             clients[index].departures = u64::MAX;
         }
-        for client in clients.extract_if(.., |client| client.network.health.has_ended()) {
-            close(client.channels);
-            connector::close(client.retired);
+        for client in clients.extract_if(.., |client| client.links.health.has_ended()) {
+            give_up(client.channels, close);
+            close(client.retired);
         }
         let start = Instant::now();
-        let Some(prospect) = clients.iter_mut().map(Client::serve).max() else {
+        let Some(demand) = clients.iter_mut().map(|client| client.serve(close)).max() else {
             thread::park();
             continue;
         };
         let now = Instant::now();
-        if prospect == Prospect::Busy {
+        if demand == Demand::Busy {
             last_move = now;
             continue;
         }
-        let nap = prospect.nap(now - last_move, now - start);
-        if nap.is_zero() {
+        let sleep = demand.sleep(now - last_move, now - start);
+        if sleep.is_zero() {
             thread::yield_now();
             continue;
         }
-        thread::park_timeout(nap);
-        // Only a call ends a nap early, and its kernel may start at any moment.
-        if now.elapsed() < nap {
+        thread::park_timeout(sleep);
+        // Only a call ends a sleep early, and its kernel may start at any moment.
+        if now.elapsed() < sleep {
             last_move = Instant::now();
         }
     }

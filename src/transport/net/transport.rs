@@ -11,12 +11,12 @@ use crate::log;
 use crate::settings::Settings;
 use crate::transport::net::plugin::{self, Kind};
 
-pub struct Transport {
+pub struct NetTransport {
     pub(super) net: Arc<dyn Net>,
     kind: Kind,
 }
 
-impl Transport {
+impl NetTransport {
     pub(super) fn new(net: Arc<dyn Net>) -> Self {
         Self { kind: Kind::named(net.name()), net }
     }

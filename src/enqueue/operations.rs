@@ -4,17 +4,15 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Communicator;
-use super::engine::Engine;
-use super::group;
-use super::lending::Lent;
-use super::lists::{self, RemoteEnds};
-use super::overlap;
+use super::work_list::{self, RemoteEnds};
+use super::{group, overlap};
 use crate::algo::{self, Algorithm, Call, DataType, P2pCall, Plan};
+use crate::comm::{Comm, Engine};
 use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::kernel_abi::{self, Access, Address};
 use crate::log;
+use crate::mem::registry::RegisteredBuffers;
 
 /// One side of an uneven all-to-all: each rank's count and offset, in elements.
 #[derive(Clone, Copy)]
@@ -61,7 +59,7 @@ fn span(name: &str, buffer: Address, count: u64, times: u64, data_type: DataType
     }
 }
 
-impl Communicator {
+impl Comm {
     /// Checks that `rank` names a rank. `role` says what the call uses it for.
     pub fn rank_in_range(&self, role: &str, rank: i64) -> Result<usize> {
         usize::try_from(rank).ok().filter(|&rank| rank < self.ranks).ok_or_else(|| {
@@ -71,9 +69,10 @@ impl Communicator {
 
     fn engine_for(&self, stream: Stream) -> Result<&Arc<Engine>> {
         let engine = self.working_engine()?;
-        if engine.order.is_none() && stream != Stream::NULL {
+        if !engine.has_streams() && stream != Stream::NULL {
             return Err(Error::argument(
-                "the host back end has no streams; pass NULL, or check why no GPU is in use with NCCL_DEBUG=INFO",
+                "the host back end has no streams; pass NULL, or check why no GPU is in use \
+                 with NCCL_DEBUG=INFO",
             ));
         }
         self.operations.fetch_add(1, Relaxed);
@@ -82,15 +81,15 @@ impl Communicator {
 
     pub fn collective(self: &Arc<Self>, call: Call, extras: Extras, stream: Stream) -> Result<()> {
         let (inputs, outputs) = call.collective.extents(self.ranks as u64, call.root == self.rank);
-        span("send", call.input, call.count, inputs, call.data_type)?;
-        span("receive", call.output, call.count, outputs, call.data_type)?;
+        let input_bytes = span("send", call.input, call.count, inputs, call.data_type)?;
+        let output_bytes = span("receive", call.output, call.count, outputs, call.data_type)?;
         // Every rank must refuse a count that overflows at the root.
         let (inputs, outputs) = call.collective.extents(self.ranks as u64, true);
         span("root's", 1, call.count, inputs.max(outputs), call.data_type)?;
         if call.overlaps_badly(self.rank, self.ranks) {
             return Err(Error::argument(format!(
-                "the send buffer at {:#x} overlaps the receive buffer at {:#x}; keep them apart, or \
-                 work in place, with {}",
+                "the send buffer at {:#x} overlaps the receive buffer at {:#x}; keep them apart, \
+                 or work in place, with {}",
                 call.input,
                 call.output,
                 call.collective.in_place_form()
@@ -102,7 +101,7 @@ impl Communicator {
             return Err(Error::argument("the bias overlaps the receive buffer; give it its own"));
         }
         let engine = self.engine_for(stream)?;
-        if extras.event.is_some() && engine.order.is_none() {
+        if extras.event.is_some() && !engine.has_streams() {
             return Err(Error::argument(
                 "the host back end has no events; leave launchCompletionEvent NULL",
             ));
@@ -118,28 +117,31 @@ impl Communicator {
         let context = &agreement.context;
         let algorithm = algo::select(&call, context);
         log::info!(Tuning, "{call:?} runs {algorithm:?}");
-        let blocks = if engine.order.is_some() { agreement.share } else { 1 };
+        let blocks = if engine.has_streams() { agreement.share } else { 1 };
         // What can fail comes first, so that a call is added whole or not at all.
-        // Both have kilobytes of room, so they are not moved, not even through a tuple.
+        // `plan` and `ends` are kilobytes long, so they are never moved, not even into a tuple.
         let plan = Plan::new(&call, algorithm, context);
         let mut ends = RemoteEnds::new();
         if let Plan::Schedule(schedule) = &plan {
-            lists::resolve(engine, schedule, &mut ends)?;
+            work_list::resolve(engine, schedule, &mut ends)?;
         }
-        let lent =
-            (plan.op().access == Access::Unregistered).then(|| Lent::of(self, &call)).flatten();
-        let offer = lent.and_then(|lent| Some((algo::direct(&call, plan.op(), context)?, lent)));
-        group::add(self, stream, |lists| {
-            match offer {
-                Some((direct, lent)) => lists.add_offer(plan.op(), direct, &lent, self.ranks),
-                None => lists.add_collective(&plan, &ends),
+        let find = || {
+            let input = call.input..call.input + input_bytes;
+            RegisteredBuffers::find(self.identity(), input, call.output..call.output + output_bytes)
+        };
+        let buffers = (plan.op().access == Access::Unregistered).then(find).flatten();
+        let direct = buffers.and_then(|it| Some((algo::direct(&call, plan.op(), context)?, it)));
+        group::add(self, stream, |work| {
+            match direct {
+                Some((direct, buffers)) => work.add_direct(plan.op(), direct, &buffers, self.ranks),
+                None => work.add_collective(&plan, &ends),
             }
             if matches!(algorithm, Algorithm::Transfers) {
-                algo::exchanges(&call, context).for_each(|each| lists.add_transfer(each, context));
+                algo::exchanges(&call, context).for_each(|each| work.add_p2p(each, context));
             }
-            lists.additions.extend(extras.bias.map(|bias| algo::addition(&call, bias, blocks)));
-            lists.events.extend(extras.event);
-            lists.most_blocks = lists.most_blocks.into_iter().chain(extras.most_blocks).min();
+            work.additions.extend(extras.bias.map(|bias| algo::addition(&call, bias, blocks)));
+            work.events.extend(extras.event);
+            work.most_blocks = work.most_blocks.into_iter().chain(extras.most_blocks).min();
         })
     }
 
@@ -149,15 +151,6 @@ impl Communicator {
         let context = &self.ready_engine()?.agreement.context;
         let algorithm = algo::select(call, context);
         Ok((algorithm.name(), *Plan::new(call, algorithm, context).op()))
-    }
-
-    pub fn hosts(&self) -> Result<usize> {
-        Ok(self.ready_engine()?.agreement.context.placement.hosts())
-    }
-
-    /// The same on all ranks, and different for every communicator.
-    pub fn hash(&self) -> Result<u64> {
-        Ok(self.ready_engine()?.agreement.name.short())
     }
 
     /// A send, or a receive. An empty one still pairs up with its counterpart.
@@ -174,8 +167,8 @@ impl Communicator {
         let bytes = span(name, buffer, count, 1, data_type)?;
         let context = &self.engine_for(stream)?.agreement.context;
         log::info!(Coll, "rank {}: {name} of {bytes} bytes with rank {peer}", self.rank);
-        let exchange = P2pCall { peer, sending, buffer, bytes, signature: bytes };
-        group::add(self, stream, |lists| lists.add_transfer(exchange, context))
+        let call = P2pCall { peer, sending, buffer, bytes, signature: bytes };
+        group::add(self, stream, |work| work.add_p2p(call, context))
     }
 
     /// A send to every rank and a receive from every rank.
@@ -204,14 +197,12 @@ impl Communicator {
             send.counts,
             data_type.name()
         );
-        let transfers = sides.into_iter().flat_map(|(_, side, sending)| {
+        let calls = sides.into_iter().flat_map(|(_, side, sending)| {
             side.parts(data_type).enumerate().map(move |(peer, part)| {
                 let bytes = part.end - part.start;
                 P2pCall { peer, sending, buffer: part.start, bytes, signature: bytes }
             })
         });
-        group::add(self, stream, |lists| {
-            transfers.for_each(|each| lists.add_transfer(each, context))
-        })
+        group::add(self, stream, |work| calls.for_each(|each| work.add_p2p(each, context)))
     }
 }

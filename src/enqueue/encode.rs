@@ -2,10 +2,9 @@
 
 use zerocopy::{Immutable, IntoBytes};
 
-use super::engine::Engine;
-use super::launch::Member;
-use super::lists::{WorkList, append};
+use super::work_list::{Member, WorkList, append};
 use crate::algo::{self, Class};
+use crate::comm::Engine;
 use crate::device::{self, Arguments, Kernel, Launch, Stream};
 use crate::error::{Error, Result};
 use crate::kernel_abi::{self, Access, P2pOp, Pattern, Protocol, Task, Traffic, single};
@@ -32,7 +31,7 @@ impl Encoder {
         let engine = &members[0].engine;
         members.iter().try_for_each(|member| self.launch_copies(member, stream))?;
         self.assign_blocks(members)?;
-        let (kernel, used_words, (blocks, threads)) = match self.put_single(&members[0].lists) {
+        let (kernel, used_words, (blocks, threads)) = match self.put_single(&members[0].work) {
             Some(grid) => (Kernel::Single, single::WORDS, grid),
             None => {
                 let blocks = self.tasks.iter().map(|task| task.blocks).sum();
@@ -41,7 +40,7 @@ impl Encoder {
         };
         let arguments = &self.arguments;
         engine.device.launch(&Launch { kernel, arguments, used_words, blocks, threads }, stream)?;
-        members.iter().flat_map(|member| &member.lists.additions).try_for_each(|addition| {
+        members.iter().flat_map(|member| &member.work.additions).try_for_each(|addition| {
             let (used_words, blocks) = (self.put(0, addition), addition.blocks);
             let (arguments, threads) = (&self.arguments, kernel_abi::BLOCK_THREADS);
             engine.device.launch(
@@ -53,9 +52,9 @@ impl Encoder {
 
     /// Fills the staging area. The journal knows nothing of this launch, so it is not counted.
     fn launch_copies(&mut self, member: &Member, stream: Stream) -> Result<()> {
-        let Member { engine, lists, .. } = member;
-        let Some(area) = &lists.staging else { return Ok(()) };
-        let (context, copies) = (&engine.agreement.context, &lists.overlaps.copies);
+        let Member { engine, work, .. } = member;
+        let Some(area) = &work.staging else { return Ok(()) };
+        let (context, copies) = (&engine.agreement.context, &work.overlaps.copies);
         let task = Task {
             device_comm: engine.device_comm,
             geometry: context.local,
@@ -78,24 +77,24 @@ impl Encoder {
         engine.device.launch(&Launch { kernel, arguments, used_words, blocks, threads }, stream)
     }
 
-    /// If the small kernel can run the launch, gives it its arguments. Returns its blocks and threads.
-    fn put_single(&mut self, lists: &WorkList) -> Option<(u32, u32)> {
+    /// If the small kernel can run the launch, writes its arguments. Returns blocks and threads.
+    fn put_single(&mut self, work: &WorkList) -> Option<(u32, u32)> {
         let &[task] = &self.tasks[..] else { return None };
-        let (pattern, grid) = if let [op] = &lists.collectives[..] {
+        let (pattern, grid) = if let [op] = &work.collectives[..] {
             let is_small = op.protocol == Protocol::Ll && op.access != Access::Registered;
             (is_small && task.blocks == u32::from(op.channels)).then_some(())?;
             self.put(single::COLLECTIVE, op);
             let (pattern, threads) = algo::single(op, &task.geometry);
             (pattern, (task.blocks, threads))
         } else {
-            let transfers = &lists.local_transfers;
-            let threads = algo::lone_threads(transfers, &task.geometry, task.blocks)?;
+            let ops = &work.local_p2p;
+            let threads = algo::lone_threads(ops, &task.geometry, task.blocks)?;
             // The first block reports to the host, which would slow a sender's fence.
-            let (receives, sends) = (transfers.iter(), transfers.iter());
+            let (receives, sends) = (ops.iter(), ops.iter());
             let ordered =
                 receives.filter(|it| !it.is_send()).chain(sends.filter(|it| it.is_send()));
-            ordered.fold(single::TRANSFERS, |at, transfer| self.put(at, transfer));
-            let blocks = transfers.iter().map(|transfer| u32::from(transfer.channels)).sum();
+            ordered.fold(single::TRANSFERS, |at, op| self.put(at, op));
+            let blocks = ops.iter().map(|op| u32::from(op.channels)).sum();
             (Pattern::default(), (blocks, threads))
         };
         self.put(0, &task);
@@ -123,32 +122,33 @@ impl Encoder {
     }
 
     fn add_tasks(&mut self, member: &Member, communicators: u32) -> Result<()> {
-        let Member { engine, lists, .. } = member;
+        let Member { engine, work, .. } = member;
         let (context, share) = (&engine.agreement.context, engine.agreement.share);
         let (local, remote) = (context.local, context.remote[Class::P2p as usize]);
-        let collective_channels = lists.collectives.iter().map(|op| op.channels).max().unwrap_or(0);
-        let remote_ports = lists.remote_ends.len() as u32;
+        let collective_channels = work.collectives.iter().map(|op| op.channels).max().unwrap_or(0);
+        let remote_ports = work.remote_ends.len() as u32;
         let fewest_remote_blocks =
             (remote.channels * remote_ports).div_ceil(kernel_abi::MAX_QUEUES);
         if fewest_remote_blocks > share {
             return Err(Error::usage(format!(
-                "a group has {remote_ports} remote peers and directions, too many for this GPU; split it"
+                "a group has {remote_ports} remote peers and directions, too many for this GPU; \
+                 split it"
             )));
         }
 
         // Each kind of work: its operations, the blocks that it could use, and those it must have.
         let kinds = [
             (
-                lists.collectives.len(),
-                u32::from(collective_channels).min(lists.most_blocks.unwrap_or(u32::MAX)),
+                work.collectives.len(),
+                u32::from(collective_channels).min(work.most_blocks.unwrap_or(u32::MAX)),
                 1,
             ),
             (
-                lists.local_transfers.len(),
+                work.local_p2p.len(),
                 local.channels,
                 local.channels.div_ceil(kernel_abi::MAX_QUEUES / (2 * local.ranks)),
             ),
-            (lists.remote_transfers.len(), remote.channels * remote_ports, fewest_remote_blocks),
+            (work.remote_p2p.len(), remote.channels * remote_ports, fewest_remote_blocks),
         ];
         let mut budget = local.channels.min(share / communicators);
         let mut takers = kinds.iter().filter(|kind| kind.0 > 0).count() as u32;
@@ -193,18 +193,18 @@ impl Encoder {
                 task.offset = size_of_val(words) as u32;
             }
         };
-        for Member { lists, .. } in members {
-            place(words, lists.collectives.is_empty());
-            append(words, &lists.collectives);
-            words.extend(&lists.appendices);
-            place(words, lists.local_transfers.is_empty());
-            append(words, &lists.local_transfers);
-            place(words, lists.remote_transfers.is_empty());
-            let ports = lists.remote_transfers.chunk_by(|a, b| a.port == b.port);
-            for (port, transfers) in (0..).zip(ports) {
-                transfers.iter().for_each(|&each| append(words, &[P2pOp { port, ..each }]));
+        for Member { work, .. } in members {
+            place(words, work.collectives.is_empty());
+            append(words, &work.collectives);
+            words.extend(&work.appendices);
+            place(words, work.local_p2p.is_empty());
+            append(words, &work.local_p2p);
+            place(words, work.remote_p2p.is_empty());
+            let ports = work.remote_p2p.chunk_by(|a, b| a.port == b.port);
+            for (port, ops) in (0..).zip(ports) {
+                ops.iter().for_each(|&each| append(words, &[P2pOp { port, ..each }]));
             }
-            append(words, &lists.remote_ends);
+            append(words, &work.remote_ends);
         }
         u32::try_from(size_of_val(&words[..])).map_err(|_| too_large())?;
         words.as_mut_bytes()[..size_of_val(&tasks[..])].copy_from_slice(tasks.as_bytes());

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
-use super::Communicator;
+use super::communicator::Comm;
 use crate::error::{Error, ErrorKind, Result};
 use crate::{health, os};
 
@@ -16,24 +16,24 @@ pub enum Progress {
     Started,
 }
 
-/// Its second argument is the job's number, or an error if the job was given up and must only
-/// record that.
-type Body = Box<dyn FnOnce(&Arc<Communicator>, Result<u64>) -> Result<()> + Send>;
+/// Its second argument is the call's number, or an error if the call was given up and must
+/// only record that.
+type HostCallBody = Box<dyn FnOnce(&Arc<Comm>, Result<u64>) -> Result<()> + Send>;
 
 pub struct HostCall {
-    pub comm: Arc<Communicator>,
+    pub comm: Arc<Comm>,
     in_background: bool,
-    /// Counts the jobs in which all ranks take part, so that they find each other's.
+    /// Counts the calls in which all ranks take part, so that the ranks can match them up.
     number: Option<u64>,
     relinks: bool,
-    body: Body,
+    body: HostCallBody,
 }
 
 impl HostCall {
     pub fn new(
-        comm: &Arc<Communicator>,
+        comm: &Arc<Comm>,
         in_background: bool,
-        body: impl FnOnce(&Arc<Communicator>, Result<u64>) -> Result<()> + Send + 'static,
+        body: impl FnOnce(&Arc<Comm>, Result<u64>) -> Result<()> + Send + 'static,
     ) -> Self {
         Self {
             comm: comm.clone(),
@@ -44,12 +44,12 @@ impl HostCall {
         }
     }
 
-    /// For a job that not all of the communicator's ranks run.
+    /// For a call that not all of the communicator's ranks run.
     pub fn unnumbered(self) -> Self {
         Self { number: None, ..self }
     }
 
-    /// For a job that replaces the communicator's links, which only one job at a time can do.
+    /// For a call that replaces the communicator's links, which only one call at a time can do.
     pub fn relinking(self) -> Self {
         Self { relinks: true, ..self }
     }
@@ -58,11 +58,11 @@ impl HostCall {
         self.relinks && other.relinks && Arc::ptr_eq(&self.comm, &other.comm)
     }
 
-    fn run(self, go: Result<()>) -> Result<()> {
+    fn run(self, allowed: Result<()>) -> Result<()> {
         let Self { comm, body, number, .. } = self;
         let health = comm.engine().ok().map(|engine| &engine.health);
         let _attendance = health.map(|health| health.attend_meeting());
-        body(&comm, go.map(|()| number.unwrap_or(0))).map_err(|error| {
+        body(&comm, allowed.map(|()| number.unwrap_or(0))).map_err(|error| {
             let error = health.into_iter().fold(error, |error, it| it.explain_meeting(error));
             health::report(comm.blame(error))
         })
@@ -73,16 +73,16 @@ impl HostCall {
         self.run(Err(error.clone())).err().unwrap_or_else(|| error.clone())
     }
 
-    /// If there is no thread to be had, the job is given up.
+    /// If there is no thread to be had, the call is given up.
     fn spawn(self) -> Result<JoinHandle<Result<()>>> {
         let (sender, receiver) = mpsc::channel::<Self>();
         let work = move || {
-            let job = receiver.recv().map_err(Error::internal)?;
-            if !job.in_background {
-                return job.run(Ok(()));
+            let call = receiver.recv().map_err(Error::internal)?;
+            if !call.in_background {
+                return call.run(Ok(()));
             }
-            let comm = job.comm.clone();
-            if let Err(error) = job.run(Ok(())) {
+            let comm = call.comm.clone();
+            if let Err(error) = call.run(Ok(())) {
                 let _ = comm.late_failure.set(error);
             }
             comm.in_progress.fetch_sub(1, Release);
@@ -98,32 +98,35 @@ impl HostCall {
     }
 }
 
-/// The jobs may wait for each other, so each has a thread; the caller's takes one of them.
-pub fn run(mut jobs: Vec<HostCall>) -> Result<Progress> {
-    // Only now, since a job that was given up on one rank must not use a number up.
-    for job in &mut jobs {
-        job.number = job.number.map(|_| job.comm.gatherings.fetch_add(1, Relaxed));
+/// The calls may wait for each other, so each has a thread; the caller's takes one of them.
+pub fn run(mut calls: Vec<HostCall>) -> Result<Progress> {
+    // Only now, since a call that was given up on one rank must not use a number up.
+    for call in &mut calls {
+        call.number = call.number.map(|_| call.comm.host_calls.fetch_add(1, Relaxed));
     }
-    let own = jobs.pop_if(|job| !job.in_background);
-    let threads: Vec<_> =
-        jobs.into_iter().map(|job| (job.comm.clone(), job.in_background, job.spawn())).collect();
+    let own = calls.pop_if(|call| !call.in_background);
+    let threads: Vec<_> = calls
+        .into_iter()
+        .map(|call| (call.comm.clone(), call.in_background, call.spawn()))
+        .collect();
     if let Some(error) = threads.iter().find_map(|thread| thread.2.as_ref().err()) {
-        // The others would wait for the job that never ran.
+        // The others would wait for the call that never ran.
         threads.iter().for_each(|thread| thread.0.abort());
-        own.into_iter().for_each(|job| _ = job.give_up(error));
+        own.into_iter().for_each(|call| _ = call.give_up(error));
         return Err(error.clone());
     }
-    let mut outcomes = Vec::from_iter(own.map(|job| job.run(Ok(()))));
+    let mut outcomes = Vec::from_iter(own.map(|call| call.run(Ok(()))));
     let mut progress = Progress::Done;
     for (_, in_background, thread) in threads {
         if in_background {
             progress = Progress::Started;
         } else {
-            outcomes
-                .push(thread?.join().unwrap_or_else(|_| Err(Error::internal("a job panicked"))));
+            outcomes.push(
+                thread?.join().unwrap_or_else(|_| Err(Error::internal("a host call panicked"))),
+            );
         }
     }
-    // A remote error is only the echo of another job's.
+    // A remote error is only the echo of another call's.
     let errors = outcomes.into_iter().filter_map(Result::err);
     errors.min_by_key(|error| error.kind() == ErrorKind::Remote).map_or(Ok(progress), Err)
 }

@@ -4,10 +4,9 @@
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
-use super::Communicator;
-use super::engine::Engine;
-use super::jobs::{self, HostCall, Progress};
-use super::launch::{Launcher, WorkList};
+use super::launch::Launcher;
+use super::work_list::WorkList;
+use crate::comm::{Comm, HostCall, Progress, host_call};
 use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::health::{Caller, Health};
@@ -18,7 +17,7 @@ struct Group {
     error: Option<Error>,
     /// Whether its communicators are blocking ones.
     blocking: Option<bool>,
-    jobs: Vec<HostCall>,
+    host_calls: Vec<HostCall>,
     launcher: Launcher,
     calling: Vec<Calling>,
 }
@@ -74,14 +73,14 @@ pub fn simulate_end(microseconds: &mut Option<f64>) -> Result<Progress> {
 
 /// Runs the calls of `fill` as one group, now, and leaves alone any group that the thread has open.
 /// After an error or a panic, nothing of them is left to be launched later.
-pub fn apart(fill: impl FnOnce() -> Result<()>) -> Result<Progress> {
+pub fn run_separately(fill: impl FnOnce() -> Result<()>) -> Result<Progress> {
     // The last such group that ended, whose buffers serve the next.
     thread_local!(static SPARE: Cell<Option<Group>> = const { Cell::new(None) });
 
-    /// Holds the thread's own group, and after the swap back, the other.
-    struct Aside(Option<Group>);
+    /// Holds whichever of the two groups is not the thread's at the moment.
+    struct SwappedGroup(Option<Group>);
 
-    impl Aside {
+    impl SwappedGroup {
         fn swap(&mut self) -> Result<()> {
             with_group(|group| {
                 self.0.iter_mut().for_each(|other| std::mem::swap(group, other));
@@ -90,23 +89,23 @@ pub fn apart(fill: impl FnOnce() -> Result<()>) -> Result<Progress> {
         }
     }
 
-    impl Drop for Aside {
+    impl Drop for SwappedGroup {
         fn drop(&mut self) {
             let _ = self.swap();
         }
     }
 
     let spare = SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default();
-    let mut aside = Aside(Some(Group { depth: 1, ..spare }));
-    let progress = aside.swap().and_then(|()| fill()).and_then(|()| end())?;
-    aside.swap()?;
-    let ended = aside.0.take();
+    let mut swapped = SwappedGroup(Some(Group { depth: 1, ..spare }));
+    let progress = swapped.swap().and_then(|()| fill()).and_then(|()| end())?;
+    swapped.swap()?;
+    let ended = swapped.0.take();
     let _ = SPARE.try_with(|spare| spare.set(ended));
     Ok(progress)
 }
 
 /// Makes the open group, if any, run nothing and end with `error`.
-pub fn spoil(error: &Error) {
+pub fn fail(error: &Error) {
     let _ = with_group(|group| {
         if group.depth > 0 {
             group.error.get_or_insert_with(|| error.clone());
@@ -117,41 +116,44 @@ pub fn spoil(error: &Error) {
 
 /// Lets `fill` add operations to those that `comm` has in the group.
 pub(super) fn add(
-    comm: &Arc<Communicator>,
+    comm: &Arc<Comm>,
     stream: Stream,
     fill: impl FnOnce(&mut WorkList),
 ) -> Result<()> {
     with_group(|group| {
         group.admit(comm)?;
-        fill(group.launcher.lists_of(comm, stream)?);
-        let Engine { health, order, .. } = &**comm.engine()?;
+        fill(group.launcher.work_of(comm, stream)?);
+        let engine = comm.engine()?;
+        let health = &engine.health;
         if !group.calling.iter().any(|calling| Arc::ptr_eq(&calling.health, health)) {
             health.note_caller(Caller::Grouping);
-            let at_launch = if order.is_some() { Caller::Launching } else { Caller::Synchronizing };
+            let at_launch =
+                if engine.has_streams() { Caller::Launching } else { Caller::Synchronizing };
             group.calling.push(Calling { health: health.clone(), at_launch });
         }
         group.finish_if_outermost(Launcher::launch).map(drop)
     })
 }
 
-pub(super) fn defer(job: HostCall) -> Result<Progress> {
+/// Runs `call` now, or at the end of the thread's group.
+pub fn defer(call: HostCall) -> Result<Progress> {
     with_group(|group| {
-        if let Err(error) = group.admit(&job.comm) {
+        if let Err(error) = group.admit(&call.comm) {
             // It prints the error, and an init tells the ranks that wait for it.
-            return Err(job.give_up(&error));
+            return Err(call.give_up(&error));
         }
-        if group.jobs.iter().any(|other| other.clashes_with(&job)) {
+        if group.host_calls.iter().any(|other| other.clashes_with(&call)) {
             return Err(Error::usage(
                 "a group suspends or resumes one communicator twice; do that once",
             ));
         }
-        group.jobs.push(job);
+        group.host_calls.push(call);
         group.finish_if_outermost(Launcher::launch)
     })
 }
 
 impl Group {
-    fn admit(&mut self, comm: &Communicator) -> Result<()> {
+    fn admit(&mut self, comm: &Comm) -> Result<()> {
         let blocking = comm.init.is_blocking();
         if self.depth > 0 && *self.blocking.get_or_insert(blocking) != blocking {
             return Err(Error::argument(
@@ -176,16 +178,16 @@ impl Group {
             return Ok(Progress::Done);
         }
         self.blocking = None;
-        let jobs = std::mem::take(&mut self.jobs);
+        let host_calls = std::mem::take(&mut self.host_calls);
         self.calling.iter().for_each(|calling| calling.health.note_caller(calling.at_launch));
         let launched = self.error.take().map_or_else(|| launch(&mut self.launcher), Err);
         self.calling.clear();
         self.launcher.clear();
         match launched {
-            Ok(()) if jobs.is_empty() => Ok(Progress::Done),
-            Ok(()) => jobs::run(jobs),
+            Ok(()) if host_calls.is_empty() => Ok(Progress::Done),
+            Ok(()) => host_call::run(host_calls),
             Err(error) => {
-                jobs.into_iter().for_each(|job| _ = job.give_up(&error));
+                host_calls.into_iter().for_each(|call| _ = call.give_up(&error));
                 Err(error)
             }
         }

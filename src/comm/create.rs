@@ -1,19 +1,20 @@
-//! New communicators from an old one: split, shrink and grow. They share nothing with it
-//! afterwards, so either may end first.
+//! Making communicators: by an id, or from an old one by split, shrink or grow. A new one shares
+//! nothing with the old, so either may end first.
 
 use std::collections::HashSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::communicator::Comm;
 use super::engine::Engine;
-use super::jobs::{HostCall, Progress};
-use super::{Communicator, Config, Init, group};
-use crate::control::{Tree, UniqueId};
+use super::host_call::HostCall;
+use super::init::{CommConfig, Init};
+use crate::control::{self, Tree, UniqueId};
 use crate::error::{Error, Result};
-use crate::health::{Need, State};
+use crate::health::{self, Need, State};
 
 /// Hands the new communicator to the caller, perhaps from another thread.
-pub type Publish = Box<dyn FnOnce(Arc<Communicator>) -> Result<()> + Send>;
+pub type Publish = Box<dyn FnOnce(Arc<Comm>) -> Result<()> + Send>;
 
 const UNNUMBERED: u64 = u64::MAX;
 
@@ -35,13 +36,26 @@ struct Child {
 
 impl Child {
     fn connect(init: &Init, tree: Tree) -> Result<Option<Self>> {
-        Ok(Some(Self { rank: tree.rank, ranks: tree.ranks, engine: init.connect(tree)? }))
+        Ok(Some(Self { rank: tree.rank, ranks: tree.ranks, engine: Engine::connect(tree, init)? }))
     }
 }
 
-impl Communicator {
+impl Comm {
+    /// Joins the ranks that hold `id`.
+    pub fn join(self: &Arc<Self>, id: UniqueId) -> HostCall {
+        health::note_joining(self.rank, self.ranks, &self.init.settings);
+        let call = HostCall::new(self, !self.init.is_blocking(), move |comm, number| {
+            let cancel = || comm.check_open();
+            let tree = number
+                .inspect_err(|error| control::report_refusal(&id, comm.rank as i64, error))
+                .and_then(|_| Tree::meet(&id, comm.rank, comm.ranks, &cancel));
+            comm.finish_init(tree.and_then(|tree| Engine::connect(tree, &comm.init)))
+        });
+        call.unnumbered()
+    }
+
     /// Runs `work` with a tree over `members`, which lists ranks of this communicator.
-    pub(super) fn gather<T>(
+    fn meet<T>(
         &self,
         label: [u64; 2],
         members: &[usize],
@@ -54,7 +68,7 @@ impl Communicator {
         let cancel = || self.check_open();
         let absent = || {
             if label[0] != UNNUMBERED {
-                engine.health.begin_meeting(label[0], engine.is_idle() == Ok(true));
+                engine.health.begin_meeting(label[0], engine.memory.is_idle() == Ok(true));
                 engine.health.check_meeting(label[0])?;
             }
             engine.health.check_peers(members, need)
@@ -71,14 +85,15 @@ impl Communicator {
         )?)
     }
 
-    pub(super) fn gather_all<T>(
+    /// Runs `work` with a tree over all ranks, once they are seen to be making the same call.
+    pub(super) fn meet_all<T>(
         &self,
-        (gathering, call): (u64, &str),
+        (number, call): (u64, &str),
         need: Need,
         work: impl FnOnce(&mut Tree) -> Result<T>,
     ) -> Result<T> {
-        self.engine()?.health.begin_meeting(gathering, false);
-        self.gather([gathering, 0], &Vec::from_iter(0..self.ranks), need, |tree| {
+        self.engine()?.health.begin_meeting(number, false);
+        self.meet([number, 0], &Vec::from_iter(0..self.ranks), need, |tree| {
             tree.together(|tree| {
                 let (calls, names) = (tree.all_gather(call.to_owned())?, tree.names());
                 let Some(other) = calls.iter().position(|other| other != call) else {
@@ -94,21 +109,21 @@ impl Communicator {
         })
     }
 
-    /// A job that runs `connect`, which gives nothing if this rank is in no new communicator.
+    /// A call that runs `connect`, which gives nothing if this rank is in no new communicator.
     fn derive(
         self: &Arc<Self>,
-        config: Option<Config>,
+        config: Option<CommConfig>,
         publish: Publish,
         connect: impl FnOnce(&Self, &Init, u64) -> Result<Option<Child>> + Send + 'static,
     ) -> Result<HostCall> {
         let init = self.init.child(config)?;
-        Ok(HostCall::new(self, !self.init.is_blocking(), move |parent, go| {
-            let Some(Child { rank, ranks, engine }) = connect(parent, &init, go?)? else {
+        Ok(HostCall::new(self, !self.init.is_blocking(), move |parent, number| {
+            let Some(Child { rank, ranks, engine }) = connect(parent, &init, number?)? else {
                 return Ok(());
             };
-            let child = init.communicator(rank as i64, ranks as i64)?;
-            child.settle(Ok(engine))?;
-            parent.while_open(|| publish(child))
+            let child = Comm::new(init, rank as i64, ranks as i64)?;
+            child.finish_init(Ok(engine))?;
+            parent.while_open(|| publish(child))?
         }))
     }
 
@@ -117,22 +132,21 @@ impl Communicator {
         self: &Arc<Self>,
         color: Option<u32>,
         key: i32,
-        config: Option<Config>,
+        config: Option<CommConfig>,
         publish: Publish,
-    ) -> Result<Progress> {
+    ) -> Result<HostCall> {
         self.ready_engine()?;
-        let job = self.derive(config, publish, move |parent, init, gathering| {
-            let all = parent.gather_all((gathering, "a split"), Need::Present, |tree| {
+        self.derive(config, publish, move |parent, init, number| {
+            let all = parent.meet_all((number, "a split"), Need::Present, |tree| {
                 tree.all_gather((color, key))
             })?;
             let Some(own) = color else { return Ok(None) };
             let mut members: Vec<_> = (0..all.len()).filter(|&rank| all[rank].0 == color).collect();
             members.sort_by_key(|&rank| all[rank].1);
-            parent.gather([gathering, 1 + u64::from(own)], &members, Need::Present, |tree| {
+            parent.meet([number, 1 + u64::from(own)], &members, Need::Present, |tree| {
                 Child::connect(init, tree)
             })
-        });
-        group::defer(job?)
+        })
     }
 
     /// Collective over the ranks that are not `excluded`; those may be dead.
@@ -140,9 +154,9 @@ impl Communicator {
         self: &Arc<Self>,
         excluded: &[usize],
         stop_first: bool,
-        config: Option<Config>,
+        config: Option<CommConfig>,
         publish: Publish,
-    ) -> Result<Progress> {
+    ) -> Result<HostCall> {
         let engine = self.ready_engine()?;
         if excluded.contains(&self.rank) {
             return Err(Error::argument(
@@ -158,10 +172,10 @@ impl Communicator {
         let excluded: HashSet<_> = excluded.iter().collect();
         let members: Vec<_> = (0..self.ranks).filter(|rank| !excluded.contains(rank)).collect();
         let label = shrink_label(&members);
-        let job = self.derive(config, publish, move |parent, init, _| {
-            parent.gather(label, &members, Need::Present, |tree| Child::connect(init, tree))
-        });
-        group::defer(job?.unnumbered())
+        self.derive(config, publish, move |parent, init, _| {
+            parent.meet(label, &members, Need::Present, |tree| Child::connect(init, tree))
+        })
+        .map(HostCall::unnumbered)
     }
 
     /// Collective, with newcomers that join `id`. One old rank must know the id; ranks are kept.
@@ -169,9 +183,9 @@ impl Communicator {
         self: &Arc<Self>,
         ranks: i64,
         id: Option<UniqueId>,
-        config: Option<Config>,
+        config: Option<CommConfig>,
         publish: Publish,
-    ) -> Result<Progress> {
+    ) -> Result<HostCall> {
         self.ready_engine()?;
         let ranks = Init::check_size(ranks)?;
         if ranks <= self.ranks {
@@ -180,14 +194,13 @@ impl Communicator {
                 self.ranks
             )));
         }
-        let job = self.derive(config, publish, move |parent, init, gathering| {
-            let ids = parent
-                .gather_all((gathering, "a grow"), Need::Present, |tree| tree.all_gather(id))?;
+        self.derive(config, publish, move |parent, init, number| {
+            let ids =
+                parent.meet_all((number, "a grow"), Need::Present, |tree| tree.all_gather(id))?;
             let id = ids.into_iter().flatten().next().ok_or_else(|| {
                 Error::usage("no old rank passed the unique id; pass it on the rank that made it")
             })?;
             Child::connect(init, Tree::meet(&id, parent.rank, ranks, &|| parent.check_open())?)
-        });
-        group::defer(job?)
+        })
     }
 }

@@ -5,30 +5,38 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 use zerocopy::{Immutable, IntoBytes};
 
-use super::engine::Engine;
-use super::lending::{Lent, Registration};
 use super::overlap::{Overlaps, Ranges};
-use super::staging::Staging;
 use crate::algo::{self, Class, P2pCall, Plan, PlanContext, Reach, Schedule};
-use crate::device::Stream;
+use crate::comm::{Comm, Engine};
+use crate::device::{Capture, Stream};
 use crate::error::{Error, Result};
 use crate::health::Issued;
 use crate::kernel_abi::{self, Access, P2pOp, RemoteEnd};
+use crate::mem::registry::RegisteredBuffers;
+use crate::mem::{Registration, StagingArea};
+
+/// One communicator's part in a group.
+pub struct Member {
+    pub comm: Arc<Comm>,
+    pub engine: Arc<Engine>,
+    pub work: Box<WorkList>,
+    pub capture: Option<Capture>,
+}
 
 #[derive(Default)]
 pub struct WorkList {
     pub collectives: Vec<kernel_abi::Collective>,
-    /// The collectives' routes and offers.
+    /// The collectives' schedules, and their direct forms with the peers' addresses.
     pub appendices: Vec<u64>,
-    /// What the offers rest on.
-    pub loans: Vec<Arc<Registration>>,
-    pub local_transfers: Vec<P2pOp>,
-    pub remote_transfers: Vec<P2pOp>,
-    /// One for each port of the remote transfers.
+    /// These keep the peers' addresses valid.
+    pub registrations: Vec<Arc<Registration>>,
+    pub local_p2p: Vec<P2pOp>,
+    pub remote_p2p: Vec<P2pOp>,
+    /// One for each port of the remote sends and receives.
     pub remote_ends: Vec<RemoteEnd>,
     /// The sends that go from copies, and the memory that holds those.
     pub overlaps: Overlaps,
-    pub staging: Option<Arc<Staging>>,
+    pub staging: Option<Arc<StagingArea>>,
     /// They run after all the rest.
     pub additions: Vec<kernel_abi::AddArguments>,
     /// The caller's events, to record when the launch is next in its stream.
@@ -38,7 +46,7 @@ pub struct WorkList {
     pub streams: Vec<Stream>,
 }
 
-/// The ends of a route's remote links.
+/// The ends of a schedule's remote links.
 pub type RemoteEnds = ArrayVec<[RemoteEnd; 2], { kernel_abi::MAX_LINKS }>;
 
 pub fn resolve(engine: &Engine, schedule: &Schedule, ends: &mut RemoteEnds) -> Result<()> {
@@ -70,12 +78,12 @@ impl WorkList {
         self.collectives.push(op);
     }
 
-    /// A collective that runs as `direct` if the other ranks offer their buffers too.
-    pub fn add_offer(
+    /// A collective that runs as `direct` if the other ranks' buffers are registered too.
+    pub fn add_direct(
         &mut self,
         staged: &kernel_abi::Collective,
         direct: kernel_abi::Collective,
-        lent: &Lent,
+        buffers: &RegisteredBuffers,
         ranks: usize,
     ) {
         let appendix = self.next_appendix();
@@ -85,10 +93,10 @@ impl WorkList {
             ..*staged
         });
         append(&mut self.appendices, &[direct]);
-        (0..ranks).for_each(|rank| append(&mut self.appendices, &[lent.view_for(rank)]));
-        for loan in lent.loans() {
-            if !self.loans.iter().any(|known| Arc::ptr_eq(known, loan)) {
-                self.loans.push(loan.clone());
+        (0..ranks).for_each(|rank| append(&mut self.appendices, &[buffers.view_for(rank)]));
+        for registration in buffers.registrations() {
+            if !self.registrations.iter().any(|known| Arc::ptr_eq(known, registration)) {
+                self.registrations.push(registration.clone());
             }
         }
     }
@@ -98,22 +106,22 @@ impl WorkList {
         (1 + size_of_val(&self.appendices[..])) as u32
     }
 
-    pub fn add_transfer(&mut self, exchange: P2pCall, context: &PlanContext) {
-        match algo::transfer(exchange, context) {
-            (Reach::Local, transfer) => self.local_transfers.push(transfer),
-            (Reach::Remote, transfer) => self.remote_transfers.push(transfer),
+    pub fn add_p2p(&mut self, call: P2pCall, context: &PlanContext) {
+        match algo::transfer(call, context) {
+            (Reach::Local, op) => self.local_p2p.push(op),
+            (Reach::Remote, op) => self.remote_p2p.push(op),
         }
     }
 
-    /// Puts the transfers in the kernels' order, once the group has all of them.
+    /// Puts the sends and receives in the kernels' order, once the group has all of them.
     pub fn complete(&mut self, engine: &Engine) -> Result<()> {
-        if !self.local_transfers.is_empty() {
-            self.local_transfers.sort_by_key(|transfer| transfer.port);
+        if !self.local_p2p.is_empty() {
+            self.local_p2p.sort_by_key(|op| op.port);
             let local_rank = engine.agreement.context.local.rank;
-            pair_own_transfers(&mut self.local_transfers, local_rank as usize)?;
+            pair_own_p2p(&mut self.local_p2p, local_rank as usize)?;
         }
-        self.remote_transfers.sort_by_key(|transfer| transfer.port);
-        for port in self.remote_transfers.chunk_by(|a, b| a.port == b.port) {
+        self.remote_p2p.sort_by_key(|op| op.port);
+        for port in self.remote_p2p.chunk_by(|a, b| a.port == b.port) {
             self.remote_ends.push(engine.remote_end(
                 port[0].peer(),
                 Class::P2p,
@@ -123,47 +131,44 @@ impl WorkList {
         Ok(())
     }
 
-    pub fn transfers(&self) -> impl Iterator<Item = &P2pOp> {
-        self.local_transfers.iter().chain(&self.remote_transfers)
+    pub fn p2p_ops(&self) -> impl Iterator<Item = &P2pOp> {
+        self.local_p2p.iter().chain(&self.remote_p2p)
     }
 
     /// After [`Self::complete`]. `written` is what the whole group receives into.
-    pub fn stage_overlaps(&mut self, engine: &Arc<Engine>, written: &Ranges) -> Result<()> {
-        let Self { local_transfers, remote_transfers, overlaps, .. } = self;
-        let bytes = overlaps.find(local_transfers.iter().chain(&*remote_transfers), written);
+    pub fn stage_overlaps(&mut self, engine: &Engine, written: &Ranges) -> Result<()> {
+        let Self { local_p2p, remote_p2p, overlaps, .. } = self;
+        let bytes = overlaps.find(local_p2p.iter().chain(&*remote_p2p), written);
         if bytes > 0 {
-            let area = Staging::take(engine, bytes).map_err(|error| {
+            let area = engine.staging.take(bytes).map_err(|error| {
                 error.within(format_args!(
                     "a group receives into {bytes} bytes that it also sends, and cannot copy them \
                      first (separate buffers need no copy)"
                 ))
             })?;
-            overlaps.redirect(local_transfers.iter_mut().chain(remote_transfers), area.address());
+            overlaps.redirect(local_p2p.iter_mut().chain(remote_p2p), area.address());
             self.staging = Some(area);
         }
         Ok(())
     }
 
     pub fn issued(&self, context: &PlanContext) -> impl Iterator<Item = Issued> {
-        let issued = |transfer: &P2pOp, peer| Issued::P2pOp {
-            peer,
-            sending: transfer.is_send(),
-            bytes: transfer.bytes,
-        };
+        let issued =
+            |op: &P2pOp, peer| Issued::P2pOp { peer, sending: op.is_send(), bytes: op.bytes };
         let local = move |each: &P2pOp| issued(each, context.ranks_on_host()[each.peer()].into());
         let collectives = self.collectives.iter();
         collectives
             .map(|op| Issued::Collective { signature: op.signature })
-            .chain(self.local_transfers.iter().map(local))
-            .chain(self.remote_transfers.iter().map(move |each| issued(each, each.peer())))
+            .chain(self.local_p2p.iter().map(local))
+            .chain(self.remote_p2p.iter().map(move |each| issued(each, each.peer())))
     }
 
     pub fn clear(&mut self) {
         self.collectives.clear();
         self.appendices.clear();
-        self.loans.clear();
-        self.local_transfers.clear();
-        self.remote_transfers.clear();
+        self.registrations.clear();
+        self.local_p2p.clear();
+        self.remote_p2p.clear();
         self.remote_ends.clear();
         self.overlaps.clear();
         self.staging = None;
@@ -175,14 +180,15 @@ impl WorkList {
 }
 
 /// Turns each send to this rank itself, and its receive, into one local copy.
-fn pair_own_transfers(sorted: &mut Vec<P2pOp>, local_rank: usize) -> Result<()> {
-    let start_of = |port| sorted.partition_point(|transfer| transfer.port < port);
+fn pair_own_p2p(sorted: &mut Vec<P2pOp>, local_rank: usize) -> Result<()> {
+    let start_of = |port| sorted.partition_point(|op| op.port < port);
     let receives =
         start_of(kernel_abi::port(local_rank, false))..start_of(kernel_abi::port(local_rank, true));
     let sends = receives.end..start_of(kernel_abi::port(local_rank, true) + 1);
     if sends.len() != receives.len() {
         return Err(Error::usage(format!(
-            "a group has {} sends to this rank itself and {} receives from it; put each pair in one group",
+            "a group has {} sends to this rank itself and {} receives from it; put each pair in \
+             one group",
             sends.len(),
             receives.len()
         )));
@@ -191,7 +197,8 @@ fn pair_own_transfers(sorted: &mut Vec<P2pOp>, local_rank: usize) -> Result<()> 
         let (sent, wanted) = (sorted[send].bytes, sorted[receive].bytes);
         if sent != wanted {
             return Err(Error::usage(format!(
-                "a send of {sent} bytes to this rank itself meets a receive of {wanted}; make them equal"
+                "a send of {sent} bytes to this rank itself meets a receive of {wanted}; make them \
+                 equal"
             )));
         }
         sorted[send].target = sorted[receive].target;

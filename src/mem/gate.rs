@@ -16,12 +16,11 @@ use std::time::{Duration, Instant};
 
 use rustix_futex_sync::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use super::engine::Engine;
-use super::order::Order;
+use super::launches::Launches;
 use crate::os::PerProcess;
 
-/// How long a launch waits unless ranks share the process. By then a free has long taken note of
-/// the kernels that it waits for, and those are the application's.
+/// How long a launch waits, unless ranks share the process. A free waits only for kernels that
+/// were running when it began, so one that lasts this long is waiting for the application's.
 const LONGEST_WAIT: Duration = Duration::from_millis(200);
 /// No free begins later than this after the gate was closed.
 const LONGEST_TURN: Duration = Duration::from_millis(10);
@@ -34,28 +33,26 @@ const POLL_PERIOD: Duration = Duration::from_micros(100);
 struct Gate {
     launches: RwLock<()>,
     closed_at: Mutex<Option<Instant>>,
-    engines: Mutex<Vec<Weak<Engine>>>,
-    /// Stays set, since siblings may go on in communicators that each holds only one of them.
+    ranks: Mutex<Vec<Weak<Launches>>>,
+    /// Ranks of one communicator have shared this process. It stays set, since their threads may go
+    /// on waiting for each other through other communicators.
     crowded: AtomicBool,
-    /// While frees are overdue: when the engines were last looked at, and what each had begun.
-    progress: Mutex<Option<(Instant, Vec<Progress>)>>,
+    /// While frees are overdue: when the busy ranks were last looked at, and what was seen.
+    progress: Mutex<Option<(Instant, Vec<RankProgress>)>>,
 }
 
-/// A communicator's name, and its kernels' count of what they have begun.
-type Progress = (u64, u64);
+/// A rank's identity, and its kernels' count of what they have begun.
+type RankProgress = (usize, u64);
 
 static GATE: PerProcess<Gate> = PerProcess::new();
 
-pub fn enrol(engine: &Arc<Engine>) {
+/// `shares_process` says whether another rank of the communicator is in this process.
+pub fn watch(launches: &Arc<Launches>, shares_process: bool) {
     let gate = GATE.get();
-    let own = engine.profiles[engine.rank()].address;
-    let local_ranks = engine.profiles.iter().filter(|profile| profile.address == own).count();
-    if engine.order.is_some() {
-        gate.crowded.fetch_or(local_ranks > 1, Relaxed);
-        let mut engines = gate.engines.lock();
-        engines.retain(|engine| engine.strong_count() > 0);
-        engines.push(Arc::downgrade(engine));
-    }
+    gate.crowded.fetch_or(shares_process, Relaxed);
+    let mut ranks = gate.ranks.lock();
+    ranks.retain(|rank| rank.strong_count() > 0);
+    ranks.push(Arc::downgrade(launches));
 }
 
 /// To be held over a launch.
@@ -73,7 +70,7 @@ pub fn pass() -> Option<RwLockReadGuard<'static, ()>> {
     }
 }
 
-/// Runs `map` and says so, unless that could hold up a launch for which a kernel is waiting.
+/// Runs `map` and returns true, unless that could hold up a launch for which a kernel is waiting.
 pub fn map_if_safe(map: impl FnOnce()) -> bool {
     let gate = GATE.get();
     if !gate.crowded.load(Relaxed) {
@@ -84,7 +81,7 @@ pub fn map_if_safe(map: impl FnOnce()) -> bool {
     closed.filter(|_| !gate.may_replay()).map(|_closed| map()).is_some()
 }
 
-/// Calls `free_one` until that returns false or launches are due their turn. Says whether it did.
+/// Calls `free_one` until it returns false or launches are due their turn. False if it was unsafe.
 pub fn free_while_safe(mut free_one: impl FnMut() -> bool) -> bool {
     let gate = GATE.get();
     // Each condition is tried with the gate open first, so that a refusal delays no launch.
@@ -105,18 +102,16 @@ pub fn free_while_safe(mut free_one: impl FnMut() -> bool) -> bool {
 }
 
 impl Gate {
-    fn engines(&self) -> Vec<Arc<Engine>> {
-        self.engines.lock().iter().filter_map(Weak::upgrade).collect()
+    fn ranks(&self) -> Vec<Arc<Launches>> {
+        self.ranks.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
     fn is_idle(&self) -> bool {
-        !self.engines().iter().any(|engine| is_busy(engine))
+        !self.ranks().iter().any(is_busy)
     }
 
     fn may_replay(&self) -> bool {
-        let has_graphs =
-            |engine: &Arc<Engine>| engine.order.as_ref().is_some_and(Order::has_graphs);
-        self.crowded.load(Relaxed) && self.engines().iter().any(has_graphs)
+        self.crowded.load(Relaxed) && self.ranks().iter().any(|rank| rank.are_in_graphs())
     }
 
     fn closed_for(&self) -> Duration {
@@ -140,22 +135,23 @@ impl Gate {
         has_held.then_some(closed)
     }
 
-    /// True now and then, if every busy engine is moving: a kernel that waits would not end.
+    /// True now and then, if every busy rank is making progress. Holding launches back would not
+    /// end a kernel that is waiting for a peer.
     fn is_time_to_drain(&self) -> bool {
         let mut progress = self.progress.lock();
         let is_early = progress.as_ref().is_some_and(|(at, _)| at.elapsed() < DRAIN_PERIOD);
         if is_early || self.crowded.load(Relaxed) {
             return false;
         }
-        let busy = self.engines().into_iter().filter(|engine| is_busy(engine));
+        let busy = self.ranks().into_iter().filter(is_busy);
         let now: Vec<_> =
-            busy.map(|it| (it.agreement.name.short(), it.health.activity().pulse)).collect();
+            busy.map(|it| (Arc::as_ptr(&it).addr(), it.health.activity().pulse)).collect();
         let before = progress.replace((Instant::now(), now.clone()));
-        before.is_some_and(|(_, before)| !now.iter().any(|engine| before.contains(engine)))
+        before.is_some_and(|(_, before)| !now.iter().any(|rank| before.contains(rank)))
     }
 }
 
 /// A device that reports errors runs nothing any more.
-fn is_busy(engine: &Engine) -> bool {
-    engine.is_idle() == Ok(false)
+fn is_busy(rank: &Arc<Launches>) -> bool {
+    rank.have_ended() == Ok(false)
 }

@@ -1,7 +1,7 @@
 //! The thread that frees GPU memory.
 //!
 //! A free waits for every running kernel, so it never happens in destroy or abort. This thread also
-//! retires the ranks that have left, and maps and recalls lent buffers.
+//! retires the ranks that have left, and maps the buffers that peers register.
 
 use std::collections::VecDeque;
 use std::mem::take;
@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use rustix_futex_sync::{Condvar, Mutex};
 
 use super::gate;
-use crate::device::pool::{self, Piece};
+use super::pool::{self, Piece};
 use crate::device::{Device, Region};
 use crate::log;
 use crate::os::{self, PerProcess};
@@ -20,23 +20,23 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
 /// Runs again and again until it returns true.
-type Task = Box<dyn FnMut() -> bool + Send>;
+type Attempt = Box<dyn FnMut() -> bool + Send>;
 
 #[derive(Default)]
 struct Reaper {
-    queue: Mutex<Queue>,
+    queue: Mutex<ReaperQueue>,
     has_work: Condvar,
     /// Held while the thread calls the runtime.
     busy: Mutex<()>,
 }
 
 #[derive(Default)]
-struct Queue {
+struct ReaperQueue {
     started: bool,
     has_news: bool,
-    tasks: Vec<Task>,
+    tasks: Vec<Attempt>,
     /// Tasks that never wait, so that any thread may run them.
-    retiring: Vec<Task>,
+    retiring: Vec<Attempt>,
     regions: VecDeque<Region>,
 }
 
@@ -66,7 +66,22 @@ pub fn release_later(regions: Vec<Region>) {
     }
 }
 
-/// Whether so much waits for its free that no more should be taken on, if that can be helped.
+/// Regions that go to [`release_later`] when their last holder lets go.
+pub struct Deferred(Vec<Region>);
+
+impl Deferred {
+    pub fn new(regions: impl IntoIterator<Item = Region>) -> Arc<Self> {
+        Arc::new(Self(Vec::from_iter(regions)))
+    }
+}
+
+impl Drop for Deferred {
+    fn drop(&mut self) {
+        release_later(take(&mut self.0));
+    }
+}
+
+/// Whether so many regions wait to be freed that optional mappings should be put off.
 pub fn is_backlogged() -> bool {
     const MOST_REGIONS: usize = 16;
     REAPER.get().queue.lock().regions.len() >= MOST_REGIONS
@@ -80,7 +95,7 @@ pub fn give_back(device: &Arc<dyn Device>, pieces: Vec<Arc<Piece>>) {
     }
 }
 
-fn submit(add: impl FnOnce(&mut Queue)) {
+fn submit(add: impl FnOnce(&mut ReaperQueue)) {
     let reaper = REAPER.get();
     let mut queue = reaper.queue.lock();
     add(&mut queue);
@@ -97,8 +112,8 @@ fn submit(add: impl FnOnce(&mut Queue)) {
     reaper.has_work.notify_one();
 }
 
-/// Runs each task of a list once, with no lock held. Says whether there were any.
-fn attempt_all(list: fn(&mut Queue) -> &mut Vec<Task>) -> bool {
+/// Runs each task of a list once, with no lock held. Returns whether there were any.
+fn attempt_all(list: fn(&mut ReaperQueue) -> &mut Vec<Attempt>) -> bool {
     let queue = &REAPER.get().queue;
     let mut tasks = take(list(&mut queue.lock()));
     let had_any = !tasks.is_empty();
@@ -107,7 +122,7 @@ fn attempt_all(list: fn(&mut Queue) -> &mut Vec<Task>) -> bool {
     had_any
 }
 
-/// Frees for as long as the gate allows. Says whether it freed anything.
+/// Frees for as long as the gate allows. Returns whether it freed anything.
 fn free_some() -> bool {
     let queue = &REAPER.get().queue;
     let has_regions = !queue.lock().regions.is_empty();

@@ -7,21 +7,11 @@ use zerocopy::IntoBytes;
 
 use crate::device::Device;
 use crate::error::Result;
+use crate::health::Leftover;
 use crate::kernel_abi::{self, Address, CONTROL_BYTES, Geometry, Link, SLOTS, Traffic};
 
-/// Chunks between this rank and a local peer that were sent and have not been received.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Unmatched {
-    /// A rank.
-    pub peer: usize,
-    /// In this rank's inbox.
-    pub unreceived: u64,
-    /// In the peer's.
-    pub untaken: u64,
-}
-
 /// Where one rank's FIFOs lie.
-pub struct Location<'a> {
+pub struct FifoLayout<'a> {
     pub device: &'a dyn Device,
     pub geometry: &'a Geometry,
     /// The channels' counters in the rank's device communicator.
@@ -30,21 +20,21 @@ pub struct Location<'a> {
     pub links: &'a [Link],
 }
 
-impl Location<'_> {
+impl FifoLayout<'_> {
     fn slot_bytes(&self) -> u64 {
         self.geometry.slot_bytes[Traffic::P2p as usize].into()
     }
 
-    fn channel(&self, fifo: &Fifo) -> Address {
+    fn channel(&self, fifo: &SavedFifo) -> Address {
         self.links[fifo.local_rank].inbox + u64::from(fifo.channel) * self.geometry.channel_bytes()
     }
 
-    fn control(&self, fifo: &Fifo) -> Address {
+    fn control(&self, fifo: &SavedFifo) -> Address {
         self.channel(fifo) + Traffic::P2p as u64 * CONTROL_BYTES
     }
 
     /// The slot of the `index`th chunk that has yet to be received. These slots end a channel.
-    fn slot(&self, fifo: &Fifo, index: u64) -> Address {
+    fn slot(&self, fifo: &SavedFifo, index: u64) -> Address {
         let slots = u64::from(SLOTS);
         let from_end = slots - fifo.received.wrapping_add(index) % slots;
         self.channel(fifo) + self.geometry.channel_bytes() - from_end * self.slot_bytes()
@@ -58,7 +48,7 @@ impl Location<'_> {
 }
 
 /// This rank's side of both directions of one channel.
-struct Fifo {
+struct SavedFifo {
     local_rank: usize,
     channel: u32,
     received: u64,
@@ -68,7 +58,7 @@ struct Fifo {
     chunks: Vec<Vec<u64>>,
 }
 
-impl Fifo {
+impl SavedFifo {
     /// The chunks in this rank's inbox, and those in the peer's. Damaged counters give a full FIFO.
     fn backlog(&self) -> [u64; 2] {
         let [posted, freed] =
@@ -79,11 +69,11 @@ impl Fifo {
 }
 
 #[derive(Default)]
-pub struct TransferFifos(Vec<Fifo>);
+pub struct SavedFifos(Vec<SavedFifo>);
 
-impl TransferFifos {
+impl SavedFifos {
     /// All but the chunks. This rank must be idle.
-    pub fn read_counters(at: &Location) -> Result<Self> {
+    pub fn read_counters(at: &FifoLayout) -> Result<Self> {
         let (mut counters, mut fifos) = (vec![0_u64; at.geometry.counter_words()], Vec::new());
         at.device.download(counters.as_mut_bytes(), at.counters)?;
         for local_rank in (0..at.links.len()).filter(|&local_rank| at.links[local_rank].inbox != 0)
@@ -92,7 +82,7 @@ impl TransferFifos {
                 let counter = at.counter(local_rank, channel);
                 let (received, sent) = (counters[counter], counters[counter + 1]);
                 let (control, chunks) = Default::default();
-                let mut fifo = Fifo { local_rank, channel, received, sent, control, chunks };
+                let mut fifo = SavedFifo { local_rank, channel, received, sent, control, chunks };
                 let control = at.control(&fifo);
                 at.device.download(fifo.control.as_mut_bytes(), control)?;
                 fifos.push(fifo);
@@ -102,7 +92,7 @@ impl TransferFifos {
     }
 
     /// All local ranks must be idle.
-    pub fn save(at: &Location) -> Result<Self> {
+    pub fn save(at: &FifoLayout) -> Result<Self> {
         let mut saved = Self::read_counters(at)?;
         for fifo in &mut saved.0 {
             for index in 0..fifo.backlog()[0] {
@@ -115,9 +105,9 @@ impl TransferFifos {
     }
 
     /// Into fresh links, whose counters are all at `first`, before any local rank launches.
-    pub fn restore(&self, at: &Location, first: u64) -> Result<()> {
+    pub fn restore(&self, at: &FifoLayout, first: u64) -> Result<()> {
         let is_used =
-            |fifo: &&Fifo| [fifo.received, fifo.sent] != [first; 2] || !fifo.chunks.is_empty();
+            |fifo: &&SavedFifo| [fifo.received, fifo.sent] != [first; 2] || !fifo.chunks.is_empty();
         for fifo in self.0.iter().filter(is_used) {
             let counter = at.counters + 8 * at.counter(fifo.local_rank, fifo.channel) as u64;
             at.device.write(counter, &[fifo.received, fifo.sent])?;
@@ -129,15 +119,15 @@ impl TransferFifos {
         Ok(())
     }
 
-    /// `ranks` has the rank in each local rank.
-    pub fn unmatched(&self, ranks: &[u16]) -> Vec<Unmatched> {
-        let sum = |channels: &[Fifo]| Unmatched {
+    /// The chunks that were sent and not received, for each peer. `ranks` is by local rank.
+    pub fn leftovers(&self, ranks: &[u16]) -> Vec<Leftover> {
+        let sum = |channels: &[SavedFifo]| Leftover {
             peer: ranks[channels[0].local_rank].into(),
-            unreceived: channels.iter().map(|fifo| fifo.backlog()[0]).sum(),
-            untaken: channels.iter().map(|fifo| fifo.backlog()[1]).sum(),
+            inbound: channels.iter().map(|fifo| fifo.backlog()[0]).sum(),
+            outbound: channels.iter().map(|fifo| fifo.backlog()[1]).sum(),
         };
         let peers = self.0.chunk_by(|a, b| a.local_rank == b.local_rank).map(sum);
-        peers.filter(|peer| peer.unreceived + peer.untaken != 0).collect()
+        peers.filter(|peer| peer.inbound + peer.outbound != 0).collect()
     }
 }
 
@@ -151,13 +141,14 @@ mod tests {
             let mut control = [0; CONTROL_BYTES as usize / 8];
             let [posted_at, freed_at] = kernel_abi::CONTROL_COUNTERS_AT.map(|at| at as usize / 8);
             (control[posted_at], control[freed_at]) = (posted, freed);
-            Fifo { local_rank, channel, received, sent, control, chunks: Vec::new() }
+            SavedFifo { local_rank, channel, received, sent, control, chunks: Vec::new() }
         };
-        let fifos = TransferFifos(vec![
+        let fifos = SavedFifos(vec![
             fifo(0, 0, [1, u64::MAX, 5, 5]),
             fifo(0, 1, [8, 7, 9, 5]),
             fifo(2, 0, [3, 3, 6, 6]),
         ]);
-        assert_eq!(fifos.unmatched(&[4, 5, 6]), [Unmatched { peer: 4, unreceived: 3, untaken: 4 }]);
+        let all = fifos.leftovers(&[4, 5, 6]).into_iter();
+        assert_eq!(Vec::from_iter(all.map(|it| (it.peer, it.inbound, it.outbound))), [(4, 3, 4)]);
     }
 }

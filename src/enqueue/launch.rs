@@ -2,22 +2,14 @@
 
 use std::sync::Arc;
 
-use super::Communicator;
 use super::encode::Encoder;
-use super::engine::Engine;
-use super::gate;
-pub(super) use super::lists::WorkList;
 use super::overlap::Ranges;
-use crate::device::{Capture, Stream};
+use super::work_list::{Member, WorkList};
+use crate::comm::Comm;
+use crate::device::Stream;
 use crate::error::{Error, Result};
+use crate::mem::gate;
 use crate::{algo, health};
-
-pub struct Member {
-    comm: Arc<Communicator>,
-    pub engine: Arc<Engine>,
-    pub lists: Box<WorkList>,
-    capture: Option<Capture>,
-}
 
 /// Keeps its buffers between groups, so that a call allocates nothing.
 #[derive(Default)]
@@ -30,24 +22,24 @@ pub struct Launcher {
 }
 
 impl Launcher {
-    pub fn lists_of(&mut self, comm: &Arc<Communicator>, stream: Stream) -> Result<&mut WorkList> {
+    pub fn work_of(&mut self, comm: &Arc<Comm>, stream: Stream) -> Result<&mut WorkList> {
         let index = self.members.iter().position(|member| Arc::ptr_eq(&member.comm, comm));
         let index = index.unwrap_or(self.members.len());
         if index == self.members.len() {
-            let (engine, lists) = (comm.engine()?.clone(), self.spare.pop().unwrap_or_default());
-            self.members.push(Member { comm: comm.clone(), engine, lists, capture: None });
+            let (engine, work) = (comm.engine()?.clone(), self.spare.pop().unwrap_or_default());
+            self.members.push(Member { comm: comm.clone(), engine, work, capture: None });
         }
-        let lists = &mut self.members[index].lists;
-        if !lists.streams.contains(&stream) {
-            lists.streams.push(stream);
+        let work = &mut self.members[index].work;
+        if !work.streams.contains(&stream) {
+            work.streams.push(stream);
         }
-        Ok(lists)
+        Ok(work)
     }
 
     pub fn clear(&mut self) {
-        for Member { mut lists, .. } in self.members.drain(..) {
-            lists.clear();
-            self.spare.push(lists);
+        for Member { mut work, .. } in self.members.drain(..) {
+            work.clear();
+            self.spare.push(work);
         }
     }
 
@@ -61,8 +53,8 @@ impl Launcher {
     pub fn estimate(&mut self) -> Result<f64> {
         self.prepare()?;
         let each = |member: &Member| {
-            let WorkList { collectives, local_transfers, remote_transfers, .. } = &*member.lists;
-            algo::microseconds(collectives, local_transfers, remote_transfers)
+            let WorkList { collectives, local_p2p, remote_p2p, .. } = &*member.work;
+            algo::microseconds(collectives, local_p2p, remote_p2p)
         };
         Ok(self.members.iter().map(each).fold(0.0, f64::max))
     }
@@ -70,13 +62,13 @@ impl Launcher {
     /// Nothing runs unless every member is in order.
     pub fn launch(&mut self) -> Result<()> {
         self.prepare()?;
-        self.written.set_to_targets(self.members.iter().flat_map(|it| it.lists.transfers()));
+        self.written.set_to_targets(self.members.iter().flat_map(|it| it.work.p2p_ops()));
         for member in &mut self.members {
-            let staged = member.lists.stage_overlaps(&member.engine, &self.written);
+            let staged = member.work.stage_overlaps(&member.engine, &self.written);
             staged.map_err(|error| member.report(error))?;
         }
-        for Member { engine, lists, capture, .. } in &self.members {
-            engine.health.note_launch(lists.issued(&engine.agreement.context), capture.is_some());
+        for Member { engine, work, capture, .. } in &self.members {
+            engine.health.note_launch(work.issued(&engine.agreement.context), capture.is_some());
             engine.network.iter().for_each(|network| network.wake());
         }
         let mut outcome = Ok(());
@@ -95,9 +87,9 @@ impl Launcher {
         }
         outcome?;
         // On the host the work is done by now, and a call returns its own failure.
-        let mut finished = self.members.iter().filter(|member| member.engine.order.is_none());
+        let mut finished = self.members.iter().filter(|member| !member.engine.has_streams());
         finished.try_for_each(|member| {
-            if member.lists.local_transfers.iter().any(|transfer| transfer.is_send()) {
+            if member.work.local_p2p.iter().any(|op| op.is_send()) {
                 member.engine.health.check_receivers();
             }
             member.comm.check_completed().map_err(|error| member.report(error))
@@ -112,10 +104,10 @@ impl Member {
 
     fn prepare(&mut self) -> Result<()> {
         self.comm.working_engine()?;
-        self.lists.complete(&self.engine)?;
+        self.work.complete(&self.engine)?;
         if let Some(streams) = self.engine.device.streams() {
-            self.capture = streams.capture(self.lists.streams[0])?;
-            for &stream in &self.lists.streams[1..] {
+            self.capture = streams.capture(self.work.streams[0])?;
+            for &stream in &self.work.streams[1..] {
                 if streams.capture(stream)? != self.capture {
                     return Err(Error::usage(
                         "a group's streams are not all in the same capture; capture all or none",
@@ -147,31 +139,33 @@ fn gather_companions(members: &mut [Member]) -> usize {
 /// The kernel runs on the first stream; the others join it before and follow it after.
 fn launch_together(members: &[Member], encoder: &mut Encoder) -> Result<()> {
     let first = &members[0];
-    let (main, capture) = (first.lists.streams[0], first.capture);
-    let (Some(streams), Some(first_order)) = (first.engine.device.streams(), &first.engine.order)
+    let (main, capture) = (first.work.streams[0], first.capture);
+    let (Some(streams), Some(order)) =
+        (first.engine.device.streams(), &first.engine.memory.launches)
     else {
         return encoder.launch(members, main);
     };
     let orders = || {
-        members.iter().filter_map(|member| Some((&member.engine, member.engine.order.as_ref()?)))
+        members
+            .iter()
+            .filter_map(|member| Some((&member.engine, member.engine.memory.launches.as_ref()?)))
     };
-    let others = || {
-        members.iter().flat_map(|member| &member.lists.streams).filter(|&&stream| stream != main)
-    };
+    let others =
+        || members.iter().flat_map(|member| &member.work.streams).filter(|&&stream| stream != main);
 
     let _passing = gate::pass();
-    others().try_for_each(|&other| first_order.chain(streams, other, main))?;
+    others().try_for_each(|&other| order.chain(streams, other, main))?;
     orders().try_for_each(|(engine, order)| order.before_launch(engine, streams, main, capture))?;
     if let Some(capture) = capture {
-        let mut loans = members.iter().flat_map(|member| &member.lists.loans);
-        loans.try_for_each(|loan| streams.keep(capture, loan.clone()))?;
-        let mut areas = members.iter().flat_map(|member| &member.lists.staging);
+        let mut registrations = members.iter().flat_map(|member| &member.work.registrations);
+        registrations.try_for_each(|registration| streams.keep(capture, registration.clone()))?;
+        let mut areas = members.iter().flat_map(|member| &member.work.staging);
         areas.try_for_each(|area| streams.keep(capture, area.clone()))?;
     }
-    let mut events = members.iter().flat_map(|member| &member.lists.events);
+    let mut events = members.iter().flat_map(|member| &member.work.events);
     events.try_for_each(|&event| streams.record_foreign(event, main))?;
     // Some kernels may have been enqueued even if this fails, and they keep memory in use.
     let launched = encoder.launch(members, main);
     launched.and(orders().try_for_each(|(_, order)| order.after_launch(streams, main, capture)))?;
-    others().try_for_each(|&other| first_order.chain(streams, main, other))
+    others().try_for_each(|&other| order.chain(streams, main, other))
 }

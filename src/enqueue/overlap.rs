@@ -1,6 +1,6 @@
 //! Sends and receives whose buffers overlap.
 //!
-//! A group's transfers advance in no order, so a receive could overwrite what a send has yet to
+//! A group's operations advance in no order, so a receive could overwrite what a send has yet to
 //! read. Such a send goes from a copy, which a launch of its own makes first.
 
 use std::ops::Range;
@@ -23,18 +23,14 @@ pub struct StagedCopy {
 #[derive(Default)]
 pub struct Overlaps {
     pub copies: Vec<StagedCopy>,
-    /// For each send that is staged: its place among the transfers, and in the staging area.
+    /// For each send that is staged: its place among the operations, and in the staging area.
     moved: Vec<(usize, u64)>,
 }
 
 impl Overlaps {
-    /// Returns the size of the staging area that `transfers` need, which is seldom more than 0.
-    pub fn find<'a>(
-        &mut self,
-        transfers: impl Iterator<Item = &'a P2pOp>,
-        written: &Ranges,
-    ) -> u64 {
-        let moving = transfers.enumerate().filter(|(_, each)| moves(each));
+    /// Returns the size of the staging area that `ops` need, which is seldom more than 0.
+    pub fn find<'a>(&mut self, ops: impl Iterator<Item = &'a P2pOp>, written: &Ranges) -> u64 {
+        let moving = ops.enumerate().filter(|(_, each)| moves(each));
         let mut end = 0_u64;
         for (index, &P2pOp { source, bytes, .. }) in moving {
             if source == 0 || !written.meet(source..source + bytes) {
@@ -53,12 +49,12 @@ impl Overlaps {
         end
     }
 
-    /// Points the sends that were found, among the same `transfers`, at their copies.
-    pub fn redirect<'a>(&self, transfers: impl Iterator<Item = &'a mut P2pOp>, area: Address) {
+    /// Points the sends that were found, among the same `ops`, at their copies.
+    pub fn redirect<'a>(&self, ops: impl Iterator<Item = &'a mut P2pOp>, area: Address) {
         let mut moved = self.moved.iter().peekable();
-        for (index, transfer) in transfers.enumerate() {
+        for (index, op) in ops.enumerate() {
             if let Some((_, offset)) = moved.next_if(|moved| moved.0 == index) {
-                transfer.source = area + offset;
+                op.source = area + offset;
             }
         }
     }
@@ -74,13 +70,13 @@ impl Overlaps {
 pub struct Ranges(Vec<Range<Address>>);
 
 /// A rank's send to itself in place moves nothing.
-fn moves(transfer: &P2pOp) -> bool {
-    transfer.source != transfer.target
+fn moves(op: &P2pOp) -> bool {
+    op.source != op.target
 }
 
 impl Ranges {
-    pub fn set_to_targets<'a>(&mut self, transfers: impl Iterator<Item = &'a P2pOp>) {
-        let receives = transfers.filter(|each| moves(each) && each.target != 0);
+    pub fn set_to_targets<'a>(&mut self, ops: impl Iterator<Item = &'a P2pOp>) {
+        let receives = ops.filter(|each| moves(each) && each.target != 0);
         self.set(receives.map(|each| each.target..each.target + each.bytes));
     }
 

@@ -1,0 +1,114 @@
+//! Registering buffers and windows with a communicator.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::communicator::Comm;
+use super::host_call::HostCall;
+use crate::error::{Error, Result};
+use crate::health::Need;
+use crate::kernel_abi::Address;
+use crate::log;
+use crate::mem::{RegCache, registry};
+
+impl Comm {
+    /// Not collective, though it gives the peers a second to map the buffer. Any buffer gets a
+    /// handle, but only a shareable one spares calls their staging.
+    pub fn register(&self, buffer: Address, bytes: u64) -> Result<Address> {
+        // No address has these bits, so no window has such a handle.
+        static NEXT: AtomicU64 = AtomicU64::new(0x0cc2 << 48);
+        let (range, handle) = (range_of(buffer, bytes)?, NEXT.fetch_add(1, Relaxed));
+        let registration = self.with_reg_cache(buffer, |cache| cache.register(&range));
+        let add = || registry::add(self.identity(), handle, range, None, registration);
+        // A closed communicator has forgotten its handles, and must not get another.
+        let _ = self.while_open(add);
+        Ok(handle)
+    }
+
+    /// Gives nothing, and logs why, if calls on `buffer` stay staged.
+    fn with_reg_cache<'a, T>(
+        &'a self,
+        buffer: Address,
+        work: impl FnOnce(&'a RegCache) -> Result<T>,
+    ) -> Option<T> {
+        let outcome = self.working_engine().and_then(|engine| work(engine.reg_cache()?));
+        let log = |reason: &Error| {
+            log::info!(Reg, "rank {}: calls on {buffer:#x} stay staged: {reason}", self.rank);
+        };
+        outcome.inspect_err(log).ok()
+    }
+
+    /// Waits for nothing. Calls that were made before it, and their graphs, still work. It takes a
+    /// window too, since PyTorch passes those here before it aborts.
+    pub fn deregister(&self, handle: Address) -> Result<()> {
+        if !registry::remove(self.identity(), handle) {
+            return Err(Error::argument(format!(
+                "{handle:#x} is not a live registration of this communicator"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Collective. If some rank's buffer cannot be shared, every rank says why and gets no window.
+    /// Across hosts there is nothing to do.
+    pub fn register_window(
+        self: &Arc<Self>,
+        buffer: Address,
+        bytes: u64,
+        publish: impl FnOnce(Address) + Send + 'static,
+    ) -> Result<Option<HostCall>> {
+        self.working_engine()?;
+        let range = range_of(buffer, bytes)?;
+        if self.hosts()? > 1 {
+            log::warning!("no window: the communicator spans hosts; split it by host first");
+            return Ok(None);
+        }
+        Ok(Some(HostCall::new(self, false, move |comm, number| {
+            let call = (number?, "a window's registration");
+            let opened = comm.meet_all(call, Need::Working, |tree| {
+                let reg_cache = comm.with_reg_cache(buffer, Ok);
+                comm.engine()?.windows.open(tree, &range, reg_cache, |error| comm.blame(error))
+            })?;
+            match opened {
+                Ok((window, registration)) => comm.while_open(|| {
+                    let handle = window.handle;
+                    registry::add(comm.identity(), handle, range, Some(window), registration);
+                    publish(handle);
+                })?,
+                Err(reason) => log::warning!(
+                    "no window: {reason}; allocate every rank's buffer with ncclMemAlloc"
+                ),
+            }
+            Ok(())
+        })))
+    }
+
+    /// Local, and waits for nothing: the mappings go once the device is quiet.
+    pub fn deregister_window(&self, handle: Address) -> Result<()> {
+        self.window_buffer(handle).and_then(|_| self.deregister(handle))
+    }
+
+    pub fn window_buffer(&self, handle: Address) -> Result<Address> {
+        let found = registry::read_window(handle, |window, comm| (window.buffer, comm));
+        let own = found.filter(|(_, comm)| *comm == self.identity());
+        own.map(|(buffer, _)| buffer).ok_or_else(|| unknown_window(handle))
+    }
+}
+
+/// Where this rank sees byte `offset` of the buffer of `rank` in a window.
+pub fn peer_address(handle: Address, offset: u64, rank: i64) -> Result<Address> {
+    registry::read_window(handle, |window, _| window.peer_address(offset, rank))
+        .ok_or_else(|| unknown_window(handle))?
+}
+
+fn unknown_window(handle: Address) -> Error {
+    Error::argument(format!("{handle:#x} is not a live window of this communicator"))
+}
+
+fn range_of(buffer: Address, bytes: u64) -> Result<Range<Address>> {
+    let end = buffer.checked_add(bytes).filter(|_| buffer != 0 && bytes != 0);
+    end.map(|end| buffer..end).ok_or_else(|| {
+        Error::argument(format!("{bytes} bytes at {buffer:#x} are no buffer; pass a real one"))
+    })
+}

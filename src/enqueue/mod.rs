@@ -1,0 +1,17 @@
+//! The path of a call, from its arguments to a kernel launch.
+//!
+//! `operations` checks and plans a call, and adds it to a `work_list` in the thread's `group`. At
+//! the group's end, `launch` makes one launch for each GPU: `order` puts it after the earlier ones,
+//! and `encode` writes the kernel's arguments.
+
+#![forbid(unsafe_code)]
+
+mod encode;
+pub mod group;
+mod launch;
+mod operations;
+mod order;
+mod overlap;
+mod work_list;
+
+pub use operations::{Extents, Extras};

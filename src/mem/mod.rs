@@ -1,0 +1,34 @@
+//! The library's memory, and when it goes.
+//!
+//! [`RankMemory`] owns all that one rank's kernels can reach through the library: inboxes, remote
+//! links, staging areas, windows and the mappings of peers' buffers.
+//!
+//! **The rule: memory goes once no kernel can touch it, and the reaper frees it.** Freeing GPU
+//! memory waits for every running kernel, and one of those may be waiting for the calling thread.
+//! So letting go, as in destroy, abort, deregister or a graph's destructor, only hands memory on:
+//!
+//! 1. `owner` keeps it until its use has ended, or the rank's kernels and graphs have.
+//! 2. `pool` keeps what a later communicator can reuse, until the peers are done with it too.
+//! 3. `reaper` frees it, at a moment when `gate` finds that a free can hold up no launch.
+//!
+//! A caller frees for itself only where it asked for that (`ncclMemFree`, suspend), or where no
+//! rank has a GPU.
+
+#![forbid(unsafe_code)]
+
+pub mod allocator;
+pub mod gate;
+pub mod launches;
+mod owner;
+mod peer_mapper;
+pub mod pool;
+pub mod reaper;
+mod registration;
+pub mod registry;
+mod staging;
+mod window;
+
+pub use owner::{RankMemory, Role};
+pub use registration::{RegCache, Registration};
+pub use staging::{StagingArea, StagingCache};
+pub use window::WindowMapper;

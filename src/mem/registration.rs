@@ -1,0 +1,134 @@
+//! This rank's allocations that its peers have mapped, so that collectives need no staging.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use rustix_futex_sync::Mutex;
+
+use super::owner::RankMemory;
+use super::peer_mapper::{PeerMapper, Starts};
+use super::reaper::{self, Deferred};
+use crate::control::{ServerAddress, SharedFiles};
+use crate::device::Shareable;
+use crate::error::{Error, Result};
+use crate::kernel_abi::Address;
+use crate::os::Token;
+
+/// One allocation. Every registered buffer in it holds this, and so do the groups and graphs that
+/// use one. Dropping it calls no runtime and never waits; the peers unmap it later.
+pub struct Registration {
+    mapper: Weak<PeerMapper>,
+    pub(super) number: u64,
+    /// Where the allocation begins on this rank.
+    pub(super) allocation: Address,
+    pub(super) starts: Starts,
+    /// See [`Shareable::hold`].
+    _hold: Arc<Deferred>,
+}
+
+impl Registration {
+    /// Whether every peer has mapped the allocation.
+    pub(super) fn is_mapped(&self) -> bool {
+        self.starts.get().is_some()
+    }
+
+    /// Where `rank` sees an address in the allocation.
+    pub(super) fn seen_by(&self, rank: usize, address: Address) -> Address {
+        self.starts.get().map_or(0, |starts| starts[rank] + (address - self.allocation))
+    }
+}
+
+/// A direct call succeeds only once every peer is done with this rank's buffers. So the peers can
+/// unmap as soon as the calls that this rank has issued so far have ended.
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let (mapper, number, mut issued) = (self.mapper.clone(), self.number, None);
+        reaper::do_later(move || {
+            let Some(mapper) = mapper.upgrade() else { return true };
+            let health = &mapper.memory.health;
+            // A busy rank may never be seen idle, but the start of a later call proves as much.
+            issued = health.collectives_issued().map(|now| issued.unwrap_or(now));
+            let has_ended = issued.is_some_and(|issued| health.collectives_begun() > issued)
+                || mapper.memory.is_idle() == Ok(true);
+            // After a failure a peer may still be in the call. It unmaps when it leaves.
+            let has_failed = health.has_left() || health.has_fault();
+            if has_ended && !has_failed {
+                mapper.ask_to_unmap(number);
+            }
+            has_ended || has_failed
+        });
+    }
+}
+
+/// The allocation that holds `buffer`.
+pub(super) fn share(memory: &RankMemory, buffer: &Range<Address>) -> Result<Shareable> {
+    let shareable = memory.device.virtual_memory().share(buffer.start)?;
+    if buffer.end - shareable.start > shareable.bytes {
+        return Err(Error::argument("it spans more than one allocation"));
+    }
+    Ok(shareable)
+}
+
+/// One rank's registrations. Peers map whole allocations, so all buffers in one share it.
+pub struct RegCache {
+    mapper: Arc<PeerMapper>,
+    /// By the allocation's serial number and start.
+    known: Mutex<HashMap<(u64, Address), Weak<Registration>>>,
+}
+
+impl RegCache {
+    /// No rank may register until all have opened theirs.
+    pub fn open(
+        name: Token,
+        rank: usize,
+        addresses: Arc<[ServerAddress]>,
+        memory: Arc<RankMemory>,
+    ) -> Result<Self> {
+        let mapper = PeerMapper::open(name, rank, addresses, memory)?;
+        Ok(Self { mapper, known: Mutex::default() })
+    }
+
+    /// Has the peers map the allocation that holds `buffer`, unless they have done so.
+    pub fn register(&self, buffer: &Range<Address>) -> Result<Arc<Registration>> {
+        let Shareable { file, start, bytes, serial, hold } = share(&self.mapper.memory, buffer)?;
+        let mut known = self.known.lock();
+        let registration = match known.get(&(serial, start)).and_then(Weak::upgrade) {
+            Some(registration) => registration,
+            None => {
+                let (file, starts) = (SharedFiles::new(vec![file])?, Starts::default());
+                let number = self.mapper.ask_to_map(file, start, bytes, starts.clone())?;
+                let fresh = self.registration(number, start, starts, Deferred::new(hold));
+                known.retain(|_, registration| registration.strong_count() > 0);
+                known.insert((serial, start), Arc::downgrade(&fresh));
+                fresh
+            }
+        };
+        drop(known);
+        self.mapper.await_answers(registration.number);
+        Ok(registration)
+    }
+
+    /// A registration that asks the peers for nothing, because they map its allocation for a window.
+    pub(super) fn for_window(&self, allocation: Address, hold: Arc<Deferred>) -> Arc<Registration> {
+        self.registration(self.mapper.next_number(), allocation, Starts::default(), hold)
+    }
+
+    /// Lets later buffers in the allocation use a window's mappings too.
+    pub(super) fn remember(&self, serial: u64, registration: &Arc<Registration>) {
+        let mut known = self.known.lock();
+        known.retain(|_, registration| registration.strong_count() > 0);
+        known.entry((serial, registration.allocation)).or_insert(Arc::downgrade(registration));
+    }
+
+    fn registration(
+        &self,
+        number: u64,
+        allocation: Address,
+        starts: Starts,
+        _hold: Arc<Deferred>,
+    ) -> Arc<Registration> {
+        let mapper = Arc::downgrade(&self.mapper);
+        Arc::new(Registration { mapper, number, allocation, starts, _hold })
+    }
+}

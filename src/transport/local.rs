@@ -1,0 +1,137 @@
+//! Links every pair of local ranks: by peer memory, or else by host memory.
+//!
+//! A rank owns one inbox for each peer, and that peer maps it as its outbox. Mapping can succeed
+//! where writes then go astray, so every link is tested before it is used: a kernel on each side
+//! writes a known word to its outbox, and the other side reads it back from its inbox.
+
+use std::collections::HashSet;
+
+use super::medium::{LinkConfig, Medium};
+use super::p2p::{self, GpuMemory};
+use super::shm::HostMemory;
+use crate::control::Tree;
+use crate::error::{Error, Result};
+use crate::kernel_abi::{self, Link};
+use crate::log;
+
+/// Two ranks that a medium cannot link, and why.
+type LinkFailure = (usize, usize, Error);
+
+/// Collective over all hosts. Returns the link to each local rank, and whether any pair had to
+/// fall back from peer memory to host memory.
+pub fn connect(
+    tree: &mut Tree,
+    config: &LinkConfig,
+) -> Result<([Link; kernel_abi::MAX_LINKS], bool)> {
+    let mut links = [Link::default(); kernel_abi::MAX_LINKS];
+    let by_peer_memory = |a: usize, b: usize| p2p::suits(&config.ends[a], &config.ends[b]);
+    let failures = link_pairs(tree, config, GpuMemory, &by_peer_memory, &mut links)?;
+    if let Some((a, b, cause)) = failures.first().filter(|_| tree.rank == 0)
+        && log::first_time("host memory fallback")
+    {
+        log::alert!(
+            "ranks {a} and {b} cannot use each other's GPU memory ({cause}), so such pairs use \
+             host memory, which is slower; check peer access and the IOMMU, or set \
+             NCCL_P2P_DISABLE=1 to accept it"
+        );
+    }
+
+    let failed: HashSet<_> = failures.iter().flat_map(|&(a, b, _)| [(a, b), (b, a)]).collect();
+    let by_host_memory = |a: usize, b: usize| {
+        !by_peer_memory(a, b) || failed.contains(&(config.ends[a].rank, config.ends[b].rank))
+    };
+    let (own, local) = (config.local_rank(), config.ends.len());
+    if let Some(peer) =
+        peers_of(own, local, &by_host_memory).next().filter(|_| config.ends[own].shm_disable)
+    {
+        return Err(Error::usage(format!(
+            "only host memory reaches rank {}, and NCCL_SHM_DISABLE forbids it; unset that \
+             variable, since oxccl does not use /dev/shm",
+            config.ends[peer].rank
+        )));
+    }
+    let medium = HostMemory::new(tree);
+    if let Some((a, b, cause)) =
+        link_pairs(tree, config, medium, &by_host_memory, &mut links)?.into_iter().next()
+    {
+        return Err(cause.within(format_args!("cannot link ranks {a} and {b}")));
+    }
+    let by_host = peers_of(own, local, &by_host_memory).count();
+    log::info!(
+        Init,
+        "rank {}: {} links by peer memory, {by_host} by host memory",
+        tree.rank,
+        local - 1 - by_host
+    );
+    Ok((links, !failures.is_empty()))
+}
+
+/// Says whether a pair of local ranks is among those meant.
+type Pairs<'a> = &'a dyn Fn(usize, usize) -> bool;
+
+fn peers_of(local_rank: usize, local: usize, pairs: Pairs) -> impl Iterator<Item = usize> {
+    (0..local).filter(move |&peer| peer != local_rank && pairs(local_rank, peer))
+}
+
+/// Collective. Links `pairs` through `medium`, and returns every rank's failures.
+fn link_pairs<M: Medium>(
+    tree: &mut Tree,
+    config: &LinkConfig,
+    mut medium: M,
+    pairs: Pairs,
+    links: &mut [Link],
+) -> Result<Vec<LinkFailure>> {
+    let (own, local) = (config.local_rank(), config.ends.len());
+    let rank_at = |local_rank: usize| config.ends[local_rank].rank;
+    let peers: Vec<_> = peers_of(own, local, pairs).collect();
+    let inbox_bytes = config.geometry.inbox_bytes();
+    let created =
+        (!peers.is_empty()).then(|| medium.create(config, peers.len() as u64 * inbox_bytes));
+    let inboxes = created.iter().flatten().next().map_or(0, |created| created.0);
+    let exports = tree.all_gather(created.map(|created| created.map(|created| created.1)))?;
+    if exports.iter().all(Option::is_none) {
+        return Ok(Vec::new());
+    }
+    let export_of = |local_rank| match &exports[rank_at(local_rank)] {
+        Some(export) => export.as_ref().map_err(Error::clone),
+        None => Err(Error::internal("a rank without such links was asked for one")),
+    };
+
+    // Map each outbox, and write the test word to it.
+    let mut failures = Vec::new();
+    let mut opened = Vec::new();
+    for (index, &peer) in peers.iter().enumerate() {
+        let offset = peers_of(peer, local, pairs).take_while(|&other| other != own).count() as u64;
+        let open = || {
+            export_of(own)?;
+            let link = medium.open(config, peer, export_of(peer)?, offset * inbox_bytes)?;
+            config.device.write(link.outbox + kernel_abi::PROBE_AT, &[test_word(own, peer)])?;
+            Ok(Link { inbox: inboxes + index as u64 * inbox_bytes, ..link })
+        };
+        match open() {
+            Ok(link) => {
+                links[peer] = link;
+                opened.push(peer);
+            }
+            Err(cause) => failures.push((rank_at(own), rank_at(peer), cause)),
+        }
+    }
+    let mut failures = tree.all_gather(failures)?.concat();
+
+    // After that all-gather every peer has written, so its word must be in the inbox.
+    let mut lost = Vec::new();
+    for peer in opened {
+        let mut word = [0; 8];
+        config.device.download(&mut word, links[peer].inbox + kernel_abi::PROBE_AT)?;
+        if u64::from_ne_bytes(word) != test_word(peer, own) {
+            lost.push((rank_at(peer), rank_at(own), Error::device("a test write was lost")));
+        }
+    }
+    // These come last, since a rank that could not map its outbox also wrote nothing.
+    failures.extend(tree.all_gather(lost)?.concat());
+    Ok(failures)
+}
+
+fn test_word(from: usize, to: usize) -> u64 {
+    u64::from_be_bytes([b'p', b'r', b'o', b'b', b'e', 0xff, from as u8, to as u8])
+}

@@ -1,0 +1,111 @@
+//! Sets up a rank's remote links, and gives kernels their ends.
+
+use std::sync::{Arc, OnceLock};
+
+use rustix_futex_sync::Mutex;
+
+use super::connector;
+use super::gpu_direct::Arena;
+use super::links::RemoteLinks;
+use super::net_fifo::FifoKey;
+use super::transport::NetTransport;
+use crate::algo::{Class, PlanContext};
+use crate::control::{self, ControlEndpoint, Topic};
+use crate::device::Device;
+use crate::error::Result;
+use crate::health::Health;
+use crate::kernel_abi::RemoteEnd;
+use crate::log;
+use crate::mem::{RankMemory, Role, reaper};
+use crate::os::Token;
+use crate::settings::Settings;
+use crate::topo::{GpuId, Topology};
+use crate::transport::p2p::DEDICATED_BYTES;
+
+/// With a rank's inboxes, remote links take at most this much of its GPU. The rest use host memory.
+const DEVICE_BUDGET: u64 = 62 << 20;
+
+/// What the network needs to know of a rank.
+pub struct NetConfig<'a> {
+    pub name: Token,
+    /// By rank.
+    pub addresses: Arc<[control::ServerAddress]>,
+    pub device: Arc<dyn Device>,
+    pub health: Arc<Health>,
+    pub context: &'a PlanContext,
+    /// Those of the local ranks, by local rank.
+    pub gpus: Vec<GpuId>,
+    pub first_sequence: u64,
+}
+
+impl RemoteLinks {
+    /// Local. All ranks must have done this before any asks for an end.
+    pub fn open(
+        transport: NetTransport,
+        config: NetConfig,
+        memory: &Arc<RankMemory>,
+        settings: &Settings,
+    ) -> Result<Arc<Self>> {
+        let NetConfig { name, addresses, device, health, context, gpus, first_sequence } = config;
+        let (rank, local_rank) = (context.rank, context.local.rank as usize);
+        let topology = Topology::read(&settings.sysfs_root);
+        let nics = transport.net.devices();
+        let paths: Vec<_> = nics.iter().map(|nic| nic.pci_path.clone()).collect();
+        let nic = topology.nearest_nic(&gpus, local_rank, &paths);
+
+        let inboxes = context.local.inbox_bytes() * u64::from(context.local.ranks - 1);
+        let inboxes = inboxes.next_multiple_of(DEDICATED_BYTES);
+        let (mut allocated, room) = (None, DEVICE_BUDGET.saturating_sub(inboxes));
+        let distance = topology.distance(&gpus[local_rank], paths[nic].as_deref());
+        let probe =
+            Arena::probe(&transport, nic, &*device, (&mut allocated, room), distance, settings);
+        match allocated {
+            Some(piece) if probe.is_ok() => _ = memory.keep(Role::Private, piece),
+            unused => reaper::give_back(&device, Vec::from_iter(unused)),
+        }
+        let how = match &probe {
+            Ok(arena) => format!("GPUDirect by {}", arena.way),
+            Err(reason) => format!("staged through host memory: {reason}"),
+        };
+        log::info!(
+            Init,
+            "rank {rank}: network {} on {}, {how}",
+            transport.net.name(),
+            nics[nic].name
+        );
+
+        connector::start()?;
+        let proxy = connector::proxy_of(&*device)?.thread.clone();
+        let links = Arc::new_cyclic(|this| Self {
+            transport,
+            nic,
+            arena: probe.ok().map(Arc::new),
+            ranks: addresses.len(),
+            geometries: context.remote,
+            first_sequence,
+            device,
+            health,
+            endpoint: OnceLock::new(),
+            proxy,
+            fifos: Mutex::default(),
+            memory: Arc::downgrade(memory),
+            this: this.clone(),
+        });
+        let endpoint =
+            ControlEndpoint::open(name, Topic::Links, rank, addresses, links.this.clone())?;
+        links.endpoint.get_or_init(|| endpoint);
+        links.health.set_gauge(links.this.clone());
+        Ok(links)
+    }
+
+    /// Never waits for the peer.
+    pub fn end(
+        self: &Arc<Self>,
+        peer: usize,
+        class: Class,
+        sending: bool,
+        memory: &RankMemory,
+    ) -> Result<RemoteEnd> {
+        connector::fifo(self, FifoKey { peer, class, sending })?.end(&*self.device, memory)
+    }
+}
