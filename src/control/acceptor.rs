@@ -1,5 +1,5 @@
-//! The listeners, and the connections that have yet to prove the secret. Its room is bounded, and
-//! whoever dawdles is dropped when room is needed: a real rank then calls again.
+//! The listening sockets, and the connections that are still in their handshake. Their number is
+//! limited, so slow ones are dropped to make room; a real rank then connects again.
 
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
@@ -9,70 +9,67 @@ use oxccl_net_socket::PrivateSocket;
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Resource, getrlimit};
 
-use super::handshake::{Introduction, Opening};
-use super::poller::{self, Key, Poller, Waker};
+use super::handshake::Handshake;
+use super::poller::{self, EventKey, Poller, Waker};
+use super::requests::Introduction;
 use super::secure_socket::{self, SecureSocket};
 use crate::error::{Error, Result};
 use crate::os::{self, Token};
 
-const MOST_ROOM: u64 = 256;
-/// How long a connection is safe in a full acceptor, before and after it has sent the greeting.
-/// That counts from when a caller last got through, or a crowd of slow ranks would evict each
-/// other.
+const MAX_PENDING: u64 = 256;
+/// How long a full acceptor keeps a connection, before and after it has sent the greeting. Nothing
+/// is evicted while handshakes keep completing, or many slow ranks would evict each other.
 const GRACE: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
-/// How long it may stay in any case.
+/// The limit on any handshake.
 const DEADLINE: Duration = Duration::from_secs(10);
 /// How often an acceptor with no room tries again.
 const RETRY: Duration = Duration::from_millis(10);
-/// How long callers wait for a free descriptor before they are told that there is none.
+/// How long clients wait for a free descriptor before they are told that there is none.
 const STARVATION: Duration = Duration::from_secs(1);
 
-struct Listener {
+struct ServerSocket {
     socket: PrivateSocket,
     secret: Token,
     only_for: Option<Token>,
 }
 
 /// What the acceptor knows of a connection.
-pub struct Ticket {
+pub struct AcceptInfo {
     pub number: u64,
-    /// The one meeting that its listener serves, under `NCCL_COMM_ID`.
+    /// Under `NCCL_COMM_ID`, the only rendezvous session that its listener serves.
     pub only_for: Option<Token>,
-    /// Set if it took the spare descriptor, and must be sent away.
+    /// Set if it took the spare descriptor, and so must be refused.
     pub refusal: Option<Error>,
     since: Instant,
 }
 
 pub struct Acceptor {
-    listeners: Vec<Listener>,
-    /// By number, and so by age.
-    silent: BTreeMap<u64, (Ticket, PrivateSocket, Opening)>,
-    greeted: BTreeMap<u64, (Ticket, SecureSocket)>,
+    listeners: Vec<ServerSocket>,
+    /// Before and after the greeting. Ordered by number, and so by age.
+    silent: BTreeMap<u64, (AcceptInfo, PrivateSocket, Handshake)>,
+    greeted: BTreeMap<u64, (AcceptInfo, SecureSocket)>,
     accepted: u64,
     last_accept: Instant,
-    last_passage: Instant,
-    /// When to look at the listeners again, if callers were left waiting.
+    last_handshake: Instant,
+    /// When to accept again, if clients were left in the kernel's queue.
     retry: Option<Instant>,
     starved_since: Option<Instant>,
-    /// Given up to accept a caller when the process has no other descriptor.
+    /// A descriptor that is closed to accept a client when the process has no other.
     spare: Option<Waker>,
 }
 
 impl Acceptor {
     pub fn new() -> Result<Self> {
-        let (listeners, silent, greeted, accepted, retry, starved_since) = Default::default();
-        let (last_accept, last_passage, spare) =
-            (Instant::now(), Instant::now(), Some(Waker::new()?));
         Ok(Self {
-            listeners,
-            silent,
-            greeted,
-            accepted,
-            last_accept,
-            last_passage,
-            retry,
-            starved_since,
-            spare,
+            listeners: Vec::new(),
+            silent: BTreeMap::new(),
+            greeted: BTreeMap::new(),
+            accepted: 0,
+            last_accept: Instant::now(),
+            last_handshake: Instant::now(),
+            retry: None,
+            starved_since: None,
+            spare: Some(Waker::new()?),
         })
     }
 
@@ -83,68 +80,65 @@ impl Acceptor {
         only_for: Option<Token>,
         poller: &Poller,
     ) -> Result<()> {
-        sockets.iter().try_for_each(|socket| poller.watch(socket, Key::Listeners))?;
-        self.listeners.extend(sockets.into_iter().map(|socket| Listener {
-            socket,
-            secret,
-            only_for,
-        }));
+        sockets.iter().try_for_each(|socket| poller.watch(socket, EventKey::Listeners))?;
+        let listeners = sockets.into_iter().map(|socket| ServerSocket { socket, secret, only_for });
+        self.listeners.extend(listeners);
         Ok(())
     }
 
-    /// Closes the listeners that serve only `job`, and drops their callers.
-    pub fn close(&mut self, job: Token) {
-        self.listeners.retain(|listener| listener.only_for != Some(job));
-        self.silent.retain(|_, (ticket, ..)| ticket.only_for != Some(job));
-        self.greeted.retain(|_, (ticket, _)| ticket.only_for != Some(job));
+    /// Closes the listeners that serve only `session`, and drops their connections.
+    pub fn close(&mut self, session: Token) {
+        self.listeners.retain(|listener| listener.only_for != Some(session));
+        self.silent.retain(|_, (info, ..)| info.only_for != Some(session));
+        self.greeted.retain(|_, (info, _)| info.only_for != Some(session));
     }
 
-    fn oldest(&self) -> [Option<&Ticket>; 2] {
+    fn oldest(&self) -> [Option<&AcceptInfo>; 2] {
         [self.silent.values().next().map(|it| &it.0), self.greeted.values().next().map(|it| &it.0)]
     }
 
     /// Drops one connection that is older than its kind may be, and says whether there was one.
     fn evict(&mut self, ages: [Duration; 2]) -> bool {
         let found = (self.oldest().into_iter().zip(ages))
-            .find_map(|(ticket, age)| ticket.filter(|it| it.since.elapsed() >= age));
-        let Some(number) = found.map(|ticket| ticket.number) else { return false };
+            .find_map(|(info, age)| info.filter(|it| it.since.elapsed() >= age));
+        let Some(number) = found.map(|info| info.number) else { return false };
         self.silent.remove(&number);
         self.greeted.remove(&number);
         true
     }
 
     fn make_room(&mut self) -> bool {
-        let stuck_for = self.last_passage.elapsed();
+        let stuck_for = self.last_handshake.elapsed();
         self.evict(GRACE.map(|grace| if stuck_for >= grace { grace } else { DEADLINE }))
     }
 
     pub fn due(&self) -> Option<Instant> {
-        let deadlines = self.oldest().into_iter().flatten().map(|ticket| ticket.since + DEADLINE);
+        let deadlines = self.oldest().into_iter().flatten().map(|info| info.since + DEADLINE);
         deadlines.chain(self.retry).min()
     }
 
-    /// `guests` are the connections that have passed through and will soon close. They take room.
-    pub fn tend(&mut self, has_callers: bool, guests: usize, poller: &Poller) {
+    /// Accepts what there is room for. The rendezvous's `clients` take room too.
+    pub fn accept_pending(&mut self, is_readable: bool, clients: usize, poller: &Poller) {
         while self.evict([DEADLINE; 2]) {}
-        if !has_callers && self.retry.is_none() {
+        if !is_readable && self.retry.is_none() {
             return;
         }
         self.retry = None;
         os::allow_descriptors();
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let room = (limit / 4).clamp(1, MOST_ROOM) as usize;
-        for _ in 0..MOST_ROOM {
-            let waiting = self.listeners_with_callers();
+        let capacity = (limit / 4).clamp(1, MAX_PENDING) as usize;
+        for _ in 0..MAX_PENDING {
+            let waiting = self.readable_listeners();
             if waiting.is_empty() {
                 self.starved_since = None;
                 return;
             }
             for index in waiting {
-                // Guests may be waiting for a caller in the queue, so it never stops altogether.
-                let is_full = self.silent.len() + self.greeted.len() + guests >= room;
-                let may_enter =
+                // Those clients may be waiting for a rank in the queue, so never stop altogether.
+                let is_full = self.silent.len() + self.greeted.len() + clients >= capacity;
+                let may_accept =
                     !is_full || self.make_room() || self.last_accept.elapsed() >= RETRY * 10;
-                if !(may_enter && self.accept(index, poller)) {
+                if !(may_accept && self.accept(index, poller)) {
                     self.retry = Some(Instant::now() + RETRY);
                     return;
                 }
@@ -153,8 +147,8 @@ impl Acceptor {
         self.retry = Some(Instant::now());
     }
 
-    /// In an order that starves none of them.
-    fn listeners_with_callers(&self) -> Vec<usize> {
+    /// The order rotates, so that no listener is starved.
+    fn readable_listeners(&self) -> Vec<usize> {
         let watch = self.listeners.iter().map(|it| PollFd::new(&it.socket, PollFlags::IN));
         let mut watched: Vec<_> = watch.collect();
         poller::wait(&mut watched, Duration::ZERO);
@@ -187,30 +181,31 @@ impl Acceptor {
         }
         let (Ok(socket), Ok(nonce)) = (outcome, Token::new()) else { return false };
         (self.accepted, self.last_accept) = (self.accepted + 1, Instant::now());
-        let (Listener { secret, only_for, .. }, number) = (&self.listeners[index], self.accepted);
-        let ticket = Ticket { number, only_for: *only_for, refusal, since: self.last_accept };
-        if poller.watch(&socket, Key::Caller(number)).is_ok() {
-            self.silent.insert(number, (ticket, socket, Opening::callee(*secret, nonce)));
+        let (ServerSocket { secret, only_for, .. }, number) =
+            (&self.listeners[index], self.accepted);
+        let info = AcceptInfo { number, only_for: *only_for, refusal, since: self.last_accept };
+        if poller.watch(&socket, EventKey::Accepted(number)).is_ok() {
+            self.silent.insert(number, (info, socket, Handshake::server(*secret, nonce)));
         }
         true
     }
 
-    /// Gives the connection up once it has proved the secret.
-    pub fn serve(&mut self, number: u64) -> Option<(Ticket, SecureSocket, Introduction)> {
-        if let Some((ticket, socket, mut opening)) = self.silent.remove(&number) {
-            match secure_socket::open(socket.as_fd(), &mut opening).ok()? {
+    /// Advances a handshake, and returns the connection once the client has proved the secret.
+    pub fn serve(&mut self, number: u64) -> Option<(AcceptInfo, SecureSocket, Introduction)> {
+        if let Some((info, socket, mut handshake)) = self.silent.remove(&number) {
+            match secure_socket::open(socket.as_fd(), &mut handshake).ok()? {
                 Some(wire) => {
-                    _ = self.greeted.insert(number, (ticket, SecureSocket::new(socket, wire)))
+                    _ = self.greeted.insert(number, (info, SecureSocket::new(socket, wire)))
                 }
-                None => _ = self.silent.insert(number, (ticket, socket, opening)),
+                None => _ = self.silent.insert(number, (info, socket, handshake)),
             }
         }
-        let (ticket, mut secure_socket) = self.greeted.remove(&number)?;
-        let Some(introduction) = secure_socket.receive().ok()? else {
-            self.greeted.insert(number, (ticket, secure_socket));
+        let (info, mut socket) = self.greeted.remove(&number)?;
+        let Some(introduction) = socket.receive().ok()? else {
+            self.greeted.insert(number, (info, socket));
             return None;
         };
-        self.last_passage = Instant::now();
-        Some((ticket, secure_socket, introduction))
+        self.last_handshake = Instant::now();
+        Some((info, socket, introduction))
     }
 }

@@ -10,7 +10,7 @@ use crate::os::Token;
 /// An IPv4 address takes one word and an IPv6 address four. No more fit in a unique id.
 const WORDS: usize = 16;
 
-/// A control server, with the secret that opens it. Equal addresses mean the same process.
+/// How to reach a control server, and its secret. Equal addresses mean the same process.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ServerAddress {
     pub(super) secret: Token,
@@ -81,9 +81,10 @@ impl ServerAddress {
         self.network == other.network
     }
 
-    /// Tells processes apart, and gives nothing away.
+    /// Tells processes apart without revealing the secret.
     pub(super) fn name(&self) -> u64 {
-        let key = blake3::derive_key("oxccl control server name", self.secret.bytes());
+        // The context is fixed: other builds must find this Unix socket, to report the mismatch.
+        let key = blake3::derive_key("oxccl switchboard name", self.secret.bytes());
         u64::from_le_bytes(std::array::from_fn(|index| key[index]))
     }
 

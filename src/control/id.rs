@@ -1,10 +1,10 @@
-//! The unique id, which tells ranks where to meet.
+//! The unique id, which tells ranks where their rendezvous is.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 
 use serde::{Deserialize, Serialize};
 
-use super::{ServerAddress, local};
+use super::{ServerAddress, process};
 use crate::error::{Error, Result};
 use crate::os::Token;
 
@@ -16,20 +16,20 @@ const MAGIC: [u8; 6] = *b"oxccl\0";
 /// Names a communicator that is yet to be made. An id that is never used costs nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UniqueId {
-    pub(super) meeting_place: ServerAddress,
-    /// `None` under `NCCL_COMM_ID`, where rank 0 will listen for one meeting.
-    pub(super) job: Option<Token>,
+    pub(super) server: ServerAddress,
+    /// Names the rendezvous. `None` under `NCCL_COMM_ID`, where rank 0 serves only one.
+    pub(super) session: Option<Token>,
 }
 
 impl UniqueId {
-    /// A fresh id, whose ranks meet at this process.
+    /// A fresh id, whose rendezvous is at this process.
     pub fn new() -> Result<Self> {
-        Ok(Self { meeting_place: super::own_address()?, job: Some(Token::new()?) })
+        Ok(Self { server: super::own_address()?, session: Some(Token::new()?) })
     }
 
     /// The id that `ncclGetUniqueId` gives: under `NCCL_COMM_ID`, the same in every process.
     pub fn for_job() -> Result<Self> {
-        local::settings().comm_id.as_deref().map_or_else(Self::new, Self::at)
+        process::settings().comm_id.as_deref().map_or_else(Self::new, Self::at)
     }
 
     /// It may resolve a name, and so read the environment.
@@ -41,12 +41,12 @@ impl UniqueId {
         })?;
         // Hosts may spell one address in different ways, and this is no secret in any case.
         let secret = Token::from_bytes(u128::from(sockets[0].port()).to_le_bytes());
-        let mut meeting_place = ServerAddress::new(secret, 0, 0);
-        meeting_place.set_port(sockets[0].port());
+        let mut server = ServerAddress::new(secret, 0, 0);
+        server.set_port(sockets[0].port());
         for socket in sockets {
-            meeting_place.add(socket.ip());
+            server.add(socket.ip());
         }
-        Ok(Self { meeting_place, job: None })
+        Ok(Self { server, session: None })
     }
 
     pub fn to_bytes(self) -> Result<[u8; 128]> {
@@ -67,7 +67,7 @@ impl UniqueId {
             Ok(((MAGIC, format), _)) => Err(Error::usage(format!(
                 "the unique id has format version {format}, and this process ({}) reads \
                  {FORMAT}; use the same oxccl on every rank",
-                local::this_build()
+                process::this_build()
             ))),
             _ => Err(foreign()),
         }

@@ -1,48 +1,49 @@
 //! How ranks find each other, agree on things before their links exist, and pass control messages.
 //!
 //! Each process has one control server, which listens on a Unix socket and on TCP. A unique id
-//! names the control server of the process that made it, where the ranks meet and learn their
-//! parent in a binary tree. That [`Tree`] is dropped once the communicator is ready, and a
-//! [`ControlEndpoint`] serves it from then on. docs/bootstrap.md has the protocol and the trust
-//! model.
+//! names the server of the process that made it. At that rendezvous each rank learns its parent in
+//! a binary [`Tree`], which carries the all-gathers of init. After init, ranks send each other
+//! messages through a [`ControlEndpoint`]. docs/bootstrap.md has the protocol and trust model.
 
 #![forbid(unsafe_code)]
 
 mod acceptor;
 mod address;
-mod among;
-mod call;
-mod control_server;
-mod door;
-mod exchange;
-mod failure;
+mod child_listener;
+mod connection;
+mod connection_error;
+mod connections;
+mod dialer;
+mod endpoint;
 pub mod fuzz;
 mod handshake;
 mod id;
-mod line;
-mod lines;
-mod local;
-mod meet;
-mod offer;
 mod poller;
-pub mod post;
-mod refusal;
+mod process;
 mod rendezvous;
+mod rendezvous_client;
 mod rendezvous_server;
+mod requests;
+mod router;
 mod secure_socket;
 mod sequence;
+mod server;
+mod shared_files;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod tree_from_addresses;
 mod wait_deadline;
 mod wire;
 
 pub use address::ServerAddress;
-pub use control_server::own_address;
+pub use endpoint::ControlEndpoint;
 pub use id::UniqueId;
-pub use local::configure;
-pub use offer::{SharedFiles, fetch};
-pub use post::{ControlEndpoint, Handler, Loss, Topic, decode};
-pub use refusal::report_refusal;
+pub use process::configure;
+pub use rendezvous_client::report_refusal;
+pub use router::{Handler, Loss, Topic};
+pub use server::own_address;
+pub use shared_files::{SharedFiles, fetch};
 pub use tree::{Names, Tree};
 pub use wait_deadline::Cancel;
+pub use wire::decode;

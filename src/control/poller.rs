@@ -22,11 +22,11 @@ impl Waker {
         eventfd(0, flags).map(Self).map_err(|cause| Error::system("open an eventfd", cause))
     }
 
-    pub fn ring(&self) {
+    pub fn wake(&self) {
         let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
     }
 
-    pub fn silence(&self) {
+    pub fn reset(&self) {
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }
 
@@ -37,28 +37,28 @@ impl Waker {
 
 /// What an event is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Key {
+pub enum EventKey {
     Waker,
     Listeners,
-    /// A connection in the acceptor or at a meeting, by its number.
-    Caller(u64),
-    /// The line to another process, by [`Key::line_of`].
-    ControlConnection(u64),
+    /// A connection in the acceptor or at a rendezvous, by its number.
+    Accepted(u64),
+    /// The control connection to another process, by [`EventKey::connection_to`].
+    Connection(u64),
 }
 
-const LINE: u64 = 1 << 63;
+const CONNECTION_BIT: u64 = 1 << 63;
 
-impl Key {
-    pub fn line_of(address: &super::ServerAddress) -> u64 {
-        address.name() | LINE
+impl EventKey {
+    pub fn connection_to(address: &super::ServerAddress) -> u64 {
+        address.name() | CONNECTION_BIT
     }
 
     fn pack(self) -> u64 {
         match self {
             Self::Waker => 0,
             Self::Listeners => 1,
-            Self::Caller(number) => number + 2,
-            Self::ControlConnection(key) => key,
+            Self::Accepted(number) => number + 2,
+            Self::Connection(key) => key,
         }
     }
 
@@ -66,31 +66,31 @@ impl Key {
         match data {
             0 => Self::Waker,
             1 => Self::Listeners,
-            LINE.. => Self::ControlConnection(data),
-            _ => Self::Caller(data - 2),
+            CONNECTION_BIT.. => Self::Connection(data),
+            _ => Self::Accepted(data - 2),
         }
     }
 }
 
-/// Edge-triggered: whoever is told of a socket reads it dry. Keys may be stale.
+/// Edge-triggered, so a ready socket must be read until it would block. Keys may be stale.
 pub struct Poller {
     epoll: OwnedFd,
-    pub bell: Waker,
+    pub waker: Waker,
 }
 
 impl Poller {
     pub fn new() -> Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)
             .map_err(|cause| Error::system("open an epoll descriptor", cause))?;
-        let poller = Self { epoll, bell: Waker::new()? };
-        poller.watch(&poller.bell.0, Key::Waker)?;
+        let poller = Self { epoll, waker: Waker::new()? };
+        poller.watch(&poller.waker.0, EventKey::Waker)?;
         Ok(poller)
     }
 
     /// Does nothing for a socket that is watched already.
-    pub fn watch(&self, socket: impl AsFd, key: Key) -> Result<()> {
+    pub fn watch(&self, socket: impl AsFd, key: EventKey) -> Result<()> {
         use epoll::EventFlags as Flags;
-        let room = if key == Key::Waker { Flags::empty() } else { Flags::OUT };
+        let room = if key == EventKey::Waker { Flags::empty() } else { Flags::OUT };
         let data = epoll::EventData::new_u64(key.pack());
         match epoll::add(&self.epoll, socket, data, Flags::IN | Flags::ET | room) {
             Ok(()) | Err(rustix::io::Errno::EXIST) => Ok(()),
@@ -102,12 +102,12 @@ impl Poller {
         let _ = epoll::delete(&self.epoll, socket);
     }
 
-    pub fn wait(&self, until: Option<Instant>) -> Vec<Key> {
+    pub fn wait(&self, until: Option<Instant>) -> Vec<EventKey> {
         // Old kernels take whole milliseconds in an `int`.
         let longest = until.map(|until| until.saturating_duration_since(Instant::now()));
         let longest = longest.and_then(|it| it.min(Duration::from_secs(3600)).try_into().ok());
         let mut events = Vec::with_capacity(256);
         let _ = epoll::wait(&self.epoll, spare_capacity(&mut events), longest.as_ref());
-        events.iter().map(|event: &epoll::Event| Key::unpack(event.data.u64())).collect()
+        events.iter().map(|event: &epoll::Event| EventKey::unpack(event.data.u64())).collect()
     }
 }

@@ -1,8 +1,8 @@
-//! The meeting of one communicator's ranks, as a state machine with no I/O.
+//! The rendezvous of one communicator's ranks, as a state machine with no I/O.
 //!
-//! Ranks take the seats of a binary tree in the order in which they arrive. Each is told its parent
-//! at once, dials it, says so and hangs up. Only the first stays, and news for all goes through it.
-//! So the meeting holds few connections, and a rank that dies is noticed here or by a neighbour.
+//! Ranks fill a binary tree in order of arrival. Each is told its parent at once, connects to it,
+//! reports that and disconnects. Only the first stays, and replies for all go through it. So the
+//! server holds few connections, and a rank that dies is noticed here or by a neighbour.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -10,70 +10,34 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::ServerAddress;
-use super::failure::ConnectionError;
-use super::handshake::ChildSlot;
+use super::connection_error::ConnectionError;
+use super::requests::{ChildSlot, Hello, InitRefusal};
 use super::wait_deadline::{after, stall_message, timed_out};
 use crate::error::Error;
 use crate::log::name_runs;
-use crate::os;
 
 /// How many runs of ranks a message lists.
-pub const RUNS_NAMED: usize = 32;
+const RUNS_NAMED: usize = 32;
 /// How long ranks wait for one whose init was refused, since its program may try again.
 pub const RETRY_GRACE: Duration = Duration::from_secs(3);
 pub const LEFT: &str = "died or aborted while waiting for the others; see its own log";
 
-/// Who made a call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Origin {
-    pub process: u64,
-    /// `None` for a thread of the library's, which may work for any of the program's.
-    pub thread: Option<i32>,
-}
-
-impl Origin {
-    pub fn current() -> Self {
-        let is_ours = rustix::thread::name().is_ok_and(|it| it.to_bytes() == b"oxccl-job");
-        let thread = (!is_ours).then(|| rustix::thread::gettid().as_raw_nonzero().get());
-        Self { process: os::host_identity() ^ u64::from(std::process::id()), thread }
-    }
-}
-
-/// An init that failed before it came to the meeting.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Refusal {
-    /// As the program gave it.
-    pub rank: i64,
-    pub origin: Origin,
-    pub message: String,
-}
-
-impl Refusal {
-    /// Another thread of the same process may be another rank, and then makes up for nothing.
+impl InitRefusal {
+    /// Another thread of the same process may be another rank, so its init is no retry.
     fn is_retried_by(&self, hello: &Hello) -> bool {
         let rank = usize::try_from(self.rank).ok().filter(|&rank| rank < hello.ranks);
         let is_same_caller = match hello.origin.thread {
             Some(_) => hello.origin == self.origin,
             None => hello.origin.process == self.origin.process && rank.is_none(),
         };
-        rank == Some(hello.door.rank) || is_same_caller
+        rank == Some(hello.slot.rank) || is_same_caller
     }
-}
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Hello {
-    pub door: ChildSlot,
-    pub ranks: usize,
-    pub address: ServerAddress,
-    pub origin: Origin,
-    pub stall_warning: Duration,
-    pub timeout: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Reply {
-    Seat {
-        seat: usize,
+    Position {
+        position: usize,
         parent: Option<(ChildSlot, ServerAddress)>,
     },
     /// A warning to print.
@@ -82,9 +46,9 @@ pub enum Reply {
     Refused(Error),
 }
 
-/// What a guest says after its hello.
+/// What a rank sends after its hello.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Report {
+pub enum RankReport {
     Linked,
     Failed(Error),
 }
@@ -92,15 +56,15 @@ pub enum Report {
 /// Replies, each with the connection that it is for.
 pub type Replies = Vec<(u64, Reply)>;
 
-pub fn parent_of(seat: usize) -> usize {
-    seat.saturating_sub(1) / 2
+pub fn parent_of(position: usize) -> usize {
+    position.saturating_sub(1) / 2
 }
 
-pub fn children_of(seat: usize, ranks: usize) -> impl Iterator<Item = usize> {
-    (seat.saturating_mul(2).saturating_add(1)..ranks).take(2)
+pub fn children_of(position: usize, ranks: usize) -> impl Iterator<Item = usize> {
+    (position.saturating_mul(2).saturating_add(1)..ranks).take(2)
 }
 
-struct First {
+struct FirstRank {
     connection: u64,
     hello: Hello,
     arrived: Instant,
@@ -108,55 +72,56 @@ struct First {
 
 #[derive(Default)]
 pub struct Rendezvous {
-    first: Option<First>,
-    seats: Vec<(ChildSlot, ServerAddress)>,
+    first: Option<FirstRank>,
+    positions: Vec<(ChildSlot, ServerAddress)>,
     present: BTreeSet<usize>,
     /// The ranks that are dialling their parents, by connection.
     unlinked: BTreeMap<u64, usize>,
     warning: Option<Instant>,
-    /// The earliest of any guest.
+    /// The earliest of any rank.
     deadline: Option<Instant>,
     /// Those that no retry has followed, oldest first.
-    refusals: Vec<(Instant, Refusal)>,
+    refusals: Vec<(Instant, InitRefusal)>,
     failure: Option<Error>,
 }
 
 impl Rendezvous {
     pub fn arrive(&mut self, connection: u64, hello: Hello, now: Instant) -> Replies {
-        if let Some(error) = self.failure.clone().or_else(|| self.objection(&hello)) {
+        if let Some(error) = self.failure.clone().or_else(|| self.conflict(&hello)) {
             let mut replies = self.fail(error.clone());
             replies.push((connection, Reply::Refused(error)));
             return replies;
         }
         self.refusals.retain(|(_, refusal)| !refusal.is_retried_by(&hello));
-        let seat = self.seats.len();
-        let parent = self.seats.get(parent_of(seat)).copied();
-        self.seats.push((hello.door, hello.address));
-        self.present.insert(hello.door.rank);
+        let position = self.positions.len();
+        let parent = self.positions.get(parent_of(position)).copied();
+        self.positions.push((hello.slot, hello.address));
+        self.present.insert(hello.slot.rank);
         let deadline = hello.timeout.and_then(|timeout| after(now, timeout));
         self.deadline = self.deadline.into_iter().chain(deadline).min();
-        if seat == 0 {
-            self.first = Some(First { connection, hello, arrived: now });
+        if position == 0 {
+            self.first = Some(FirstRank { connection, hello, arrived: now });
             self.warning = after(now, hello.stall_warning);
         } else {
-            self.unlinked.insert(connection, hello.door.rank);
+            self.unlinked.insert(connection, hello.slot.rank);
         }
-        [(connection, Reply::Seat { seat, parent })].into_iter().chain(self.go()).collect()
+        let reply = Reply::Position { position, parent };
+        [(connection, reply)].into_iter().chain(self.go()).collect()
     }
 
-    fn objection(&self, hello: &Hello) -> Option<Error> {
-        let (rank, ranks) = (hello.door.rank, hello.ranks);
+    fn conflict(&self, hello: &Hello) -> Option<Error> {
+        let (rank, ranks) = (hello.slot.rank, hello.ranks);
         let first = self.first.as_ref().map_or(hello, |first| &first.hello);
         let problem = if rank >= ranks {
             format!("rank {rank} is out of range for {ranks} ranks")
         } else if first.ranks != ranks {
             format!(
                 "rank {} asked for {} ranks and rank {rank} for {ranks}",
-                first.door.rank, first.ranks
+                first.slot.rank, first.ranks
             )
         } else if self.present.contains(&rank) {
-            // A rank calls again if its connection ends before the welcome.
-            if self.seats.iter().any(|seat| seat.0 == hello.door) {
+            // A rank dials again if its connection ends before the welcome.
+            if self.positions.iter().any(|position| position.0 == hello.slot) {
                 return Some(ConnectionError::Reset.explain(&format!("rank {rank}"), LEFT));
             }
             format!("two callers claim to be rank {rank}")
@@ -166,25 +131,25 @@ impl Rendezvous {
         Some(Error::usage(problem + "; pass the same rank count everywhere, and each rank once"))
     }
 
-    pub fn note_refusal(&mut self, refusal: Refusal, now: Instant) {
-        let is_same = |it: &Refusal| (it.rank, it.origin) == (refusal.rank, refusal.origin);
+    pub fn note_refusal(&mut self, refusal: InitRefusal, now: Instant) {
+        let is_same = |it: &InitRefusal| (it.rank, it.origin) == (refusal.rank, refusal.origin);
         if !self.has_failed() && !self.refusals.iter().any(|known| is_same(&known.1)) {
             self.refusals.push((now, refusal));
         }
     }
 
-    /// The oldest refusal, and when it ends the meeting. The time runs only while a rank waits.
-    fn fatal_refusal(&self) -> Option<(Instant, &Refusal)> {
-        let first = self.first.as_ref().filter(|first| self.seats.len() < first.hello.ranks)?;
+    /// The oldest refusal, and when it fails the rendezvous. The time runs only while a rank waits.
+    fn fatal_refusal(&self) -> Option<(Instant, &InitRefusal)> {
+        let first = self.first.as_ref().filter(|first| self.positions.len() < first.hello.ranks)?;
         let (noted, refusal) = self.refusals.first()?;
         Some((first.arrived.max(*noted) + RETRY_GRACE, refusal))
     }
 
-    pub fn has_guests(&self) -> bool {
+    pub fn has_ranks(&self) -> bool {
         self.first.is_some()
     }
 
-    /// A guest has dialled its parent.
+    /// A rank has connected to its parent.
     pub fn linked(&mut self, connection: u64) -> Replies {
         self.unlinked.remove(&connection).and_then(|_| self.go()).into_iter().collect()
     }
@@ -193,14 +158,14 @@ impl Rendezvous {
         self.first.as_ref().filter(|_| self.is_done()).map(|first| (first.connection, Reply::Go))
     }
 
-    /// The rank at a connection that the meeting still needs.
+    /// The rank at a connection that the rendezvous still needs.
     pub fn rank_at(&self, connection: u64) -> Option<usize> {
         let first = self.first.as_ref().filter(|first| first.connection == connection);
-        first.map(|first| first.hello.door.rank).or(self.unlinked.get(&connection).copied())
+        first.map(|first| first.hello.slot.rank).or(self.unlinked.get(&connection).copied())
     }
 
     pub fn is_done(&self) -> bool {
-        let is_full = self.first.as_ref().is_some_and(|it| it.hello.ranks == self.seats.len());
+        let is_full = self.first.as_ref().is_some_and(|it| it.hello.ranks == self.positions.len());
         is_full && self.unlinked.is_empty()
     }
 
@@ -213,9 +178,9 @@ impl Rendezvous {
         let error = self.failure.take().unwrap_or(error);
         let ended =
             std::mem::replace(self, Self { failure: Some(error.clone()), ..Self::default() });
-        let guests =
+        let clients =
             ended.first.iter().map(|first| first.connection).chain(ended.unlinked.into_keys());
-        guests.map(|connection| (connection, Reply::Refused(error.clone()))).collect()
+        clients.map(|connection| (connection, Reply::Refused(error.clone()))).collect()
     }
 
     /// When [`Self::tick`] has something to do.
@@ -233,7 +198,7 @@ impl Rendezvous {
         }
         let whom = self.awaited(first.hello.ranks);
         let stall =
-            stall_message(&format!("rank {}", first.hello.door.rank), now - first.arrived, &whom);
+            stall_message(&format!("rank {}", first.hello.slot.rank), now - first.arrived, &whom);
         if is_timed_out {
             return self.fail(timed_out(&stall));
         }

@@ -1,4 +1,4 @@
-//! A wire on a socket. Nothing here blocks.
+//! Encrypted, authenticated frames on a socket. Nothing here blocks.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -17,9 +17,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::TcpKeepalive;
 
-use super::handshake::{Opening, SHORT_BYTES};
-use super::wire::{self, Garbled, Queue, Wire};
-use super::{local, poller};
+use super::handshake::{Handshake, SHORT_BYTES};
+use super::wire::{self, ByteQueue, Garbled, Wire};
+use super::{poller, process};
 use crate::os;
 
 pub const MAX_FILES: usize = 4;
@@ -54,7 +54,11 @@ impl From<Errno> for Broken {
 }
 
 /// Says whether anything had arrived.
-fn read(socket: BorrowedFd, input: &mut Queue, files: &mut Vec<OwnedFd>) -> Result<bool, Broken> {
+fn read(
+    socket: BorrowedFd,
+    input: &mut ByteQueue,
+    files: &mut Vec<OwnedFd>,
+) -> Result<bool, Broken> {
     let mut bytes = [0; READ_BYTES];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -74,7 +78,7 @@ fn read(socket: BorrowedFd, input: &mut Queue, files: &mut Vec<OwnedFd>) -> Resu
 }
 
 /// Writes what the socket will take. `files` go with the first byte.
-fn write(socket: BorrowedFd, output: &mut Queue, files: &[BorrowedFd]) -> Result<(), Errno> {
+fn write(socket: BorrowedFd, output: &mut ByteQueue, files: &[BorrowedFd]) -> Result<(), Errno> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if !files.is_empty() {
@@ -92,10 +96,10 @@ fn write(socket: BorrowedFd, output: &mut Queue, files: &[BorrowedFd]) -> Result
 }
 
 /// Takes the first two steps of a handshake as far as they will go.
-pub fn open(socket: BorrowedFd, opening: &mut Opening) -> Result<Option<Wire>, Broken> {
-    write(socket, &mut opening.buffers.output, &[])?;
-    while read(socket, &mut opening.buffers.input, &mut Vec::new())? {
-        if let Some(wire) = opening.advance()? {
+pub fn open(socket: BorrowedFd, handshake: &mut Handshake) -> Result<Option<Wire>, Broken> {
+    write(socket, &mut handshake.buffers.output, &[])?;
+    while read(socket, &mut handshake.buffers.input, &mut Vec::new())? {
+        if let Some(wire) = handshake.advance()? {
             return Ok(Some(wire));
         }
     }
@@ -105,7 +109,7 @@ pub fn open(socket: BorrowedFd, opening: &mut Opening) -> Result<Option<Wire>, B
 /// Makes an idle TCP connection fail when the other host has been silent for too long, and gives
 /// that time. A Unix socket gives `None`.
 pub fn keep_alive(socket: &PrivateSocket) -> Option<Duration> {
-    let limit = local::settings().host_timeout;
+    let limit = process::settings().host_timeout;
     let interval = (limit.as_secs() / 6).clamp(1, i16::MAX as u64);
     let probes = (limit.as_secs() / interval).saturating_sub(1).clamp(1, i8::MAX as u64);
     let interval = Duration::from_secs(interval);
@@ -118,17 +122,17 @@ pub struct SecureSocket {
     wire: Wire,
     pub files: Vec<OwnedFd>,
     /// The other end, over TCP.
-    pub route: Option<SocketAddr>,
+    pub peer_address: Option<SocketAddr>,
     host_timeout: Option<Duration>,
-    /// Why it failed, which the kernel says only once. It is told after what had arrived before.
+    /// Why it failed, kept since the kernel says so only once. Earlier messages are returned first.
     broken: Option<Broken>,
 }
 
 impl SecureSocket {
     pub fn new(socket: PrivateSocket, wire: Wire) -> Self {
         let host_timeout = keep_alive(&socket);
-        let route = socket.peer_addr().ok().and_then(|peer| peer.as_socket());
-        Self { socket, wire, files: Vec::new(), route, host_timeout, broken: None }
+        let peer_address = socket.peer_addr().ok().and_then(|peer| peer.as_socket());
+        Self { socket, wire, files: Vec::new(), peer_address, host_timeout, broken: None }
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
@@ -169,12 +173,12 @@ impl SecureSocket {
     pub fn flush_with(&mut self, files: &[BorrowedFd]) -> Result<(), Errno> {
         let output = &mut self.wire.buffers.output;
         write(self.socket.as_fd(), output, files).inspect_err(|&cause| {
-            *output = Queue::default();
+            *output = ByteQueue::default();
             self.broken.get_or_insert(cause.into());
         })
     }
 
-    /// For the bootstrap's own messages, which always have an encoding.
+    /// For this module's own messages, which always have an encoding.
     pub fn send(&mut self, message: &impl Serialize) {
         self.push(&wire::encode(message).unwrap_or_default());
         self.flush();
@@ -206,13 +210,13 @@ impl SecureSocket {
         message.map(|bytes| wire::decode(&bytes).ok_or(Broken::Garbled)).transpose()
     }
 
-    /// Whether the other host has yet to acknowledge something. Keepalive rests meanwhile, so ask
-    /// again now and then.
-    pub fn is_owed(&self) -> Result<bool, Broken> {
+    /// Whether the other host has yet to acknowledge some bytes. The kernel sends no keepalive
+    /// meanwhile, so poll this: it fails once the host has been silent for too long.
+    pub fn has_unacked(&self) -> Result<bool, Broken> {
         let Some(limit) = self.host_timeout else { return Ok(false) };
         match os::unanswered_for(self.fd()) {
             Some(silence) if silence >= limit => Err(Broken::Silent),
-            owed => Ok(owed.is_some()),
+            unacked => Ok(unacked.is_some()),
         }
     }
 }

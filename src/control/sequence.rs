@@ -1,27 +1,27 @@
-//! The numbering that lets a line go on over a new connection. It does no I/O.
+//! The frame numbers that let a control connection resume on a new socket. It does no I/O.
 //!
-//! Numbers rise, from 1, over all of a process's lines. So an end that has forgotten a line can
-//! start it again with one that has not.
+//! Numbers rise from 1 over all of a process's connections, so an end that has forgotten a
+//! connection can start it again with one that has not.
 
 use std::collections::VecDeque;
 
 #[derive(Default)]
-pub struct Sequence {
+pub struct FrameSequence {
     /// Encoded frames, with their numbers.
     unacknowledged: VecDeque<(u64, Vec<u8>)>,
-    /// How many of those are on the present connection.
+    /// How many of those are on the present socket.
     written: usize,
     /// The last number that came in, or 0 if the peer can repeat nothing.
     received: u64,
     acknowledged: u64,
 }
 
-impl Sequence {
+impl FrameSequence {
     pub fn add(&mut self, number: u64, frame: Vec<u8>) {
         self.unacknowledged.push_back((number, frame));
     }
 
-    /// Begins a new connection, and gives the number to acknowledge on it first.
+    /// Begins on a new socket, and gives the number to acknowledge on it first.
     pub fn restart(&mut self) -> u64 {
         (self.written, self.acknowledged) = (0, self.received);
         self.received

@@ -1,11 +1,11 @@
 //! The state machines are driven directly. All else runs in real processes, which are this test
-//! program started again as an `actor`, in network namespaces that `stage` makes.
+//! program started again as `test_rank`, on the hosts that `namespaces` makes.
 
-mod actor;
-mod meetings;
+mod init;
+mod messages;
+mod namespaces;
 mod networks;
-mod posts;
 mod rendezvous;
 mod resets;
-mod stage;
+mod test_rank;
 mod wire;

@@ -8,7 +8,6 @@ use rustix::event::PollFd;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::failure::ConnectionError;
 use super::rendezvous::children_of;
 use super::secure_socket::SecureSocket;
 use super::wait_deadline::{Cancel, WaitDeadline};
@@ -18,7 +17,7 @@ use crate::error::{Error, ErrorKind, Result};
 /// The limit on one all-gather's result: 16 KiB a rank at 16,384 ranks.
 pub const TABLE_BYTES: usize = 256 << 20;
 pub const LEFT: &str = "died or aborted during the call; see its own log";
-/// Each level of a tree is this much slower to time out than the one below, which knows more.
+/// Each level times out this much later than the one below, which knows better who is missing.
 const SLACK_A_LEVEL: Duration = Duration::from_millis(100);
 
 /// What messages call each rank.
@@ -31,38 +30,36 @@ pub struct Tree<'a> {
     /// Until there are any, ranks go by their numbers.
     names: Option<Names>,
     /// The place in the tree, counted level by level from the top.
-    pub(super) seat: usize,
+    pub(super) position: usize,
     pub(super) parent: Option<Neighbour>,
     pub(super) children: Vec<Neighbour>,
 }
 
 pub(super) struct Neighbour {
     pub rank: usize,
-    pub secure_socket: SecureSocket,
+    pub socket: SecureSocket,
     pub name: String,
 }
 
 impl Neighbour {
-    pub fn new(rank: usize, secure_socket: SecureSocket) -> Self {
-        Self { rank, secure_socket, name: format!("rank {rank}") }
+    pub fn new(rank: usize, socket: SecureSocket) -> Self {
+        Self { rank, socket, name: format!("rank {rank}") }
     }
 
     /// Never blocks. A message is an encoded `Result`, and an error in it is raised.
     pub fn receive(&mut self) -> Result<Option<Vec<u8>>> {
-        let received =
-            self.secure_socket.receive_bytes(TABLE_BYTES).and_then(|message| match message {
-                None => self.secure_socket.is_owed().map(|_| None),
-                message => Ok(message),
-            });
-        let message =
-            received.map_err(|broken| ConnectionError::from(broken).explain(&self.name, LEFT))?;
+        let received = self.socket.receive_bytes(TABLE_BYTES).and_then(|message| match message {
+            None => self.socket.has_unacked().map(|_| None),
+            message => Ok(message),
+        });
+        let message = received.map_err(|broken| broken.explain(&self.name, LEFT))?;
         if let Some(bytes) = &message {
             self.decode::<()>(bytes)?;
         }
         Ok(message)
     }
 
-    /// For a neighbour that has nothing to say now, unless it has failed.
+    /// For a neighbour from which no message is due: fails if it has failed, or has sent one.
     pub fn check(&mut self) -> Result<()> {
         self.receive()?.map_or(Ok(()), |_| Err(self.out_of_step()))
     }
@@ -72,7 +69,7 @@ impl Neighbour {
     }
 
     pub fn send_go_ahead(&mut self) {
-        self.secure_socket.send(&Result::<()>::Ok(()));
+        self.socket.send(&Result::<()>::Ok(()));
     }
 
     fn out_of_step(&self) -> Error {
@@ -93,11 +90,11 @@ fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>> {
 
 impl<'a> Tree<'a> {
     pub(super) fn alone(rank: usize, ranks: usize, cancel: Cancel<'a>) -> Self {
-        Self { rank, ranks, cancel, names: None, seat: rank, parent: None, children: Vec::new() }
+        Self { rank, ranks, cancel, names: None, position: rank, parent: None, children: vec![] }
     }
 
-    /// The first names stay: in a split they are the old communicator's, in which the call is made.
-    pub fn offer_names(&mut self, names: Names) {
+    /// Only the first call counts, so that a split keeps naming ranks as the old communicator does.
+    pub fn set_names(&mut self, names: Names) {
         let names = self.names.get_or_insert(names).clone();
         self.neighbours().for_each(|neighbour| neighbour.name = names(neighbour.rank));
     }
@@ -106,27 +103,24 @@ impl<'a> Tree<'a> {
         self.names.clone().unwrap_or_else(|| Rc::new(|rank| format!("rank {rank}")))
     }
 
-    pub(super) fn wait_deadline(&self, slack: Duration) -> WaitDeadline {
+    pub(super) fn deadline(&self, slack: Duration) -> WaitDeadline {
         WaitDeadline::new(Some(self.names()(self.rank)), slack)
     }
 
     pub(super) fn has_all_children(&self) -> bool {
-        self.children.len() >= children_of(self.seat, self.ranks).count()
+        self.children.len() >= children_of(self.position, self.ranks).count()
     }
 
     fn neighbours(&mut self) -> impl Iterator<Item = &mut Neighbour> {
         self.parent.iter_mut().chain(&mut self.children)
     }
 
-    /// Sleeps until a neighbour or one of `others` stirs, for a tick at most.
-    pub(super) fn sleep(&self, wait_deadline: &WaitDeadline, others: &[PollFd]) -> Result<()> {
+    /// Sleeps until a neighbour or one of `others` is ready, for a tick at most.
+    pub(super) fn sleep(&self, deadline: &WaitDeadline, others: &[PollFd]) -> Result<()> {
         (self.cancel)()?;
-        let neighbours =
-            self.parent.iter().chain(&self.children).map(|it| it.secure_socket.watch());
-        poller::wait(
-            &mut neighbours.chain(others.iter().cloned()).collect::<Vec<_>>(),
-            wait_deadline.tick(),
-        );
+        let neighbours = self.parent.iter().chain(&self.children).map(|it| it.socket.watch());
+        let mut watched: Vec<_> = neighbours.chain(others.iter().cloned()).collect();
+        poller::wait(&mut watched, deadline.tick());
         Ok(())
     }
 
@@ -153,8 +147,8 @@ impl<'a> Tree<'a> {
     }
 
     fn gather_from_children<T: DeserializeOwned>(&mut self, own: T) -> Result<Vec<(usize, T)>> {
-        let levels_below = self.ranks.ilog2().saturating_sub((self.seat + 1).ilog2());
-        let mut wait_deadline = self.wait_deadline(SLACK_A_LEVEL * levels_below);
+        let levels_below = self.ranks.ilog2().saturating_sub((self.position + 1).ilog2());
+        let mut deadline = self.deadline(SLACK_A_LEVEL * levels_below);
         let mut entries = vec![(self.rank, own)];
         let mut awaited: Vec<_> = self.children.iter().map(|child| child.rank).collect();
         loop {
@@ -168,44 +162,42 @@ impl<'a> Tree<'a> {
             }
             let Some(&slow) = awaited.first() else { return Ok(entries) };
             self.parent.iter_mut().try_for_each(Neighbour::check)?;
-            wait_deadline.check(true, || held_up_by(&self.names()(slow)))?;
-            self.sleep(&wait_deadline, &[])?;
+            deadline.check(true, || held_up_by(&self.names()(slow)))?;
+            self.sleep(&deadline, &[])?;
         }
     }
 
     fn ask_parent(&mut self, entries: &[u8]) -> Result<Vec<u8>> {
-        let levels = self.ranks.ilog2() + (self.seat + 1).ilog2();
-        let mut wait_deadline = self.wait_deadline(Duration::from_secs(2) + SLACK_A_LEVEL * levels);
-        self.parent.iter_mut().for_each(|parent| parent.secure_socket.push(entries));
+        let levels = self.ranks.ilog2() + (self.position + 1).ilog2();
+        let mut deadline = self.deadline(Duration::from_secs(2) + SLACK_A_LEVEL * levels);
+        self.parent.iter_mut().for_each(|parent| parent.socket.push(entries));
         while let Some(parent) = &mut self.parent {
             if let Some(table) = parent.receive()? {
                 return Ok(table);
             }
-            // Every rank but the top one is named by its parent.
-            wait_deadline.check(self.seat == 1, || held_up_by(&parent.name))?;
+            // A parent warns of a slow child. For the top rank, its first child does.
+            deadline.check(self.position == 1, || held_up_by(&parent.name))?;
             self.children.iter_mut().try_for_each(Neighbour::check)?;
-            self.sleep(&wait_deadline, &[])?;
+            self.sleep(&deadline, &[])?;
         }
         Err(Error::internal("the top of a tree has no parent"))
     }
 
     fn tell_children(&mut self, table: &[u8]) -> Result<()> {
-        let mut wait_deadline = self.wait_deadline(Duration::ZERO);
+        let mut deadline = self.deadline(Duration::ZERO);
         for child in &mut self.children {
-            child.secure_socket.push(table);
-            child.secure_socket.flush();
+            child.socket.push(table);
+            child.socket.flush();
         }
-        while let Some(child) = self.children.iter_mut().find(|it| !it.secure_socket.is_flushed()) {
+        while let Some(child) = self.children.iter_mut().find(|it| !it.socket.is_flushed()) {
             (self.cancel)()?;
-            wait_deadline.check(true, || held_up_by(&child.name))?;
-            let owed = child.secure_socket.is_owed();
-            owed.map_err(|broken| ConnectionError::from(broken).explain(&child.name, LEFT))?;
-            let unflushed = self.children.iter().filter(|it| !it.secure_socket.is_flushed());
-            poller::wait(
-                &mut unflushed.map(|it| it.secure_socket.watch_room()).collect::<Vec<_>>(),
-                wait_deadline.tick(),
-            );
-            self.children.iter_mut().for_each(|child| child.secure_socket.flush());
+            deadline.check(true, || held_up_by(&child.name))?;
+            let unacked = child.socket.has_unacked();
+            unacked.map_err(|broken| broken.explain(&child.name, LEFT))?;
+            let unflushed = self.children.iter().filter(|it| !it.socket.is_flushed());
+            let mut watched: Vec<_> = unflushed.map(|it| it.socket.watch_room()).collect();
+            poller::wait(&mut watched, deadline.tick());
+            self.children.iter_mut().for_each(|child| child.socket.flush());
         }
         Ok(())
     }
@@ -216,19 +208,19 @@ impl<'a> Tree<'a> {
 
     /// Runs `work`, and if it fails here, makes it fail on the other ranks with the same cause.
     pub fn together<T>(mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        work(&mut self).inspect_err(|error| self.spread(&self.as_news(error)))
+        work(&mut self).inspect_err(|error| self.send_error(&self.for_other_ranks(error)))
     }
 
-    /// An error of this rank's, as the others should hear it.
-    pub(super) fn as_news(&self, error: &Error) -> Error {
+    /// An error of this rank's, worded for the others.
+    pub(super) fn for_other_ranks(&self, error: &Error) -> Error {
         match error.kind() {
             ErrorKind::Remote => error.clone(),
             _ => Error::remote(format!("{} failed: {error}", self.names()(self.rank))),
         }
     }
 
-    pub(super) fn spread(&mut self, news: &Error) {
-        self.neighbours().for_each(|it| it.secure_socket.send(&Result::<(), _>::Err(news)));
+    pub(super) fn send_error(&mut self, failure: &Error) {
+        self.neighbours().for_each(|it| it.socket.send(&Result::<(), _>::Err(failure)));
     }
 }
 

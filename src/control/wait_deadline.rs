@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::local;
+use super::process;
 use crate::error::{Error, Result};
 use crate::log;
 
@@ -12,7 +12,7 @@ pub type Cancel<'a> = &'a dyn Fn() -> Result<()>;
 /// How long a wait sleeps before it asks whether it was cancelled: at first, and at most.
 pub const TICKS: [Duration; 2] = [Duration::from_millis(20), Duration::from_millis(250)];
 
-/// Between two checks of a process that runs.
+/// A longer gap between two checks means that this process was stopped.
 const LONGEST_GAP: Duration = Duration::from_secs(2);
 
 /// `None` if that is never.
@@ -41,9 +41,9 @@ pub struct WaitDeadline {
 }
 
 impl WaitDeadline {
-    /// `slack` lets a rank that knows more about the cause speak first.
+    /// `slack` delays both, so that a rank which knows more about the cause reports first.
     pub fn new(name: Option<String>, slack: Duration) -> Self {
-        let (settings, began) = (local::settings(), Instant::now());
+        let (settings, began) = (process::settings(), Instant::now());
         let period = settings.stall_warning;
         let deadline = settings.timeout.and_then(|timeout| after(began + slack, timeout));
         Self {
@@ -57,7 +57,7 @@ impl WaitDeadline {
         }
     }
 
-    /// A long wait costs little, even with thousands of ranks on a machine.
+    /// How long to sleep. It grows, so that thousands of waiting ranks on a machine cost little.
     pub fn tick(&self) -> Duration {
         self.began.elapsed().clamp(TICKS[0], TICKS[1])
     }

@@ -30,12 +30,12 @@ pub fn decode<T: DeserializeOwned>(message: &[u8]) -> Option<T> {
 
 /// Bytes that are added at one end and taken from the other.
 #[derive(Default)]
-pub struct Queue {
+pub struct ByteQueue {
     bytes: Vec<u8>,
     taken: usize,
 }
 
-impl Queue {
+impl ByteQueue {
     pub fn waiting(&self) -> &[u8] {
         &self.bytes[self.taken..]
     }
@@ -58,14 +58,14 @@ impl Queue {
 }
 
 /// One direction of a connection.
-struct Seal {
+struct FrameCipher {
     cipher: ChaCha20Poly1305,
     frames: u64,
 }
 
-impl Seal {
-    fn new(material: &[u8], from_caller: bool) -> Self {
-        let material = [material, &[u8::from(from_caller)]].concat();
+impl FrameCipher {
+    fn new(material: &[u8], from_client: bool) -> Self {
+        let material = [material, &[u8::from(from_client)]].concat();
         let key = blake3::derive_key("oxccl bootstrap frames", &material);
         Self { cipher: ChaCha20Poly1305::new(&key.into()), frames: 0 }
     }
@@ -95,22 +95,23 @@ impl Seal {
 
 /// A connection's buffers. The handshake's first bytes pass through them bare.
 #[derive(Default)]
-pub struct Buffers {
-    pub input: Queue,
-    pub output: Queue,
+pub struct WireBuffers {
+    pub input: ByteQueue,
+    pub output: ByteQueue,
 }
 
 pub struct Wire {
-    pub buffers: Buffers,
-    sending: Seal,
-    receiving: Seal,
+    pub buffers: WireBuffers,
+    sending: FrameCipher,
+    receiving: FrameCipher,
 }
 
 impl Wire {
-    /// `nonces` are the caller's and the callee's.
-    pub fn new(buffers: Buffers, secret: Token, nonces: [&[u8]; 2], is_caller: bool) -> Self {
+    /// `nonces` are the client's and the server's.
+    pub fn new(buffers: WireBuffers, secret: Token, nonces: [&[u8]; 2], is_client: bool) -> Self {
         let material = [secret.bytes(), nonces[0], nonces[1]].concat();
-        let [sending, receiving] = [is_caller, !is_caller].map(|from| Seal::new(&material, from));
+        let [sending, receiving] =
+            [is_client, !is_client].map(|from| FrameCipher::new(&material, from));
         Self { buffers, sending, receiving }
     }
 

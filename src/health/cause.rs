@@ -1,32 +1,12 @@
-//! The root cause of a failure, in words that hold on any rank, and the rules by which one rank's
+//! The causes of failure, in words that hold on any rank, and the rules by which one rank's
 //! snapshot fails another. All of it is pure.
 
-use serde::{Deserialize, Serialize};
-
-use super::snapshot::{Caller, Snapshot, State, Waiting, is_collective};
+use super::snapshot::{Caller, Cause, Snapshot, State, Waiting, is_collective};
 use crate::algo::{describe_signature, signatures_match};
 use crate::error::ErrorKind;
 
-/// Ranks that fail in turn pass it on unchanged.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Cause {
-    /// What the ranks get that fail by it.
-    pub kind: ErrorKind,
-    pub text: String,
-    /// The ranks at fault.
-    pub ranks: Vec<usize>,
-    /// The first collective that it is known to have failed.
-    pub collective: Option<u64>,
-    /// The call on the host, such as a split, that it keeps from taking place; from 0.
-    #[serde(default)]
-    pub meeting: Option<u64>,
-    /// Where it all began, if that was in another communicator.
-    #[serde(default)]
-    pub first: Option<String>,
-}
-
-/// On a GPU, a rank may yet come to a meeting while its collective waits.
-const MEETING_PATIENCE: u64 = 2000;
+/// On a GPU a rank may still begin the host call while its collective waits, so it gets this long.
+const HOST_CALL_DELAY: u64 = 2000;
 
 const SAME_CALLS: &str = "make the same calls in the same order on every rank";
 const SAME_NUMBER: &str = "make the same calls on every rank";
@@ -37,8 +17,8 @@ impl Cause {
     }
 
     pub fn usage(ranks: Vec<usize>, text: String) -> Self {
-        let (collective, meeting, first) = (None, None, None);
-        Self { kind: ErrorKind::InvalidUsage, text, ranks, collective, meeting, first }
+        let (collective, host_call, first) = (None, None, None);
+        Self { kind: ErrorKind::InvalidUsage, text, ranks, collective, host_call, first }
     }
 
     /// Each side is a rank and its call's signature.
@@ -51,9 +31,9 @@ impl Cause {
         Self { collective: Some(number), ..Self::usage(sides.map(|side| side.0).into(), text) }
     }
 
-    /// At least one of the two signatures is a transfer's.
-    pub fn unequal_transfer(receiver: &Snapshot, wanted: u64, sender: usize, sent: u64) -> Self {
-        let (rank, launch) = (receiver.rank(), receiver.begun.transfers);
+    /// At least one of the two signatures is a send's or a receive's.
+    pub fn unequal_p2p(receiver: &Snapshot, wanted: u64, sender: usize, sent: u64) -> Self {
+        let (rank, launch) = (receiver.rank(), receiver.begun.p2p);
         let remedy = if is_collective(wanted | sent) { SAME_CALLS } else { "make the sizes equal" };
         let [wanted, sent] = [("receives", wanted), ("sends", sent)].map(|(verb, signature)| {
             match is_collective(signature) {
@@ -85,14 +65,14 @@ impl Cause {
         Self::usage(vec![sender, receiver], text)
     }
 
-    /// `own` cannot end `call` without `peer`, which is in a meeting that `own` has not come to.
-    pub fn crossed_meeting(own: &Snapshot, call: &str, peer: &Snapshot) -> Self {
+    /// `own` cannot end `call` without `peer`, which is in a host call that `own` has not begun.
+    pub fn crossed_host_call(own: &Snapshot, call: &str, peer: &Snapshot) -> Self {
         let (rank, other) = (own.rank(), peer.rank());
         let text = format!(
             "mismatched calls: rank {rank} waits in {call}, while rank {other} waits for it in a \
              split, a suspend or a like call; {SAME_CALLS}"
         );
-        Self { meeting: Some(own.meetings), ..Self::usage(vec![rank, other], text) }
+        Self { host_call: Some(own.host_calls), ..Self::usage(vec![rank, other], text) }
     }
 
     pub fn damage(rank: usize, peer: usize, evidence: &str) -> Self {
@@ -129,20 +109,20 @@ pub fn blame_departure(gone: &Snapshot, what: &str, advice: &str) -> Cause {
     Cause { first: first.map(|first| first.text.clone()), ..Cause::remote(gone.rank(), text) }
 }
 
-/// Whether `peer` will issue nothing more until `own` comes to its meeting.
-pub fn is_held_by_meeting(own: &Snapshot, peer: &Snapshot) -> bool {
-    let is_held = peer.caller == Caller::Meeting && peer.idle_in_meeting;
-    is_held && peer.meetings > own.meetings && !peer.silent
+/// Whether `peer` will issue nothing more until `own` begins its host call.
+pub fn is_held_by_host_call(own: &Snapshot, peer: &Snapshot) -> bool {
+    let is_held = peer.caller == Caller::HostCall && peer.idle_in_host_call;
+    is_held && peer.host_calls > own.host_calls && !peer.silent
 }
 
-/// Whether `wait` can end only after a meeting that this rank puts after it.
-pub fn crosses_meeting(own: &Snapshot, wait: &Waiting, peer: &Snapshot) -> bool {
+/// Whether `wait` needs `peer` to finish a host call, which this rank makes only after the wait.
+pub fn crosses_host_call(own: &Snapshot, wait: &Waiting, peer: &Snapshot) -> bool {
     let is_out_of_order = match is_collective(wait.signature) {
         true => peer.begun.collectives < own.number_of(wait.signature),
         // A receive may well be posted early, unless its caller waits for it.
         false => own.caller == Caller::Synchronizing && wait.in_flight == Some(false),
     };
-    is_out_of_order && wait.lasted_ms >= MEETING_PATIENCE && is_held_by_meeting(own, peer)
+    is_out_of_order && wait.lasted_ms >= HOST_CALL_DELAY && is_held_by_host_call(own, peer)
 }
 
 /// The first collective that both remember, and that they made differently.
@@ -186,13 +166,11 @@ pub fn is_overtaken(own: &Snapshot, wait: &Waiting, peer: &Snapshot) -> bool {
         return false;
     }
     if !is_collective(wait.signature) {
-        // In the middle of a call, its tallies run ahead of its counts.
+        // In the middle of a call, its tallies of sends and receives are ahead of `issued`.
         let is_at_rest = !peer.silent && peer.caller == Caller::Outside;
-        return is_at_rest
-            && peer.has_matched(own, wait)
-            && peer.finished.transfers == peer.issued.transfers;
+        return is_at_rest && peer.has_matched(own, wait) && peer.finished.p2p == peer.issued.p2p;
     }
-    // Other channels may be further on in a launch than the one that counts.
+    // Only one channel counts what has begun, and the others may be further on in the launch.
     let furthest = own.begun.collectives.saturating_add(own.longest_launch.saturating_sub(1));
     let furthest = if own.replayable { furthest } else { furthest.min(own.issued.collectives) };
     peer.finished.collectives >= furthest

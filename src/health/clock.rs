@@ -16,12 +16,12 @@ pub fn millis(duration: Duration) -> u64 {
 
 /// The time for which the process has run. It stands still through a pause, so that a job which is
 /// stopped and continued does not take that for a stall.
-pub struct Awake {
+pub struct AwakeClock {
     read_at: Instant,
     total: Duration,
 }
 
-impl Awake {
+impl AwakeClock {
     const LONGEST_STEP: Duration = Duration::from_millis(400);
 
     pub fn new() -> Self {

@@ -1,6 +1,6 @@
-//! Finds sends and receives that can never be met, by passing a probe along them.
+//! Finds sends and receives that can never be matched, by passing a probe along them.
 //!
-//! A launch's transfers advance together and launches run one after another. So a transfer that
+//! A launch's sends and receives advance together, and launches run one after another. So one that
 //! waits for a peer, with nothing in flight, needs that peer's launch to end. The ranks are
 //! deadlocked if such waits lead back to the first of them, or to a rank that is stuck in a
 //! collective which the first has yet to begin.
@@ -10,26 +10,26 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde::{Deserialize, Serialize};
 
-use super::cause::Cause;
-use super::snapshot::{Snapshot, Waiting, name_transfer};
+use super::snapshot::{Cause, Snapshot, Waiting, name_p2p};
 
-/// A finding must come again this much later, since its parts were not seen at one moment.
+/// A finding counts only if it recurs this much later, since its parts were seen at different
+/// times.
 const CONFIRMATION: u64 = 400;
-const HOPS_NAMED: usize = 4;
+const WAITS_NAMED: usize = 4;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Probe {
     origin: usize,
     collectives: u64,
     round: u64,
-    /// Of every launch and wait on the way.
+    /// A hash of every launch and wait on the way.
     digest: u64,
     length: usize,
     /// The first few ranks, and what each waits in.
-    hops: Vec<(usize, String)>,
+    path: Vec<(usize, String)>,
 }
 
-pub enum Outcome {
+pub enum Probed {
     /// To each of these ranks.
     Pass(Vec<(usize, Probe)>),
     Deadlock(Cause),
@@ -43,9 +43,9 @@ pub fn digest(value: impl Hash) -> u64 {
 
 /// Findings that have been made once, by digest.
 #[derive(Default)]
-pub struct Suspicions(HashMap<u64, u64>);
+pub struct Findings(HashMap<u64, u64>);
 
-impl Suspicions {
+impl Findings {
     pub fn confirm(&mut self, finding: u64, now: u64) -> bool {
         self.0.retain(|_, since| now - *since < 10 * CONFIRMATION);
         now - *self.0.entry(finding).or_insert(now) >= CONFIRMATION
@@ -57,11 +57,11 @@ impl Suspicions {
 pub struct Prober {
     /// The latest round of each origin.
     passed: HashMap<usize, u64>,
-    suspicions: Suspicions,
+    findings: Findings,
 }
 
-/// Only the rank that comes first in a cycle gets its probe round. The order is scrambled, so that
-/// a ring takes n log n messages and not n squared.
+/// Only the probe of the rank that comes first in a cycle is passed all the way round. The order is
+/// scrambled, so that a ring takes n log n messages and not n squared.
 fn precedence(collectives: u64, rank: usize) -> (u64, u64) {
     (collectives, digest(rank))
 }
@@ -73,11 +73,11 @@ impl Prober {
             return Vec::new();
         }
         let (origin, collectives) = (own.rank(), own.begun.collectives);
-        Probe { origin, collectives, round: now, digest: 0, length: 0, hops: Vec::new() }.pass(own)
+        Probe { origin, collectives, round: now, digest: 0, length: 0, path: Vec::new() }.pass(own)
     }
 
-    pub fn receive(&mut self, own: &Snapshot, probe: Probe, now: u64) -> Outcome {
-        let nowhere = Outcome::Pass(Vec::new());
+    pub fn receive(&mut self, own: &Snapshot, probe: Probe, now: u64) -> Probed {
+        let nowhere = Probed::Pass(Vec::new());
         if !own.is_waiting() {
             return nowhere;
         }
@@ -85,15 +85,15 @@ impl Prober {
             wait.in_collective && wait.is_stuck() && own.begun.collectives > probe.collectives
         });
         if ahead.is_some() || probe.origin == own.rank() {
-            let confirmed = self.suspicions.confirm(digest((probe.digest, own.begun)), now);
-            return if confirmed { Outcome::Deadlock(probe.verdict(own, ahead)) } else { nowhere };
+            let confirmed = self.findings.confirm(digest((probe.digest, own.begun)), now);
+            return if confirmed { Probed::Deadlock(probe.verdict(own, ahead)) } else { nowhere };
         }
         let comes_first = precedence(probe.collectives, probe.origin)
             < precedence(own.begun.collectives, own.rank());
         if !comes_first || self.passed.insert(probe.origin, probe.round) == Some(probe.round) {
             return nowhere;
         }
-        Outcome::Pass(probe.pass(own))
+        Probed::Pass(probe.pass(own))
     }
 }
 
@@ -106,9 +106,9 @@ impl Probe {
             let mut probe = self.clone();
             probe.digest = digest((self.digest, own.rank(), own.begun, wait.peer, wait.sending));
             probe.length += 1;
-            if probe.hops.len() < HOPS_NAMED {
-                let call = name_transfer(wait.peer, wait.sending, wait.signature);
-                probe.hops.push((own.rank(), call));
+            if probe.path.len() < WAITS_NAMED {
+                let call = name_p2p(wait.peer, wait.sending, wait.signature);
+                probe.path.push((own.rank(), call));
             }
             (wait.peer, probe)
         };
@@ -116,10 +116,10 @@ impl Probe {
     }
 
     fn verdict(&self, own: &Snapshot, collective: Option<&Waiting>) -> Cause {
-        let mut ranks: Vec<_> = self.hops.iter().map(|hop| hop.0).collect();
+        let mut ranks: Vec<_> = self.path.iter().map(|step| step.0).collect();
         let mut steps: Vec<_> =
-            self.hops.iter().map(|(rank, call)| format!("rank {rank} waits in {call}")).collect();
-        let unnamed = self.length - self.hops.len();
+            self.path.iter().map(|(rank, call)| format!("rank {rank} waits in {call}")).collect();
+        let unnamed = self.length - self.path.len();
         if let Some(last) = steps.last_mut().filter(|_| unnamed > 0) {
             *last += &format!(", and so on through {unnamed} more");
         }
@@ -134,7 +134,7 @@ impl Probe {
                 )
             }
             None => (
-                format!("rank {}'s transfer {}", own.rank(), own.begun.transfers),
+                format!("rank {}'s transfer {}", own.rank(), own.begun.p2p),
                 "put sends and receives that depend on each other in one group",
             ),
         };

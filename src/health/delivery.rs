@@ -8,19 +8,19 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 use std::time::Duration;
 
-use super::cause::{self, Cause};
-use super::clock::Awake;
-use super::contacts::{Flow, Receipt};
-use super::peers::Local;
-use super::snapshot::{Snapshot, State, name_time};
-use super::{Health, report};
+use super::clock::AwakeClock;
+use super::rank::LocalPeer;
+use super::remote_ranks::{Flow, PeerEvidence};
+use super::snapshot::{Cause, Snapshot, State, name_time};
+use super::{Health, cause};
 use crate::error::Result;
 use crate::kernel_abi::Traffic;
+use crate::log;
 
 const FIRST_PAUSE: Duration = Duration::from_micros(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 const COLLECTIVES: usize = Traffic::Collectives as usize;
-const TRANSFERS: usize = Traffic::P2p as usize;
+const P2P: usize = Traffic::P2p as usize;
 
 /// How much this rank and a local peer have sent each other and not received.
 pub struct Leftover {
@@ -30,7 +30,7 @@ pub struct Leftover {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Verdict {
+pub(super) enum Delivery {
     Delivered,
     Pending,
     Lost(Cause),
@@ -60,12 +60,12 @@ impl Health {
     /// Fails the rank if it has sent to a local peer that is gone without receiving that. For the
     /// host back end, whose calls return their own failures.
     pub fn check_receivers(&self) {
-        let Ok(place) = self.ranks_on_host.binary_search(&self.rank) else { return };
-        let sent = |peer: &Local| self.own.journal().tally(peer.place, true);
-        let is_counted = |peer: &Local| !peer.page.journal().is_replayable();
+        let Ok(local_rank) = self.ranks_on_host.binary_search(&self.rank) else { return };
+        let sent = |peer: &LocalPeer| self.own.recorder().tally(peer.local_rank, true);
+        let is_counted = |peer: &LocalPeer| !peer.page.recorder().is_replayable();
         let mut gone = self.local.iter().filter(|peer| peer.is_gone() && is_counted(peer));
         // Snapshots allocate, so they are taken only now.
-        let lacking = gone.find(|peer| sent(peer) > peer.page.journal().tally(place, false));
+        let lacking = gone.find(|peer| sent(peer) > peer.page.recorder().tally(local_rank, false));
         if let Some(gone) = lacking.and_then(|peer| self.local_snapshot(peer.rank, 1)) {
             self.fail_by(&self.snapshot(), None, cause::departure(&gone));
         }
@@ -76,17 +76,17 @@ impl Health {
         self.awaited_launch.fetch_max(collectives + 1, Relaxed);
     }
 
-    /// Tells such a rank before the launch, since this process may end as soon as that has.
+    /// Updates such a rank before the launch, since this process may exit as soon as that ends.
     pub(super) fn announce_awaited_launch(&self) {
         let awaited = self.awaited_launch.load(Relaxed);
-        if awaited != 0 && self.own.journal().issued(self.own.begun()).collectives + 1 >= awaited {
+        if awaited != 0 && self.own.recorder().issued(self.own.begun()).collectives + 1 >= awaited {
             self.awaited_launch.store(0, Relaxed);
-            self.tell_news();
+            self.send_update();
         }
     }
 
     fn check_local(&self, read_fifos: impl FnOnce() -> Vec<Leftover>) -> Result<()> {
-        let (own, known) = (self.snapshot(), self.neighbourhood());
+        let (own, known) = (self.snapshot(), self.host_snapshots());
         let counted = known.values().filter(|peer| peer.rank() != self.rank).map(|peer| Leftover {
             peer: peer.rank(),
             inbound: peer.unmatched_sends(&own),
@@ -94,7 +94,7 @@ impl Health {
         });
         let mut leftovers: Vec<_> = counted.collect();
         let any = |is_so: fn(&Snapshot) -> bool| known.values().any(is_so);
-        if any(|rank| rank.replayable) && any(|rank| rank.begun.transfers > 0) {
+        if any(|rank| rank.replayable) && any(|rank| rank.begun.p2p > 0) {
             leftovers.extend(read_fifos());
         }
         let lost = leftovers.into_iter().find_map(|Leftover { peer, inbound, outbound }| {
@@ -109,17 +109,17 @@ impl Health {
     }
 
     fn await_remote(&self, cancel: impl Fn() -> Result<()>) -> Result<()> {
-        let mut awaited = self.contacts.lock().begin_asking();
-        let (mut clock, mut pause, mut has_warned) = (Awake::new(), FIRST_PAUSE, false);
+        let mut awaited = self.remote.lock().begin_asking();
+        let (mut clock, mut pause, mut has_warned) = (AwakeClock::new(), FIRST_PAUSE, false);
         loop {
             let (own, waited_ms) = (self.snapshot(), clock.now());
             awaited.retain(|&rank| {
                 let flows = self.flows(rank).unwrap_or_default();
-                let receipt = self.contacts.lock().receipt(rank);
-                match judge(&own, flows, rank, &receipt, has_warned) {
-                    Verdict::Delivered => false,
-                    Verdict::Pending => true,
-                    Verdict::Lost(cause) => {
+                let evidence = self.remote.lock().evidence(rank);
+                match judge(&own, flows, rank, &evidence, has_warned) {
+                    Delivery::Delivered => false,
+                    Delivery::Pending => true,
+                    Delivery::Lost(cause) => {
                         self.fail_by(&own, None, cause);
                         false
                     }
@@ -142,12 +142,10 @@ impl Health {
                 self.fail_by(&own, None, Cause::remote(late, text));
             } else if waited_ms >= self.policy.stall_warning_ms && !has_warned {
                 has_warned = true;
-                report::warn(&self.name_stall(waited_ms, &stall()));
+                log::alert!("{}", self.name_stall(waited_ms, &stall()));
             }
-            let mut contacts = self.contacts.lock();
-            awaited.iter().for_each(|&rank| contacts.ask_again(rank));
-            drop(contacts);
-            self.inbox.ring();
+            awaited.iter().for_each(|&rank| _ = self.remote.lock().ask_again(rank));
+            self.inbox.wake();
             std::thread::sleep(pause);
             pause = (pause + pause / 2).min(LONGEST_PAUSE);
         }
@@ -164,49 +162,49 @@ pub(super) fn judge(
     own: &Snapshot,
     ours: [Flow; 2],
     rank: usize,
-    receipt: &Receipt,
+    evidence: &PeerEvidence,
     has_stalled: bool,
-) -> Verdict {
-    let (theirs, peer) = (receipt.flows, receipt.snapshot.as_ref());
-    let sent_here = ours[TRANSFERS].landed.max(theirs[TRANSFERS].sent);
-    if sent_here > ours[TRANSFERS].taken && peer.is_none_or(still_counts) {
-        return Verdict::Lost(Cause::never_received(rank, own.rank()));
+) -> Delivery {
+    let (theirs, peer) = (evidence.flows, evidence.snapshot.as_ref());
+    let sent_here = ours[P2P].landed.max(theirs[P2P].sent);
+    if sent_here > ours[P2P].taken && peer.is_none_or(still_counts) {
+        return Delivery::Lost(Cause::never_received(rank, own.rank()));
     }
     let is_taken = |traffic: usize| theirs[traffic].taken >= ours[traffic].sent;
     let has_landed = |traffic: usize| theirs[traffic].landed >= ours[traffic].sent;
-    if is_taken(COLLECTIVES) && is_taken(TRANSFERS) {
-        return Verdict::Delivered;
+    if is_taken(COLLECTIVES) && is_taken(P2P) {
+        return Delivery::Delivered;
     }
-    let Some(peer) = peer else { return Verdict::Pending };
+    let Some(peer) = peer else { return Delivery::Pending };
     if !peer.has_left() {
-        if [COLLECTIVES, TRANSFERS].into_iter().any(|it| theirs[it].is_broken && !has_landed(it)) {
+        if [COLLECTIVES, P2P].into_iter().any(|it| theirs[it].is_broken && !has_landed(it)) {
             let text = format!("the link to {} failed with data on it; see its log", peer.who);
-            return Verdict::Lost(Cause::remote(rank, text));
+            return Delivery::Lost(Cause::remote(rank, text));
         }
-        // Across hosts some collectives travel as transfers, so its count must agree as well.
+        // Across hosts some collectives travel as p2p, so its count must agree as well.
         let is_behind = peer.begun.collectives < own.begun.collectives;
-        if is_behind && cause::is_held_by_meeting(own, peer) {
-            return Verdict::Lost(Cause::crossed_meeting(own, "finalize or destroy", peer));
+        if is_behind && cause::is_held_by_host_call(own, peer) {
+            return Delivery::Lost(Cause::crossed_host_call(own, "finalize or destroy", peer));
         }
-        let is_done = is_taken(COLLECTIVES) && has_landed(TRANSFERS) && !is_behind;
-        return if is_done { Verdict::Delivered } else { Verdict::Pending };
+        let is_done = is_taken(COLLECTIVES) && has_landed(P2P) && !is_behind;
+        return if is_done { Delivery::Delivered } else { Delivery::Pending };
     }
-    if !receipt.is_final && !receipt.has_departed {
-        return Verdict::Pending;
+    if !evidence.is_final && !evidence.has_departed {
+        return Delivery::Pending;
     }
-    // A process that ends with no goodbye may have taken everything just before, and its end may
-    // take seconds to show. But one that knew of this wait would have told of the launch.
-    let never_came = receipt.knows_of_wait
+    // A process that ends with no last update may have taken everything just before. But if it knew
+    // of this wait, it would have announced the launch that takes the data.
+    let never_came = evidence.knows_of_wait
         && !peer.replayable
         && peer.issued.collectives < own.begun.collectives;
-    let was_stuck = has_stalled && !(has_landed(COLLECTIVES) && has_landed(TRANSFERS));
-    if !(receipt.is_final || receipt.is_cut_off || never_came || was_stuck) {
-        return Verdict::Delivered;
+    let was_stuck = has_stalled && !(has_landed(COLLECTIVES) && has_landed(P2P));
+    if !(evidence.is_final || evidence.is_cut_off || never_came || was_stuck) {
+        return Delivery::Delivered;
     }
     let made_as_many = peer.has_finished() && peer.begun.collectives >= own.begun.collectives;
-    Verdict::Lost(match cause::divergence(own, peer) {
+    Delivery::Lost(match cause::divergence(own, peer) {
         Some(mismatch) => mismatch,
-        None if made_as_many && receipt.is_final && !is_taken(COLLECTIVES) => {
+        None if made_as_many && evidence.is_final && !is_taken(COLLECTIVES) => {
             Cause::never_received(own.rank(), rank)
         }
         None => cause::departure(peer),

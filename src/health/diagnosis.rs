@@ -7,7 +7,7 @@ use super::snapshot::{Caller, Snapshot, Waiting, is_collective};
 use crate::log::name_ranks;
 
 /// By rank.
-pub type Known = BTreeMap<usize, Snapshot>;
+pub type Snapshots = BTreeMap<usize, Snapshot>;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Diagnosis {
@@ -31,9 +31,9 @@ impl Diagnosis {
 }
 
 /// Why `start` does not get on.
-pub fn diagnose(start: &Snapshot, known: &Known) -> Diagnosis {
+pub fn diagnose(start: &Snapshot, known: &Snapshots) -> Diagnosis {
     if !start.is_waiting() {
-        let text = format!("{} {}{}", start.who, unready(start), history(start));
+        let text = format!("{} {}{}", start.who, why_not_begun(start), history(start));
         return Diagnosis::of(start, text);
     }
     let (mut queue, mut seen) = (VecDeque::from([start]), BTreeSet::from([start.rank()]));
@@ -76,7 +76,7 @@ pub fn diagnose(start: &Snapshot, known: &Known) -> Diagnosis {
             waiter.name_wait(wait),
             wait.peer
         ),
-        None => knot(start, &Vec::from_iter(seen), known),
+        None => describe_cycle(start, &Vec::from_iter(seen), known),
     };
     Diagnosis { culprit: None, is_complete: unknown.is_none(), text, first: None }
 }
@@ -111,13 +111,13 @@ fn blame(waiter: &Snapshot, wait: &Waiting, culprit: &Snapshot) -> String {
         "began that call and waits for nobody: the network does not deliver, the state between the \
          two is damaged, or its GPU is stuck"
     } else {
-        unready(culprit)
+        why_not_begun(culprit)
     };
     format!("{opening}, for {}, which {reason}{}", culprit.who, history(culprit))
 }
 
 /// Why a rank that waits for nobody has not begun its next operation.
-fn unready(rank: &Snapshot) -> &'static str {
+fn why_not_begun(rank: &Snapshot) -> &'static str {
     match rank.caller {
         _ if rank.has_backlog() => {
             "has issued work that its GPU has not begun: the GPU or its runtime is stuck, or busy \
@@ -125,7 +125,7 @@ fn unready(rank: &Snapshot) -> &'static str {
         }
         Caller::Launching => "is stuck in a call to the GPU runtime",
         Caller::Synchronizing => "is still at work on an earlier call",
-        Caller::Meeting => "is in a split, a shrink or a like call that needs the other ranks",
+        Caller::HostCall => "is in a split, a shrink or a like call that needs the other ranks",
         Caller::Grouping => "has a group open, and never called ncclGroupEnd",
         Caller::Outside if rank.replayable => {
             "never made the call, unless its GPU has yet to reach a graph's replay"
@@ -147,7 +147,7 @@ fn history(rank: &Snapshot) -> String {
     }
 }
 
-fn also_behind(start: &Snapshot, culprit: &Snapshot, known: &Known) -> String {
+fn also_behind(start: &Snapshot, culprit: &Snapshot, known: &Snapshots) -> String {
     let others = known.values().filter(|peer| peer.rank() != culprit.rank() && !peer.is_waiting());
     let late: Vec<_> = others.filter(|peer| is_behind(peer, start)).collect();
     match start.collective_wait() {
@@ -167,7 +167,7 @@ pub fn name_group(ranks: &[&Snapshot]) -> String {
 }
 
 /// For ranks that wait only for each other.
-fn knot(start: &Snapshot, ranks: &[usize], known: &Known) -> String {
+fn describe_cycle(start: &Snapshot, ranks: &[usize], known: &Snapshots) -> String {
     let members = || ranks.iter().filter_map(|rank| known.get(rank)).chain([start]);
     let reason = if members().any(|rank| rank.waits.iter().any(|wait| wait.in_flight.is_none())) {
         "the network does not deliver, their calls differ, or their state is damaged"

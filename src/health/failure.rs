@@ -3,26 +3,25 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::cause::{self, Cause};
-use super::page::Fault;
-use super::snapshot::{Snapshot, State, is_collective, name_collective, name_time};
-use super::{Health, record, report};
+use super::page::KernelFault;
+use super::snapshot::{Cause, Snapshot, State, is_collective, name_collective, name_time};
+use super::{Health, cause, record, report};
 use crate::algo::signatures_match;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel_abi::status;
 use crate::os;
 
-/// How long a remote rank gets to say what happened, before this one makes do with what it knows.
+/// How long a remote rank gets to say what happened, before this one reports what it knows.
 const PATIENCE: Duration = Duration::from_millis(800);
 
 /// The operation in which a rank fails, and whom it waited for.
 #[derive(Clone, Copy)]
-pub struct Call {
+pub struct FailedOp {
     signature: u64,
     peer: usize,
 }
 
-impl Call {
+impl FailedOp {
     /// The collective that the rank waits in.
     pub fn awaited(own: &Snapshot) -> Option<Self> {
         own.collective_wait().map(|wait| Self { signature: wait.signature, peer: wait.peer })
@@ -58,7 +57,7 @@ impl Health {
         self.is_acknowledged.load(Relaxed)
     }
 
-    /// Ends the process if its failure has gone unread for too long. `since` is the caller's note.
+    /// Ends the process if its failure has gone unread for too long. `since` is when it was seen.
     pub(super) fn enforce_grace(&self, since: &mut Option<u64>, now: u64) {
         let failure = self.failure.get().filter(|_| !self.is_acknowledged());
         let (Some(failure), Some(grace_ms)) = (failure, self.policy.error_grace_ms) else { return };
@@ -73,23 +72,23 @@ impl Health {
         os::exit_at_once(failure.kind() as i32)
     }
 
-    /// For the failure of a call on the host, which leaves the communicator as it was.
+    /// For the failure of a host call, which leaves the communicator as it was.
     pub fn explain_meeting(&self, error: Error) -> Error {
         if error.reported || error.kind() != ErrorKind::Remote {
             return error;
         }
-        self.spread_failure(&self.for_other_communicators(&error.to_string(), &[]));
+        self.share_failure(&self.for_other_communicators(&error.to_string(), &[]));
         Error::remote(self.with_names(&error.to_string(), &[]))
     }
 
-    /// Ends the communicator's useful life.
+    /// Fails the communicator with an error of this rank's own.
     pub fn fail(&self, error: Error) {
         let cause = Cause::remote(self.rank, format!("{} failed: {error}", self.who(self.rank)));
         self.fail_as(error, cause)
     }
 
-    /// For a cause that this rank found or heard of, and that `call` cannot survive.
-    pub(super) fn fail_by(&self, own: &Snapshot, call: Option<Call>, mut cause: Cause) {
+    /// For a cause that this rank found or was told of, and that `call` cannot survive.
+    pub(super) fn fail_by(&self, own: &Snapshot, call: Option<FailedOp>, mut cause: Cause) {
         let number = call.and_then(|call| call.number(own));
         let is_party = cause.kind == ErrorKind::InvalidUsage && cause.ranks.contains(&self.rank);
         let message = match call.filter(|_| !is_party) {
@@ -112,7 +111,7 @@ impl Health {
         self.failure.get_or_init(|| {
             let grace_ms = self.policy.error_grace_ms.filter(|_| !self.is_acknowledged());
             let own = || self.for_other_communicators(&cause.text, &cause.ranks);
-            self.spread_failure(&cause.first.clone().unwrap_or_else(own));
+            self.share_failure(&cause.first.clone().unwrap_or_else(own));
             self.own.set_cause(&cause);
             self.announce(State::Failed, false);
             // Its kernels give up on local peers, as the proxy makes them do on remote ones.
@@ -132,8 +131,8 @@ impl Health {
     }
 
     /// Fails the rank, unless a remote peer may yet tell more.
-    pub(super) fn explain(&self, fault: Fault) -> bool {
-        let Fault { kind, peer, ours, theirs } = fault;
+    pub(super) fn explain(&self, fault: KernelFault) -> bool {
+        let KernelFault { kind, peer, ours, theirs } = fault;
         if kind == status::SUSPENDED {
             let text = "a graph ran while the communicator was suspended; resume it first";
             self.fail(Error::usage(text));
@@ -145,21 +144,21 @@ impl Health {
         };
         let is_waiting_for_news = || {
             let noticed = self.fault_noticed.get_or_init(|| {
-                self.contacts.lock().follow(peer);
-                self.inbox.ring();
+                self.remote.lock().follow(peer);
+                self.inbox.wake();
                 Instant::now()
             });
             noticed.elapsed() < PATIENCE && !self.has_left()
         };
         let (own, local) = (self.snapshot(), self.local_snapshot(peer, 1));
-        let call = Call { signature: ours, peer };
+        let call = FailedOp { signature: ours, peer };
         let cause = match kind {
             status::PEER_GONE => {
-                let remote = || self.contacts.lock().departure(peer).cloned();
-                let own_fault = self.contacts.lock().link_failure(peer);
+                let remote = || self.remote.lock().departure(peer).cloned();
+                let own_fault = self.remote.lock().link_failure(peer);
                 let own_fault = own_fault.is_some_and(|error| error.kind() != ErrorKind::Remote);
                 match local.or_else(remote) {
-                    // The peer saw only a hang-up; the reason is at this end.
+                    // The peer saw only a closed link; the reason is at this end.
                     Some(gone) if gone.state == State::Failed && own_fault => {
                         self.broken_link(peer)
                     }
@@ -170,7 +169,7 @@ impl Health {
                 }
             }
             status::MISMATCH if !is_collective(ours) || !is_collective(theirs) => {
-                Cause::unequal_transfer(&own, ours, peer, theirs)
+                Cause::unequal_p2p(&own, ours, peer, theirs)
             }
             status::MISMATCH | status::OUT_OF_STEP if is_collective(ours) => {
                 let number = own.number_of(ours);
@@ -195,7 +194,7 @@ impl Health {
         true
     }
 
-    /// Ranks abort and revoke when they see another die, and a collective needs that one too.
+    /// Prefers a dead rank as the cause: others abort or revoke because of it.
     fn likelier_than(&self, gone: Snapshot, call: u64) -> Snapshot {
         if !is_collective(call) || !matches!(gone.state, State::Aborted | State::Revoked) {
             return gone;
@@ -206,7 +205,7 @@ impl Health {
 
     fn broken_link(&self, peer: usize) -> Cause {
         let link = format!("the link between rank {} and {}", self.rank, self.who(peer));
-        let text = match self.contacts.lock().link_failure(peer) {
+        let text = match self.remote.lock().link_failure(peer) {
             Some(error) => format!("{link} failed: {error}"),
             None => format!("{link} closed; see that rank's log"),
         };

@@ -1,42 +1,33 @@
 //! Carries the first cause of a failure or a stall from one communicator to the process's others,
-//! so that their ranks do not blame a process that only suffers from it.
+//! so that their ranks do not blame a process that is only its victim.
 
 use std::time::{Duration, Instant};
 
-use super::snapshot::{Counts, FirstCause};
-use super::{Health, watchdog};
+use super::rank::{self, Health, InheritedCause};
+use super::snapshot::FirstCause;
 
-/// A process that still begins work this long after a failure has got over it.
+/// A process that still begins work this long after a failure has recovered.
 const RECOVERY: Duration = Duration::from_secs(10);
-
-#[derive(Default)]
-pub(super) struct Inherited {
-    cause: Option<FirstCause>,
-    /// For a failure: when it came, and what this rank had begun when last seen.
-    failed: Option<(Instant, Counts)>,
-}
 
 impl Health {
     /// `text` must hold in any communicator.
-    pub(super) fn spread_failure(&self, text: &str) {
-        for other in watchdog::ranks().iter().filter(|other| other.name != self.name) {
+    pub(super) fn share_failure(&self, text: &str) {
+        for other in rank::all().iter().filter(|other| other.name != self.name) {
             let mut inherited = other.inherited.lock();
             if inherited.failed.is_none() && !other.has_left() {
                 inherited.failed = Some((Instant::now(), other.own.begun()));
-                other.publish(
-                    &mut inherited,
-                    Some(FirstCause { has_failed: true, text: text.into() }),
-                );
+                let cause = FirstCause { has_failed: true, text: text.into() };
+                other.publish(&mut inherited, Some(cause));
                 drop(inherited);
-                // Now, since the process may end with no goodbye.
-                other.tell_news();
+                // At once, since the process may end with no last update.
+                other.send_update();
             }
         }
     }
 
     /// A process that makes a new communicator goes on, whatever failed before.
     pub(super) fn forget_failures() {
-        for health in watchdog::ranks() {
+        for health in rank::all() {
             let mut inherited = health.inherited.lock();
             if inherited.failed.take().is_some() {
                 health.publish(&mut inherited, None);
@@ -57,7 +48,7 @@ impl Health {
         self.publish(&mut inherited, cause);
     }
 
-    fn publish(&self, inherited: &mut Inherited, cause: Option<FirstCause>) {
+    fn publish(&self, inherited: &mut InheritedCause, cause: Option<FirstCause>) {
         if inherited.cause != cause {
             self.own.set_first_cause(cause.clone());
             inherited.cause = cause;

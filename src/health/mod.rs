@@ -8,21 +8,23 @@
 
 mod cause;
 mod clock;
-mod contacts;
 mod deadlock;
 mod delivery;
 mod diagnosis;
-mod errands;
 mod failure;
 mod first_cause;
-mod journal;
-mod mail;
+mod host_calls;
+mod messages;
+mod monitor;
 mod names;
 mod page;
-mod patrol;
-mod peers;
+mod processes;
+mod rank;
 pub mod record;
+mod recorder;
+mod relay;
 mod release;
+mod remote_ranks;
 mod report;
 pub mod snapshot;
 mod stall;
@@ -32,75 +34,36 @@ mod tests;
 mod waits;
 mod watchdog;
 
-use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::{Duration, Instant};
 
 use rustix_futex_sync::Mutex;
 
 pub use cause::departure;
-pub use contacts::{Flow, Standing};
 pub use delivery::Leftover;
-pub use diagnosis::{Known, diagnose, name_group};
-pub use journal::Issued;
-pub use names::{name_communicator, note_joining};
+pub use diagnosis::{Snapshots, diagnose, name_group};
+pub use host_calls::Need;
+pub use names::name_communicator;
 pub use page::BYTES as PAGE_BYTES;
-pub use peers::Need;
+pub use processes::note_joining;
+pub use rank::{Gauge, Health};
+pub use recorder::Issued;
+pub use remote_ranks::{Flow, Standing};
 pub use report::{last_error, remember, report};
 pub use snapshot::{Caller, State};
 
-use self::contacts::Contacts;
-use self::first_cause::Inherited;
-use self::mail::{Inbox, Message};
-use self::names::{Process, Processes};
-use self::page::Page;
-use self::peers::Local;
-use self::snapshot::{Counts, Snapshot};
+use self::messages::HealthInbox;
+use self::page::StatusPage;
+use self::processes::{ProcessInfo, ProcessTable};
+use self::rank::{HealthPolicy, LocalPeer};
+use self::snapshot::Snapshot;
 use crate::control::{self, ControlEndpoint, ServerAddress, SharedFiles, Topic, Tree};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Traffic;
-use crate::os::{Lifeline, Mapping, SharedFile, Token};
+use crate::os::{Liveness, Mapping, SharedFile, Token};
 use crate::settings::Settings;
-
-/// Abort must return within a second.
-const LONGEST_GOODBYE: Duration = Duration::from_millis(300);
-
-/// One rank's view of itself and of its peers. It reads host memory only, and never calls the GPU
-/// runtime, which may itself be stuck.
-pub struct Health {
-    name: u64,
-    rank: usize,
-    processes: Arc<Processes>,
-    label: OnceLock<String>,
-    policy: Policy,
-    own: Page,
-    /// As in [`Membership`].
-    ranks_on_host: Vec<usize>,
-    /// All of those but this one.
-    local: Vec<Local>,
-    post: ControlEndpoint,
-    inbox: Arc<Inbox>,
-    contacts: Mutex<Contacts>,
-    /// The departures that have failed a call on the host, for ranks that come to it late.
-    absentees: Mutex<Vec<Snapshot>>,
-    departures: AtomicU64,
-    gauge: OnceLock<Weak<dyn Gauge>>,
-    waited_lately: AtomicBool,
-    fault_noticed: OnceLock<Instant>,
-    failure: OnceLock<Error>,
-    /// Whether a call has returned the failure, or has let the kernels go.
-    is_acknowledged: AtomicBool,
-    /// It has left, and waits for its data to be taken.
-    is_finishing: AtomicBool,
-    /// What its kernels had begun when it finalized or was destroyed.
-    begun_at_end: OnceLock<Counts>,
-    /// 0, or one more than the count of collectives at which a launch must be announced.
-    awaited_launch: AtomicU64,
-    inherited: Mutex<Inherited>,
-}
 
 /// The ranks of a communicator.
 pub struct Membership {
@@ -115,15 +78,7 @@ pub struct Membership {
     pub page: (Arc<Mapping>, SharedFile),
 }
 
-struct Policy {
-    stall_warning_ms: u64,
-    timeout_ms: Option<u64>,
-    /// How long a failure may go unread before the process ends.
-    error_grace_ms: Option<u64>,
-    record_dir: Option<PathBuf>,
-}
-
-/// What tells a network proxy when it may sleep.
+/// What a network proxy needs to decide when it may sleep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Activity {
     /// Changes when kernels begin work.
@@ -134,42 +89,32 @@ pub struct Activity {
     pub replayable: bool,
 }
 
-/// Tells a slow network from a deadlock. It must not wait for anything that calls the GPU runtime.
-pub trait Gauge: Send + Sync {
-    fn flow(&self, peer: usize, traffic: Traffic) -> Flow;
-}
-
 impl Health {
-    /// Collective.
+    /// All ranks of the tree call this together.
     pub fn connect(
         tree: &mut Tree,
         membership: Membership,
         settings: &Settings,
     ) -> Result<Arc<Self>> {
-        let Membership {
-            name,
-            addresses,
-            local: ranks_on_host,
-            first_sequence,
-            page: (page, file),
-        } = membership;
-        let (rank, inbox) = (tree.rank, Arc::<Inbox>::default());
+        let Membership { name, addresses, local: ranks_on_host, first_sequence, page } = membership;
+        let (rank, inbox) = (tree.rank, Arc::<HealthInbox>::default());
         let handler = Arc::downgrade(&inbox);
-        let post = ControlEndpoint::open(name, Topic::Health, rank, addresses.clone(), handler)?;
-        let own = Page::create(page, first_sequence);
-        let offer = SharedFiles::new(vec![file, watchdog::lifeline()?])?;
-        let cards = tree.all_gather((offer.token(), Process::own(settings)))?;
-        let (offers, processes): (Vec<_>, Vec<_>) = cards.into_iter().unzip();
-        let processes: Arc<Processes> = Arc::new(processes.into_iter().collect());
+        let endpoint =
+            ControlEndpoint::open(name, Topic::Health, rank, addresses.clone(), handler)?;
+        let own = StatusPage::create(page.0, first_sequence);
+        let files = SharedFiles::new(vec![page.1, watchdog::liveness()?])?;
+        let entries = tree.all_gather((files.token(), ProcessInfo::own(settings)))?;
+        let (tokens, processes): (Vec<_>, Vec<_>) = entries.into_iter().unzip();
+        let processes: Arc<ProcessTable> = Arc::new(processes.into_iter().collect());
         let known = processes.clone();
-        tree.offer_names(Rc::new(move |rank| known.who(rank).to_string()));
+        tree.set_names(Rc::new(move |rank| known.who(rank).to_string()));
         let others = ranks_on_host.iter().enumerate().filter(|(_, other)| **other != rank);
-        let local = others.map(|(place, &rank)| {
-            let [page, lifeline] =
-                control::fetch(&tree.names()(rank), &addresses[rank], offers[rank], tree.cancel)?;
-            let (page, lifeline) =
-                (Page::open(&page, first_sequence)?, Lifeline::watch(&lifeline)?);
-            Ok(Local { rank, place, page, lifeline })
+        let local = others.map(|(local_rank, &rank)| {
+            let [page, liveness] =
+                control::fetch(&tree.names()(rank), &addresses[rank], tokens[rank], tree.cancel)?;
+            let (page, liveness) =
+                (StatusPage::open(&page, first_sequence)?, Liveness::watch(&liveness)?);
+            Ok(LocalPeer { rank, local_rank, page, liveness })
         });
         let local = local.collect::<Result<_>>()?;
         tree.barrier()?;
@@ -178,7 +123,7 @@ impl Health {
             rank,
             processes,
             label: OnceLock::new(),
-            policy: Policy {
+            policy: HealthPolicy {
                 stall_warning_ms: clock::millis(settings.stall_warning),
                 timeout_ms: settings.timeout.map(clock::millis),
                 error_grace_ms: settings.error_grace.map(clock::millis),
@@ -187,10 +132,10 @@ impl Health {
             own,
             ranks_on_host,
             local,
-            post,
+            endpoint,
             inbox,
-            contacts: Mutex::default(),
-            absentees: Mutex::default(),
+            remote: Mutex::default(),
+            missing: Mutex::default(),
             departures: AtomicU64::new(0),
             gauge: OnceLock::new(),
             waited_lately: AtomicBool::new(false),
@@ -203,61 +148,60 @@ impl Health {
             inherited: Mutex::default(),
         });
         Self::forget_failures();
-        watchdog::watch(&health);
+        rank::RANKS.get().lock().push(Arc::downgrade(&health));
+        messages::wake_watchdog();
         Ok(health)
     }
 
     /// Records the operations of one launch, just before it is made.
     pub fn note_launch(&self, operations: impl Iterator<Item = Issued>, captured: bool) {
-        self.own
-            .journal()
-            .note_launch(operations, captured, &self.ranks_on_host, || self.own.begun());
+        let begun = || self.own.begun();
+        self.own.recorder().note_launch(operations, captured, &self.ranks_on_host, begun);
         self.announce_awaited_launch();
     }
 
     /// Every launch so far has ended well.
     pub fn note_finished(&self) {
-        self.own.journal().note_finished();
+        self.own.recorder().note_finished();
     }
 
     pub fn note_caller(&self, caller: Caller) {
-        self.own.journal().set_caller(caller);
+        self.own.recorder().set_caller(caller);
     }
 
     /// This rank now exchanges data with the remote rank `peer`.
     pub fn follow(&self, peer: usize) {
-        if self.contacts.lock().follow(peer) {
-            self.inbox.ring();
+        if self.remote.lock().follow(peer) {
+            self.inbox.wake();
         }
     }
 
     pub fn standing(&self, peer: usize) -> Standing {
-        self.contacts.lock().standing(peer)
+        self.remote.lock().standing(peer)
     }
 
-    /// Whether the remote rank `peer` is known to take no more data. It may not have left its
-    /// standing.
+    /// Whether the remote rank `peer` has left, even if its departure has yet to take effect.
     pub fn refuses_data(&self, peer: usize) -> bool {
-        self.contacts.lock().last_known(peer).is_some_and(Snapshot::has_left)
+        self.remote.lock().last_known(peer).is_some_and(Snapshot::has_left)
     }
 
     /// Whether the remote rank `peer` has finished, and all that it sent is in this rank's slots.
     pub fn has_all_from(&self, peer: usize, traffic: Traffic) -> bool {
-        let theirs = self.contacts.lock().final_flows(peer);
+        let theirs = self.remote.lock().final_flows(peer);
         let both = theirs.and_then(|theirs| Some((theirs, self.flows(peer)?)));
         both.is_some_and(|(theirs, ours)| {
             theirs[traffic as usize].sent == ours[traffic as usize].arrived
         })
     }
 
-    /// Rises whenever there is news of some remote rank's departure.
+    /// Rises whenever some remote rank is learnt to have left.
     pub fn departures(&self) -> u64 {
         self.departures.load(Acquire)
     }
 
     /// Keeps the transport's error, in case a kernel then gives up on `peer`.
     pub fn link_failed(&self, peer: usize, cause: Error) {
-        self.contacts.lock().note_link_failure(peer, cause);
+        self.remote.lock().note_link_failure(peer, cause);
     }
 
     pub fn set_gauge(&self, gauge: Weak<dyn Gauge>) {
@@ -265,12 +209,12 @@ impl Health {
     }
 
     pub fn activity(&self) -> Activity {
-        let (begun, journal) = (self.own.begun(), self.own.journal());
+        let (begun, recorder) = (self.own.begun(), self.own.recorder());
         let waits = self.own.has_waits() || self.waited_lately.load(Relaxed);
         Activity {
-            pulse: begun.collectives.wrapping_add(begun.transfers),
-            expecting: !self.has_left() && (waits || journal.issued(begun) != begun),
-            replayable: journal.is_replayable(),
+            pulse: begun.collectives.wrapping_add(begun.p2p),
+            expecting: !self.has_left() && (waits || recorder.issued(begun) != begun),
+            replayable: recorder.is_replayable(),
         }
     }
 
@@ -281,8 +225,8 @@ impl Health {
 
     /// How many collectives have been launched, unless graphs may add to them unseen.
     pub fn collectives_issued(&self) -> Option<u64> {
-        let journal = self.own.journal();
-        (!journal.is_replayable()).then(|| journal.issued(self.own.begun()).collectives)
+        let recorder = self.own.recorder();
+        (!recorder.is_replayable()).then(|| recorder.issued(self.own.begun()).collectives)
     }
 
     pub fn collectives_begun(&self) -> u64 {
@@ -294,44 +238,10 @@ impl Health {
         self.own.fault().is_some()
     }
 
-    pub fn has_left(&self) -> bool {
-        self.own.state() != State::Live
-    }
-
-    /// Whether it has left, and needs its connections no more.
-    pub fn has_ended(&self) -> bool {
-        self.has_left() && !self.is_finishing.load(Acquire)
-    }
-
     /// Tells the peers that this rank will send no more, and ends its kernels' waits.
     pub fn leave(&self, state: State) {
         self.is_acknowledged.store(true, Relaxed);
         self.own.stop_kernels();
         self.announce(state, matches!(state, State::Destroyed | State::Aborted));
-    }
-
-    fn announce(&self, state: State, closes: bool) {
-        if self.own.leave(state) | (closes && self.own.close()) {
-            self.tell_news();
-        }
-    }
-
-    fn tell_news(&self) {
-        if !self.is_all_local() {
-            let own = self.snapshot();
-            self.tell_listeners(|rank| Message::News(own.clone(), self.flows(rank)));
-        }
-    }
-
-    fn tell_listeners(&self, message_for: impl Fn(usize) -> Message) {
-        let listeners = self.contacts.lock().listeners();
-        listeners.into_iter().for_each(|rank| self.post.send(rank, &message_for(rank)));
-    }
-
-    /// Lets a goodbye get out, so that a process which exits next is not taken for dead.
-    pub fn flush_news(&self) {
-        if !self.is_all_local() {
-            self.post.flush(LONGEST_GOODBYE);
-        }
     }
 }

@@ -1,70 +1,9 @@
-//! How reports name ranks and communicators.
-
-use std::sync::{Arc, OnceLock};
-
-use serde::{Deserialize, Serialize};
+//! How messages name this rank, its peers and its communicator.
 
 use super::Health;
-use super::snapshot::{Identity, name_time};
-use crate::os::{self, PerProcess};
-use crate::settings::Settings;
+use super::snapshot::name_time;
 
 const LONGEST_LABEL: usize = 64;
-
-static JOB_RANK: PerProcess<OnceLock<usize>> = PerProcess::new();
-
-/// The first call settles the process's job rank. A launcher of fewer tasks than `ranks` has not
-/// started each rank, so its numbers would not tell them apart.
-pub fn note_joining(rank: usize, ranks: usize, settings: &Settings) {
-    let launchers = settings.launchers.iter().find(|launcher| launcher.tasks >= ranks);
-    JOB_RANK.get().get_or_init(|| launchers.map_or(rank, |launcher| launcher.task));
-}
-
-/// A rank's process, in any communicator.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Process {
-    job_rank: Option<usize>,
-    pid: u32,
-    host: String,
-}
-
-impl Process {
-    pub fn own(settings: &Settings) -> Self {
-        let host = match &settings.host_id {
-            Some(id) => format!("{}/{id}", os::host_name()),
-            None => os::host_name(),
-        };
-        Self { job_rank: JOB_RANK.get().get().copied(), pid: std::process::id(), host }
-    }
-}
-
-/// Each rank's job rank, pid and host. Neighbours share the host's name.
-pub(super) struct Processes(Vec<(Option<u32>, u32, Arc<str>)>);
-
-impl FromIterator<Process> for Processes {
-    fn from_iter<T: IntoIterator<Item = Process>>(ranks: T) -> Self {
-        let mut latest: Arc<str> = "".into();
-        let share = |Process { job_rank, pid, host }| {
-            if *latest != *host {
-                latest = host.into();
-            }
-            (job_rank.map(|rank| rank as u32), pid, latest.clone())
-        };
-        Self(ranks.into_iter().map(share).collect())
-    }
-}
-
-impl Processes {
-    pub fn len(&self) -> usize {
-        self.0.len()
-    }
-
-    pub fn who(&self, rank: usize) -> Identity {
-        let (job_rank, pid, host) = &self.0[rank];
-        let job_rank = job_rank.map(|rank| rank as usize);
-        Identity { rank, job_rank, host: host.to_string(), pid: *pid }
-    }
-}
 
 /// `hash` is in hexadecimal. The label is the user's text, so it is quoted and escaped.
 pub fn name_communicator(hash: &str, label: Option<&str>) -> String {
@@ -72,10 +11,6 @@ pub fn name_communicator(hash: &str, label: Option<&str>) -> String {
 }
 
 impl Health {
-    pub fn who(&self, rank: usize) -> Identity {
-        self.processes.who(rank)
-    }
-
     /// What the application calls the communicator.
     pub fn set_label(&self, label: &str) {
         self.label.get_or_init(|| label.chars().take(LONGEST_LABEL).collect());

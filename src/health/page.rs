@@ -9,10 +9,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zerocopy::IntoBytes;
 
-use super::cause::Cause;
 use super::clock;
-use super::journal::{self, Journal};
-use super::snapshot::{Caller, Counts, FirstCause, SILENCE, Snapshot, State, Waiting};
+use super::recorder::{self, Recorder};
+use super::snapshot::{Caller, Cause, FirstCause, OpCounts, SILENCE, Snapshot, State, Waiting};
 use crate::error::Result;
 use crate::kernel_abi::{Peer, Wait, status};
 use crate::os::{Mapping, SharedFile};
@@ -20,46 +19,46 @@ use crate::os::{Mapping, SharedFile};
 pub const BYTES: u64 = 16 << 10;
 // The host's own words follow the kernels'.
 const STATE: usize = status::KERNEL_WORDS;
-const MEETINGS_BEGUN: usize = STATE + 1;
+const HOST_CALLS_BEGUN: usize = STATE + 1;
 const CLOSED: usize = STATE + 2;
 const EXITING: usize = STATE + 3;
 const HEARTBEAT: usize = STATE + 4;
 const STALL_REPORTED_AT: usize = STATE + 5;
 const WAITS_ELSEWHERE: usize = STATE + 6;
-const MEETINGS: usize = STATE + 7;
+const HOST_CALLS_OPEN: usize = STATE + 7;
 const CAUSE: Range<usize> = STATE + 8..STATE + 392;
 const FIRST_CAUSE: Range<usize> = CAUSE.end..CAUSE.end + 128;
 const WAITING: Range<usize> = FIRST_CAUSE.end..FIRST_CAUSE.end + 64;
 const RELEASE: Range<usize> = WAITING.end..WAITING.end + 4;
-const JOURNAL: Range<usize> = RELEASE.end..RELEASE.end + journal::WORDS;
-const _: () = assert!(JOURNAL.end <= BYTES as usize / 8);
+const RECORDER: Range<usize> = RELEASE.end..RELEASE.end + recorder::WORDS;
+const _: () = assert!(RECORDER.end <= BYTES as usize / 8);
 
-/// These leave room in their areas for the rest.
+/// Texts are cut to these lengths, so that they fit in their areas with the other fields.
 const LONGEST_CAUSE: usize = 1800;
 const LONGEST_FIRST_CAUSE: usize = 1000;
 
 /// What a kernel gave up on.
 #[derive(Clone, Copy, Debug)]
-pub struct Fault {
+pub struct KernelFault {
     pub kind: u64,
     pub peer: Peer,
     pub ours: u64,
     pub theirs: u64,
 }
 
-pub struct Page {
+pub struct StatusPage {
     mapping: Arc<Mapping>,
     first_sequence: u64,
 }
 
-impl Page {
+impl StatusPage {
     /// On zeroed memory.
     pub fn create(mapping: Arc<Mapping>, first_sequence: u64) -> Self {
         let page = Self { mapping, first_sequence };
         for tally in [status::COLLECTIVES_BEGUN, status::TRANSFERS_BEGUN, status::DIRECT_CALLS] {
             page.word(tally).store(first_sequence, Relaxed);
         }
-        page.beat(None);
+        page.heartbeat(None);
         page
     }
 
@@ -71,32 +70,32 @@ impl Page {
         &self.mapping.words()[index]
     }
 
-    pub fn journal(&self) -> Journal<'_> {
-        Journal(&self.mapping.words()[JOURNAL])
+    pub fn recorder(&self) -> Recorder<'_> {
+        Recorder(&self.mapping.words()[RECORDER])
     }
 
     pub fn stop_kernels(&self) {
         self.word(status::STOP).store(1, Release);
     }
 
-    /// Returns whether any of these local ranks is new among the gone.
-    pub fn add_gone(&self, places: u64) -> bool {
-        places != 0 && places & !self.word(status::GONE).fetch_or(places, Release) != 0
+    /// Marks the local ranks in `mask` as gone, and returns whether any was not before.
+    pub fn add_gone(&self, mask: u64) -> bool {
+        mask != 0 && mask & !self.word(status::GONE).fetch_or(mask, Release) != 0
     }
 
-    pub fn fault(&self) -> Option<Fault> {
+    pub fn fault(&self) -> Option<KernelFault> {
         let kind = self.word(status::FAULT).load(Acquire);
         (kind != status::NO_FAULT).then(|| {
             let words = [status::FAULT_PEER, status::OUR_SIGNATURE, status::THEIR_SIGNATURE];
             let [peer, ours, theirs] = words.map(|index| self.word(index).load(Relaxed));
-            Fault { kind, peer: Peer::from_code(peer), ours, theirs }
+            KernelFault { kind, peer: Peer::from_code(peer), ours, theirs }
         })
     }
 
-    pub fn begun(&self) -> Counts {
-        let [collectives, transfers] = [status::COLLECTIVES_BEGUN, status::TRANSFERS_BEGUN]
+    pub fn begun(&self) -> OpCounts {
+        let [collectives, p2p] = [status::COLLECTIVES_BEGUN, status::TRANSFERS_BEGUN]
             .map(|index| self.word(index).load(Acquire).wrapping_sub(self.first_sequence));
-        Counts { collectives, transfers }
+        OpCounts { collectives, p2p }
     }
 
     pub fn direct_calls(&self) -> u64 {
@@ -131,13 +130,13 @@ impl Page {
         states.get(self.word(STATE).load(Acquire) as usize).copied().unwrap_or(Failed)
     }
 
-    /// The first reason to leave is the one that peers see. Returns whether they see a change.
+    /// Only the first reason to leave is kept. Returns whether this was it.
     pub fn leave(&self, state: State) -> bool {
         let live = State::Live as u64;
         self.word(STATE).compare_exchange(live, state as u64, Release, Relaxed).is_ok()
     }
 
-    /// The communicator is gone. Returns whether that is news.
+    /// The communicator is gone. Returns whether it was open.
     pub fn close(&self) -> bool {
         self.word(CLOSED).swap(1, Release) == 0
     }
@@ -155,29 +154,29 @@ impl Page {
         &self.mapping.words()[RELEASE]
     }
 
-    pub fn count_meeting(&self, begins: bool) {
-        self.word(MEETINGS).fetch_add(if begins { 1 } else { u64::MAX }, Relaxed);
+    pub fn count_host_call(&self, begins: bool) {
+        self.word(HOST_CALLS_OPEN).fetch_add(if begins { 1 } else { u64::MAX }, Relaxed);
     }
 
-    pub fn begin_meeting(&self, number: u64, is_idle: bool) {
-        self.word(MEETINGS_BEGUN).fetch_max(2 * (number + 1) + u64::from(is_idle), Relaxed);
+    pub fn begin_host_call(&self, number: u64, is_idle: bool) {
+        self.word(HOST_CALLS_BEGUN).fetch_max(2 * (number + 1) + u64::from(is_idle), Relaxed);
     }
 
-    /// For collectives, then for transfers.
+    /// For collectives, then for p2p.
     pub fn progress(&self) -> [u64; 2] {
         [0, 1].map(|traffic| self.word(status::PROGRESS + traffic).load(Relaxed))
     }
 
-    fn is_meeting(&self) -> bool {
-        self.word(MEETINGS).load(Relaxed) != 0
+    fn is_in_host_call(&self) -> bool {
+        self.word(HOST_CALLS_OPEN).load(Relaxed) != 0
     }
 
-    pub fn beat(&self, waits_elsewhere: Option<u64>) {
+    pub fn heartbeat(&self, waits_elsewhere: Option<u64>) {
         self.word(HEARTBEAT).store(clock::of_host(), Relaxed);
         self.word(WAITS_ELSEWHERE).store(waits_elsewhere.unwrap_or(0), Relaxed);
     }
 
-    /// True for the first caller in a stall that has lasted so long.
+    /// True for only the first caller in a stall that has lasted `lasted_ms`.
     pub fn claim_stall(&self, lasted_ms: u64) -> bool {
         let now = clock::of_host();
         let is_new = |at| (at == 0 || now.saturating_sub(at) > lasted_ms).then_some(now);
@@ -200,7 +199,7 @@ impl Page {
         self.write(WAITING, &waits);
     }
 
-    /// An area has one writer. Its first word is odd while that writes.
+    /// A seqlock with one writer: the area's first word is odd during a write.
     fn write(&self, area: Range<usize>, value: &impl Serialize) {
         let Some((version, words)) = self.mapping.words()[area].split_first() else { return };
         let mut buffer = vec![0u64; words.len()];
@@ -227,7 +226,7 @@ impl Page {
         postcard::from_bytes((0..8).find_map(attempt)?.as_bytes()).ok()
     }
 
-    /// All but who the rank is, with the latest `entries` of its journal.
+    /// All but who the rank is, with the latest `entries` of its flight recorder.
     pub fn snapshot(&self, local: &[usize], is_dead: bool, entries: usize) -> Snapshot {
         let state = match self.state() {
             State::Live if is_dead && self.word(EXITING).load(Acquire) != 0 => State::Exited,
@@ -236,26 +235,26 @@ impl Page {
             state => state,
         };
         let begun = self.begun();
-        let journal = self.journal().snapshot(begun, local, entries);
-        let meetings = self.word(MEETINGS_BEGUN).load(Relaxed);
+        let journal = self.recorder().snapshot(begun, local, entries);
+        let host_calls = self.word(HOST_CALLS_BEGUN).load(Relaxed);
         let is_done = journal.finished == begun;
         let unheard = clock::of_host().saturating_sub(self.word(HEARTBEAT).load(Relaxed));
         Snapshot {
-            first_near: local.first().copied(),
+            first_local: local.first().copied(),
             state,
             closed: is_dead || self.is_closed(),
             silent: state == State::Live && unheard >= SILENCE,
             cause: (state == State::Failed).then(|| self.read::<Cause>(CAUSE)).flatten().filter(
-                // A page of zeroes reads as a cause with no words.
+                // A page of zeroes reads as a cause with no text.
                 |cause| !cause.text.is_empty(),
             ),
-            caller: match self.journal().caller() {
-                caller if caller == Caller::Synchronizing || !self.is_meeting() => caller,
-                _ => Caller::Meeting,
+            caller: match self.recorder().caller() {
+                caller if caller == Caller::Synchronizing || !self.is_in_host_call() => caller,
+                _ => Caller::HostCall,
             },
             first_cause: self.read(FIRST_CAUSE).flatten(),
-            meetings: meetings / 2,
-            idle_in_meeting: meetings % 2 == 1,
+            host_calls: host_calls / 2,
+            idle_in_host_call: host_calls % 2 == 1,
             waits: self.read(WAITING).filter(|_| !is_done).unwrap_or_default(),
             waits_elsewhere: Some(self.word(WAITS_ELSEWHERE).load(Relaxed)).filter(|&n| n != 0),
             recent: self.recent(begun.collectives),

@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::snapshot::Snapshot;
-use super::{Health, Known, clock, journal};
+use super::{Health, Snapshots, clock, recorder};
 use crate::{log, os};
 
 pub const VERSION: u32 = 1;
@@ -26,7 +26,7 @@ const LONGEST_WRITE: Duration = Duration::from_millis(300);
 static IS_SLOW: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Record {
+pub struct FlightRecord {
     pub version: u32,
     pub communicator: String,
     /// What the application calls it.
@@ -41,8 +41,8 @@ pub struct Record {
     pub snapshots: Vec<Snapshot>,
 }
 
-impl Record {
-    pub(super) fn new(health: &Health, message: Option<&str>, known: Known) -> Self {
+impl FlightRecord {
+    pub(super) fn new(health: &Health, message: Option<&str>, known: Snapshots) -> Self {
         Self {
             version: VERSION,
             communicator: format!("{:#x}", health.name),
@@ -64,15 +64,15 @@ pub fn is_record(path: &Path) -> bool {
 /// The `culprits` may write none of their own, so all that is known of them goes in too.
 pub(super) fn write(health: &Health, message: &str, culprits: &[usize]) -> Option<PathBuf> {
     let root = health.policy.record_dir.clone()?;
-    let mut known = health.neighbourhood();
+    let mut known = health.host_snapshots();
     known.values_mut().for_each(|snapshot| *snapshot = std::mem::take(snapshot).brief());
     for &rank in culprits {
-        let remote = || health.contacts.lock().last_known(rank).cloned();
-        let snapshot = health.local_snapshot(rank, journal::ENTRIES).or_else(remote);
+        let remote = || health.remote.lock().last_known(rank).cloned();
+        let snapshot = health.local_snapshot(rank, recorder::ENTRIES).or_else(remote);
         known.extend(snapshot.map(|snapshot| (rank, snapshot)));
     }
-    known.insert(health.rank, health.deep_snapshot(journal::ENTRIES));
-    let record = Record::new(health, Some(message), known);
+    known.insert(health.rank, health.deep_snapshot(recorder::ENTRIES));
+    let record = FlightRecord::new(health, Some(message), known);
 
     let folder = root.join(format!("{FOLDER_PREFIX}{:016x}", health.name));
     let path = folder.join(format!("rank-{}.json", health.rank));
@@ -102,7 +102,7 @@ fn is_own(metadata: &Metadata) -> bool {
 }
 
 /// Returns whether the folder is new. In a shared place, another user may have taken either name.
-fn save(root: &Path, folder: &Path, path: &Path, record: &Record) -> io::Result<bool> {
+fn save(root: &Path, folder: &Path, path: &Path, record: &FlightRecord) -> io::Result<bool> {
     let foreign = || io::Error::new(io::ErrorKind::PermissionDenied, "it belongs to another user");
     DirBuilder::new().recursive(true).mode(0o700).create(root)?;
     for metadata in [fs::symlink_metadata(root)?, fs::metadata(root)?] {

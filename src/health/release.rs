@@ -1,4 +1,4 @@
-//! How near ranks tell each other that they are done with each other's memory.
+//! How local ranks tell each other that they are done with each other's memory.
 //!
 //! A rank sets its bit in each peer's page. So a rank that has left needs only its own page, and
 //! knows when nobody will touch that again.
@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 use rustix_futex_sync::Mutex;
 
 use super::Health;
-use super::page::Page;
+use super::page::StatusPage;
 use crate::device::pool::{Claim, Peers};
-use crate::os::Lifeline;
+use crate::os::Liveness;
 
-// Among a page's release words, each with a bit for each local rank.
+// A page's release words. Each has a bit for each local rank.
 /// Its kernels have ended, and it reads no page any more.
 const STOPPED: usize = 0;
 /// It maps none of this rank's memory either.
@@ -24,25 +24,25 @@ const UNMAPPED: usize = 1;
 const KERNELS_OUTLIVE_A_DEATH_BY: Duration = Duration::from_secs(5);
 
 /// The peers of a rank that has left, and a claim on the memory of each, by rank.
-type Retired = (Arc<dyn Peers>, Vec<(usize, Claim)>);
+type RetiredPeers = (Arc<dyn Peers>, Vec<(usize, Claim)>);
 
 impl Health {
     /// Once this rank's kernels have ended for good. It fails while another thread holds `self`.
-    pub fn retire(self: Arc<Self>) -> Result<Retired, Arc<Self>> {
+    pub fn retire(self: Arc<Self>) -> Result<RetiredPeers, Arc<Self>> {
         let Self { own, local, ranks_on_host, rank, .. } = Arc::try_unwrap(self)?;
         let bit = 1 << ranks_on_host.partition_point(|&other| other < rank);
         let (mut mapping, mut claims) = (Vec::new(), Vec::new());
         for peer in local {
             peer.page.release_words()[STOPPED].fetch_or(bit, Release);
-            mapping.push((1 << peer.place, peer.lifeline));
+            mapping.push((1 << peer.local_rank, peer.liveness));
             claims.push((peer.rank, Arc::new(UnmappedOnDrop(peer.page, bit)) as Claim));
         }
-        Ok((Arc::new(Mutex::new(Watch { page: Some(own), mapping, death: None })), claims))
+        Ok((Arc::new(Mutex::new(ReleaseWatch { page: Some(own), mapping, death: None })), claims))
     }
 }
 
 /// A peer's page, and this rank's bit in it.
-struct UnmappedOnDrop(Page, u64);
+struct UnmappedOnDrop(StatusPage, u64);
 
 impl Drop for UnmappedOnDrop {
     fn drop(&mut self) {
@@ -50,23 +50,23 @@ impl Drop for UnmappedOnDrop {
     }
 }
 
-struct Watch {
+struct ReleaseWatch {
     /// This rank's, until it has no more to tell.
-    page: Option<Page>,
+    page: Option<StatusPage>,
     /// The peers that may still map this rank's memory, each with its bit.
-    mapping: Vec<(u64, Lifeline)>,
+    mapping: Vec<(u64, Liveness)>,
     /// When a peer was last found to have died before it stopped.
     death: Option<Instant>,
 }
 
-impl Watch {
+impl ReleaseWatch {
     /// Returns the bits of the peers that have stopped.
     fn update(&mut self) -> u64 {
         let Some(page) = &self.page else { return u64::MAX };
         let [unmapped, stopped] =
             [UNMAPPED, STOPPED].map(|at| page.release_words()[at].load(Acquire));
-        self.mapping.retain(|(bit, lifeline)| {
-            let is_dead = lifeline.is_cut();
+        self.mapping.retain(|(bit, liveness)| {
+            let is_dead = liveness.is_dead();
             if is_dead && stopped & bit == 0 {
                 self.death = Some(Instant::now());
             }
@@ -77,7 +77,7 @@ impl Watch {
     }
 }
 
-impl Peers for Mutex<Watch> {
+impl Peers for Mutex<ReleaseWatch> {
     fn have_stopped(&self) -> bool {
         let mut watch = self.lock();
         let stopped = watch.update();

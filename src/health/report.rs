@@ -45,10 +45,6 @@ pub fn exit(failure: &Error, grace: &str) {
     );
 }
 
-pub fn warn(text: &str) {
-    log::alert!("{text}");
-}
-
 pub fn record_note(record: Option<&Path>) -> String {
     record.map_or(String::new(), |path| format!(" (flight record: {})", path.display()))
 }

@@ -6,8 +6,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::cause::Cause;
 use crate::algo::describe_signature;
+use crate::error::ErrorKind;
 
 /// A wait counts as going on if a kernel told of it within this many milliseconds.
 pub const FRESH: u64 = 250;
@@ -26,7 +26,7 @@ pub enum State {
     Destroyed,
     Aborted,
     Finalized,
-    // Only others can say the rest of a rank.
+    // A rank never reports the following states of itself.
     /// Its process called `exit`.
     Exited,
     Died,
@@ -34,7 +34,7 @@ pub enum State {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Identity {
+pub struct RankId {
     pub rank: usize,
     /// The same in all of the process's communicators. Older records lack it.
     #[serde(default)]
@@ -43,7 +43,7 @@ pub struct Identity {
     pub pid: u32,
 }
 
-impl fmt::Display for Identity {
+impl fmt::Display for RankId {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let job_rank = self.job_rank.map_or(String::new(), |rank| format!("job rank {rank}, "));
         write!(formatter, "rank {} ({job_rank}pid {} on {})", self.rank, self.pid, self.host)
@@ -51,9 +51,10 @@ impl fmt::Display for Identity {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Counts {
+pub struct OpCounts {
     pub collectives: u64,
-    pub transfers: u64,
+    #[serde(rename = "transfers")]
+    pub p2p: u64,
 }
 
 /// Where the application's thread is.
@@ -67,14 +68,15 @@ pub enum Caller {
     Launching,
     /// It is in a call that returns only when the rank's kernels have ended.
     Synchronizing,
-    /// It is in a call that waits for the peers on the host.
-    Meeting,
+    /// It is in a host call, such as a split, which waits for the peers.
+    #[serde(rename = "meeting")]
+    HostCall,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Waiting {
     pub peer: usize,
-    /// Which of a launch's two tasks waits. Across hosts, some collectives run as transfers.
+    /// Which of a launch's two tasks waits. Across hosts, some collectives run as p2p.
     pub in_collective: bool,
     /// For room to send, and not for data.
     pub sending: bool,
@@ -95,6 +97,24 @@ impl Waiting {
     }
 }
 
+/// The root cause of a failure. Ranks that fail in turn pass it on unchanged.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cause {
+    /// What the ranks get that fail by it.
+    pub kind: ErrorKind,
+    pub text: String,
+    /// The ranks at fault.
+    pub ranks: Vec<usize>,
+    /// The first collective that it is known to have failed.
+    pub collective: Option<u64>,
+    /// The host call, such as a split, that it prevents; counted from 0.
+    #[serde(default, rename = "meeting")]
+    pub host_call: Option<u64>,
+    /// Where it all began, if that was in another communicator.
+    #[serde(default)]
+    pub first: Option<String>,
+}
+
 /// Trouble that a process has in another of its communicators.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FirstCause {
@@ -106,7 +126,7 @@ pub struct FirstCause {
 
 /// An operation in the flight recorder.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct RecordedOp {
     pub call: String,
     pub ms_ago: u64,
 }
@@ -121,9 +141,10 @@ pub struct Tally {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
-    pub who: Identity,
+    pub who: RankId,
     /// The lowest rank that shares memory with it, if known.
-    pub first_near: Option<usize>,
+    #[serde(rename = "first_near")]
+    pub first_local: Option<usize>,
     pub state: State,
     /// Whether the communicator is gone, and not just unable to carry operations.
     pub closed: bool,
@@ -132,10 +153,10 @@ pub struct Snapshot {
     pub cause: Option<Cause>,
     pub caller: Caller,
     /// A graph's replays count only once they begin.
-    pub issued: Counts,
-    pub begun: Counts,
+    pub issued: OpCounts,
+    pub begun: OpCounts,
     /// A lower bound, since kernels do not tell when they end.
-    pub finished: Counts,
+    pub finished: OpCounts,
     /// The most collectives in any one launch.
     pub longest_launch: u64,
     pub replayable: bool,
@@ -144,17 +165,17 @@ pub struct Snapshot {
     pub waits_elsewhere: Option<u64>,
     #[serde(default)]
     pub first_cause: Option<FirstCause>,
-    /// How many of the calls that all ranks make together on the host it has begun.
-    #[serde(default)]
-    pub meetings: u64,
+    /// How many host calls it has begun.
+    #[serde(default, rename = "meetings")]
+    pub host_calls: u64,
     /// Whether all its launches, replays too, were seen to have ended during the latest of those.
-    #[serde(default)]
-    pub idle_in_meeting: bool,
+    #[serde(default, rename = "idle_in_meeting")]
+    pub idle_in_host_call: bool,
     /// The numbers and signatures of the latest collectives begun, oldest first.
     pub recent: Vec<(u64, u64)>,
     pub tallies: Vec<Tally>,
     /// Oldest first.
-    pub journal: Vec<Entry>,
+    pub journal: Vec<RecordedOp>,
 }
 
 /// The signature of a send or a receive is its size.
@@ -166,7 +187,7 @@ pub fn name_collective(number: u64, signature: u64) -> String {
     format!("collective {number}, {}", describe_signature(signature))
 }
 
-pub fn name_transfer(peer: usize, sending: bool, signature: u64) -> String {
+pub fn name_p2p(peer: usize, sending: bool, signature: u64) -> String {
     let (verb, preposition) = if sending { ("send", "to") } else { ("receive", "from") };
     match is_collective(signature) {
         true => format!("a {verb} {preposition} rank {peer} for {}", describe_signature(signature)),
@@ -205,7 +226,7 @@ impl Snapshot {
     }
 
     pub fn is_local(&self, other: &Self) -> bool {
-        self.first_near.is_some() && self.first_near == other.first_near
+        self.first_local.is_some() && self.first_local == other.first_local
     }
 
     /// Whether it is held up by others, as far as can be told.
@@ -234,20 +255,20 @@ impl Snapshot {
         if is_collective(wait.signature) {
             name_collective(self.number_of(wait.signature), wait.signature)
         } else {
-            name_transfer(wait.peer, wait.sending, wait.signature)
+            name_p2p(wait.peer, wait.sending, wait.signature)
         }
     }
 
     pub fn last_operation(&self) -> Option<String> {
-        // Replays pass the flight recorder by.
+        // The flight recorder does not see replays.
         let replayed = self.recent.last().filter(|_| self.replayable && !self.has_backlog());
-        let issued = |entry: &Entry| format!("{}, {} ago", entry.call, name_time(entry.ms_ago));
+        let issued = |op: &RecordedOp| format!("{}, {} ago", op.call, name_time(op.ms_ago));
         replayed
             .map(|&(number, signature)| name_collective(number, signature))
             .or_else(|| self.journal.last().map(issued))
     }
 
-    /// Whether it has issued the counterpart of every transfer like `wait` that `waiter` has.
+    /// Whether it has issued the counterpart of each of `waiter`'s sends or receives like `wait`.
     pub fn has_matched(&self, waiter: &Self, wait: &Waiting) -> bool {
         let count = |of: &Self, peer, sending| {
             let tally = of.tallies.iter().find(|tally| tally.peer == peer);

@@ -1,55 +1,54 @@
 //! Decides when a wait has become a stall, and has it reported or turned into an error.
 
-use super::cause::{self, Cause};
 use super::diagnosis::{Diagnosis, diagnose};
-use super::errands::{Relayed, TreeRelay};
-use super::failure::Call;
-use super::mail::Message;
-use super::snapshot::{Caller, Snapshot, Waiting, name_time};
-use super::{Health, record, report};
+use super::failure::FailedOp;
+use super::messages::{HealthMsg, Relayed};
+use super::relay::TreeRelay;
+use super::snapshot::{Caller, Cause, Snapshot, Waiting, name_time};
+use super::{Health, cause, record, report};
 use crate::error::Error;
 
-/// How long ranks nearer to the cause get to speak, before this one says what little it knows.
+/// How long ranks nearer to the cause get to report, before this one reports what little it knows.
 const PATIENCE: u64 = 2000;
 const RETRY_PERIOD: u64 = 100;
 
-/// Made anew whenever the kernels begin something.
+/// Reset whenever the kernels begin something.
 #[derive(Default)]
-pub struct Stall {
-    /// Since when this rank has had work that does not start, and its journal's length then.
+pub struct StallDetector {
+    /// Since when this rank has had work that does not start, and its recorder's length then.
     blocked: Option<(u64, u64)>,
-    warning: Alarm,
-    timeout: Alarm,
+    warning: StallTimer,
+    timeout: StallTimer,
 }
 
 #[derive(Default)]
-struct Alarm {
+struct StallTimer {
     /// How long a rank behind this one has stalled.
-    nudged_ms: Option<u64>,
-    has_nudged: bool,
+    notified_ms: Option<u64>,
+    has_notified: bool,
     tried_at: u64,
-    has_rung: bool,
+    has_fired: bool,
 }
 
-impl Stall {
-    pub fn nudge(&mut self, lasted_ms: u64, is_fatal: bool) {
-        let alarm = if is_fatal { &mut self.timeout } else { &mut self.warning };
-        alarm.nudged_ms.get_or_insert(lasted_ms);
+impl StallDetector {
+    pub fn notify(&mut self, lasted_ms: u64, is_fatal: bool) {
+        let timer = if is_fatal { &mut self.timeout } else { &mut self.warning };
+        timer.notified_ms.get_or_insert(lasted_ms);
     }
 
-    pub fn attend(
+    pub fn poll(
         &mut self,
         health: &Health,
         waits: &[Waiting],
         elsewhere: Option<u64>,
-        errands: &mut TreeRelay,
+        relay: &mut TreeRelay,
         now: u64,
     ) {
         // Work that is queued behind another communicator's wait is that one's to report.
         let may_be_blocked = waits.is_empty() && elsewhere.is_none() && !health.has_left();
         let blocked_ms = self.blocked_ms(health, may_be_blocked, now);
         if waits.is_empty() {
-            (self.warning.nudged_ms, self.timeout.nudged_ms) = (None, None);
+            (self.warning.notified_ms, self.timeout.notified_ms) = (None, None);
         }
         let Some(lasted_ms) = waits.iter().map(|wait| wait.lasted_ms).max().or(blocked_ms) else {
             return;
@@ -68,27 +67,27 @@ impl Stall {
             let mut text = health.name_stall(lasted_ms, &found.text);
             let path = found.culprit.and_then(|culprit| record::write(health, &text, &[culprit]));
             text += &report::record_note(path.as_deref());
-            errands.report_stall(health, Relayed::Stall { lasted_ms, text }, now);
+            relay.report_stall(health, Relayed::Stall { lasted_ms, text }, now);
         }
     }
 
     /// For a rank that waits for no peer, but for its own GPU or runtime.
     fn blocked_ms(&mut self, health: &Health, may_be_blocked: bool, now: u64) -> Option<u64> {
-        let (begun, journal) = (health.own.begun(), health.own.journal());
-        let has_backlog = journal.issued(begun) != begun;
-        if !may_be_blocked || !(has_backlog || journal.caller() == Caller::Launching) {
+        let (begun, recorder) = (health.own.begun(), health.own.recorder());
+        let has_backlog = recorder.issued(begun) != begun;
+        if !may_be_blocked || !(has_backlog || recorder.caller() == Caller::Launching) {
             self.blocked = None;
             return None;
         }
-        let is_same = |(_, length): &(u64, u64)| has_backlog || *length == journal.length();
+        let is_same = |(_, length): &(u64, u64)| has_backlog || *length == recorder.length();
         let (since, _) =
-            *self.blocked.insert(self.blocked.filter(is_same).unwrap_or((now, journal.length())));
+            *self.blocked.insert(self.blocked.filter(is_same).unwrap_or((now, recorder.length())));
         Some(now - since)
     }
 }
 
-impl Alarm {
-    /// Gives the stall's length and diagnosis, once, when it is time to speak.
+impl StallTimer {
+    /// Gives the stall's length and diagnosis, once, when it is time to report.
     fn test(
         &mut self,
         health: &Health,
@@ -98,12 +97,12 @@ impl Alarm {
         now: u64,
     ) -> Option<(u64, Diagnosis)> {
         let overdue_ms = limit_ms.and_then(|limit| lasted_ms.checked_sub(limit));
-        let is_due = overdue_ms.is_some() || self.nudged_ms.is_some();
-        if !is_due || self.has_rung || now - self.tried_at < RETRY_PERIOD {
+        let is_due = overdue_ms.is_some() || self.notified_ms.is_some();
+        if !is_due || self.has_fired || now - self.tried_at < RETRY_PERIOD {
             return None;
         }
         self.tried_at = now;
-        let lasted_ms = lasted_ms.max(self.nudged_ms.unwrap_or(0));
+        let lasted_ms = lasted_ms.max(self.notified_ms.unwrap_or(0));
         let own = health.snapshot();
         // A wait stays listed for a while after it has ended.
         let is_blocked =
@@ -116,19 +115,19 @@ impl Alarm {
         let is_last_resort = overdue_ms.is_some_and(|overdue| overdue >= PATIENCE);
         // With no culprit in sight, some rank may be about to count as silent.
         if found.culprit.is_some() || is_last_resort {
-            self.has_rung = true;
+            self.has_fired = true;
             return Some((lasted_ms, found));
         }
-        if !found.is_complete && !std::mem::replace(&mut self.has_nudged, true) {
-            let nudge = Message::Nudge { lasted_ms, is_fatal };
-            awaited().for_each(|rank| health.post.send(rank, &nudge));
+        if !found.is_complete && !std::mem::replace(&mut self.has_notified, true) {
+            let notify = HealthMsg::Stalled { lasted_ms, is_fatal };
+            awaited().for_each(|rank| health.endpoint.send(rank, &notify));
         }
         None
     }
 }
 
 fn examine(health: &Health, own: &Snapshot, now: u64) -> Diagnosis {
-    let mut known = health.neighbourhood();
+    let mut known = health.host_snapshots();
     known.extend(own.waits.iter().filter_map(|it| Some((it.peer, health.peer(it.peer, now)?))));
     diagnose(own, &known)
 }
@@ -142,7 +141,7 @@ pub fn first_cause(health: &Health, own: &Snapshot, now: u64) -> Option<String> 
 
 fn time_out(health: &Health, lasted_ms: u64, found: Diagnosis) {
     let own = health.snapshot();
-    let call = Call::awaited(&own);
+    let call = FailedOp::awaited(&own);
     // A peer that timed out a moment earlier has named the root cause.
     let culprit = found.culprit.and_then(|rank| health.local_snapshot(rank, 1));
     if let Some(gone) = culprit.filter(Snapshot::has_left) {

@@ -4,14 +4,14 @@ use std::collections::VecDeque;
 
 use proptest::prelude::*;
 
-use super::cause::{self, Cause};
-use super::contacts::{Contacts, Flow, Standing};
-use super::deadlock::{Outcome, Prober};
-use super::journal::{self, Issued};
-use super::page::Page;
-use super::snapshot::{Counts, Entry, Identity, Snapshot, State, Waiting};
-use super::waits::{Sample, Waits};
-use super::{Known, diagnose};
+use super::cause;
+use super::deadlock::{Probed, Prober};
+use super::page::StatusPage;
+use super::recorder::{self, Issued};
+use super::remote_ranks::{Flow, RemoteRanks, Standing};
+use super::snapshot::{Cause, OpCounts, RankId, RecordedOp, Snapshot, State, Waiting};
+use super::waits::{WaitSample, WaitTracker};
+use super::{Snapshots, diagnose};
 use crate::control::Loss;
 use crate::error::ErrorKind;
 use crate::kernel_abi::{Wait, status};
@@ -21,10 +21,10 @@ const MOST_RANKS: usize = 16_384;
 
 /// A rank on a host of its own that has begun so many collectives, and waits for nobody.
 fn idle(rank: usize, collectives: u64) -> Snapshot {
-    let counts = Counts { collectives, transfers: 0 };
+    let counts = OpCounts { collectives, p2p: 0 };
     Snapshot {
-        who: Identity { rank, job_rank: None, host: format!("node{rank}"), pid: 100 },
-        first_near: Some(rank),
+        who: RankId { rank, job_rank: None, host: format!("node{rank}"), pid: 100 },
+        first_local: Some(rank),
         issued: counts,
         begun: counts,
         longest_launch: 1,
@@ -46,7 +46,7 @@ fn waiting(rank: usize, collectives: u64, peer: usize, signature: u64) -> Snapsh
     Snapshot { waits: vec![wait], ..idle(rank, collectives) }
 }
 
-fn known(ranks: &[Snapshot]) -> Known {
+fn known(ranks: &[Snapshot]) -> Snapshots {
     ranks.iter().map(|snapshot| (snapshot.rank(), snapshot.clone())).collect()
 }
 
@@ -55,12 +55,12 @@ fn probe(ranks: &[Snapshot], times: &[u64]) -> (Option<Cause>, usize) {
     let mut probers: Vec<_> = ranks.iter().map(|_| Prober::default()).collect();
     let mut sent = 0;
     for &now in times {
-        let mut mail: VecDeque<_> = ranks.iter().flat_map(|own| Prober::start(own, now)).collect();
-        while let Some((to, probe)) = mail.pop_front() {
+        let mut queue: VecDeque<_> = ranks.iter().flat_map(|own| Prober::start(own, now)).collect();
+        while let Some((to, probe)) = queue.pop_front() {
             sent += 1;
             match probers[to].receive(&ranks[to], probe, now) {
-                Outcome::Pass(probes) => mail.extend(probes),
-                Outcome::Deadlock(cause) => return (Some(cause), sent),
+                Probed::Pass(probes) => queue.extend(probes),
+                Probed::Deadlock(cause) => return (Some(cause), sent),
             }
         }
     }
@@ -69,8 +69,8 @@ fn probe(ranks: &[Snapshot], times: &[u64]) -> (Option<Cause>, usize) {
 
 #[test]
 fn a_deadlocked_ring_of_the_most_ranks_is_found_with_few_messages() {
-    let ring = |rank| waiting(rank, 0, (rank + 1) % MOST_RANKS, 8);
-    let mut ranks: Vec<_> = (0..MOST_RANKS).map(ring).collect();
+    let wake = |rank| waiting(rank, 0, (rank + 1) % MOST_RANKS, 8);
+    let mut ranks: Vec<_> = (0..MOST_RANKS).map(wake).collect();
     let (verdict, sent) = probe(&ranks, &[0, 500]);
     assert!(verdict.unwrap().text.contains("and so on through 16380 more"));
     assert!(sent < 2 * 15 * MOST_RANKS, "{sent}");
@@ -127,7 +127,7 @@ proptest! {
     ) {
         let first = limit.wrapping_sub(below);
         let mapping = blank_page();
-        let page = Page::create(mapping.clone(), first);
+        let page = StatusPage::create(mapping.clone(), first);
         let set = |at: usize, value| mapping.words()[at].store(value, super::Relaxed);
         for number in 1..=calls {
             let sequence = first.wrapping_add(number);
@@ -143,18 +143,18 @@ proptest! {
 
 #[test]
 fn the_flight_recorder_keeps_the_latest_calls_and_counts_replays() {
-    let page = Page::create(blank_page(), 0);
+    let page = StatusPage::create(blank_page(), 0);
     let launch = |captured, begun| {
         let call = [Issued::Collective { signature: SUM }].into_iter();
-        let begun = || Counts { collectives: begun, transfers: 0 };
-        page.journal().note_launch(call, captured, &[0], begun);
+        let begun = || OpCounts { collectives: begun, p2p: 0 };
+        page.recorder().note_launch(call, captured, &[0], begun);
     };
     (0..1000).for_each(|_| launch(false, 0));
     launch(true, 1000);
     launch(false, 1500);
     let calls: Vec<_> =
         page.snapshot(&[0], false, 9999).journal.into_iter().map(|entry| entry.call).collect();
-    assert_eq!(calls.len(), journal::ENTRIES);
+    assert_eq!(calls.len(), recorder::ENTRIES);
     let sum = "allreduce(10 x int8, sum)";
     let want = ["collective 1000,", "the capture of", "collective 1501,"];
     assert_eq!(calls[calls.len() - 3..], want.map(|start| format!("{start} {sum}")));
@@ -163,11 +163,11 @@ fn the_flight_recorder_keeps_the_latest_calls_and_counts_replays() {
 #[test]
 fn only_a_word_that_comes_again_makes_a_wait_last() {
     let lasted = |word: fn(u64) -> u64| {
-        let mut waits = Waits::default();
+        let mut waits = WaitTracker::default();
         for tick in 0..3000 {
             let wait = Wait(word(tick) << 32);
-            let sample = Sample { wait, peer: 1, in_collective: true, signature: SUM };
-            waits.note(10 * tick, Counts::default(), [sample].into_iter());
+            let sample = WaitSample { wait, peer: 1, in_collective: true, signature: SUM };
+            waits.note(10 * tick, OpCounts::default(), &[Some(sample)]);
         }
         assert!(waits.list(33_000).is_empty(), "kernels have stopped telling of it");
         waits.list(30_000)[0].lasted_ms
@@ -190,7 +190,7 @@ fn the_diagnosis_finds_the_end_of_the_longest_chain() {
 
 #[test]
 fn the_diagnosis_says_what_holds_the_culprit_up() {
-    let queued = Counts { collectives: 2, transfers: 0 };
+    let queued = OpCounts { collectives: 2, p2p: 0 };
     let cases = [
         (idle(1, 1), "which never made the call"),
         (Snapshot { issued: queued, ..idle(1, 1) }, "that its GPU has not begun"),
@@ -240,7 +240,7 @@ fn a_departure_fails_only_the_ranks_whose_collective_it_breaks() {
 
 #[test]
 fn a_wait_is_damage_only_if_the_peer_is_past_it_and_nothing_is_on_its_way() {
-    let past = Snapshot { finished: Counts { collectives: 5, transfers: 0 }, ..idle(1, 6) };
+    let past = Snapshot { finished: OpCounts { collectives: 5, p2p: 0 }, ..idle(1, 6) };
     let judge = |change: fn(&mut Snapshot)| {
         let mut own = waiting(0, 5, 1, SUM);
         change(&mut own);
@@ -251,14 +251,8 @@ fn a_wait_is_damage_only_if_the_peer_is_past_it_and_nothing_is_on_its_way() {
     assert!(!judge(|own| own.waits[0].sending = true));
     assert!(!judge(|own| (own.longest_launch, own.issued.collectives) = (2, 6)));
 
-    let flow = |sent, arrived, taken| Flow {
-        sent,
-        arrived,
-        landed: arrived,
-        taken,
-        receiving: true,
-        is_broken: false,
-    };
+    let open = Flow { receiving: true, ..Flow::default() };
+    let flow = |sent, arrived, taken| Flow { sent, arrived, landed: arrived, taken, ..open };
     assert!(flow(0, 3, 3).is_held_up(flow(4, 0, 0), false));
     assert!(!flow(0, 4, 4).is_held_up(flow(4, 0, 0), false));
     assert!(flow(4, 0, 0).is_held_up(flow(0, 0, 0), true), "the two are still connecting");
@@ -267,31 +261,31 @@ fn a_wait_is_damage_only_if_the_peer_is_past_it_and_nothing_is_on_its_way() {
 
 #[test]
 fn a_silent_peer_gets_one_question_and_an_idle_one_none() {
-    let mut contacts = Contacts::default();
-    (1..MOST_RANKS).for_each(|rank| _ = contacts.follow(rank));
-    assert_eq!(contacts.questions(0, &[], None).len(), MOST_RANKS - 1);
-    assert!(contacts.questions(9000, &[1, 2], Some(5)).is_empty());
-    assert!(contacts.current(idle(1, 0).who, 9000).unwrap().silent);
+    let mut peers = RemoteRanks::default();
+    (1..MOST_RANKS).for_each(|rank| _ = peers.follow(rank));
+    assert_eq!(peers.questions(0, &[], None).len(), MOST_RANKS - 1);
+    assert!(peers.questions(9000, &[1, 2], Some(5)).is_empty());
+    assert!(peers.current(idle(1, 0).who, 9000).unwrap().silent);
     for rank in 1..MOST_RANKS {
-        contacts.note_answer(rank, 9000);
-        contacts.learn(idle(rank, 5), 5, 9000);
+        peers.note_answer(rank, 9000);
+        peers.learn(idle(rank, 5), 5, 9000);
     }
-    assert!(contacts.questions(10_000, &[], Some(5)).is_empty());
-    let entry = |ms_ago| vec![Entry { call: "a call".into(), ms_ago }];
-    contacts.learn(Snapshot { journal: entry(5), ..idle(1, 5) }, 5, 9000);
-    assert_eq!(contacts.current(idle(1, 0).who, 9100).unwrap().journal, entry(105));
-    assert_eq!(contacts.questions(11_000, &[], Some(6)).len(), 16);
+    assert!(peers.questions(10_000, &[], Some(5)).is_empty());
+    let entry = |ms_ago| vec![RecordedOp { call: "a call".into(), ms_ago }];
+    peers.learn(Snapshot { journal: entry(5), ..idle(1, 5) }, 5, 9000);
+    assert_eq!(peers.current(idle(1, 0).who, 9100).unwrap().journal, entry(105));
+    assert_eq!(peers.questions(11_000, &[], Some(6)).len(), 16);
 }
 
 #[test]
-fn a_goodbye_counts_even_if_the_loss_is_heard_first() {
-    let mut contacts = Contacts::default();
-    contacts.note_exit(3);
-    (1..=3).for_each(|rank| contacts.lose(idle(rank, 0).who, &Loss::Died, 0));
-    assert!(!contacts.settle(100));
-    contacts.learn(Snapshot { state: State::Destroyed, ..idle(1, 0) }, 0, 100);
-    assert!(contacts.settle(400));
-    let standings = [1, 2, 3, 4].map(|rank| contacts.standing(rank));
+fn a_final_update_counts_even_if_the_loss_is_heard_first() {
+    let mut peers = RemoteRanks::default();
+    peers.note_exit(3);
+    (1..=3).for_each(|rank| peers.lose(idle(rank, 0).who, &Loss::Died, 0));
+    assert!(!peers.settle(100));
+    peers.learn(Snapshot { state: State::Destroyed, ..idle(1, 0) }, 0, 100);
+    assert!(peers.settle(400));
+    let standings = [1, 2, 3, 4].map(|rank| peers.standing(rank));
     assert_eq!(
         standings,
         [Standing::Destroyed, Standing::Died, Standing::Destroyed, Standing::Live]

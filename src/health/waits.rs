@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use super::snapshot::{Counts, FRESH, Waiting};
+use super::snapshot::{FRESH, OpCounts, Waiting};
 use crate::kernel_abi::Wait;
 
 /// How long a wait stays on the list while others hide it, or its thread is starved.
@@ -14,61 +14,60 @@ const MOST_WORDS: usize = 1024;
 pub const MOST_LISTED: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Sample {
+pub struct WaitSample {
     pub wait: Wait,
     pub peer: usize,
     pub in_collective: bool,
     pub signature: u64,
 }
 
-struct Sighting {
-    sample: Sample,
+struct SeenWait {
+    sample: WaitSample,
     first: u64,
     last: u64,
 }
 
 #[derive(Default)]
-pub struct Waits {
-    begun: Counts,
-    sightings: HashMap<(Wait, bool), Sighting>,
+pub struct WaitTracker {
+    begun: OpCounts,
+    seen: HashMap<(Wait, bool), SeenWait>,
 }
 
-impl Waits {
+impl WaitTracker {
     /// Returns whether the kernels have begun something new.
-    pub fn note(&mut self, now: u64, begun: Counts, samples: impl Iterator<Item = Sample>) -> bool {
-        let moved = std::mem::replace(&mut self.begun, begun) != begun;
-        if moved {
+    pub fn note(&mut self, now: u64, begun: OpCounts, samples: &[Option<WaitSample>]) -> bool {
+        if std::mem::replace(&mut self.begun, begun) != begun {
             // The samples may be older than the counts, so they go too.
-            self.sightings.clear();
+            self.seen.clear();
             return true;
         }
-        for sample in samples {
-            if self.sightings.len() >= MOST_WORDS {
+        for &sample in samples.iter().flatten() {
+            if self.seen.len() >= MOST_WORDS {
                 self.make_room(now);
             }
-            let fresh = Sighting { sample, first: now, last: now };
-            self.sightings.entry((sample.wait, sample.in_collective)).or_insert(fresh).last = now;
+            let fresh = SeenWait { sample, first: now, last: now };
+            self.seen.entry((sample.wait, sample.in_collective)).or_insert(fresh).last = now;
         }
         false
     }
 
     pub fn clear(&mut self) {
-        self.sightings.clear();
+        self.seen.clear();
     }
 
     /// Keeps the half that came again or came lately.
     fn make_room(&mut self, now: u64) {
-        let worth = |seen: &Sighting| (now - seen.last > MEMORY, seen.first == seen.last);
-        let mut all: Vec<_> = self.sightings.drain().collect();
+        let worth = |seen: &SeenWait| (now - seen.last > MEMORY, seen.first == seen.last);
+        let mut all: Vec<_> = self.seen.drain().collect();
         all.sort_by_key(|(_, seen)| (worth(seen), now - seen.last));
-        self.sightings.extend(all.into_iter().take(MOST_WORDS / 2));
+        self.seen.extend(all.into_iter().take(MOST_WORDS / 2));
     }
 
     /// At most one for each peer, direction and kind of traffic; the longest first.
     pub fn list(&self, now: u64) -> Vec<Waiting> {
-        let remembered = self.sightings.values().filter(|seen| now - seen.last <= MEMORY);
+        let remembered = self.seen.values().filter(|seen| now - seen.last <= MEMORY);
         let mut waits: Vec<_> = remembered
-            .map(|Sighting { sample, first, last }| Waiting {
+            .map(|SeenWait { sample, first, last }| Waiting {
                 peer: sample.peer,
                 in_collective: sample.in_collective,
                 sending: sample.wait.is_sending(),

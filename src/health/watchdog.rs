@@ -1,48 +1,33 @@
-//! The process's one watchdog thread. It also holds the lifeline, and so never ends.
+//! The process's one watchdog thread. It also holds the liveness mutex, and so never ends.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Weak, mpsc};
+use std::sync::{Weak, mpsc};
 use std::time::{Duration, Instant};
 
-use rustix_futex_sync::{Condvar, Mutex};
+use rustix_futex_sync::Mutex;
 
-use super::clock::Awake;
-use super::mail::Message;
-use super::patrol::{Elsewhere, RESTING_PERIOD, RankMonitor};
+use super::clock::AwakeClock;
+use super::messages::{HealthMsg, WAKEUP};
+use super::monitor::{RESTING_PERIOD, RankMonitor, StuckComm};
+use super::rank::{self, Health, LONGEST_FLUSH};
 use super::status_endpoint::StatusEndpoint;
-use super::{Health, LONGEST_GOODBYE};
 use crate::error::{Error, Result};
-use crate::os::{self, Lifeline, PerProcess, SharedFile};
+use crate::os::{self, Liveness, PerProcess, SharedFile};
 
-#[derive(Default)]
-struct Watchdog {
-    lifeline: Mutex<Option<SharedFile>>,
-    agenda: Mutex<Agenda>,
-    has_work: Condvar,
-}
+static LIVENESS: PerProcess<Mutex<Option<SharedFile>>> = PerProcess::new();
 
-#[derive(Default)]
-struct Agenda {
-    ranks: Vec<Weak<Health>>,
-    /// How many of those the thread has taken on.
-    adopted: usize,
-    is_woken: bool,
-}
-
-static WATCHDOG: PerProcess<Watchdog> = PerProcess::new();
-
-/// This process's lifeline. Starts the watchdog if need be.
-pub fn lifeline() -> Result<SharedFile> {
-    let mut known = WATCHDOG.get().lifeline.lock();
+/// The file of this process's liveness mutex. Starts the watchdog if need be.
+pub fn liveness() -> Result<SharedFile> {
+    let mut known = LIVENESS.get().lock();
     if let Some(file) = &*known {
         return Ok(file.clone());
     }
-    let (status_endpoint, (sender, receiver)) = (StatusEndpoint::open()?, mpsc::channel());
+    let (endpoint, (sender, receiver)) = (StatusEndpoint::open()?, mpsc::channel());
     os::spawn("watchdog", move || {
-        let lifeline = Lifeline::hold();
-        let held = lifeline.is_ok();
-        if sender.send(lifeline).is_ok() && held {
-            run(status_endpoint);
+        let liveness = Liveness::hold();
+        let held = liveness.is_ok();
+        if sender.send(liveness).is_ok() && held {
+            run(endpoint);
         }
     })?;
     let file = receiver.recv().map_err(Error::internal)??;
@@ -50,87 +35,66 @@ pub fn lifeline() -> Result<SharedFile> {
     Ok(known.insert(file).clone())
 }
 
-pub fn watch(health: &Arc<Health>) {
-    WATCHDOG.get().agenda.lock().ranks.push(Arc::downgrade(health));
-    wake();
-}
-
-/// All of the process's.
-pub fn ranks() -> Vec<Arc<Health>> {
-    let ranks = WATCHDOG.get().agenda.lock().ranks.clone();
-    ranks.iter().filter_map(Weak::upgrade).collect()
-}
-
-pub fn wake() {
-    let watchdog = WATCHDOG.get();
-    watchdog.agenda.lock().is_woken = true;
-    watchdog.has_work.notify_one();
-}
-
 /// The ranks stay live, since later exit handlers may still use them.
 extern "C" fn note_exit() {
     let _ = catch_unwind(|| {
-        let ranks = ranks();
+        let ranks = rank::all();
         for health in &ranks {
             health.own.note_exit();
             health.note_awaited(0);
-            health.tell_listeners(|rank| Message::Exiting(health.flows(rank)));
+            health.tell_listeners(|rank| HealthMsg::Exiting(health.flows(rank)));
         }
-        let deadline = Instant::now() + LONGEST_GOODBYE;
+        let deadline = Instant::now() + LONGEST_FLUSH;
         for health in ranks.iter().filter(|health| !health.is_all_local()) {
-            health.post.flush(deadline.saturating_duration_since(Instant::now()));
+            health.endpoint.flush(deadline.saturating_duration_since(Instant::now()));
         }
     });
 }
 
-fn run(mut status_endpoint: StatusEndpoint) -> ! {
-    let watchdog = WATCHDOG.get();
-    let (mut patrols, mut clock) = (Vec::<(Weak<Health>, RankMonitor)>::new(), Awake::new());
-    let mut due = 0_u64;
+fn run(mut endpoint: StatusEndpoint) -> ! {
+    let (is_woken, signal) = WAKEUP.get();
+    let (mut monitors, mut clock) = (Vec::<(Weak<Health>, RankMonitor)>::new(), AwakeClock::new());
+    // `adopted` counts the entries of `RANKS` that have a monitor.
+    let (mut due, mut adopted) = (0_u64, 0);
     loop {
-        let mut agenda = watchdog.agenda.lock();
-        if !agenda.is_woken && patrols.is_empty() {
-            status_endpoint.set_idle(true);
-            agenda = watchdog.has_work.wait(agenda);
-            status_endpoint.set_idle(false);
-        } else if !agenda.is_woken {
+        let mut woken = is_woken.lock();
+        if !*woken && monitors.is_empty() {
+            endpoint.set_idle(true);
+            woken = signal.wait(woken);
+            endpoint.set_idle(false);
+        } else if !*woken {
             let pause = Duration::from_millis(due.saturating_sub(clock.now()));
-            (agenda, _) = watchdog.has_work.wait_timeout(agenda, pause);
+            (woken, _) = signal.wait_timeout(woken, pause);
         }
-        let newcomers = agenda.ranks[agenda.adopted..].iter();
-        patrols.extend(newcomers.map(|health| (health.clone(), RankMonitor::default())));
-        agenda.ranks.retain(|health| health.strong_count() > 0);
-        (agenda.adopted, agenda.is_woken) = (agenda.ranks.len(), false);
-        drop(agenda);
+        *woken = false;
+        drop(woken);
 
-        patrols.retain(|(health, _)| health.strong_count() > 0);
+        let mut ranks = rank::RANKS.get().lock();
+        monitors.extend(ranks[adopted..].iter().map(|it| (it.clone(), RankMonitor::default())));
+        ranks.retain(|health| health.strong_count() > 0);
+        adopted = ranks.len();
+        drop(ranks);
+
+        monitors.retain(|(health, _)| health.strong_count() > 0);
         let now = clock.now();
         // The end of this thread would tell every peer that the process has died.
-        due =
-            catch_unwind(AssertUnwindSafe(|| make_round(&mut patrols, &mut status_endpoint, now)))
-                .unwrap_or(now + RESTING_PERIOD);
+        let round = AssertUnwindSafe(|| poll_all(&mut monitors, &mut endpoint, now));
+        due = catch_unwind(round).unwrap_or(now + RESTING_PERIOD);
     }
 }
 
 /// Returns when the next round is due.
-fn make_round(
-    patrols: &mut [(Weak<Health>, RankMonitor)],
-    status_endpoint: &mut StatusEndpoint,
-    now: u64,
-) -> u64 {
-    let mut round: Vec<_> = patrols
-        .iter_mut()
-        .filter_map(|(health, patrol)| Some((health.upgrade()?, patrol)))
-        .collect();
-    let stuck = round.iter().filter(|(_, patrol)| patrol.is_stuck());
-    let stuck: Vec<_> = stuck
-        .map(|(health, patrol)| Elsewhere { name: health.name, cause: patrol.first_cause() })
+fn poll_all(all: &mut [(Weak<Health>, RankMonitor)], status: &mut StatusEndpoint, now: u64) -> u64 {
+    let live = all.iter_mut().filter_map(|(health, monitor)| Some((health.upgrade()?, monitor)));
+    let mut round: Vec<_> = live.collect();
+    let stuck: Vec<_> = (round.iter().filter(|(_, monitor)| monitor.is_stuck()))
+        .map(|(health, monitor)| StuckComm { name: health.name, cause: monitor.first_cause() })
         .collect();
     let mut due = now + RESTING_PERIOD;
-    for (health, patrol) in &mut round {
+    for (health, monitor) in &mut round {
         let elsewhere = stuck.iter().find(|other| other.name != health.name);
-        due = due.min(patrol.attend(health, elsewhere, now));
+        due = due.min(monitor.poll(health, elsewhere, now));
     }
-    status_endpoint.attend(&mut round, now);
+    status.poll(&mut round, now);
     due
 }

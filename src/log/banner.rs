@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use tracing::level_filters::LevelFilter;
 
-use super::{DEVICE, Level, first_time, line, sink};
+use super::{Level, first_time, line, sink};
 
 /// The NCCL release whose interface this library has.
 const NCCL_VERSION: &str = "2.30.4";
@@ -18,7 +18,7 @@ pub(crate) fn banner(backend: impl Display) {
     if sink.level() >= Level::Version && first_time("banner line") {
         let text = text(&backend);
         sink.print(&match sink.level() {
-            Level::Info => line::info(&sink.author(DEVICE.get()), format_args!("{text}")),
+            Level::Info => line::info(&sink.prefix(sink::DEVICE.get()), format_args!("{text}")),
             _ => line::plain(format_args!("{text}")),
         });
     }

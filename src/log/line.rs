@@ -6,14 +6,14 @@ use std::panic::Location;
 use tz::DateTime;
 
 /// The `host:pid:tid [dev]` part of a line.
-pub(super) struct Author<'a> {
+pub(super) struct LinePrefix<'a> {
     pub host: &'a str,
     pub pid: u32,
     pub tid: i32,
     pub device: i32,
 }
 
-impl Display for Author<'_> {
+impl Display for LinePrefix<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}:{}:{} [{}]", self.host, self.pid, self.tid, self.device)
     }
@@ -29,18 +29,18 @@ impl Display for Timestamp {
     }
 }
 
-pub(super) fn info(author: &Author, message: Arguments) -> String {
-    plain(format_args!("{author} NCCL INFO {message}"))
+pub(super) fn info(prefix: &LinePrefix, message: Arguments) -> String {
+    plain(format_args!("{prefix} NCCL INFO {message}"))
 }
 
 pub(super) fn warning(
     time: Option<DateTime>,
-    author: &Author,
+    prefix: &LinePrefix,
     place: &Location,
     message: Arguments,
 ) -> String {
     let (time, file, line) = (Timestamp(time), place.file(), place.line());
-    plain(format_args!("\n[{time}] {author} {file}:{line} NCCL WARN {message}"))
+    plain(format_args!("\n[{time}] {prefix} {file}:{line} NCCL WARN {message}"))
 }
 
 pub(super) fn plain(text: Arguments) -> String {
@@ -55,7 +55,7 @@ pub(super) fn plain(text: Arguments) -> String {
 mod tests {
     use super::*;
 
-    const AUTHOR: Author = Author { host: "node7", pid: 41, tid: 43, device: 2 };
+    const PREFIX: LinePrefix = LinePrefix { host: "node7", pid: 41, tid: 43, device: 2 };
 
     #[test]
     fn a_warning_starts_on_a_fresh_line_with_a_padded_time() {
@@ -65,7 +65,7 @@ mod tests {
             "\n[2001-02-03 04:05:06] node7:41:43 [2] src/log/line.rs:{} NCCL WARN 100% lost\n",
             place.line()
         );
-        assert_eq!(warning(time, &AUTHOR, place, format_args!("100% lost")), expected);
+        assert_eq!(warning(time, &PREFIX, place, format_args!("100% lost")), expected);
     }
 
     #[test]
@@ -77,7 +77,7 @@ mod tests {
             }
         }
         assert_eq!(
-            info(&AUTHOR, format_args!("got {Failing}")),
+            info(&PREFIX, format_args!("got {Failing}")),
             "node7:41:43 [2] NCCL INFO got \n"
         );
     }

@@ -1,8 +1,9 @@
 //! Diagnostics, for two audiences.
 //!
 //! Every message is a `tracing` event for the application's subscriber, if it has one, and a line
-//! in NCCL's format, if `NCCL_DEBUG` asks for it. The lines are written beside `tracing`'s dispatch:
-//! even a scoped subscriber of ours would change the process-wide filters of the application's.
+//! in NCCL's format, if `NCCL_DEBUG` asks for it. The lines are written beside `tracing`'s
+//! dispatch: even a scoped subscriber of ours would change the process-wide filters of the
+//! application's.
 //!
 //! Nothing here reads the environment or takes a lock that a forked child could inherit.
 
@@ -16,7 +17,6 @@ mod output;
 mod ranks;
 mod sink;
 
-use std::cell::Cell;
 use std::fmt::Arguments;
 use std::panic::Location;
 
@@ -26,7 +26,7 @@ pub(crate) use banner::banner;
 pub(crate) use filter::{Level, Subsystem, Subsystems};
 pub(crate) use once::first_time;
 pub(crate) use ranks::{name_ranks, name_runs};
-pub(crate) use sink::{Config, configure};
+pub(crate) use sink::{LogConfig, configure, set_device};
 
 /// Logs an INFO line: `info!(Init, "rank {rank} is ready")`.
 macro_rules! info {
@@ -55,15 +55,6 @@ macro_rules! alert {
 
 pub(crate) use {alert, info, warning};
 
-thread_local! {
-    static DEVICE: Cell<i32> = const { Cell::new(0) };
-}
-
-/// Sets the `[dev]` field of this thread's lines.
-pub(crate) fn set_device(ordinal: i32) {
-    DEVICE.set(ordinal);
-}
-
 #[inline]
 pub(crate) fn wants_info(subsystem: Subsystem) -> bool {
     let level = if subsystem.is_verbose() { LevelFilter::DEBUG } else { LevelFilter::INFO };
@@ -77,7 +68,7 @@ pub(crate) fn wants_warning() -> bool {
 
 #[cold]
 pub(crate) fn emit_info(subsystem: Subsystem, message: Arguments) {
-    let device = DEVICE.get();
+    let device = sink::DEVICE.get();
     if subsystem.is_verbose() {
         tracing::debug!(target: "oxccl", ?subsystem, device, "{message}");
     } else {
@@ -85,26 +76,26 @@ pub(crate) fn emit_info(subsystem: Subsystem, message: Arguments) {
     }
     if filter::prints_info(subsystem) {
         let sink = sink::current();
-        sink.print(&line::info(&sink.author(device), message));
+        sink.print(&line::info(&sink.prefix(device), message));
     }
 }
 
 #[cold]
 #[track_caller]
 pub(crate) fn emit_warning(message: Arguments) {
-    let device = DEVICE.get();
+    let device = sink::DEVICE.get();
     tracing::warn!(target: "oxccl", device, "{message}");
     if filter::prints_warnings() {
         let sink = sink::current();
-        sink.print(&line::warning(sink.now(), &sink.author(device), Location::caller(), message));
+        sink.print(&line::warning(sink.now(), &sink.prefix(device), Location::caller(), message));
     }
 }
 
 #[cold]
 #[track_caller]
 pub(crate) fn emit_alert(message: Arguments) {
-    let device = DEVICE.get();
+    let device = sink::DEVICE.get();
     tracing::warn!(target: "oxccl", device, "{message}");
     let sink = sink::current();
-    sink.alert(&line::warning(sink.now(), &sink.author(device), Location::caller(), message));
+    sink.alert(&line::warning(sink.now(), &sink.prefix(device), Location::caller(), message));
 }

@@ -15,13 +15,13 @@ use rustix::io::{Errno, FdFlags, fcntl_getfd};
 use rustix::process::{Resource, getrlimit};
 
 #[derive(Clone)]
-pub(super) enum Output {
+pub(super) enum LogOutput {
     Stdout,
     Stderr,
     File(Arc<File>),
 }
 
-impl Output {
+impl LogOutput {
     /// Opens for appending, so that processes that share a file do not overwrite each other.
     pub fn open(path: &Path, truncate: bool) -> io::Result<Self> {
         // Opening these by name would truncate whatever they are redirected to.

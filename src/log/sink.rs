@@ -1,5 +1,6 @@
 //! The process's log configuration, and its renewal when settings change or the process forks.
 
+use std::cell::Cell;
 use std::io;
 use std::panic::Location;
 use std::path::PathBuf;
@@ -11,12 +12,12 @@ use arc_swap::ArcSwapOption;
 use tz::{DateTime, TimeZone};
 
 use super::filter::{self, Level, Subsystems};
-use super::line::{self, Author};
-use super::output::{self, Output};
+use super::line::{self, LinePrefix};
+use super::output::{self, LogOutput};
 
 /// The debug settings.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Config {
+pub(crate) struct LogConfig {
     pub level: Level,
     pub subsystems: Subsystems,
     /// The debug file's name, before `%h` and `%p` are replaced.
@@ -25,33 +26,40 @@ pub(crate) struct Config {
     pub time_zone: Option<String>,
 }
 
-/// A `Config` put into effect in one process.
-pub(super) struct Sink {
-    config: Config,
+/// A `LogConfig` put into effect in one process.
+pub(super) struct LogSink {
+    config: LogConfig,
     host: String,
     pid: u32,
     zone: TimeZone,
-    file: Option<Output>,
+    file: Option<LogOutput>,
     /// The files that this process or its ancestors opened, and that must not be truncated again.
     opened: Vec<PathBuf>,
 }
 
-static CURRENT: ArcSwapOption<Sink> = ArcSwapOption::const_empty();
+thread_local!(pub(super) static DEVICE: Cell<i32> = const { Cell::new(0) });
+
+/// Sets the `[dev]` field of this thread's lines.
+pub(crate) fn set_device(ordinal: i32) {
+    DEVICE.set(ordinal);
+}
+
+static CURRENT: ArcSwapOption<LogSink> = ArcSwapOption::const_empty();
 
 /// Puts `config` into effect, unless it is already. Fails if the debug file cannot be opened, and
 /// then logs to stdout.
-pub(crate) fn configure(config: Config) -> io::Result<()> {
+pub(crate) fn configure(config: LogConfig) -> io::Result<()> {
     renew(Some(config)).1
 }
 
-pub(super) fn current() -> Arc<Sink> {
-    let inherited = |sink: &Arc<Sink>| sink.pid != std::process::id();
+pub(super) fn current() -> Arc<LogSink> {
+    let inherited = |sink: &Arc<LogSink>| sink.pid != std::process::id();
     CURRENT.load_full().filter(|sink| !inherited(sink)).unwrap_or_else(|| renew(None).0)
 }
 
 /// Makes the sink this process's own, with a new configuration or the one it has.
-fn renew(config: Option<Config>) -> (Arc<Sink>, io::Result<()>) {
-    let _turn = Turn::take();
+fn renew(config: Option<LogConfig>) -> (Arc<LogSink>, io::Result<()>) {
+    let _lock = SinkLock::take();
     let old = CURRENT.load_full();
     let config = config.or_else(|| Some(old.as_ref()?.config.clone())).unwrap_or_default();
     let opened = old.as_ref().map(|old| old.opened.clone()).unwrap_or_default();
@@ -61,7 +69,7 @@ fn renew(config: Option<Config>) -> (Arc<Sink>, io::Result<()>) {
         Some(old) if old.config == config => return (old, Ok(())),
         _ => {}
     }
-    let mut sink = Sink {
+    let mut sink = LogSink {
         host: short_host_name(rustix::system::uname().nodename().to_bytes()),
         pid: std::process::id(),
         zone: time_zone(config.time_zone.as_deref()),
@@ -76,13 +84,13 @@ fn renew(config: Option<Config>) -> (Arc<Sink>, io::Result<()>) {
     (sink, outcome)
 }
 
-impl Sink {
+impl LogSink {
     fn open_file(&mut self) -> io::Result<()> {
         let wanted = self.config.file.as_deref().filter(|_| self.config.level >= Level::Warn);
         let Some(pattern) = wanted else { return Ok(()) };
         let path = output::expand(pattern, &self.host, self.pid);
         let is_new = !self.opened.contains(&path);
-        self.file = Some(Output::open(&path, is_new)?);
+        self.file = Some(LogOutput::open(&path, is_new)?);
         self.opened.extend(is_new.then_some(path));
         Ok(())
     }
@@ -91,9 +99,9 @@ impl Sink {
         self.config.level
     }
 
-    pub fn author(&self, device: i32) -> Author<'_> {
+    pub fn prefix(&self, device: i32) -> LinePrefix<'_> {
         let tid = rustix::thread::gettid().as_raw_nonzero().get();
-        Author { host: &self.host, pid: self.pid, tid, device }
+        LinePrefix { host: &self.host, pid: self.pid, tid, device }
     }
 
     pub fn now(&self) -> Option<DateTime> {
@@ -101,24 +109,24 @@ impl Sink {
     }
 
     pub fn print(&self, line: &str) {
-        self.write(self.file.as_ref().unwrap_or(&Output::Stdout), line);
+        self.write(self.file.as_ref().unwrap_or(&LogOutput::Stdout), line);
     }
 
     pub fn alert(&self, line: &str) {
-        let _ = Output::Stderr.write(line);
-        if let Some(file) = self.file.as_ref().filter(|f| !f.is_same_file_as(&Output::Stderr)) {
+        let _ = LogOutput::Stderr.write(line);
+        if let Some(file) = self.file.as_ref().filter(|f| !f.is_same_file_as(&LogOutput::Stderr)) {
             self.write(file, line);
         }
     }
 
-    fn write(&self, output: &Output, line: &str) {
+    fn write(&self, output: &LogOutput, line: &str) {
         const FULL: &str = "the debug log has reached the file size limit, and loses its later \
                             lines; raise the limit (ulimit -f), or lower NCCL_DEBUG";
         let is_full = output.write(line).is_err_and(|it| it.kind() == io::ErrorKind::FileTooLarge);
         if is_full && super::first_time(FULL) {
-            let (author, place) = (self.author(super::DEVICE.get()), Location::caller());
-            let line = line::warning(self.now(), &author, place, format_args!("{FULL}"));
-            let _ = Output::Stderr.write(&line);
+            let (prefix, place) = (self.prefix(DEVICE.get()), Location::caller());
+            let line = line::warning(self.now(), &prefix, place, format_args!("{FULL}"));
+            let _ = LogOutput::Stderr.write(&line);
         }
     }
 }
@@ -136,23 +144,23 @@ fn time_zone(name: Option<&str>) -> TimeZone {
 ///
 /// A mutex that was held at a fork stays locked in the child for ever. This lock holds its owner's
 /// pid, so a child can tell that the owner is not one of its threads.
-struct Turn;
+struct SinkLock;
 
-static TURN_OWNER: AtomicU32 = AtomicU32::new(0);
+static LOCK_OWNER: AtomicU32 = AtomicU32::new(0);
 
-impl Turn {
+impl SinkLock {
     fn take() -> Self {
         let pid = std::process::id();
-        while TURN_OWNER.swap(pid, Ordering::Acquire) == pid {
+        while LOCK_OWNER.swap(pid, Ordering::Acquire) == pid {
             std::thread::sleep(Duration::from_micros(100));
         }
         Self
     }
 }
 
-impl Drop for Turn {
+impl Drop for SinkLock {
     fn drop(&mut self) {
-        TURN_OWNER.store(0, Ordering::Release);
+        LOCK_OWNER.store(0, Ordering::Release);
     }
 }
 

@@ -1,17 +1,17 @@
-//! Safe wrappers round what the operating system offers: shared memory, fork, threads and loading.
+//! Safe wrappers of the operating system: shared memory, fork, threads and loading.
 
 mod host;
 mod library;
-mod lifeline;
 mod limits;
+mod liveness;
 mod process;
 mod shared_memory;
 mod tcp;
 
 pub use host::{host_identity, host_name, network_identity};
 pub use library::{Library, loaded_path, own_path};
-pub use lifeline::Lifeline;
 pub use limits::{allow_descriptors, check_file_size};
+pub use liveness::Liveness;
 #[cfg(test)]
 pub use process::fork_sleeper;
 pub use process::{PerProcess, Token, at_exit, epoch, exit_at_once, spawn};

@@ -152,17 +152,17 @@ impl<C: Choice> Grammar for ChoiceList<C> {
         if allowed.other_functions == 0 {
             allowed.other_functions = C::ALL;
         }
-        let mut stranded = Vec::new();
+        let mut emptied = Vec::new();
         for (function, set) in FUNCTIONS.into_iter().zip(&mut allowed.by_function) {
             if *set == 0 {
                 *set = C::ALL;
-                stranded.push(function);
+                emptied.push(function);
             }
         }
-        let functions = match stranded.len() {
+        let functions = match emptied.len() {
             0 => return Reading::Valid(allowed),
             count if count == FUNCTIONS.len() => "any collective".into(),
-            _ => stranded.join(", "),
+            _ => emptied.join(", "),
         };
         let ours: Vec<_> = C::NAMES.iter().copied().filter(|&(_, set)| set != 0).collect();
         let caveat = format!(

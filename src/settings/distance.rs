@@ -5,9 +5,9 @@ use oxccl_net::variables::integer;
 use super::grammar::{Grammar, Reading, look_up, names};
 
 /// The greatest distance at which GPUs use peer memory. Reads as whether that rules it out.
-pub(super) struct Distance;
+pub(super) struct P2pLevel;
 
-impl Distance {
+impl P2pLevel {
     /// With the number that old releases of NCCL used, or that of the next one out.
     const NAMES: [(&str, i128); 11] = [
         ("LOC", 0),
@@ -24,7 +24,7 @@ impl Distance {
     ];
 }
 
-impl Grammar for Distance {
+impl Grammar for P2pLevel {
     type Value = bool;
 
     fn allowed(&self) -> String {
@@ -46,15 +46,15 @@ impl Grammar for Distance {
 }
 
 /// The greatest distance between a GPU and a NIC at which the NIC uses the GPU's memory.
-pub(super) struct NicDistance;
+pub(super) struct GdrLevel;
 
-impl NicDistance {
+impl GdrLevel {
     /// With the number that old releases of NCCL used, or that of the next one in.
     const NAMES: [(&str, u8); 7] =
         [("LOC", 0), ("PIX", 1), ("PXB", 2), ("P2C", 2), ("PXN", 2), ("PHB", 3), ("SYS", 4)];
 }
 
-impl Grammar for NicDistance {
+impl Grammar for GdrLevel {
     type Value = u8;
 
     fn allowed(&self) -> String {

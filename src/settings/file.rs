@@ -10,7 +10,7 @@ use super::text;
 const SIZE_LIMIT: u64 = 1 << 20;
 
 /// A line that is neither blank nor a comment.
-pub(super) struct Line {
+pub(super) struct FileLine {
     pub number: usize,
     /// The name in upper case and the value; or the whole line, if it has another form.
     pub content: Result<(String, Vec<u8>), Vec<u8>>,
@@ -30,7 +30,7 @@ pub(super) fn read(path: &Path) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub(super) fn parse(bytes: &[u8]) -> Vec<Line> {
+pub(super) fn parse(bytes: &[u8]) -> Vec<FileLine> {
     let decoded = decode_utf16(bytes);
     let bytes = decoded.as_ref().map_or(bytes, |text| text.as_bytes());
     let lines = bytes
@@ -39,7 +39,10 @@ pub(super) fn parse(bytes: &[u8]) -> Vec<Line> {
     (1..)
         .zip(lines.map(text::trim))
         .filter(|(_, line)| !is_blank_or_comment(line))
-        .map(|(number, line)| Line { number, content: assignment(line).ok_or_else(|| line.into()) })
+        .map(|(number, line)| FileLine {
+            number,
+            content: assignment(line).ok_or_else(|| line.into()),
+        })
         .collect()
 }
 

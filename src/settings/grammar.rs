@@ -152,7 +152,7 @@ impl<T: Copy> Grammar for OneOf<T> {
     }
 }
 
-/// A grammar whose bad values are not worth a job.
+/// Turns a grammar's invalid values into warnings, for variables that should not fail a job.
 pub(super) struct Lenient<G>(pub G);
 
 impl<G: Grammar> Grammar for Lenient<G> {

@@ -9,12 +9,12 @@ const VARIABLES: [[&str; 2]; 4] = [
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Launcher {
+pub(crate) struct JobTask {
     pub task: usize,
     pub tasks: usize,
 }
 
-impl Launcher {
+impl JobTask {
     /// The variables are other programs', so values that make no sense are passed over.
     pub(super) fn all() -> Vec<Self> {
         let number =

@@ -20,38 +20,18 @@ mod tests;
 mod text;
 mod unused;
 
-use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
-
-use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::log;
 pub(crate) use choices::{Algorithm, Algorithms, Protocol, Protocols};
-use launcher::Launcher;
+use launcher::JobTask;
 pub(crate) use network::Variables;
-use reader::Reader;
+use reader::{Ignored, Reader};
 use sources::Sources;
-use table::Reaction;
-
-/// What runs the kernels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) enum Backend {
-    Hip,
-    Cuda,
-    Host,
-}
-
-impl fmt::Display for Backend {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(match self {
-            Self::Hip => "hip",
-            Self::Cuda => "cuda",
-            Self::Host => "host",
-        })
-    }
-}
+pub(crate) use table::Backend;
+use table::OnError;
 
 /// The user's settings at one moment. `None` leaves the choice to the library.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -86,8 +66,8 @@ pub(crate) struct Settings {
     pub host_timeout: Duration,
     /// How long a failure may go unread before the process ends. `None` is for ever.
     pub error_grace: Option<Duration>,
-    /// Those that have a hand in this process, the innermost first.
-    pub launchers: Vec<Launcher>,
+    /// This process's task in each launcher that started it, the innermost first.
+    pub launchers: Vec<JobTask>,
     /// For flight records. `None` if the user wants none.
     pub record_dir: Option<PathBuf>,
     /// Where `oxccl run` listens.
@@ -118,7 +98,7 @@ impl Settings {
         configure_log(&mut reader);
         let mut settings = Self::from_reader(&mut reader);
         settings.cache_dir = settings.cache_dir.or_else(|| sources.default_cache_dir());
-        settings.launchers = Launcher::all();
+        settings.launchers = JobTask::all();
         report(&reader);
         report_unused(&sources);
         if let Some(name) = &settings.run_socket {
@@ -166,9 +146,9 @@ impl Settings {
             timeout: reader.get(&table::TIMEOUT),
             host_timeout: reader.get(&table::HOST_TIMEOUT).unwrap_or(MINUTE),
             error_grace: match (reader.get(&table::ON_ERROR), reader.get(&table::ERROR_GRACE)) {
-                (Some(Reaction::Return), _) => None,
-                (Some(Reaction::Exit), _) => Some(Duration::ZERO),
-                (Some(Reaction::Grace) | None, grace) => Some(grace.unwrap_or(10 * MINUTE)),
+                (Some(OnError::Return), _) => None,
+                (Some(OnError::Exit), _) => Some(Duration::ZERO),
+                (Some(OnError::Grace) | None, grace) => Some(grace.unwrap_or(10 * MINUTE)),
             },
             launchers: Vec::new(),
             record_dir: reader
@@ -181,15 +161,6 @@ impl Settings {
             first_sequence: reader.get(&table::FIRST_SEQUENCE).unwrap_or(0),
         }
     }
-}
-
-/// A variable that is set, but does not do what it asks.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Ignored {
-    pub name: String,
-    /// "environment", or a file and a line.
-    pub origin: String,
-    pub reason: String,
 }
 
 /// The variables that have no effect, and those whose value is passed over in whole or in part.
@@ -221,8 +192,8 @@ pub(crate) fn reread_debug() {
     report(&reader);
 }
 
-fn log_config(reader: &mut Reader) -> log::Config {
-    log::Config {
+fn log_config(reader: &mut Reader) -> log::LogConfig {
+    log::LogConfig {
         level: reader.get(&table::DEBUG).unwrap_or_default(),
         subsystems: reader.get(&table::DEBUG_SUBSYS).unwrap_or_default(),
         file: reader.get(&table::DEBUG_FILE),

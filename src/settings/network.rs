@@ -7,7 +7,7 @@ use super::reader::Reader;
 use super::text;
 
 /// What a transport may ask for. A final `*` stands for any ending.
-const OFFERED: [&str; 8] = [
+const PATTERNS: [&str; 8] = [
     "NCCL_NET",
     "NCCL_NET_PLUGIN",
     "NCCL_SOCKET_*",
@@ -57,7 +57,7 @@ impl Variables {
     pub(super) fn read(reader: &mut Reader) -> Self {
         let sources = reader.sources;
         let mut values = BTreeMap::new();
-        for (name, entry) in sources.iter().filter(|(name, _)| text::matches_any(&OFFERED, name)) {
+        for (name, entry) in sources.iter().filter(|(name, _)| text::matches_any(&PATTERNS, name)) {
             if HONOURED.contains(&name) {
                 reader.note_applied(name, entry);
             }

@@ -1,10 +1,19 @@
 //! Turns the sources' text into typed values, and collects what there is to say about them.
 
 use super::grammar::{Grammar, Reading};
-use super::sources::{Entry, Sources};
+use super::sources::{RawValue, Sources};
 use super::table::Variable;
-use super::{Ignored, text};
+use super::text;
 use crate::error::{Error, Result};
+
+/// A variable that is set, but does not do what it asks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Ignored {
+    pub name: String,
+    /// "environment", or a file and a line.
+    pub origin: String,
+    pub reason: String,
+}
 
 pub(super) struct Reader<'a> {
     pub sources: &'a Sources,
@@ -35,8 +44,14 @@ impl<'a> Reader<'a> {
                 self.warn(name, &caveat);
                 return Some(value);
             }
-            Reading::Ignored => self.ignore(name, default, &grammar.allowed()),
-            Reading::Invalid => self.reject(name, entry, &grammar.allowed()),
+            Reading::Ignored => {
+                let problem = format!("is not valid, so the default ({default}) applies");
+                self.warn(name, &format!("{problem}; allowed: {}", grammar.allowed()));
+            }
+            Reading::Invalid => {
+                let problem = format!("is not valid; allowed: {}", grammar.allowed());
+                self.errors.push(about(name, entry, &problem));
+            }
         }
         None
     }
@@ -57,23 +72,12 @@ impl<'a> Reader<'a> {
         if self.errors.is_empty() { Ok(()) } else { Err(Error::argument(self.errors.join(". "))) }
     }
 
-    pub fn note_applied(&mut self, name: &str, entry: &Entry) {
+    pub fn note_applied(&mut self, name: &str, entry: &RawValue) {
         let value = text::show(&entry.value);
         self.applied.push(format!("{name} set by {} to {value}", entry.origin));
     }
-
-    fn ignore(&mut self, name: &str, default: &str, allowed: &str) {
-        self.warn(
-            name,
-            &format!("is not valid, so the default ({default}) applies; allowed: {allowed}"),
-        );
-    }
-
-    fn reject(&mut self, name: &str, entry: &Entry, allowed: &str) {
-        self.errors.push(about(name, entry, &format!("is not valid; allowed: {allowed}")));
-    }
 }
 
-fn about(name: &str, entry: &Entry, problem: &str) -> String {
+fn about(name: &str, entry: &RawValue, problem: &str) -> String {
     format!("{name}={} (set by {}) {problem}", text::show(&entry.value), entry.origin)
 }

@@ -14,12 +14,12 @@ const PREFIXES: [&str; 3] = ["NCCL_", "RCCL_", "OXCCL_"];
 
 /// Where a value was set.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Origin {
+pub(super) enum SetBy {
     Environment,
     File { path: String, line: usize },
 }
 
-impl fmt::Display for Origin {
+impl fmt::Display for SetBy {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Environment => f.write_str("environment"),
@@ -28,15 +28,15 @@ impl fmt::Display for Origin {
     }
 }
 
-pub(super) struct Entry {
+pub(super) struct RawValue {
     pub value: Vec<u8>,
-    pub origin: Origin,
+    pub origin: SetBy,
 }
 
 /// The winning value of every name that is set.
 #[derive(Default)]
 pub(super) struct Sources {
-    entries: BTreeMap<String, Entry>,
+    entries: BTreeMap<String, RawValue>,
     /// Files and lines that could not be read.
     pub warnings: Vec<String>,
     pub time_zone: Option<String>,
@@ -65,7 +65,7 @@ impl Sources {
                 b"TZ" => sources.time_zone = value.into_string().ok(),
                 name if has_our_prefix(name) => {
                     let value = text::clean(value.as_bytes()).to_vec();
-                    sources.offer(text::show(name), value, Origin::Environment);
+                    sources.insert(text::show(name), value, SetBy::Environment);
                 }
                 _ => {}
             }
@@ -93,17 +93,17 @@ impl Sources {
     }
 
     /// An empty value hides those of lower precedence and means the default.
-    pub fn get(&self, name: &str) -> Option<&Entry> {
+    pub fn get(&self, name: &str) -> Option<&RawValue> {
         self.entries.get(name).filter(|entry| !entry.value.is_empty())
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&str, &Entry)> {
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &RawValue)> {
         self.entries.keys().filter_map(|name| Some((name.as_str(), self.get(name)?)))
     }
 
-    /// The first value offered wins, within one file too, as in NCCL.
-    fn offer(&mut self, name: String, value: Vec<u8>, origin: Origin) {
-        self.entries.entry(name).or_insert(Entry { value, origin });
+    /// The first value set wins, within one file too, as in NCCL.
+    fn insert(&mut self, name: String, value: Vec<u8>, origin: SetBy) {
+        self.entries.entry(name).or_insert(RawValue { value, origin });
     }
 
     fn add_file(&mut self, path: &Path, must_exist: bool) {
@@ -124,10 +124,10 @@ impl Sources {
     /// `shown` names the file that `bytes` came from.
     pub fn add_lines(&mut self, shown: &str, bytes: &[u8]) {
         let mut malformed = Vec::new();
-        for file::Line { number, content } in file::parse(bytes) {
-            let origin = Origin::File { path: shown.into(), line: number };
+        for file::FileLine { number, content } in file::parse(bytes) {
+            let origin = SetBy::File { path: shown.into(), line: number };
             match content {
-                Ok((name, value)) => self.offer(text::show(name.as_bytes()), value, origin),
+                Ok((name, value)) => self.insert(text::show(name.as_bytes()), value, origin),
                 Err(line) => malformed.push((origin, line)),
             }
         }

@@ -1,10 +1,12 @@
 //! Every variable that has an effect. A test checks docs/configuration.md against this table.
 
+use std::fmt;
 use std::marker::PhantomData;
 
-use super::Backend;
+use serde::{Deserialize, Serialize};
+
 use super::choices::{Algorithm, ChoiceList, Protocol};
-use super::distance::{Distance, NicDistance};
+use super::distance::{GdrLevel, P2pLevel};
 use super::grammar::{
     Between, FilePath, Lenient, OneOf, OptionalPath, Positive, Seconds, SubsystemList, Switch, Text,
 };
@@ -41,6 +43,24 @@ macro_rules! variables {
     };
 }
 
+/// What runs the kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Backend {
+    Hip,
+    Cuda,
+    Host,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(match self {
+            Self::Hip => "hip",
+            Self::Cuda => "cuda",
+            Self::Host => "host",
+        })
+    }
+}
+
 const BACKENDS: &[(&str, Backend)] =
     &[("hip", Backend::Hip), ("cuda", Backend::Cuda), ("host", Backend::Host)];
 
@@ -56,14 +76,14 @@ const LEVELS: &[(&str, Level)] = &[
 ];
 
 #[derive(Clone, Copy)]
-pub(super) enum Reaction {
+pub(super) enum OnError {
     Grace,
     Return,
     Exit,
 }
 
-const REACTIONS: &[(&str, Reaction)] =
-    &[("grace", Reaction::Grace), ("return", Reaction::Return), ("exit", Reaction::Exit)];
+const ON_ERROR_VALUES: &[(&str, OnError)] =
+    &[("grace", OnError::Grace), ("return", OnError::Return), ("exit", OnError::Exit)];
 
 variables! {
     /// Forces a back end. Otherwise: the GPU runtime already loaded, else hip, cuda, host.
@@ -83,7 +103,7 @@ variables! {
     /// 1 rules out links through GPU peer memory.
     P2P_DISABLE: Switch = "NCCL_P2P_DISABLE", Switch, default "0";
     /// LOC or 0 rules out links through GPU peer memory. Every other level acts as SYS.
-    P2P_LEVEL: Distance = "NCCL_P2P_LEVEL", Distance, default "SYS";
+    P2P_LEVEL: P2pLevel = "NCCL_P2P_LEVEL", P2pLevel, default "SYS";
     /// 1 rules out links through shared host memory.
     SHM_DISABLE: Switch = "NCCL_SHM_DISABLE", Switch, default "0";
     /// 0 stages registered buffers and windows like any others.
@@ -93,7 +113,7 @@ variables! {
     /// Where rank 0 listens, as `HOST:PORT`, so that ranks need not pass a unique id around.
     COMM_ID: Text = "NCCL_COMM_ID", Text, default "none";
     /// The greatest distance from a GPU to a NIC for GPUDirect. LOC or 0 rules it out; PIX is 1, PXB 2, PHB 3 and SYS 4.
-    NET_GDR_LEVEL: NicDistance = "NCCL_NET_GDR_LEVEL", NicDistance, default "automatic";
+    NET_GDR_LEVEL: GdrLevel = "NCCL_NET_GDR_LEVEL", GdrLevel, default "automatic";
 
     /// The lower bound on a communicator's thread blocks, as far as they fit.
     MIN_CTAS: Positive<u32> = "NCCL_MIN_CTAS", Positive(u32::MAX), default "automatic";
@@ -121,7 +141,7 @@ variables! {
     /// How long another host may be silent before its ranks count as dead.
     HOST_TIMEOUT: Seconds = "OXCCL_HOST_TIMEOUT", Seconds, default "60";
     /// Whether a failure ends the process: `exit` at once, `grace` if no call reads it in time, `return` never.
-    ON_ERROR: OneOf<Reaction> = "OXCCL_ON_ERROR", OneOf(REACTIONS), default "grace";
+    ON_ERROR: OneOf<OnError> = "OXCCL_ON_ERROR", OneOf(ON_ERROR_VALUES), default "grace";
     /// How long a failure may go unread before `grace` ends the process.
     ERROR_GRACE: Seconds = "OXCCL_ERROR_GRACE", Seconds, default "600";
     /// Where a rank writes its record of recent operations when it fails.

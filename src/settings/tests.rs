@@ -20,7 +20,7 @@ struct Machine {
 #[derive(Debug, PartialEq)]
 struct Outcome {
     settings: Result<Settings>,
-    log: log::Config,
+    log: log::LogConfig,
     warnings: Vec<String>,
     unused: Option<String>,
 }

@@ -1,10 +1,10 @@
 //! Variables that are set and have no effect here, and why.
 
-use super::sources::{Origin, Sources, has_our_prefix};
+use super::sources::{SetBy, Sources, has_our_prefix};
 use super::{network, table, text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Reason {
+pub(super) enum WhyUnused {
     Misspelt { meant: &'static str },
     Network,
     Unknown,
@@ -14,9 +14,9 @@ pub(super) enum Reason {
 }
 
 /// Names that we know and do not act on. A final `*` stands for any ending.
-pub(super) const KNOWN: [(Reason, &[&str]); 2] = [
+pub(super) const KNOWN: [(WhyUnused, &[&str]); 2] = [
     (
-        Reason::Network,
+        WhyUnused::Network,
         &[
             "NCCL_CROSS_NIC",
             "NCCL_IB_*",
@@ -28,7 +28,7 @@ pub(super) const KNOWN: [(Reason, &[&str]); 2] = [
         ],
     ),
     (
-        Reason::Foreign,
+        WhyUnused::Foreign,
         &[
             // Container images and build systems.
             "NCCL_DIR",
@@ -64,14 +64,14 @@ pub(super) const KNOWN: [(Reason, &[&str]); 2] = [
 
 pub(super) struct Unused<'a> {
     pub name: &'a str,
-    pub origin: &'a Origin,
-    reason: Reason,
+    pub origin: &'a SetBy,
+    reason: WhyUnused,
 }
 
 impl Unused<'_> {
     /// Whether it is meant for other software, and so no cause for a warning.
     pub fn is_foreign(&self) -> bool {
-        self.reason == Reason::Foreign
+        self.reason == WhyUnused::Foreign
     }
 
     pub fn why(&self) -> String {
@@ -95,7 +95,7 @@ pub(super) fn describe(unused: &[Unused]) -> String {
     sorted.sort_by_key(|unused| unused.reason);
     let groups = sorted.chunk_by(|a, b| a.reason == b.reason).map(|group| {
         let names = group.iter().map(|Unused { name, origin, .. }| match origin {
-            Origin::Environment => name.to_string(),
+            SetBy::Environment => name.to_string(),
             file => format!("{name} at {file}"),
         });
         format!("{} ({})", names.collect::<Vec<_>>().join(", "), explain(group[0].reason))
@@ -103,14 +103,14 @@ pub(super) fn describe(unused: &[Unused]) -> String {
     format!("set, but without effect in oxccl: {}", groups.collect::<Vec<_>>().join("; "))
 }
 
-fn explain(reason: Reason) -> String {
+fn explain(reason: WhyUnused) -> String {
     match reason {
-        Reason::Misspelt { meant } => return format!("did you mean {meant}?"),
-        Reason::Network => "the built-in transports have no such setting",
-        Reason::Unknown => "no such setting here",
-        Reason::OnlyInEnvironment => "only read from the environment",
-        Reason::NotExported => "lines of a file are not exported to the environment",
-        Reason::Foreign => "meant for other software",
+        WhyUnused::Misspelt { meant } => return format!("did you mean {meant}?"),
+        WhyUnused::Network => "the built-in transports have no such setting",
+        WhyUnused::Unknown => "no such setting here",
+        WhyUnused::OnlyInEnvironment => "only read from the environment",
+        WhyUnused::NotExported => "lines of a file are not exported to the environment",
+        WhyUnused::Foreign => "meant for other software",
     }
     .into()
 }
@@ -120,18 +120,18 @@ fn honoured() -> impl Iterator<Item = &'static str> {
 }
 
 /// `None` for a variable that has an effect.
-fn reason(name: &str, origin: &Origin) -> Option<Reason> {
-    let in_file = *origin != Origin::Environment;
+fn reason(name: &str, origin: &SetBy) -> Option<WhyUnused> {
+    let in_file = *origin != SetBy::Environment;
     if honoured().any(|known| known == name) {
-        return (in_file && name == table::CONF_FILE.name).then_some(Reason::OnlyInEnvironment);
+        return (in_file && name == table::CONF_FILE.name).then_some(WhyUnused::OnlyInEnvironment);
     }
-    let misspelt = || nearest(name).map(|meant| Reason::Misspelt { meant });
+    let misspelt = || nearest(name).map(|meant| WhyUnused::Misspelt { meant });
     Some(match KNOWN.iter().find(|(_, patterns)| text::matches_any(patterns, name)) {
-        Some((Reason::Network, _)) => misspelt().unwrap_or(Reason::Network),
-        Some((Reason::Foreign, _)) if in_file => Reason::NotExported,
+        Some((WhyUnused::Network, _)) => misspelt().unwrap_or(WhyUnused::Network),
+        Some((WhyUnused::Foreign, _)) if in_file => WhyUnused::NotExported,
         Some(&(reason, _)) => reason,
-        None if !has_our_prefix(name.as_bytes()) => Reason::NotExported,
-        None => misspelt().unwrap_or(Reason::Unknown),
+        None if !has_our_prefix(name.as_bytes()) => WhyUnused::NotExported,
+        None => misspelt().unwrap_or(WhyUnused::Unknown),
     })
 }
 

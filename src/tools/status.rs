@@ -10,21 +10,21 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::health::record::{self, Record};
+use crate::health::record::{self, FlightRecord};
 use crate::health::snapshot::{SUSPECT, Snapshot, State};
-use crate::health::{self, Known};
+use crate::health::{self, Snapshots};
 
 /// Displays as text for people.
 #[derive(Debug, Serialize)]
 pub struct Report {
     version: u32,
-    communicators: Vec<Communicator>,
+    communicators: Vec<CommReport>,
     /// Processes that use oxccl and could not be asked.
     problems: Vec<String>,
 }
 
 #[derive(Debug, Serialize)]
-struct Communicator {
+struct CommReport {
     name: String,
     /// What the application calls it.
     label: Option<String>,
@@ -55,12 +55,12 @@ impl Report {
         Ok(Self::new(files.iter().map(|file| read(file)).collect::<Result<_>>()?, Vec::new()))
     }
 
-    fn new(records: Vec<Record>, problems: Vec<String>) -> Self {
-        let mut by_name = BTreeMap::<String, Vec<Record>>::new();
+    fn new(records: Vec<FlightRecord>, problems: Vec<String>) -> Self {
+        let mut by_name = BTreeMap::<String, Vec<FlightRecord>>::new();
         for record in records {
             by_name.entry(record.communicator.clone()).or_default().push(record);
         }
-        let communicators = by_name.into_values().map(Communicator::new).collect();
+        let communicators = by_name.into_values().map(CommReport::new).collect();
         Self { version: record::VERSION, communicators, problems }
     }
 
@@ -81,17 +81,19 @@ fn find_records(path: &Path, depth: u32, files: &mut Vec<PathBuf>) -> Result<()>
     Ok(())
 }
 
-fn read(path: &Path) -> Result<Record> {
+fn read(path: &Path) -> Result<FlightRecord> {
     #[derive(Deserialize)]
-    struct Versioned {
+    struct RecordHead {
         version: u32,
     }
     let name = path.display();
     let bytes = fs::read(path).map_err(|cause| Error::system(format!("read {name}"), cause))?;
     let malformed = |cause| Error::argument(format!("{name} is not a flight record: {cause}"));
     match serde_json::from_slice(&bytes).map_err(malformed)? {
-        Versioned { version: record::VERSION } => serde_json::from_slice(&bytes).map_err(malformed),
-        Versioned { version } => Err(Error::argument(format!(
+        RecordHead { version: record::VERSION } => {
+            serde_json::from_slice(&bytes).map_err(malformed)
+        }
+        RecordHead { version } => Err(Error::argument(format!(
             "{name} has version {version}, and this command reads {}; use the command that came \
              with the job's library",
             record::VERSION
@@ -99,15 +101,15 @@ fn read(path: &Path) -> Result<Record> {
     }
 }
 
-impl Communicator {
+impl CommReport {
     /// There is at least one record.
-    fn new(mut records: Vec<Record>) -> Self {
+    fn new(mut records: Vec<FlightRecord>) -> Self {
         records.sort_by_key(|record| record.unix_ms);
         let (name, size) = (records[0].communicator.clone(), records[0].ranks);
         let label = records.iter().find_map(|record| record.label.clone());
         let first_message = records.iter().find_map(|record| record.message.clone());
-        let mut known = Known::new();
-        // A rank's end is its last word, and a fuller view beats a later one.
+        let mut known = Snapshots::new();
+        // Prefer a snapshot from after the rank left, then a fuller one, then a later one.
         let worth = |of: &Snapshot| (of.has_left(), !of.silent, of.journal.len());
         for snapshot in records.into_iter().flat_map(|record| record.snapshots) {
             if known.get(&snapshot.rank()).is_none_or(|kept| worth(kept) <= worth(&snapshot)) {
@@ -126,7 +128,7 @@ impl Communicator {
 }
 
 /// The distinct root causes, the most widely held first.
-fn failures(known: &Known) -> Vec<String> {
+fn failures(known: &Snapshots) -> Vec<String> {
     const MOST: usize = 5;
     let has_failed =
         |rank: &&Snapshot| matches!(rank.state, State::Failed | State::Died | State::Unreachable);
@@ -139,7 +141,7 @@ fn failures(known: &Known) -> Vec<String> {
     causes.into_iter().take(MOST).map(|(text, _)| text).collect()
 }
 
-fn stall(known: &Known) -> Option<String> {
+fn stall(known: &Snapshots) -> Option<String> {
     let longest = |rank: &Snapshot| rank.waits.iter().map(|wait| wait.lasted_ms).max();
     let waiting = known.values().filter(|rank| rank.is_waiting() && longest(rank) >= Some(SUSPECT));
     Some(health::diagnose(waiting.max_by_key(|rank| longest(rank))?, known).text)

@@ -5,7 +5,7 @@ use std::fmt;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use super::pci::Address;
+use super::pci::PciAddress;
 use super::sysfs;
 
 const NODES: &str = "sys/class/kfd/kfd/topology/nodes";
@@ -37,15 +37,15 @@ impl fmt::Display for GpuPath {
 }
 
 /// Whole GPUs: partitions share their GPU's links.
-pub struct Fabric {
-    gpus: Vec<Address>,
-    routes: BTreeMap<(usize, usize), GpuPath>,
+pub struct KfdGpus {
+    gpus: Vec<PciAddress>,
+    paths: BTreeMap<(usize, usize), GpuPath>,
 }
 
-impl Fabric {
+impl KfdGpus {
     pub fn read(root: &Path) -> Result<Self, String> {
         let folder = root.join(NODES);
-        let mut fabric = Self { gpus: Vec::new(), routes: BTreeMap::new() };
+        let mut kfd = Self { gpus: Vec::new(), paths: BTreeMap::new() };
         let (mut gpu_of_node, mut first_nodes) = (BTreeMap::new(), Vec::new());
         let numbers = sysfs::entries(&folder, |name| name.parse::<u64>().ok());
         for number in numbers.map_err(|cause| unreadable(&folder, cause))? {
@@ -53,16 +53,17 @@ impl Fabric {
             let node = match sysfs::text(&path) {
                 // A container may not look at the GPUs that it was not given.
                 Err(cause) if cause.kind() == ErrorKind::PermissionDenied => continue,
-                text => Properties::new(path, text)?,
+                text => KfdFile::new(path, text)?,
             };
             if node.get("simd_count")? == 0 {
                 continue;
             }
             // Some drivers number partitions in the bits above the address.
-            let address = Address::new(node.get("domain")? as u32, node.get("location_id")? as u16);
+            let address =
+                PciAddress::new(node.get("domain")? as u32, node.get("location_id")? as u16);
             let address = address.of_whole_device(root);
-            let gpu = fabric.find(address).unwrap_or_else(|| {
-                fabric.gpus.push(address);
+            let gpu = kfd.find(address).unwrap_or_else(|| {
+                kfd.gpus.push(address);
                 first_nodes.push(node);
                 first_nodes.len() - 1
             });
@@ -71,28 +72,28 @@ impl Fabric {
         for (from, node) in first_nodes.iter().enumerate() {
             for link in node.links()? {
                 if let Some(&to) = gpu_of_node.get(&link.get("node_to")?) {
-                    fabric.routes.entry((from, to)).or_insert(link.route()?);
+                    kfd.paths.entry((from, to)).or_insert(link.path()?);
                 }
             }
-            fabric.routes.insert((from, from), GpuPath::Inside);
+            kfd.paths.insert((from, from), GpuPath::Inside);
         }
-        if fabric.gpus.is_empty() {
+        if kfd.gpus.is_empty() {
             return Err(format!("{} shows no GPU", folder.display()));
         }
-        Ok(fabric)
+        Ok(kfd)
     }
 
-    pub fn find(&self, address: Address) -> Option<usize> {
+    pub fn find(&self, address: PciAddress) -> Option<usize> {
         self.gpus.iter().position(|&gpu| gpu == address)
     }
 
-    pub fn route(&self, from: usize, to: usize) -> Option<GpuPath> {
-        self.routes.get(&(from, to)).copied()
+    pub fn path(&self, from: usize, to: usize) -> Option<GpuPath> {
+        self.paths.get(&(from, to)).copied()
     }
 
     /// Of the direct xGMI links that both ends report.
     pub fn width(&self, a: usize, b: usize) -> u32 {
-        match (self.route(a, b), self.route(b, a)) {
+        match (self.path(a, b), self.path(b, a)) {
             (Some(GpuPath::Xgmi { width: out }), Some(GpuPath::Xgmi { width: back })) => {
                 out.min(back)
             }
@@ -106,12 +107,12 @@ fn unreadable(path: &Path, cause: io::Error) -> String {
 }
 
 /// A file with a name and a number on each line.
-struct Properties {
+struct KfdFile {
     path: PathBuf,
     text: String,
 }
 
-impl Properties {
+impl KfdFile {
     fn new(path: PathBuf, text: io::Result<String>) -> Result<Self, String> {
         Ok(Self { text: text.map_err(|cause| unreadable(&path, cause))?, path })
     }
@@ -135,7 +136,7 @@ impl Properties {
         Ok(links)
     }
 
-    fn route(&self) -> Result<GpuPath, String> {
+    fn path(&self) -> Result<GpuPath, String> {
         if self.get("type")? != TYPE_XGMI {
             return Ok(GpuPath::Pcie);
         }

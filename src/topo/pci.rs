@@ -8,13 +8,13 @@ use super::sysfs;
 const DEVICES: &str = "sys/bus/pci/devices";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Address {
+pub struct PciAddress {
     domain: u32,
     /// The bus, the device and the function, in 8, 5 and 3 bits.
     location: u16,
 }
 
-impl Address {
+impl PciAddress {
     pub fn new(domain: u32, location: u16) -> Self {
         Self { domain, location }
     }
@@ -40,16 +40,16 @@ impl Address {
     }
 }
 
-impl fmt::Display for Address {
+impl fmt::Display for PciAddress {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let [bus, slot] = self.location.to_be_bytes();
         write!(formatter, "{:04x}:{bus:02x}:{:02x}.{}", self.domain, slot >> 3, slot & 7)
     }
 }
 
-/// A PCI device. The order of places keeps NUMA nodes together, and switches within them.
+/// A PCI device. Their order keeps NUMA nodes together, and switches within them.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
+pub struct PciDevice {
     pub numa: Option<u32>,
     /// Its path holds the host bridge, the root port, two ports for each switch, and the device.
     pub folder: PathBuf,
@@ -58,10 +58,10 @@ pub struct Place {
 }
 
 fn is_pci(folder: &Path) -> bool {
-    folder.file_name().and_then(|name| Address::parse(name.to_str()?)).is_some()
+    folder.file_name().and_then(|name| PciAddress::parse(name.to_str()?)).is_some()
 }
 
-impl Place {
+impl PciDevice {
     /// The device that `path` is, or is part of.
     pub(super) fn at(path: &Path) -> Option<Self> {
         let path = path.canonicalize().ok()?;
@@ -71,7 +71,7 @@ impl Place {
         Some(Self { numa, folder: folder.into(), own_ports: 0 })
     }
 
-    pub(super) fn of_gpu(root: &Path, address: Address) -> Option<Self> {
+    pub(super) fn of_gpu(root: &Path, address: PciAddress) -> Option<Self> {
         let place = Self::at(&address.folder(root))?;
         let vendor = |folder: &Path| sysfs::text(&folder.join("vendor")).ok();
         let own = vendor(&place.folder);
@@ -81,8 +81,8 @@ impl Place {
     }
 
     /// All the GPUs that this one's driver has, in order.
-    pub(super) fn alike(&self, root: &Path) -> Vec<Self> {
-        let addresses = sysfs::entries(&self.folder.join("driver"), Address::parse);
+    pub(super) fn all_of_driver(&self, root: &Path) -> Vec<Self> {
+        let addresses = sysfs::entries(&self.folder.join("driver"), PciAddress::parse);
         addresses.into_iter().flatten().filter_map(|address| Self::of_gpu(root, address)).collect()
     }
 }
@@ -101,12 +101,12 @@ pub enum Distance {
 }
 
 impl Distance {
-    pub(super) fn between(a: Option<&Place>, b: Option<&Place>) -> Self {
+    pub(super) fn between(a: Option<&PciDevice>, b: Option<&PciDevice>) -> Self {
         let (Some(a), Some(b)) = (a, b) else { return Self::Sys };
         let shared = a.folder.ancestors().find(|folder| b.folder.starts_with(folder));
         match shared.filter(|folder| is_pci(folder)) {
             Some(switch) => {
-                let depth = |place: &Place| place.folder.iter().count() - place.own_ports;
+                let depth = |place: &PciDevice| place.folder.iter().count() - place.own_ports;
                 // Under a switch come one of its ports and the device.
                 let is_direct = depth(a).max(depth(b)) <= switch.iter().count() + 2;
                 if is_direct { Self::Pix } else { Self::Pxb }

@@ -9,9 +9,9 @@ use fastrand::Rng;
 type Tour = Vec<usize>;
 
 const MOST_TOURS: usize = 4;
-/// What a hop with no link under it costs: more than any number of full links.
+/// What an edge with no link under it costs: more than any number of full links.
 const GAP: u64 = 1 << 44;
-/// About how many exchanges of two hops one search may weigh.
+/// About how many exchanges of two edges one search may weigh.
 const EFFORT: usize = 100_000;
 
 /// `widths` is symmetric, and `start` is any tour.
@@ -33,7 +33,7 @@ pub fn along(widths: &[Vec<u32>], start: &[usize]) -> Vec<Vec<usize>> {
     best.1.into_iter().flat_map(both_ways).collect()
 }
 
-fn hops(tour: &[usize]) -> impl Iterator<Item = (usize, usize)> {
+fn edges(tour: &[usize]) -> impl Iterator<Item = (usize, usize)> {
     tour.iter().copied().zip(tour.iter().copied().cycle().skip(1))
 }
 
@@ -43,7 +43,7 @@ fn loads(widths: &[Vec<u32>], tours: &[Tour]) -> Vec<Vec<(f64, f64)>> {
     let unused = |&width: &u32| (0.0, f64::from(width).max(0.5));
     let mut loads: Vec<Vec<_>> =
         widths.iter().map(|row| row.iter().map(unused).collect()).collect();
-    for (a, b) in tours.iter().flat_map(|tour| hops(tour)) {
+    for (a, b) in tours.iter().flat_map(|tour| edges(tour)) {
         loads[a][b].0 += 1.0;
         loads[b][a].0 += 1.0;
     }
@@ -66,7 +66,7 @@ fn costs(widths: &[Vec<u32>], others: &[Tour]) -> Vec<Vec<u64>> {
 /// Iterated local search: shakes the best tour so far, untangles it, and keeps it if no worse.
 fn cheapest(mut best: Tour, costs: &[Vec<u64>], random: &mut Rng) -> Tour {
     let gpus = best.len();
-    let total = |tour: &[usize]| hops(tour).map(|(a, b)| costs[a][b]).sum::<u64>();
+    let total = |tour: &[usize]| edges(tour).map(|(a, b)| costs[a][b]).sum::<u64>();
     untangle(&mut best, costs);
     for _ in 0..(EFFORT / (gpus * gpus)).min(4 * gpus) {
         let mut tour = best.clone();

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use oxccl_net::{Connection, Error, ErrorKind, Host, Key, Memory, MemoryKind, Request, Result};
 
 use crate::framing::{Direction, Step};
-use crate::net::Context;
+use crate::interfaces::Interfaces;
 use crate::settings::Settings;
 use crate::stream::{DEPTH, Stream};
 use crate::sys::PrivateSocket;
@@ -18,14 +18,14 @@ use crate::workers::Workers;
 const ATTEMPTS_BEFORE_IDLE: u32 = 256;
 
 /// What moves a stream when its connection's thread does not.
-pub struct Movers {
+pub struct Pollers {
     idle: Watch,
     rounds: Rounds,
     workers: Option<Workers>,
     large: usize,
 }
 
-impl Movers {
+impl Pollers {
     pub fn new(settings: Settings, host: Arc<dyn Host>) -> io::Result<Self> {
         let workers = (settings.threads > 0).then(|| Workers::new(settings.threads, host));
         let workers = workers.transpose()?;
@@ -44,22 +44,22 @@ struct Driver {
 
 impl Driver {
     /// Advances the stream's requests before `end`.
-    fn drive(&mut self, movers: &Movers, end: usize) {
+    fn drive(&mut self, pollers: &Pollers, end: usize) {
         let stream = &self.stream;
         let before = stream.finished();
         if before >= end {
             return;
         }
-        if self.idle && stream.watched.load(Acquire) && movers.rounds.is_my_turn(&mut self.round) {
-            movers.idle.collect::<64>(false, |ready| ready.watched.store(false, Release));
+        if self.idle && stream.watched.load(Acquire) && pollers.rounds.is_my_turn(&mut self.round) {
+            pollers.idle.collect::<64>(false, |ready| ready.watched.store(false, Release));
         }
         if stream.watched.load(Acquire) {
             return;
         }
         self.idle = false;
-        let mut stop = stream.pump(end, movers.large);
+        let mut stop = stream.pump(end, pollers.large);
         if stop == Some(Step::Declined) {
-            if movers.workers.as_ref().is_some_and(|workers| workers.adopt(stream)) {
+            if pollers.workers.as_ref().is_some_and(|workers| workers.adopt(stream)) {
                 self.vain_attempts = 0;
                 return;
             }
@@ -68,14 +68,14 @@ impl Driver {
         let in_vain = stop.is_some() && stream.finished() == before;
         self.vain_attempts = if in_vain { self.vain_attempts + 1 } else { 0 };
         if self.vain_attempts == ATTEMPTS_BEFORE_IDLE {
-            (self.idle, self.vain_attempts) = (movers.idle.arm(stream), 0);
+            (self.idle, self.vain_attempts) = (pollers.idle.arm(stream), 0);
         }
     }
 }
 
 pub struct TcpConnection {
     drivers: Vec<Driver>,
-    movers: Arc<Movers>,
+    pollers: Arc<Pollers>,
     posted: usize,
     /// By request, modulo the depth.
     in_flight: [bool; DEPTH],
@@ -83,33 +83,33 @@ pub struct TcpConnection {
 
 impl TcpConnection {
     pub fn new(
-        context: &Context,
-        movers: Arc<Movers>,
+        interfaces: &Interfaces,
+        pollers: Arc<Pollers>,
         direction: Direction,
         sockets: Vec<PrivateSocket>,
     ) -> Self {
         let driver = |socket| {
-            let link = name_link(context, &socket, direction);
+            let link = name_link(interfaces, &socket, direction);
             let stream = Arc::new(Stream::new(socket, direction, link));
             Driver { stream, idle: false, vain_attempts: 0, round: 0 }
         };
         let drivers = sockets.into_iter().map(driver).collect();
-        Self { drivers, movers, posted: 0, in_flight: [false; DEPTH] }
+        Self { drivers, pollers, posted: 0, in_flight: [false; DEPTH] }
     }
 
     fn drive_streams(&mut self, except: Option<usize>) {
         let streams = self.drivers.len();
         for (index, driver) in self.drivers.iter_mut().enumerate() {
             if Some(index) != except {
-                driver.drive(&self.movers, (self.posted + streams - 1 - index) / streams);
+                driver.drive(&self.pollers, (self.posted + streams - 1 - index) / streams);
             }
         }
     }
 }
 
-fn name_link(context: &Context, socket: &PrivateSocket, direction: Direction) -> String {
+fn name_link(interfaces: &Interfaces, socket: &PrivateSocket, direction: Direction) -> String {
     let [local, peer] = [socket.local_addr(), socket.peer_addr()].map(|it| it.ok()?.as_socket());
-    let interface = local.and_then(|local| context.interfaces.name_of(local.ip()));
+    let interface = local.and_then(|local| interfaces.name_of(local.ip()));
     let interface = interface.map_or(String::new(), |name| format!(" on {name}"));
     let ends = if direction == Direction::Out { [local, peer] } else { [peer, local] };
     let [from, to] = ends.map(|end| end.map_or("a closed socket".into(), |end| end.to_string()));
@@ -139,11 +139,11 @@ impl Connection for TcpConnection {
             self.drive_streams(None);
             return Ok(None);
         }
-        // SAFETY: `in_flight` bounds the queue, and the caller lends the memory.
+        // SAFETY: `in_flight` bounds the queue, and the caller keeps the memory valid.
         unsafe { driver.stream.post(address, bytes) };
         self.posted += 1;
         if driver.stream.direction == Direction::Out {
-            driver.drive(&self.movers, number / streams + 1);
+            driver.drive(&self.pollers, number / streams + 1);
         }
         Ok(Some(Request(number)))
     }
@@ -154,9 +154,9 @@ impl Connection for TcpConnection {
 
     unsafe fn test(&mut self, Request(number): Request) -> Result<Option<usize>> {
         let streams = self.drivers.len();
-        let (own, place) = (number % streams, number / streams);
-        self.drivers[own].drive(&self.movers, place + 1);
-        let outcome = self.drivers[own].stream.outcome(place)?;
+        let (own, namespace) = (number % streams, number / streams);
+        self.drivers[own].drive(&self.pollers, namespace + 1);
+        let outcome = self.drivers[own].stream.outcome(namespace)?;
         if outcome.is_none() {
             // A caller may test just one request, while the peer waits for another.
             self.drive_streams(Some(own));
@@ -174,8 +174,8 @@ impl Drop for TcpConnection {
     fn drop(&mut self) {
         for Driver { stream, .. } in &self.drivers {
             stream.close();
-            self.movers.idle.forget(stream);
-            self.movers.workers.iter().for_each(|workers| workers.forget(stream));
+            self.pollers.idle.forget(stream);
+            self.pollers.workers.iter().for_each(|workers| workers.forget(stream));
         }
     }
 }

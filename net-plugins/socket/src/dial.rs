@@ -17,7 +17,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
-pub struct Patience {
+pub struct RetryPolicy {
     /// How long addresses that cannot be reached are tried. A connection that is made but silent
     /// is awaited without limit, since its process may be paused.
     pub unreachable: Duration,
@@ -25,7 +25,7 @@ pub struct Patience {
     pub retry_refused: bool,
 }
 
-enum Stage<S> {
+enum AttemptState<S> {
     Untried,
     Connecting(PrivateSocket),
     Proving(PrivateSocket, S),
@@ -35,7 +35,7 @@ enum Stage<S> {
 
 struct Attempt<S> {
     address: SocketAddr,
-    stage: Stage<S>,
+    state: AttemptState<S>,
     pause: Duration,
     error: Option<io::Error>,
 }
@@ -51,7 +51,7 @@ pub struct Dialled<S> {
 /// which must therefore not count on a connection until the dialler has used it after the proof.
 pub struct Dial<S> {
     attempts: Vec<Attempt<S>>,
-    patience: Patience,
+    retry: RetryPolicy,
     /// The time spent polling with no connection made. A pause of either process does not count.
     unreached: Duration,
     last_poll: Instant,
@@ -59,12 +59,16 @@ pub struct Dial<S> {
 }
 
 impl<S: Default> Dial<S> {
-    pub fn new(addresses: &[SocketAddr], patience: Patience) -> Self {
-        let untried =
-            |&address| Attempt { address, stage: Stage::Untried, pause: FIRST_PAUSE, error: None };
+    pub fn new(addresses: &[SocketAddr], retry: RetryPolicy) -> Self {
+        let untried = |&address| Attempt {
+            address,
+            state: AttemptState::Untried,
+            pause: FIRST_PAUSE,
+            error: None,
+        };
         let now = Instant::now();
         let attempts = addresses.iter().map(untried).collect();
-        Self { attempts, patience, unreached: Duration::ZERO, last_poll: now, last_start: now }
+        Self { attempts, retry, unreached: Duration::ZERO, last_poll: now, last_start: now }
     }
 
     /// Never blocks. `prove` is called for each connection that is made, on each poll: it says
@@ -75,11 +79,11 @@ impl<S: Default> Dial<S> {
     ) -> Result<Option<Dialled<S>>> {
         let now = Instant::now();
         let gap = now - std::mem::replace(&mut self.last_poll, now);
-        if !self.attempts.iter().any(|attempt| matches!(attempt.stage, Stage::Proving(..))) {
+        if !self.attempts.iter().any(|attempt| matches!(attempt.state, AttemptState::Proving(..))) {
             self.unreached += gap.min(2 * LONGEST_PAUSE);
         }
         for index in 0..self.attempts.len() {
-            if matches!(self.attempts[index].stage, Stage::Untried) {
+            if matches!(self.attempts[index].state, AttemptState::Untried) {
                 if now < self.next_start() {
                     break;
                 }
@@ -94,16 +98,16 @@ impl<S: Default> Dial<S> {
                     let message = format!("cannot connect to {address}: {why}");
                     return Err(Error::new(ErrorKind::System, message));
                 }
-                Err(error) => attempt.fail(error, now, self.patience),
+                Err(error) => attempt.fail(error, now, self.retry),
             }
         }
-        let overdue = self.unreached >= self.patience.unreachable;
-        let has_hope = |attempt: &Attempt<S>| match attempt.stage {
-            Stage::Untried | Stage::Proving(..) => true,
-            // However short the patience, each address is due one fair try.
-            Stage::Connecting(_) => !overdue || now - self.last_start < STAGGER,
-            Stage::PausedUntil(_) => !overdue,
-            Stage::Failed => false,
+        let overdue = self.unreached >= self.retry.unreachable;
+        let has_hope = |attempt: &Attempt<S>| match attempt.state {
+            AttemptState::Untried | AttemptState::Proving(..) => true,
+            // However short the limit, each address is due one fair try.
+            AttemptState::Connecting(_) => !overdue || now - self.last_start < STAGGER,
+            AttemptState::PausedUntil(_) => !overdue,
+            AttemptState::Failed => false,
         };
         if self.attempts.iter().any(has_hope) {
             return Ok(None);
@@ -119,7 +123,8 @@ impl<S: Default> Dial<S> {
     /// Whether an address refused or failed the proof, and none is untried or connected. That
     /// suggests a process that has ended, rather than a host that cannot be reached.
     pub fn was_refused(&self) -> bool {
-        let open = |it: &Attempt<S>| matches!(it.stage, Stage::Untried | Stage::Proving(..));
+        let open =
+            |it: &Attempt<S>| matches!(it.state, AttemptState::Untried | AttemptState::Proving(..));
         let mut errors = self.attempts.iter().filter_map(|attempt| attempt.error.as_ref());
         errors.any(|error| !may_pass(error)) && !self.attempts.iter().any(open)
     }
@@ -127,9 +132,9 @@ impl<S: Default> Dial<S> {
     /// Each address, and how it has fared.
     pub fn tried(&self) -> String {
         let describe = |attempt: &Attempt<S>| {
-            let fate = match (&attempt.stage, &attempt.error) {
-                (Stage::Untried, _) => "not yet".into(),
-                (Stage::Proving(..), _) => "connected, but silent".into(),
+            let fate = match (&attempt.state, &attempt.error) {
+                (AttemptState::Untried, _) => "not yet".into(),
+                (AttemptState::Proving(..), _) => "connected, but silent".into(),
                 (_, Some(error)) => error.to_string(),
                 (_, None) => format!("no answer in {} s", self.unreached.as_secs()),
             };
@@ -141,18 +146,18 @@ impl<S: Default> Dial<S> {
 
     /// What to sleep on between polls, for at most [`Self::longest_sleep`].
     pub fn descriptors(&self) -> impl Iterator<Item = PollFd<'_>> {
-        self.attempts.iter().filter_map(|attempt| match &attempt.stage {
-            Stage::Connecting(socket) => Some(PollFd::new(socket, PollFlags::OUT)),
-            Stage::Proving(socket, _) => Some(PollFd::new(socket, PollFlags::IN)),
+        self.attempts.iter().filter_map(|attempt| match &attempt.state {
+            AttemptState::Connecting(socket) => Some(PollFd::new(socket, PollFlags::OUT)),
+            AttemptState::Proving(socket, _) => Some(PollFd::new(socket, PollFlags::IN)),
             _ => None,
         })
     }
 
     pub fn longest_sleep(&self) -> Duration {
         let now = Instant::now();
-        let due = self.attempts.iter().filter_map(|attempt| match attempt.stage {
-            Stage::Untried => Some(self.next_start()),
-            Stage::PausedUntil(end) => Some(end),
+        let due = self.attempts.iter().filter_map(|attempt| match attempt.state {
+            AttemptState::Untried => Some(self.next_start()),
+            AttemptState::PausedUntil(end) => Some(end),
             _ => None,
         });
         due.map(|due| due.saturating_duration_since(now)).fold(LONGEST_PAUSE, Duration::min)
@@ -165,10 +170,10 @@ impl<S: Default> Dial<S> {
     }
 
     fn next_start(&self) -> Instant {
-        let latest = self.attempts.iter().rfind(|it| !matches!(it.stage, Stage::Untried));
-        match latest.map(|attempt| &attempt.stage) {
-            Some(Stage::Connecting(_)) => self.last_start + STAGGER,
-            Some(Stage::Proving(..)) => self.last_start + STAGGER_ONCE_CONNECTED,
+        let latest = self.attempts.iter().rfind(|it| !matches!(it.state, AttemptState::Untried));
+        match latest.map(|attempt| &attempt.state) {
+            Some(AttemptState::Connecting(_)) => self.last_start + STAGGER,
+            Some(AttemptState::Proving(..)) => self.last_start + STAGGER_ONCE_CONNECTED,
             _ => self.last_start,
         }
     }
@@ -181,33 +186,35 @@ impl<S: Default> Attempt<S> {
         prove: &mut impl FnMut(&PrivateSocket, &mut S) -> io::Result<bool>,
     ) -> io::Result<Option<Dialled<S>>> {
         loop {
-            match std::mem::replace(&mut self.stage, Stage::Failed) {
-                Stage::Untried => self.stage = Stage::Connecting(start(self.address)?),
-                Stage::PausedUntil(end) if now >= end => self.stage = Stage::Untried,
-                Stage::Connecting(socket) if is_connected(&socket)? => {
-                    self.stage = Stage::Proving(socket, S::default());
+            match std::mem::replace(&mut self.state, AttemptState::Failed) {
+                AttemptState::Untried => {
+                    self.state = AttemptState::Connecting(start(self.address)?)
                 }
-                Stage::Proving(socket, mut proof) => {
+                AttemptState::PausedUntil(end) if now >= end => self.state = AttemptState::Untried,
+                AttemptState::Connecting(socket) if is_connected(&socket)? => {
+                    self.state = AttemptState::Proving(socket, S::default());
+                }
+                AttemptState::Proving(socket, mut proof) => {
                     match prove(&socket, &mut proof) {
                         Ok(true) => {
                             return Ok(Some(Dialled { socket, address: self.address, proof }));
                         }
                         Err(error) if !sys::is_transient(&error) => return Err(error),
-                        _ => self.stage = Stage::Proving(socket, proof),
+                        _ => self.state = AttemptState::Proving(socket, proof),
                     }
                     return Ok(None);
                 }
                 unchanged => {
-                    self.stage = unchanged;
+                    self.state = unchanged;
                     return Ok(None);
                 }
             }
         }
     }
 
-    fn fail(&mut self, error: io::Error, now: Instant, patience: Patience) {
-        if may_pass(&error) || patience.retry_refused {
-            self.stage = Stage::PausedUntil(now + self.pause);
+    fn fail(&mut self, error: io::Error, now: Instant, retry: RetryPolicy) {
+        if may_pass(&error) || retry.retry_refused {
+            self.state = AttemptState::PausedUntil(now + self.pause);
             self.pause = (self.pause * 2).min(LONGEST_PAUSE);
         }
         self.error = Some(error);

@@ -1,8 +1,8 @@
 //! What a listener publishes, and the handshake by which both ends prove that they know it.
 //!
-//! The dialler sends `MAGIC` and the ticket, the listener replies with the answer, and the dialler
-//! sends the seal and the stream's number on the one connection that it keeps. A wrong host that
-//! is dialled thus learns only the ticket, which does not open a connection.
+//! The client sends `MAGIC` and the secret's `id`, and the listener sends its `reply`. The client
+//! then sends the `confirmation` and the stream's number, on the one connection that it keeps. A
+//! wrong host that is dialled thus learns only the id, which does not open a connection.
 
 use std::io::{self, Read};
 use std::net::{IpAddr, SocketAddr};
@@ -16,15 +16,15 @@ use crate::sys::PrivateSocket;
 /// Ends in the version of the handle, the handshake and the framing.
 pub const MAGIC: [u8; 3] = *b"ox\x01";
 pub type Token = [u8; 8];
-/// The reply to a ticket that no opening has.
+/// The reply to an id that no opening has.
 pub const REFUSAL: Token = [0; 8];
 const ADDRESS_ROOM: usize = size_of::<Handle>() - MAGIC.len() - 1 - 8 - 3 * size_of::<Token>();
 
 #[derive(Clone, Copy)]
 pub struct Secret {
-    pub ticket: Token,
-    pub answer: Token,
-    pub seal: Token,
+    pub id: Token,
+    pub reply: Token,
+    pub confirmation: Token,
 }
 
 impl Secret {
@@ -34,19 +34,19 @@ impl Secret {
         rustix::io::retry_on_intr(|| {
             getrandom(tokens.as_flattened_mut(), GetRandomFlags::empty())
         })?;
-        let [ticket, answer, seal] = tokens;
-        Ok(Self { ticket, answer, seal })
+        let [id, reply, confirmation] = tokens;
+        Ok(Self { id, reply, confirmation })
     }
 }
 
-pub struct Invitation {
+pub struct ListenHandle {
     pub streams: u8,
-    pub place: u64,
+    pub namespace: u64,
     pub secret: Secret,
     pub addresses: Vec<SocketAddr>,
 }
 
-impl Invitation {
+impl ListenHandle {
     /// Those of the addresses that a handle has room for, favouring the first.
     pub fn fitting(mut addresses: Vec<SocketAddr>) -> Vec<SocketAddr> {
         let mut room = ADDRESS_ROOM;
@@ -59,9 +59,10 @@ impl Invitation {
     }
 
     pub fn encode(&self) -> Handle {
-        let Secret { ticket, answer, seal } = self.secret;
-        let place = self.place.to_le_bytes();
-        let mut bytes = [&MAGIC[..], &[self.streams], &place, &ticket, &answer, &seal].concat();
+        let Secret { id, reply, confirmation } = self.secret;
+        let namespace = self.namespace.to_le_bytes();
+        let mut bytes =
+            [&MAGIC[..], &[self.streams], &namespace, &id, &reply, &confirmation].concat();
         for address in &self.addresses {
             match address.ip() {
                 IpAddr::V4(ip) => bytes.extend([4].into_iter().chain(ip.octets())),
@@ -75,8 +76,8 @@ impl Invitation {
     pub fn decode(handle: &Handle) -> Option<Self> {
         let rest = &mut handle.strip_prefix(&MAGIC)?;
         let [streams] = take(rest)?;
-        let place = u64::from_le_bytes(take(rest)?);
-        let secret = Secret { ticket: take(rest)?, answer: take(rest)?, seal: take(rest)? };
+        let namespace = u64::from_le_bytes(take(rest)?);
+        let secret = Secret { id: take(rest)?, reply: take(rest)?, confirmation: take(rest)? };
         let mut addresses = Vec::new();
         loop {
             let ip = match take(rest) {
@@ -87,7 +88,12 @@ impl Invitation {
             };
             addresses.push(SocketAddr::new(ip, u16::from_le_bytes(take(rest)?)));
         }
-        (1..=MAX_STREAMS).contains(&streams).then_some(Self { streams, place, secret, addresses })
+        (1..=MAX_STREAMS).contains(&streams).then_some(Self {
+            streams,
+            namespace,
+            secret,
+            addresses,
+        })
     }
 }
 
@@ -99,9 +105,9 @@ pub fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
 
 /// Collects one part of the handshake, and never reads past it.
 #[derive(Default)]
-pub struct Inbox(Vec<u8>);
+pub struct PartReader(Vec<u8>);
 
-impl Inbox {
+impl PartReader {
     /// Fails with `WouldBlock` until all has come.
     pub fn read(&mut self, socket: &PrivateSocket, length: usize) -> io::Result<Vec<u8>> {
         let missing = length - self.0.len();
@@ -114,7 +120,7 @@ impl Inbox {
 }
 
 /// A part of the handshake always fits in the empty buffer of a new socket.
-pub fn say(socket: &PrivateSocket, parts: &[&[u8]]) -> io::Result<()> {
+pub fn send_all(socket: &PrivateSocket, parts: &[&[u8]]) -> io::Result<()> {
     let bytes = parts.concat();
     if socket.send_quietly(&bytes)? < bytes.len() {
         return Err(io::ErrorKind::WriteZero.into());

@@ -12,7 +12,7 @@ use crate::names::NameList;
 use crate::sys::{self, PrivateSocket};
 
 /// What container and VM managers call the interfaces that lead to their guests.
-const GUEST_PREFIXES: [&str; 11] =
+const VIRTUAL_PREFIXES: [&str; 11] =
     ["docker", "br-", "veth", "virbr", "vnet", "cni", "cali", "flannel", "lxc", "podman", "kube-"];
 
 /// From the most promising to the least.
@@ -20,7 +20,7 @@ const GUEST_PREFIXES: [&str; 11] =
 pub enum Class {
     InfiniBand,
     Ordinary,
-    Guests,
+    Virtual,
     Loopback,
 }
 
@@ -72,8 +72,8 @@ impl Interface {
             Class::Loopback
         } else if name.starts_with("ib") {
             Class::InfiniBand
-        } else if GUEST_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
-            Class::Guests
+        } else if VIRTUAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
+            Class::Virtual
         } else {
             Class::Ordinary
         };
@@ -93,7 +93,7 @@ pub struct Interfaces {
     /// The loopback address, whatever `NCCL_SOCKET_IFNAME` says.
     pub loopback: Option<IpAddr>,
     /// Equal for two processes in one kernel and network namespace. Zero if /proc does not say.
-    pub place: u64,
+    pub namespace: u64,
     own: Vec<IpAddr>,
 }
 
@@ -157,7 +157,13 @@ impl Interfaces {
                 host.log(Level::Warning, &message);
             }
         }
-        Ok(Self { usable, chosen: names.chooses(), loopback, place: place().unwrap_or(0), own })
+        Ok(Self {
+            usable,
+            chosen: names.chooses(),
+            loopback,
+            namespace: namespace().unwrap_or(0),
+            own,
+        })
     }
 
     /// Every usable address, with port 0: each interface's first, then each one's second, and so
@@ -172,17 +178,17 @@ impl Interfaces {
         all.into_iter().map(|(_, address)| address).collect()
     }
 
-    /// Whether a peer at `place` is reached by loopback.
-    pub fn is_here(&self, place: u64) -> bool {
-        place != 0 && place == self.place
+    /// Whether a peer in `namespace` is reached by loopback.
+    pub fn is_here(&self, namespace: u64) -> bool {
+        namespace != 0 && namespace == self.namespace
     }
 
-    /// The order in which to dial what a peer elsewhere offers. It is the peer's, but subnets of
-    /// chosen interfaces go first, and addresses that this host has too go last. An IPv6
+    /// The order in which to dial the addresses of a peer elsewhere. It is the peer's, but subnets
+    /// of chosen interfaces go first, and addresses that this host has too go last. An IPv6
     /// link-local address is dialled through each interface that may lead to it.
-    pub fn dialling_order(&self, offered: &[SocketAddr]) -> Vec<SocketAddr> {
+    pub fn dialling_order(&self, advertised: &[SocketAddr]) -> Vec<SocketAddr> {
         let mut order = Vec::new();
-        for &address in offered {
+        for &address in advertised {
             if address.is_ipv6() && is_link_local(address.ip()) {
                 let links = self.usable.iter().filter(|it| it.class != Class::Loopback);
                 order.extend(links.map(|it| it.socket_address(address.ip(), address.port())));
@@ -263,7 +269,7 @@ fn is_bindable(address: SocketAddr) -> bool {
     !matches!(code, Some(libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT))
 }
 
-fn place() -> Option<u64> {
+fn namespace() -> Option<u64> {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
     let boot = u128::from_str_radix(&boot.trim().replace('-', ""), 16).ok()?;
     let namespace = fs::metadata("/proc/thread-self/ns/net").ok()?.ino();

@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use oxccl_net::{Host, Net, Result};
 
+mod acceptor;
 mod connection;
 mod connector;
+mod context;
 pub mod dial;
 mod framing;
 mod handle;

@@ -101,7 +101,7 @@ impl Stream {
             let (address, bytes) = (slot.address.load(Relaxed), slot.bytes.load(Relaxed));
             let memory = std::ptr::slice_from_raw_parts_mut(address as *mut u8, bytes);
             let step = match framing {
-                // SAFETY: `post` lent it, and the lock keeps `close` from ending the loan.
+                // SAFETY: `post` vouched for it until `close`, which waits for the lock.
                 Framing::Out(writer) => writer.step(socket.as_fd(), unsafe { &*memory }, large),
                 // SAFETY: as above.
                 Framing::In(reader) => reader.step(socket.as_fd(), unsafe { &mut *memory }, large),

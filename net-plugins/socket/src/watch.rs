@@ -43,9 +43,9 @@ impl Watch {
         Ok(Self { epoll: epoll::create(CreateFlags::CLOEXEC)?, streams: Mutex::default() })
     }
 
-    /// Makes every wait end at once while `bell` is readable.
-    pub fn interrupt_on(&self, bell: impl AsFd) -> io::Result<()> {
-        Ok(epoll::add(&self.epoll, bell, EventData::new_u64(0), EventFlags::IN)?)
+    /// Makes every wait end at once while `waker` is readable.
+    pub fn interrupt_on(&self, waker: impl AsFd) -> io::Result<()> {
+        Ok(epoll::add(&self.epoll, waker, EventData::new_u64(0), EventFlags::IN)?)
     }
 
     /// Has the stream reported once when it can move. If that fails, it is left unwatched.

@@ -21,7 +21,7 @@ struct Shared {
 
 pub struct Workers {
     shared: Arc<Shared>,
-    bell: OwnedFd,
+    waker: OwnedFd,
     wanted: usize,
     /// Started by the first large message.
     threads: OnceLock<Vec<JoinHandle<()>>>,
@@ -31,11 +31,11 @@ pub struct Workers {
 
 impl Workers {
     pub fn new(wanted: usize, host: Arc<dyn Host>) -> io::Result<Self> {
-        let (watch, bell) = (Watch::new()?, eventfd(0, EventfdFlags::CLOEXEC)?);
-        watch.interrupt_on(&bell)?;
+        let (watch, waker) = (Watch::new()?, eventfd(0, EventfdFlags::CLOEXEC)?);
+        watch.interrupt_on(&waker)?;
         let shared = Arc::new(Shared { watch, stopping: AtomicBool::new(false) });
         let process = std::process::id();
-        Ok(Self { shared, bell, wanted, threads: OnceLock::new(), process, host })
+        Ok(Self { shared, waker, wanted, threads: OnceLock::new(), process, host })
     }
 
     /// Whether a worker will move the stream, until it has nothing under way.
@@ -80,12 +80,12 @@ fn work(shared: &Shared) {
 impl Drop for Workers {
     fn drop(&mut self) {
         let threads = self.threads.take().unwrap_or_default();
-        // In a forked child, the threads and the bell are the parent's.
+        // In a forked child, the threads and the waker are the parent's.
         if self.process != std::process::id() {
             return std::mem::forget(threads);
         }
         self.shared.stopping.store(true, Release);
-        _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+        _ = rustix::io::write(&self.waker, &1u64.to_ne_bytes());
         threads.into_iter().for_each(|thread| _ = thread.join());
     }
 }

@@ -1,21 +1,21 @@
 //! Finding a way between hosts.
 
-use super::stage::{Actor, Host, Variables, assert_has, team};
+use super::namespaces::{Host, TestRank, Variables, assert_has, start};
 
-/// Both directions are dialled: rank 1 calls the meeting, and rank 0 calls with a message.
+/// Both directions are dialled: rank 1 dials the rendezvous, and rank 0 dials with a message.
 #[track_caller]
-fn talk([first, second]: [&Host; 2], variables: Variables) {
-    let actors = team([first, second], variables);
-    actors[0].tell("send 1 1 0");
-    actors[1].expect("heard 0 from 0");
+fn exchange_message([first, second]: [&Host; 2], variables: Variables) {
+    let ranks = start([first, second], variables);
+    ranks[0].tell("send 1 1 0");
+    ranks[1].expect("got 0 from 0");
 }
 
 #[test]
 #[ignore = "needs namespaces: make bootstrap-test"]
 fn one_host_needs_no_interface_at_all() {
     let host = Host::bare("ash");
-    talk([&host, &host], &[]);
-    talk([&host, &host], &[("NCCL_SOCKET_IFNAME", "absent0")]);
+    exchange_message([&host, &host], &[]);
+    exchange_message([&host, &host], &[("NCCL_SOCKET_IFNAME", "absent0")]);
 }
 
 #[test]
@@ -26,17 +26,17 @@ fn every_kind_of_address_serves() {
         ["fd00:1::1/64", "fd00:1::2/64"],
         ["fe80::1/64", "fe80::2/64"],
     ] {
-        talk(Host::pair(addresses).each_ref(), &[]);
+        exchange_message(Host::pair(addresses).each_ref(), &[]);
     }
 }
 
 #[test]
 #[ignore = "needs namespaces: make bootstrap-test"]
-fn hosts_with_ipv6_disabled_meet() {
+fn hosts_with_ipv6_disabled_connect() {
     let hosts = Host::pair(["10.1.0.1/24", "10.1.0.2/24"]);
     hosts.iter().for_each(|host| host.run("echo 1 > /proc/sys/net/ipv6/conf/all/disable_ipv6"));
-    talk(hosts.each_ref(), &[]);
-    talk([&hosts[0], &hosts[0].twin("cedar")], &[]);
+    exchange_message(hosts.each_ref(), &[]);
+    exchange_message([&hosts[0], &hosts[0].alias("cedar")], &[]);
 }
 
 #[test]
@@ -50,10 +50,10 @@ fn dead_ends_that_sort_first_are_passed_over() {
         host.dead_end("ib1", &format!("10.3.{number}.1/24"));
         host.dead_end("ib2", "172.17.0.1/16");
     }
-    talk(hosts.each_ref(), &[]);
+    exchange_message(hosts.each_ref(), &[]);
 
     // The dead ends do not hide a death either.
-    let [first, second] = team(hosts.each_ref(), &[]);
+    let [first, second] = start(hosts.each_ref(), &[]);
     drop(second);
     assert_eq!(first.ask("send 1 1 0"), "lost 1: Died");
 }
@@ -63,29 +63,29 @@ fn dead_ends_that_sort_first_are_passed_over() {
 fn an_interface_that_leads_nowhere_is_an_error_that_lists_what_was_tried() {
     let hosts = Host::pair(["10.1.0.1/24", "10.1.0.2/24"]);
     hosts[0].dead_end("ib0", "10.2.0.1/24");
-    let rank = hosts[1].actor(&[("OXCCL_HOST_TIMEOUT", "1")]);
+    let rank = hosts[1].process(&[("OXCCL_HOST_TIMEOUT", "1")]);
     for (interface, cause) in
         [("ib0", "birch tried 10.2.0.1:"), ("lo", "no interface but loopback")]
     {
-        let maker = hosts[0].actor(&[("NCCL_SOCKET_IFNAME", interface)]);
-        let answer = rank.ask(&format!("meet {} 0 2", maker.ask("id")));
+        let maker = hosts[0].process(&[("NCCL_SOCKET_IFNAME", interface)]);
+        let answer = rank.ask(&format!("init {} 0 2", maker.ask("id")));
         assert_has(&answer, &["Remote: cannot reach", cause, "NCCL_SOCKET_IFNAME"]);
     }
 }
 
 /// Each makes its own id, and rank 0 comes last.
-fn meet_at_comm_id(actors: &[Actor; 2]) {
-    let ids = actors.each_ref().map(|actor| actor.ask("id"));
+fn init_at_comm_id(ranks: &[TestRank; 2]) {
+    let ids = ranks.each_ref().map(|process| process.ask("id"));
     assert_eq!(ids[0], ids[1]);
-    actors[1].tell(&format!("meet {} 1 2", ids[1]));
-    actors[1].warning("for rank 0 at NCCL_COMM_ID");
-    assert_eq!(actors[0].ask(&format!("meet {} 0 2", ids[0])), "met");
-    actors[1].expect("met");
+    ranks[1].tell(&format!("init {} 1 2", ids[1]));
+    ranks[1].warning("for rank 0 at NCCL_COMM_ID");
+    assert_eq!(ranks[0].ask(&format!("init {} 0 2", ids[0])), "ready");
+    ranks[1].expect("ready");
 }
 
 #[test]
 #[ignore = "needs namespaces: make bootstrap-test"]
-fn ranks_meet_at_nccl_comm_id_time_after_time() {
+fn ranks_rendezvous_at_nccl_comm_id_time_after_time() {
     let [first, second] = &Host::pair(["10.1.0.1/24", "10.1.0.2/24"]);
     first.address("wire", "fe80::1/64");
     second.address("wire", "fe80::2/64");
@@ -96,13 +96,13 @@ fn ranks_meet_at_nccl_comm_id_time_after_time() {
         ("localhost:29500", first),
     ] {
         let variables = [("NCCL_COMM_ID", place), ("OXCCL_STALL_WARNING", "0.1")];
-        let mut actors = [first, other].map(|host| host.actor(&variables));
-        meet_at_comm_id(&actors);
+        let mut ranks = [first, other].map(|host| host.process(&variables));
+        init_at_comm_id(&ranks);
         if place.starts_with("localhost") {
-            actors.reverse();
+            ranks.reverse();
         }
-        let id = actors[0].ask("id");
-        super::stage::meet_at(&id, &actors);
+        let id = ranks[0].ask("id");
+        super::namespaces::init_all(&id, &ranks);
     }
 }
 
@@ -111,16 +111,16 @@ fn ranks_meet_at_nccl_comm_id_time_after_time() {
 fn a_bad_nccl_comm_id_is_an_error_that_names_it() {
     let host = Host::new("ash");
     for text in ["ash", "127.0.0.1:", "127.0.0.1:0", "127.0.0.1:65536", "::1:80", ":80", "[]:80"] {
-        let answer = host.actor(&[("NCCL_COMM_ID", text)]).ask("id");
+        let answer = host.process(&[("NCCL_COMM_ID", text)]).ask("id");
         assert_has(&answer, &["InvalidArgument", &format!("NCCL_COMM_ID={text} ")]);
     }
     let taken = [("NCCL_COMM_ID", "127.0.0.1:29500"), ("OXCCL_STALL_WARNING", "0.1")];
-    let holder = host.actor(&taken);
-    holder.tell(&format!("meet {} 0 2", holder.ask("id")));
+    let holder = host.process(&taken);
+    holder.tell(&format!("init {} 0 2", holder.ask("id")));
     holder.warning("1 of 2");
     for place in ["127.0.0.1:29500", "10.9.9.9:29500"] {
-        let rank = host.actor(&[("NCCL_COMM_ID", place)]);
-        let answer = rank.ask(&format!("meet {} 0 2", rank.ask("id")));
+        let rank = host.process(&[("NCCL_COMM_ID", place)]);
+        let answer = rank.ask(&format!("init {} 0 2", rank.ask("id")));
         assert_has(&answer, &["System", place, "NCCL_COMM_ID"]);
     }
 }
@@ -130,14 +130,14 @@ fn a_bad_nccl_comm_id_is_an_error_that_names_it() {
 fn a_host_that_goes_silent_during_init_is_named() {
     let hosts = Host::pair(["10.1.0.1/24", "10.1.0.2/24"]);
     let variables = [("OXCCL_HOST_TIMEOUT", "2"), ("OXCCL_STALL_WARNING", "0.2")];
-    let actors = hosts.each_ref().map(|host| host.actor(&variables));
-    let id = actors[0].ask("id");
-    for (rank, actor) in actors.iter().enumerate() {
-        actor.tell(&format!("meet {id} {rank} 3"));
-        actors[0].warning(&format!("{} of 3", rank + 1));
+    let ranks = hosts.each_ref().map(|host| host.process(&variables));
+    let id = ranks[0].ask("id");
+    for (rank, process) in ranks.iter().enumerate() {
+        process.tell(&format!("init {id} {rank} 3"));
+        ranks[0].warning(&format!("{} of 3", rank + 1));
     }
-    actors[0].warning("2 of 3");
+    ranks[0].warning("2 of 3");
     hosts[1].run("ip link set wire down");
-    assert_has(&actors[0].answer(), &["Remote", "the host of rank 1 has been silent"]);
-    assert_has(&actors[1].answer(), &["Remote", "has been silent"]);
+    assert_has(&ranks[0].answer(), &["Remote", "the host of rank 1 has been silent"]);
+    assert_has(&ranks[1].answer(), &["Remote", "has been silent"]);
 }

@@ -1,11 +1,11 @@
-//! The meeting as a state machine, in virtual time.
+//! The rendezvous as a state machine, in virtual time.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use crate::control::ServerAddress;
-use crate::control::handshake::ChildSlot;
-use crate::control::rendezvous::{Hello, Origin, RETRY_GRACE, Refusal, Rendezvous, Replies, Reply};
+use crate::control::rendezvous::{RETRY_GRACE, Rendezvous, Replies, Reply};
+use crate::control::requests::{ChildSlot, Hello, InitCaller, InitRefusal};
 use crate::error::{Error, ErrorKind};
 use crate::os::Token;
 
@@ -13,10 +13,10 @@ const MINUTE: Duration = Duration::from_secs(60);
 
 fn hello(rank: usize, ranks: usize) -> Hello {
     let token = Token::from_bytes((rank as u128).to_le_bytes());
-    let (door, address) =
+    let (slot, address) =
         (ChildSlot { tree: (token, [0; 2]), rank }, ServerAddress::new(token, 1, 1));
-    let origin = Origin { process: rank as u64, thread: Some(1) };
-    Hello { door, ranks, address, origin, stall_warning: MINUTE, timeout: None }
+    let origin = InitCaller { process: rank as u64, thread: Some(1) };
+    Hello { slot, ranks, address, origin, stall_warning: MINUTE, timeout: None }
 }
 
 fn refusals(replies: Replies, kind: ErrorKind) -> Vec<u64> {
@@ -30,22 +30,22 @@ fn thousands_of_ranks_in_any_order_form_a_shallow_tree_and_go_together() {
         let mut random = fastrand::Rng::with_seed(seed as u64);
         let mut absent: Vec<_> = (0..ranks).collect();
         random.shuffle(&mut absent);
-        let (first, mut meeting) = (absent[ranks - 1], Rendezvous::default());
+        let (first, mut session) = (absent[ranks - 1], Rendezvous::default());
         let (mut depths, mut children) = (HashMap::new(), vec![0; ranks]);
         let (mut dialling, mut gos) = (Vec::new(), Vec::new());
         while !absent.is_empty() || !dialling.is_empty() {
-            assert!(gos.is_empty() && !meeting.is_done());
+            assert!(gos.is_empty() && !session.is_done());
             let replies = match absent.pop_if(|_| dialling.is_empty() || random.bool()) {
-                Some(rank) => meeting.arrive(rank as u64, hello(rank, ranks), Instant::now()),
-                None => meeting.linked(dialling.swap_remove(random.usize(..dialling.len()))),
+                Some(rank) => session.arrive(rank as u64, hello(rank, ranks), Instant::now()),
+                None => session.linked(dialling.swap_remove(random.usize(..dialling.len()))),
             };
             for (rank, reply) in replies {
                 match reply {
-                    Reply::Seat { parent: None, .. } => _ = depths.insert(rank as usize, 0),
-                    Reply::Seat { parent: Some((door, address)), .. } => {
-                        assert_eq!(address, hello(door.rank, ranks).address);
-                        depths.insert(rank as usize, depths[&door.rank] + 1);
-                        children[door.rank] += 1;
+                    Reply::Position { parent: None, .. } => _ = depths.insert(rank as usize, 0),
+                    Reply::Position { parent: Some((slot, address)), .. } => {
+                        assert_eq!(address, hello(slot.rank, ranks).address);
+                        depths.insert(rank as usize, depths[&slot.rank] + 1);
+                        children[slot.rank] += 1;
                         dialling.push(rank);
                     }
                     other => gos.push((rank, other)),
@@ -61,41 +61,41 @@ fn thousands_of_ranks_in_any_order_form_a_shallow_tree_and_go_together() {
 
 #[test]
 fn a_disagreement_is_told_to_early_and_late_ranks() {
-    let twin = Hello { door: ChildSlot { rank: 0, ..hello(1, 3).door }, ..hello(1, 3) };
-    for odd in [twin, hello(1, 4), hello(3, 3)] {
-        let (mut meeting, now) = (Rendezvous::default(), Instant::now());
-        meeting.arrive(10, hello(0, 3), now);
-        assert_eq!(refusals(meeting.arrive(11, odd, now), ErrorKind::InvalidUsage), [10, 11]);
-        assert_eq!(refusals(meeting.arrive(12, hello(2, 3), now), ErrorKind::InvalidUsage), [12]);
+    let alias = Hello { slot: ChildSlot { rank: 0, ..hello(1, 3).slot }, ..hello(1, 3) };
+    for odd in [alias, hello(1, 4), hello(3, 3)] {
+        let (mut session, now) = (Rendezvous::default(), Instant::now());
+        session.arrive(10, hello(0, 3), now);
+        assert_eq!(refusals(session.arrive(11, odd, now), ErrorKind::InvalidUsage), [10, 11]);
+        assert_eq!(refusals(session.arrive(12, hello(2, 3), now), ErrorKind::InvalidUsage), [12]);
     }
 }
 
 #[test]
-fn a_rank_that_calls_again_after_a_reset_is_not_taken_for_two() {
-    let (mut meeting, now) = (Rendezvous::default(), Instant::now());
-    meeting.arrive(10, hello(0, 3), now);
-    let text = format!("{:?}", meeting.arrive(11, hello(0, 3), now));
+fn a_rank_that_reconnects_after_a_reset_is_not_taken_for_two() {
+    let (mut session, now) = (Rendezvous::default(), Instant::now());
+    session.arrive(10, hello(0, 3), now);
+    let text = format!("{:?}", session.arrive(11, hello(0, 3), now));
     assert!(text.contains("the connection to rank 0 was reset"), "{text}");
 }
 
 /// Of thread 1 in process 1.
-fn refusal(rank: i64) -> Refusal {
-    Refusal { rank, origin: hello(1, 3).origin, message: "refused".into() }
+fn refusal(rank: i64) -> InitRefusal {
+    InitRefusal { rank, origin: hello(1, 3).origin, message: "refused".into() }
 }
 
 #[test]
 fn a_refusal_fails_waiting_and_later_ranks_once_one_has_waited_for_the_retry() {
     for (noted, arrived) in [(0, 1), (1, 0)] {
-        let (mut meeting, start) = (Rendezvous::default(), Instant::now());
-        meeting.note_refusal(refusal(1), start + MINUTE / 2 * noted);
-        assert_eq!(meeting.due(), None);
-        meeting.arrive(10, hello(0, 3), start + MINUTE / 2 * arrived);
+        let (mut session, start) = (Rendezvous::default(), Instant::now());
+        session.note_refusal(refusal(1), start + MINUTE / 2 * noted);
+        assert_eq!(session.due(), None);
+        session.arrive(10, hello(0, 3), start + MINUTE / 2 * arrived);
         let end = start + MINUTE / 2 + RETRY_GRACE;
-        meeting.note_refusal(refusal(1), end - RETRY_GRACE / 2);
-        assert_eq!(meeting.due(), Some(end));
+        session.note_refusal(refusal(1), end - RETRY_GRACE / 2);
+        assert_eq!(session.due(), Some(end));
         let refused = Reply::Refused(Error::remote("refused"));
-        assert_eq!(meeting.tick(end), [(10, refused.clone())]);
-        assert_eq!(meeting.arrive(12, hello(2, 3), end), [(12, refused)]);
+        assert_eq!(session.tick(end), [(10, refused.clone())]);
+        assert_eq!(session.arrive(12, hello(2, 3), end), [(12, refused)]);
     }
 }
 
@@ -111,51 +111,51 @@ fn only_a_retry_makes_up_for_a_refusal() {
         (2, 1, None, false),
         (3, 7, None, false),
     ] {
-        let (mut meeting, now) = (Rendezvous::default(), Instant::now());
-        meeting.note_refusal(refusal(rank), now);
-        meeting.arrive(11, Hello { origin: Origin { process, thread }, ..hello(1, 3) }, now);
-        meeting.tick(now + RETRY_GRACE);
-        assert_eq!(meeting.has_failed(), !is_retry, "{rank} {process} {thread:?}");
+        let (mut session, now) = (Rendezvous::default(), Instant::now());
+        session.note_refusal(refusal(rank), now);
+        session.arrive(11, Hello { origin: InitCaller { process, thread }, ..hello(1, 3) }, now);
+        session.tick(now + RETRY_GRACE);
+        assert_eq!(session.has_failed(), !is_retry, "{rank} {process} {thread:?}");
     }
 }
 
 #[test]
-fn a_failure_goes_to_the_guests_that_have_no_parent_to_tell_them() {
-    let mut meeting = Rendezvous::default();
+fn a_failure_goes_to_the_ranks_that_have_no_parent_to_tell_them() {
+    let mut session = Rendezvous::default();
     for rank in 0..3 {
-        meeting.arrive(rank as u64, hello(rank, 4), Instant::now());
+        session.arrive(rank as u64, hello(rank, 4), Instant::now());
     }
-    meeting.linked(1);
-    assert_eq!(refusals(meeting.fail(Error::remote("gone")), ErrorKind::Remote), [0, 2]);
+    session.linked(1);
+    assert_eq!(refusals(session.fail(Error::remote("gone")), ErrorKind::Remote), [0, 2]);
 }
 
 #[test]
 fn missing_ranks_are_named_each_period_and_at_the_earliest_deadline() {
-    let (mut meeting, start) = (Rendezvous::default(), Instant::now());
+    let (mut session, start) = (Rendezvous::default(), Instant::now());
     for rank in (1..4096).filter(|rank| ![7, 8, 9, 4095].contains(rank)) {
         let timeout = Some(MINUTE * if rank == 50 { 3 } else { 9 });
-        meeting.arrive(rank as u64, Hello { timeout, ..hello(rank, 4096) }, start);
-        meeting.linked(rank as u64);
+        session.arrive(rank as u64, Hello { timeout, ..hello(rank, 4096) }, start);
+        session.linked(rank as u64);
     }
-    assert!(meeting.tick(start + MINUTE / 2).is_empty());
+    assert!(session.tick(start + MINUTE / 2).is_empty());
     for minutes in 1..=3 {
-        assert_eq!(meeting.due(), Some(start + MINUTE * minutes));
-        let text = match &meeting.tick(start + MINUTE * minutes)[..] {
+        assert_eq!(session.due(), Some(start + MINUTE * minutes));
+        let text = match &session.tick(start + MINUTE * minutes)[..] {
             [(1, Reply::Stalled(text))] if minutes < 3 => text.clone(),
             [(1, Reply::Refused(error))] if minutes == 3 => error.to_string(),
             other => panic!("{other:?}"),
         };
         assert!(text.contains("for ranks 0, 7-9, 4095 to join (4091 of 4096 have)"), "{text}");
     }
-    assert_eq!(meeting.due(), None);
+    assert_eq!(session.due(), None);
 }
 
 #[test]
 fn a_long_list_of_missing_ranks_is_cut_short_and_counted() {
-    let (mut meeting, start) = (Rendezvous::default(), Instant::now());
+    let (mut session, start) = (Rendezvous::default(), Instant::now());
     for rank in (0..16_384).step_by(2) {
-        meeting.arrive(rank as u64, hello(rank, 16_384), start);
+        session.arrive(rank as u64, hello(rank, 16_384), start);
     }
-    let text = format!("{:?}", meeting.tick(start + MINUTE));
+    let text = format!("{:?}", session.tick(start + MINUTE));
     assert!(text.contains("61, 63 and 8160 more to join"), "{text}");
 }

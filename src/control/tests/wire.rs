@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use crate::control::fuzz::connect;
-use crate::control::handshake::Opening;
+use crate::control::handshake::Handshake;
 use crate::control::wire::{Garbled, Wire};
 use crate::control::{ServerAddress, UniqueId};
 use crate::os::Token;
@@ -17,7 +17,7 @@ fn frame(wire: &mut Wire, message: &[u8]) -> Vec<u8> {
     wire.buffers.output.drain()
 }
 
-fn hear(wire: &mut Wire, frame: &[u8]) -> Result<Option<Vec<u8>>, Garbled> {
+fn receive(wire: &mut Wire, frame: &[u8]) -> Result<Option<Vec<u8>>, Garbled> {
     wire.buffers.input.add(frame);
     wire.pop(100)
 }
@@ -27,21 +27,21 @@ fn each_end_refuses_the_other_without_the_secret() {
     assert!(connect(tokens(), tokens()).is_err());
     let ([secret, guess], nonces) = (tokens(), tokens());
     let [mut impostor, _] = connect([guess; 2], nonces).unwrap();
-    let [_, mut callee] = connect([secret; 2], nonces).unwrap();
-    assert_eq!(hear(&mut callee, &frame(&mut impostor, b"hello")), Err(Garbled));
+    let [_, mut server] = connect([secret; 2], nonces).unwrap();
+    assert_eq!(receive(&mut server, &frame(&mut impostor, b"hello")), Err(Garbled));
 }
 
 #[test]
 fn a_frame_cannot_be_replayed_reflected_or_moved_to_another_connection() {
     let ([secret, other_nonce], nonces) = (tokens(), tokens());
-    let [mut caller, mut callee] = connect([secret; 2], nonces).unwrap();
-    let [first, second] = [b"one", b"two"].map(|message| frame(&mut caller, message));
-    assert_eq!(hear(&mut callee, &first), Ok(Some(b"one".into())));
-    assert_eq!(hear(&mut callee, &first), Err(Garbled));
-    // The callee's proof was its first frame, so this one has the number that the caller expects.
-    assert_eq!(hear(&mut caller, &second), Err(Garbled));
+    let [mut client, mut server] = connect([secret; 2], nonces).unwrap();
+    let [first, second] = [b"one", b"two"].map(|message| frame(&mut client, message));
+    assert_eq!(receive(&mut server, &first), Ok(Some(b"one".into())));
+    assert_eq!(receive(&mut server, &first), Err(Garbled));
+    // The server's proof was its first frame, so this one has the number that the client expects.
+    assert_eq!(receive(&mut client, &second), Err(Garbled));
     let [_, mut later] = connect([secret; 2], [nonces[0], other_nonce]).unwrap();
-    assert_eq!(hear(&mut later, &first), Err(Garbled));
+    assert_eq!(receive(&mut later, &first), Err(Garbled));
 }
 
 #[test]
@@ -49,27 +49,27 @@ fn a_frame_with_any_bit_changed_is_never_accepted() {
     let (secrets, nonces) = ([Token::new().unwrap(); 2], tokens());
     let sent = frame(&mut connect(secrets, nonces).unwrap()[0], b"one");
     for bit in 0..sent.len() * 8 {
-        let ([_, mut callee], mut changed) = (connect(secrets, nonces).unwrap(), sent.clone());
+        let ([_, mut server], mut changed) = (connect(secrets, nonces).unwrap(), sent.clone());
         changed[bit / 8] ^= 1 << (bit % 8);
-        assert!(!matches!(hear(&mut callee, &changed), Ok(Some(_))), "bit {bit}");
+        assert!(!matches!(receive(&mut server, &changed), Ok(Some(_))), "bit {bit}");
     }
 }
 
 #[test]
 fn no_secret_and_no_message_travels_in_clear() {
     let [secret, payload, nonce] = tokens();
-    let [mut caller, _] = connect([secret; 2], [nonce; 2]).unwrap();
-    let frames = [(); 2].map(|()| frame(&mut caller, payload.bytes()));
+    let [mut client, _] = connect([secret; 2], [nonce; 2]).unwrap();
+    let frames = [(); 2].map(|()| frame(&mut client, payload.bytes()));
     assert_ne!(frames[0][4..20], frames[1][4..20], "the key stream is used twice");
-    let seen = [Opening::caller(secret, nonce).buffers.output.drain(), frames.concat()].concat();
+    let seen = [Handshake::client(secret, nonce).buffers.output.drain(), frames.concat()].concat();
     assert!(seen.windows(16).all(|bytes| bytes != secret.bytes() && bytes != payload.bytes()));
 }
 
 #[test]
 fn a_length_beyond_the_limit_is_refused_before_its_bytes_come() {
-    let [mut caller, mut callee] = connect([Token::new().unwrap(); 2], tokens()).unwrap();
-    assert_eq!(hear(&mut callee, &frame(&mut caller, &[7; 100])), Ok(Some(vec![7; 100])));
-    assert_eq!(hear(&mut callee, &frame(&mut caller, &[7; 101])[..4]), Err(Garbled));
+    let [mut client, mut server] = connect([Token::new().unwrap(); 2], tokens()).unwrap();
+    assert_eq!(receive(&mut server, &frame(&mut client, &[7; 100])), Ok(Some(vec![7; 100])));
+    assert_eq!(receive(&mut server, &frame(&mut client, &[7; 101])[..4]), Err(Garbled));
 }
 
 #[test]
@@ -84,9 +84,9 @@ fn an_id_keeps_as_many_addresses_as_fit_in_their_order() {
         };
         let kept: Vec<_> = (0..40).map(ip).filter(|&ip| address.add(ip)).collect();
         assert!(kept.len() >= 4);
-        let id = UniqueId { meeting_place: address, job: Some(Token::new().unwrap()) };
+        let id = UniqueId { server: address, session: Some(Token::new().unwrap()) };
         let read = UniqueId::from_bytes(&id.to_bytes().unwrap()).unwrap();
         assert_eq!(read, id);
-        assert!(read.meeting_place.sockets().iter().map(|socket| socket.ip()).eq(kept));
+        assert!(read.server.sockets().iter().map(|socket| socket.ip()).eq(kept));
     }
 }

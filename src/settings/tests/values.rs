@@ -12,7 +12,7 @@ fn with(name: &str, value: &str) -> Settings {
 
 #[test]
 fn nothing_set_gives_the_defaults() {
-    assert_eq!(read(&[]).log, log::Config::default());
+    assert_eq!(read(&[]).log, log::LogConfig::default());
     assert_eq!(read(&[("PATH", "/bin"), ("NCCL_BUFFSIZE", " ")]).clean(), Settings::default());
     let Settings { stall_warning, host_timeout, timeout, sysfs_root, .. } = Settings::default();
     assert_eq!((stall_warning.as_secs(), host_timeout.as_secs(), timeout), (60, 60, None));
@@ -196,7 +196,7 @@ fn values_that_nccl_shrugs_off_warn_and_leave_the_default() {
         ("NCCL_NET_GDR_LEVEL", "-1", "one of LOC"),
     ] {
         let Outcome { settings, log, warnings, .. } = read(&[(name, value)]);
-        assert_eq!((settings, log), (Ok(Settings::default()), log::Config::default()));
+        assert_eq!((settings, log), (Ok(Settings::default()), log::LogConfig::default()));
         let [warning] = &warnings[..] else { panic!("{name}={value}: {warnings:?}") };
         assert!(warning.starts_with(&format!("{name}={value} ")), "{warning}");
         assert!(warning.contains(said), "{warning}");

@@ -19,7 +19,7 @@ pub struct Gpus {
     pub runtime_version: Option<String>,
     /// False if the settings rule it out.
     pub peer_memory: bool,
-    pub devices: Vec<Gpu>,
+    pub devices: Vec<GpuInfo>,
     /// Why nothing is known of the links, if so.
     pub flat: Option<String>,
     /// The rings that large collectives follow; none where all peers are fed at once.
@@ -27,7 +27,7 @@ pub struct Gpus {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Gpu {
+pub struct GpuInfo {
     pub target: Option<String>,
     pub bus: Option<String>,
     pub compute_units: u32,
@@ -78,11 +78,11 @@ pub fn survey(
     (gpus, devices)
 }
 
-fn describe(device: &DeviceInfo, all: &[GpuId], topology: &Topology) -> Gpu {
+fn describe(device: &DeviceInfo, all: &[GpuId], topology: &Topology) -> GpuInfo {
     let own = GpuId::of(device);
     let place = topology.place(&own);
     let folder = place.as_ref().map(|place| &*place.folder);
-    Gpu {
+    GpuInfo {
         target: device.target.clone(),
         bus: device.bus.clone(),
         compute_units: device.resident_blocks,
@@ -106,7 +106,7 @@ fn has_large_bar(folder: &Path) -> Option<bool> {
 
 /// What matters only between GPUs.
 fn judge(gpus: &Gpus, runtime: &dyn Runtime, root: &Path, problems: &mut Vec<Problem>) {
-    let those = |test: &dyn Fn(&Gpu) -> bool| {
+    let those = |test: &dyn Fn(&GpuInfo) -> bool| {
         let found = gpus.devices.iter().enumerate().filter(|gpu| test(gpu.1));
         let numbers: Vec<_> = found.map(|gpu| gpu.0.to_string()).collect();
         (!numbers.is_empty()).then(|| format!("GPU {}", numbers.join(", ")))
@@ -120,8 +120,9 @@ fn judge(gpus: &Gpus, runtime: &dyn Runtime, root: &Path, problems: &mut Vec<Pro
             "add iommu=pt to the kernel's command line",
         ));
     }
-    let uses_pcie =
-        |gpu: &Gpu| gpu.links.iter().any(|link| link.as_deref().is_none_or(|link| link == "PCIe"));
+    let uses_pcie = |gpu: &GpuInfo| {
+        gpu.links.iter().any(|link| link.as_deref().is_none_or(|link| link == "PCIe"))
+    };
     if let Some(those) = those(&|gpu| gpu.large_bar == Some(false) && uses_pcie(gpu)) {
         problems.push(Problem::warning(
             "small-bar",

@@ -4,12 +4,14 @@
 
 mod gpus;
 mod network;
+mod problem;
 mod system;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::gpus::{Gpu, Gpus};
-pub use self::network::{Network, Nic, RdmaPort, Transport};
+pub use self::gpus::{GpuInfo, Gpus};
+pub use self::network::{Network, Nic, RdmaPort, TransportInfo};
+pub use self::problem::{Problem, Severity};
 pub use self::system::System;
 use crate::settings::{self, Settings};
 use crate::topo::Topology;
@@ -20,35 +22,6 @@ pub struct Survey {
     pub gpus: Option<Gpus>,
     pub network: Option<Network>,
     pub problems: Vec<Problem>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Problem {
-    pub severity: Severity,
-    /// A fixed word for scripts.
-    pub id: String,
-    pub what: String,
-    pub remedy: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Severity {
-    /// Jobs will fail, or give wrong results.
-    Error,
-    /// Jobs may be slow, or not do what was asked.
-    Warning,
-}
-
-impl Problem {
-    pub fn error(id: &str, what: impl ToString, remedy: impl ToString) -> Self {
-        let (what, remedy) = (what.to_string(), remedy.to_string());
-        Self { severity: Severity::Error, id: id.into(), what, remedy }
-    }
-
-    pub fn warning(id: &str, what: impl ToString, remedy: impl ToString) -> Self {
-        Self { severity: Severity::Warning, ..Self::error(id, what, remedy) }
-    }
 }
 
 /// Gives `publish` the survey so far after each part, since a driver may hang or crash in the next.

@@ -16,12 +16,12 @@ use crate::transport::try_gpu_direct;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Network {
     /// In order of preference.
-    pub transports: Vec<Transport>,
+    pub transports: Vec<TransportInfo>,
     pub rdma_ports: Vec<RdmaPort>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Transport {
+pub struct TransportInfo {
     pub name: String,
     /// Why it cannot be used, if so.
     pub unusable: Option<String>,
@@ -56,7 +56,7 @@ pub fn survey(
     problems: &mut Vec<Problem>,
 ) -> Network {
     let candidates = plugin::survey(settings);
-    let describe = |candidate: &Candidate| Transport {
+    let describe = |candidate: &Candidate| TransportInfo {
         name: candidate.name.clone(),
         unusable: candidate.net.as_ref().err().map(Unusable::to_string),
         nics: candidate.net.iter().flat_map(|net| nics(net, settings, topology, gpus)).collect(),
@@ -76,7 +76,8 @@ pub fn survey(
 
 fn judge(network: &Network, has_gpus: bool) -> Option<Problem> {
     let causes = || {
-        let cause = |each: &Transport| Some(format!("{}: {}", each.name, each.unusable.as_ref()?));
+        let cause =
+            |each: &TransportInfo| Some(format!("{}: {}", each.name, each.unusable.as_ref()?));
         network.transports.iter().filter_map(cause).collect::<Vec<_>>().join(". ")
     };
     let Some(first) = network.transports.iter().find(|transport| transport.unusable.is_none())

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::{Communicator, Report};
+use super::{CommReport, Report};
 use crate::health::snapshot::{Snapshot, name_time};
 use crate::health::{name_communicator, name_group};
 
@@ -21,7 +21,7 @@ impl Display for Report {
     }
 }
 
-impl Display for Communicator {
+impl Display for CommReport {
     fn fmt(&self, out: &mut Formatter) -> fmt::Result {
         let plural = if self.size == 1 { "" } else { "s" };
         let name = name_communicator(&self.name, self.label.as_deref());
@@ -73,7 +73,7 @@ fn row(rank: &Snapshot) -> [String; 8] {
         rank.who.pid.to_string(),
         state,
         rank.begun.collectives.to_string(),
-        rank.begun.transfers.to_string(),
+        rank.begun.p2p.to_string(),
         operation,
     ]
 }

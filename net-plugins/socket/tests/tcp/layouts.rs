@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use oxccl_net::{ErrorKind, Net, Result};
 use oxccl_net_socket::interfaces::Interfaces;
 
-use crate::rig::*;
+use crate::fixture::*;
 
 tests![
     interfaces_are_chosen_and_ordered,
@@ -88,7 +88,7 @@ impl End<'_> {
     fn link_to(&self, to: &End, device: usize) -> String {
         let mut pair = self.connect(to, device).unwrap();
         carry(&mut pair, 300_000);
-        last_words(pair)
+        closing_error(pair)
     }
 }
 

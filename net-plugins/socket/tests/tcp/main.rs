@@ -13,11 +13,11 @@ macro_rules! tests {
     };
 }
 
+mod fixture;
 mod layouts;
 mod messages;
 mod openings;
 mod process;
-mod rig;
 
 const UNSHARE: [&str; 4] = ["unshare", "--user", "--map-root-user", "--net"];
 const SLOW: &str = "a_link_that_is_down_for_a_minute_resumes";

@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use oxccl_net::{ErrorKind, Memory, MemoryKind};
 
-use crate::rig::*;
+use crate::fixture::*;
 
 tests![
     random_sizes_and_interleavings_arrive_whole_and_in_order,

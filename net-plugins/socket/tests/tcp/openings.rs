@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use oxccl_net::ErrorKind;
 use oxccl_net_socket::PrivateSocket;
-use oxccl_net_socket::dial::{Dial, Patience};
+use oxccl_net_socket::dial::{Dial, RetryPolicy};
 use oxccl_net_socket::names::NameList;
 
-use crate::rig::*;
+use crate::fixture::*;
 
 tests![
     name_lists_follow_the_grammar,
@@ -87,7 +87,7 @@ fn strangers_delay_nobody_and_do_not_pile_up() {
     let (mut receiving, handle) = net.listen(0).unwrap();
     let before = count("/proc/self/fd");
     let stranger = |index: usize| {
-        let mut stranger = TcpStream::connect(door(&handle)).unwrap();
+        let mut stranger = TcpStream::connect(loopback_port(&handle)).unwrap();
         let words = [&b""[..], b"ox", b"GET / HTTP/1.1\r\n\r\n", b"ox\x01no ticket"];
         stranger.write_all(words[index % 4]).unwrap();
         assert!(receiving.poll().unwrap().is_none());
@@ -109,7 +109,7 @@ fn every_part_of_the_secret_must_be_right() {
         assert_mentions(&error.message, &[why]);
     }
     // What a wrong host learns by being dialled does not let it in.
-    let mut thief = TcpStream::connect(door(&handle)).unwrap();
+    let mut thief = TcpStream::connect(loopback_port(&handle)).unwrap();
     thief.write_all(&[&handle[..3], &handle[12..20], &[0; 9]].concat()).unwrap();
     for_a_while(MOMENT, || assert!(receiving.poll().unwrap().is_none()));
     assert_eq!(thief.read_to_end(&mut Vec::new()).unwrap(), 8);
@@ -125,7 +125,8 @@ fn a_sender_that_is_crowded_out_dials_again() {
     diverted[41..43].copy_from_slice(&relay.local_addr().unwrap().port().to_le_bytes());
     std::thread::spawn(move || {
         drop(relay.accept());
-        let (near, far) = (relay.accept().unwrap().0, TcpStream::connect(door(&handle)).unwrap());
+        let (near, far) =
+            (relay.accept().unwrap().0, TcpStream::connect(loopback_port(&handle)).unwrap());
         std::thread::scope(|scope| {
             scope.spawn(|| std::io::copy(&mut &near, &mut &far));
             scope.spawn(|| std::io::copy(&mut &far, &mut &near));
@@ -150,7 +151,7 @@ fn a_listener_that_has_gone_is_an_error() {
     let mut sending = net.connect(0, &handle).unwrap();
     let error = join(|| sending.poll(), || other.poll()).err().unwrap();
     assert_eq!(error.kind, ErrorKind::Remote);
-    assert_mentions(&error.message, &[&door(&handle).to_string(), "no such connection"]);
+    assert_mentions(&error.message, &[&loopback_port(&handle).to_string(), "no such connection"]);
 }
 
 /// Nothing is dialled, since the openings are never polled.
@@ -177,7 +178,7 @@ fn a_refusal_can_be_retried_until_somebody_listens() {
     let late = PrivateSocket::tcp(any_port).unwrap();
     late.bind(&any_port.into()).unwrap();
     let address = late.local_addr().unwrap().as_socket().unwrap();
-    let patience = Patience { unreachable: Duration::from_secs(60), retry_refused: true };
+    let patience = RetryPolicy { unreachable: Duration::from_secs(60), retry_refused: true };
     let mut dial = Dial::<()>::new(&[address], patience);
     assert!(!dial.was_refused());
     let mut refused = || (dial.poll(|_, _| Ok(false)).unwrap(), dial.was_refused()).1;

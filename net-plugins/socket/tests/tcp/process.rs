@@ -7,7 +7,7 @@ use oxccl_net::ErrorKind;
 use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions, getrlimit, setrlimit, waitpid};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::rig::*;
+use crate::fixture::*;
 
 tests![
     a_finished_send_outlives_its_process,
@@ -53,7 +53,7 @@ fn a_forked_child_keeps_nothing_open() {
     let mut pair = pair(&*net);
     let child = fork(|| std::thread::sleep(Duration::from_secs(10)));
     carry(&mut pair, 100);
-    assert_mentions(&last_words(pair), &["closed"]);
+    assert_mentions(&closing_error(pair), &["closed"]);
     assert!(
         waitpid(Some(child), WaitOptions::NOHANG).unwrap().is_none(),
         "it waited for the child"

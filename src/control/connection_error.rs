@@ -1,7 +1,7 @@
 //! Why another process cannot be talked to.
 
 use super::secure_socket::Broken;
-use super::{Loss, local};
+use super::{Loss, process};
 use crate::error::Error;
 
 #[derive(Debug)]
@@ -36,7 +36,7 @@ impl From<Broken> for ConnectionError {
 }
 
 impl ConnectionError {
-    /// `who` is a noun, and `gone` what to say of it if it has gone.
+    /// `who` names the process, and `gone` completes the sentence if it has gone.
     pub fn explain(self, who: &str, gone: &str) -> Error {
         match self {
             Self::Gone => Error::remote(format!("{who} {gone}")),
@@ -47,11 +47,17 @@ impl ConnectionError {
             Self::Silent => Error::remote(format!(
                 "the host of {who} has been silent for {} s (OXCCL_HOST_TIMEOUT); check that host \
                  and the network",
-                local::settings().host_timeout.as_secs()
+                process::settings().host_timeout.as_secs()
             )),
             Self::Unreachable(why) => Error::remote(format!("cannot reach {who}: {why}")),
             Self::Error(error) => error,
         }
+    }
+}
+
+impl Broken {
+    pub fn explain(self, who: &str, gone: &str) -> Error {
+        ConnectionError::from(self).explain(who, gone)
     }
 }
 

@@ -12,16 +12,16 @@ const BYTES: u64 = size_of::<libc::pthread_mutex_t>() as u64;
 const FUTEX_OWNER_DIED: u32 = 0x4000_0000;
 
 #[cfg(not(target_env = "gnu"))]
-compile_error!("the lifeline reads glibc's mutex layout, whose first word is the futex");
+compile_error!("`Liveness` reads glibc's mutex layout, whose first word is the futex");
 
-/// A view of some process's lifeline.
+/// A view of some process's liveness mutex.
 #[derive(Debug)]
-pub struct Lifeline(Mapping);
+pub struct Liveness(Mapping);
 
-impl Lifeline {
-    /// Makes a lifeline that holds for as long as the calling thread lives.
+impl Liveness {
+    /// Makes a mutex that stays locked for as long as the calling thread lives.
     pub fn hold() -> Result<SharedFile> {
-        let file = SharedFile::new("oxccl-lifeline", BYTES)?;
+        let file = SharedFile::new("oxccl-liveness", BYTES)?;
         let mapping = file.map(0, BYTES)?;
         let mutex = mapping.start().cast();
         let mut attributes = MaybeUninit::uninit();
@@ -50,7 +50,7 @@ impl Lifeline {
         file.map(0, BYTES).map(Self)
     }
 
-    pub fn is_cut(&self) -> bool {
+    pub fn is_dead(&self) -> bool {
         // SAFETY: the mapping starts with the futex word, which is only ever accessed atomically.
         let futex = unsafe { AtomicU32::from_ptr(self.0.start().cast()) };
         futex.load(Ordering::Acquire) & FUTEX_OWNER_DIED != 0

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
 use super::clock;
-use super::snapshot::{Caller, Counts, Entry, Snapshot, Tally, name_collective, name_transfer};
+use super::snapshot::{Caller, OpCounts, RecordedOp, Snapshot, Tally, name_collective, name_p2p};
 use crate::algo::describe_signature;
 
 /// An operation that was handed to the device.
@@ -19,7 +19,7 @@ pub enum Issued {
 
 pub const ENTRIES: usize = 256;
 /// So that one large all-to-all does not push out all that came before.
-const TRANSFERS_KEPT: usize = 32;
+const P2P_KEPT: usize = 32;
 const MOST_LOCAL: usize = 64;
 
 const HEAD: usize = 0;
@@ -34,15 +34,15 @@ const TALLIES: usize = 8;
 const RING: usize = TALLIES + 2 * MOST_LOCAL;
 pub const WORDS: usize = RING + 4 * ENTRIES;
 
-const IS_TRANSFER: u64 = 1;
+const IS_P2P: u64 = 1;
 const IS_SENDING: u64 = 2;
 const IS_CAPTURED: u64 = 4;
 const FLAG_BITS: u32 = 3;
 
 #[derive(Clone, Copy)]
-pub struct Journal<'a>(pub &'a [AtomicU64]);
+pub struct Recorder<'a>(pub &'a [AtomicU64]);
 
-impl Journal<'_> {
+impl Recorder<'_> {
     fn get(self, index: usize) -> u64 {
         self.0[index].load(Relaxed)
     }
@@ -51,13 +51,13 @@ impl Journal<'_> {
         self.0[index].store(value, Relaxed);
     }
 
-    fn counts(self, index: usize) -> Counts {
-        Counts { collectives: self.get(index), transfers: self.get(index + 1) }
+    fn counts(self, index: usize) -> OpCounts {
+        OpCounts { collectives: self.get(index), p2p: self.get(index + 1) }
     }
 
-    fn set_counts(self, index: usize, counts: Counts) {
+    fn set_counts(self, index: usize, counts: OpCounts) {
         self.set(index, counts.collectives);
-        self.set(index + 1, counts.transfers);
+        self.set(index + 1, counts.p2p);
     }
 
     /// The kernels write `begun`, so asking for it costs a cache miss.
@@ -66,12 +66,12 @@ impl Journal<'_> {
         operations: impl Iterator<Item = Issued>,
         captured: bool,
         local: &[usize],
-        begun: impl FnOnce() -> Counts,
+        begun: impl FnOnce() -> OpCounts,
     ) {
         let mut issued =
-            self.issued(if self.is_replayable() { begun() } else { Counts::default() });
+            self.issued(if self.is_replayable() { begun() } else { OpCounts::default() });
         let stamp = (clock::of_host() << FLAG_BITS) | (u64::from(captured) * IS_CAPTURED);
-        let (mut collectives, mut transfers) = (0, 0);
+        let (mut collectives, mut p2p) = (0, 0);
         for operation in operations {
             match operation {
                 Issued::Collective { signature } => {
@@ -79,13 +79,13 @@ impl Journal<'_> {
                     self.append([stamp, signature, issued.collectives.wrapping_add(collectives)]);
                 }
                 Issued::P2pOp { peer, sending, bytes } => {
-                    transfers += 1;
-                    if transfers <= TRANSFERS_KEPT {
-                        let flags = IS_TRANSFER | (u64::from(sending) * IS_SENDING);
+                    p2p += 1;
+                    if p2p <= P2P_KEPT {
+                        let flags = IS_P2P | (u64::from(sending) * IS_SENDING);
                         self.append([stamp | flags, bytes, peer as u64]);
                     }
-                    if let Ok(place @ 0..MOST_LOCAL) = local.binary_search(&peer) {
-                        let at = TALLIES + 2 * place + usize::from(sending);
+                    if let Ok(local_rank @ 0..MOST_LOCAL) = local.binary_search(&peer) {
+                        let at = TALLIES + 2 * local_rank + usize::from(sending);
                         self.set(at, self.get(at).wrapping_add(1));
                     }
                 }
@@ -96,7 +96,7 @@ impl Journal<'_> {
             return self.set(REPLAYABLE, 1);
         }
         issued.collectives = issued.collectives.wrapping_add(collectives);
-        issued.transfers = issued.transfers.wrapping_add(u64::from(transfers > 0));
+        issued.p2p = issued.p2p.wrapping_add(u64::from(p2p > 0));
         self.set_counts(ISSUED, issued);
     }
 
@@ -129,25 +129,25 @@ impl Journal<'_> {
         self.get(HEAD)
     }
 
-    /// The sends to the local rank at `place`, or the receives from it, that were issued.
-    pub fn tally(self, place: usize, sending: bool) -> u64 {
-        self.get(TALLIES + 2 * place + usize::from(sending))
+    /// The sends to the local rank at `local_rank`, or the receives from it, that were issued.
+    pub fn tally(self, local_rank: usize, sending: bool) -> u64 {
+        self.get(TALLIES + 2 * local_rank + usize::from(sending))
     }
 
     pub fn is_replayable(self) -> bool {
         self.get(REPLAYABLE) != 0
     }
 
-    /// Replays are issued behind our back, so whatever has begun was issued.
-    pub fn issued(self, begun: Counts) -> Counts {
+    /// Graph replays are not recorded here, so whatever has begun counts as issued.
+    pub fn issued(self, begun: OpCounts) -> OpCounts {
         let eager = self.counts(ISSUED);
-        Counts {
+        OpCounts {
             collectives: eager.collectives.max(begun.collectives),
-            transfers: eager.transfers.max(begun.transfers),
+            p2p: eager.p2p.max(begun.p2p),
         }
     }
 
-    fn entry(self, index: u64, now: u64) -> Option<Entry> {
+    fn entry(self, index: u64, now: u64) -> Option<RecordedOp> {
         let at = RING + 4 * (index as usize % ENTRIES);
         let before = self.0[at].load(Acquire);
         let [stamp, signature, detail] = [1, 2, 3].map(|offset| self.get(at + offset));
@@ -155,29 +155,29 @@ impl Journal<'_> {
         if before != index + 1 || self.get(at) != before {
             return None;
         }
-        let transfer = || name_transfer(detail as usize, stamp & IS_SENDING != 0, signature);
-        let call = match (stamp & IS_TRANSFER != 0, stamp & IS_CAPTURED != 0) {
+        let p2p = || name_p2p(detail as usize, stamp & IS_SENDING != 0, signature);
+        let call = match (stamp & IS_P2P != 0, stamp & IS_CAPTURED != 0) {
             (false, false) => name_collective(detail, signature),
             (false, true) => format!("the capture of {}", describe_signature(signature)),
-            (true, false) => transfer(),
-            (true, true) => format!("the capture of {}", transfer()),
+            (true, false) => p2p(),
+            (true, true) => format!("the capture of {}", p2p()),
         };
-        Some(Entry { call, ms_ago: now.saturating_sub(stamp >> FLAG_BITS) })
+        Some(RecordedOp { call, ms_ago: now.saturating_sub(stamp >> FLAG_BITS) })
     }
 
-    /// The journal's part of a snapshot, with its latest `entries`.
-    pub fn snapshot(self, begun: Counts, local: &[usize], entries: usize) -> Snapshot {
+    /// The recorder's part of a snapshot, with its latest `entries`.
+    pub fn snapshot(self, begun: OpCounts, local: &[usize], entries: usize) -> Snapshot {
         let (head, now) = (self.length(), clock::of_host());
         let longest_launch = self.get(LONGEST_LAUNCH);
         let mut finished = self.counts(FINISHED);
         // Launches run one after another, so only the latest can be unfinished.
         finished.collectives =
             finished.collectives.max(begun.collectives.saturating_sub(longest_launch));
-        finished.transfers = finished.transfers.max(begun.transfers.saturating_sub(1));
-        let tally = |(place, &peer)| Tally {
+        finished.p2p = finished.p2p.max(begun.p2p.saturating_sub(1));
+        let tally = |(local_rank, &peer)| Tally {
             peer,
-            receives: self.tally(place, false),
-            sends: self.tally(place, true),
+            receives: self.tally(local_rank, false),
+            sends: self.tally(local_rank, true),
         };
         let tallies = local.iter().take(MOST_LOCAL).enumerate().map(tally);
         let kept = head.saturating_sub(entries as u64)..head;

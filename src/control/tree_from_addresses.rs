@@ -1,21 +1,21 @@
-//! Building a tree among ranks that know each other's addresses. Each takes the seat of its number.
+//! Builds a tree of ranks that know each other's addresses, as in a split. Position equals rank.
 
 use std::time::Duration;
 
-use super::call::Dialer;
-use super::door::OpenChildSlot;
-use super::handshake::{ChildSlot, Name, Request};
+use super::child_listener::ChildListener;
+use super::dialer::Dialer;
 use super::rendezvous::{children_of, parent_of};
+use super::requests::{ChildSlot, ServerRequest, TreeName};
 use super::tree::{self, Names, Neighbour, Tree};
 use super::wait_deadline::Cancel;
 use super::{ServerAddress, poller};
 use crate::error::Result;
 
 impl<'a> Tree<'a> {
-    /// With no meeting to tell of a departure, `absent` is asked in its place; no rank gets through
-    /// an all-gather while that goes on.
+    /// No rendezvous server reports a rank that has left, so `absent` is polled for that while the
+    /// tree is built. No rank can finish an all-gather before all have built theirs.
     pub fn among(
-        name: Name,
+        name: TreeName,
         addresses: &[ServerAddress],
         rank: usize,
         cancel: Cancel<'a>,
@@ -23,13 +23,13 @@ impl<'a> Tree<'a> {
         names: Names,
     ) -> Result<Self> {
         let mut tree = Self::alone(rank, addresses.len(), cancel);
-        tree.offer_names(names);
-        let door = OpenChildSlot::new(ChildSlot { tree: name, rank })?;
+        tree.set_names(names);
+        let listener = ChildListener::new(ChildSlot { tree: name, rank })?;
         let either = || cancel().and_then(|()| absent());
-        let linked = tree.link(&door, &addresses[parent_of(rank)], &either);
+        let linked = tree.link(&listener, &addresses[parent_of(rank)], &either);
         if let Err(error) = linked {
-            tree.children.extend(door.close());
-            tree.spread(&tree.as_news(&error));
+            tree.children.extend(listener.close());
+            tree.send_error(&tree.for_other_ranks(&error));
             return Err(error);
         }
         Ok(tree)
@@ -37,25 +37,26 @@ impl<'a> Tree<'a> {
 
     fn link(
         &mut self,
-        door: &OpenChildSlot,
+        listener: &ChildListener,
         parent_address: &ServerAddress,
         cancel: Cancel,
     ) -> Result<()> {
-        let (mut wait_deadline, names) = (self.wait_deadline(Duration::ZERO), self.names());
+        let (mut deadline, names) = (self.deadline(Duration::ZERO), self.names());
         let mut awaited: Vec<_> = children_of(self.rank, self.ranks).collect();
-        let parent = ChildSlot { rank: parent_of(self.rank), ..door.door };
+        let parent = ChildSlot { rank: parent_of(self.rank), ..listener.slot };
         if self.rank > 0 {
-            let request = Request::Join { door: parent, child: self.rank, may_be_early: true };
+            let request =
+                ServerRequest::Join { slot: parent, child: self.rank, may_be_early: true };
             let who = names(parent.rank);
-            let secure_socket = Dialer::new(&door.control_server.local, *parent_address, &request)
-                .finish(&who, &mut wait_deadline, cancel)
+            let socket = Dialer::new(&listener.server.local, *parent_address, &request)
+                .finish(&who, &mut deadline, cancel)
                 .map_err(|failure| failure.explain(&who, tree::LEFT))?;
-            self.parent = Some(Neighbour { rank: parent.rank, secure_socket, name: who });
+            self.parent = Some(Neighbour { rank: parent.rank, socket, name: who });
             awaited.insert(0, parent.rank);
         }
         loop {
-            for mut child in door.let_in() {
-                // From this word on, a child hears of its parent's departure through the socket.
+            for mut child in listener.accept() {
+                // After this message, the child learns of its parent's departure from the socket.
                 child.send_go_ahead();
                 child.name = names(child.rank);
                 awaited.retain(|&rank| rank != child.rank);
@@ -72,15 +73,13 @@ impl<'a> Tree<'a> {
                 return Ok(());
             }
             cancel()?;
-            wait_deadline.check(true, || {
+            deadline.check(true, || {
                 let ranks = Vec::from_iter(awaited.iter().map(|&rank| names(rank))).join(" and ");
                 format!("{ranks} to make the same call; check that every rank makes it")
             })?;
-            let parent = self.parent.iter().map(|parent| parent.secure_socket.watch());
-            poller::wait(
-                &mut parent.chain([door.bell.watch()]).collect::<Vec<_>>(),
-                wait_deadline.tick(),
-            );
+            let parent = self.parent.iter().map(|parent| parent.socket.watch());
+            let mut watched: Vec<_> = parent.chain([listener.waker.watch()]).collect();
+            poller::wait(&mut watched, deadline.tick());
         }
     }
 }

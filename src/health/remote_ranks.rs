@@ -5,18 +5,18 @@ use std::collections::{HashMap, VecDeque};
 use serde::{Deserialize, Serialize};
 
 use super::cause;
-use super::snapshot::{Identity, SILENCE, Snapshot, State};
+use super::snapshot::{RankId, SILENCE, Snapshot, State};
 use crate::control::Loss;
 use crate::error::Error;
 use crate::kernel_abi::SLOTS;
 
-/// A rank that finishes and at once aborts or exits may have data and a goodbye still on their way.
+/// How long an abrupt departure takes to count, since data and a last update may be on their way.
 const GRACE: u64 = 300;
 /// Between questions to a rank that this one waits for.
 const WAITING_PERIOD: u64 = 200;
 /// An answer older than this says nothing of the present.
-const SHELF_LIFE: u64 = 600;
-/// Calls that agree with these neighbours' agree with all, so an all-to-all need not ask everyone.
+const ANSWER_TTL: u64 = 600;
+/// How many peers' calls are compared in a round. Agreement is transitive, so that is enough.
 const COMPARED_AT_ONCE: usize = 16;
 
 /// What has become of a remote rank.
@@ -25,7 +25,7 @@ pub enum Standing {
     Live,
     /// It left cleanly: what it sent is still on its way.
     Destroyed,
-    /// Its process has gone with no goodbye, which an outage may have swallowed.
+    /// Its process has gone with no last update, though an outage may have lost one.
     Died,
     /// It went silent, aborted, failed or revoked.
     Lost,
@@ -36,10 +36,11 @@ pub enum Standing {
 pub struct Flow {
     /// By this rank's kernels.
     pub sent: u64,
+    /// In this rank's slots.
     pub arrived: u64,
-    /// Those, and the ones that the process has read ahead of its slots.
+    /// Those that arrived, and those that the process has read ahead of its slots.
     pub landed: u64,
-    /// Of those that arrived.
+    /// Consumed by this rank's kernels.
     pub taken: u64,
     /// Whether a receiving end exists, connected or not.
     pub receiving: bool,
@@ -47,7 +48,7 @@ pub struct Flow {
     pub is_broken: bool,
 }
 
-/// For collectives, then for transfers. Absent once the network has closed.
+/// For collectives, then for p2p. Absent once the network has closed.
 pub type Flows = Option<[Flow; 2]>;
 
 impl Flow {
@@ -62,21 +63,21 @@ impl Flow {
     }
 }
 
-/// A remote rank's latest word on its traffic with this one.
+/// What a remote rank last reported of its traffic with this one.
 #[derive(Default)]
-pub struct Receipt {
+pub struct PeerEvidence {
     pub snapshot: Option<Snapshot>,
     pub flows: [Flow; 2],
     /// Whether the flows will change no more.
     pub is_final: bool,
     pub has_departed: bool,
     pub is_cut_off: bool,
-    /// Whether it has answered a question that was asked after [`Contacts::begin_asking`].
+    /// Whether it has answered a question that was asked after [`RemoteRanks::begin_asking`].
     pub knows_of_wait: bool,
 }
 
 #[derive(Default)]
-struct Contact {
+struct RemoteRank {
     is_followed: bool,
     /// Whether it is told when this rank leaves.
     is_listening: bool,
@@ -87,7 +88,7 @@ struct Contact {
     snapshot: Option<Snapshot>,
     snapshot_at: u64,
     flows: Flows,
-    /// Whether it told of those after it had left.
+    /// Whether it reported those after it had left.
     are_flows_final: bool,
     /// The calls up to this one have been compared.
     compared: u64,
@@ -98,35 +99,36 @@ struct Contact {
     link_failure: Option<Error>,
 }
 
+impl RemoteRank {
+    fn has_left(&self) -> bool {
+        self.snapshot.as_ref().is_some_and(Snapshot::has_left)
+    }
+}
+
 #[derive(Default)]
-pub struct Contacts {
-    all: HashMap<usize, Contact>,
+pub struct RemoteRanks {
+    all: HashMap<usize, RemoteRank>,
     /// Those to ask at once.
     urgent: Vec<usize>,
-    /// The followed, in their turn to be compared.
-    rota: VecDeque<usize>,
+    /// The followed ranks, in the order in which their calls will be compared.
+    to_compare: VecDeque<usize>,
     /// Those that have left, and when that takes effect.
     leaving: Vec<(usize, u64)>,
     departed: Vec<usize>,
 }
 
-impl Contacts {
+impl RemoteRanks {
     /// Returns whether the rank is new, and so must be asked.
     pub fn watch(&mut self, rank: usize) -> bool {
-        let contact = self.all.entry(rank).or_default();
-        let is_new = contact.asked_at.is_none() && !self.urgent.contains(&rank);
-        if is_new {
-            self.urgent.push(rank);
-        }
-        is_new
+        self.all.entry(rank).or_default().asked_at.is_none() && self.ask_again(rank)
     }
 
     pub fn follow(&mut self, rank: usize) -> bool {
-        let contact = self.all.entry(rank).or_default();
-        contact.is_listening = true;
-        let is_new = !std::mem::replace(&mut contact.is_followed, true);
+        let peer = self.all.entry(rank).or_default();
+        peer.is_listening = true;
+        let is_new = !std::mem::replace(&mut peer.is_followed, true);
         if is_new {
-            self.rota.push_back(rank);
+            self.to_compare.push_back(rank);
             self.urgent.push(rank);
         }
         is_new
@@ -138,20 +140,19 @@ impl Contacts {
     }
 
     pub fn listeners(&self) -> Vec<usize> {
-        let is_there = |contact: &Contact| !contact.snapshot.as_ref().is_some_and(|s| s.closed);
+        let is_there = |peer: &RemoteRank| !peer.snapshot.as_ref().is_some_and(|s| s.closed);
         let listening = self.all.iter().filter(|(_, c)| c.is_listening && is_there(c));
         listening.map(|(&rank, _)| rank).collect()
     }
 
-    /// Takes one question's turn. A paused process must not be sent more than its socket holds.
+    /// Allows one open query for each rank, so that a paused process's socket does not fill.
     fn may_ask(&mut self, rank: usize, now: u64, period: u64) -> bool {
-        let contact = self.all.entry(rank).or_default();
-        let is_due = contact.asked_at.is_none_or(|at| now - at >= period);
-        let has_left = contact.snapshot.as_ref().is_some_and(Snapshot::has_left);
-        if contact.is_unanswered || !is_due || has_left {
+        let peer = self.all.entry(rank).or_default();
+        let is_due = peer.asked_at.is_none_or(|at| now - at >= period);
+        if peer.is_unanswered || !is_due || peer.has_left() {
             return false;
         }
-        (contact.asked_at, contact.is_unanswered) = (Some(now), true);
+        (peer.asked_at, peer.is_unanswered) = (Some(now), true);
         true
     }
 
@@ -160,9 +161,9 @@ impl Contacts {
         let mut ranks = std::mem::take(&mut self.urgent);
         ranks.retain(|&rank| self.may_ask(rank, now, 0));
         ranks.extend(awaited.iter().filter(|&&rank| self.may_ask(rank, now, WAITING_PERIOD)));
-        for _ in 0..begun.map_or(0, |_| self.rota.len().min(COMPARED_AT_ONCE)) {
-            let rank = self.rota[0];
-            self.rota.rotate_left(1);
+        for _ in 0..begun.map_or(0, |_| self.to_compare.len().min(COMPARED_AT_ONCE)) {
+            let rank = self.to_compare[0];
+            self.to_compare.rotate_left(1);
             if Some(self.all[&rank].compared) < begun && self.may_ask(rank, now, WAITING_PERIOD) {
                 ranks.push(rank);
             }
@@ -171,42 +172,41 @@ impl Contacts {
     }
 
     pub fn note_answer(&mut self, rank: usize, now: u64) {
-        let contact = self.all.entry(rank).or_default();
-        (contact.is_unanswered, contact.heard_at) = (false, now);
-        contact.answers = contact.answers.saturating_add(1);
+        let peer = self.all.entry(rank).or_default();
+        (peer.is_unanswered, peer.heard_at) = (false, now);
+        peer.answers = peer.answers.saturating_add(1);
     }
 
-    /// A goodbye may overtake an answer. A process that exits may yet make calls.
+    /// A late answer must not replace final flows. Those may be replaced: exit handlers make calls.
     pub fn note_flows(&mut self, rank: usize, flows: Flows, are_final: bool) {
-        let contact = self.all.entry(rank).or_default();
-        let has_left = contact.snapshot.as_ref().is_some_and(Snapshot::has_left);
-        if flows.is_some() && (are_final || !has_left) {
-            (contact.flows, contact.are_flows_final) = (flows, are_final);
+        let peer = self.all.entry(rank).or_default();
+        if flows.is_some() && (are_final || !peer.has_left()) {
+            (peer.flows, peer.are_flows_final) = (flows, are_final);
         }
     }
 
-    /// Has the rank asked again at the next chance.
-    pub fn ask_again(&mut self, rank: usize) {
-        if !self.urgent.contains(&rank) {
-            self.urgent.push(rank);
-        }
+    /// Has the rank asked at the next chance. Returns false if that was planned already.
+    pub fn ask_again(&mut self, rank: usize) -> bool {
+        let is_new = !self.urgent.contains(&rank);
+        self.urgent.extend(is_new.then_some(rank));
+        is_new
     }
 
     /// For a rank that has finished. Returns the ranks that it exchanges data with.
     pub fn begin_asking(&mut self) -> Vec<usize> {
-        self.all.values_mut().for_each(|contact| contact.answers = 0);
-        self.rota.iter().copied().collect()
+        self.all.values_mut().for_each(|peer| peer.answers = 0);
+        self.to_compare.iter().copied().collect()
     }
 
     /// `begun` is this rank's own count when it compared their calls.
     pub fn learn(&mut self, snapshot: Snapshot, begun: u64, now: u64) {
         let rank = snapshot.rank();
-        let contact = self.all.entry(rank).or_default();
-        contact.compared = contact.compared.max(begun.min(snapshot.begun.collectives));
-        if let Some(known) = contact.snapshot.as_mut().filter(|known| known.has_left()) {
-            // A goodbye may come after the loss of another connection, and says more.
+        let peer = self.all.entry(rank).or_default();
+        peer.compared = peer.compared.max(begun.min(snapshot.begun.collectives));
+        if let Some(known) = peer.snapshot.as_mut().filter(|known| known.has_left()) {
+            // A last update may come after the loss of another connection, and says more.
             let closed = known.closed || snapshot.closed;
-            if snapshot.has_left() && !contact.has_departed {
+            if snapshot.has_left() && !peer.has_departed {
                 *known = snapshot.brief();
             }
             known.closed = closed;
@@ -216,42 +216,41 @@ impl Contacts {
             let is_abrupt = matches!(snapshot.state, State::Aborted | State::Died | State::Exited);
             self.leaving.push((rank, now + if is_abrupt { GRACE } else { 0 }));
         }
-        (contact.snapshot, contact.snapshot_at) = (Some(snapshot.brief()), now);
+        (peer.snapshot, peer.snapshot_at) = (Some(snapshot.brief()), now);
     }
 
     pub fn note_exit(&mut self, rank: usize) {
         self.all.entry(rank).or_default().is_exiting = true;
     }
 
-    pub fn lose(&mut self, who: Identity, loss: &Loss, now: u64) {
-        let contact = self.all.entry(who.rank).or_default();
-        if let Some(known) = contact.snapshot.as_mut().filter(|known| known.has_left()) {
+    pub fn lose(&mut self, who: RankId, loss: &Loss, now: u64) {
+        let peer = self.all.entry(who.rank).or_default();
+        if let Some(known) = peer.snapshot.as_mut().filter(|known| known.has_left()) {
             known.closed = true;
             return;
         }
-        let (state, what, advice) = match loss {
-            Loss::Died if contact.is_exiting => (State::Exited, String::new(), ""),
-            Loss::Died => (State::Died, String::new(), ""),
-            Loss::Closed => (
-                State::Unreachable,
-                "has destroyed or aborted its communicator".into(),
-                "see its own log",
-            ),
-            Loss::Silent => (
-                State::Unreachable,
-                "went silent: its host or the network is down".into(),
-                "if neither is, OXCCL_HOST_TIMEOUT is too short",
-            ),
-            Loss::Unreachable(reason) => {
-                (State::Unreachable, format!("cannot be reached: {reason}"), "see its own log")
-            }
+        let state = match loss {
+            Loss::Died if peer.is_exiting => State::Exited,
+            Loss::Died => State::Died,
+            _ => State::Unreachable,
         };
         self.leaving.push((who.rank, now + GRACE));
-        contact.is_cut_off = !matches!(loss, Loss::Died | Loss::Closed);
-        let last = contact.snapshot.take().unwrap_or_default();
+        peer.is_cut_off = !matches!(loss, Loss::Died | Loss::Closed);
+        let last = peer.snapshot.take().unwrap_or_default();
         let gone = Snapshot { who, state, closed: true, ..last };
-        let cause = (!what.is_empty()).then(|| cause::blame_departure(&gone, &what, advice));
-        contact.snapshot = Some(Snapshot { cause, ..gone });
+        let blame = |what: &str, advice| Some(cause::blame_departure(&gone, what, advice));
+        let cause = match loss {
+            Loss::Died => None,
+            Loss::Closed => blame("has destroyed or aborted its communicator", "see its own log"),
+            Loss::Silent => blame(
+                "went silent: its host or the network is down",
+                "if neither is, OXCCL_HOST_TIMEOUT is too short",
+            ),
+            Loss::Unreachable(why) => {
+                blame(&format!("cannot be reached: {why}"), "see its own log")
+            }
+        };
+        peer.snapshot = Some(Snapshot { cause, ..gone });
     }
 
     /// Lets the departures that are due take effect, and returns whether there were any.
@@ -269,7 +268,7 @@ impl Contacts {
     }
 
     pub fn departure(&self, rank: usize) -> Option<&Snapshot> {
-        self.all.get(&rank).filter(|contact| contact.has_departed)?.snapshot.as_ref()
+        self.all.get(&rank).filter(|peer| peer.has_departed)?.snapshot.as_ref()
     }
 
     /// The first to leave comes first.
@@ -287,47 +286,43 @@ impl Contacts {
     }
 
     /// How the rank is now, if that is known.
-    pub fn current(&self, who: Identity, now: u64) -> Option<Snapshot> {
-        let contact = self.all.get(&who.rank)?;
-        let mut snapshot = contact.snapshot.clone();
+    pub fn current(&self, who: RankId, now: u64) -> Option<Snapshot> {
+        let peer = self.all.get(&who.rank)?;
+        let mut snapshot = peer.snapshot.clone();
         for entry in snapshot.iter_mut().flat_map(|known| &mut known.journal) {
-            entry.ms_ago += now - contact.snapshot_at;
+            entry.ms_ago += now - peer.snapshot_at;
         }
-        if contact.is_unanswered && contact.asked_at.is_some_and(|at| now - at >= SILENCE) {
+        if peer.is_unanswered && peer.asked_at.is_some_and(|at| now - at >= SILENCE) {
             let last = snapshot.unwrap_or_default();
             return Some(Snapshot { who, silent: !last.has_left(), ..last });
         }
-        snapshot.filter(|known| known.has_left() || now - contact.heard_at <= SHELF_LIFE)
+        snapshot.filter(|known| known.has_left() || now - peer.heard_at <= ANSWER_TTL)
     }
 
     /// The rank's flows, if they are up to date.
     pub fn flows(&self, rank: usize, now: u64) -> Flows {
-        let is_live =
-            |contact: &Contact| !contact.snapshot.as_ref().is_some_and(Snapshot::has_left);
-        let is_current =
-            |contact: &&Contact| now - contact.heard_at <= SHELF_LIFE && is_live(contact);
-        self.all.get(&rank).filter(is_current)?.flows
+        self.all.get(&rank).filter(|it| now - it.heard_at <= ANSWER_TTL && !it.has_left())?.flows
     }
 
     /// All that is known of what became of the data for a rank.
-    pub fn receipt(&self, rank: usize) -> Receipt {
-        let Some(contact) = self.all.get(&rank) else { return Receipt::default() };
-        Receipt {
-            snapshot: contact.snapshot.clone(),
-            flows: contact.flows.unwrap_or_default(),
-            is_final: contact.are_flows_final,
-            has_departed: contact.has_departed,
-            is_cut_off: contact.is_cut_off,
+    pub fn evidence(&self, rank: usize) -> PeerEvidence {
+        let Some(peer) = self.all.get(&rank) else { return PeerEvidence::default() };
+        PeerEvidence {
+            snapshot: peer.snapshot.clone(),
+            flows: peer.flows.unwrap_or_default(),
+            is_final: peer.are_flows_final,
+            has_departed: peer.has_departed,
+            is_cut_off: peer.is_cut_off,
             // The first answer may be to an older question.
-            knows_of_wait: contact.answers > 1,
+            knows_of_wait: peer.answers > 1,
         }
     }
 
     /// What the rank has sent in all, if it has finalized or destroyed its communicator.
     pub fn final_flows(&self, rank: usize) -> Flows {
         let gone = self.departure(rank)?;
-        let contact = self.all.get(&rank).filter(|contact| contact.are_flows_final)?;
-        contact.flows.filter(|_| matches!(gone.state, State::Finalized | State::Destroyed))
+        let peer = self.all.get(&rank).filter(|peer| peer.are_flows_final)?;
+        peer.flows.filter(|_| matches!(gone.state, State::Finalized | State::Destroyed))
     }
 
     pub fn note_link_failure(&mut self, rank: usize, cause: Error) {

@@ -10,7 +10,7 @@ use rustix_futex_sync::Mutex;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::ServerAddress;
-use super::handshake::{Build, WIRE_VERSION};
+use super::requests::{BuildInfo, WIRE_VERSION};
 use crate::error::{Error, Result};
 use crate::log;
 use crate::os::{self, PerProcess, Token};
@@ -32,21 +32,21 @@ pub fn settings() -> Arc<Settings> {
     SETTINGS.get().lock().get_or_insert_default().clone()
 }
 
-pub fn this_build() -> Build {
+pub fn this_build() -> BuildInfo {
     let library = os::own_path().unwrap_or_else(|| "an unknown file".into());
-    Build { version: WIRE_VERSION, host: os::host_name(), pid: std::process::id(), library }
+    BuildInfo { version: WIRE_VERSION, host: os::host_name(), pid: std::process::id(), library }
 }
 
-pub struct Local {
+pub struct LocalProcess {
     pub address: ServerAddress,
-    pub build: Build,
+    pub build: BuildInfo,
     /// Ranks on one host need none.
     pub interfaces: Result<Interfaces, String>,
 }
 
-struct Chooser(Variables);
+struct NetworkVariables(Variables);
 
-impl oxccl_net::Host for Chooser {
+impl oxccl_net::Host for NetworkVariables {
     fn variable(&self, name: &str) -> Option<String> {
         self.0.get(name)
     }
@@ -62,20 +62,20 @@ pub fn unix_socket(address: &ServerAddress) -> io::Result<(PrivateSocket, SockAd
     Ok((socket?, SockAddr::unix(address.unix_path())?))
 }
 
-impl Local {
-    /// It listens nowhere.
-    pub fn for_calling() -> Result<Self> {
+impl LocalProcess {
+    /// For a process that only dials.
+    pub fn without_listeners() -> Result<Self> {
         os::allow_descriptors();
         // These hide a lack of descriptors, which the first socket then shows.
         let address =
             ServerAddress::new(Token::new()?, os::host_identity(), os::network_identity());
-        let interfaces = Interfaces::find(&Chooser(settings().network.clone()));
+        let interfaces = Interfaces::find(&NetworkVariables(settings().network.clone()));
         let interfaces = interfaces.map_err(|error| error.message);
         Ok(Self { address, build: this_build(), interfaces })
     }
 
-    pub fn listen(build: Build) -> Result<(Self, Vec<PrivateSocket>)> {
-        let Self { mut address, interfaces, .. } = Self::for_calling()?;
+    pub fn listen(build: BuildInfo) -> Result<(Self, Vec<PrivateSocket>)> {
+        let Self { mut address, interfaces, .. } = Self::without_listeners()?;
         let mut listen = || {
             let (unix, path) = unix_socket(&address)?;
             unix.bind(&path).and_then(|()| unix.listen(i32::MAX))?;
@@ -85,14 +85,16 @@ impl Local {
         };
         let listeners = listen().map_err(|cause| Error::system("listen for other ranks", cause))?;
         match &interfaces {
-            Ok(_) => log::info!(Init, "ranks on other hosts may call {:?}", address.sockets()),
-            Err(why) => log::warning!("only ranks on this host can call: {why}"),
+            Ok(_) => {
+                log::info!(Init, "ranks on other hosts may dial {:?}", address.sockets())
+            }
+            Err(why) => log::warning!("only ranks on this host can connect: {why}"),
         }
         Ok((Self { address, build, interfaces }, listeners))
     }
 
     /// The TCP addresses at which to look for a process, best first.
-    pub fn routes_to(&self, peer: &ServerAddress) -> Vec<SocketAddr> {
+    pub fn addresses_of(&self, peer: &ServerAddress) -> Vec<SocketAddr> {
         match &self.interfaces {
             _ if peer.port() == 0 => Vec::new(),
             _ if peer.shares_loopback_with(&self.address) => {
@@ -111,10 +113,10 @@ impl Local {
     }
 
     /// Listens where `NCCL_COMM_ID` says.
-    pub fn listen_at(&self, place: &ServerAddress) -> Result<Vec<PrivateSocket>> {
+    pub fn listen_at(&self, address: &ServerAddress) -> Result<Vec<PrivateSocket>> {
         let (mut listeners, mut problem) = (Vec::new(), None);
-        for route in self.routes_to(place) {
-            match PrivateSocket::listen_on(route) {
+        for socket in self.addresses_of(address) {
+            match PrivateSocket::listen_on(socket) {
                 Ok(listener) => listeners.push(listener),
                 Err(cause) if is_unusable(&cause) => problem = Some(cause),
                 Err(cause) => {
@@ -127,7 +129,7 @@ impl Local {
             let action = format!(
                 "listen on {:?}, which NCCL_COMM_ID gives and which must be a free port of rank \
                  0's host",
-                place.sockets()
+                address.sockets()
             );
             let cause = problem.unwrap_or_else(|| io::ErrorKind::AddrNotAvailable.into());
             return Err(Error::system(action, cause));

@@ -1,4 +1,4 @@
-//! Calling another process's control server: finding a way there, and the caller's handshake.
+//! Connects to another process's control server: picks an address, and does the client's handshake.
 
 use std::io;
 use std::net::SocketAddr;
@@ -7,12 +7,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use oxccl_net_socket::PrivateSocket;
-use oxccl_net_socket::dial::{Dial, Patience};
+use oxccl_net_socket::dial::{Dial, RetryPolicy};
 use rustix::event::{PollFd, PollFlags};
 
-use super::failure::ConnectionError;
-use super::handshake::{Answer, Introduction, Opening, Request, Welcome};
-use super::local::{self, Local};
+use self::DialStep::{Introduced, PausedUntil, Tcp, Unix};
+use super::connection_error::ConnectionError;
+use super::handshake::Handshake;
+use super::process::{self, LocalProcess};
+use super::requests::{Answer, Introduction, ServerRequest, Welcome};
 use super::secure_socket::{self, Broken, SecureSocket};
 use super::wait_deadline::{Cancel, TICKS, WaitDeadline};
 use super::wire::{self, Wire};
@@ -21,57 +23,57 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::log;
 use crate::os::{self, Token};
 
-/// Once one address has refused, the others get this long: it may lead to another host.
-const SECOND_OPINION: Duration = Duration::from_secs(4);
-/// When a call that has reached nothing says what it is trying.
+/// After one address has refused, the others get this long, since that one may be another host's.
+const AFTER_REFUSAL: Duration = Duration::from_secs(4);
+/// When a dialer that has reached nothing warns of it.
 const EARLY_WARNING: Duration = Duration::from_secs(10);
-/// How long a call tries only the route of the connection that it replaces.
-const SAME_ROUTE: Duration = Duration::from_secs(2);
+/// How long a reconnection tries only the address of the connection that it replaces.
+const SAME_ADDRESS: Duration = Duration::from_secs(2);
 pub const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
-/// A connection that broke. Its route is known to lead to the peer, so a refusal there is final.
+/// A connection that broke. Its address is known to be the peer's, so a refusal there is final.
 #[derive(Clone, Copy)]
-pub struct Previous {
-    pub route: Option<SocketAddr>,
-    /// The peer's kernel closed it in order. If nothing answers next, the address has ended with
-    /// the process, as a container's does.
+pub struct LostSocket {
+    pub address: Option<SocketAddr>,
+    /// The peer's kernel closed it cleanly. If nothing answers there now, the address is gone with
+    /// the process, as when a container ends.
     pub was_closed: bool,
 }
 
-impl Previous {
-    fn took(&self, mut route: SocketAddr) -> bool {
-        route.set_port(self.route.map_or(0, |own| own.port()));
-        self.route == Some(route)
+impl LostSocket {
+    fn used(&self, mut address: SocketAddr) -> bool {
+        address.set_port(self.address.map_or(0, |own| own.port()));
+        self.address == Some(address)
     }
 }
 
 /// The state of one TCP connection's handshake.
 #[derive(Default)]
-struct Proof {
-    opening: Option<Opening>,
+struct TcpHandshake {
+    handshake: Option<Handshake>,
     wire: Option<Wire>,
 }
 
-enum Stage {
+enum DialStep {
     PausedUntil(Instant),
-    Unix(PrivateSocket, Opening),
+    Unix(PrivateSocket, Handshake),
     /// `quiet_since` is when the dial began, or last had a connection.
     Tcp {
-        dial: Dial<Proof>,
+        dial: Dial<TcpHandshake>,
         quiet_since: Instant,
     },
     Introduced(Box<SecureSocket>),
 }
 
-/// A busy control server may hang up at any point before its welcome, and is then called again.
+/// One request to a control server. A busy server may close before it answers; it is dialled again.
 pub struct Dialer {
-    local: Arc<Local>,
+    local: Arc<LocalProcess>,
     peer: ServerAddress,
     introduction: Introduction,
-    /// Under `NCCL_COMM_ID`, the callee may not listen yet.
-    is_patient: bool,
-    previous: Option<Previous>,
-    stage: Stage,
+    /// Under `NCCL_COMM_ID` the server may not listen yet, so refusals are retried without limit.
+    may_be_early: bool,
+    previous: Option<LostSocket>,
+    state: DialStep,
     paused: Duration,
     last_dialled: Instant,
     /// Whether a TCP connection was open when last polled.
@@ -79,54 +81,54 @@ pub struct Dialer {
 }
 
 impl Dialer {
-    pub fn new(local: &Arc<Local>, peer: ServerAddress, request: &Request) -> Self {
+    pub fn new(local: &Arc<LocalProcess>, peer: ServerAddress, request: &ServerRequest) -> Self {
         let request = wire::encode(request).unwrap_or_default();
         Self {
             local: local.clone(),
             peer,
-            introduction: Introduction { build: local.build.clone(), job: None, request },
-            is_patient: false,
+            introduction: Introduction { build: local.build.clone(), session: None, request },
+            may_be_early: false,
             previous: None,
-            stage: Stage::PausedUntil(Instant::now()),
+            state: PausedUntil(Instant::now()),
             paused: Duration::ZERO,
             last_dialled: Instant::now(),
             is_connected: false,
         }
     }
 
-    /// `job` is the unique id's.
-    pub fn for_meeting(mut self, job: Option<Token>) -> Self {
-        (self.introduction.job, self.is_patient) = (job, job.is_none());
+    /// `session` is the unique id's.
+    pub fn for_session(mut self, session: Option<Token>) -> Self {
+        (self.introduction.session, self.may_be_early) = (session, session.is_none());
         self
     }
 
-    pub fn following(mut self, previous: Previous, pause: Duration) -> Self {
-        (self.previous, self.stage) = (Some(previous), Stage::PausedUntil(Instant::now() + pause));
+    pub fn following(mut self, previous: LostSocket, pause: Duration) -> Self {
+        (self.previous, self.state) = (Some(previous), PausedUntil(Instant::now() + pause));
         self
     }
 
     pub fn is_introduced(&self) -> bool {
-        matches!(self.stage, Stage::Introduced(_))
+        matches!(self.state, Introduced(_))
     }
 
-    /// Never blocks. Gives the secure socket once it has been welcomed.
+    /// Never blocks. Returns the socket once the server has granted the request.
     pub fn poll(&mut self) -> Result<Option<SecureSocket>, ConnectionError> {
         loop {
             let now = Instant::now();
-            let stage = std::mem::replace(&mut self.stage, Stage::PausedUntil(now));
-            self.stage = match stage {
-                Stage::PausedUntil(end) if now < end => return self.rest(stage),
-                Stage::PausedUntil(_) => self.begin()?,
-                Stage::Unix(socket, mut opening) => {
-                    match secure_socket::open(socket.as_fd(), &mut opening) {
-                        Ok(None) => return self.rest(Stage::Unix(socket, opening)),
+            let state = std::mem::replace(&mut self.state, PausedUntil(now));
+            self.state = match state {
+                PausedUntil(end) if now < end => return self.pending(state),
+                PausedUntil(_) => self.begin()?,
+                Unix(socket, mut handshake) => {
+                    match secure_socket::open(socket.as_fd(), &mut handshake) {
+                        Ok(None) => return self.pending(Unix(socket, handshake)),
                         Ok(Some(wire)) => self.introduce(socket, wire),
-                        Err(broken) => self.call_again(broken)?,
+                        Err(broken) => self.redial(broken)?,
                     }
                 }
-                Stage::Tcp { mut dial, mut quiet_since } => {
+                Tcp { mut dial, mut quiet_since } => {
                     match self.poll_dial(&mut dial, &mut quiet_since) {
-                        Ok(None) => return self.rest(Stage::Tcp { dial, quiet_since }),
+                        Ok(None) => return self.pending(Tcp { dial, quiet_since }),
                         Ok(Some((socket, wire))) => self.introduce(socket, wire),
                         Err(failure) => match (failure, self.previous.take()) {
                             (ConnectionError::Unreachable(_), Some(it)) if it.was_closed => {
@@ -137,53 +139,52 @@ impl Dialer {
                         },
                     }
                 }
-                Stage::Introduced(mut secure_socket) => match secure_socket.receive() {
+                Introduced(mut socket) => match socket.receive() {
                     Ok(None) => {
-                        secure_socket.is_owed()?;
-                        return self.rest(Stage::Introduced(secure_socket));
+                        socket.has_unacked()?;
+                        return self.pending(Introduced(socket));
                     }
-                    Ok(Some(welcome)) => {
-                        return self.check(&welcome).map(|()| Some(*secure_socket));
-                    }
-                    Err(broken) => self.call_again(broken)?,
+                    Ok(Some(welcome)) => return self.check(&welcome).map(|()| Some(*socket)),
+                    Err(broken) => self.redial(broken)?,
                 },
             };
         }
     }
 
-    fn rest(&mut self, stage: Stage) -> Result<Option<SecureSocket>, ConnectionError> {
-        self.stage = stage;
+    fn pending(&mut self, state: DialStep) -> Result<Option<SecureSocket>, ConnectionError> {
+        self.state = state;
         Ok(None)
     }
 
-    fn begin(&mut self) -> Result<Stage, ConnectionError> {
+    fn begin(&mut self) -> Result<DialStep, ConnectionError> {
         os::allow_descriptors();
         let began = Instant::now();
         if self.peer.is_local(&self.local.address) {
             let failed = |cause| Error::system("connect to another rank", cause);
-            let (socket, path) = local::unix_socket(&self.peer).map_err(failed)?;
+            let (socket, path) = process::unix_socket(&self.peer).map_err(failed)?;
             return match socket.connect(&path) {
-                Ok(()) => Ok(Stage::Unix(socket, Opening::caller(self.peer.secret, Token::new()?))),
+                Ok(()) => Ok(Unix(socket, Handshake::client(self.peer.secret, Token::new()?))),
                 Err(cause) => match cause.kind() {
                     io::ErrorKind::ConnectionRefused => Err(ConnectionError::Gone),
                     // The listener's backlog is full.
-                    io::ErrorKind::WouldBlock => Ok(Stage::PausedUntil(began + TICKS[0])),
+                    io::ErrorKind::WouldBlock => Ok(PausedUntil(began + TICKS[0])),
                     _ => Err(failed(cause).into()),
                 },
             };
         }
-        let mut routes = self.local.routes_to(&self.peer);
-        // Every host may have a bridge at one address, and this one's refusal would pass for a death.
-        if !self.is_patient && !routes.iter().all(|route| self.local.has(route.ip())) {
-            routes.retain(|route| !self.local.has(route.ip()));
+        let mut addresses = self.local.addresses_of(&self.peer);
+        // All hosts may have a bridge at one address, and our own's refusal would look like a
+        // death.
+        if !self.may_be_early && !addresses.iter().all(|address| self.local.has(address.ip())) {
+            addresses.retain(|address| !self.local.has(address.ip()));
         }
         match self.previous {
-            Some(previous) if routes.iter().any(|&route| previous.took(route)) => {
-                routes.retain(|&route| previous.took(route));
+            Some(previous) if addresses.iter().any(|&address| previous.used(address)) => {
+                addresses.retain(|&address| previous.used(address));
             }
             _ => self.previous = self.previous.filter(|previous| previous.was_closed),
         }
-        if routes.is_empty() {
+        if addresses.is_empty() {
             if self.previous.is_some() {
                 return Err(ConnectionError::Gone);
             }
@@ -194,34 +195,34 @@ impl Dialer {
                     .into(),
             ));
         }
-        let limit = if self.is_patient { Duration::MAX } else { local::settings().host_timeout };
-        let limit = self.previous.map_or(limit, |_| limit.min(SAME_ROUTE));
-        let patience = Patience { unreachable: limit, retry_refused: self.is_patient };
-        Ok(Stage::Tcp { dial: Dial::new(&routes, patience), quiet_since: began })
+        let limit =
+            if self.may_be_early { Duration::MAX } else { process::settings().host_timeout };
+        let limit = self.previous.map_or(limit, |_| limit.min(SAME_ADDRESS));
+        let retry = RetryPolicy { unreachable: limit, retry_refused: self.may_be_early };
+        Ok(Tcp { dial: Dial::new(&addresses, retry), quiet_since: began })
     }
 
     fn poll_dial(
         &mut self,
-        dial: &mut Dial<Proof>,
+        dial: &mut Dial<TcpHandshake>,
         quiet_since: &mut Instant,
     ) -> Result<Option<(PrivateSocket, Wire)>, ConnectionError> {
         // Time for which this process was stopped says nothing about the peer.
-        if std::mem::replace(&mut self.last_dialled, Instant::now()).elapsed() > SECOND_OPINION / 2
-        {
+        if std::mem::replace(&mut self.last_dialled, Instant::now()).elapsed() > AFTER_REFUSAL / 2 {
             *quiet_since = Instant::now();
         }
         self.is_connected = false;
-        let outcome = dial.poll(|socket, proof| {
+        let outcome = dial.poll(|socket, tcp| {
             *quiet_since = Instant::now();
-            let done = prove(socket, proof, self.peer.secret)?;
+            let done = handshake_step(socket, tcp, self.peer.secret)?;
             self.is_connected = true;
             self.previous.iter_mut().for_each(|previous| previous.was_closed = false);
             Ok(done)
         });
-        let refused = !self.is_patient && dial.was_refused();
+        let refused = !self.may_be_early && dial.was_refused();
         match outcome {
             Ok(Some(dialled)) => Ok(dialled.proof.wire.map(|wire| (dialled.socket, wire))),
-            Ok(None) if !refused || quiet_since.elapsed() < SECOND_OPINION => Ok(None),
+            Ok(None) if !refused || quiet_since.elapsed() < AFTER_REFUSAL => Ok(None),
             Err(error) if error.kind == oxccl_net::ErrorKind::System => {
                 Err(Error::new(ErrorKind::System, error.message).into())
             }
@@ -233,7 +234,7 @@ impl Dialer {
         }
     }
 
-    fn advice(&self, dial: &Dial<Proof>) -> String {
+    fn advice(&self, dial: &Dial<TcpHandshake>) -> String {
         let here = self.local.interfaces.as_ref().err().map(|why| format!(". Here, {why}"));
         format!(
             "host {} tried {}; check that no firewall is in the way, or set NCCL_SOCKET_IFNAME to \
@@ -244,25 +245,25 @@ impl Dialer {
         )
     }
 
-    fn introduce(&self, socket: PrivateSocket, wire: Wire) -> Stage {
-        let mut secure_socket = SecureSocket::new(socket, wire);
-        secure_socket.send(&self.introduction);
-        Stage::Introduced(Box::new(secure_socket))
+    fn introduce(&self, socket: PrivateSocket, wire: Wire) -> DialStep {
+        let mut socket = SecureSocket::new(socket, wire);
+        socket.send(&self.introduction);
+        Introduced(Box::new(socket))
     }
 
-    fn call_again(&mut self, broken: Broken) -> Result<Stage, ConnectionError> {
+    fn redial(&mut self, broken: Broken) -> Result<DialStep, ConnectionError> {
         if !matches!(broken, Broken::Closed | Broken::Reset) {
             return Err(broken.into());
         }
         // Only pauses count, since this process may itself have been stopped.
-        if !self.is_patient && self.paused >= local::settings().host_timeout {
+        if !self.may_be_early && self.paused >= process::settings().host_timeout {
             return Err(ConnectionError::Unreachable(
                 "it keeps hanging up; see its own log".into(),
             ));
         }
         let pause = self.paused.clamp(Duration::from_millis(1), LONGEST_PAUSE);
         self.paused += pause;
-        Ok(Stage::PausedUntil(Instant::now() + pause))
+        Ok(PausedUntil(Instant::now() + pause))
     }
 
     fn check(&self, welcome: &Welcome) -> Result<(), ConnectionError> {
@@ -276,37 +277,37 @@ impl Dialer {
 
     /// What to sleep on between polls, for at most [`Self::longest_sleep`].
     pub fn descriptors(&self) -> Vec<PollFd<'_>> {
-        match &self.stage {
-            Stage::PausedUntil(_) => Vec::new(),
-            Stage::Unix(socket, _) => vec![PollFd::new(socket, PollFlags::IN)],
-            Stage::Tcp { dial, .. } => dial.descriptors().collect(),
-            Stage::Introduced(secure_socket) => vec![secure_socket.watch()],
+        match &self.state {
+            PausedUntil(_) => Vec::new(),
+            Unix(socket, _) => vec![PollFd::new(socket, PollFlags::IN)],
+            Tcp { dial, .. } => dial.descriptors().collect(),
+            Introduced(socket) => vec![socket.watch()],
         }
     }
 
     pub fn longest_sleep(&self) -> Duration {
-        match &self.stage {
-            Stage::PausedUntil(end) => end.saturating_duration_since(Instant::now()),
-            Stage::Tcp { dial, .. } => dial.longest_sleep(),
+        match &self.state {
+            PausedUntil(end) => end.saturating_duration_since(Instant::now()),
+            Tcp { dial, .. } => dial.longest_sleep(),
             _ => Duration::from_secs(1),
         }
     }
 
-    /// Blocks until the call is over. `who` names the callee.
+    /// Blocks until the request is answered. `who` names the server in messages.
     pub fn finish(
         mut self,
         who: &str,
-        wait_deadline: &mut WaitDeadline,
+        deadline: &mut WaitDeadline,
         cancel: Cancel,
     ) -> Result<SecureSocket, ConnectionError> {
-        let mut has_warned = self.is_patient;
+        let mut has_warned = self.may_be_early;
         loop {
-            if let Some(secure_socket) = self.poll()? {
-                return Ok(secure_socket);
+            if let Some(socket) = self.poll()? {
+                return Ok(socket);
             }
             cancel()?;
-            let searching = match &self.stage {
-                Stage::Tcp { dial, quiet_since } if !self.is_connected => Some((dial, quiet_since)),
+            let searching = match &self.state {
+                Tcp { dial, quiet_since } if !self.is_connected => Some((dial, quiet_since)),
                 _ => None,
             };
             let whom = || match searching {
@@ -317,22 +318,26 @@ impl Dialer {
                 has_warned = true;
                 log::alert!("still trying to reach {}", whom());
             }
-            wait_deadline.check(true, whom)?;
-            poller::wait(&mut self.descriptors(), self.longest_sleep().min(wait_deadline.tick()));
+            deadline.check(true, whom)?;
+            poller::wait(&mut self.descriptors(), self.longest_sleep().min(deadline.tick()));
         }
     }
 }
 
 /// Says whether the other end has proved to be the peer.
-fn prove(socket: &PrivateSocket, proof: &mut Proof, secret: Token) -> io::Result<bool> {
-    let opening = match &mut proof.opening {
-        Some(opening) => opening,
-        unopened => {
+fn handshake_step(
+    socket: &PrivateSocket,
+    tcp: &mut TcpHandshake,
+    secret: Token,
+) -> io::Result<bool> {
+    let handshake = match &mut tcp.handshake {
+        Some(handshake) => handshake,
+        not_begun => {
             secure_socket::keep_alive(socket);
-            unopened.insert(Opening::caller(secret, Token::new().map_err(io::Error::other)?))
+            not_begun.insert(Handshake::client(secret, Token::new().map_err(io::Error::other)?))
         }
     };
-    proof.wire = secure_socket::open(socket.as_fd(), opening).map_err(|broken| match broken {
+    tcp.wire = secure_socket::open(socket.as_fd(), handshake).map_err(|broken| match broken {
         Broken::Closed | Broken::Reset => {
             io::Error::new(io::ErrorKind::ConnectionAborted, "it hung up")
         }
@@ -342,8 +347,8 @@ fn prove(socket: &PrivateSocket, proof: &mut Proof, secret: Token) -> io::Result
         }
     })?;
     let silence = os::unanswered_for(socket.as_fd());
-    if silence.is_some_and(|silence| silence >= local::settings().host_timeout) {
+    if silence.is_some_and(|silence| silence >= process::settings().host_timeout) {
         return Err(io::ErrorKind::TimedOut.into());
     }
-    Ok(proof.wire.is_some())
+    Ok(tcp.wire.is_some())
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::actor::PREFIX;
+use super::test_rank::PREFIX;
 
 /// For what must happen, on a machine that may be heavily loaded.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -26,23 +26,23 @@ pub fn signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }
 
-struct Process(Child);
+struct ChildGuard(Child);
 
-impl Process {
+impl ChildGuard {
     fn start(command: &mut Command) -> Self {
         let command = command.stdin(Stdio::piped()).stdout(Stdio::piped());
         Self(command.spawn().unwrap_or_else(|cause| panic!("cannot run {command:?}: {cause}")))
     }
 }
 
-impl Drop for Process {
+impl Drop for ChildGuard {
     fn drop(&mut self) {
         let _ = (self.0.kill(), self.0.wait());
     }
 }
 
 /// A host name and a network namespace, with no way out. An idle process holds them.
-pub struct Host(Process);
+pub struct Host(ChildGuard);
 
 impl Host {
     /// Even loopback is down.
@@ -61,7 +61,7 @@ impl Host {
     }
 
     /// Another host name in this network namespace, which is therefore reached by TCP on loopback.
-    pub fn twin(&self, name: &str) -> Self {
+    pub fn alias(&self, name: &str) -> Self {
         Self::hold(&mut self.command("unshare"), name)
     }
 
@@ -101,7 +101,7 @@ impl Host {
 
     fn hold(unshare: &mut Command, name: &str) -> Self {
         let script = format!("hostname {name} && echo && exec cat");
-        let mut holder = Process::start(unshare.args(["--uts", "sh", "-c", &script]));
+        let mut holder = ChildGuard::start(unshare.args(["--uts", "sh", "-c", &script]));
         let ready = holder.0.stdout.as_mut().unwrap().read_exact(&mut [0]);
         ready.expect("these tests need root, or user namespaces");
         Self(holder)
@@ -129,15 +129,15 @@ impl Host {
         assert!(self.shell(script), "failed: {script}");
     }
 
-    pub fn actor(&self, variables: Variables) -> Actor {
+    pub fn process(&self, variables: Variables) -> TestRank {
         let mut command = self.command(std::env::current_exe().unwrap());
-        command.args(["--exact", "control::tests::actor::act", "--ignored", "--nocapture"]);
-        command.env(super::actor::CUE, "1").envs(variables.iter().copied());
-        let mut process = Process::start(command.stderr(Stdio::piped()));
+        command.args(["--exact", "control::tests::test_rank::main", "--ignored", "--nocapture"]);
+        command.env(super::test_rank::MARKER, "1").envs(variables.iter().copied());
+        let mut process = ChildGuard::start(command.stderr(Stdio::piped()));
         let ((said, answers), (printed, warnings)) = (channel(), channel());
         relay(process.0.stdout.take().unwrap(), PREFIX, said);
         relay(process.0.stderr.take().unwrap(), "", printed);
-        Actor { process, answers, warnings }
+        TestRank { process, answers, warnings }
     }
 }
 
@@ -151,8 +151,8 @@ fn relay(output: impl Read + Send + 'static, prefix: &'static str, lines: Sender
     });
 }
 
-pub struct Actor {
-    process: Process,
+pub struct TestRank {
+    process: ChildGuard,
     answers: Receiver<String>,
     warnings: Receiver<String>,
 }
@@ -162,7 +162,7 @@ pub fn assert_has(text: &str, parts: &[&str]) {
     assert!(parts.iter().all(|part| text.contains(part)), "{text:?} lacks one of {parts:?}");
 }
 
-impl Actor {
+impl TestRank {
     pub fn pid(&self) -> u32 {
         self.process.0.id()
     }
@@ -226,19 +226,19 @@ impl Actor {
     }
 }
 
-/// Has the actors meet as ranks in this order, and open their posts.
+/// Runs init with the processes as ranks in this order, and opens their endpoints.
 #[track_caller]
-pub fn meet_at(id: &str, actors: &[Actor]) {
-    for (rank, actor) in actors.iter().enumerate() {
-        actor.tell(&format!("meet {id} {rank} {}", actors.len()));
+pub fn init_all(id: &str, ranks: &[TestRank]) {
+    for (rank, process) in ranks.iter().enumerate() {
+        process.tell(&format!("init {id} {rank} {}", ranks.len()));
     }
-    actors.iter().for_each(|actor| actor.expect("met"));
+    ranks.iter().for_each(|process| process.expect("ready"));
 }
 
 /// One rank on each of `hosts`.
 #[track_caller]
-pub fn team<const RANKS: usize>(hosts: [&Host; RANKS], variables: Variables) -> [Actor; RANKS] {
-    let actors = hosts.map(|host| host.actor(variables));
-    meet_at(&actors[0].ask("id"), &actors);
-    actors
+pub fn start<const RANKS: usize>(hosts: [&Host; RANKS], variables: Variables) -> [TestRank; RANKS] {
+    let ranks = hosts.map(|host| host.process(variables));
+    init_all(&ranks[0].ask("id"), &ranks);
+    ranks
 }

@@ -1,20 +1,21 @@
-//! What the watchdog does for one rank: it reads the mail, and at intervals looks round.
+//! What the watchdog does for one rank: it handles messages, and checks status pages at intervals.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
+use super::Health;
 use super::cause::{self, consequence};
-use super::deadlock::{self, Outcome, Probe, Prober, Suspicions};
-use super::errands::TreeRelay;
-use super::failure::Call;
-use super::mail::{Incoming, Message};
-use super::snapshot::{FRESH, SUSPECT, Snapshot, Waiting};
-use super::stall::{self, Stall};
-use super::waits::{Sample, Waits};
-use super::{Health, report};
+use super::deadlock::{self, Findings, Probe, Probed, Prober};
+use super::failure::FailedOp;
+use super::messages::{HealthMsg, InboxItem};
+use super::relay::TreeRelay;
+use super::snapshot::{Cause, FRESH, SUSPECT, Snapshot, Waiting};
+use super::stall::{self, StallDetector};
+use super::waits::{WaitSample, WaitTracker};
+use crate::log;
 
 const PERIOD: u64 = 50;
-/// For a rank that has done and heard nothing for a while.
+/// For a rank that has done and received nothing for a while.
 pub const RESTING_PERIOD: u64 = 200;
 const REST_AFTER: u64 = 1000;
 /// While a wait is young, so that enough of a kernel's many waits are seen twice in time.
@@ -23,27 +24,27 @@ const YOUNG: u64 = 3000;
 /// For a while after a departure, since a chain of waits fails one link at a time.
 const HURRIED_PERIOD: u64 = 2;
 const HURRY: u64 = 300;
-/// Between two rounds of thinking about a rank that is at work, and about one that is not.
+/// Between two reviews of a rank that is waiting, and of one that is not.
 const REVIEW_PERIOD: u64 = 100;
 const IDLE_REVIEW_PERIOD: u64 = 400;
 const COMPARISON_PERIOD: u64 = 400;
 
 /// Another communicator in which the process is stuck.
-pub struct Elsewhere {
+pub struct StuckComm {
     pub name: u64,
     pub cause: Option<Arc<str>>,
 }
 
-/// The watchdog's own notes on one rank.
+/// The watchdog's own state for one rank.
 #[derive(Default)]
 pub struct RankMonitor {
-    pub errands: TreeRelay,
-    waits: Waits,
+    pub relay: TreeRelay,
+    waits: WaitTracker,
     listed: Vec<Waiting>,
-    stall: Stall,
+    stall: StallDetector,
     prober: Prober,
-    damage: Suspicions,
-    /// Of the kernels' reports on long calls.
+    damage: Findings,
+    /// A hash of the progress words that kernels raise during long calls.
     progress: u64,
     /// What holds this rank up, for the process's other communicators, and when that was found.
     first_cause: Option<(Arc<str>, u64)>,
@@ -66,20 +67,20 @@ impl RankMonitor {
     }
 
     /// Returns when to come again.
-    pub fn attend(&mut self, health: &Health, elsewhere: Option<&Elsewhere>, now: u64) -> u64 {
-        let letters = health.inbox.take();
-        let was_rung = letters.is_some();
-        for (from, letter) in letters.into_iter().flatten() {
-            self.read(health, from, letter, now);
+    pub fn poll(&mut self, health: &Health, elsewhere: Option<&StuckComm>, now: u64) -> u64 {
+        let messages = health.inbox.take();
+        let was_woken = messages.is_some();
+        for (from, incoming) in messages.into_iter().flatten() {
+            self.handle(health, from, incoming, now);
         }
-        if was_rung {
+        if was_woken {
             self.active_at = now;
         }
-        if was_rung || now >= self.due {
+        if was_woken || now >= self.due {
             health.enforce_grace(&mut self.failed_at, now);
             health.review_first_cause(elsewhere.and_then(|other| other.cause.as_deref()));
             let elsewhere = elsewhere.map(|other| other.name);
-            let has_news = self.look_round(health, elsewhere, now);
+            let has_news = self.check_status(health, elsewhere, now);
             let period = if self.listed.is_empty() { IDLE_REVIEW_PERIOD } else { REVIEW_PERIOD };
             let is_review = has_news || now - self.reviewed_at >= period;
             if is_review && !health.has_left() {
@@ -87,8 +88,8 @@ impl RankMonitor {
                 self.review(health, now);
             }
             self.ask(health, now);
-            self.stall.attend(health, &self.listed, elsewhere, &mut self.errands, now);
-            self.errands.chase(health, now);
+            self.stall.poll(health, &self.listed, elsewhere, &mut self.relay, now);
+            self.relay.reroute(health, now);
             // On a common grid, so that one waking serves all communicators.
             let period = self.period(now);
             self.due = (now / period + 1) * period;
@@ -110,9 +111,9 @@ impl RankMonitor {
     }
 
     /// Returns whether some rank has just left.
-    fn look_round(&mut self, health: &Health, elsewhere: Option<u64>, now: u64) -> bool {
-        health.own.beat(elsewhere);
-        let mut has_news = !health.is_all_local() && health.contacts.lock().settle(now);
+    fn check_status(&mut self, health: &Health, elsewhere: Option<u64>, now: u64) -> bool {
+        health.own.heartbeat(elsewhere);
+        let mut has_news = !health.is_all_local() && health.remote.lock().settle(now);
         if has_news {
             health.departures.fetch_add(1, Release);
         }
@@ -127,7 +128,7 @@ impl RankMonitor {
         }
         // A peer that has left fails only the operations that then wait for it, so kernels decide.
         let gone = health.local.iter().filter(|peer| peer.is_gone());
-        has_news |= health.own.add_gone(gone.fold(0, |places, peer| places | 1 << peer.place));
+        has_news |= health.own.add_gone(gone.fold(0, |mask, peer| mask | 1 << peer.local_rank));
         self.sample(health, now);
         if has_news && health.waited_lately.load(Relaxed) {
             self.hurry_until = now + HURRY;
@@ -145,36 +146,35 @@ impl RankMonitor {
             self.saw_late_replay = true;
             let text = "a graph ran after its communicator was destroyed, so its results are not \
                         valid; destroy the communicator after the last replay";
-            report::warn(&health.with_names(&format!("rank {}: {text}", health.rank), &[]));
+            log::alert!("{}", health.with_names(&format!("rank {}: {text}", health.rank), &[]));
         }
     }
 
     fn sample(&mut self, health: &Health, now: u64) {
         let samples = [true, false].map(|in_collective| {
             let (wait, signature) = health.own.take_wait(in_collective)?;
-            Some(Sample { wait, peer: health.rank_of(wait.peer())?, in_collective, signature })
+            Some(WaitSample { wait, peer: health.rank_of(wait.peer())?, in_collective, signature })
         });
-        let is_sighted = samples.iter().any(Option::is_some);
+        let is_sampled = samples.iter().any(Option::is_some);
         // A rank that waits for a peer which gets on with their collective is not stalled.
         let peers = health.local.iter().map(|peer| peer.page.progress()[0]);
         let progress =
             peers.chain(health.own.progress()).fold(0, |all, word| deadlock::digest((all, word)));
-        let moved = self.waits.note(now, health.own.begun(), samples.into_iter().flatten());
+        let moved = self.waits.note(now, health.own.begun(), &samples);
         let moved = moved | (std::mem::replace(&mut self.progress, progress) != progress);
         if moved {
             self.waits.clear();
-            (self.stall, self.first_cause) = (Stall::default(), None);
+            (self.stall, self.first_cause) = (StallDetector::default(), None);
         }
-        if moved || is_sighted {
+        if moved || is_sampled {
             self.active_at = now;
         }
         let mut waits = self.waits.list(now);
         for wait in &mut waits {
             wait.in_flight = in_flight(health, wait, now);
         }
-        health
-            .waited_lately
-            .store(is_sighted || waits.first().is_some_and(Waiting::is_fresh), Relaxed);
+        let has_waited = is_sampled || waits.first().is_some_and(Waiting::is_fresh);
+        health.waited_lately.store(has_waited, Relaxed);
         if waits != self.listed {
             health.own.set_waits(&waits);
             self.listed = waits;
@@ -188,7 +188,7 @@ impl RankMonitor {
             return;
         }
         let own = health.snapshot();
-        let remote = health.contacts.lock().departures().find_map(|gone| consequence(&own, gone));
+        let remote = health.remote.lock().departures().find_map(|gone| consequence(&own, gone));
         let local = || health.local_departures().find_map(|gone| consequence(&own, &gone));
         if let Some(cause) = remote.or_else(local) {
             return fail(health, &own, cause);
@@ -198,8 +198,8 @@ impl RankMonitor {
             if let Some(mismatch) = cause::divergence(&own, &peer) {
                 return fail(health, &own, mismatch);
             }
-            if cause::crosses_meeting(&own, wait, &peer) {
-                let cause = cause::Cause::crossed_meeting(&own, &own.name_wait(wait), &peer);
+            if cause::crosses_host_call(&own, wait, &peer) {
+                let cause = Cause::crossed_host_call(&own, &own.name_wait(wait), &peer);
                 return fail(health, &own, cause);
             }
             let finding = deadlock::digest((own.begun, wait.peer, wait.in_collective));
@@ -230,63 +230,63 @@ impl RankMonitor {
             self.compared_at = now;
         }
         let begun = compares.then(|| health.own.begun().collectives);
-        let ranks = health.contacts.lock().questions(now, &awaited, begun);
+        let ranks = health.remote.lock().questions(now, &awaited, begun);
         if !ranks.is_empty() {
-            let question = Message::Question(health.snapshot());
-            ranks.into_iter().for_each(|rank| health.post.send(rank, &question));
+            let question = HealthMsg::Query(health.snapshot());
+            ranks.into_iter().for_each(|rank| health.endpoint.send(rank, &question));
         }
     }
 
-    fn read(&mut self, health: &Health, from: usize, letter: Incoming, now: u64) {
-        let message = match letter {
-            Incoming::Message(message) => *message,
-            Incoming::Lost(loss) if health.is_remote(from) => {
-                health.contacts.lock().lose(health.who(from), &loss, now);
+    fn handle(&mut self, health: &Health, from: usize, incoming: InboxItem, now: u64) {
+        let message = match incoming {
+            InboxItem::HealthMsg(message) => *message,
+            InboxItem::Lost(loss) if health.is_remote(from) => {
+                health.remote.lock().lose(health.who(from), &loss, now);
                 health.departures.fetch_add(1, Release);
                 return;
             }
-            Incoming::Lost(_) => return,
+            InboxItem::Lost(_) => return,
         };
         match message {
-            Message::Question(theirs) => {
+            HealthMsg::Query(theirs) => {
                 // Listed first, so that it misses no departure that follows the answer.
-                let is_new = health.contacts.lock().add_listener(from);
+                let is_new = health.remote.lock().add_listener(from);
                 let own = health.snapshot();
-                health.post.send(from, &Message::Answer(own.clone(), health.flows(from)));
-                for gone in if is_new { health.absentees.lock().clone() } else { Vec::new() } {
-                    health.post.send(from, &Message::Absence(gone));
+                health.endpoint.send(from, &HealthMsg::Answer(own.clone(), health.flows(from)));
+                for gone in if is_new { health.missing.lock().clone() } else { Vec::new() } {
+                    health.endpoint.send(from, &HealthMsg::Departure(gone));
                 }
                 learn(health, &own, theirs, now);
             }
-            Message::Answer(theirs, flows) => {
-                health.contacts.lock().note_answer(from, now);
-                health.contacts.lock().note_flows(from, flows, theirs.has_left());
+            HealthMsg::Answer(theirs, flows) => {
+                health.remote.lock().note_answer(from, now);
+                health.remote.lock().note_flows(from, flows, theirs.has_left());
                 learn(health, &health.snapshot(), theirs, now);
             }
-            Message::News(theirs, flows) => {
-                health.contacts.lock().note_flows(from, flows, theirs.has_left());
+            HealthMsg::Update(theirs, flows) => {
+                health.remote.lock().note_flows(from, flows, theirs.has_left());
                 learn(health, &health.snapshot(), theirs, now);
             }
-            Message::Absence(gone) => learn(health, &health.snapshot(), gone, now),
-            Message::Exiting(flows) => {
-                health.contacts.lock().note_flows(from, flows, true);
-                health.contacts.lock().note_exit(from);
+            HealthMsg::Departure(gone) => learn(health, &health.snapshot(), gone, now),
+            HealthMsg::Exiting(flows) => {
+                health.remote.lock().note_flows(from, flows, true);
+                health.remote.lock().note_exit(from);
             }
-            Message::Probe(probe) => {
+            HealthMsg::Probe(probe) => {
                 let own = health.snapshot();
                 match self.prober.receive(&own, probe, now) {
-                    Outcome::Pass(probes) => pass(health, probes, now),
-                    Outcome::Deadlock(cause) => health.fail_by(&own, None, cause),
+                    Probed::Pass(probes) => pass(health, probes, now),
+                    Probed::Deadlock(cause) => health.fail_by(&own, None, cause),
                 }
             }
-            Message::Nudge { lasted_ms, is_fatal } => self.stall.nudge(lasted_ms, is_fatal),
-            Message::Relayed(number, errand) => {
-                health.post.send(from, &Message::Receipt(number));
-                self.errands.run(health, from, errand, now);
+            HealthMsg::Stalled { lasted_ms, is_fatal } => self.stall.notify(lasted_ms, is_fatal),
+            HealthMsg::Relayed(number, message) => {
+                health.endpoint.send(from, &HealthMsg::RelayAck(number));
+                self.relay.run(health, from, message, now);
             }
-            Message::Receipt(number) => self.errands.note_receipt(number),
-            Message::Surveyed { origin, snapshot } => {
-                self.errands.hand_in(health, origin, snapshot);
+            HealthMsg::RelayAck(number) => self.relay.note_ack(number),
+            HealthMsg::Surveyed { origin, snapshot } => {
+                self.relay.send_snapshot(health, origin, snapshot);
             }
         }
     }
@@ -302,23 +302,22 @@ fn learn(health: &Health, own: &Snapshot, theirs: Snapshot, now: u64) {
     {
         health.note_awaited(theirs.begun.collectives);
     }
-    health.contacts.lock().learn(theirs, own.begun.collectives, now);
+    health.remote.lock().learn(theirs, own.begun.collectives, now);
     health.departures.fetch_add(has_left.into(), Release);
     if let Some(mismatch) = mismatch {
         fail(health, own, mismatch);
     }
 }
 
-fn fail(health: &Health, own: &Snapshot, cause: cause::Cause) {
-    health.fail_by(own, Call::awaited(own), cause);
+fn fail(health: &Health, own: &Snapshot, cause: Cause) {
+    health.fail_by(own, FailedOp::awaited(own), cause);
 }
 
 fn in_flight(health: &Health, wait: &Waiting, now: u64) -> Option<bool> {
     if !health.is_remote(wait.peer) {
         return Some(false);
     }
-    let theirs =
-        health.contacts.lock().flows(wait.peer, now).filter(|_| wait.lasted_ms >= FRESH)?;
+    let theirs = health.remote.lock().flows(wait.peer, now).filter(|_| wait.lasted_ms >= FRESH)?;
     let traffic = usize::from(!wait.in_collective);
     Some(health.flows(wait.peer)?[traffic].is_held_up(theirs[traffic], wait.sending))
 }
@@ -327,7 +326,7 @@ fn in_flight(health: &Health, wait: &Waiting, now: u64) -> Option<bool> {
 fn pass(health: &Health, probes: Vec<(usize, Probe)>, now: u64) {
     for (rank, probe) in probes {
         if health.peer(rank, now).is_some_and(|peer| peer.is_waiting()) {
-            health.post.send(rank, &Message::Probe(probe));
+            health.endpoint.send(rank, &HealthMsg::Probe(probe));
         }
     }
 }

@@ -86,7 +86,7 @@ pub fn pair(net: &dyn Net) -> (Link, Link) {
 }
 
 /// Where a handle says that its listener is on IPv4 loopback.
-pub fn door(handle: &Handle) -> SocketAddr {
+pub fn loopback_port(handle: &Handle) -> SocketAddr {
     assert_eq!(handle[36..41], [4, 127, 0, 0, 1]);
     ([127, 0, 0, 1], u16::from_le_bytes([handle[41], handle[42]])).into()
 }
@@ -144,7 +144,7 @@ pub fn carry(pair: &mut (Link, Link), bytes: usize) {
 }
 
 /// The error that the receiver gets when the sender goes, which names the link.
-pub fn last_words((sender, mut receiver): (Link, Link)) -> String {
+pub fn closing_error((sender, mut receiver): (Link, Link)) -> String {
     drop(sender);
     Posted::new(&mut receiver, vec![0; 8]).wait(&mut receiver).unwrap_err().message
 }

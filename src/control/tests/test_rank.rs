@@ -12,24 +12,25 @@ use std::time::Duration;
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix_futex_sync::Mutex;
 
-use crate::control::control_server::ControlServer;
-use crate::control::handshake::Build;
+use crate::control::process::this_build;
+use crate::control::requests::BuildInfo;
+use crate::control::server::ControlServer;
 use crate::control::{
-    self, ControlEndpoint, Handler, Loss, ServerAddress, Topic, Tree, UniqueId, decode, local,
+    self, ControlEndpoint, Handler, Loss, ServerAddress, Topic, Tree, UniqueId, decode,
 };
 use crate::error::{Error, Result};
 use crate::os::{self, Token};
 use crate::settings::Settings;
 
-pub const CUE: &str = "BOOTSTRAP_ACTOR";
-pub const PREFIX: &str = "actor: ";
+pub const MARKER: &str = "CONTROL_TEST_PROCESS";
+pub const PREFIX: &str = "answer: ";
 
 static ABORTED: AtomicBool = AtomicBool::new(false);
-static POST: Mutex<Option<(ControlEndpoint, Arc<Listener>)>> = Mutex::new(None);
-static TEAM: Mutex<Option<Team>> = Mutex::new(None);
+static ENDPOINT: Mutex<Option<(ControlEndpoint, Arc<TestHandler>)>> = Mutex::new(None);
+static COMMUNICATOR: Mutex<Option<Communicator>> = Mutex::new(None);
 
 /// The name of the last communicator, the rank in it, and all its addresses.
-type Team = (Token, usize, Arc<[ServerAddress]>);
+type Communicator = (Token, usize, Arc<[ServerAddress]>);
 
 fn say(line: &str) {
     println!("{PREFIX}{line}");
@@ -39,10 +40,10 @@ fn cancel() -> Result<()> {
     if ABORTED.load(Ordering::Relaxed) { Err(Error::usage("it was aborted")) } else { Ok(()) }
 }
 
-/// Passes what it hears to a channel, or else to the test.
-struct Listener(Option<Sender<String>>);
+/// Passes what it receives to a channel, or else to the test.
+struct TestHandler(Option<Sender<String>>);
 
-impl Listener {
+impl TestHandler {
     fn open(
         self,
         name: Token,
@@ -62,11 +63,11 @@ impl Listener {
     }
 }
 
-impl Handler for Listener {
+impl Handler for TestHandler {
     fn hear(&self, from: usize, message: &[u8]) {
         let (number, padding): (usize, Vec<u8>) = decode(message).unwrap();
         assert!(padding.iter().all(|&byte| byte == number as u8));
-        self.note(format!("heard {number} from {from}"));
+        self.note(format!("got {number} from {from}"));
     }
 
     fn lost(&self, peer: usize, loss: Loss) {
@@ -74,8 +75,8 @@ impl Handler for Listener {
     }
 }
 
-fn send(post: &ControlEndpoint, to: usize, count: usize, bytes: usize) {
-    (0..count).for_each(|number| post.send(to, &(number, vec![number as u8; bytes])));
+fn send(endpoint: &ControlEndpoint, to: usize, count: usize, bytes: usize) {
+    (0..count).for_each(|number| endpoint.send(to, &(number, vec![number as u8; bytes])));
 }
 
 fn parse_id(hex: &str) -> Result<UniqueId> {
@@ -84,11 +85,11 @@ fn parse_id(hex: &str) -> Result<UniqueId> {
 }
 
 /// `stop_in` is an all-gather before which the process stops itself.
-fn meet(id: &UniqueId, rank: usize, ranks: usize, stop_in: Option<usize>) -> Result<()> {
+fn init(id: &UniqueId, rank: usize, ranks: usize, stop_in: Option<usize>) -> Result<()> {
     let step = |number| {
         if stop_in == Some(number) {
             say("stopping");
-            super::stage::signal(std::process::id(), rustix::process::Signal::STOP);
+            super::namespaces::signal(std::process::id(), rustix::process::Signal::STOP);
             // The signal takes effect at once only in the thread that it is given to.
             std::thread::sleep(Duration::from_millis(500));
         }
@@ -98,15 +99,15 @@ fn meet(id: &UniqueId, rank: usize, ranks: usize, stop_in: Option<usize>) -> Res
         let all = tree.all_gather((rank, Token::new()?, control::own_address()?))?;
         assert!(all.iter().map(|entry| entry.0).eq(0..ranks));
         let addresses = all.iter().map(|entry| entry.2).collect();
-        *POST.lock() = None;
-        *POST.lock() = Some(Listener(None).open(all[0].1, rank, &addresses)?);
-        *TEAM.lock() = Some((all[0].1, rank, addresses));
+        *ENDPOINT.lock() = None;
+        *ENDPOINT.lock() = Some(TestHandler(None).open(all[0].1, rank, &addresses)?);
+        *COMMUNICATOR.lock() = Some((all[0].1, rank, addresses));
         step(1);
         tree.barrier()
     })
 }
 
-fn crowd(id: UniqueId, own: std::ops::Range<usize>, ranks: usize) -> Result<()> {
+fn init_many(id: UniqueId, own: std::ops::Range<usize>, ranks: usize) -> Result<()> {
     let join = move |rank: usize| {
         let all =
             Tree::meet(&id, rank, ranks, &cancel)?.together(|it| it.all_gather(rank as u16))?;
@@ -121,29 +122,23 @@ fn crowd(id: UniqueId, own: std::ops::Range<usize>, ranks: usize) -> Result<()> 
     own.into_iter().try_for_each(|_| outcomes.recv().unwrap())
 }
 
-fn among<T>(label: usize, work: impl FnOnce(&mut Tree) -> Result<T>) -> Result<T> {
-    let (name, rank, addresses) = TEAM.lock().clone().unwrap();
-    Tree::among(
-        (name, [label as u64, 0]),
-        &addresses,
-        rank,
-        &cancel,
-        &|| Ok(()),
-        std::rc::Rc::new(|rank| format!("rank {rank}")),
-    )?
-    .together(work)
+fn with_new_tree<T>(label: usize, work: impl FnOnce(&mut Tree) -> Result<T>) -> Result<T> {
+    let (name, rank, addresses) = COMMUNICATOR.lock().clone().unwrap();
+    let names = std::rc::Rc::new(|rank| format!("rank {rank}"));
+    let name = (name, [label as u64, 0]);
+    Tree::among(name, &addresses, rank, &cancel, &|| Ok(()), names)?.together(work)
 }
 
-/// Two ranks open posts, write to each other at once, and take turns to drop theirs first.
+/// Two ranks open endpoints, write to each other at once, and take turns to drop theirs first.
 fn churn(tree: &mut Tree, rounds: usize) -> Result<()> {
-    let (addresses, peer) = (TEAM.lock().clone().unwrap().2, 1 - tree.rank);
+    let (addresses, peer) = (COMMUNICATOR.lock().clone().unwrap().2, 1 - tree.rank);
     for round in 0..rounds {
         let (sender, notes) = channel();
         let name = Token::from_bytes((round as u128).to_le_bytes());
-        let (post, _handler) = Listener(Some(sender)).open(name, tree.rank, &addresses)?;
+        let (endpoint, _handler) = TestHandler(Some(sender)).open(name, tree.rank, &addresses)?;
         tree.barrier()?;
-        send(&post, peer, 3, 10);
-        let mut due: Vec<_> = (0..3).map(|number| format!("heard {number} from {peer}")).collect();
+        send(&endpoint, peer, 3, 10);
+        let mut due: Vec<_> = (0..3).map(|number| format!("got {number} from {peer}")).collect();
         due.extend((round % 2 == peer).then(|| format!("lost {peer}: Closed")));
         for note in due {
             assert_eq!(notes.recv_timeout(Duration::from_secs(30)), Ok(note), "round {round}");
@@ -153,7 +148,7 @@ fn churn(tree: &mut Tree, rounds: usize) -> Result<()> {
 }
 
 /// Does what scanners and stray clients do, and gives the connections that it keeps open.
-fn pester(address: &ServerAddress, silent: usize) -> Vec<Box<dyn Write>> {
+fn connect_as_scanner(address: &ServerAddress, silent: usize) -> Vec<Box<dyn Write>> {
     let unix = SocketAddr::from_abstract_name(&address.unix_path()[1..]).unwrap();
     let connect = || -> [Box<dyn Write>; 2] {
         let tcp = TcpStream::connect(("127.0.0.1", address.port())).unwrap();
@@ -178,38 +173,40 @@ fn set_limit(descriptors: u64) {
 }
 
 /// Gives the answer, if the command has one.
-fn obey(words: &[&str]) -> Result<Option<String>> {
+fn run_command(words: &[&str]) -> Result<Option<String>> {
     let number = |index: usize| words[index].parse::<usize>().unwrap();
     let done = |word: &str| Ok(Some(word.into()));
     match words[0] {
         "id" => done(&UniqueId::for_job()?.to_bytes()?.map(|it| format!("{it:02x}")).concat()),
-        "meet" => {
+        "init" => {
             let stop_in = (words.len() > 4).then(|| number(4));
-            meet(&parse_id(words[1])?, number(2), number(3), stop_in).and_then(|()| done("met"))
+            init(&parse_id(words[1])?, number(2), number(3), stop_in).and_then(|()| done("ready"))
         }
-        "crowd" => crowd(parse_id(words[1])?, number(2)..number(3), number(4)).and(done("met")),
-        "gather" => among(number(1), |tree| {
+        "init-many" => {
+            init_many(parse_id(words[1])?, number(2)..number(3), number(4)).and(done("ready"))
+        }
+        "gather" => with_new_tree(number(1), |tree| {
             let all = tree.all_gather(vec![tree.rank as u8; number(2)])?;
             assert!(all.iter().enumerate().all(|it| *it.1 == vec![it.0 as u8; number(2)]));
             done("gathered")
         }),
-        "churn" => among(0, |tree| churn(tree, number(1))).and(done("churned")),
+        "churn" => with_new_tree(0, |tree| churn(tree, number(1))).and(done("churned")),
         "send" => {
-            send(&POST.lock().as_ref().unwrap().0, number(1), number(2), number(3));
+            send(&ENDPOINT.lock().as_ref().unwrap().0, number(1), number(2), number(3));
             Ok(None)
         }
         "send-and-exit" => {
-            let post = &POST.lock().take().unwrap().0;
-            send(post, number(1), number(2), number(3));
-            post.flush(Duration::from_secs(30));
+            let endpoint = &ENDPOINT.lock().take().unwrap().0;
+            send(endpoint, number(1), number(2), number(3));
+            endpoint.flush(Duration::from_secs(30));
             std::process::exit(0)
         }
         "send-close-and-exit" => {
-            send(&POST.lock().take().unwrap().0, number(1), number(2), number(3));
+            send(&ENDPOINT.lock().take().unwrap().0, number(1), number(2), number(3));
             std::process::exit(0)
         }
         "close" => {
-            *POST.lock() = None;
+            *ENDPOINT.lock() = None;
             done("closed")
         }
         "abort" => {
@@ -230,16 +227,16 @@ fn obey(words: &[&str]) -> Result<Option<String>> {
         }
         "version" => {
             let (version, library) = (number(1) as u32, words[2].into());
-            ControlServer::start(Build { version, library, ..local::this_build() }).and(done("set"))
+            ControlServer::start(BuildInfo { version, library, ..this_build() }).and(done("set"))
         }
-        "pester" => {
-            std::mem::forget(pester(&parse_id(words[1])?.meeting_place, number(2)));
-            done("pestered")
+        "scan" => {
+            std::mem::forget(connect_as_scanner(&parse_id(words[1])?.server, number(2)));
+            done("scanned")
         }
         "stale" => {
             let mut id = parse_id(words[1])?;
-            id.meeting_place.secret = Token::new()?;
-            meet(&id, 0, 2, None).and(done("met"))
+            id.server.secret = Token::new()?;
+            init(&id, 0, 2, None).and(done("ready"))
         }
         other => panic!("no command is called {other}"),
     }
@@ -247,12 +244,12 @@ fn obey(words: &[&str]) -> Result<Option<String>> {
 
 #[test]
 #[ignore = "this is the program that the other tests start"]
-fn act() {
-    assert!(std::env::var_os(CUE).is_some(), "this is no test; leave it out with --skip");
+fn main() {
+    assert!(std::env::var_os(MARKER).is_some(), "this is no test; leave it out with --skip");
     control::configure(&Settings::read().unwrap());
     for line in std::io::stdin().lines().map(Result::unwrap) {
-        let may_wait = ["meet", "gather"].iter().any(|command| line.starts_with(command));
-        let run = move || match obey(&line.split(' ').collect::<Vec<_>>()) {
+        let may_wait = ["init ", "gather "].iter().any(|command| line.starts_with(command));
+        let run = move || match run_command(&line.split(' ').collect::<Vec<_>>()) {
             Ok(answer) => answer.iter().for_each(|answer| say(answer)),
             Err(error) => say(&format!("{:?}: {error}", error.kind())),
         };

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
-use super::call::Dialer;
-use super::control_server::ControlServer;
-use super::handshake::Request;
+use super::dialer::Dialer;
+use super::requests::ServerRequest;
 use super::secure_socket::MAX_FILES;
+use super::server::ControlServer;
 use super::wait_deadline::WaitDeadline;
 use super::{Cancel, ServerAddress};
 use crate::error::{Error, Result};
@@ -20,10 +20,10 @@ pub struct SharedFiles(Token);
 impl SharedFiles {
     pub fn new(files: Vec<SharedFile>) -> Result<Self> {
         if files.len() > MAX_FILES {
-            return Err(Error::internal("too many files in an offer"));
+            return Err(Error::internal("too many files to share at once"));
         }
         let token = Token::new()?;
-        ControlServer::get()?.board.lock().offers.insert(token, files);
+        ControlServer::get()?.state.lock().shared_files.insert(token, files);
         Ok(Self(token))
     }
 
@@ -35,15 +35,15 @@ impl SharedFiles {
 impl Drop for SharedFiles {
     fn drop(&mut self) {
         // Closing a file may take long, so it is done after the lock is let go.
-        drop(ControlServer::running().and_then(|it| it.board.lock().offers.remove(&self.0)));
+        drop(ControlServer::running().and_then(|it| it.state.lock().shared_files.remove(&self.0)));
     }
 }
 
-/// Fetches the files that the rank called `who` offers at `address`, which must be local.
+/// Fetches the files that the rank called `who` shares at `address`, which must be local.
 pub fn fetch<const COUNT: usize>(
     who: &str,
     address: &ServerAddress,
-    offer: Token,
+    token: Token,
     cancel: Cancel,
 ) -> Result<[SharedFile; COUNT]> {
     let local = &ControlServer::get()?.local;
@@ -53,12 +53,11 @@ pub fn fetch<const COUNT: usize>(
              namespace; run them in one, or give them different values of NCCL_HOSTID"
         )));
     }
-    let call = Dialer::new(local, *address, &Request::Fetch(offer));
-    let secure_socket = call
+    let dialer = Dialer::new(local, *address, &ServerRequest::Fetch(token));
+    let socket = dialer
         .finish(who, &mut WaitDeadline::new(None, Duration::ZERO), cancel)
         .map_err(|it| it.explain(who, "died or gave up during init; see its own log"))?;
-    let files: Vec<_> =
-        secure_socket.files.into_iter().map(|file| SharedFile(Arc::new(file))).collect();
+    let files: Vec<_> = socket.files.into_iter().map(|file| SharedFile(Arc::new(file))).collect();
     // The kernel drops the descriptors for which this process has no room.
     files.try_into().map_err(|_| Error::system(format!("receive {who}'s memory"), Errno::MFILE))
 }
