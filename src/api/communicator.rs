@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Weak, mpsc};
 use std::time::Duration;
 
-use super::buffer::Owned;
+use super::owned::Owned;
 use super::{UniqueId, inherited};
 use crate::comm::{Comm, CommConfig, HostCall, Init, Progress};
 use crate::control;

@@ -1,4 +1,4 @@
-//! The safe Rust API: a thin layer over `comm`, which takes addresses on trust.
+//! The safe Rust API: a thin layer over `comm` and `enqueue`, which take addresses on trust.
 //!
 //! That trust is earned here. Every address comes from a borrowed [`Buffer`] whose length and
 //! device were checked, and every call outlasts its kernels.
@@ -11,6 +11,7 @@ mod collectives;
 mod communicator;
 mod element;
 mod id;
+mod owned;
 
 pub use buffer::Buffer;
 pub use communicator::{AbortHandle, Communicator};

@@ -55,31 +55,15 @@ pub struct Agreement {
     pub first_sequence: u64,
     /// How many blocks this rank may run, with the other ranks on its GPU running as many.
     pub share: u32,
-    fp8_conflict: Option<Fp8Conflict>,
-}
-
-/// Two ranks that would read the same fp8 bits as different numbers.
-#[derive(Clone, Copy, Debug)]
-struct Fp8Conflict {
-    fnuz_rank: usize,
-    ocp_rank: usize,
-}
-
-impl Fp8Conflict {
-    fn among(all: &[Profile]) -> Option<Self> {
-        let first_with = |encoding| all.iter().position(|profile| profile.device.fp8 == encoding);
-        Some(Self {
-            fnuz_rank: first_with(Fp8Encoding::Fnuz)?,
-            ocp_rank: first_with(Fp8Encoding::Ocp)?,
-        })
-    }
+    /// An FNUZ rank and an OCP one, which would read the same fp8 bits as different numbers.
+    fp8_conflict: Option<(usize, usize)>,
 }
 
 impl Agreement {
     /// Gives the same answer on every rank, so that none is left waiting for one that refused.
     pub fn check_reduction(&self, data_type: DataType) -> Result<()> {
         match (data_type, self.fp8_conflict) {
-            (DataType::E4m3 | DataType::E5m2, Some(Fp8Conflict { fnuz_rank, ocp_rank })) => {
+            (DataType::E4m3 | DataType::E5m2, Some((fnuz_rank, ocp_rank))) => {
                 Err(Error::argument(format!(
                     "cannot reduce {}: rank {fnuz_rank} encodes fp8 as FNUZ and rank {ocp_rank} as \
                      OCP; reduce in a wider type, or among devices of one kind",
@@ -237,12 +221,13 @@ pub fn agree(
     };
     let context =
         PlanContext::new(rank, Arc::new(placement), channels, first.tuning.fifo_bytes, choices);
+    let first_with = |encoding| all.iter().position(|profile| profile.device.fp8 == encoding);
     Ok(Agreement {
         name: first.name,
         context,
         first_sequence: first.tuning.first_sequence,
         share: share(&all[rank]),
-        fp8_conflict: Fp8Conflict::among(all),
+        fp8_conflict: first_with(Fp8Encoding::Fnuz).zip(first_with(Fp8Encoding::Ocp)),
     })
 }
 

@@ -123,8 +123,8 @@ impl Comm {
             }
             CommState::Finalized => "finalized; destroy it and make another",
             CommState::Suspended => "suspended; resume it first",
-            CommState::Unconnected => return Err(not_ready()),
             CommState::Closed => "aborted or destroyed during the call",
+            CommState::Unconnected => return Err(not_ready()),
         };
         Err(Error::usage(format!("the communicator was {refusal}")))
     }

@@ -18,26 +18,14 @@ pub type Publish = Box<dyn FnOnce(Arc<Comm>) -> Result<()> + Send>;
 
 const UNNUMBERED: u64 = u64::MAX;
 
-/// Only some ranks shrink, so a shrink is labelled by who does and not by a running number.
+/// A running number would go out of step, since not all ranks take part in a shrink. So its label
+/// is a hash of those that do.
 fn shrink_label(members: &[usize]) -> [u64; 2] {
     let mut hasher = blake3::Hasher::new();
     members.iter().for_each(|&rank| _ = hasher.update(&(rank as u64).to_le_bytes()));
     let mut digest = [0; 8];
     hasher.finalize_xof().fill(&mut digest);
     [UNNUMBERED, u64::from_le_bytes(digest)]
-}
-
-/// A new communicator's place and engine.
-struct Child {
-    rank: usize,
-    ranks: usize,
-    engine: Engine,
-}
-
-impl Child {
-    fn connect(init: &Init, tree: Tree) -> Result<Option<Self>> {
-        Ok(Some(Self { rank: tree.rank, ranks: tree.ranks, engine: Engine::connect(tree, init)? }))
-    }
 }
 
 impl Comm {
@@ -66,6 +54,7 @@ impl Comm {
         let addresses: Vec<_> = members.iter().map(|&rank| engine.profiles[rank].address).collect();
         let rank = members.iter().take_while(|&&rank| rank != self.rank).count();
         let cancel = || self.check_open();
+        // Fails once a rank that this one waits for can no longer come.
         let absent = || {
             if label[0] != UNNUMBERED {
                 engine.health.begin_meeting(label[0], engine.memory.is_idle() == Ok(true));
@@ -75,14 +64,8 @@ impl Comm {
         };
         let (health, old_ranks) = (engine.health.clone(), members.to_vec());
         let names = Rc::new(move |rank: usize| health.who(old_ranks[rank]).to_string());
-        work(Tree::among(
-            (engine.agreement.name, label),
-            &addresses,
-            rank,
-            &cancel,
-            &absent,
-            names,
-        )?)
+        let name = (engine.agreement.name, label);
+        work(Tree::among(name, &addresses, rank, &cancel, &absent, names)?)
     }
 
     /// Runs `work` with a tree over all ranks, once they are seen to be making the same call.
@@ -114,13 +97,12 @@ impl Comm {
         self: &Arc<Self>,
         config: Option<CommConfig>,
         publish: Publish,
-        connect: impl FnOnce(&Self, &Init, u64) -> Result<Option<Child>> + Send + 'static,
+        connect: impl FnOnce(&Self, &Init, u64) -> Result<Option<Engine>> + Send + 'static,
     ) -> Result<HostCall> {
         let init = self.init.child(config)?;
         Ok(HostCall::new(self, !self.init.is_blocking(), move |parent, number| {
-            let Some(Child { rank, ranks, engine }) = connect(parent, &init, number?)? else {
-                return Ok(());
-            };
+            let Some(engine) = connect(parent, &init, number?)? else { return Ok(()) };
+            let (rank, ranks) = (engine.rank, engine.profiles.len());
             let child = Comm::new(init, rank as i64, ranks as i64)?;
             child.finish_init(Ok(engine))?;
             parent.while_open(|| publish(child))?
@@ -144,7 +126,7 @@ impl Comm {
             let mut members: Vec<_> = (0..all.len()).filter(|&rank| all[rank].0 == color).collect();
             members.sort_by_key(|&rank| all[rank].1);
             parent.meet([number, 1 + u64::from(own)], &members, Need::Present, |tree| {
-                Child::connect(init, tree)
+                Engine::connect(tree, init).map(Some)
             })
         })
     }
@@ -173,7 +155,8 @@ impl Comm {
         let members: Vec<_> = (0..self.ranks).filter(|rank| !excluded.contains(rank)).collect();
         let label = shrink_label(&members);
         self.derive(config, publish, move |parent, init, _| {
-            parent.meet(label, &members, Need::Present, |tree| Child::connect(init, tree))
+            parent
+                .meet(label, &members, Need::Present, |tree| Engine::connect(tree, init).map(Some))
         })
         .map(HostCall::unnumbered)
     }
@@ -200,7 +183,8 @@ impl Comm {
             let id = ids.into_iter().flatten().next().ok_or_else(|| {
                 Error::usage("no old rank passed the unique id; pass it on the rank that made it")
             })?;
-            Child::connect(init, Tree::meet(&id, parent.rank, ranks, &|| parent.check_open())?)
+            let cancel = || parent.check_open();
+            Engine::connect(Tree::meet(&id, parent.rank, ranks, &cancel)?, init).map(Some)
         })
     }
 }

@@ -30,6 +30,7 @@ const COUNTERS_AT: u64 = TALLIES_AT + 8 * kernel_abi::TALLY_WORDS as u64;
 pub struct Engine {
     pub device: Arc<dyn Device>,
     pub agreement: Agreement,
+    pub(super) rank: usize,
     /// By rank.
     pub(super) profiles: Vec<Profile>,
     pub health: Arc<Health>,
@@ -78,7 +79,7 @@ impl Engine {
             init.config.label.iter().for_each(|label| engine.health.set_label(label));
             Ok(engine)
         })?;
-        let own = engine.profiles[engine.agreement.context.rank].address;
+        let own = engine.profiles[engine.rank].address;
         let in_process = engine.profiles.iter().filter(|profile| profile.address == own).count();
         engine.memory.launches.iter().for_each(|launches| gate::watch(launches, in_process > 1));
         Ok(engine)
@@ -88,7 +89,7 @@ impl Engine {
     fn new(tree: &mut Tree, init: &Init) -> Result<Self> {
         let (device, settings) = (init.device()?, &init.settings);
         let profile = Profile::new(device.info(), settings, &init.config)?;
-        // Fills the pool. It comes before the all-gather, so that after it the peers have done so too.
+        // Fills the pool. After the all-gather, every peer has done so too.
         reaper::retire_now();
         let profiles = tree.all_gather(profile)?;
         let (placement, only_pcie) = agree::place(tree, &profiles, settings)?;
@@ -128,9 +129,8 @@ impl Engine {
             .transpose()?;
         let windows = WindowMapper::new(memory.clone(), addresses.clone());
         let network = transport.map(|transport| {
-            let (device, health, context) = (device.clone(), health.clone(), &agreement.context);
-            let config =
-                NetConfig { name, addresses, device, health, context, gpus, first_sequence };
+            let context = &agreement.context;
+            let config = NetConfig { name, addresses, context, gpus, first_sequence };
             RemoteLinks::open(transport, config, &memory, settings)
         });
         let network = network.transpose()?;
@@ -138,6 +138,7 @@ impl Engine {
         Ok(Self {
             device,
             agreement,
+            rank: tree.rank,
             profiles,
             health,
             network,

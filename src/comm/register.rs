@@ -39,10 +39,10 @@ impl Comm {
         outcome.inspect_err(log).ok()
     }
 
-    /// Waits for nothing. Calls that were made before it, and their graphs, still work. It takes a
-    /// window too, since PyTorch passes those here before it aborts.
+    /// Waits for nothing. Calls that were made before it, and their graphs, still work. It takes
+    /// NULL, and a window too, since PyTorch passes those here before it aborts.
     pub fn deregister(&self, handle: Address) -> Result<()> {
-        if !registry::remove(self.identity(), handle) {
+        if handle != 0 && !registry::remove(self.identity(), handle) {
             return Err(Error::argument(format!(
                 "{handle:#x} is not a live registration of this communicator"
             )));
@@ -84,9 +84,10 @@ impl Comm {
         })))
     }
 
-    /// Local, and waits for nothing: the mappings go once the device is quiet.
+    /// Local, and waits for nothing: the reaper unmaps later. It takes NULL.
     pub fn deregister_window(&self, handle: Address) -> Result<()> {
-        self.window_buffer(handle).and_then(|_| self.deregister(handle))
+        (handle != 0).then(|| self.window_buffer(handle)).transpose()?;
+        self.deregister(handle)
     }
 
     pub fn window_buffer(&self, handle: Address) -> Result<Address> {

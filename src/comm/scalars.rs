@@ -47,7 +47,8 @@ impl Scalars {
         match *self.0.lock().get(&number).ok_or_else(|| unknown(number))? {
             (made_for, scalar) if made_for == data_type => Ok(Operator::PreMulSum(scalar)),
             (made_for, _) => Err(Error::argument(format!(
-                "the PreMulSum operator was made for {} and the call is on {}; make one for each type",
+                "the PreMulSum operator was made for {} and the call is on {}; make one for \
+                 each type",
                 made_for.name(),
                 data_type.name()
             ))),

@@ -168,7 +168,7 @@ pub trait Streams {
     fn wait_node(&self, capture: Capture, event: &Event) -> Result<Node>;
     /// Makes `node` follow `new`, which itself follows `old`, in place of `old`.
     fn move_edge(&self, capture: Capture, node: Node, old: Option<Node>, new: Node) -> Result<()>;
-    /// Keeps `owner` until the graph and its copies are gone. Dropping it must not call the runtime.
+    /// Keeps `owner` until the graph and its copies are gone. Its drop must not call the runtime.
     fn keep(&self, capture: Capture, owner: Arc<dyn Any + Send + Sync>) -> Result<()>;
 }
 

@@ -19,7 +19,7 @@ impl Launches {
         streams.wait(later, &self.events.hand_over)
     }
 
-    /// Makes `stream` wait for the launches so far. A graph keeps `engine`, whose launches they are.
+    /// Makes `stream` wait for the launches so far. A capturing graph keeps `engine` alive.
     pub fn before_launch(
         &self,
         engine: &Arc<Engine>,

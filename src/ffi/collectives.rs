@@ -3,14 +3,12 @@
 use std::ffi::{c_int, c_void};
 
 use super::handles::CommHandle;
-use super::{Out, array, config, guard, guard_grouped, null, on};
+use super::{Out, array, config, guard_grouped, guard_on, null, on};
 use crate::algo::{Call, Collective, DataType, Scalar};
 use crate::device::Stream;
 use crate::enqueue::{Extents, Extras};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
-
-type Pointer = *const c_void;
 
 pub fn data_type(code: c_int) -> Result<DataType> {
     let unknown = || {
@@ -26,18 +24,19 @@ macro_rules! collectives {
         collectives!(@one $name $collective $extra);
         $(collectives!(@one $twin $collective $extra config);)?
     )*};
-    (@one $name:ident $collective:ident ($(op: $op:ident)? $(root: $root:ident)?) $($config:ident)?) => {
+    (@one $name:ident $kind:ident ($(op: $op:ident)? $(root: $root:ident)?) $($cfg:ident)?) => {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(
-            send: Pointer, receive: Pointer, count: usize, datatype: c_int, $($op: c_int,)?
-            $($root: c_int,)? comm: CommHandle, stream: usize, $($config: *const c_void)?
+            send: Address, receive: Address, count: usize, datatype: c_int, $($op: c_int,)?
+            $($root: c_int,)? comm: CommHandle, stream: usize, $($cfg: *const c_void)?
         ) -> c_int {
             let arguments = CallArguments {
                 send, receive, count, datatype, op: [$($op,)? 0][0], root: [$($root,)? 0][0],
             };
+            let config = [$($cfg,)? std::ptr::null()][0];
             // SAFETY: see `ffi`.
-            let extras = || unsafe { config::read_for_collective([$($config,)? std::ptr::null()][0]) };
-            collective(stringify!($name), Collective::$collective, arguments, extras, comm, stream)
+            let extras = || unsafe { config::read_for_collective(config) };
+            collective(stringify!($name), Collective::$kind, arguments, extras, comm, stream)
         }
     };
 }
@@ -55,8 +54,8 @@ collectives! {
 }
 
 struct CallArguments {
-    send: Pointer,
-    receive: Pointer,
+    send: Address,
+    receive: Address,
     count: usize,
     datatype: c_int,
     op: c_int,
@@ -76,8 +75,8 @@ fn collective(
             let data_type = data_type(arguments.datatype)?;
             let call = Call {
                 collective,
-                input: arguments.send as Address,
-                output: arguments.receive as Address,
+                input: arguments.send,
+                output: arguments.receive,
                 count: arguments.count as u64,
                 data_type,
                 operator: comm.scalars.resolve(arguments.op, data_type)?,
@@ -90,7 +89,7 @@ fn collective(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclBcast(
-    buffer: Pointer,
+    buffer: Address,
     count: usize,
     datatype: c_int,
     root: c_int,
@@ -98,29 +97,23 @@ unsafe extern "C" fn ncclBcast(
     stream: usize,
 ) -> c_int {
     let arguments = CallArguments { send: buffer, receive: buffer, count, datatype, op: 0, root };
-    collective(
-        "ncclBcast",
-        Collective::Broadcast,
-        arguments,
-        || Ok(Extras::default()),
-        comm,
-        stream,
-    )
+    let extras = || Ok(Extras::default());
+    collective("ncclBcast", Collective::Broadcast, arguments, extras, comm, stream)
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclAllReduceWithBias(
-    send: Pointer,
-    receive: Pointer,
+    send: Address,
+    receive: Address,
     count: usize,
     datatype: c_int,
     op: c_int,
     comm: CommHandle,
     stream: usize,
-    bias: Pointer,
+    bias: Address,
 ) -> c_int {
     let arguments = CallArguments { send, receive, count, datatype, op, root: 0 };
-    let extras = || Ok(Extras { bias: Some(bias as Address), ..Extras::default() });
+    let extras = || Ok(Extras { bias: Some(bias), ..Extras::default() });
     collective("ncclAllReduceWithBias", Collective::AllReduce, arguments, extras, comm, stream)
 }
 
@@ -128,11 +121,13 @@ macro_rules! p2p {
     ($($name:ident = $sending:literal;)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(
-            buffer: Pointer, count: usize, datatype: c_int, peer: c_int, comm: CommHandle, stream: usize,
+            buffer: Address, count: usize, datatype: c_int, peer: c_int, comm: CommHandle,
+            stream: usize,
         ) -> c_int {
             guard_grouped(stringify!($name), || on(comm, |comm| {
-                let (data_type, peer) = (data_type(datatype)?, comm.rank_in_range("peer", peer.into())?);
-                comm.transfer($sending, buffer as Address, count as u64, data_type, peer, Stream(stream))
+                let data_type = data_type(datatype)?;
+                let peer = comm.rank_in_range("peer", peer.into())?;
+                comm.transfer($sending, buffer, count as u64, data_type, peer, Stream(stream))
             }))
         }
     )*};
@@ -144,7 +139,7 @@ p2p! {
 }
 
 unsafe fn extents<'a>(
-    buffer: Pointer,
+    buffer: Address,
     counts: *const usize,
     offsets: *const usize,
     ranks: usize,
@@ -153,15 +148,15 @@ unsafe fn extents<'a>(
     let (counts, offsets) = unsafe {
         (array("a count array", counts, ranks)?, array("an offset array", offsets, ranks)?)
     };
-    Ok(Extents { buffer: buffer as Address, counts, offsets })
+    Ok(Extents { buffer, counts, offsets })
 }
 
 macro_rules! uneven {
     ($($name:ident)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(
-            send: Pointer, send_counts: *const usize, send_offsets: *const usize,
-            receive: Pointer, receive_counts: *const usize, receive_offsets: *const usize,
+            send: Address, send_counts: *const usize, send_offsets: *const usize,
+            receive: Address, receive_counts: *const usize, receive_offsets: *const usize,
             datatype: c_int, comm: CommHandle, stream: usize,
         ) -> c_int {
             guard_grouped(stringify!($name), || on(comm, |comm| {
@@ -181,41 +176,36 @@ uneven!(ncclAlltoAllv ncclAllToAllv);
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclRedOpCreatePreMulSum(
     op: *mut c_int,
-    scalar: Pointer,
+    scalar: *const c_void,
     datatype: c_int,
     residence: c_int,
     comm: CommHandle,
 ) -> c_int {
-    guard("ncclRedOpCreatePreMulSum", || {
-        on(comm, |comm| {
-            // SAFETY: see `ffi`.
-            let op = unsafe { Out::new("op", op) }?;
-            let data_type = data_type(datatype)?;
-            let bytes = data_type.bytes() as usize;
-            let scalar = match residence {
-                _ if scalar.is_null() => return Err(null("scalar")),
-                0 if (scalar as usize).is_multiple_of(bytes) => Scalar::Pointer(scalar as Address),
-                0 => return Err(Error::argument("scalar is not aligned for its type")),
-                1 => {
-                    let mut value = [0; 8];
-                    // SAFETY: see `ffi`; a host scalar is one element.
-                    value[..bytes]
-                        .copy_from_slice(unsafe { array("scalar", scalar.cast(), bytes) }?);
-                    Scalar::Value(u64::from_le_bytes(value))
-                }
-                _ => {
-                    return Err(Error::argument(format!(
-                        "unknown residence {residence}; use 0 or 1"
-                    )));
-                }
-            };
-            op.set(comm.scalars.create(data_type, scalar));
-            Ok(())
-        })
+    guard_on("ncclRedOpCreatePreMulSum", comm, |comm| {
+        // SAFETY: see `ffi`.
+        let op = unsafe { Out::new("op", op) }?;
+        let data_type = data_type(datatype)?;
+        let bytes = data_type.bytes() as usize;
+        let scalar = match residence {
+            _ if scalar.is_null() => return Err(null("scalar")),
+            0 if (scalar as usize).is_multiple_of(bytes) => Scalar::Pointer(scalar as Address),
+            0 => return Err(Error::argument("scalar is not aligned for its type")),
+            1 => {
+                let mut value = [0; 8];
+                // SAFETY: see `ffi`; a host scalar is one element.
+                value[..bytes].copy_from_slice(unsafe { array("scalar", scalar.cast(), bytes) }?);
+                Scalar::Value(u64::from_le_bytes(value))
+            }
+            _ => {
+                return Err(Error::argument(format!("unknown residence {residence}; use 0 or 1")));
+            }
+        };
+        op.set(comm.scalars.create(data_type, scalar));
+        Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclRedOpDestroy(op: c_int, comm: CommHandle) -> c_int {
-    guard("ncclRedOpDestroy", || on(comm, |comm| comm.scalars.destroy(op)))
+    guard_on("ncclRedOpDestroy", comm, |comm| comm.scalars.destroy(op))
 }

@@ -18,15 +18,18 @@ pub struct Id(pub [u8; 128]);
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclGetUniqueId(id: *mut Id) -> c_int {
-    guard("ncclGetUniqueId", || {
-        control::configure(&Settings::read()?);
-        // SAFETY: see `ffi`.
-        unsafe { Out::new("uniqueId", id) }?.set(Id(UniqueId::for_job()?.to_bytes()?));
-        Ok(())
-    })
+    // SAFETY: see `ffi`.
+    guard("ncclGetUniqueId", || unsafe { make_id(id, UniqueId::for_job) })
 }
 
-/// The handle is out before the init runs, so that another thread can abort it.
+pub unsafe fn make_id(id: *mut Id, make: fn() -> Result<UniqueId>) -> Result<()> {
+    control::configure(&Settings::read()?);
+    // SAFETY: see `ffi`.
+    unsafe { Out::new("uniqueId", id) }?.set(Id(make()?.to_bytes()?));
+    Ok(())
+}
+
+/// The caller has the handle before the init runs, so that another thread can abort it.
 fn publish(
     out: &Out<CommHandle>,
     rank: c_int,
@@ -76,8 +79,7 @@ pub unsafe fn init_rank(
 ) -> Result<Progress> {
     let prepare = || {
         // SAFETY: see `ffi`.
-        let out = unsafe { Out::new("comm", comm) }?;
-        out.set(handles::NULL);
+        let out = unsafe { Out::cleared("comm", comm) }?;
         let id = UniqueId::from_bytes(&id.0)?;
         // SAFETY: see `ffi`.
         let config = unsafe { config::read(config) }?.unwrap_or_default();
@@ -112,7 +114,7 @@ unsafe extern "C" fn ncclCommInitRankConfig(
     guard_grouped("ncclCommInitRankConfig", || unsafe { init_rank(comm, ranks, &id, rank, config) })
 }
 
-/// One meeting place is enough for a host, so the first id serves and the others go unused.
+/// One rendezvous server is enough for a job, so the first id serves and the others go unused.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommInitRankScalable(
     comm: *mut CommHandle,
@@ -127,7 +129,8 @@ unsafe extern "C" fn ncclCommInitRankScalable(
         let first = || unsafe { array("commIds", ids, 1) }.map(|ids| &ids[0]);
         if !(1..=ranks).contains(&id_count) {
             let error = Error::argument(format!(
-                "{id_count} ids do not suit {ranks} ranks; pass at least one, and at most one a rank"
+                "{id_count} ids do not suit {ranks} ranks; pass at least one, and at most \
+                 one a rank"
             ));
             if let Some(Ok(id)) = (id_count > 0).then(first) {
                 report_refusal(id, rank, &error);

@@ -2,14 +2,13 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::communicator::{Id, init_rank, report_refusal};
+use super::communicator::{Id, init_rank, make_id, report_refusal};
 use super::handles::{self, CommHandle};
-use super::{Out, array, config, guard, guard_grouped, null, on};
+use super::{Out, array, config, guard_grouped, guard_on, null, on};
 use crate::comm::{CommConfig, Publish};
-use crate::control::{self, UniqueId};
+use crate::control::UniqueId;
 use crate::enqueue::group;
 use crate::error::{Error, ErrorKind, Result};
-use crate::settings::Settings;
 
 const NO_COLOR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
@@ -20,9 +19,8 @@ unsafe fn prepare(
     config: *const c_void,
 ) -> Result<(Option<CommConfig>, Publish)> {
     // SAFETY: see `ffi`.
-    let (out, config) = unsafe { (Out::new("newcomm", new)?, config::read(config)) };
-    out.set(handles::NULL);
-    Ok((config?, Box::new(move |comm| handles::insert(&comm).map(|handle| out.set(handle)))))
+    let (out, config) = unsafe { (Out::cleared("newcomm", new)?, config::read(config)?) };
+    Ok((config, Box::new(move |comm| handles::insert(&comm).map(|handle| out.set(handle)))))
 }
 
 #[unsafe(no_mangle)]
@@ -58,8 +56,8 @@ unsafe extern "C" fn ncclCommShrink(
         on(comm, |comm| {
             if count < 1 || flags & !SHRINK_ABORT != 0 {
                 return Err(Error::argument(format!(
-                    "cannot exclude {count} ranks with flags {flags:#x}; exclude at least one, with \
-                     NCCL_SHRINK_DEFAULT or NCCL_SHRINK_ABORT"
+                    "cannot exclude {count} ranks with flags {flags:#x}; exclude at least one, \
+                     with NCCL_SHRINK_DEFAULT or NCCL_SHRINK_ABORT"
                 )));
             }
             // SAFETY: see `ffi`.
@@ -74,14 +72,8 @@ unsafe extern "C" fn ncclCommShrink(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommGetUniqueId(comm: CommHandle, id: *mut Id) -> c_int {
-    guard("ncclCommGetUniqueId", || {
-        on(comm, |_| {
-            control::configure(&Settings::read()?);
-            // SAFETY: see `ffi`.
-            unsafe { Out::new("uniqueId", id) }?.set(Id(UniqueId::new()?.to_bytes()?));
-            Ok(())
-        })
-    })
+    // SAFETY: see `ffi`.
+    guard_on("ncclCommGetUniqueId", comm, |_| unsafe { make_id(id, UniqueId::new) })
 }
 
 #[unsafe(no_mangle)]

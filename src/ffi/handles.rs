@@ -48,7 +48,8 @@ fn check(handle: CommHandle, entry: &Option<Arc<(CommHandle, Arc<Comm>)>>) -> Re
 
 fn unknown(handle: CommHandle) -> Error {
     Error::argument(format!(
-        "{handle:#x} is not a live communicator: it is NULL, was destroyed or aborted, or was never one"
+        "{handle:#x} is not a live communicator: it is NULL, was destroyed or aborted, or was \
+         never one"
     ))
 }
 

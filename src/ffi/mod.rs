@@ -27,40 +27,31 @@ use crate::{health, log};
 const SUCCESS: c_int = 0;
 const IN_PROGRESS: c_int = 7;
 
-/// A call's outcome when it did not fail.
-trait ResultCode {
-    fn code(self) -> c_int;
-}
-
-impl ResultCode for () {
-    fn code(self) -> c_int {
-        SUCCESS
-    }
-}
-
-impl ResultCode for Progress {
-    fn code(self) -> c_int {
-        if self == Self::Started { IN_PROGRESS } else { SUCCESS }
+/// A call that returns nothing has done all its work.
+impl From<()> for Progress {
+    fn from((): ()) -> Self {
+        Self::Done
     }
 }
 
 /// Runs the body of the entry point `name`, reports its failure, and lets no panic out.
-fn guard<T: ResultCode>(name: &str, body: impl FnOnce() -> Result<T>) -> c_int {
+fn guard<T: Into<Progress>>(name: &str, body: impl FnOnce() -> Result<T>) -> c_int {
     guard_then(name, body, |_| {})
 }
 
 /// The same for a call that is part of the thread's group, which then fails with it.
-fn guard_grouped<T: ResultCode>(name: &str, body: impl FnOnce() -> Result<T>) -> c_int {
+fn guard_grouped<T: Into<Progress>>(name: &str, body: impl FnOnce() -> Result<T>) -> c_int {
     guard_then(name, body, group::fail)
 }
 
-fn guard_then<T: ResultCode>(
+fn guard_then<T: Into<Progress>>(
     name: &str,
     body: impl FnOnce() -> Result<T>,
     failed: fn(&Error),
 ) -> c_int {
-    let error = match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(outcome)) => return outcome.code(),
+    let error = match catch_unwind(AssertUnwindSafe(|| body().map(T::into))) {
+        Ok(Ok(Progress::Done)) => return SUCCESS,
+        Ok(Ok(Progress::Started)) => return IN_PROGRESS,
         Ok(Err(error)) => error,
         Err(_) => Error::internal("a panic was caught"),
     };
@@ -74,6 +65,11 @@ fn guard_then<T: ResultCode>(
 fn on<T>(handle: CommHandle, body: impl FnOnce(&Arc<Comm>) -> Result<T>) -> Result<T> {
     let comm = handles::find(handle)?;
     body(&comm).map_err(|error| comm.blame(error))
+}
+
+/// [`guard`] around [`on`].
+fn guard_on(name: &str, handle: CommHandle, body: impl FnOnce(&Arc<Comm>) -> Result<()>) -> c_int {
+    guard(name, || on(handle, body))
 }
 
 /// Callers probe for optional features, so a refusal is printed only on request.
@@ -101,6 +97,15 @@ impl<T> Out<T> {
             return Err(null(name));
         }
         Ok(Self(pointer))
+    }
+
+    /// As [`Self::new`], with the same promise, for a result that is zero until the call succeeds.
+    unsafe fn cleared(name: &str, pointer: *mut T) -> Result<Self>
+    where
+        T: Default,
+    {
+        // SAFETY: the caller's promise.
+        unsafe { Self::new(name, pointer) }.inspect(|out| out.set(T::default()))
     }
 
     fn set(&self, value: T) {

@@ -12,7 +12,7 @@ use crate::error::ErrorKind;
 /// A handle, a stream, a buffer or a struct that is never looked into.
 type Ptr = *const c_void;
 /// Where a call returns a pointer or a handle.
-type Out = *mut *mut c_void;
+type OutPtr = *mut *mut c_void;
 
 /// `ncclTeam_t`.
 #[repr(C)]
@@ -80,7 +80,7 @@ unsupported! {
     ncclWaitSignal(count: c_int, signals: Ptr, comm: Ptr, stream: Ptr);
 
     // Settings by name: no key is known, and so no handle is valid.
-    ncclParamBind(param: Out, key: *const c_char) clears param;
+    ncclParamBind(param: OutPtr, key: *const c_char) clears param;
     ncclParamGet(param: Ptr, value: Ptr, capacity: c_int, length: *mut c_int);
     ncclParamGetI8(param: Ptr, value: *mut i8);
     ncclParamGetI16(param: Ptr, value: *mut i16);
@@ -90,17 +90,17 @@ unsupported! {
     ncclParamGetU16(param: Ptr, value: *mut u16);
     ncclParamGetU32(param: Ptr, value: *mut u32);
     ncclParamGetU64(param: Ptr, value: *mut u64);
-    ncclParamGetStr(param: Ptr, value: Out) clears value;
-    ncclParamGetParameter(key: *const c_char, value: Out, length: *mut c_int) clears value, length;
+    ncclParamGetStr(param: Ptr, value: OutPtr) clears value;
+    ncclParamGetParameter(key: *const c_char, value: OutPtr, length: *mut c_int) clears value, length;
 }
 
 // Here a lack is no error: the pointer is NULL, or the list empty.
 unsupported! {
     returns c_int = |_| SUCCESS;
 
-    ncclGetLsaMultimemDevicePointer(window: Ptr, offset: usize, out: Out) clears out;
-    ncclGetMultimemDevicePointer(window: Ptr, offset: usize, multimem: Ptr, out: Out) clears out;
-    ncclParamGetAllParameterKeys(keys: Out, length: *mut c_int) clears keys, length;
+    ncclGetLsaMultimemDevicePointer(window: Ptr, offset: usize, out: OutPtr) clears out;
+    ncclGetMultimemDevicePointer(window: Ptr, offset: usize, multimem: Ptr, out: OutPtr) clears out;
+    ncclParamGetAllParameterKeys(keys: OutPtr, length: *mut c_int) clears keys, length;
 }
 
 // These have no result code, so they return what no working call would: an empty team...

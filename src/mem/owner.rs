@@ -50,8 +50,8 @@ pub(super) type Share = Arc<dyn Send + Sync>;
 
 /// Dropping it calls no runtime and never waits.
 pub struct RankMemory {
-    pub(super) device: Arc<dyn Device>,
-    pub(super) health: Arc<Health>,
+    pub device: Arc<dyn Device>,
+    pub health: Arc<Health>,
     /// Absent on the host back end, where a launch has ended when it returns.
     pub launches: Option<Arc<Launches>>,
     /// Whether any rank of the communicator has a GPU. If not, nothing has to wait for a kernel.

@@ -83,25 +83,26 @@ impl PeerMapper {
         self.last_number.fetch_add(1, Relaxed) + 1
     }
 
-    /// Returns the registration's number.
     pub fn ask_to_map(
         &self,
-        file: SharedFiles,
+        number: u64,
+        file: SharedFile,
         start: Address,
         bytes: u64,
         outcome: Starts,
-    ) -> Result<u64> {
+    ) -> Result<()> {
+        let file = SharedFiles::new(vec![file])?;
         let mut requests = self.requests.lock();
         if requests.is_closed {
             return Err(Error::usage("a rank has left the communicator"));
         }
-        let (number, token) = (self.next_number(), file.token());
+        let token = file.token();
         let starts = (0..self.addresses.len()).map(|rank| (rank == self.rank).then_some(start));
         let request = MapRequest { _file: file, starts: starts.collect(), outcome };
         requests.pending.insert(number, request);
         drop(requests);
         self.send_to_all(&MapMessage::Map { number, file: token, bytes });
-        Ok(number)
+        Ok(())
     }
 
     /// Waits a moment, so that a graph which is captured next already uses the registration.

@@ -46,7 +46,7 @@ pub struct Piece {
 }
 
 impl Piece {
-    /// The id comes first, since a failure after the allocation would free it on this thread.
+    /// The id is made first, since a failure after `make` would free the memory on this thread.
     pub fn new(kind: PieceKind, bytes: u64, make: impl FnOnce() -> Result<Region>) -> Result<Self> {
         let (id, peers) = (Token::new()?, Mutex::default());
         Ok(Self { id, kind, bytes, region: make()?, mapping: None, file: None, peers })
@@ -61,6 +61,7 @@ impl Piece {
         self.region.address()
     }
 
+    /// Makes its reuse and its free wait for these ranks.
     pub fn note_peers(&self, peers: Arc<dyn Peers>) {
         let mut all = self.peers.lock();
         all.retain(|earlier| !(earlier.have_unmapped() && earlier.have_stopped()));
@@ -162,7 +163,8 @@ pub fn shared_host(
     Ok((Arc::new(Piece { file: kept, ..piece }), file))
 }
 
-/// An earlier mapping of a peer's piece. The peer is using the piece again, so the claim can go.
+/// An earlier mapping of a peer's piece. Its claim is dropped: the peer is reusing the piece, so
+/// will not free it.
 pub fn spare_import(device: &dyn Device, kind: PieceKind, bytes: u64) -> Option<Arc<Piece>> {
     find(device, kind, bytes).map(|spare| spare.piece)
 }

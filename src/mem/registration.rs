@@ -9,7 +9,7 @@ use rustix_futex_sync::Mutex;
 use super::owner::RankMemory;
 use super::peer_mapper::{PeerMapper, Starts};
 use super::reaper::{self, Deferred};
-use crate::control::{ServerAddress, SharedFiles};
+use crate::control::ServerAddress;
 use crate::device::Shareable;
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
@@ -22,17 +22,13 @@ pub struct Registration {
     pub(super) number: u64,
     /// Where the allocation begins on this rank.
     pub(super) allocation: Address,
+    /// Empty until every peer has mapped it.
     pub(super) starts: Starts,
     /// See [`Shareable::hold`].
     _hold: Arc<Deferred>,
 }
 
 impl Registration {
-    /// Whether every peer has mapped the allocation.
-    pub(super) fn is_mapped(&self) -> bool {
-        self.starts.get().is_some()
-    }
-
     /// Where `rank` sees an address in the allocation.
     pub(super) fn seen_by(&self, rank: usize, address: Address) -> Address {
         self.starts.get().map_or(0, |starts| starts[rank] + (address - self.allocation))
@@ -96,9 +92,8 @@ impl RegCache {
         let registration = match known.get(&(serial, start)).and_then(Weak::upgrade) {
             Some(registration) => registration,
             None => {
-                let (file, starts) = (SharedFiles::new(vec![file])?, Starts::default());
-                let number = self.mapper.ask_to_map(file, start, bytes, starts.clone())?;
-                let fresh = self.registration(number, start, starts, Deferred::new(hold));
+                let fresh = self.create(start, Deferred::new(hold));
+                self.mapper.ask_to_map(fresh.number, file, start, bytes, fresh.starts.clone())?;
                 known.retain(|_, registration| registration.strong_count() > 0);
                 known.insert((serial, start), Arc::downgrade(&fresh));
                 fresh
@@ -109,9 +104,10 @@ impl RegCache {
         Ok(registration)
     }
 
-    /// A registration that asks the peers for nothing, because they map its allocation for a window.
-    pub(super) fn for_window(&self, allocation: Address, hold: Arc<Deferred>) -> Arc<Registration> {
-        self.registration(self.mapper.next_number(), allocation, Starts::default(), hold)
+    /// A registration for which no peer has been asked to map anything.
+    pub(super) fn create(&self, allocation: Address, _hold: Arc<Deferred>) -> Arc<Registration> {
+        let (mapper, number) = (Arc::downgrade(&self.mapper), self.mapper.next_number());
+        Arc::new(Registration { mapper, number, allocation, starts: Starts::default(), _hold })
     }
 
     /// Lets later buffers in the allocation use a window's mappings too.
@@ -119,16 +115,5 @@ impl RegCache {
         let mut known = self.known.lock();
         known.retain(|_, registration| registration.strong_count() > 0);
         known.entry((serial, registration.allocation)).or_insert(Arc::downgrade(registration));
-    }
-
-    fn registration(
-        &self,
-        number: u64,
-        allocation: Address,
-        starts: Starts,
-        _hold: Arc<Deferred>,
-    ) -> Arc<Registration> {
-        let mapper = Arc::downgrade(&self.mapper);
-        Arc::new(Registration { mapper, number, allocation, starts, _hold })
     }
 }

@@ -80,7 +80,7 @@ impl RegisteredBuffers {
             }
             let mut before = registry.shared.range((comm, 0, 0)..=(comm, buffer.start, u64::MAX));
             let (_, (_, registration)) =
-                before.rfind(|(_, (end, it))| buffer.end <= *end && it.is_mapped())?;
+                before.rfind(|(_, (end, it))| buffer.end <= *end && it.starts.get().is_some())?;
             Some(Some((registration.clone(), buffer.start)))
         };
         Some(Self([find(input)?, find(output)?]))

@@ -127,7 +127,7 @@ impl WindowMapper {
             let Shareable { file, start, bytes: allocation_bytes, serial, .. } = shareable;
             hold = Deferred::new(shareable.hold);
             let file = shared_file.insert(SharedFiles::new(vec![file])?).token();
-            registration = reg_cache.map(|cache| cache.for_window(start, hold.clone()));
+            registration = reg_cache.map(|cache| cache.create(start, hold.clone()));
             let (offset, bytes) = (buffer.start - start, buffer.end - buffer.start);
             let registration = registration.as_ref().map(|it| it.number);
             Ok(WindowPart { file, serial, allocation_bytes, offset, bytes, registration })

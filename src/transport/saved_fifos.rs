@@ -1,7 +1,7 @@
 //! The local links' FIFOs for sends and receives, copied to host memory.
 //!
-//! A send ends once its chunks lie in the receiver's inbox, so these FIFOs may hold data while every
-//! rank is idle. All of it is read from the device, since the host does not see a graph's sends.
+//! A send ends once its chunks lie in the receiver's inbox, so these FIFOs may hold data while
+//! all ranks are idle. It is read from the device, since the host does not see a graph's sends.
 
 use zerocopy::IntoBytes;
 

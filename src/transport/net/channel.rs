@@ -19,7 +19,7 @@ pub struct Channel {
     first_sequence: u64,
     /// The peer will take nothing more, though the connection might.
     pub is_refused: bool,
-    /// Set once the peer has gone: until when its last chunks may take to come.
+    /// Runs once the peer has gone, while its last chunks may still arrive.
     pub drain: DrainTimer,
 }
 
@@ -38,14 +38,14 @@ impl Channel {
         }
     }
 
-    /// Whether every slot waits for this rank's own kernel, so that silence means nothing.
+    /// Whether every slot waits for this rank's own kernel, so that nothing more can arrive yet.
     pub fn is_full(&self) -> bool {
         let freed = self.net_fifo.control(self.index)[remote_control::FREED].load(Relaxed);
         !self.net_fifo.key.sending && self.finished.wrapping_sub(freed) == u64::from(SLOTS)
     }
 
-    /// Takes in all that a peer which has left has sent, so that this rank may come for it at any
-    /// time. Returns whether there was more.
+    /// Buffers all that a departed peer has sent, so that this rank can receive it however late.
+    /// Returns whether more has arrived.
     pub fn read_ahead(&mut self) -> bool {
         let landed = self.pipe.read_ahead().max(self.finished.wrapping_sub(self.first_sequence));
         self.net_fifo.control(self.index)[remote_control::LANDED].swap(landed, Relaxed) != landed
@@ -71,7 +71,7 @@ impl Channel {
             return Err(damaged("counter", kernels));
         }
         let before = (self.started, self.finished);
-        // First, so that a post which finds the peer gone hides nothing that has arrived.
+        // Poll before posting: a post fails if the peer has gone, which would hide what arrived.
         while self.finished != self.started && self.pipe.poll()?.is_some() {
             self.finished = self.finished.wrapping_add(1);
             control[signal].store(self.finished, Release);

@@ -22,7 +22,7 @@ use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log;
 use crate::os::{self, PerProcess};
-use crate::transport::net::plugin::Pipe;
+use crate::transport::net::plugin::{Kind, Pipe};
 
 #[derive(Serialize, Deserialize)]
 enum LinkMessage {
@@ -100,7 +100,7 @@ fn fail_to_link(links: &RemoteLinks, peer: usize, cause: Error) {
 struct PendingFifo {
     links: Arc<RemoteLinks>,
     net_fifo: Arc<NetFifo>,
-    /// Each has no opening until this end has begun.
+    /// By index, each with its attempt to connect once that has begun.
     channels: Vec<(u32, Option<Box<dyn Opening>>)>,
     drain: DrainTimer,
 }
@@ -159,7 +159,7 @@ impl PendingFifo {
         let (links, mut outcome) = (self.links.clone(), Ok(()));
         let mut run = || outcome = work(self);
         // A plugin may ask the thread's current GPU about the memory that it registers.
-        if links.transport.is_plugin() {
+        if links.transport.kind == Kind::Plugin {
             links.device.bind_thread(&mut run);
         } else {
             run();

@@ -1,9 +1,10 @@
-//! The wait for what a departed peer sent before it left. The news may overtake the data.
+//! Waits for what a peer sent before it left, since the news that it left may arrive first.
 
 use std::time::{Duration, Instant};
 
 use super::links::RemoteLinks;
 use super::net_fifo::FifoKey;
+use super::plugin::Kind;
 use crate::algo::Class;
 use crate::health::Standing;
 use crate::kernel_abi::Traffic;
@@ -17,7 +18,8 @@ impl DrainTimer {
     /// `is_open` says whether a connection exists that would report its own end.
     pub fn is_over(&mut self, links: &RemoteLinks, key: FifoKey, is_open: bool) -> bool {
         let FifoKey { peer, class, sending } = key;
-        let is_tcp = links.transport.is_tcp();
+        // TCP may still hold data that a send has finished with, and tells when no more will come.
+        let is_tcp = links.transport.kind == Kind::Tcp;
         let timeout = Duration::from_millis(match links.health.standing(peer) {
             Standing::Live => return false,
             // The connection ends with its process, after the last of the data.

@@ -1,6 +1,5 @@
 //! Whether, and how, a NIC can reach this rank's GPU memory.
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,32 +10,18 @@ use crate::error::{Error, Result};
 use crate::mem::pool::{self, Piece};
 use crate::settings::Settings;
 use crate::topo::Distance;
-use crate::transport::net::plugin::{self, Buffer};
+use crate::transport::net::plugin::{self, NetBuffer};
 
 /// A multiple of every page size in use.
 const PAGE_BYTES: u64 = 64 << 10;
 /// Past a host bridge, peer traffic on PCIe is slower than staging on most machines.
 const USUAL_LEVEL: u8 = 2;
 
-#[derive(Clone, Copy, Debug)]
-pub enum GpuDirect {
-    PeerMemory,
-    DmaBuf,
-}
-
-impl fmt::Display for GpuDirect {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::PeerMemory => "peer memory",
-            Self::DmaBuf => "dma-buf",
-        })
-    }
-}
-
 /// GPU memory that a NIC can reach. It is made at init, since zeroing it waits for the GPU, which
 /// may later be running a kernel that waits for this very link.
 pub struct Arena {
-    pub way: GpuDirect,
+    /// If not, the NIC's driver takes the GPU's addresses as they are.
+    by_dma_buf: bool,
     bytes: u64,
     memory: Arc<Piece>,
     taken: AtomicU64,
@@ -53,12 +38,12 @@ impl Arena {
         distance: Distance,
         settings: &Settings,
     ) -> Result<Self, String> {
-        let offer = &transport.net.devices()[nic].gpu_direct;
+        let support = &transport.net.devices()[nic].gpu_direct;
         if device.peer_memory().is_none() {
             return Err("the rank has no GPU".into());
         }
-        if !offer.dma_buf && !offer.peer_memory {
-            return Err(offer.reason.clone());
+        if !support.dma_buf && !support.peer_memory {
+            return Err(support.reason.clone());
         }
         let level = match distance {
             Distance::Pix => 1,
@@ -73,18 +58,22 @@ impl Arena {
         let memory = pool::coherent(device, bytes).map_err(|error| error.to_string())?;
         *allocated = Some(memory.clone());
         let taken = AtomicU64::new(0);
-        let mut arena = Self { way: GpuDirect::PeerMemory, bytes, memory, taken };
+        let mut arena = Self { by_dma_buf: false, bytes, memory, taken };
         let mut refusals = Vec::new();
-        let ways = [(offer.peer_memory, GpuDirect::PeerMemory), (offer.dma_buf, GpuDirect::DmaBuf)];
-        for way in ways.into_iter().filter_map(|(offered, way)| offered.then_some(way)) {
-            arena.way = way;
+        let ways = [(support.peer_memory, false), (support.dma_buf, true)];
+        for (_, by_dma_buf) in ways.into_iter().filter(|(is_offered, _)| *is_offered) {
+            arena.by_dma_buf = by_dma_buf;
             let buffer = arena.buffer(device, 0, PAGE_BYTES);
             match buffer.and_then(|buffer| plugin::try_registration(&*transport.net, nic, buffer)) {
                 Ok(()) => return Ok(arena),
-                Err(error) => refusals.push(format!("{way} was refused ({error})")),
+                Err(error) => refusals.push(format!("{} was refused ({error})", arena.way())),
             }
         }
         Err(refusals.join("; "))
+    }
+
+    pub fn way(&self) -> &'static str {
+        if self.by_dma_buf { "dma-buf" } else { "peer memory" }
     }
 
     pub fn address(&self) -> u64 {
@@ -99,21 +88,21 @@ impl Arena {
     }
 
     /// A range, ready to be registered.
-    pub fn buffer(&self, device: &dyn Device, offset: u64, bytes: u64) -> Result<Buffer> {
+    pub fn buffer(&self, device: &dyn Device, offset: u64, bytes: u64) -> Result<NetBuffer> {
         let memory = &self.memory;
-        let dma_buf = match (self.way, device.peer_memory()) {
-            (GpuDirect::PeerMemory, _) => None,
-            (GpuDirect::DmaBuf, None) => {
+        let dma_buf = match (self.by_dma_buf, device.peer_memory()) {
+            (false, _) => None,
+            (true, None) => {
                 return Err(Error::internal("this back end has no dma-buf"));
             }
-            (GpuDirect::DmaBuf, Some(access)) => {
+            (true, Some(access)) => {
                 let whole = (offset + bytes).next_multiple_of(PAGE_BYTES);
                 let (file, start) = access.dma_buf(&memory.region, whole)?;
                 Some((Arc::new(file), start + offset))
             }
         };
         let address = self.address() + offset;
-        Ok(Buffer::gpu(memory.clone(), address, bytes as usize, dma_buf))
+        Ok(NetBuffer::gpu(memory.clone(), address, bytes as usize, dma_buf))
     }
 }
 
@@ -125,7 +114,7 @@ pub fn try_gpu_direct(
     distance: Distance,
     settings: &Settings,
 ) -> Result<String, String> {
-    let way =
-        Arena::probe(&NetTransport::new(net), nic, device, (&mut None, 0), distance, settings)?.way;
-    Ok(format!("a trial registration by {way} worked"))
+    let transport = NetTransport::new(net);
+    let arena = Arena::probe(&transport, nic, device, (&mut None, 0), distance, settings)?;
+    Ok(format!("a trial registration by {} worked", arena.way()))
 }

@@ -45,7 +45,7 @@ impl RemoteLinks {
         // A small message would lose more to the flush than it gains.
         let arena = self.arena.clone().filter(|_| key.class != Class::Small);
         let (geometry, memory) = (self.geometries[key.class as usize], self.memory.upgrade());
-        NetFifo::new(key, geometry, arena, &*self.device, memory.as_deref(), self.first_sequence)
+        NetFifo::new(key, geometry, arena, memory.as_deref(), self.first_sequence)
     }
 }
 

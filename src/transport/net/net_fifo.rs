@@ -13,7 +13,7 @@ use crate::kernel_abi::{Address, CONTROL_BYTES, RemoteEnd, RemoteGeometry, remot
 use crate::mem::pool::{self, Piece, PieceKind};
 use crate::mem::{RankMemory, Role};
 use crate::os::{Mapping, SharedFile};
-use crate::transport::net::plugin::Buffer;
+use crate::transport::net::plugin::NetBuffer;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FifoKey {
@@ -39,7 +39,6 @@ impl NetFifo {
         key: FifoKey,
         geometry: RemoteGeometry,
         arena: Option<Arc<Arena>>,
-        device: &dyn Device,
         memory: Option<&RankMemory>,
         first_sequence: u64,
     ) -> Result<Self> {
@@ -47,7 +46,7 @@ impl NetFifo {
         let gpu = arena.and_then(|arena| arena.take(slot_bytes).map(|start| (arena, start)));
         let bytes = geometry.control_bytes() + if gpu.is_some() { 0 } else { slot_bytes };
         let spare = memory.and_then(|memory| {
-            let piece = pool::spare_host(device, PieceKind::RemoteLink, bytes)?;
+            let piece = pool::spare_host(&*memory.device, PieceKind::RemoteLink, bytes)?;
             Some((piece.mapping.clone()?, memory.keep(Role::RemoteLink, piece)))
         });
         let (host, attached) = match spare {
@@ -65,12 +64,13 @@ impl NetFifo {
         Ok(fifo)
     }
 
-    /// Lets kernels reach the network FIFO. Only the application's calls do this, never a peer's.
-    pub fn end(&self, device: &dyn Device, memory: &RankMemory) -> Result<RemoteEnd> {
+    /// Lets kernels reach the FIFO. This may call the runtime, so the connector never does it.
+    pub fn end(&self, memory: &RankMemory) -> Result<RemoteEnd> {
         let control = match self.attached.get() {
             Some(&control) => control,
             None => {
-                let piece = Piece::attach(device, PieceKind::RemoteLink, self.host.clone())?;
+                let piece =
+                    Piece::attach(&*memory.device, PieceKind::RemoteLink, self.host.clone())?;
                 let control = memory.keep(Role::RemoteLink, Arc::new(piece));
                 *self.attached.get_or_init(|| control)
             }
@@ -97,14 +97,14 @@ impl NetFifo {
     }
 
     /// One channel's slots.
-    pub fn buffer(&self, channel: u32, device: &dyn Device) -> Result<Buffer> {
+    pub fn buffer(&self, channel: u32, device: &dyn Device) -> Result<NetBuffer> {
         let bytes = self.geometry.channel_bytes();
         let offset = u64::from(channel) * bytes;
         match &self.gpu {
             Some((arena, start)) => arena.buffer(device, start + offset, bytes),
             None => {
                 let offset = self.geometry.control_bytes() + offset;
-                Ok(Buffer::host(self.host.clone(), offset as usize, bytes as usize))
+                Ok(NetBuffer::host(self.host.clone(), offset as usize, bytes as usize))
             }
         }
     }

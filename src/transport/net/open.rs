@@ -11,9 +11,7 @@ use super::net_fifo::FifoKey;
 use super::transport::NetTransport;
 use crate::algo::{Class, PlanContext};
 use crate::control::{self, ControlEndpoint, Topic};
-use crate::device::Device;
 use crate::error::Result;
-use crate::health::Health;
 use crate::kernel_abi::RemoteEnd;
 use crate::log;
 use crate::mem::{RankMemory, Role, reaper};
@@ -30,8 +28,6 @@ pub struct NetConfig<'a> {
     pub name: Token,
     /// By rank.
     pub addresses: Arc<[control::ServerAddress]>,
-    pub device: Arc<dyn Device>,
-    pub health: Arc<Health>,
     pub context: &'a PlanContext,
     /// Those of the local ranks, by local rank.
     pub gpus: Vec<GpuId>,
@@ -46,7 +42,8 @@ impl RemoteLinks {
         memory: &Arc<RankMemory>,
         settings: &Settings,
     ) -> Result<Arc<Self>> {
-        let NetConfig { name, addresses, device, health, context, gpus, first_sequence } = config;
+        let NetConfig { name, addresses, context, gpus, first_sequence } = config;
+        let (device, health) = (memory.device.clone(), memory.health.clone());
         let (rank, local_rank) = (context.rank, context.local.rank as usize);
         let topology = Topology::read(&settings.sysfs_root);
         let nics = transport.net.devices();
@@ -64,7 +61,7 @@ impl RemoteLinks {
             unused => reaper::give_back(&device, Vec::from_iter(unused)),
         }
         let how = match &probe {
-            Ok(arena) => format!("GPUDirect by {}", arena.way),
+            Ok(arena) => format!("GPUDirect by {}", arena.way()),
             Err(reason) => format!("staged through host memory: {reason}"),
         };
         log::info!(
@@ -106,6 +103,6 @@ impl RemoteLinks {
         sending: bool,
         memory: &RankMemory,
     ) -> Result<RemoteEnd> {
-        connector::fifo(self, FifoKey { peer, class, sending })?.end(&*self.device, memory)
+        connector::fifo(self, FifoKey { peer, class, sending })?.end(memory)
     }
 }

@@ -9,6 +9,7 @@ use rustix_futex_sync::Mutex;
 
 use super::channel::Channel;
 use super::links::RemoteLinks;
+use super::plugin::Kind;
 use crate::device::DeviceInfo;
 use crate::error::Result;
 use crate::os::{self, PerProcess};
@@ -121,7 +122,7 @@ impl ProxyClient {
             is_draining |= channel.drain.has_begun() && !is_full;
             is_over && !is_full
         });
-        if links.transport.is_plugin() {
+        if links.transport.kind == Kind::Plugin {
             self.retired.extend(ended.inspect(|channel| channel.net_fifo.give_up(channel.index)));
         } else {
             give_up(ended.collect(), close);

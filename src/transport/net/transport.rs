@@ -13,7 +13,7 @@ use crate::transport::net::plugin::{self, Kind};
 
 pub struct NetTransport {
     pub(super) net: Arc<dyn Net>,
-    kind: Kind,
+    pub(super) kind: Kind,
 }
 
 impl NetTransport {
@@ -23,14 +23,14 @@ impl NetTransport {
 
     /// Collective. Takes the first of rank 0's transports that every rank has.
     pub fn agree(tree: &mut Tree, device: &Arc<dyn Device>, settings: &Settings) -> Result<Self> {
-        let own = plugin::open(settings, Some(device))?;
+        let own = plugin::open(settings, device)?;
         let all =
             tree.all_gather(own.iter().map(|net| net.name().to_owned()).collect::<Vec<_>>())?;
-        let lacker = |name: &String| all.iter().position(|names| !names.contains(name));
-        let common = all[0].iter().find(|name| lacker(name).is_none());
+        let rank_without = |name: &String| all.iter().position(|names| !names.contains(name));
+        let common = all[0].iter().find(|name| rank_without(name).is_none());
         let net = own.iter().find(|net| common.is_some_and(|name| name == net.name()));
         let Some(net) = net.cloned() else {
-            let other = all[0].first().and_then(lacker).unwrap_or(0);
+            let other = all[0].first().and_then(rank_without).unwrap_or(0);
             return Err(Error::usage(format!(
                 "the ranks have no network transport in common: rank 0 has {:?} and rank {other} \
                  has {:?}; set NCCL_NET, NCCL_NET_PLUGIN and NCCL_IB_DISABLE alike on every rank",
@@ -40,7 +40,7 @@ impl NetTransport {
         let prefers_another = |names: &Vec<String>| names.first() != common;
         if let Some(rank) = all.iter().position(prefers_another)
             && let Some(best) = all[rank].first().filter(|_| tree.rank == 0)
-            && let Some(other) = lacker(best)
+            && let Some(other) = rank_without(best)
         {
             log::alert!(
                 "rank {rank} could use the {best} network but rank {other} cannot, so all use {}; \
@@ -58,14 +58,5 @@ impl NetTransport {
             Kind::Tcp => 4,
             Kind::Verbs | Kind::Plugin => 16,
         }
-    }
-
-    /// TCP may still hold data that a send has finished with, and tells when no more will come.
-    pub(super) fn is_tcp(&self) -> bool {
-        self.kind == Kind::Tcp
-    }
-
-    pub(super) fn is_plugin(&self) -> bool {
-        self.kind == Kind::Plugin
     }
 }

@@ -2,82 +2,19 @@
 
 #![forbid(unsafe_code)]
 
-use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use oxccl_net::{Host, Net};
 use rustix_futex_sync::Mutex;
 
+use super::candidate::{Candidate, Kind, TCP, Unusable, VERBS, admit};
 use super::{loader, threads};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log;
 use crate::os::PerProcess;
 use crate::settings::{Settings, Variables};
-
-const VERBS: &str = "IB";
-const TCP: &str = "Socket";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
-    Plugin,
-    Verbs,
-    Tcp,
-}
-
-impl Kind {
-    /// Ranks agree on a transport by name, so no plugin may have a built-in one's.
-    pub fn named(name: &str) -> Self {
-        match name {
-            VERBS => Self::Verbs,
-            TCP => Self::Tcp,
-            _ => Self::Plugin,
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Unusable {
-    /// Not installed, without hardware, or turned off.
-    Absent(String),
-    /// There to be used, and broken.
-    Failed(String),
-}
-
-impl fmt::Display for Unusable {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (Self::Absent(why) | Self::Failed(why)) = self;
-        f.pad(why)
-    }
-}
-
-#[derive(Clone)]
-pub(crate) struct Candidate {
-    /// "IB", "Socket", or "plugin" and its file.
-    pub name: String,
-    pub net: Result<Arc<dyn Net>, Unusable>,
-}
-
-impl Candidate {
-    fn for_communicator(&self, device: Option<&Arc<dyn Device>>) -> Option<Arc<dyn Net>> {
-        let net = self.net.clone().ok()?;
-        let is_plugin = Kind::named(net.name()) == Kind::Plugin;
-        Some(if is_plugin { threads::staff(net, device.cloned()) } else { net })
-    }
-}
-
-impl fmt::Display for Candidate {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match &self.net {
-            Ok(net) => {
-                let devices: Vec<_> = net.devices().iter().map(|d| d.name.as_str()).collect();
-                write!(f, "{} has {}", self.name, devices.join(", "))
-            }
-            Err(why) => write!(f, "{}: {why}", self.name),
-        }
-    }
-}
 
 type Surveys = Vec<((Variables, PathBuf), Arc<[Candidate]>)>;
 
@@ -99,13 +36,13 @@ pub(crate) fn survey(settings: &Settings) -> Arc<[Candidate]> {
 }
 
 /// The usable transports for one communicator, in order of preference. There is at least one.
-pub(crate) fn open(
-    settings: &Settings,
-    device: Option<&Arc<dyn Device>>,
-) -> Result<Arc<[Arc<dyn Net>]>> {
+pub(crate) fn open(settings: &Settings, device: &Arc<dyn Device>) -> Result<Vec<Arc<dyn Net>>> {
     let candidates = survey(settings);
-    let usable: Arc<[_]> =
-        candidates.iter().filter_map(|each| each.for_communicator(device)).collect();
+    let own = |net: Arc<dyn Net>| match Kind::named(net.name()) {
+        Kind::Plugin => threads::wrap(net, Some(device.clone())),
+        Kind::Verbs | Kind::Tcp => net,
+    };
+    let usable: Vec<_> = candidates.iter().flat_map(|it| it.net.clone()).map(own).collect();
     if usable.is_empty() {
         let all: Vec<_> = candidates.iter().map(Candidate::to_string).collect();
         let (kind, summary) = match settings.network.get("NCCL_NET") {
@@ -148,17 +85,6 @@ fn slowness(chosen: &dyn Net, settings: &Settings) -> Option<String> {
     Some(format!(
         "using TCP, which is much slower, although this host has RDMA ports ({ports}): {why}"
     ))
-}
-
-/// Refuses a transport that `NCCL_NET` rules out.
-pub(super) fn admit(name: &str, variables: &Variables) -> Result<(), Unusable> {
-    let Some(wanted) = variables.get("NCCL_NET") else { return Ok(()) };
-    // RCCL's second verbs transport.
-    let alias = name == VERBS && wanted.eq_ignore_ascii_case("ROCM-IB");
-    if alias || wanted.eq_ignore_ascii_case(name) {
-        return Ok(());
-    }
-    Err(Unusable::Absent(format!("NCCL_NET={wanted} rules out \"{name}\"")))
 }
 
 fn admit_verbs(variables: &Variables) -> Result<(), Unusable> {

@@ -11,15 +11,15 @@ use oxccl_net::import::{self, Found};
 use oxccl_net::{Host, Level, Net};
 use rustix_futex_sync::Mutex;
 
-use super::choose::{Candidate, Kind, Unusable, admit};
+use super::candidate::{Candidate, Kind, Unusable, admit};
 use crate::log;
 use crate::os::{self, PerProcess};
 use crate::settings::Variables;
 
-type Outcome = Result<Arc<dyn Net>, Unusable>;
+type StartedPlugin = Result<Arc<dyn Net>, Unusable>;
 
 /// By the table's address: a plugin is initialised once, under however many names it is found.
-static STARTED: PerProcess<Mutex<BTreeMap<usize, Outcome>>> = PerProcess::new();
+static STARTED: PerProcess<Mutex<BTreeMap<usize, StartedPlugin>>> = PerProcess::new();
 
 /// Vendors' plugins warn of much that is harmless, so their lines need `NCCL_DEBUG`, as in NCCL.
 struct PluginLog;
@@ -113,7 +113,7 @@ pub(super) fn find(file: &str) -> Result<Option<Found>, String> {
     Ok(Some(found))
 }
 
-pub(super) fn start(found: Found) -> Outcome {
+pub(super) fn start(found: Found) -> StartedPlugin {
     let mut started = STARTED.get().lock();
     let outcome = started.entry(found.address()).or_insert_with(|| {
         let host: Arc<dyn Host> = Arc::new(PluginLog);

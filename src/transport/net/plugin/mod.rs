@@ -1,5 +1,6 @@
 //! Chooses a network transport (a plugin, verbs or TCP), and wraps its connections safely.
 
+mod candidate;
 mod choose;
 mod loader;
 mod pipe;
@@ -8,8 +9,9 @@ mod probe;
 mod tests;
 mod threads;
 
-pub(crate) use choose::{Candidate, Kind, Unusable, open, survey, warn_if_slow};
-pub(crate) use pipe::{Buffer, Pipe};
+pub(crate) use candidate::{Candidate, Kind, Unusable};
+pub(crate) use choose::{open, survey, warn_if_slow};
+pub(crate) use pipe::{NetBuffer, Pipe};
 pub(crate) use probe::try_registration;
 
 use oxccl_net::{Host, Level};

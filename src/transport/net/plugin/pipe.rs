@@ -15,14 +15,14 @@ const MOST_IN_FLIGHT: usize = 8;
 
 /// Memory for a transport to read or write, which stays alive as long as this does.
 #[derive(Clone)]
-pub(crate) struct Buffer {
+pub(crate) struct NetBuffer {
     /// `None` for a range outside its mapping, which `Pipe::new` refuses.
     memory: Option<Memory>,
     _owner: Arc<dyn Any + Send + Sync>,
     _dma_buf: Option<Arc<OwnedFd>>,
 }
 
-impl Buffer {
+impl NetBuffer {
     pub fn host(mapping: Arc<Mapping>, offset: usize, bytes: usize) -> Self {
         let memory = fits(offset, bytes, mapping.bytes()).then(|| {
             let address = mapping.start().expose_provenance() + offset;
@@ -52,7 +52,7 @@ fn fits(offset: usize, bytes: usize, within: usize) -> bool {
 }
 
 #[derive(Clone, Copy)]
-enum Stage {
+enum RequestStage {
     Moving { request: Request, address: usize },
     Flushing { request: Request, bytes: usize },
     Ended { bytes: usize },
@@ -62,16 +62,16 @@ enum Stage {
 pub(crate) struct Pipe {
     // Before the buffer, so that it is dropped first, and every access with it.
     connection: Box<dyn Connection>,
-    _buffer: Buffer,
+    _buffer: NetBuffer,
     memory: Memory,
     key: Key,
-    requests: VecDeque<Stage>,
+    requests: VecDeque<RequestStage>,
     /// A connection that has failed is not called again.
     failure: Option<Error>,
 }
 
 impl Pipe {
-    pub fn new(mut connection: Box<dyn Connection>, buffer: Buffer) -> Result<Self> {
+    pub fn new(mut connection: Box<dyn Connection>, buffer: NetBuffer) -> Result<Self> {
         let memory = buffer.memory;
         let memory = memory.ok_or_else(|| Error::internal("a buffer exceeds its mapping"))?;
         // SAFETY: the buffer keeps the memory alive, and outlives the connection.
@@ -95,7 +95,7 @@ impl Pipe {
             let address = pipe.memory.address + offset;
             // SAFETY: the range is registered, and safe code sees it only as atomics or not at all.
             let request = unsafe { pipe.connection.post(pipe.key, address, bytes) }?;
-            pipe.requests.extend(request.map(|request| Stage::Moving { request, address }));
+            pipe.requests.extend(request.map(|request| RequestStage::Moving { request, address }));
             Ok(request.is_some())
         })
     }
@@ -103,7 +103,7 @@ impl Pipe {
     /// The length of the oldest request, once it has ended and its data is visible to kernels.
     pub fn poll(&mut self) -> Result<Option<usize>> {
         self.unless_failed(Self::advance)?;
-        let Some(&Stage::Ended { bytes }) = self.requests.front() else { return Ok(None) };
+        let Some(&RequestStage::Ended { bytes }) = self.requests.front() else { return Ok(None) };
         self.requests.pop_front();
         Ok(Some(bytes))
     }
@@ -128,23 +128,23 @@ impl Pipe {
     fn advance(&mut self) -> Result<()> {
         let Self { connection, memory, key, requests, .. } = self;
         let Some(stage) = requests.front_mut() else { return Ok(()) };
-        if let Stage::Moving { request, address } = *stage
+        if let RequestStage::Moving { request, address } = *stage
             // SAFETY: the request is this connection's, and in flight.
             && let Some(bytes) = unsafe { connection.test(request) }?
         {
-            *stage = Stage::Ended { bytes };
+            *stage = RequestStage::Ended { bytes };
             if memory.kind != MemoryKind::Host && bytes > 0 {
                 // SAFETY: the message lies in the range that was posted.
                 if let Some(request) = unsafe { connection.flush(*key, address, bytes) }? {
-                    *stage = Stage::Flushing { request, bytes };
+                    *stage = RequestStage::Flushing { request, bytes };
                 }
             }
         }
-        if let Stage::Flushing { request, bytes } = *stage
+        if let RequestStage::Flushing { request, bytes } = *stage
             // SAFETY: the request is this connection's, and in flight.
             && unsafe { connection.test(request) }?.is_some()
         {
-            *stage = Stage::Ended { bytes };
+            *stage = RequestStage::Ended { bytes };
         }
         Ok(())
     }

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use oxccl_net::{Connection, Net};
 
-use super::{Buffer, Pipe};
+use super::pipe::{NetBuffer, Pipe};
 use crate::error::{Error, ErrorKind, Result};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Registers `buffer` on both ends of a connection from `device` to itself.
-pub(crate) fn try_registration(net: &dyn Net, device: usize, buffer: Buffer) -> Result<()> {
+pub(crate) fn try_registration(net: &dyn Net, device: usize, buffer: NetBuffer) -> Result<()> {
     let name = net.devices().get(device).map_or("?", |device| &device.name);
     let [sender, receiver] = connect_to_self(net, device)
         .map_err(|error| error.within(format_args!("{name} cannot connect to itself")))?;
@@ -35,8 +35,8 @@ pub(super) fn connect_to_self(net: &dyn Net, device: usize) -> Result<[Box<dyn C
         if let [Some(sender), Some(receiver)] = ends {
             return Ok([sender, receiver]);
         }
-        if start.elapsed() > PATIENCE {
-            return Err(Error::new(ErrorKind::System, format!("no answer in {PATIENCE:?}")));
+        if start.elapsed() > TIMEOUT {
+            return Err(Error::new(ErrorKind::System, format!("no answer in {TIMEOUT:?}")));
         }
         std::thread::sleep(Duration::from_micros(100));
     }

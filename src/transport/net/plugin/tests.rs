@@ -11,7 +11,7 @@ use kit::{Kit, VERSIONS};
 use oxccl_net::Net;
 
 use super::probe::connect_to_self;
-use super::{Buffer, Pipe, Unusable, loader, threads, try_registration};
+use super::{NetBuffer, Pipe, Unusable, loader, threads, try_registration};
 use crate::error::{ErrorKind, Result};
 use crate::os::{Library, Mapping, SharedFile};
 
@@ -44,7 +44,7 @@ enum Kind {
     DmaBuf,
 }
 
-fn memory(kind: Kind) -> (Arc<Mapping>, Buffer) {
+fn memory(kind: Kind) -> (Arc<Mapping>, NetBuffer) {
     let bytes = SLOTS * SLOT;
     let file = SharedFile::new("test", (START + bytes) as u64).unwrap();
     let mapping = Arc::new(file.map(0, (START + bytes) as u64).unwrap());
@@ -53,9 +53,11 @@ fn memory(kind: Kind) -> (Arc<Mapping>, Buffer) {
     }
     let address = (mapping.start().addr() + START) as u64;
     let buffer = match kind {
-        Kind::Host => Buffer::host(mapping.clone(), START, bytes),
-        Kind::Gpu => Buffer::gpu(mapping.clone(), address, bytes, None),
-        Kind::DmaBuf => Buffer::gpu(mapping.clone(), address, bytes, Some((file.0, START as u64))),
+        Kind::Host => NetBuffer::host(mapping.clone(), START, bytes),
+        Kind::Gpu => NetBuffer::gpu(mapping.clone(), address, bytes, None),
+        Kind::DmaBuf => {
+            NetBuffer::gpu(mapping.clone(), address, bytes, Some((file.0, START as u64)))
+        }
     };
     (mapping, buffer)
 }
@@ -224,7 +226,7 @@ fn optional_members_may_be_null() {
 fn connect_and_accept_may_wait_for_each_other() {
     let kit = Kit::new();
     let file = kit.plugin(6, "block");
-    traffic(&*threads::staff(load(&file).ok().unwrap(), None), Kind::Host).unwrap();
+    traffic(&*threads::wrap(load(&file).ok().unwrap(), None), Kind::Host).unwrap();
     assert_eq!(counter(&file, "open_objects"), 0);
 }
 
@@ -232,7 +234,7 @@ fn connect_and_accept_may_wait_for_each_other() {
 fn each_communicator_listens_on_one_thread_of_its_own() {
     let kit = Kit::new();
     let file = kit.plugin(12, "plain");
-    let nets = [(); 2].map(|()| threads::staff(load(&file).ok().unwrap(), None));
+    let nets = [(); 2].map(|()| threads::wrap(load(&file).ok().unwrap(), None));
     nets.iter().cycle().take(6).for_each(|net| drop(net.listen(0).unwrap()));
     assert_eq!(counter(&file, "listening_threads"), 2);
 }
@@ -270,7 +272,7 @@ fn a_pipe_checks_its_bounds_and_keeps_its_failure() {
     let [(mut sender, mapping), (mut receiver, _)] = pipes(&*net, Kind::Host).unwrap();
     assert!(sender.post(SLOTS * SLOT - 7, 8).is_err() && sender.post(usize::MAX, 2).is_err());
     let [end, _] = connect_to_self(&*net, 0).unwrap();
-    assert!(Pipe::new(end, Buffer::host(mapping.clone(), 1, mapping.bytes())).is_err());
+    assert!(Pipe::new(end, NetBuffer::host(mapping.clone(), 1, mapping.bytes())).is_err());
 
     assert!(receiver.post(0, 8).unwrap() && receiver.post(8, 8).unwrap());
     assert!(sender.post(SLOTS * SLOT - 8, 8).unwrap());

@@ -1,8 +1,8 @@
 //! Makes one communicator's plugin connections on threads of its own.
 //!
 //! Plugins expect that, since NCCL has a thread for each communicator: aws-ofi-nccl keeps an
-//! endpoint for each thread, and breaks it when a connection is closed with receives posted. It also
-//! lets a plugin's connect or accept wait for the peer, without holding up other links or an abort.
+//! endpoint for each thread, and breaks it when a connection is closed with receives posted. And a
+//! plugin's connect or accept can then wait for the peer without holding up links or an abort.
 
 #![forbid(unsafe_code)]
 
@@ -17,15 +17,15 @@ use rustix_futex_sync::Mutex;
 use crate::device::Device;
 use crate::os;
 
-/// How long a call may take before it is left to itself. This halves each time that one is.
-const FIRST_PATIENCE: Duration = Duration::from_millis(512);
+/// How long the connector waits for a call before it moves on. This halves after each overrun.
+const FIRST_TIMEOUT: Duration = Duration::from_millis(512);
 
 struct Worker {
-    jobs: Sender<Box<dyn FnOnce() + Send>>,
+    calls: Sender<Box<dyn FnOnce() + Send>>,
     busy: Arc<AtomicBool>,
 }
 
-/// There is one worker, unless calls block. Each ends when the crew and its job have gone.
+/// There is one worker, unless calls block. Each ends once this is dropped and its call returns.
 #[derive(Default)]
 struct PluginThreads {
     /// Plugins allocate on their thread's current GPU.
@@ -37,35 +37,35 @@ struct PluginThreads {
 impl PluginThreads {
     fn start<T: Send + 'static>(
         &self,
-        job: impl FnOnce() -> T + Send + 'static,
+        call: impl FnOnce() -> T + Send + 'static,
     ) -> Result<Receiver<T>> {
         let mut workers = self.workers.lock();
-        let hire = |worker: &Worker| !worker.busy.swap(true, Ordering::Acquire);
-        let index = workers.iter().position(hire).unwrap_or(workers.len());
+        let claim = |worker: &Worker| !worker.busy.swap(true, Ordering::Acquire);
+        let index = workers.iter().position(claim).unwrap_or(workers.len());
         if index == workers.len() {
-            let (jobs, queue) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
+            let (calls, queue) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
             let device = self.device.clone();
-            let mut work = move || queue.iter().for_each(|job| job());
+            let mut work = move || queue.iter().for_each(|call| call());
             let bound = move || match device {
                 Some(device) => device.bind_thread(&mut work),
                 None => work(),
             };
             os::spawn("plugin", bound)
                 .map_err(|error| Error::new(ErrorKind::System, error.to_string()))?;
-            workers.push(Worker { jobs, busy: Arc::new(true.into()) });
+            workers.push(Worker { calls, busy: Arc::new(true.into()) });
         }
         let (busy, (reply, answer)) = (Arc::clone(&workers[index].busy), mpsc::channel());
-        let job = move || {
-            let outcome = job();
+        let call = move || {
+            let outcome = call();
             busy.store(false, Ordering::Release);
             let _ = reply.send(outcome);
         };
-        workers[index].jobs.send(Box::new(job)).map_err(|_| lost())?;
+        workers[index].calls.send(Box::new(call)).map_err(|_| lost())?;
         Ok(answer)
     }
 
-    fn patience(&self) -> Duration {
-        FIRST_PATIENCE / (1 << self.overruns.load(Ordering::Relaxed).min(9))
+    fn timeout(&self) -> Duration {
+        FIRST_TIMEOUT / (1 << self.overruns.load(Ordering::Relaxed).min(9))
     }
 }
 
@@ -73,23 +73,30 @@ fn lost() -> Error {
     Error::new(ErrorKind::Internal, "a net plugin's thread has ended")
 }
 
-struct Staffed {
+struct ThreadedNet {
     net: Arc<dyn Net>,
-    crew: Arc<PluginThreads>,
+    threads: Arc<PluginThreads>,
 }
 
-/// `net`, with a new crew. No thread starts until one is needed.
-pub(super) fn staff(net: Arc<dyn Net>, device: Option<Arc<dyn Device>>) -> Arc<dyn Net> {
-    Arc::new(Staffed { net, crew: Arc::new(PluginThreads { device, ..PluginThreads::default() }) })
+/// `net`, with threads of its own. None starts until it is needed.
+pub(super) fn wrap(net: Arc<dyn Net>, device: Option<Arc<dyn Device>>) -> Arc<dyn Net> {
+    Arc::new(ThreadedNet {
+        net,
+        threads: Arc::new(PluginThreads { device, ..PluginThreads::default() }),
+    })
 }
 
-impl Staffed {
+impl ThreadedNet {
     fn adopt(&self, opening: Box<dyn Opening>) -> Box<dyn Opening> {
-        Box::new(Delegated { crew: Arc::clone(&self.crew), resting: Some(opening), call: None })
+        Box::new(ThreadedOpening {
+            threads: Arc::clone(&self.threads),
+            idle: Some(opening),
+            call: None,
+        })
     }
 }
 
-impl Net for Staffed {
+impl Net for ThreadedNet {
     fn name(&self) -> &str {
         self.net.name()
     }
@@ -100,7 +107,7 @@ impl Net for Staffed {
 
     fn listen(&self, device: usize) -> Result<(Box<dyn Opening>, Handle)> {
         let net = Arc::clone(&self.net);
-        let answer = self.crew.start(move || net.listen(device))?;
+        let answer = self.threads.start(move || net.listen(device))?;
         let (opening, handle) = answer.recv().map_err(|_| lost())??;
         Ok((self.adopt(opening), handle))
     }
@@ -113,27 +120,27 @@ impl Net for Staffed {
 
 type Polled = Result<Option<Box<dyn Connection>>>;
 
-struct Delegated {
-    crew: Arc<PluginThreads>,
+struct ThreadedOpening {
+    threads: Arc<PluginThreads>,
     /// The opening is here, or with the worker of the call in progress.
-    resting: Option<Box<dyn Opening>>,
+    idle: Option<Box<dyn Opening>>,
     call: Option<Receiver<(Polled, Box<dyn Opening>)>>,
 }
 
-impl Opening for Delegated {
+impl Opening for ThreadedOpening {
     fn poll(&mut self) -> Polled {
-        let mut patience = Duration::ZERO;
-        if let Some(mut opening) = self.resting.take() {
-            self.call = Some(self.crew.start(move || (opening.poll(), opening))?);
-            patience = self.crew.patience();
+        let mut timeout = Duration::ZERO;
+        if let Some(mut opening) = self.idle.take() {
+            self.call = Some(self.threads.start(move || (opening.poll(), opening))?);
+            timeout = self.threads.timeout();
         }
-        match self.call.as_ref().ok_or_else(lost)?.recv_timeout(patience) {
+        match self.call.as_ref().ok_or_else(lost)?.recv_timeout(timeout) {
             Ok((polled, opening)) => {
-                self.resting = Some(opening);
+                self.idle = Some(opening);
                 polled
             }
             Err(RecvTimeoutError::Timeout) => {
-                self.crew.overruns.fetch_add((!patience.is_zero()).into(), Ordering::Relaxed);
+                self.threads.overruns.fetch_add((!timeout.is_zero()).into(), Ordering::Relaxed);
                 Ok(None)
             }
             Err(RecvTimeoutError::Disconnected) => Err(lost()),
