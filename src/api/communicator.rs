@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::owned::Owned;
 use super::{UniqueId, inherited};
-use crate::comm::{Comm, CommConfig, HostCall, Init, Progress};
+use crate::comm::{Comm, CommConfig, HostCall, Init, NewComm, Progress};
 use crate::control;
 use crate::device::{Device, Stream};
 use crate::enqueue::group;
@@ -89,7 +89,7 @@ impl Communicator {
         let stream = new_stream(self.device()?.clone());
         let (sender, receiver) = mpsc::channel();
         let publish = Box::new(move |child| sender.send(child).map_err(Error::internal));
-        meet(&self.inner, || self.inner.split(color, key, None, publish))?;
+        meet(&self.inner, || self.inner.split(color, key, NewComm { config: None, publish }))?;
         receiver.try_recv().ok().map(|inner| Ok(Self { inner, stream: stream? })).transpose()
     }
 

@@ -13,8 +13,13 @@ use crate::control::{self, Tree, UniqueId};
 use crate::error::{Error, Result};
 use crate::health::{self, Need, State};
 
-/// Hands the new communicator to the caller, perhaps from another thread.
-pub type Publish = Box<dyn FnOnce(Arc<Comm>) -> Result<()> + Send>;
+/// What the caller asks of a communicator that is made from an old one.
+pub struct NewComm {
+    /// Without one, it inherits the old one's.
+    pub config: Option<CommConfig>,
+    /// Hands it to the caller, perhaps from another thread.
+    pub publish: Box<dyn FnOnce(Arc<Comm>) -> Result<()> + Send>,
+}
 
 const UNNUMBERED: u64 = u64::MAX;
 
@@ -95,39 +100,31 @@ impl Comm {
     /// A call that runs `connect`, which gives nothing if this rank is in no new communicator.
     fn derive(
         self: &Arc<Self>,
-        config: Option<CommConfig>,
-        publish: Publish,
+        new: NewComm,
         connect: impl FnOnce(&Self, &Init, u64) -> Result<Option<Engine>> + Send + 'static,
     ) -> Result<HostCall> {
-        let init = self.init.child(config)?;
+        let init = self.init.child(new.config)?;
         Ok(HostCall::new(self, !self.init.is_blocking(), move |parent, number| {
             let Some(engine) = connect(parent, &init, number?)? else { return Ok(()) };
             let (rank, ranks) = (engine.rank, engine.profiles.len());
             let child = Comm::new(init, rank as i64, ranks as i64)?;
             child.finish_init(Ok(engine))?;
-            parent.while_open(|| publish(child))?
+            parent.while_open(|| (new.publish)(child))?
         }))
     }
 
     /// Collective. Ranks of one colour form a communicator, ordered by key and then by old rank.
-    pub fn split(
-        self: &Arc<Self>,
-        color: Option<u32>,
-        key: i32,
-        config: Option<CommConfig>,
-        publish: Publish,
-    ) -> Result<HostCall> {
+    pub fn split(self: &Arc<Self>, color: Option<u32>, key: i32, new: NewComm) -> Result<HostCall> {
         self.ready_engine()?;
-        self.derive(config, publish, move |parent, init, number| {
+        self.derive(new, move |parent, init, number| {
             let all = parent.meet_all((number, "a split"), Need::Present, |tree| {
                 tree.all_gather((color, key))
             })?;
             let Some(own) = color else { return Ok(None) };
             let mut members: Vec<_> = (0..all.len()).filter(|&rank| all[rank].0 == color).collect();
             members.sort_by_key(|&rank| all[rank].1);
-            parent.meet([number, 1 + u64::from(own)], &members, Need::Present, |tree| {
-                Engine::connect(tree, init).map(Some)
-            })
+            let connect = |tree: Tree| Engine::connect(tree, init).map(Some);
+            parent.meet([number, 1 + u64::from(own)], &members, Need::Present, connect)
         })
     }
 
@@ -136,8 +133,7 @@ impl Comm {
         self: &Arc<Self>,
         excluded: &[usize],
         stop_first: bool,
-        config: Option<CommConfig>,
-        publish: Publish,
+        new: NewComm,
     ) -> Result<HostCall> {
         let engine = self.ready_engine()?;
         if excluded.contains(&self.rank) {
@@ -154,11 +150,11 @@ impl Comm {
         let excluded: HashSet<_> = excluded.iter().collect();
         let members: Vec<_> = (0..self.ranks).filter(|rank| !excluded.contains(rank)).collect();
         let label = shrink_label(&members);
-        self.derive(config, publish, move |parent, init, _| {
-            parent
-                .meet(label, &members, Need::Present, |tree| Engine::connect(tree, init).map(Some))
-        })
-        .map(HostCall::unnumbered)
+        let call = self.derive(new, move |parent, init, _| {
+            let connect = |tree: Tree| Engine::connect(tree, init).map(Some);
+            parent.meet(label, &members, Need::Present, connect)
+        });
+        call.map(HostCall::unnumbered)
     }
 
     /// Collective, with newcomers that join `id`. One old rank must know the id; ranks are kept.
@@ -166,8 +162,7 @@ impl Comm {
         self: &Arc<Self>,
         ranks: i64,
         id: Option<UniqueId>,
-        config: Option<CommConfig>,
-        publish: Publish,
+        new: NewComm,
     ) -> Result<HostCall> {
         self.ready_engine()?;
         let ranks = Init::check_size(ranks)?;
@@ -177,7 +172,7 @@ impl Comm {
                 self.ranks
             )));
         }
-        self.derive(config, publish, move |parent, init, number| {
+        self.derive(new, move |parent, init, number| {
             let ids =
                 parent.meet_all((number, "a grow"), Need::Present, |tree| tree.all_gather(id))?;
             let id = ids.into_iter().flatten().next().ok_or_else(|| {

@@ -19,7 +19,7 @@ use crate::mem::pool::{self, PieceKind};
 use crate::mem::{RankMemory, RegCache, Role, StagingCache, WindowMapper, gate, reaper};
 use crate::settings::Backend;
 use crate::topo::GpuId;
-use crate::transport::net::{NetConfig, NetTransport, RemoteLinks};
+use crate::transport::net::{FifoKey, NetConfig, NetTransport, RemoteLinks};
 use crate::transport::{self, FifoLayout, LinkConfig, LinkEnd, SavedFifos};
 
 /// Enough for some 1,500 collectives, so that launches hardly ever allocate.
@@ -216,7 +216,7 @@ impl Engine {
     pub fn remote_end(&self, peer: usize, class: Class, sending: bool) -> Result<RemoteEnd> {
         let network =
             self.network.as_ref().ok_or_else(|| Error::internal("there is no network"))?;
-        network.end(peer, class, sending, &self.memory)
+        network.end(FifoKey { peer, class, sending }, &self.memory)
     }
 
     /// Collective, with no kernel running on any rank. The memory is free when this returns.

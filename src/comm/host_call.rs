@@ -35,13 +35,8 @@ impl HostCall {
         in_background: bool,
         body: impl FnOnce(&Arc<Comm>, Result<u64>) -> Result<()> + Send + 'static,
     ) -> Self {
-        Self {
-            comm: comm.clone(),
-            in_background,
-            number: Some(0),
-            relinks: false,
-            body: Box::new(body),
-        }
+        let (comm, body) = (comm.clone(), Box::new(body));
+        Self { comm, in_background, number: Some(0), relinks: false, body }
     }
 
     /// For a call that not all of the communicator's ranks run.
@@ -121,9 +116,8 @@ pub fn run(mut calls: Vec<HostCall>) -> Result<Progress> {
         if in_background {
             progress = Progress::Started;
         } else {
-            outcomes.push(
-                thread?.join().unwrap_or_else(|_| Err(Error::internal("a host call panicked"))),
-            );
+            let panicked = |_| Err(Error::internal("a host call panicked"));
+            outcomes.push(thread?.join().unwrap_or_else(panicked));
         }
     }
     // A remote error is only the echo of another call's.

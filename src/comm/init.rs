@@ -56,12 +56,8 @@ impl Init {
     }
 
     pub fn check_size(ranks: i64) -> Result<usize> {
-        usize::try_from(ranks).ok().filter(|ranks| (1..=MAX_RANKS).contains(ranks)).ok_or_else(
-            || {
-                Error::argument(format!(
-                    "a communicator cannot have {ranks} ranks; use 1 to {MAX_RANKS}"
-                ))
-            },
-        )
+        let size = usize::try_from(ranks).ok().filter(|ranks| (1..=MAX_RANKS).contains(ranks));
+        let refusal = || format!("a communicator cannot have {ranks} ranks; use 1 to {MAX_RANKS}");
+        size.ok_or_else(|| Error::argument(refusal()))
     }
 }

@@ -17,7 +17,7 @@ mod state;
 mod suspend;
 
 pub use communicator::Comm;
-pub use create::Publish;
+pub use create::NewComm;
 pub use engine::Engine;
 pub use host_call::{HostCall, Progress};
 pub use init::{CommConfig, Init};

@@ -58,9 +58,7 @@ fn join(
 
 fn withdraw(out: &Out<CommHandle>, handle: CommHandle) {
     out.set(handles::NULL);
-    if let Ok(comm) = handles::remove(handle) {
-        comm.abort();
-    }
+    let _ = handles::remove(handle).map(|comm| comm.abort());
 }
 
 /// Keeps the other ranks from waiting for one that holds `id` and will not come.
@@ -175,41 +173,35 @@ unsafe extern "C" fn ncclCommInitAll(
     })
 }
 
+/// Ending a NULL communicator succeeds, as in NCCL.
+fn end(name: &str, comm: CommHandle, body: impl FnOnce() -> Result<()>) -> c_int {
+    guard(name, || if comm == handles::NULL { Ok(()) } else { body() })
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommFinalize(comm: CommHandle) -> c_int {
-    guard("ncclCommFinalize", || {
-        if comm == handles::NULL { Ok(()) } else { on(comm, |comm| comm.finalize()) }
-    })
+    end("ncclCommFinalize", comm, || on(comm, |comm| comm.finalize()))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommDestroy(comm: CommHandle) -> c_int {
-    guard("ncclCommDestroy", || {
-        if comm != handles::NULL {
-            // The handle stays live meanwhile, so that another thread can still abort it.
-            let outcome = on(comm, |comm| comm.destroy());
-            let _ = handles::remove(comm);
-            outcome?;
-        }
-        Ok(())
+    end("ncclCommDestroy", comm, || {
+        // The handle stays live meanwhile, so that another thread can still abort it.
+        let outcome = on(comm, |comm| comm.destroy());
+        let _ = handles::remove(comm);
+        outcome
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommAbort(comm: CommHandle) -> c_int {
-    guard("ncclCommAbort", || {
-        if comm != handles::NULL {
-            handles::remove(comm)?.abort();
-        }
-        Ok(())
-    })
+    end("ncclCommAbort", comm, || handles::remove(comm).map(|comm| comm.abort()))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommRevoke(comm: CommHandle, flags: c_int) -> c_int {
-    guard("ncclCommRevoke", || match (comm, flags) {
-        (handles::NULL, _) => Ok(()),
-        (_, 0) => on(comm, |comm| comm.revoke()),
+    end("ncclCommRevoke", comm, || match flags {
+        0 => on(comm, |comm| comm.revoke()),
         _ => Err(Error::argument(format!("unknown flags {flags:#x}; pass NCCL_REVOKE_DEFAULT"))),
     })
 }

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use super::communicator::{Id, init_rank, make_id, report_refusal};
 use super::handles::{self, CommHandle};
 use super::{Out, array, config, guard_grouped, guard_on, null, on};
-use crate::comm::{CommConfig, Publish};
+use crate::comm::NewComm;
 use crate::control::UniqueId;
 use crate::enqueue::group;
 use crate::error::{Error, ErrorKind, Result};
@@ -14,13 +14,11 @@ const NO_COLOR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
 
 /// Reads the config, and leaves NULL in `new` until the communicator is ready.
-unsafe fn prepare(
-    new: *mut CommHandle,
-    config: *const c_void,
-) -> Result<(Option<CommConfig>, Publish)> {
+unsafe fn prepare(new: *mut CommHandle, config: *const c_void) -> Result<NewComm> {
     // SAFETY: see `ffi`.
     let (out, config) = unsafe { (Out::cleared("newcomm", new)?, config::read(config)?) };
-    Ok((config, Box::new(move |comm| handles::insert(&comm).map(|handle| out.set(handle)))))
+    let publish = Box::new(move |comm| handles::insert(&comm).map(|handle| out.set(handle)));
+    Ok(NewComm { config, publish })
 }
 
 #[unsafe(no_mangle)]
@@ -33,11 +31,9 @@ unsafe extern "C" fn ncclCommSplit(
 ) -> c_int {
     guard_grouped("ncclCommSplit", || {
         // SAFETY: see `ffi`.
-        let (config, publish) = unsafe { prepare(new, config) }?;
-        on(comm, |comm| {
-            let color = (color != NO_COLOR).then_some(color as u32);
-            group::defer(comm.split(color, key, config, publish)?)
-        })
+        let new = unsafe { prepare(new, config) }?;
+        let color = (color != NO_COLOR).then_some(color as u32);
+        on(comm, |comm| group::defer(comm.split(color, key, new)?))
     })
 }
 
@@ -52,7 +48,7 @@ unsafe extern "C" fn ncclCommShrink(
 ) -> c_int {
     guard_grouped("ncclCommShrink", || {
         // SAFETY: see `ffi`.
-        let (config, publish) = unsafe { prepare(new, config) }?;
+        let new = unsafe { prepare(new, config) }?;
         on(comm, |comm| {
             if count < 1 || flags & !SHRINK_ABORT != 0 {
                 return Err(Error::argument(format!(
@@ -65,7 +61,7 @@ unsafe extern "C" fn ncclCommShrink(
             let excluded =
                 excluded.iter().map(|&rank| comm.rank_in_range("excluded rank", rank.into()));
             let excluded = excluded.collect::<Result<Vec<_>>>()?;
-            group::defer(comm.shrink(&excluded, flags == SHRINK_ABORT, config, publish)?)
+            group::defer(comm.shrink(&excluded, flags == SHRINK_ABORT, new)?)
         })
     })
 }
@@ -94,7 +90,7 @@ unsafe extern "C" fn ncclCommGrow(
             return unsafe { init_rank(new, ranks, id, rank, config) };
         }
         // SAFETY: see `ffi`.
-        let grown = unsafe { prepare(new, config) }.and_then(|(config, publish)| {
+        let grown = unsafe { prepare(new, config) }.and_then(|new| {
             on(comm, |comm| {
                 if rank != -1 {
                     return Err(Error::argument(format!(
@@ -102,7 +98,7 @@ unsafe extern "C" fn ncclCommGrow(
                     )));
                 }
                 let id = id.map(|id| UniqueId::from_bytes(&id.0)).transpose()?;
-                group::defer(comm.grow(ranks.into(), id, config, publish)?)
+                group::defer(comm.grow(ranks.into(), id, new)?)
             })
         });
         grown.inspect_err(|error| {

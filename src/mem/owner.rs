@@ -135,65 +135,43 @@ impl RankMemory {
 }
 
 impl Drop for RankMemory {
+    /// Has the reaper hand everything on once the rank's kernels have ended.
     fn drop(&mut self) {
         self.health.leave(State::Aborted);
-        if self.has_gpus {
-            let mut retiring = Retiring {
-                device: self.device.clone(),
-                health: Some(self.health.clone()),
-                // Destroying an event calls the runtime, so no reference may stay on this thread.
-                events: self.launches.take().map(|launches| launches.events.clone()),
-                first_error: None,
-                pieces: take(self.pieces.get_mut()),
-                uses: take(self.uses.get_mut()),
-            };
-            reaper::retire_later(move || retiring.attempt());
+        if !self.has_gpus {
+            return;
         }
-    }
-}
-
-/// The contents of a dropped [`RankMemory`], while its kernels may still be running.
-struct Retiring {
-    device: Arc<dyn Device>,
-    health: Option<Arc<Health>>,
-    events: Option<Arc<Events>>,
-    first_error: Option<Instant>,
-    pieces: Vec<(Role, Arc<Piece>)>,
-    uses: HashMap<Use, Vec<Share>>,
-}
-
-impl Retiring {
-    fn have_kernels_ended(&mut self) -> bool {
-        let Some(events) = &self.events else { return true };
-        events.have_passed(&*self.device).unwrap_or_else(|_| {
-            self.first_error.get_or_insert_with(Instant::now).elapsed() > LASTING_ERROR
-        })
-    }
-
-    /// Hands everything on if the kernels have ended, and returns whether it did. It never waits.
-    fn attempt(&mut self) -> bool {
-        if !self.have_kernels_ended() {
-            return false;
-        }
-        self.events = None;
-        let (peers, claims) = match self.health.take().map(Health::retire) {
-            Some(Ok(retired)) => retired,
-            // The proxy or the watchdog has yet to let go.
-            Some(Err(health)) => {
-                self.health = Some(health);
+        let (device, mut health) = (self.device.clone(), Some(self.health.clone()));
+        let (mut pieces, mut uses) = (take(self.pieces.get_mut()), take(self.uses.get_mut()));
+        pieces.sort_by_key(|(role, _)| *role);
+        // Destroying an event calls the runtime, so no reference may stay on this thread.
+        let mut events = self.launches.take().map(|launches| launches.events.clone());
+        let mut first_error = None;
+        reaper::retire_later(move || {
+            let passed = events.as_ref().map_or(Ok(true), |events| events.have_passed(&*device));
+            let lasts = |_| first_error.get_or_insert_with(Instant::now).elapsed() > LASTING_ERROR;
+            if !passed.unwrap_or_else(lasts) {
                 return false;
             }
-            None => return true,
-        };
-        self.pieces.sort_by_key(|(role, _)| *role);
-        for (role, piece) in self.pieces.drain(..) {
-            if matches!(role, Role::Inbox | Role::StatusPage) {
-                piece.note_peers(peers.clone());
+            events = None;
+            let (peers, claims) = match health.take().map(Health::retire) {
+                Some(Ok(retired)) => retired,
+                // The proxy or the watchdog has yet to let go.
+                Some(Err(shared)) => {
+                    health = Some(shared);
+                    return false;
+                }
+                None => return true,
+            };
+            for (role, piece) in pieces.drain(..) {
+                if matches!(role, Role::Inbox | Role::StatusPage) {
+                    piece.note_peers(peers.clone());
+                }
+                let claim = claims.iter().find(|(rank, _)| role == Role::Outbox(*rank));
+                pool::put(&device, piece, claim.map(|(_, claim)| claim.clone()));
             }
-            let claim = claims.iter().find(|(rank, _)| role == Role::Outbox(*rank));
-            pool::put(&self.device, piece, claim.map(|(_, claim)| claim.clone()));
-        }
-        self.uses.clear();
-        true
+            uses.clear();
+            true
+        });
     }
 }

@@ -20,9 +20,8 @@ const KEPT_FOR: Duration = Duration::from_secs(1);
 ///
 /// Dropping it calls no runtime and never waits.
 pub struct StagingArea {
+    piece: Arc<Piece>,
     cache: Arc<StagingCache>,
-    /// Present until the drop.
-    piece: Option<Arc<Piece>>,
 }
 
 /// Reuses one rank's staging areas.
@@ -41,7 +40,7 @@ impl StagingCache {
 
     pub fn take(self: &Arc<Self>, bytes: u64) -> Result<Arc<StagingArea>> {
         let latest = self.latest.lock().upgrade();
-        if let Some(area) = latest.filter(|area| area.piece.iter().any(|it| it.bytes >= bytes)) {
+        if let Some(area) = latest.filter(|area| area.piece.bytes >= bytes) {
             return Ok(area);
         }
         // Four sizes to a doubling, so that few pieces serve all calls.
@@ -50,7 +49,7 @@ impl StagingCache {
         let bytes = bytes.ok_or_else(|| Error::argument("the size overflows; pass a real one"))?;
         let unused = self.memory.take(|role, piece| role == Role::Staging && piece.bytes >= bytes);
         let piece = unused.map_or_else(|| pool::plain(&*self.memory.device, bytes), Ok)?;
-        let area = Arc::new(StagingArea { cache: self.clone(), piece: Some(piece) });
+        let area = Arc::new(StagingArea { piece, cache: self.clone() });
         *self.latest.lock() = Arc::downgrade(&area);
         Ok(area)
     }
@@ -76,18 +75,18 @@ impl StagingCache {
 
 impl StagingArea {
     pub fn address(&self) -> Address {
-        self.piece.as_ref().map_or(0, |piece| piece.address())
+        self.piece.address()
     }
 }
 
 impl Drop for StagingArea {
     fn drop(&mut self) {
         // On the host the launch has ended, and a free waits for nothing.
-        let Some(piece) = self.piece.take().filter(|_| self.cache.memory.launches.is_some()) else {
+        if self.cache.memory.launches.is_none() {
             return;
-        };
+        }
         let mut dropped_at = self.cache.dropped_at.lock();
-        self.cache.memory.keep(Role::Staging, piece);
+        self.cache.memory.keep(Role::Staging, self.piece.clone());
         if dropped_at.replace(Instant::now()).is_none() {
             let cache = Arc::downgrade(&self.cache);
             reaper::do_later(move || cache.upgrade().is_none_or(|cache| cache.trim()));

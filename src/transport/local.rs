@@ -57,12 +57,8 @@ pub fn connect(
         return Err(cause.within(format_args!("cannot link ranks {a} and {b}")));
     }
     let by_host = peers_of(own, local, &by_host_memory).count();
-    log::info!(
-        Init,
-        "rank {}: {} links by peer memory, {by_host} by host memory",
-        tree.rank,
-        local - 1 - by_host
-    );
+    let (rank, by_peer) = (tree.rank, local - 1 - by_host);
+    log::info!(Init, "rank {rank}: {by_peer} links by peer memory, {by_host} by host memory");
     Ok((links, !failures.is_empty()))
 }
 

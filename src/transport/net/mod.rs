@@ -19,5 +19,6 @@ mod transport;
 
 pub use gpu_direct::try_gpu_direct;
 pub use links::RemoteLinks;
+pub use net_fifo::FifoKey;
 pub use open::NetConfig;
 pub use transport::NetTransport;

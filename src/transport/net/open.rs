@@ -9,7 +9,7 @@ use super::gpu_direct::Arena;
 use super::links::RemoteLinks;
 use super::net_fifo::FifoKey;
 use super::transport::NetTransport;
-use crate::algo::{Class, PlanContext};
+use crate::algo::PlanContext;
 use crate::control::{self, ControlEndpoint, Topic};
 use crate::error::Result;
 use crate::kernel_abi::RemoteEnd;
@@ -64,12 +64,8 @@ impl RemoteLinks {
             Ok(arena) => format!("GPUDirect by {}", arena.way()),
             Err(reason) => format!("staged through host memory: {reason}"),
         };
-        log::info!(
-            Init,
-            "rank {rank}: network {} on {}, {how}",
-            transport.net.name(),
-            nics[nic].name
-        );
+        let (net_name, nic_name) = (transport.net.name(), &nics[nic].name);
+        log::info!(Init, "rank {rank}: network {net_name} on {nic_name}, {how}");
 
         connector::start()?;
         let proxy = connector::proxy_of(&*device)?.thread.clone();
@@ -96,13 +92,7 @@ impl RemoteLinks {
     }
 
     /// Never waits for the peer.
-    pub fn end(
-        self: &Arc<Self>,
-        peer: usize,
-        class: Class,
-        sending: bool,
-        memory: &RankMemory,
-    ) -> Result<RemoteEnd> {
-        connector::fifo(self, FifoKey { peer, class, sending })?.end(memory)
+    pub fn end(self: &Arc<Self>, key: FifoKey, memory: &RankMemory) -> Result<RemoteEnd> {
+        connector::fifo(self, key)?.end(memory)
     }
 }
