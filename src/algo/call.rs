@@ -126,6 +126,16 @@ impl Collective {
         matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
     }
 
+    /// Whether a buffer holds one part for each rank, so that the count is that of a part.
+    pub fn has_rank_parts(self) -> bool {
+        !matches!(self, Self::AllReduce | Self::Reduce | Self::Broadcast)
+    }
+
+    /// Whether each part goes unchanged from one rank to one other.
+    pub fn is_pairwise(self) -> bool {
+        matches!(self, Self::AllToAll | Self::Gather | Self::Scatter)
+    }
+
     /// In the words of the C header.
     pub fn in_place_form(self) -> &'static str {
         match self {
@@ -186,7 +196,7 @@ impl Call {
             && self.input + place(inputs, outputs) != self.output + place(outputs, inputs)
     }
 
-    /// Its top field is never 0, which sets it apart from a transfer's signature, the size.
+    /// Its top field is never 0, which sets it apart from a send's signature, which is its size.
     pub fn signature(&self) -> u64 {
         let (collective, data_type) = (self.collective as u64 + 1, self.data_type as u64);
         let (operator, count) = match self.collective.reduces() {

@@ -2,9 +2,29 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
+use super::cost::Costs;
 use super::geometry::{self, Needs};
-use super::{Call, Choices, Fabric, Placement};
-use crate::kernel_abi::{Address, Geometry, RemoteGeometry};
+use super::{Call, Collective, Fabric, Placement};
+use crate::kernel_abi::{Address, Geometry, Protocol, RemoteGeometry};
+
+/// The settings and the facts about the devices that bear on a plan. All ranks have the same.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Choices {
+    /// For each collective, the one protocol that the user allows, if not both.
+    pub protocols: [Option<Protocol>; Collective::ALL.len()],
+    /// For each collective, whether the user allows rings alone, or no rings.
+    pub rings: [Option<bool>; Collective::ALL.len()],
+    /// Reductions must give the bits of a full mesh.
+    pub reproducible: bool,
+    /// The slowest among the ranks'.
+    pub fabric: Fabric,
+    /// The most ranks on any one GPU, which then share its cache.
+    pub ranks_a_gpu: u32,
+    /// Whether every rank's kernels can work on every other's plain memory.
+    pub shares_buffers: bool,
+}
 
 #[derive(Clone, Debug)]
 pub struct PlanContext {
@@ -14,6 +34,7 @@ pub struct PlanContext {
     /// By `Class`.
     pub remote: [RemoteGeometry; 3],
     pub choices: Choices,
+    pub costs: Costs,
     /// Where the device has the placement's rings, one after another.
     pub rings: Address,
     /// Where the device has room for one small slot.
@@ -30,18 +51,18 @@ impl PlanContext {
         choices: Choices,
     ) -> Self {
         let (ranks, most_local) = (placement.ranks() as u32, placement.most_local() as u32);
-        let needs = Needs {
-            ranks,
-            most_local,
-            channels,
-            on_cpus: choices.fabric == Fabric::Cpu,
-            fifo_bytes,
-        };
+        let (on_cpus, costs) = (choices.fabric == Fabric::Cpu, Costs::of(choices.fabric));
+        let needs = Needs { ranks, most_local, channels, on_cpus, fifo_bytes };
         let (host, local_rank) = placement.local_rank_of(rank);
         let local =
             geometry::geometry(local_rank as u32, placement.members(host).len() as u32, needs);
         let remote = geometry::remote_geometries(&local, needs);
-        Self { rank, placement, local, remote, choices, rings: 0, scratch: 0 }
+        Self { rank, placement, local, remote, choices, costs, rings: 0, scratch: 0 }
+    }
+
+    /// For links that turn out to be slower than the devices suggested.
+    pub fn set_fabric(&mut self, fabric: Fabric) {
+        (self.choices.fabric, self.costs) = (fabric, Costs::of(fabric));
     }
 
     /// The ranks that share memory with this one, itself included, by local rank.

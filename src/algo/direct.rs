@@ -1,18 +1,14 @@
-//! Collectives on the ranks' own buffers: `kernels-hip/exec/direct.h` runs them.
+//! Direct calls, which read the ranks' registered buffers: `kernels-hip/exec/direct.h` runs them.
 //!
 //! A rank only reads its peers' buffers, and `from` may hold the rank itself. The first step takes
 //! from their inputs. If ranks share the work, a second takes the parts that they have made.
 
-use super::chunks::{self, Cut, FIFO_GRAIN};
-use super::geometry::LL_BYTES_A_CHANNEL;
-use super::templates::{Parts, fused};
+use super::chunks::{self, COPY_STEP, Cut, Parts, SIMPLE_GRAIN};
 use super::{Call, Collective, Fabric, PlanContext};
-use crate::kernel_abi::Peers::{self, All, Nobody, Root};
-use crate::kernel_abi::Place::{self, Flat, Nowhere, Part};
+use crate::kernel_abi::Peers::{All, Nobody, Root};
+use crate::kernel_abi::Place::{Flat, Nowhere, Part};
 use crate::kernel_abi::{self, Access, Protocol, SLOTS, Shape, TemplateStep, Traffic};
 
-/// Below this, staging costs less than the three trips of a direct call.
-const LEAST_BYTES: u64 = 64 << 10;
 /// Long enough to hide a round. A rank notices between chunks that a peer has given up.
 const CHUNK_BYTES: u32 = 512 << 10;
 /// The kernels reach a peer's buffer in whole packs.
@@ -27,14 +23,13 @@ fn parts_of(collective: Collective, ranks: u32) -> Parts {
     }
 }
 
-/// Puts a part from each of `from` in the output.
-fn collect(stage: u8, from: Peers, input: Place) -> TemplateStep {
-    TemplateStep { shape: Shape::PerPeer, ..fused(stage, from, input, Nobody, Part) }
-}
-
 /// `Nowhere` stands for the slots of the link to the root.
 fn steps_of(call: &Call, parts: Parts, is_root: bool) -> (TemplateStep, Option<TemplateStep>) {
-    let take = |from, output| fused(0, from, Part, Nobody, output);
+    // Makes this rank's part from the inputs of `from`.
+    let take = |from, output| TemplateStep { from, input: Part, output, ..COPY_STEP };
+    // Puts a part from each of `from` in the output.
+    let shape = Shape::PerPeer;
+    let collect = |stage, from, input| TemplateStep { shape, stage, input, ..take(from, Part) };
     let all_if = |is_needed: bool| if is_needed { All } else { Nobody };
     match call.collective {
         Collective::AllReduce => (take(All, Part), Some(collect(1, All, Part))),
@@ -54,7 +49,8 @@ fn steps_of(call: &Call, parts: Parts, is_root: bool) -> (TemplateStep, Option<T
     }
 }
 
-/// Whether ranks should ask each other for offers before they run `staged`. All answer alike.
+/// Whether ranks should ask if all buffers are registered before they run `staged`. It is the same
+/// on every rank.
 pub fn is_worth_asking(
     call: &Call,
     staged: &kernel_abi::Collective,
@@ -64,25 +60,22 @@ pub fn is_worth_asking(
     let sends_twice = staged.stride != 0 && parts == Parts::Cut && call.collective.reduces();
     let trips = 1 + u64::from(sends_twice);
     let sent = staged.part_bytes.saturating_mul(trips * u64::from(context.local.ranks - 1));
-    allows_lending(context)
-        && context.whole_bytes(call) >= LEAST_BYTES
+    allows_direct(context)
+        && context.whole_bytes(call) >= context.costs.least_direct_bytes
         && (parts != Parts::Counted || call.bytes().is_multiple_of(ALIGNMENT))
         && (staged.protocol == Protocol::Simple
-            || sent > u64::from(staged.channels) * LL_BYTES_A_CHANNEL)
+            || sent > u64::from(staged.channels) * context.costs.ll_bytes_a_channel)
 }
 
 /// Whether any call of the communicator could be direct. Reads over PCIe are too slow for it.
-pub fn allows_lending(context: &PlanContext) -> bool {
+pub fn allows_direct(context: &PlanContext) -> bool {
     let PlanContext { placement, choices, .. } = context;
-    choices.shares_buffers
-        && choices.fabric != Fabric::Pcie
-        && placement.ranks() > 1
-        && !placement.spans_hosts()
+    choices.shares_buffers && choices.fabric != Fabric::Pcie && placement.has_only_local_peers()
 }
 
-/// The direct form of a call that is worth asking about, if this rank's buffers lie as it needs.
+/// The direct form of a call that is worth asking about, if this rank's buffers allow one.
 /// It keeps the channels of `staged`, on which the ranks ask.
-pub fn direct(
+pub fn descriptor(
     call: &Call,
     staged: &kernel_abi::Collective,
     context: &PlanContext,
@@ -101,7 +94,7 @@ pub fn direct(
     let half_a_fifo = context.local.slot_bytes[Traffic::Collectives as usize] * SLOTS / 2;
     let longest = if call.collective == Collective::Reduce { half_a_fifo } else { CHUNK_BYTES };
     let (chunk_bytes, _) =
-        chunks::deal(cut.part_bytes, staged.channels.into(), FIFO_GRAIN, longest);
+        chunks::split(cut.part_bytes, staged.channels.into(), SIMPLE_GRAIN, longest);
     Some(kernel_abi::Collective {
         root: staged.root,
         step_count: 1 + u8::from(second.is_some()),

@@ -8,11 +8,11 @@ const KIB: u64 = 1 << 10;
 /// For all of a rank's inboxes; with their rounding to pages they stay within 64 MiB.
 const MEMORY_BUDGET: u64 = 59 << 20;
 /// A channel holds the collectives' FIFO, LL buffers no larger than two of its slots, and the
-/// transfers' FIFO, which may be half as large.
+/// p2p FIFO, which may be half as large.
 const SLOTS_A_CHANNEL: u64 = SLOTS as u64 + 2 + SLOTS as u64 / 2;
 /// What a block should move in one step, over all peers, to hide the step's fence.
 const STEP_BYTES: u64 = 256 * KIB;
-/// Few blocks must each be fast, so together they move this much in a step if that is more.
+/// What all blocks together should move in one step. With few blocks, each must move more.
 const ALL_STEPS_BYTES: u64 = 4096 * KIB;
 /// Past this a block needs longer for its LL words than for a fence, however fast the link.
 pub const LL_BYTES_A_CHANNEL: u64 = 32 * KIB;
@@ -20,7 +20,7 @@ pub const LL_BYTES_A_CHANNEL: u64 = 32 * KIB;
 const REMOTE_SLOT_BYTES: u64 = 256 * KIB;
 pub const SMALL_SLOT_BYTES: u32 = 32 << 10;
 /// For the FIFOs of an all-to-all with every other rank, until their slots reach the least size.
-const TRANSFER_BUDGET: u64 = 128 << 20;
+const P2P_BUDGET: u64 = 128 << 20;
 
 /// What the ranks have agreed on.
 #[derive(Clone, Copy, Debug)]
@@ -62,17 +62,17 @@ pub fn geometry(local_rank: u32, local: u32, needs: Needs) -> Geometry {
     let ll = if spans_hosts { 0 } else { (LL_BYTES_A_CHANNEL / peers).next_multiple_of(KIB) };
     let ll_buffer_payload = (ll as u32).min(collective / 4);
     let left = channel_budget - u64::from(SLOTS * collective + 8 * ll_buffer_payload);
-    let transfer = needs.slot(64 * KIB, left / u64::from(SLOTS));
+    let p2p = needs.slot(64 * KIB, left / u64::from(SLOTS));
     Geometry {
         rank: local_rank,
         ranks: local,
         channels,
         ll_buffer_payload,
-        slot_bytes: [collective, transfer],
+        slot_bytes: [collective, p2p],
     }
 }
 
-/// Each class of traffic has far links of its own, so that a small call connects and pins little.
+/// Each class of traffic has remote links of its own, so that a small call connects and pins little.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Class {
     Small,
@@ -84,12 +84,12 @@ pub enum Class {
 pub fn remote_geometries(local: &Geometry, needs: Needs) -> [RemoteGeometry; 3] {
     let slot_bytes = local.slot_bytes[Traffic::Collectives as usize];
     let channels = local.channels.min((256 / needs.ranks).clamp(1, 4));
-    let affordable = TRANSFER_BUDGET / u64::from(2 * SLOTS * channels * needs.ranks);
-    let transfer = needs.slot(REMOTE_SLOT_BYTES, affordable.max(16 * KIB));
+    let affordable = P2P_BUDGET / u64::from(2 * SLOTS * channels * needs.ranks);
+    let p2p = needs.slot(REMOTE_SLOT_BYTES, affordable.max(16 * KIB));
     [
         RemoteGeometry { channels: 1, slot_bytes: slot_bytes.min(SMALL_SLOT_BYTES) },
         RemoteGeometry { channels: local.channels, slot_bytes },
-        RemoteGeometry { channels, slot_bytes: transfer },
+        RemoteGeometry { channels, slot_bytes: p2p },
     ]
 }
 
@@ -103,13 +103,8 @@ mod tests {
             for channels in 0..=70 {
                 for fifo_bytes in [None, Some(0), Some(5000), Some(4 << 20), Some(u64::MAX)] {
                     for all in [ranks, 2 * ranks] {
-                        let needs = Needs {
-                            ranks: all,
-                            most_local: ranks,
-                            channels,
-                            on_cpus: false,
-                            fifo_bytes,
-                        };
+                        let (most_local, on_cpus) = (ranks, false);
+                        let needs = Needs { ranks: all, most_local, channels, on_cpus, fifo_bytes };
                         let geometry = geometry(0, ranks, needs);
                         let total = geometry.inbox_bytes() * u64::from(ranks - 1);
                         assert!(geometry.channels >= 1 && total <= 64 << 20, "{geometry:?}");

@@ -5,7 +5,7 @@ use std::hash::Hash;
 
 use crate::kernel_abi::MAX_LINKS;
 
-/// A host with more ranks is treated as several, so that a hop has links left for the network.
+/// A host with more ranks is treated as several, so that a step has links left for the network.
 const MOST_LOCAL_IN_CLUSTER: usize = MAX_LINKS / 2;
 pub const MAX_RINGS: usize = 8;
 
@@ -14,7 +14,7 @@ pub const MAX_RINGS: usize = 8;
 pub struct Placement {
     /// Each ring lists every rank. Across hosts there is one, which goes host by host.
     rings: Vec<Vec<u16>>,
-    /// Whether the rings follow real links, which the mesh algorithms would not.
+    /// Whether the host is a partial mesh, whose real links the rings follow.
     prefers_rings: bool,
     hosts: Vec<Vec<u16>>,
     /// Each rank's host, and its local rank there.
@@ -74,6 +74,11 @@ impl Placement {
         self.hosts.len() > 1
     }
 
+    /// Whether there are several ranks, all on one host.
+    pub fn has_only_local_peers(&self) -> bool {
+        self.ranks() > 1 && !self.spans_hosts()
+    }
+
     pub fn prefers_rings(&self) -> bool {
         self.prefers_rings
     }
@@ -104,7 +109,7 @@ impl Placement {
         (host.into(), local_rank.into())
     }
 
-    /// The local ranks that every host has. The ranks in one local rank form a rail.
+    /// How many local ranks every host has. The ranks with the same local rank form a rail.
     pub fn rails(&self) -> usize {
         self.fewest_local
     }

@@ -1,4 +1,4 @@
-//! Twelve types and six operators, as the few folds that the kernels have.
+//! Twelve types and six operators, as the few operators and formats that the kernels have.
 
 use super::call::{Call, DataType, Operator, Scalar};
 use crate::kernel_abi::{Format, Operand, RedOp, Reduction};

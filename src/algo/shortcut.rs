@@ -1,4 +1,5 @@
-//! How the small kernel runs an LL call that is launched alone.
+//! How the small kernel runs an LL call that is launched alone, and when it can take the one-shot
+//! shortcut.
 
 use crate::kernel_abi::{
     self, Access, Collective, Format, Geometry, Operand, Pattern, Peers, Place, RedOp, Shape,
@@ -10,7 +11,7 @@ const MOST_RANKS: u32 = 8;
 
 /// The call's pattern, and its threads: one for each word, and a wave more for the headers. Fewer
 /// threads start sooner.
-pub fn single(op: &Collective, local: &Geometry) -> (Pattern, u32) {
+pub fn pattern_and_threads(op: &Collective, local: &Geometry) -> (Pattern, u32) {
     let pattern = pattern(op, local);
     let per_peer = pattern.is_none() && op.steps.iter().any(|step| step.shape == Shape::PerPeer);
     let copies = if per_peer { local.ranks - 1 } else { 1 };

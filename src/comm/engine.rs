@@ -99,7 +99,7 @@ impl Engine {
         let most_channels = transport.as_ref().map(NetTransport::most_channels);
         let mut agreement = agree::agree(tree.rank, &profiles, placement, most_channels)?;
         if only_pcie {
-            agreement.context.choices.fabric = Fabric::Pcie;
+            agreement.context.set_fabric(Fabric::Pcie);
         }
         let (name, first_sequence) = (agreement.name, agreement.first_sequence);
         let addresses: Arc<[_]> = profiles.iter().map(|profile| profile.address).collect();
@@ -124,7 +124,7 @@ impl Engine {
         let memory = RankMemory::new(device.clone(), health.clone(), status, has_gpus)?;
         let (device_comm, spill) =
             allocate_device_comm(&*device, &memory, &mut agreement.context, first_sequence)?;
-        let reg_cache = algo::allows_lending(&agreement.context)
+        let reg_cache = algo::allows_direct(&agreement.context)
             .then(|| RegCache::open(name, tree.rank, addresses.clone(), memory.clone()))
             .transpose()?;
         let windows = WindowMapper::new(memory.clone(), addresses.clone());

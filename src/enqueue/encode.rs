@@ -7,7 +7,7 @@ use crate::algo::{self, Class};
 use crate::comm::Engine;
 use crate::device::{self, Arguments, Kernel, Launch, Stream};
 use crate::error::{Error, Result};
-use crate::kernel_abi::{self, Access, P2pOp, Pattern, Protocol, Task, Traffic, single};
+use crate::kernel_abi::{self, P2pOp, Pattern, Task, Traffic, single};
 
 pub struct Encoder {
     arguments: Box<Arguments>,
@@ -81,14 +81,13 @@ impl Encoder {
     fn put_single(&mut self, work: &WorkList) -> Option<(u32, u32)> {
         let &[task] = &self.tasks[..] else { return None };
         let (pattern, grid) = if let [op] = &work.collectives[..] {
-            let is_small = op.protocol == Protocol::Ll && op.access != Access::Registered;
-            (is_small && task.blocks == u32::from(op.channels)).then_some(())?;
+            let (pattern, threads) =
+                work.single.filter(|_| task.blocks == u32::from(op.channels))?;
             self.put(single::COLLECTIVE, op);
-            let (pattern, threads) = algo::single(op, &task.geometry);
             (pattern, (task.blocks, threads))
         } else {
             let ops = &work.local_p2p;
-            let threads = algo::lone_threads(ops, &task.geometry, task.blocks)?;
+            let threads = algo::short_p2p_threads(ops, &task.geometry, task.blocks)?;
             // The first block reports to the host, which would slow a sender's fence.
             let (receives, sends) = (ops.iter(), ops.iter());
             let ordered =

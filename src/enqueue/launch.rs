@@ -8,8 +8,8 @@ use super::work_list::{Member, WorkList};
 use crate::comm::Comm;
 use crate::device::Stream;
 use crate::error::{Error, Result};
+use crate::health;
 use crate::mem::gate;
-use crate::{algo, health};
 
 /// Keeps its buffers between groups, so that a call allocates nothing.
 #[derive(Default)]
@@ -52,9 +52,9 @@ impl Launcher {
     /// In microseconds.
     pub fn estimate(&mut self) -> Result<f64> {
         self.prepare()?;
-        let each = |member: &Member| {
-            let WorkList { collectives, local_p2p, remote_p2p, .. } = &*member.work;
-            algo::microseconds(collectives, local_p2p, remote_p2p)
+        let each = |Member { engine, work, .. }: &Member| {
+            let costs = &engine.agreement.context.costs;
+            costs.launch(work.collective_microseconds, &work.local_p2p, &work.remote_p2p)
         };
         Ok(self.members.iter().map(each).fold(0.0, f64::max))
     }

@@ -6,11 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::work_list::{self, RemoteEnds};
 use super::{group, overlap};
-use crate::algo::{self, Algorithm, Call, DataType, P2pCall, Plan};
+use crate::algo::{self, Call, DataType, P2pCall, Selection};
 use crate::comm::{Comm, Engine};
 use crate::device::Stream;
 use crate::error::{Error, Result};
-use crate::kernel_abi::{self, Access, Address};
+use crate::kernel_abi::Address;
 use crate::log;
 use crate::mem::registry::RegisteredBuffers;
 
@@ -115,42 +115,39 @@ impl Comm {
             return Ok(());
         }
         let context = &agreement.context;
-        let algorithm = algo::select(&call, context);
-        log::info!(Tuning, "{call:?} runs {algorithm:?}");
+        let selection = algo::select(&call, context)?;
+        log::info!(Tuning, "{call:?} runs {:?} at {:?}", selection.algorithm.name, selection.cost);
         let blocks = if engine.has_streams() { agreement.share } else { 1 };
         // What can fail comes first, so that a call is added whole or not at all.
         // `plan` and `ends` are kilobytes long, so they are never moved, not even into a tuple.
-        let plan = Plan::new(&call, algorithm, context);
+        let mut plan = selection.plan(&call, context);
         let mut ends = RemoteEnds::new();
-        if let Plan::Schedule(schedule) = &plan {
+        if let Some(schedule) = &plan.schedule {
             work_list::resolve(engine, schedule, &mut ends)?;
         }
         let find = || {
             let input = call.input..call.input + input_bytes;
             RegisteredBuffers::find(self.identity(), input, call.output..call.output + output_bytes)
         };
-        let buffers = (plan.op().access == Access::Unregistered).then(find).flatten();
-        let direct = buffers.and_then(|it| Some((algo::direct(&call, plan.op(), context)?, it)));
+        let buffers = plan.can_be_direct().then(find).flatten();
+        if buffers.is_some() {
+            plan.use_registered(&call, context);
+        }
         group::add(self, stream, |work| {
-            match direct {
-                Some((direct, buffers)) => work.add_direct(plan.op(), direct, &buffers, self.ranks),
-                None => work.add_collective(&plan, &ends),
-            }
-            if matches!(algorithm, Algorithm::Transfers) {
-                algo::exchanges(&call, context).for_each(|each| work.add_p2p(each, context));
-            }
+            work.add_collective(&plan, &ends, buffers.as_ref(), context);
+            work.collective_microseconds += selection.cost.total();
             work.additions.extend(extras.bias.map(|bias| algo::addition(&call, bias, blocks)));
             work.events.extend(extras.event);
             work.most_blocks = work.most_blocks.into_iter().chain(extras.most_blocks).min();
         })
     }
 
-    /// How `call` would run: the name of its algorithm, and its descriptor.
-    pub fn plan(&self, call: &Call) -> Result<(&'static str, kernel_abi::Collective)> {
+    /// How `call` would run, and on how many channels.
+    pub fn selection(&self, call: &Call) -> Result<(Selection, u8)> {
         span("send", 1, call.count, self.ranks as u64, call.data_type)?;
         let context = &self.ready_engine()?.agreement.context;
-        let algorithm = algo::select(call, context);
-        Ok((algorithm.name(), *Plan::new(call, algorithm, context).op()))
+        let selection = algo::select(call, context)?;
+        Ok((selection, selection.plan(call, context).op.channels))
     }
 
     /// A send, or a receive. An empty one still pairs up with its counterpart.

@@ -11,7 +11,7 @@ use crate::comm::{Comm, Engine};
 use crate::device::{Capture, Stream};
 use crate::error::{Error, Result};
 use crate::health::Issued;
-use crate::kernel_abi::{self, Access, P2pOp, RemoteEnd};
+use crate::kernel_abi::{self, P2pOp, Pattern, RemoteEnd};
 use crate::mem::registry::RegisteredBuffers;
 use crate::mem::{Registration, StagingArea};
 
@@ -26,6 +26,9 @@ pub struct Member {
 #[derive(Default)]
 pub struct WorkList {
     pub collectives: Vec<kernel_abi::Collective>,
+    pub collective_microseconds: f64,
+    /// The first collective's [`Plan::single`].
+    pub single: Option<(Pattern, u32)>,
     /// The collectives' schedules, and their direct forms with the peers' addresses.
     pub appendices: Vec<u64>,
     /// These keep the peers' addresses valid.
@@ -67,38 +70,38 @@ pub fn append(words: &mut Vec<u64>, items: &[impl IntoBytes + Immutable]) {
 }
 
 impl WorkList {
-    pub fn add_collective(&mut self, plan: &Plan, ends: &RemoteEnds) {
-        let mut op = *plan.op();
-        if let Plan::Schedule(schedule) = plan {
+    /// `buffers` are those on which the plan's direct form rests.
+    pub fn add_collective(
+        &mut self,
+        plan: &Plan,
+        ends: &RemoteEnds,
+        buffers: Option<&RegisteredBuffers>,
+        context: &PlanContext,
+    ) {
+        let mut op = plan.op;
+        if let Some(schedule) = &plan.schedule {
             op.appendix = self.next_appendix();
-            append(&mut self.appendices, &[schedule.route]);
-            append(&mut self.appendices, &schedule.hops);
+            append(&mut self.appendices, &[schedule.header]);
+            append(&mut self.appendices, &schedule.steps);
             append(&mut self.appendices, ends);
         }
-        self.collectives.push(op);
-    }
-
-    /// A collective that runs as `direct` if the other ranks' buffers are registered too.
-    pub fn add_direct(
-        &mut self,
-        staged: &kernel_abi::Collective,
-        direct: kernel_abi::Collective,
-        buffers: &RegisteredBuffers,
-        ranks: usize,
-    ) {
-        let appendix = self.next_appendix();
-        self.collectives.push(kernel_abi::Collective {
-            access: Access::Registered,
-            appendix,
-            ..*staged
-        });
-        append(&mut self.appendices, &[direct]);
-        (0..ranks).for_each(|rank| append(&mut self.appendices, &[buffers.view_for(rank)]));
-        for registration in buffers.registrations() {
-            if !self.registrations.iter().any(|known| Arc::ptr_eq(known, registration)) {
-                self.registrations.push(registration.clone());
+        if let (Some(direct), Some(buffers)) = (&plan.direct, buffers) {
+            op.appendix = self.next_appendix();
+            append(&mut self.appendices, &[*direct]);
+            for rank in 0..context.placement.ranks() {
+                append(&mut self.appendices, &[buffers.view_for(rank)]);
+            }
+            for registration in buffers.registrations() {
+                if !self.registrations.iter().any(|known| Arc::ptr_eq(known, registration)) {
+                    self.registrations.push(registration.clone());
+                }
             }
         }
+        if self.collectives.is_empty() {
+            self.single = plan.single(context);
+        }
+        self.collectives.push(op);
+        plan.p2p_calls().for_each(|call| self.add_p2p(call, context));
     }
 
     /// The encoder refuses a group so large that this wraps.
@@ -107,7 +110,7 @@ impl WorkList {
     }
 
     pub fn add_p2p(&mut self, call: P2pCall, context: &PlanContext) {
-        match algo::transfer(call, context) {
+        match algo::p2p_op(call, context) {
             (Reach::Local, op) => self.local_p2p.push(op),
             (Reach::Remote, op) => self.remote_p2p.push(op),
         }
@@ -165,6 +168,7 @@ impl WorkList {
 
     pub fn clear(&mut self) {
         self.collectives.clear();
+        (self.collective_microseconds, self.single) = (0.0, None);
         self.appendices.clear();
         self.registrations.clear();
         self.local_p2p.clear();

@@ -8,7 +8,7 @@ use super::collectives::data_type;
 use super::config::{API_MAGIC, Versioned};
 use super::handles::CommHandle;
 use super::{IN_PROGRESS, Out, SUCCESS, guard, on};
-use crate::algo::{Call, Collective, Operator};
+use crate::algo::{ALGORITHMS, Call, Collective, Operator};
 use crate::comm::Comm;
 use crate::error::{Error, ErrorKind, Result};
 use crate::health;
@@ -112,20 +112,8 @@ unsafe extern "C" fn ncclCommQueryProperties(comm: CommHandle, properties: *mut 
 }
 
 /// RCCL's own algorithms keep their numbers, for callers that list them; ours follow.
-const ALGORITHMS: [&CStr; 12] = [
-    c"TREE",
-    c"RING",
-    c"COLLNET_DIRECT",
-    c"COLLNET_CHAIN",
-    c"NVLS",
-    c"NVLS_TREE",
-    c"PAT",
-    c"one-shot",
-    c"two-shot",
-    c"local",
-    c"chain",
-    c"transfers",
-];
+const RCCL_ALGORITHMS: [&CStr; 7] =
+    [c"TREE", c"RING", c"COLLNET_DIRECT", c"COLLNET_CHAIN", c"NVLS", c"NVLS_TREE", c"PAT"];
 const PROTOCOLS: [&CStr; 3] = [c"LL", c"LL128", c"SIMPLE"];
 
 fn collective_of(function: c_int) -> Result<Collective> {
@@ -171,19 +159,13 @@ unsafe extern "C" fn rcclGetAlgoInfo(
                 operator: Operator::Sum,
                 root: 0,
             };
-            let (name, op) = comm.plan(&call)?;
-            let number = ALGORITHMS.iter().position(|known| known.to_bytes() == name.as_bytes());
-            let number =
-                number.ok_or_else(|| Error::internal(format_args!("{name} has no number")))?;
+            let (selection, channels) = comm.selection(&call)?;
+            let protocol_number = if selection.cost.protocol == Protocol::Ll { 0 } else { 2 };
             // SAFETY: see `ffi`.
             unsafe {
-                Out::new("algo", algorithm)?.set(number as c_int);
-                Out::new("protocol", protocol)?.set(if op.protocol == Protocol::Ll {
-                    0
-                } else {
-                    2
-                });
-                Out::new("maxChannels", max_channels)?.set(op.channels.into());
+                Out::new("algo", algorithm)?.set(selection.algorithm.number.into());
+                Out::new("protocol", protocol)?.set(protocol_number);
+                Out::new("maxChannels", max_channels)?.set(channels.into());
             }
             Ok(())
         })
@@ -201,8 +183,14 @@ unsafe fn name_of(names: &[&'static CStr], number: c_int, name: *mut *const c_ch
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rcclGetAlgoName(algorithm: c_int, name: *mut *const c_char) -> c_int {
-    // SAFETY: see `ffi`.
-    guard("rcclGetAlgoName", || unsafe { name_of(&ALGORITHMS, algorithm, name) })
+    guard("rcclGetAlgoName", || {
+        let ours = |number| ALGORITHMS.iter().find(|it| usize::from(it.number) == number);
+        let ours = (RCCL_ALGORITHMS.len()..).map_while(ours).map(|it| it.name);
+        // SAFETY: see `ffi`.
+        unsafe {
+            name_of(&Vec::from_iter(RCCL_ALGORITHMS.into_iter().chain(ours)), algorithm, name)
+        }
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -1,14 +1,14 @@
-//! Rings, trees and chains, on hosts of any sizes.
+//! Every algorithm on hosts of any sizes.
 
 use std::collections::HashSet;
 
 use fastrand::Rng;
 
-use super::rig::{Case, Rig};
+use super::fixture::{Case, Cluster, Planner};
 use crate::algo::Collective::{self, *};
-use crate::algo::{Algorithm, Call, DataType, Operator, Plan, exchanges, select};
+use crate::algo::{ALGORITHMS, select};
 
-const ROUTED: [Collective; 5] = [AllReduce, Reduce, Broadcast, ReduceScatter, AllGather];
+const SCHEDULED: [Collective; 5] = [AllReduce, Reduce, Broadcast, ReduceScatter, AllGather];
 
 fn blocks(hosts: usize, each: usize) -> impl Iterator<Item = usize> {
     (0..hosts * each).map(move |rank| rank / each)
@@ -27,7 +27,7 @@ fn random_hosts(random: &mut Rng) -> Vec<usize> {
 }
 
 fn random_case(random: &mut Rng, ranks: usize) -> Case {
-    let collective = random.choice(ROUTED).unwrap();
+    let collective = random.choice(SCHEDULED).unwrap();
     let most = if matches!(collective, ReduceScatter | AllGather) { 200 / ranks + 20 } else { 400 };
     let cells = if random.bool() { random.u64(..4) } else { random.u64(..most as u64) };
     Case { root: random.usize(..ranks), in_place: random.bool(), ..Case::new(collective, cells) }
@@ -35,24 +35,40 @@ fn random_case(random: &mut Rng, ranks: usize) -> Case {
 
 #[test]
 fn any_calls_are_right_back_to_back_in_any_placement() {
+    let mut tried = vec![false; ALGORITHMS.len()];
     for seed in 0..400 {
         let mut random = Rng::with_seed(seed);
         let hosts = random_hosts(&mut random);
-        let mut rig = Rig { seed, ..Rig::new(hosts.clone(), random.u32(1..=3)) };
+        let mut cluster = Cluster { seed, ..Cluster::new(hosts.clone(), random.u32(1..=3)) };
         // Larger slots bring the small trees within reach of many ranks.
-        rig.fifo_bytes = Some(random.choice([0, 0, 128 << 10]).unwrap());
-        rig.choices.reproducible = random.u8(..4) == 0;
-        rig.choices.rings = [(); 8].map(|()| (random.u8(..4) == 0).then_some(true));
-        let cases: Vec<_> = (0..4).map(|_| random_case(&mut random, hosts.len())).collect();
-        assert_eq!(rig.verify(&cases).err(), None, "seed {seed}: {hosts:?}, {cases:?}");
+        cluster.fifo_bytes = Some(random.choice([0, 0, 128 << 10]).unwrap());
+        cluster.choices.reproducible = random.u8(..4) == 0;
+        cluster.choices.rings = [(); 8].map(|()| (random.u8(..4) == 0).then_some(true));
+        let mut cases: Vec<_> = (0..4).map(|_| random_case(&mut random, hosts.len())).collect();
+        // Selection may never pick an algorithm here, so each is also forced in turn.
+        let (index, context) = (seed as usize % ALGORITHMS.len(), cluster.context(0));
+        let (it, collective) = (ALGORITHMS[index], random.choice(Collective::ALL).unwrap());
+        // Sends that receives overwrite are copied first, which is not the plan's job.
+        let in_place = cases[0].in_place && collective != AllToAll;
+        let case = Case { collective, cells: random.u64(1..20), in_place, ..cases[0] };
+        let call = case.call(0, cluster.cell);
+        if (it.applies)(&call, &context) {
+            let planner = Planner::Forced(it, (it.cost)(&call, &context).protocol);
+            cases.push(Case { planner, ..case });
+            tried[index] = true;
+        }
+        assert_eq!(cluster.verify(&cases).err(), None, "seed {seed}: {hosts:?}, {cases:?}");
     }
+    let untried = ALGORITHMS.iter().zip(tried).filter(|it| !it.1).map(|it| it.0.name);
+    assert_eq!(Vec::from_iter(untried), [c"local"], "only that of one rank may go untried");
 }
 
 fn verify_at_scale(hosts: Vec<usize>, collectives: &[Collective], cell: u64, cells: u64) {
-    let rig = Rig { cell, fifo_bytes: (cell == 128).then_some(0), ..Rig::new(hosts, 2) };
+    let cluster =
+        Cluster { cell, fifo_bytes: (cell == 128).then_some(0), ..Cluster::new(hosts, 2) };
     for &collective in collectives {
         let case = Case { root: 2741, in_place: true, ..Case::new(collective, cells) };
-        assert_eq!(rig.verify(&[case]).err(), None, "{case:?}");
+        assert_eq!(cluster.verify(&[case]).err(), None, "{case:?}");
     }
 }
 
@@ -62,7 +78,7 @@ fn trees_are_right_on_4096_ranks() {
     verify_at_scale(blocks(512, 8).collect(), &trees, 128, 8 * 25);
     verify_at_scale((0..4096).map(|rank| rank % 515).collect(), &trees, 128, 8 * 9);
     verify_at_scale(blocks(4096, 1).collect(), &trees, 128, 25);
-    verify_at_scale(blocks(512, 8).collect(), &ROUTED, 8, 1);
+    verify_at_scale(blocks(512, 8).collect(), &SCHEDULED, 8, 1);
 }
 
 #[test]
@@ -72,32 +88,27 @@ fn a_reduce_scatter_along_rails_is_right_on_4096_ranks() {
 
 #[test]
 fn the_reproducible_chain_keeps_rank_order_on_4096_ranks() {
-    let mut rig = Rig::new((0..4096).map(|rank| rank % 515), 1);
-    rig.choices.reproducible = true;
+    let mut cluster = Cluster::new((0..4096).map(|rank| rank % 515), 1);
+    cluster.choices.reproducible = true;
     let cases = [Case::new(AllReduce, 3), Case { root: 9, ..Case::new(Reduce, 3) }];
-    assert_eq!(rig.verify(&cases).err(), None);
-}
-
-fn call(collective: Collective, count: u64, root: usize) -> Call {
-    let (data_type, operator) = (DataType::U8, Operator::Sum);
-    Call { collective, input: 1 << 40, output: 2 << 40, count, data_type, operator, root }
+    assert_eq!(cluster.verify(&cases).err(), None);
 }
 
 #[test]
 fn a_rank_has_few_remote_peers_whatever_the_roots_and_sizes() {
-    let rig = Rig { fifo_bytes: None, ..Rig::new(blocks(2048, 8), 8) };
+    let cluster = Cluster { fifo_bytes: None, ..Cluster::new(blocks(2048, 8), 8) };
     for rank in [0, 8, 9, 4000, 16383] {
-        let (context, mut peers) = (rig.context(rank), HashSet::new());
+        let (context, mut peers) = (cluster.context(rank), HashSet::new());
         for (collective, root) in
-            ROUTED.into_iter().flat_map(|c| (0..99).map(move |r| (c, 163 * r)))
+            SCHEDULED.into_iter().flat_map(|c| (0..99).map(move |r| (c, 163 * r)))
         {
-            for call in [1, 1 << 24].map(|count| call(collective, count, root)) {
-                let Plan::Schedule(route) = Plan::new(&call, select(&call, &context), &context)
-                else {
-                    panic!("a cluster got a template");
-                };
-                peers.extend(route.remote.iter().map(|link| link.0));
-                assert!(route.hops.len() <= 8, "{call:?}");
+            for call in
+                [1, 1 << 24].map(|n| Case { root, ..Case::new(collective, n) }.call(rank, 1))
+            {
+                let plan = select(&call, &context).unwrap().plan(&call, &context);
+                let schedule = plan.schedule.expect("a cluster got a template");
+                peers.extend(schedule.remote.iter().map(|link| link.0));
+                assert!(schedule.steps.len() <= 8, "{call:?}");
             }
         }
         assert!(peers.len() <= 32, "rank {rank} has {peers:?}");
@@ -105,31 +116,14 @@ fn a_rank_has_few_remote_peers_whatever_the_roots_and_sizes() {
 }
 
 #[test]
-fn transfers_pair_up_and_put_every_part_in_its_place() {
-    let rig = Rig::new([0, 1, 0, 2, 1], 1);
+fn sends_and_receives_pair_up_and_put_every_part_in_its_place() {
+    let cluster = Cluster::new([0, 1, 0, 2, 1], 1);
     for (collective, root) in [(AllToAll, 0), (Gather, 3), (Scatter, 4)] {
-        let call = call(collective, 10, root);
-        assert!(matches!(select(&call, &rig.context(0)), Algorithm::Transfers));
-        // Each is a sender, a receiver, and the offsets in their buffers.
-        let mut sides = [Vec::new(), Vec::new()];
-        for rank in 0..5 {
-            for each in exchanges(&call, &rig.context(rank)) {
-                let (pair, start) = if each.sending {
-                    ((rank, each.peer), call.input)
-                } else {
-                    ((each.peer, rank), call.output)
-                };
-                sides[usize::from(each.sending)].push((pair, each.buffer - start));
-            }
-        }
-        sides.iter_mut().for_each(|side| side.sort());
-        let all = (0..5).flat_map(|from| (0..5).map(move |to| (from, to)));
-        let pairs = all.filter(|&(from, to)| {
-            (collective != Gather || to == root) && (collective != Scatter || from == root)
-        });
-        let part = |rank: usize, is_flat: bool| if is_flat { 0 } else { 10 * rank as u64 };
-        let receives = pairs.clone().map(|pair| (pair, part(pair.0, collective == Scatter)));
-        let sends = pairs.map(|pair| (pair, part(pair.1, collective == Gather)));
-        assert_eq!(sides, [receives.collect::<Vec<_>>(), sends.collect()], "{collective:?}");
+        let case = Case { root, ..Case::new(collective, 10) };
+        let selection = select(&case.call(0, cluster.cell), &cluster.context(0)).unwrap();
+        assert_eq!(selection.algorithm.name, c"transfers");
+        let pairs = if collective == AllToAll { 25 } else { 5 };
+        let loads = cluster.verify(&[case]).map(|loads| Vec::from_iter(loads.into_values()));
+        assert_eq!(loads, Ok(vec![10 * cluster.cell; pairs]), "{collective:?}");
     }
 }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::rig::{Case, Loads, Rig};
+use super::fixture::{Case, Cluster};
+use super::simulator::Loads;
 use crate::algo::Collective::{self, *};
 use crate::algo::Placement;
 use crate::topo::fixtures::{self, Fixture, Machine};
@@ -15,10 +16,11 @@ fn loads(machine: &Machine, collective: Collective) -> (Fixture, Loads) {
     let placement =
         Placement::new(std::iter::repeat_n(0, machine.gpus)).with_rings(&fixture.rings());
     let channels = if machine.gpus > 2 { 24 } else { 8 };
-    let rig = Rig { placement: Arc::new(placement), fifo_bytes: None, ..Rig::new([0], channels) };
+    let cluster =
+        Cluster { placement: Arc::new(placement), fifo_bytes: None, ..Cluster::new([0], channels) };
     let parts = if matches!(collective, AllGather | ReduceScatter) { machine.gpus } else { 1 };
-    let case = Case { root: 1, ..Case::new(collective, 3 * BYTES / parts as u64 / rig.cell) };
-    (fixture, rig.verify(&[case]).unwrap())
+    let case = Case { root: 1, ..Case::new(collective, 3 * BYTES / parts as u64 / cluster.cell) };
+    (fixture, cluster.verify(&[case]).unwrap())
 }
 
 fn sent_by(loads: &Loads, rank: usize) -> impl Iterator<Item = u64> + Clone {
@@ -64,8 +66,9 @@ fn radeons_send_the_fewest_bytes_to_one_neighbour() {
 #[test]
 fn an_all_reduce_across_hosts_stays_on_its_rails_and_sends_twice_its_part_at_most() {
     for hosts in [2, 3, 4, 7, 16] {
-        let rig = Rig { fifo_bytes: None, ..Rig::new((0..4 * hosts).map(|rank| rank / 4), 8) };
-        let mut loads = rig.verify(&[Case::new(AllReduce, BYTES / rig.cell)]).unwrap();
+        let cluster =
+            Cluster { fifo_bytes: None, ..Cluster::new((0..4 * hosts).map(|rank| rank / 4), 8) };
+        let mut loads = cluster.verify(&[Case::new(AllReduce, BYTES / cluster.cell)]).unwrap();
         loads.retain(|(a, b), _| a / 4 != b / 4);
         assert!(loads.keys().all(|(a, b)| a % 4 == b % 4), "{loads:?}");
         let most = (0..4 * hosts).map(|rank| sent_by(&loads, rank).sum::<u64>()).max().unwrap();

@@ -23,8 +23,10 @@ impl Value {
         Self { sum: hash, bits: hash }
     }
 
+    /// An operand is an integer, or the float 1.
     pub fn scaled(self, operand: u64) -> Self {
-        Self { sum: self.sum.wrapping_mul(operand as u32), ..self }
+        let factor = if operand == u64::from(1f32.to_bits()) { 1 } else { operand as u32 };
+        Self { sum: self.sum.wrapping_mul(factor), ..self }
     }
 
     /// Commutative, as floats are, and not associative.
@@ -43,28 +45,33 @@ impl Value {
     }
 }
 
-/// What the verifier's ranks scale their inputs by.
-pub fn factor(rank: usize) -> u64 {
-    2 * rank as u64 + 3
+/// The link that an address in a step stands for, if it is not in memory.
+pub fn link_of(address: u64) -> Option<usize> {
+    (1..1 << 32).contains(&address).then(|| address as usize - 1)
 }
 
-/// One rank's buffers. An address is a buffer's number above 32 bits of offset.
-#[derive(Clone)]
+/// All ranks' buffers. An address is a buffer's number above 32 bits of offset.
 pub struct Memory {
     /// The bytes that a cell stands for. Every chunk boundary is a multiple of it.
     pub cell: u64,
-    buffers: Vec<Vec<Value>>,
+    /// Each with its rank.
+    buffers: Vec<(usize, Vec<Value>)>,
 }
 
 impl Memory {
     pub fn new(cell: u64) -> Self {
-        Self { cell, buffers: vec![Vec::new()] }
+        Self { cell, buffers: vec![(usize::MAX, Vec::new())] }
     }
 
     /// Its cells hold what no result would.
-    pub fn allocate(&mut self, bytes: u64) -> u64 {
-        self.buffers.push(vec![Value { sum: 0xdead, bits: 0 }; (bytes / self.cell) as usize]);
+    pub fn allocate(&mut self, rank: usize, bytes: u64) -> u64 {
+        let cells = vec![Value { sum: 0xdead, bits: 0 }; (bytes / self.cell) as usize];
+        self.buffers.push((rank, cells));
         (self.buffers.len() as u64 - 1) << 32
+    }
+
+    pub fn owner(&self, address: u64) -> Option<usize> {
+        self.buffers.get((address >> 32) as usize).map(|buffer| buffer.0)
     }
 
     pub fn cells(&mut self, address: u64, bytes: u64) -> Option<&mut [Value]> {
@@ -73,7 +80,7 @@ impl Memory {
         }
         let first = (u64::from(address as u32) / self.cell) as usize;
         let buffer = self.buffers.get_mut((address >> 32) as usize)?;
-        buffer.get_mut(first..first + (bytes / self.cell) as usize)
+        buffer.1.get_mut(first..first + (bytes / self.cell) as usize)
     }
 
     /// Gives `call` its buffers, with the inputs of `rank` in them.
@@ -81,11 +88,11 @@ impl Memory {
         let (inputs, outputs) = call.collective.extents(ranks as u64, rank == call.root);
         let (bytes, cell) = (call.bytes(), self.cell);
         let (input, output) = if in_place && inputs.min(outputs) > 0 {
-            let whole = self.allocate(inputs.max(outputs) * bytes);
+            let whole = self.allocate(rank, inputs.max(outputs) * bytes);
             let within = |parts| if parts < inputs.max(outputs) { rank as u64 * bytes } else { 0 };
             (whole + within(inputs), whole + within(outputs))
         } else {
-            (self.allocate(inputs * bytes), self.allocate(outputs * bytes))
+            (self.allocate(rank, inputs * bytes), self.allocate(rank, outputs * bytes))
         };
         for (index, value) in self.cells(input, inputs * bytes).unwrap().iter_mut().enumerate() {
             *value = Value::input(rank, index as u64 * cell);
@@ -94,9 +101,9 @@ impl Memory {
     }
 }
 
-/// The reduction of every rank's input at `offset`, in rank order and rounded once.
-pub fn reduced(ranks: usize, offset: u64) -> Value {
-    let terms = (0..ranks).map(|rank| Value::input(rank, offset).scaled(factor(rank)));
+/// The reduction of every rank's scaled input at `offset`, in rank order and rounded once.
+pub fn reduced(factors: &[u64], offset: u64) -> Value {
+    let terms = factors.iter().enumerate().map(|(rank, &by)| Value::input(rank, offset).scaled(by));
     terms.reduce(Value::plus).unwrap().finished().rounded()
 }
 

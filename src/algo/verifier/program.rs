@@ -1,170 +1,141 @@
-//! What one channel of one rank does for one call, in order.
+//! What one rank does for one call: each channel's steps, and the rounds of headers among them.
 
-use crate::algo::{Class, Plan, PlanContext};
+use std::iter::{from_fn, once};
+use std::rc::Rc;
+
+use super::model::link_of;
+use super::steps::{self, Executor, Move, Step};
+use crate::algo::{Class, P2pCall, Plan, PlanContext};
 use crate::kernel_abi::{
-    Access, Collective, Peers, Place, Protocol, RedOp, ReducePhase, ScheduleHeader, ScheduleStep,
-    Shape, TemplateStep,
+    Access, Address, Collective, Geometry, MAX_LINKS, MAX_SCHEDULE_STEPS, Pattern, Place, Protocol,
+    ReducePhase, ScheduleHeader, ScheduleStep, Shape, View,
 };
 
-/// A rank's plan, with a template's steps spelled out as hops.
 pub struct Program {
     pub op: Collective,
-    pub route: ScheduleHeader,
-    hops: Vec<ScheduleStep>,
-    /// The rank behind each link, and the class of a remote one.
+    pub header: ScheduleHeader,
+    steps: Vec<ScheduleStep>,
+    geometry: Geometry,
+    /// The rank behind each link, and the class of a remote one. Those of `p2p` come last.
     pub links: Vec<(usize, Option<Class>)>,
+    p2p: Vec<P2pCall>,
+    pub direct: Option<Collective>,
+    /// If all ranks have a direct form: their buffers, and their slots on the way to the root.
+    pub peers: Option<Rc<(Vec<View>, Vec<Address>)>>,
+    pub shortcut: Option<Pattern>,
 }
 
-#[derive(Clone, Copy)]
 pub enum Action {
     SendHeaders,
     AwaitHeaders,
-    /// A hop, on a chunk's offset in a round.
-    Run(ScheduleStep, u64, u32),
+    Run(Step),
 }
 
-fn hop_of(step: &TemplateStep, op: &Collective, context: &PlanContext) -> ScheduleStep {
-    let (rank, all) = (context.local.rank, u64::MAX >> (64 - context.local.ranks));
-    let named = |peers: Peers| {
-        let root = if peers as u8 & 1 != 0 { 1 << op.root } else { 0 };
-        let others = if peers as u8 & 2 != 0 { all & !(1 << op.root) } else { 0 };
-        (root | others) & !(1 << rank)
-    };
-    let (from, is_fused) = (named(step.from), step.shape == Shape::Fused);
-    let holds_last = step.from != Peers::Nobody || step.output != Place::Nowhere;
-    let reduces =
-        op.reduction.op != RedOp::Copy && is_fused && step.input != Place::Nowhere && holds_last;
-    ScheduleStep {
-        from,
-        to: named(step.to),
-        input: op.input,
-        output: op.output,
-        total_bytes: op.total_bytes,
-        position: if is_fused { rank } else { 0 },
-        first_round: 0,
-        end_round: 1,
-        stage: step.stage.into(),
-        shape: step.shape,
-        phase: if reduces { ReducePhase::Finish } else { ReducePhase::Move },
-        input_place: step.input,
-        output_place: step.output,
-        own_position: (from & ((1 << rank) - 1)).count_ones() as u8,
-        input_is_merged: false,
-    }
-}
+type Actions<'a> = Box<dyn Iterator<Item = Action> + 'a>;
 
 impl Program {
-    pub fn new(plan: Plan, context: &PlanContext) -> Self {
+    pub fn new(plan: &Plan, context: &PlanContext) -> Self {
+        let (op, direct, geometry) = (plan.op, plan.direct, context.local);
         let mut links: Vec<_> = context.ranks_on_host().iter().map(|&r| (r.into(), None)).collect();
-        match plan {
-            Plan::Schedule(it) => {
+        let (header, steps) = match &plan.schedule {
+            Some(it) => {
                 links.extend(it.remote.iter().map(|link| (link.0.into(), Some(it.class))));
                 // The host opens only the directions that the schedule lists.
-                for (link, (_, used)) in (context.local.ranks..).zip(&it.remote) {
-                    let uses = |mask: fn(&ScheduleStep) -> u64| {
-                        it.hops.iter().any(|h| mask(h) >> link & 1 == 1)
-                    };
-                    assert_eq!(*used, [uses(|hop| hop.from), uses(|hop| hop.to)]);
+                for (link, (_, used)) in (geometry.ranks..).zip(&it.remote) {
+                    let all =
+                        it.steps.iter().fold([0, 0], |all, s| [all[0] | s.from, all[1] | s.to]);
+                    assert_eq!(*used, all.map(|mask| mask >> link & 1 == 1));
                 }
-                Self { op: it.op, route: it.route, hops: it.hops.to_vec(), links }
+                (it.header, it.steps.to_vec())
             }
-            Plan::Steps(op) => {
-                let steps = &op.steps[..op.step_count.into()];
-                let route = ScheduleHeader {
-                    order: 0,
-                    merged_operand: 0,
-                    parts: 64,
-                    rotation: 0,
-                    rounds: 1,
-                    last_stage: steps[steps.len() - 1].stage.into(),
-                    interleave_shift: 0,
-                    widening: 1,
-                    variants: 1,
-                    step_count: op.step_count,
-                    remote_links: 0,
-                };
-                let hops = steps.iter().map(|step| hop_of(step, &op, context)).collect();
-                Self { op, route, hops, links }
-            }
-        }
+            None => steps::expand(&op, &geometry),
+        };
+        let p2p: Vec<_> = plan.p2p_calls().collect();
+        links.extend(p2p.iter().map(|call| (call.peer, Some(Class::P2p))));
+        Self { op, header, steps, geometry, links, p2p, direct, peers: None, shortcut: None }
     }
 
-    /// Whether the kernels can run every hop.
+    /// Whether the kernels can run every step.
     pub fn is_well_formed(&self) -> bool {
-        let is_template = self.op.step_count > 0;
-        let runs = |hop: &ScheduleStep| {
-            let (sources, reads) = (hop.from.count_ones(), hop.input_place != Place::Nowhere);
-            let shaped = match (hop.shape, hop.phase) {
-                _ if hop.end_round == 0 => true,
+        let (is_template, local) = (self.op.step_count > 0, self.geometry.ranks);
+        let runs = |step: &ScheduleStep| {
+            let (sources, reads) = (step.from.count_ones(), step.input_place != Place::Nowhere);
+            let shaped = match (step.shape, step.phase) {
+                _ if step.end_round == 0 => true,
                 (Shape::PerPeer, _) => {
-                    let is_local = (hop.from | hop.to).checked_shr(self.local()).unwrap_or(0) == 0;
-                    is_local && if reads { hop.from == 0 } else { hop.to == 0 }
+                    let is_local = (step.from | step.to).checked_shr(local).unwrap_or(0) == 0;
+                    is_local && if reads { step.from == 0 } else { step.to == 0 }
                 }
                 (Shape::Fused, ReducePhase::Move) => sources + u32::from(reads) == 1,
-                (Shape::Fused, _) => reads && u32::from(hop.own_position) <= sources,
+                (Shape::Fused, _) => reads && u32::from(step.own_position) <= sources,
                 (Shape::Chained, _) => {
-                    reads && sources <= 1 && u32::from(hop.own_position) == sources
+                    reads && sources <= 1 && u32::from(step.own_position) == sources
                 }
             };
             // An LL buffer has room for what stages 0 and 1 send.
-            let fits_ll_buffer = (sources == 0 || hop.stage > 0) && (hop.to == 0 || hop.stage <= 1);
-            shaped && (fits_ll_buffer || !is_template)
+            let fits_ll = (sources == 0 || step.stage > 0) && (step.to == 0 || step.stage <= 1);
+            shaped && (fits_ll || !is_template)
         };
-        let is_sorted = !is_template || self.hops.is_sorted_by_key(|hop| hop.stage);
-        let fits = usize::from(self.route.step_count) <= crate::kernel_abi::MAX_SCHEDULE_STEPS
-            && self.links.len() <= crate::kernel_abi::MAX_LINKS;
-        is_sorted && fits && self.hops.iter().all(runs)
+        let is_sorted = !is_template || self.steps.is_sorted_by_key(|step| step.stage);
+        let fits = usize::from(self.header.step_count) <= MAX_SCHEDULE_STEPS
+            && (local + self.header.remote_links) as usize <= MAX_LINKS;
+        is_sorted && fits && self.steps.iter().all(runs)
     }
 
-    fn local(&self) -> u32 {
-        self.links.len() as u32 - self.route.remote_links
-    }
-
-    pub fn variant(&self, channel: u64) -> usize {
-        channel as usize % usize::from(self.route.variants)
-    }
-
-    pub fn actions(&self, channel: u64) -> Box<dyn Iterator<Item = Action> + '_> {
-        let (op, route, count) = (&self.op, &self.route, usize::from(self.route.step_count));
-        let hops = &self.hops[self.variant(channel) * count..][..count];
-        let offset_of = move |chunk: u64| {
-            (chunk * u64::from(op.channels) + channel) * u64::from(op.chunk_bytes)
+    pub fn actions(&self, channel: u32) -> Actions<'_> {
+        let round = || [Action::SendHeaders, Action::AwaitHeaders].into_iter();
+        let (Some(direct), Some(peers)) = (&self.direct, &self.peers) else {
+            // A registered rank waits for the answers, and then goes on in the same round.
+            let asks = usize::from(self.direct.is_some());
+            let staged = round().take(2 * asks).chain(self.staged(channel).skip(asks));
+            return Box::new(staged.chain(self.p2p().filter(move |_| channel == 0)));
         };
-        let chunks =
-            (0..).take_while(|&chunk| offset_of(chunk) < op.part_bytes.max(1)).count() as u64;
-        if op.protocol == Protocol::Ll {
-            let (first, later) = hops.split_at(hops.partition_point(|hop| hop.stage == 0));
-            return Box::new((0..chunks).flat_map(move |chunk| {
-                let run = move |hop: &ScheduleStep| Action::Run(*hop, offset_of(chunk), 0);
-                let first = [Action::SendHeaders].into_iter().chain(first.iter().map(run));
-                first.chain([Action::AwaitHeaders]).chain(later.iter().map(run))
-            }));
+        let all =
+            steps::steps(direct, &self.geometry, Executor::Direct(&peers.0, &peers.1), channel);
+        let run =
+            move |step: Step| round().take(2 * step.stage as usize).chain([Action::Run(step)]);
+        Box::new(round().chain(all.flat_map(run)).chain(round()))
+    }
+
+    fn staged(&self, channel: u32) -> Actions<'_> {
+        let steps = |executor| steps::steps(&self.op, &self.geometry, executor, channel);
+        if let Some(pattern) = &self.shortcut {
+            return in_round(steps(Executor::OneShot(pattern)), |step| step.stage > 0);
         }
-        let (braid, rounds) = (1 << route.interleave_shift, u64::from(route.rounds));
-        let items = chunks.next_multiple_of(braid) * rounds;
-        let delay = move |stage: u16| u64::from(stage) * u64::from(op.lag);
-        let due = move |tick: u64, hop: &ScheduleStep| {
-            let item = tick.checked_sub(delay(hop.stage))?;
-            let (chunk, round) =
-                (item / braid / rounds * braid + item % braid, item / braid % rounds);
-            let is_due =
-                chunk < chunks && (hop.first_round..hop.end_round).contains(&(round as u16));
-            is_due.then(|| Action::Run(*hop, offset_of(chunk), round as u32))
-        };
+        if self.op.protocol == Protocol::Ll {
+            let mut all = steps(Executor::Ll);
+            let chunks = from_fn(move || Some(Vec::from_iter(all.by_ref().take(self.steps.len()))));
+            let chunks = chunks.take_while(|chunk| !chunk.is_empty());
+            return Box::new(chunks.flat_map(|it| in_round(it.into_iter(), |step| step.stage > 0)));
+        }
+        let all = steps(Executor::Simple(self.header, &self.steps));
         // Channel 0 compares the call with the local ranks' before it waits for data, and so does
         // every channel of a call that might have been direct.
-        let receives = hops.iter().position(|hop| hop.from != 0).unwrap_or(count);
-        let headers = move |action| (channel == 0 || op.access != Access::Staged).then_some(action);
-        let first = move |hop| due(0, hop);
-        let rest = (1..items + delay(route.last_stage))
-            .flat_map(move |tick| hops.iter().filter_map(move |hop| due(tick, hop)));
-        Box::new(
-            (headers(Action::SendHeaders)
-                .into_iter()
-                .chain(hops[..receives].iter().filter_map(first)))
-            .chain(headers(Action::AwaitHeaders))
-            .chain(hops[receives..].iter().filter_map(first))
-            .chain(rest),
-        )
+        if channel > 0 && self.op.access == Access::Staged {
+            return Box::new(all.map(Action::Run));
+        }
+        in_round(all, |step| {
+            step.moves.iter().flat_map(|it| &it.sources).any(|&at| link_of(at).is_some())
+        })
     }
+
+    /// Each send or receive as one message.
+    fn p2p(&self) -> impl Iterator<Item = Action> {
+        let first = (self.links.len() - self.p2p.len() + 1) as Address;
+        (first..).zip(&self.p2p).map(|(link, call)| {
+            let (from, to) = if call.sending { (call.buffer, link) } else { (link, call.buffer) };
+            let moved = Move { bytes: call.bytes, sources: vec![from], targets: vec![to] };
+            Action::Run(Step::copying(vec![moved]))
+        })
+    }
+}
+
+/// Sends the headers, and waits for the peers' before the first step that `waits`, or at the end.
+fn in_round<'a>(steps: impl Iterator<Item = Step> + 'a, waits: fn(&Step) -> bool) -> Actions<'a> {
+    let (mut steps, mut is_due) = (steps.fuse().peekable(), true);
+    Box::new(once(Action::SendHeaders).chain(from_fn(move || {
+        let awaits = is_due && steps.peek().is_none_or(waits);
+        is_due &= !awaits;
+        if awaits { Some(Action::AwaitHeaders) } else { steps.next().map(Action::Run) }
+    })))
 }

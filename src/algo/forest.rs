@@ -3,7 +3,7 @@
 #[derive(Clone, Copy)]
 pub struct Forest {
     pub hosts: usize,
-    /// The first hosts are roots, and the others are dealt among their trees.
+    /// The first hosts are roots, and the others are shared among their trees.
     pub roots: usize,
     pub radix: usize,
     /// Counts from the last host. A binary heap's inner nodes are leaves in its mirror image, so

@@ -1,24 +1,46 @@
 //! Reductions whose bits depend on no placement: unrounded accumulators pass from rank 0 to the
 //! last rank, which rounds them once and sends the result back the same way.
 
-use super::{Clauses, Schedule, ScheduleBuilder};
-use crate::algo::chunks::Cut;
-use crate::algo::geometry::Class;
-use crate::algo::templates::Parts;
-use crate::algo::{Call, Collective, PlanContext};
+use crate::algo::chunks::{Cut, Parts};
+use crate::algo::cost::Cost;
+use crate::algo::schedule::{ScheduleBuilder, StepClauses};
+use crate::algo::{Algorithm, Call, Class, Collective, Plan, PlanContext};
 use crate::kernel_abi::Place::{Flat, Part};
-use crate::kernel_abi::{ReducePhase, ScheduleStep, Shape};
+use crate::kernel_abi::{Protocol, ReducePhase, ScheduleStep, Shape};
 
-/// For all-reduce, reduce and reduce-scatter, which takes a round for each rank's part.
-pub fn chain(call: &Call, context: &PlanContext) -> Schedule {
+pub const ALGORITHM: Algorithm = Algorithm {
+    name: c"chain",
+    number: 10,
+    nccl_algo: None,
+    keeps_rank_order: true,
+    applies,
+    cost,
+    plan,
+};
+
+fn applies(call: &Call, context: &PlanContext) -> bool {
+    context.choices.reproducible && context.placement.spans_hosts() && call.collective.reduces()
+}
+
+fn cost(call: &Call, context: &PlanContext) -> Cost {
+    let bytes = context.whole_bytes(call) as f64 * f64::from(widening(call));
+    context.costs.remote(2 * (context.placement.ranks() - 1), bytes, Class::Bulk)
+}
+
+/// Accumulators have at least 4 bytes.
+fn widening(call: &Call) -> u32 {
+    (4 / call.data_type.bytes()).max(1) as u32
+}
+
+/// A reduce-scatter takes a round for each rank's part.
+fn plan(call: &Call, context: &PlanContext, _: Protocol) -> Plan {
     let (rank, ranks) = (context.rank, context.placement.ranks());
     let scatters = call.collective == Collective::ReduceScatter;
     let cut = Cut::new(if scatters { Parts::Counted } else { Parts::Whole }, call.bytes(), ranks);
-    let widening = (4 / call.data_type.bytes()).max(1) as u32;
-    let mut builder = ScheduleBuilder::new(call, context, cut, Class::Bulk, widening);
+    let mut builder = ScheduleBuilder::new(call, context, cut, Class::Bulk, widening(call));
     let rounds = if scatters { ranks } else { 1 };
-    let route = &mut builder.schedule.route;
-    (route.parts, route.rotation, route.rounds) = (rounds as u16, 1, rounds as u16);
+    let header = &mut builder.schedule.header;
+    (header.parts, header.rotation, header.rounds) = (rounds as u16, 1, rounds as u16);
 
     // The rounds whose result a rank below this one wants, and those that this one keeps.
     let (passed, kept) = match call.collective {
@@ -28,9 +50,9 @@ pub fn chain(call: &Call, context: &PlanContext) -> Schedule {
     };
     let keeps_and_passes = call.collective == Collective::AllReduce && rank > 0;
 
-    builder.variants(1, |builder, _| {
+    builder.build(1, |builder, _| {
         let from = if rank > 0 { builder.link_from(rank - 1) } else { 0 };
-        let up = builder.hop(0, 0).between(from, 0).reading(call.input, Part);
+        let up = builder.step(0, 0).between(from, 0).reading(call.input, Part);
         let up = ScheduleStep { shape: Shape::Chained, own_position: (rank > 0).into(), ..up };
         let mut result = up.finishing();
         if rank + 1 < ranks {
@@ -39,13 +61,13 @@ pub fn chain(call: &Call, context: &PlanContext) -> Schedule {
             if passed.is_empty() && kept.is_empty() {
                 return;
             }
-            result = builder.hop(2 * (ranks - 1 - rank), 0).between(builder.link_from(rank + 1), 0);
+            result =
+                builder.step(2 * (ranks - 1 - rank), 0).between(builder.link_from(rank + 1), 0);
         }
         let passes = keeps_and_passes || !passed.is_empty();
         let to = if passes { builder.link_to(rank - 1) } else { 0 };
         builder.push(ScheduleStep { to, ..result }.during(passed.clone()));
         let to = if keeps_and_passes { to } else { 0 };
         builder.push(ScheduleStep { to, ..result }.writing(call.output, Flat).during(kept.clone()));
-    });
-    builder.finish()
+    })
 }

@@ -1,0 +1,117 @@
+//! What calls cost. Selection and `ncclGroupSimulateEnd` both use this one model.
+
+use serde::{Deserialize, Serialize};
+
+use super::geometry::{Class, LL_BYTES_A_CHANNEL};
+use crate::kernel_abi::{P2pOp, Protocol};
+
+const KIB: f64 = 1024.0;
+
+/// The kind of link that joins a host's devices, slowest first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Fabric {
+    Cpu,
+    Pcie,
+    #[default]
+    Xgmi,
+    NvLink,
+}
+
+/// The time of one call, in microseconds.
+#[derive(Clone, Copy, Debug)]
+pub struct Cost {
+    /// For its trips, and for the bytes on its busiest link. Algorithms are compared by this.
+    pub transfer: f64,
+    /// The protocol that suits it, and what that adds to tell the receiver that data has arrived.
+    pub protocol: Protocol,
+    pub signalling: f64,
+}
+
+/// Every figure that the choice of an algorithm and a protocol rests on. All ranks have the same.
+#[derive(Clone, Copy, Debug)]
+pub struct Costs {
+    pub launch_microseconds: f64,
+    /// Of a link within a host.
+    pub link_microseconds_a_byte: f64,
+    /// Whether a device reaches all its peers through one port, and not by a link each.
+    pub shares_port: bool,
+    /// One more trip is worth it if it takes more than this many bytes off the busiest link.
+    pub trip_bytes: f64,
+    /// What Simple's fence and counter add to a trip, as the bytes that a link carries meanwhile.
+    pub fence_bytes: f64,
+    /// The most that one channel should send by LL in a trip.
+    pub ll_bytes_a_channel: u64,
+    /// On two ranks both all-reduces load the link alike, but one-shot reads and stages more
+    /// memory. Past this size that makes it the slower.
+    pub one_shot_all_reduce_bytes: u64,
+    /// Below this, staging costs less than the three trips of a direct call.
+    pub least_direct_bytes: u64,
+    pub network_microseconds_a_byte: f64,
+    /// By `Class`. A trip takes longer on several channels than on one.
+    pub network_trip_microseconds: [f64; 3],
+}
+
+impl Costs {
+    /// The latencies were measured on an H100. The rates are the vendors' published figures, so
+    /// every fabric but NVLink is **derived, and not measured**, and so is the network.
+    pub fn of(fabric: Fabric) -> Self {
+        let (gigabytes_a_second, shares_port, trip_bytes, fence_bytes) = match fabric {
+            // Fences are cheap and threads few, so LL pays only for tiny calls.
+            Fabric::Cpu => (10.0, false, 32.0 * KIB, 128.0),
+            // Generation 4, 16 lanes.
+            Fabric::Pcie => (25.0, true, 20.0 * KIB, 64.0 * KIB),
+            // MI300X.
+            Fabric::Xgmi => (45.0, false, 32.0 * KIB, 128.0 * KIB),
+            // H100.
+            Fabric::NvLink => (450.0, true, 256.0 * KIB, 1024.0 * KIB),
+        };
+        Self {
+            launch_microseconds: 4.0,
+            link_microseconds_a_byte: 1e-3 / gigabytes_a_second,
+            shares_port,
+            trip_bytes,
+            fence_bytes,
+            ll_bytes_a_channel: LL_BYTES_A_CHANNEL,
+            one_shot_all_reduce_bytes: 4 << 20,
+            least_direct_bytes: 64 << 10,
+            // 400 Gb/s.
+            network_microseconds_a_byte: 1e-3 / 50.0,
+            network_trip_microseconds: [8.0, 10.0, 10.0],
+        }
+    }
+
+    /// Trips within a host, which together put `bytes` on the busiest link.
+    pub fn local(&self, trips: usize, bytes: f64, protocol: Protocol) -> Cost {
+        let signalling_bytes = match protocol {
+            // Its flags double the bytes.
+            Protocol::Ll => bytes,
+            Protocol::Simple => trips as f64 * self.fence_bytes,
+        };
+        let transfer = (trips as f64 * self.trip_bytes + bytes) * self.link_microseconds_a_byte;
+        Cost { transfer, protocol, signalling: signalling_bytes * self.link_microseconds_a_byte }
+    }
+
+    /// Trips between hosts, which together put `bytes` on the busiest port.
+    pub fn remote(&self, trips: usize, bytes: f64, class: Class) -> Cost {
+        let latency = trips as f64 * self.network_trip_microseconds[class as usize];
+        let transfer = latency + bytes * self.network_microseconds_a_byte;
+        Cost { transfer, protocol: Protocol::Simple, signalling: 0.0 }
+    }
+
+    /// The microseconds of a launch. Its collectives, which take `collectives` together, overlap
+    /// with its sends and receives, and so do those on different ports. `local` is sorted by port.
+    pub fn launch(&self, collectives: f64, local: &[P2pOp], remote: &[P2pOp]) -> f64 {
+        let bytes = |ops: &[P2pOp]| ops.iter().map(|op| op.bytes as f64).sum();
+        let ports = local.chunk_by(|a, b| a.port == b.port);
+        let local = ports.map(|ops| self.local(1, bytes(ops), Protocol::Simple));
+        let remote = self.remote(remote.len().min(1), bytes(remote), Class::P2p);
+        let longest = local.chain([remote]).map(Cost::total).fold(collectives, f64::max);
+        self.launch_microseconds + longest
+    }
+}
+
+impl Cost {
+    pub fn total(self) -> f64 {
+        self.transfer + self.signalling
+    }
+}

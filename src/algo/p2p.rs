@@ -1,0 +1,89 @@
+//! Sends and receives.
+
+use std::ops::Range;
+
+use super::chunks::{P2P_GRAIN, split};
+use super::{Class, PlanContext};
+use crate::kernel_abi::{self, Address, Geometry, P2pOp, Traffic};
+
+const SHORT_BYTES_A_THREAD: u32 = 32;
+
+/// A send to `peer` or a receive from it.
+#[derive(Clone, Copy, Debug)]
+pub struct P2pCall {
+    pub peer: usize,
+    pub sending: bool,
+    pub buffer: Address,
+    pub bytes: u64,
+    /// What the peer's side must match: the size, or the collective that this is a part of.
+    pub signature: u64,
+}
+
+/// A collective's sends, or its receives: one like `first` for each of `peers`.
+pub struct P2pSide {
+    /// That of rank 0.
+    pub first: P2pCall,
+    pub peers: Range<usize>,
+    /// From one peer's part of the buffer to the next.
+    pub stride: u64,
+}
+
+impl P2pSide {
+    pub fn calls(&self) -> impl Iterator<Item = P2pCall> {
+        let buffer = |peer| self.first.buffer + peer as u64 * self.stride;
+        self.peers.clone().map(move |peer| P2pCall { peer, buffer: buffer(peer), ..self.first })
+    }
+}
+
+/// A local operation's port counts local ranks, and a remote one's counts ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    Local,
+    Remote,
+}
+
+pub fn p2p_op(call: P2pCall, context: &PlanContext) -> (Reach, P2pOp) {
+    let P2pCall { peer, sending, buffer, bytes, signature } = call;
+    let (local, remote) = (&context.local, &context.remote[Class::P2p as usize]);
+    let (reach, peer, first_channel, (chunk_bytes, channels)) = match context.local_rank_of(peer) {
+        Some(local_rank) => {
+            // Small messages with different peers fall to different blocks.
+            let (own, other) = (local.rank, local_rank as u32);
+            let (from, to) = if sending { (own, other) } else { (other, own) };
+            let distance = (to + local.ranks - from) % local.ranks;
+            let longest = local.slot_bytes[Traffic::P2p as usize];
+            let chunks = split(bytes, local.channels, P2P_GRAIN, longest);
+            (Reach::Local, local_rank, (distance * local.channels / local.ranks) as u8, chunks)
+        }
+        None => {
+            let chunks = split(bytes, remote.channels, 4 * P2P_GRAIN, remote.slot_bytes);
+            (Reach::Remote, peer, 0, chunks)
+        }
+    };
+    let (source, target) = if sending { (buffer, 0) } else { (0, buffer) };
+    let port = kernel_abi::port(peer, sending);
+    (reach, P2pOp { source, target, bytes, signature, chunk_bytes, port, first_channel, channels })
+}
+
+/// A rank's send to itself, paired with its receive.
+pub fn local_copy(buffer: Address, to: Address, bytes: u64, context: &PlanContext) -> P2pOp {
+    let send = P2pCall { peer: context.rank, sending: true, buffer, bytes, signature: bytes };
+    P2pOp { target: to, ..p2p_op(send, context).1 }
+}
+
+/// The threads with which `kernels-hip/exec/short_p2p.h` can run these local operations, sorted by
+/// port, if it can with no more than `blocks` blocks.
+pub fn short_p2p_threads(ops: &[P2pOp], local: &Geometry, blocks: u32) -> Option<u32> {
+    let is_short = |op: &P2pOp| {
+        op.peer() != local.rank as usize
+            && op.bytes <= u64::from(op.channels) * u64::from(op.chunk_bytes)
+    };
+    let suits = ops.len() <= kernel_abi::LONE_TRANSFERS
+        && ops.iter().all(is_short)
+        && ops.is_sorted_by(|a, b| a.port < b.port)
+        && ops.iter().map(|op| u32::from(op.channels)).sum::<u32>() <= blocks;
+    let longest = ops.iter().map(|op| op.bytes.min(op.chunk_bytes.into()) as u32);
+    let threads = longest.max()?.div_ceil(SHORT_BYTES_A_THREAD).next_multiple_of(64);
+    // One more wave counts the launch, so that the others need not wait for that.
+    suits.then(|| (threads + 64).min(kernel_abi::BLOCK_THREADS))
+}

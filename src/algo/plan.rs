@@ -1,0 +1,80 @@
+//! What an algorithm is, and the plan that it makes for one rank's part in a call.
+
+use std::ffi::CStr;
+
+use arrayvec::ArrayVec;
+
+use super::cost::Cost;
+use super::p2p::{P2pCall, P2pSide};
+use super::placement::MAX_RINGS;
+use super::{Call, Class, PlanContext, direct, shortcut};
+use crate::kernel_abi::{
+    self, Access, MAX_LINKS, MAX_SCHEDULE_STEPS, Pattern, Protocol, ScheduleHeader, ScheduleStep,
+};
+use crate::settings;
+
+/// All ranks must choose alike, so `applies` and `cost` may use neither the rank nor its buffers.
+/// They run on every call, so they must be quick.
+#[derive(Debug)]
+pub struct Algorithm {
+    /// What `rcclGetAlgoName` and `rcclGetAlgoInfo` give. RCCL has the numbers up to 6, and a
+    /// new name takes the next free one.
+    pub name: &'static CStr,
+    pub number: u8,
+    /// Its name in `NCCL_ALGO`, if it has one.
+    pub nccl_algo: Option<settings::Algorithm>,
+    /// Whether it reduces in rank order and rounds once, as `OXCCL_REPRODUCIBLE` demands.
+    pub keeps_rank_order: bool,
+    pub applies: fn(&Call, &PlanContext) -> bool,
+    pub cost: fn(&Call, &PlanContext) -> Cost,
+    /// Is given the protocol of its cost.
+    pub plan: fn(&Call, &PlanContext, Protocol) -> Plan,
+}
+
+/// What one rank's kernels do for a collective. It has kilobytes of room, so avoid moving it.
+pub struct Plan {
+    /// The descriptor, which holds the steps of a template.
+    pub op: kernel_abi::Collective,
+    /// Runs in the place of a template.
+    pub schedule: Option<Schedule>,
+    /// Runs in the place of `op` if every rank's buffers are registered.
+    pub direct: Option<kernel_abi::Collective>,
+    /// Sends, then receives, that run beside `op`.
+    pub p2p: Option<[P2pSide; 2]>,
+}
+
+/// Steps with their links and addresses spelled out, for ranks that are not a full mesh.
+pub struct Schedule {
+    pub header: ScheduleHeader,
+    /// Variant by variant.
+    pub steps: ArrayVec<ScheduleStep, { MAX_SCHEDULE_STEPS * MAX_RINGS }>,
+    /// Each remote rank, and whether the steps receive from it and send to it.
+    pub remote: ArrayVec<(u16, [bool; 2]), MAX_LINKS>,
+    pub class: Class,
+}
+
+impl Plan {
+    /// Whether it matters if this rank's buffers are registered.
+    pub fn can_be_direct(&self) -> bool {
+        self.op.access == Access::Unregistered
+    }
+
+    /// Adds the direct form, if there is one. This rank's buffers must be registered.
+    pub fn use_registered(&mut self, call: &Call, context: &PlanContext) {
+        if self.can_be_direct() {
+            self.direct = direct::descriptor(call, &self.op, context);
+            self.op.access = self.direct.map_or(Access::Unregistered, |_| Access::Registered);
+        }
+    }
+
+    /// If the small kernel can run the call when it is alone in its launch: its one-shot pattern,
+    /// which may be none, and its threads.
+    pub fn single(&self, context: &PlanContext) -> Option<(Pattern, u32)> {
+        let is_small = self.op.protocol == Protocol::Ll && self.direct.is_none();
+        is_small.then(|| shortcut::pattern_and_threads(&self.op, &context.local))
+    }
+
+    pub fn p2p_calls(&self) -> impl Iterator<Item = P2pCall> {
+        self.p2p.iter().flatten().flat_map(P2pSide::calls)
+    }
+}

@@ -1,0 +1,191 @@
+//! Builds schedules. A schedule has a few steps whatever the rank count: a ring repeats them in
+//! rounds, and a tree names only this rank's neighbours. Channels may take different variants of
+//! it, such as different rings.
+
+use arrayvec::ArrayVec;
+
+use super::chunks::{self, Cut, SIMPLE_GRAIN};
+use super::placement::MAX_RINGS;
+use super::{Call, Class, Plan, PlanContext, Schedule, reduction};
+use crate::kernel_abi::{
+    self, Address, MAX_LINKS, Place, Protocol, ReducePhase, ScheduleHeader, ScheduleStep, Shape,
+};
+
+/// A chunk that crosses the network is worth another channel only from this size.
+const REMOTE_GRAIN: u64 = 32 << 10;
+
+/// A set of links is a mask: first the local ranks, then the remote ranks in the order of their use.
+pub struct ScheduleBuilder<'a> {
+    pub call: &'a Call,
+    pub context: &'a PlanContext,
+    pub host: usize,
+    pub local_rank: usize,
+    pub op: kernel_abi::Collective,
+    pub schedule: Schedule,
+}
+
+impl<'a> ScheduleBuilder<'a> {
+    /// `widening` is how many times larger the data is on a link than in the buffers.
+    pub fn new(
+        call: &'a Call,
+        context: &'a PlanContext,
+        cut: Cut,
+        class: Class,
+        widening: u32,
+    ) -> Self {
+        let remote = context.remote[class as usize];
+        let grain = if context.placement.spans_hosts() { REMOTE_GRAIN } else { SIMPLE_GRAIN };
+        let split =
+            chunks::split(cut.part_bytes, remote.channels, grain, remote.slot_bytes / widening);
+        let op = chunks::descriptor(call, context.placement.ranks(), cut, split, Protocol::Simple);
+        let header = ScheduleHeader {
+            order: 0,
+            merged_operand: reduction::merged_operand(call),
+            parts: 1,
+            rotation: 0,
+            rounds: 1,
+            last_stage: 0,
+            interleave_shift: 0,
+            widening: widening as u8,
+            variants: 1,
+            step_count: 0,
+            remote_links: 0,
+        };
+        let (host, local_rank) = context.placement.local_rank_of(context.rank);
+        let schedule = Schedule { header, steps: ArrayVec::new(), remote: ArrayVec::new(), class };
+        Self { call, context, host, local_rank, op, schedule }
+    }
+
+    /// A copy that is due in every round, on the part at `position`. It has no source and no
+    /// target until [`StepClauses`] give them.
+    pub fn step(&self, stage: usize, position: usize) -> ScheduleStep {
+        ScheduleStep {
+            from: 0,
+            to: 0,
+            input: 0,
+            output: 0,
+            total_bytes: self.op.total_bytes,
+            position: position as u32,
+            first_round: 0,
+            end_round: self.schedule.header.rounds,
+            stage: stage as u16,
+            shape: Shape::Fused,
+            phase: ReducePhase::Move,
+            input_place: Place::Nowhere,
+            output_place: Place::Nowhere,
+            own_position: 0,
+            input_is_merged: false,
+        }
+    }
+
+    /// Leaves out a step that has nothing to do.
+    pub fn push(&mut self, step: ScheduleStep) {
+        let has_own_output = step.shape != Shape::PerPeer && step.output_place != Place::Nowhere;
+        if step.first_round < step.end_round && (step.from | step.to != 0 || has_own_output) {
+            self.schedule.steps.push(step);
+        }
+    }
+
+    /// The link to `rank`, as a mask of one bit.
+    pub fn link(&mut self, rank: usize, sending: bool) -> u64 {
+        let (host, local_rank) = self.context.placement.local_rank_of(rank);
+        if host == self.host {
+            return 1 << local_rank;
+        }
+        let remote = &mut self.schedule.remote;
+        let index =
+            remote.iter().position(|link| usize::from(link.0) == rank).unwrap_or_else(|| {
+                remote.push((rank as u16, [false; 2]));
+                remote.len() - 1
+            });
+        remote[index].1[usize::from(sending)] = true;
+        1 << (self.context.local.ranks as usize + index)
+    }
+
+    pub fn link_from(&mut self, rank: usize) -> u64 {
+        self.link(rank, false)
+    }
+
+    pub fn link_to(&mut self, rank: usize) -> u64 {
+        self.link(rank, true)
+    }
+
+    /// The links to the first `local_ranks` of this host, but for this rank's own.
+    pub fn first_local_ranks(&self, local_ranks: usize) -> u64 {
+        u64::MAX >> (MAX_LINKS - local_ranks) & !(1 << self.local_rank)
+    }
+
+    pub fn local_links(&self) -> u64 {
+        self.first_local_ranks(self.context.local.ranks as usize)
+    }
+
+    /// Has `fill` push the steps of up to `most` variants, and pads them to one length.
+    pub fn build(mut self, most: usize, mut fill: impl FnMut(&mut Self, usize)) -> Plan {
+        let variants = most.min(self.op.channels.into());
+        let mut lengths = ArrayVec::<usize, MAX_RINGS>::new();
+        for variant in 0..variants {
+            let before = self.schedule.steps.len();
+            fill(&mut self, variant);
+            lengths.push(self.schedule.steps.len() - before);
+        }
+        let longest = lengths.iter().copied().max().unwrap_or(0);
+        let idle = ScheduleStep { end_round: 0, ..self.step(0, 0) };
+        for (variant, length) in lengths.into_iter().enumerate() {
+            (length..longest)
+                .for_each(|at| self.schedule.steps.insert(variant * longest + at, idle));
+        }
+        let Self { op, schedule: Schedule { header, steps, remote, .. }, .. } = &mut self;
+        (header.variants, header.step_count) = (variants as u8, longest as u8);
+        let one_chunk = op.part_bytes <= u64::from(op.channels) * u64::from(op.chunk_bytes);
+        // With one item there is nothing to overlap, and the idle ticks would only cost time.
+        op.lag = (!one_chunk || header.rounds > 1).into();
+        header.interleave_shift = (!one_chunk && header.rounds > 1).into();
+        header.last_stage = steps.iter().map(|step| step.stage).max().unwrap_or(0);
+        header.remote_links = remote.len() as u32;
+        Plan { op: self.op, schedule: Some(self.schedule), direct: None, p2p: None }
+    }
+}
+
+/// Says what a step does, one clause at a time.
+pub trait StepClauses: Sized {
+    fn between(self, from: u64, to: u64) -> Self;
+    fn reading(self, buffer: Address, place: Place) -> Self;
+    fn writing(self, buffer: Address, place: Place) -> Self;
+    fn during(self, rounds: std::ops::Range<usize>) -> Self;
+    /// Copies a part for each link, at the step's position plus the link's number.
+    fn per_peer(self) -> Self;
+    /// Reduces what it receives with its input. With nothing to receive, it stays a copy.
+    fn merging(self) -> Self;
+    /// The last reduction, which also divides an average.
+    fn finishing(self) -> Self;
+}
+
+impl StepClauses for ScheduleStep {
+    fn between(self, from: u64, to: u64) -> Self {
+        Self { from, to, ..self }
+    }
+
+    fn reading(self, input: Address, input_place: Place) -> Self {
+        Self { input, input_place, ..self }
+    }
+
+    fn writing(self, output: Address, output_place: Place) -> Self {
+        Self { output, output_place, ..self }
+    }
+
+    fn during(self, rounds: std::ops::Range<usize>) -> Self {
+        Self { first_round: rounds.start as u16, end_round: rounds.end as u16, ..self }
+    }
+
+    fn per_peer(self) -> Self {
+        Self { shape: Shape::PerPeer, ..self }
+    }
+
+    fn merging(self) -> Self {
+        Self { phase: if self.from == 0 { ReducePhase::Move } else { ReducePhase::Merge }, ..self }
+    }
+
+    fn finishing(self) -> Self {
+        Self { phase: ReducePhase::Finish, ..self }
+    }
+}

@@ -1,0 +1,89 @@
+//! Templates: algorithms for the ranks of one host, as up to three steps that a rank takes for each
+//! chunk. They run on either protocol. What a step sends at one stage is received at the next.
+
+use super::chunks::{self, Cut, P2P_GRAIN, Parts, SIMPLE_GRAIN};
+use super::cost::Cost;
+use super::{Call, Plan, PlanContext, direct};
+use crate::kernel_abi::Peers::{self, All, Nobody};
+use crate::kernel_abi::Place::{self, Nowhere, Part};
+use crate::kernel_abi::{self, Access, MAX_TEMPLATE_STEPS, Protocol, Shape, TemplateStep, Traffic};
+
+/// The least that is worth another block with LL.
+const LL_GRAIN: u64 = 1 << 10;
+/// Lagging hides a link's latency, and keeps a chunk in flight for each stage. Past this many bytes
+/// on one GPU they leave its cache before they are read, and the many channels hide the latency
+/// anyway.
+const CACHED_BYTES: u64 = 24 << 20;
+/// With no FIFO to fit, a chunk only has to be long enough to hide a barrier.
+const LOCAL_CHUNK: u32 = 1 << 20;
+
+/// The root's steps and the other ranks', each in the order of their stages.
+#[derive(Clone, Copy, Debug)]
+pub struct Template {
+    pub parts: Parts,
+    pub root: &'static [TemplateStep],
+    pub others: &'static [TemplateStep],
+}
+
+/// All ranks take the same steps.
+pub const fn symmetric(parts: Parts, steps: &'static [TemplateStep]) -> Template {
+    Template { parts, root: steps, others: steps }
+}
+
+/// Works on this rank's part: reduces what `from` sends with the input, or copies the one source,
+/// and writes the result to the ranks `to` and to the output.
+pub const fn fused(stage: u8, from: Peers, input: Place, to: Peers, output: Place) -> TemplateStep {
+    TemplateStep { shape: Shape::Fused, stage, from, to, input, output }
+}
+
+/// Sends each peer its part of the input.
+pub const fn send_parts(output: Place) -> TemplateStep {
+    TemplateStep { shape: Shape::PerPeer, ..fused(0, Nobody, Part, All, output) }
+}
+
+/// Puts each peer's part in the output.
+pub const fn receive_parts(stage: u8) -> TemplateStep {
+    TemplateStep { shape: Shape::PerPeer, ..fused(stage, All, Nowhere, Nobody, Part) }
+}
+
+/// The cost of a template that sends `bytes` to each peer in each trip, by the cheaper protocol
+/// unless `NCCL_PROTO` names one.
+#[inline]
+pub fn cost(call: &Call, context: &PlanContext, trips: usize, bytes: u64) -> Cost {
+    let (costs, peers) = (&context.costs, u64::from(context.local.ranks - 1));
+    let sent = bytes.saturating_mul(peers);
+    let load = if costs.shares_port { sent } else { bytes } as f64;
+    let by = |protocol| costs.local(trips, trips as f64 * load, protocol);
+    let is_ll_cheaper = by(Protocol::Ll).signalling <= by(Protocol::Simple).signalling;
+    let is_light = sent <= u64::from(context.local.channels) * costs.ll_bytes_a_channel;
+    let cheaper = if is_light && is_ll_cheaper { Protocol::Ll } else { Protocol::Simple };
+    by(context.choices.protocols[call.collective as usize].unwrap_or(cheaper))
+}
+
+impl Template {
+    pub fn plan(&self, call: &Call, context: &PlanContext, protocol: Protocol) -> Plan {
+        let local = &context.local;
+        let cut = Cut::new(self.parts, call.bytes(), local.ranks as usize);
+        let (grain, longest) = match protocol {
+            Protocol::Ll => (LL_GRAIN, local.ll_buffer_payload),
+            Protocol::Simple if local.ranks == 1 => (P2P_GRAIN, LOCAL_CHUNK),
+            Protocol::Simple => (SIMPLE_GRAIN, local.slot_bytes[Traffic::Collectives as usize]),
+        };
+        let split @ (chunk_bytes, channels) =
+            chunks::split(cut.part_bytes, local.channels, grain, longest);
+        let chunks = context.choices.ranks_a_gpu * u32::from(channels) * (local.ranks - 1);
+        let in_flight = u64::from(chunks) * u64::from(chunk_bytes) * MAX_TEMPLATE_STEPS as u64;
+        let own = if context.rank == call.root { self.root } else { self.others };
+        let op = chunks::descriptor(call, local.ranks as usize, cut, split, protocol);
+        let asks = direct::is_worth_asking(call, &op, context);
+        let op = kernel_abi::Collective {
+            access: if asks { Access::Unregistered } else { Access::Staged },
+            root: call.root as u8,
+            step_count: own.len() as u8,
+            steps: std::array::from_fn(|index| own[index.min(own.len() - 1)]),
+            lag: (in_flight < CACHED_BYTES).into(),
+            ..op
+        };
+        Plan { op, schedule: None, direct: None, p2p: None }
+    }
+}
