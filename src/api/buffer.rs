@@ -3,8 +3,9 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use super::owned::Owned;
-use super::{Communicator, Element, inherited};
+use super::communicator::Communicator;
+use super::element::Element;
+use super::owned::{Owned, inherited};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;

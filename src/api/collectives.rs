@@ -1,9 +1,12 @@
-//! The operations, and the checks of their buffers.
+//! The operations on [`Buffer`]s, which wait for their kernels.
 
-use super::{Buffer, Communicator, Element, Op};
-use crate::algo::{Call, Collective};
-use crate::enqueue::Extras;
-use crate::error::{Error, Result};
+use super::buffer::Buffer;
+use super::call::{UserBuffer, add_collective, add_p2p};
+use super::communicator::Communicator;
+use super::element::{Element, Op};
+use crate::algo::Collective;
+use crate::device::Device;
+use crate::error::Result;
 
 impl Communicator {
     /// Every rank gets the reduction of all ranks' inputs. The buffers are of one length.
@@ -117,9 +120,7 @@ impl Communicator {
         let receives = receives.iter().map(|(peer, buffer)| (false, *peer, &**buffer));
         self.run(|comm, device, stream| {
             sends.chain(receives).try_for_each(|(sending, peer, buffer)| {
-                let peer = comm.rank_in_range("peer", signed(peer))?;
-                let (address, count) = (buffer.address_on(device)?, buffer.len() as u64);
-                comm.transfer(sending, address, count, T::DATA_TYPE, peer, stream)
+                add_p2p::<T>(comm, sending, peer, &describe(buffer, device), stream)
             })
         })
     }
@@ -134,33 +135,13 @@ impl Communicator {
         root: usize,
     ) -> Result<()> {
         self.run(|comm, device, stream| {
-            let root = comm.rank_in_range("root", signed(root))?;
-            let (inputs, outputs) = collective.extents(comm.ranks as u64, root == comm.rank);
-            let count = match output {
-                Some(output) if outputs == 1 => output.len() as u64,
-                _ => input.map_or(0, Buffer::len) as u64 / inputs.max(1),
-            };
-            let address = |name, buffer: Option<&Buffer<T>>, parts: u64| match buffer {
-                _ if parts == 0 => Ok(0),
-                None => Err(Error::argument(format!("the root has no {name}; pass it one"))),
-                Some(buffer) if count.checked_mul(parts) == Some(buffer.len() as u64) => {
-                    buffer.address_on(device)
-                }
-                Some(buffer) => Err(Error::argument(format!(
-                    "the {name} has {} elements, and this {} needs {parts} x {count}",
-                    buffer.len(),
-                    collective.name()
-                ))),
-            };
-            let (input, output) =
-                (address("input", input, inputs)?, address("output", output, outputs)?);
-            let (data_type, operator) = (T::DATA_TYPE, op.operator());
-            let call = Call { collective, input, output, count, data_type, operator, root };
-            comm.collective(call, Extras::default(), stream)
+            let [input, output] = [input, output].map(|it| Some(describe(it?, device)));
+            let buffers = [input.as_ref(), output.as_ref()];
+            add_collective::<T>(comm, collective, buffers, op, root, stream)
         })
     }
 }
 
-fn signed(rank: usize) -> i64 {
-    rank.try_into().unwrap_or(i64::MAX)
+fn describe<T: Element>(buffer: &Buffer<T>, device: &dyn Device) -> UserBuffer {
+    UserBuffer { address: buffer.address_on(device), len: buffer.len() as u64 }
 }

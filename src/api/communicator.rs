@@ -1,11 +1,11 @@
-//! A communicator's life, and the wait that keeps each call inside its borrows.
+//! A communicator's life cycle, and the wait that keeps kernels from outliving a call's borrows.
 
 use std::fmt;
 use std::sync::{Arc, Weak, mpsc};
 use std::time::Duration;
 
-use super::owned::Owned;
-use super::{UniqueId, inherited};
+use super::id::UniqueId;
+use super::owned::{Owned, inherited};
 use crate::comm::{Comm, CommConfig, HostCall, Init, NewComm, Progress};
 use crate::control;
 use crate::device::{Device, Stream};
@@ -69,7 +69,7 @@ impl Communicator {
         // Made before any peer's kernel can be waiting for this rank. If that fails the rank still
         // joins, so that the peers hear of it.
         let stream = inner.init.device().and_then(new_stream);
-        meet(&inner, || Ok(inner.join(id.meeting)))?;
+        run_blocking(&inner, || Ok(inner.join(id.meeting)))?;
         Ok(Self { inner, stream: stream? })
     }
 
@@ -89,7 +89,9 @@ impl Communicator {
         let stream = new_stream(self.device()?.clone());
         let (sender, receiver) = mpsc::channel();
         let publish = Box::new(move |child| sender.send(child).map_err(Error::internal));
-        meet(&self.inner, || self.inner.split(color, key, NewComm { config: None, publish }))?;
+        run_blocking(&self.inner, || {
+            self.inner.split(color, key, NewComm { config: None, publish })
+        })?;
         receiver.try_recv().ok().map(|inner| Ok(Self { inner, stream: stream? })).transpose()
     }
 
@@ -103,7 +105,7 @@ impl Communicator {
         if self.inner.is_ours() { Ok(&self.stream.device) } else { Err(inherited("communicator")) }
     }
 
-    /// Launches together the operations that `add` makes, and outlasts their kernels.
+    /// Launches together the operations that `add` makes, and waits for their kernels.
     pub(super) fn run(
         &mut self,
         add: impl FnOnce(&Arc<Comm>, &dyn Device, Stream) -> Result<()>,
@@ -138,8 +140,8 @@ fn new_stream(device: Arc<dyn Device>) -> Result<Owned> {
     Ok(Owned::new(device, stream))
 }
 
-/// Runs a call that waits for the peers to its end, even if `NCCL_COMM_BLOCKING` is 0.
-fn meet(comm: &Comm, call: impl FnOnce() -> Result<HostCall>) -> Result<()> {
+/// Runs a call that needs the peers, and waits for its end even if `NCCL_COMM_BLOCKING` is 0.
+fn run_blocking(comm: &Comm, call: impl FnOnce() -> Result<HostCall>) -> Result<()> {
     if group::run_separately(|| group::defer(call()?).map(drop))? == Progress::Done {
         return Ok(());
     }

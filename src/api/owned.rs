@@ -1,13 +1,15 @@
-//! A buffer's memory or a communicator's stream, which is dropped without waiting for the device.
+//! Memory and streams that the API's types own.
 
 use std::sync::Arc;
 
 use crate::device::{Device, Region};
+use crate::error::Error;
 use crate::kernel_abi::Address;
 use crate::mem::reaper::release_later;
 use crate::os;
 
-pub(super) struct Owned {
+/// A device's memory or stream. Dropping it does not wait for the device.
+pub struct Owned {
     pub device: Arc<dyn Device>,
     region: Option<Region>,
     epoch: u32,
@@ -37,4 +39,8 @@ impl Drop for Owned {
             release_later(Vec::from_iter(self.region.take()));
         }
     }
+}
+
+pub fn inherited(what: &str) -> Error {
+    Error::usage(format!("the {what} belongs to the parent of this forked process; make a new one"))
 }
