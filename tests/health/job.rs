@@ -1,17 +1,18 @@
 //! A job of rank processes, and what they print.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, PipeWriter, Write};
 use std::path::PathBuf;
-use std::process::{Child, ChildStdin, Command, Stdio};
+use std::process::Command;
 use std::sync::mpsc::{self, Receiver};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
-use rustix::process::{Pid, Signal, kill_process};
+use oxccl_harness::launcher::Launcher;
+use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::rank::{IS_RANK, MARK, Op, Order, Reply};
+use crate::rank::{MARK, Op, Order, Reply};
 
 pub const INTERNAL: i32 = 3;
 pub const INVALID_USAGE: i32 = 5;
@@ -35,16 +36,18 @@ impl Layout {
     pub const BOTH: [Self; 2] = [Self::OneHost, Self::Hosts(1)];
 }
 
-struct Process {
-    child: Child,
-    orders: ChildStdin,
+/// The pipes to one rank's process.
+struct Pipes {
+    orders: PipeWriter,
     replies: Receiver<Reply>,
 }
 
 pub struct Job {
+    /// First, so that the ranks are gone before their pipes close and their folder is removed.
+    launcher: Launcher,
     layout: Layout,
     folder: TempDir,
-    processes: Vec<Process>,
+    pipes: Vec<Pipes>,
     /// Those that `all` means.
     pub ranks: Vec<usize>,
     /// When the test last did something to the job.
@@ -58,41 +61,39 @@ impl Job {
 
     pub fn start_with(ranks: usize, layout: Layout, adjust: impl Fn(usize, &mut Command)) -> Self {
         let (folder, acted_at) = (TempDir::new().unwrap(), Instant::now());
-        let (processes, ranks) = (Vec::new(), Vec::from_iter(0..ranks));
-        let mut job = Self { layout, folder, processes, ranks, acted_at };
-        for rank in job.ranks.clone() {
-            let mut command = job.command(rank);
-            adjust(rank, &mut command);
-            let mut child = command.spawn().unwrap();
-            let (orders, output) = (child.stdin.take().unwrap(), child.stdout.take().unwrap());
-            let (sender, replies) = mpsc::channel();
-            thread::spawn(move || {
-                let lines = BufReader::new(output).lines().map_while(Result::ok);
-                let replies = lines.filter_map(|line| Some(line.strip_prefix(MARK)?.to_owned()));
-                replies.for_each(|reply| _ = sender.send(serde_json::from_str(&reply).unwrap()));
-            });
-            job.processes.push(Process { child, orders, replies });
-        }
+        let (launcher, ranks) = (Launcher::default(), Vec::from_iter(0..ranks));
+        let mut job = Self { launcher, layout, folder, pipes: Vec::new(), ranks, acted_at };
+        (0..job.ranks.len()).for_each(|rank| job.spawn(rank, |command| adjust(rank, command)));
         job.join();
         job
     }
 
-    fn command(&self, rank: usize) -> Command {
-        let mut command = Command::new(env::current_exe().unwrap());
-        command
-            .args(["--exact", "a_healthy_job_is_silent_and_leaves_no_record", "--nocapture"])
-            .env(IS_RANK, rank.to_string())
-            .env("NCCL_SOCKET_IFNAME", "lo")
-            .env("NCCL_IB_DISABLE", "1")
-            .env("OXCCL_RECORD_DIR", self.records())
-            .env_remove("NCCL_DEBUG")
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(File::create(self.log_path(rank)).unwrap());
-        if let Layout::Hosts(each) = self.layout {
-            command.env("NCCL_HOSTID", format!("host{}", rank / each));
-        }
-        command
+    fn spawn(&mut self, rank: usize, adjust: impl FnOnce(&mut Command)) {
+        let [(stdin, orders), (output, stdout)] = [(); 2].map(|()| io::pipe().unwrap());
+        let (records, log) = (self.records(), File::create(self.log_path(rank)).unwrap());
+        let configure = |command: &mut Command| {
+            command
+                .args(["--exact", "a_healthy_job_is_silent_and_leaves_no_record", "--nocapture"])
+                .env("NCCL_SOCKET_IFNAME", "lo")
+                .env("NCCL_IB_DISABLE", "1")
+                .env("OXCCL_RECORD_DIR", records)
+                .env_remove("NCCL_DEBUG")
+                .stdin(stdin)
+                .stdout(stdout)
+                .stderr(log);
+            if let Layout::Hosts(each) = self.layout {
+                command.env("NCCL_HOSTID", format!("host{}", rank / each));
+            }
+            adjust(command);
+        };
+        self.launcher.spawn(rank, configure).unwrap();
+        let (sender, replies) = mpsc::channel();
+        thread::spawn(move || {
+            let lines = BufReader::new(output).lines().map_while(Result::ok);
+            let replies = lines.filter_map(|line| Some(line.strip_prefix(MARK)?.to_owned()));
+            replies.for_each(|reply| _ = sender.send(serde_json::from_str(&reply).unwrap()));
+        });
+        self.pipes.push(Pipes { orders, replies });
     }
 
     /// Gives the ranks a new communicator.
@@ -111,7 +112,7 @@ impl Job {
     }
 
     pub fn pid(&self, rank: usize) -> u32 {
-        self.processes[rank].child.id()
+        self.launcher.pid(rank).unwrap()
     }
 
     /// As messages name the rank.
@@ -131,7 +132,7 @@ impl Job {
 
     pub fn order(&mut self, rank: usize, order: Order) {
         let line = serde_json::to_string(&order).unwrap() + "\n";
-        self.processes[rank].orders.write_all(line.as_bytes()).unwrap();
+        self.pipes[rank].orders.write_all(line.as_bytes()).unwrap();
         self.acted_at = Instant::now();
     }
 
@@ -140,7 +141,7 @@ impl Job {
     }
 
     pub fn signal(&mut self, rank: usize, signal: Signal) {
-        kill_process(Pid::from_child(&self.processes[rank].child), signal).unwrap();
+        self.launcher.signal(rank, signal).unwrap();
         self.acted_at = Instant::now();
     }
 
@@ -157,7 +158,7 @@ impl Job {
     #[track_caller]
     pub fn reply(&self, rank: usize, within: Duration) -> Reply {
         let left = within.saturating_sub(self.acted_at.elapsed());
-        match self.processes[rank].replies.recv_timeout(left) {
+        match self.pipes[rank].replies.recv_timeout(left) {
             Ok(reply) => reply,
             Err(why) => panic!("rank {rank} gave no reply in {within:?}: {why}"),
         }
@@ -237,7 +238,7 @@ impl Job {
     }
 
     pub fn warnings(&self) -> Vec<String> {
-        (0..self.processes.len()).flat_map(|rank| self.warnings_of(rank)).collect()
+        (0..self.pipes.len()).flat_map(|rank| self.warnings_of(rank)).collect()
     }
 
     /// Waits for the job's first warning, and checks that no other follows it.
@@ -256,29 +257,21 @@ impl Job {
 
     #[track_caller]
     pub fn exit_code(&mut self, rank: usize) -> Option<i32> {
-        loop {
-            if let Some(status) = self.processes[rank].child.try_wait().unwrap() {
-                return status.code();
-            }
-            assert!(self.acted_at.elapsed() < PROMPTLY, "rank {rank} did not exit");
-            thread::sleep(Duration::from_millis(5));
-        }
+        let left = PROMPTLY.saturating_sub(self.acted_at.elapsed());
+        let Some(status) = self.launcher.wait_for(rank, left).unwrap() else {
+            panic!("rank {rank} did not exit")
+        };
+        status.code()
     }
 }
 
 impl Drop for Job {
     fn drop(&mut self) {
-        for rank in 0..self.processes.len() {
+        for rank in 0..self.pipes.len() {
             let log = fs::read_to_string(self.log_path(rank)).unwrap_or_default();
             log.lines().filter(|line| !line.is_empty()).for_each(|line| {
                 println!("{:?}, rank {rank}: {line}", self.layout);
             });
-        }
-        for process in &mut self.processes {
-            let _ = process.child.kill();
-        }
-        for process in &mut self.processes {
-            let _ = process.child.wait();
         }
     }
 }

@@ -12,10 +12,9 @@ use std::{env, io, process, ptr, thread};
 use oxccl as _;
 use oxccl_harness::api::{Api, Config, DataType, RawComm, RedOp, ResultCode, UniqueId};
 use oxccl_harness::runtime::{Buffer, CaptureMode, Graph, Runtime, Stream};
-use oxccl_harness::{Error, Result};
+use oxccl_harness::{Error, Result, launcher};
 use serde::{Deserialize, Serialize};
 
-pub const IS_RANK: &str = "OXCCL_TEST_IS_RANK";
 pub const MARK: &str = "reply: ";
 /// Elements that take the protocol for large messages.
 pub const LARGE: usize = 300_000;
@@ -89,20 +88,7 @@ pub struct Reply {
 
 static COMM: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
 
-macro_rules! linked {
-    ($($name:ident)*) => {
-        fn linked(name: &str) -> Option<*const c_void> {
-            unsafe extern "C" {
-                $(fn $name();)*
-            }
-            [$((stringify!($name), $name as *const c_void)),*]
-                .into_iter()
-                .find_map(|(known, address)| (known == name).then_some(address))
-        }
-    };
-}
-
-linked! {
+oxccl_harness::linked! {
     ncclGetVersion ncclGetUniqueId ncclGetErrorString ncclGetLastError ncclCommInitRank
     ncclCommInitRankConfig ncclCommInitAll ncclCommFinalize ncclCommDestroy ncclCommAbort
     ncclCommGetAsyncError ncclCommCount ncclCommCuDevice ncclCommUserRank ncclRedOpCreatePreMulSum
@@ -112,7 +98,7 @@ linked! {
 }
 
 pub fn serve_if_asked() {
-    let Some(rank) = env::var(IS_RANK).ok().and_then(|rank| rank.parse().ok()) else { return };
+    let Some(rank) = launcher::own_rank() else { return };
     // SAFETY: either way the names are those of a library with this ABI.
     let api = unsafe {
         match env::var_os("OXCCL_TEST_LIBRARY") {

@@ -7,8 +7,12 @@ use std::time::Duration;
 use std::{env, thread};
 
 use oxccl::{Buffer, Communicator, Op, Result, UniqueId};
+use oxccl_harness::launcher::{self, Launcher};
 
 const RIGHT: &str = "every result is right";
+const RANKS_VARIABLE: &str = "TEST_RANKS";
+/// A job that lasts longer has hung.
+const PATIENCE: Duration = Duration::from_secs(120);
 
 pub type Variables<'a> = &'a [(&'a str, &'a str)];
 
@@ -49,8 +53,8 @@ pub fn enter() {
 }
 
 pub fn enter_with(work: fn(Communicator) -> Result<()>) {
-    let number = |name| env::var(name).ok()?.parse::<usize>().ok();
-    let (Some(rank), Some(ranks)) = (number("TEST_RANK"), number("TEST_RANKS")) else { return };
+    let Some(rank) = launcher::own_rank() else { return };
+    let ranks = env::var(RANKS_VARIABLE).unwrap().parse().unwrap();
     match join(rank, ranks).and_then(work) {
         Ok(()) => println!("\n{RIGHT}"),
         Err(error) => println!("\nthe rank failed: {:?}: {error}", error.kind()),
@@ -92,28 +96,31 @@ pub fn check(comm: &mut Communicator) -> Result<()> {
 pub fn run<const RANKS: usize>(variables: [Variables; RANKS]) -> [Log; RANKS] {
     let folder = tempfile::tempdir().unwrap();
     let path = |rank: usize| folder.path().join(format!("log{rank}"));
-    let children: [_; RANKS] = std::array::from_fn(|rank| {
+    let mut launcher = Launcher::default();
+    for (rank, own_variables) in variables.iter().enumerate() {
         let log = File::create(path(rank)).unwrap();
-        Command::new("timeout")
-            .arg("120")
-            .arg(env::current_exe().unwrap())
-            .args(["--exact", thread::current().name().unwrap(), "--nocapture", "--quiet"])
-            .current_dir(&folder)
-            .env_clear()
-            .envs([("PATH", env::var("PATH").unwrap()), ("NCCL_HOSTID", format!("host{rank}"))])
-            .envs([("TEST_RANK", rank.to_string()), ("TEST_RANKS", RANKS.to_string())])
-            .envs([("HOME", folder.path()), ("OXCCL_SYSFS_ROOT", folder.path())])
-            .env("OXCCL_RECORD_DIR", folder.path())
-            .envs([("OXCCL_BACKEND", "host"), ("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_DEBUG", "INFO")])
-            .envs(variables[rank].iter().copied())
-            .stdout(log.try_clone().unwrap())
-            .stderr(log)
-            .spawn()
-            .unwrap()
-    });
-    let statuses = children.map(|mut child| child.wait().unwrap());
+        let configure = |command: &mut Command| {
+            command
+                .args(["--exact", thread::current().name().unwrap(), "--nocapture", "--quiet"])
+                .current_dir(&folder)
+                .env_clear()
+                .envs([("PATH", env::var("PATH").unwrap()), ("NCCL_HOSTID", format!("host{rank}"))])
+                .env(RANKS_VARIABLE, RANKS.to_string())
+                .envs([("HOME", folder.path()), ("OXCCL_SYSFS_ROOT", folder.path())])
+                .env("OXCCL_RECORD_DIR", folder.path())
+                .envs([("OXCCL_BACKEND", "host"), ("NCCL_SOCKET_IFNAME", "lo")])
+                .env("NCCL_DEBUG", "INFO")
+                .envs(own_variables.iter().copied())
+                .stdout(log.try_clone().unwrap())
+                .stderr(log);
+        };
+        launcher.spawn(rank, configure).unwrap();
+    }
+    launcher.let_exit(PATIENCE);
     let logs = std::array::from_fn(|rank| Log(fs::read_to_string(path(rank)).unwrap()));
-    for (rank, (status, Log(log))) in statuses.iter().zip(&logs).enumerate() {
+    for (rank, Log(log)) in logs.iter().enumerate() {
+        let status = launcher.wait_for(rank, Duration::ZERO).unwrap();
+        let status = status.unwrap_or_else(|| panic!("rank {rank} of {variables:?} hung:\n{log}"));
         assert!(status.success(), "rank {rank} of {variables:?} ended with {status}:\n{log}");
     }
     logs

@@ -5,8 +5,9 @@ mod completions;
 mod doctor;
 mod run;
 mod status;
+mod terminal;
 
-use std::io::{self, IsTerminal, Write};
+use std::io;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -45,20 +46,8 @@ fn main() -> ExitCode {
         // A reader such as `head` that has seen enough wants no complaint.
         let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
         if kind != Some(io::ErrorKind::BrokenPipe) {
-            complain(format_args!("{error:#}"));
+            terminal::complain(format_args!("{error:#}"));
         }
         ExitCode::FAILURE
     })
-}
-
-/// Prints to stderr in one write, so that lines from several ranks do not mix.
-fn complain(message: impl std::fmt::Display) {
-    _ = io::stderr().write_all(format!("oxccl: {message}\n").as_bytes());
-}
-
-/// Rewrites one line, at a terminal only.
-fn show_progress(step: &str) {
-    if io::stderr().is_terminal() {
-        _ = write!(io::stderr(), "\r\x1b[K{step}");
-    }
 }

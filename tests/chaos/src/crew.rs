@@ -7,7 +7,8 @@ use std::{env, fs, process};
 use anyhow::{Context, Result, anyhow, ensure};
 use libtest_mimic::Trial;
 use oxccl_harness::Error;
-use oxccl_harness::job::{Hub, Job, Processes, Report, Seat};
+use oxccl_harness::job::{Coordinator, Job, JobSpec, Report};
+use oxccl_harness::launcher::Launcher;
 use tempfile::TempDir;
 
 use crate::rank::{Comm, Station, all_logs, backend, confine, eventually, log_of};
@@ -100,11 +101,11 @@ impl Case {
     }
 
     fn attempt(&self, attempt: usize, folder: &TempDir) -> Result<()> {
-        let (hub, mut processes) = (Hub::local()?, Processes::default());
+        let (coordinator, mut launcher) = (Coordinator::local()?, Launcher::default());
+        let job = coordinator.job(&self.name, self.ranks);
         for rank in 0..self.ranks {
-            let (address, job) = (hub.address().into(), self.name.clone());
-            processes.spawn(&Seat { rank, size: self.ranks, address, job }, |command| {
-                confine(command, folder.path(), rank);
+            launcher.spawn(rank, |command| {
+                confine(job.pass_to(command), folder.path(), rank);
                 command.env(FOLDER, folder.path()).env(ATTEMPT, attempt.to_string());
                 command.envs(self.variables.iter().copied());
                 if self.over_tcp {
@@ -121,8 +122,8 @@ impl Case {
             None if last_sign.elapsed() < PATIENCE => Ok(()),
             None => Err(Error::Job(format!("it hung for {PATIENCE:?}"))),
         };
-        processes.serve(&hub, &self.name, self.ranks, PATIENCE, &mut watch)?;
-        Ok(processes.wait_while(|| watch(None))?)
+        coordinator.serve(&job, &mut launcher, PATIENCE, &mut watch)?;
+        Ok(launcher.wait_while(|| watch(None))?)
     }
 }
 
@@ -173,11 +174,11 @@ impl Member {
 }
 
 pub fn work_if_asked(cases: &[Case]) -> Result<()> {
-    let Some(seat) = Seat::inherited()? else { return Ok(()) };
-    let case = cases.iter().find(|case| case.name == seat.job).context("no such case")?;
-    let (rank, station) = (seat.rank, Station::new(seat.rank)?);
+    let Some((spec, rank)) = JobSpec::inherited()? else { return Ok(()) };
+    let case = cases.iter().find(|case| case.name == spec.name).context("no such case")?;
+    let station = Station::new(rank)?;
     let (folder, attempt) = (env::var(FOLDER)?.into(), env::var(ATTEMPT)?.parse()?);
-    let job = Job::join(seat, Duration::ZERO)?;
+    let job = Job::join(spec, rank, Duration::ZERO)?;
     let mut member = Member { job, rank, station, attempt, folder };
     let outcome = (case.body)(&mut member);
     match &outcome {

@@ -98,9 +98,7 @@ pub fn pause(milliseconds: u64) {
 }
 
 pub fn group(calls: impl FnOnce() -> Result<()>) -> Result<()> {
-    call!(group_start,)?;
-    let made = calls();
-    made.and(call!(group_end,))
+    API.group(calls)
 }
 
 #[derive(Clone, Copy)]

@@ -6,7 +6,7 @@ use std::mem::ManuallyDrop;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 type Lookup = dyn Fn(&str) -> Option<*const c_void> + Send + Sync;
 

@@ -4,61 +4,14 @@ use std::fmt;
 
 use anyhow::{Result, ensure};
 use oxccl_harness::api::DataType;
-use oxccl_harness::reference::{self, Operator};
+use oxccl_harness::reference;
 use serde::{Deserialize, Serialize};
 
-use super::collective::Collective;
+use super::collective::{Collective, Operation};
 use super::options::{Root, Selection};
 
 /// In a sweep, each rank's part is a multiple of this many bytes, as in nccl-tests.
 const PART_ALIGNMENT: usize = 16;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Operation {
-    Sum,
-    Prod,
-    Max,
-    Min,
-    Avg,
-    /// PreMulSum, with [`Operation::scalar`].
-    MulSum,
-}
-
-impl Operation {
-    pub const ALL: [Self; 6] =
-        [Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg, Self::MulSum];
-    pub const LARGEST_SCALAR: u64 = 2;
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Sum => "sum",
-            Self::Prod => "prod",
-            Self::Max => "max",
-            Self::Min => "min",
-            Self::Avg => "avg",
-            Self::MulSum => "mulsum",
-        }
-    }
-
-    /// The bits of the scalar that `rank` multiplies by: 2 and 1 in turn.
-    pub fn scalar(data_type: DataType, rank: usize) -> u64 {
-        data_type.bits_of((Self::LARGEST_SCALAR - rank as u64 % 2) as f64)
-    }
-
-    pub fn operator(self, data_type: DataType, ranks: usize) -> Operator {
-        match self {
-            Self::Sum => Operator::Sum,
-            Self::Prod => Operator::Prod,
-            Self::Max => Operator::Max,
-            Self::Min => Operator::Min,
-            Self::Avg => Operator::Avg,
-            Self::MulSum => {
-                Operator::PreMulSum((0..ranks).map(|rank| Self::scalar(data_type, rank)).collect())
-            }
-        }
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Case {

@@ -1,5 +1,7 @@
-//! The collectives that can be measured, and what tells them apart.
+//! The collectives and reduction operators that can be measured, and what tells them apart.
 
+use oxccl_harness::api::DataType;
+use oxccl_harness::reference::Operator;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -82,6 +84,53 @@ impl Collective {
             AllReduce => 2.0 * others,
             Reduce | Broadcast | SendRecv => 1.0,
             AllGather | ReduceScatter | AllToAll | Gather | Scatter => others,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Operation {
+    Sum,
+    Prod,
+    Max,
+    Min,
+    Avg,
+    /// PreMulSum, with [`Operation::scalar`].
+    MulSum,
+}
+
+impl Operation {
+    pub const ALL: [Self; 6] =
+        [Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg, Self::MulSum];
+    pub const LARGEST_SCALAR: u64 = 2;
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sum => "sum",
+            Self::Prod => "prod",
+            Self::Max => "max",
+            Self::Min => "min",
+            Self::Avg => "avg",
+            Self::MulSum => "mulsum",
+        }
+    }
+
+    /// The bits of the scalar that `rank` multiplies by: 2 and 1 in turn.
+    pub fn scalar(data_type: DataType, rank: usize) -> u64 {
+        data_type.bits_of((Self::LARGEST_SCALAR - rank as u64 % 2) as f64)
+    }
+
+    pub fn operator(self, data_type: DataType, ranks: usize) -> Operator {
+        match self {
+            Self::Sum => Operator::Sum,
+            Self::Prod => Operator::Prod,
+            Self::Max => Operator::Max,
+            Self::Min => Operator::Min,
+            Self::Avg => Operator::Avg,
+            Self::MulSum => {
+                Operator::PreMulSum((0..ranks).map(|rank| Self::scalar(data_type, rank)).collect())
+            }
         }
     }
 }

@@ -11,8 +11,8 @@ use oxccl_harness::job::Job;
 use oxccl_harness::runtime::{Buffer, Runtime, Stream};
 use oxccl_harness::{Error, Result};
 
-use super::case::{Case, Operation};
-use super::collective::Collective;
+use super::case::Case;
+use super::collective::{Collective, Operation};
 
 /// Seldom enough that asking does not disturb a measurement.
 const ERROR_POLL: Duration = Duration::from_millis(10);
@@ -87,15 +87,6 @@ impl<'a> Communicator<'a> {
         unsafe { call!(self.api, "ncclRedOpDestroy", red_op_destroy(op, self.raw)) }
     }
 
-    /// Makes the calls of `body` one group.
-    pub fn group(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
-        // SAFETY: the call takes no arguments.
-        unsafe { call!(self.api, "ncclGroupStart", group_start()) }?;
-        let enqueued = body();
-        // SAFETY: the call takes no arguments.
-        enqueued.and(unsafe { call!(self.api, "ncclGroupEnd", group_end()) })
-    }
-
     /// Enqueues one call.
     ///
     /// # Safety
@@ -163,7 +154,7 @@ impl<'a> Communicator<'a> {
             _ => (0..ranks, 0..ranks),
         };
         let part_bytes = count * case.data_type.size();
-        self.group(|| {
+        api.group(|| {
             for (part, peer) in receivers.enumerate() {
                 let from = from.wrapping_byte_add(part * part_bytes);
                 // SAFETY: the input has a part for each receiver.

@@ -69,22 +69,7 @@ impl fmt::Display for Library {
     }
 }
 
-/// Declares the library's C functions for their addresses alone; [`Api`] gives them their types.
-macro_rules! linked {
-    ($($name:ident)*) => {
-        fn linked(name: &str) -> Option<*const c_void> {
-            unsafe extern "C" {
-                $(fn $name();)*
-            }
-            match name {
-                $(stringify!($name) => Some($name as *const c_void),)*
-                _ => None,
-            }
-        }
-    };
-}
-
-linked! {
+oxccl_harness::linked! {
     ncclGetVersion ncclGetUniqueId ncclGetErrorString ncclGetLastError
     ncclCommInitRank ncclCommInitRankConfig ncclCommInitAll ncclCommSplit
     ncclCommFinalize ncclCommDestroy ncclCommAbort

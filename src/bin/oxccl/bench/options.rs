@@ -6,8 +6,7 @@ use clap::{Args, ValueEnum, value_parser};
 use oxccl_harness::api::DataType;
 use serde::Serialize;
 
-use super::case::Operation;
-use super::collective::Collective;
+use super::collective::{Collective, Operation};
 use super::library::Library;
 use super::sizes::Sizes;
 

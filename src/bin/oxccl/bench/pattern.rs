@@ -6,7 +6,7 @@
 use fastrand::Rng;
 use oxccl_harness::api::DataType;
 
-use super::case::Operation;
+use super::collective::Operation;
 
 /// Inputs repeat after this many elements, so a large result costs only a comparison. It is prime,
 /// so that data misplaced by whole chunks or parts does not land on a copy of itself.

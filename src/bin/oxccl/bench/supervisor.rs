@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use oxccl_harness::Error;
-use oxccl_harness::job::{Hub, Processes, Seat};
+use oxccl_harness::job::{Coordinator, JobSpec};
+use oxccl_harness::launcher::Launcher;
 use oxccl_harness::runtime::Runtime;
 
 use super::case::Case;
@@ -19,14 +20,6 @@ use super::placement::{self, Launched};
 use super::results::{Document, Progress, Row, Run};
 use super::worker::{EXPLAINED, TIME_TO_ABORT};
 use super::{comparison, plot, table};
-
-/// The ranks of a job that this process starts, and where they meet the others.
-struct Crew {
-    own_ranks: Range<usize>,
-    size: usize,
-    address: String,
-    identity: u64,
-}
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     let Some(launched) = Launched::detect()? else {
@@ -38,9 +31,8 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             Some(ranks) => ranks as usize,
             None => Runtime::detect()?.device_count().max(2),
         };
-        let hub = Hub::local()?;
-        let crew = Crew { own_ranks: 0..size, size, address: hub.address().into(), identity: 0 };
-        return lead(options, &crew, &hub, "oxccl");
+        let coordinator = Coordinator::local()?;
+        return lead(options, &coordinator.job("bench", size), 0..size, &coordinator, "oxccl");
     };
 
     let (rank, size, launcher) = (launched.rank, launched.size, launched.launcher());
@@ -50,73 +42,76 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         launched.size_variable()
     );
     let address = launched.address(options.rendezvous.as_deref())?;
-    let crew = Crew { own_ranks: rank..rank + 1, size, address, identity: launched.identity() };
+    let job = JobSpec { size, address, name: format!("{:016x}", launched.identity()) };
     if rank > 0 {
-        return follow(options, &crew);
+        return follow(options, &job, rank);
     }
-    match Hub::at(&crew.address) {
-        Ok(hub) => lead(options, &crew, &hub, launcher),
+    match Coordinator::at(&job.address) {
+        Ok(coordinator) => lead(options, &job, 0..1, &coordinator, launcher),
         Err(error) => bail!("rank 0 {error}\n{}", placement::RENDEZVOUS_ADVICE),
     }
 }
 
-impl Crew {
-    fn job(&self, library: usize) -> String {
-        format!("{:016x}/{library}", self.identity)
-    }
-
-    fn is_on_one_machine(&self) -> bool {
-        self.address.starts_with('@')
-    }
-
-    fn start(&self, options: &Options, library: usize) -> Result<Processes> {
-        let hosts = options.hosts.map(|hosts| hosts as usize);
-        ensure!(hosts <= Some(self.size), "--hosts is more than the {} ranks", self.size);
-        let mut processes = Processes::default();
-        for rank in self.own_ranks.clone() {
-            let (size, address, job) = (self.size, self.address.clone(), self.job(library));
-            processes.spawn(&Seat { rank, size, address, job }, |command| {
-                // Libraries log to stdout, which belongs to the table or the JSON.
-                command.stdout(io::stderr());
-                if let Some(hosts) = hosts {
-                    command.env("NCCL_HOSTID", format!("host{}", rank * hosts / self.size));
-                    if self.is_on_one_machine() && env::var_os("NCCL_SOCKET_IFNAME").is_none() {
-                        command.env("NCCL_SOCKET_IFNAME", "lo");
-                    }
+/// Starts this process's share of the workers for one library. They form a job of their own.
+fn start(
+    options: &Options,
+    job: &JobSpec,
+    own_ranks: Range<usize>,
+    library: usize,
+) -> Result<(JobSpec, Launcher)> {
+    let job = JobSpec { name: format!("{}/{library}", job.name), ..job.clone() };
+    let hosts = options.hosts.map(|hosts| hosts as usize);
+    ensure!(hosts <= Some(job.size), "--hosts is more than the {} ranks", job.size);
+    let (mut workers, is_on_one_machine) = (Launcher::default(), job.address.starts_with('@'));
+    for rank in own_ranks {
+        workers.spawn(rank, |command| {
+            // Libraries log to stdout, which belongs to the table or the JSON.
+            job.pass_to(command).stdout(io::stderr());
+            if let Some(hosts) = hosts {
+                command.env("NCCL_HOSTID", format!("host{}", rank * hosts / job.size));
+                if is_on_one_machine && env::var_os("NCCL_SOCKET_IFNAME").is_none() {
+                    command.env("NCCL_SOCKET_IFNAME", "lo");
                 }
-                command.args(env::args_os().skip(1)).arg(format!("--worker={library}"));
-            })?;
-        }
-        Ok(processes)
+            }
+            command.args(env::args_os().skip(1)).arg(format!("--worker={library}"));
+        })?;
     }
+    Ok((job, workers))
 }
 
 /// The part of every rank but 0 under a launcher.
-fn follow(options: &Options, crew: &Crew) -> Result<ExitCode> {
+fn follow(options: &Options, job: &JobSpec, rank: usize) -> Result<ExitCode> {
     // Rank 0 stops at a bad selection without serving anyone.
-    Case::list(&options.selection, crew.size)?;
+    Case::list(&options.selection, job.size)?;
     for library in 0..options.libraries.len() {
-        match crew.start(options, library)?.wait_for_failure()? {
+        let (_, worker) = start(options, job, rank..rank + 1, library)?;
+        match worker.wait_for_failure()? {
             None => {}
             Some(status) if status.code() == Some(EXPLAINED.into()) => {
                 return Ok(ExitCode::FAILURE);
             }
-            Some(status) => bail!("rank {} died with {status}", crew.own_ranks.start),
+            Some(status) => bail!("rank {rank} died with {status}"),
         }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn lead(options: &Options, crew: &Crew, hub: &Hub, launcher: &'static str) -> Result<ExitCode> {
-    let cases = Case::list(&options.selection, crew.size)?;
+fn lead(
+    options: &Options,
+    job: &JobSpec,
+    own_ranks: Range<usize>,
+    coordinator: &Coordinator,
+    launcher: &'static str,
+) -> Result<ExitCode> {
+    let cases = Case::list(&options.selection, job.size)?;
     let (text, json): (Box<dyn Write>, Option<Box<dyn Write>>) = match &options.json {
         None => (Box::new(io::stdout()), None),
         Some(None) => (Box::new(io::sink()), Some(Box::new(io::stdout()))),
         Some(Some(path)) => (Box::new(io::stdout()), Some(Box::new(create(path)?))),
     };
     let svg = options.svg.as_deref().map(create).transpose()?;
-    let document = Document::new(crew.size, launcher, options);
-    let mut leader = Leader { options, crew, hub, cases, text, document };
+    let document = Document::new(job.size, launcher, options);
+    let mut leader = Leader { options, job, own_ranks, coordinator, cases, text, document };
     let outcome = leader.measure_libraries();
 
     // The rows that were measured before a failure are worth keeping.
@@ -130,7 +125,7 @@ fn lead(options: &Options, crew: &Crew, hub: &Hub, launcher: &'static str) -> Re
     }
     outcome?;
     let faults: Vec<_> = document.runs.iter().filter_map(describe_wrong_results).collect();
-    faults.iter().for_each(crate::complain);
+    faults.iter().for_each(crate::terminal::complain);
     Ok(if faults.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
@@ -141,8 +136,9 @@ fn create(path: &Path) -> Result<File> {
 
 struct Leader<'a> {
     options: &'a Options,
-    crew: &'a Crew,
-    hub: &'a Hub,
+    job: &'a JobSpec,
+    own_ranks: Range<usize>,
+    coordinator: &'a Coordinator,
     cases: Vec<Case>,
     text: Box<dyn Write>,
     document: Document,
@@ -158,11 +154,11 @@ impl Leader<'_> {
     }
 
     fn measure_library(&mut self, library: usize) -> Result<()> {
-        let (crew, hub, patience) = (self.crew, self.hub, placement::join_patience(self.options));
-        let mut processes = crew.start(self.options, library)?;
+        let (coordinator, patience) = (self.coordinator, placement::join_patience(self.options));
+        let (job, mut workers) = start(self.options, self.job, self.own_ranks.clone(), library)?;
         let mut last_progress = Instant::now();
         let mut output_error = None;
-        let served = processes.serve(hub, &crew.job(library), crew.size, patience, |report| {
+        let served = coordinator.serve(&job, &mut workers, patience, |report| {
             let Some(report) = report else { return self.check_timeout(library, last_progress) };
             let recorded = self.record(report.decode()?);
             self.show_progress(&self.stage(library));
@@ -174,13 +170,13 @@ impl Leader<'_> {
         });
         self.show_progress("");
         if served.is_err() {
-            processes.let_exit(2 * TIME_TO_ABORT);
+            workers.let_exit(2 * TIME_TO_ABORT);
         }
         if let Some(error) = output_error {
             return Err(error).context("cannot write the table");
         }
         served?;
-        processes.wait_while(|| self.check_timeout(library, last_progress))?;
+        workers.wait_while(|| self.check_timeout(library, last_progress))?;
         if let Some(run) = self.document.runs.get(library) {
             table::write_footer(&mut self.text, run)?;
         }
@@ -227,7 +223,7 @@ impl Leader<'_> {
     /// A table on the terminal shows its own.
     fn show_progress(&self, step: &str) {
         if self.options.json == Some(None) || !io::stdout().is_terminal() {
-            crate::show_progress(step);
+            crate::terminal::show_progress(step);
         }
     }
 }

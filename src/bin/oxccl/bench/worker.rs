@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use oxccl_harness::Error;
-use oxccl_harness::job::{Job, Seat};
+use oxccl_harness::job::{Job, JobSpec};
 use oxccl_harness::runtime::Runtime;
 
 use super::case::Case;
@@ -20,6 +20,7 @@ use super::placement::{self, Launched};
 use super::results::{Device, Measurement, Progress, Setup};
 use super::timing;
 use super::workload::{Buffers, Workload};
+use crate::terminal::complain;
 
 /// The exit status of a worker that stopped for a reason that has been printed.
 pub const EXPLAINED: u8 = 3;
@@ -29,12 +30,11 @@ pub const TIME_TO_ABORT: Duration = Duration::from_secs(2);
 pub fn run(options: &Options, library: usize) -> Result<ExitCode> {
     let misuse = "--worker is for the command's own use";
     let library = options.libraries.get(library).context(misuse)?;
-    let seat = Seat::inherited()?.context(misuse)?;
-    let rank = seat.rank;
-    let job = match Job::join(seat, placement::join_patience(options)) {
+    let (spec, rank) = JobSpec::inherited()?.context(misuse)?;
+    let job = match Job::join(spec, rank, placement::join_patience(options)) {
         Ok(job) => job,
         Err(error) => {
-            crate::complain(format_args!("{error}\n{}", placement::RENDEZVOUS_ADVICE));
+            complain(format_args!("{error}\n{}", placement::RENDEZVOUS_ADVICE));
             return Ok(EXPLAINED.into());
         }
     };
@@ -43,7 +43,7 @@ pub fn run(options: &Options, library: usize) -> Result<ExitCode> {
     let on_its_own = rank > 0 && options.ranks.is_none() && Launched::detect()?.is_some();
     let exit = move |error: &Error| {
         if on_its_own && matches!(error, Error::Job(_)) {
-            crate::complain(format_args!("rank {rank} stops: {error}"));
+            complain(format_args!("rank {rank} stops: {error}"));
         }
         // SAFETY: the process ends here. Exit handlers are skipped because they may wait for a
         // kernel that will never finish.

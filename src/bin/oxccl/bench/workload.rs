@@ -122,7 +122,7 @@ impl Workload<'_> {
         };
         (0..groups).try_for_each(|_| match calls {
             1 => next(),
-            _ => self.comm.group(|| (0..calls).try_for_each(|_| next())),
+            _ => self.comm.api.group(|| (0..calls).try_for_each(|_| next())),
         })
     }
 }

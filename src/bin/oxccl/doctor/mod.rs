@@ -4,11 +4,11 @@
 //! deadline, so that there is a report even if they hang or crash.
 
 mod exercise;
-mod jobs;
 mod privacy;
 mod report;
 mod text;
 mod trials;
+mod workers;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -19,10 +19,10 @@ use clap::{Args, ValueEnum, value_parser};
 use oxccl::tools::machine::{self, Problem, Severity};
 use oxccl_harness::job::Job;
 
-use self::jobs::Jobs;
 use self::privacy::Mask;
 use self::report::Report;
-use crate::show_progress;
+use self::workers::Workers;
+use crate::terminal::show_progress;
 
 const EXAMPLES: &str = "\
 The exit status is 0 if there is no error, 1 if there is one, and 2 for a bad command line.
@@ -78,15 +78,15 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     if let Some(work) = options.worker {
         return work_for_supervisor(work, options);
     }
-    let mut jobs = Jobs::new(Duration::from_secs(options.timeout.into()));
+    let mut workers = Workers::new(Duration::from_secs(options.timeout.into()));
     let mut report = Report::new();
     show_progress("looking at the machine");
-    survey(&mut jobs, &mut report);
+    survey(&mut workers, &mut report);
     if !options.no_test {
-        trials::run(options, &mut jobs, &mut report);
+        trials::run(options.ranks, options.seconds, &mut workers, &mut report);
     }
     show_progress("");
-    report.messages = jobs.into_messages();
+    report.messages = workers.into_messages();
     report.machine.problems.sort_by_key(|problem| problem.severity);
     let limit = if options.strict { Severity::Warning } else { Severity::Error };
     report.passed = report.machine.problems.iter().all(|problem| problem.severity > limit);
@@ -103,9 +103,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     Ok(if report.passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn survey(jobs: &mut Jobs, report: &mut Report) {
+fn survey(workers: &mut Workers, report: &mut Report) {
     let survey = &mut report.machine;
-    let outcome = jobs.run(1, Duration::ZERO, &["--worker=survey"], &[], |part| *survey = part);
+    let outcome = workers.run(1, Duration::ZERO, &["--worker=survey"], &[], |part| *survey = part);
     if let Err(error) = outcome {
         let (part, remedy) = match (&survey.system, &survey.gpus) {
             (None, _) => ("the system", "check the limits on processes and files"),

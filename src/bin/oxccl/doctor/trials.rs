@@ -6,11 +6,10 @@ use anyhow::{Context, Result, anyhow};
 use oxccl::tools::machine::Problem;
 use serde_json::Value;
 
-use super::Options;
 use super::exercise::Tally;
-use super::jobs::Jobs;
 use super::report::{Report, SelfTest, Speed, Trial, Verdict};
-use crate::show_progress;
+use super::workers::Workers;
+use crate::terminal::show_progress;
 
 /// Keeps the ranks on this host, and out of any job that this command runs in. An empty value also
 /// hides that of a configuration file.
@@ -39,11 +38,11 @@ struct Setup {
     protocol: &'static str,
 }
 
-pub fn run(options: &Options, jobs: &mut Jobs, report: &mut Report) {
+pub fn run(ranks: Option<u32>, seconds: u32, workers: &mut Workers, report: &mut Report) {
     let Some(gpus) = report.machine.gpus.as_ref().filter(|gpus| gpus.backend.is_some()) else {
         return;
     };
-    let ranks = options.ranks.map_or(gpus.devices.len().max(2), |ranks| ranks as usize);
+    let ranks = ranks.map_or(gpus.devices.len().max(2), |ranks| ranks as usize);
     let on_gpus = !gpus.devices.is_empty();
     let memories = [PEER_MEMORY, HOST_MEMORY];
     let memories = &memories[usize::from(!on_gpus || !gpus.peer_memory)..];
@@ -60,8 +59,8 @@ pub fn run(options: &Options, jobs: &mut Jobs, report: &mut Report) {
         let place = if setup.processes == 1 { "one process" } else { "a process a rank" };
         let name = format!("{place}, {}, {}", setup.memory, setup.protocol);
         show_progress(&format!("trial {} of {}: {name}", trials.len() + 1, setups.len() + 1));
-        let mut trial = Trial::new(name, exercise(*setup, ranks, options.seconds, jobs));
-        let sign = jobs.latest.iter().find(|line| line.contains(FALLBACK_SIGN));
+        let mut trial = Trial::new(name, exercise(*setup, ranks, seconds, workers));
+        let sign = workers.latest.iter().find(|line| line.contains(FALLBACK_SIGN));
         if sign.is_some() && trial.verdict == Verdict::Passed {
             (trial.verdict, fallback) = (Verdict::FellBack, sign.cloned());
         }
@@ -69,7 +68,7 @@ pub fn run(options: &Options, jobs: &mut Jobs, report: &mut Report) {
     }
     let remedy = remedy(&setups, &trials);
     show_progress("last trial: every collective, and the speed");
-    let speeds = bench(ranks, on_gpus && options.seconds > 0, jobs);
+    let speeds = bench(ranks, on_gpus && seconds > 0, workers);
     let summary =
         speeds.as_ref().map(|_| "two sizes of each".into()).map_err(|error| anyhow!("{error}"));
     trials.push(Trial::new("every collective".into(), summary));
@@ -87,7 +86,7 @@ pub fn run(options: &Options, jobs: &mut Jobs, report: &mut Report) {
     report.self_test = Some(SelfTest { ranks, trials, all_reduce: speeds.unwrap_or_default() });
 }
 
-fn exercise(setup: Setup, ranks: usize, seconds: u32, jobs: &mut Jobs) -> Result<String> {
+fn exercise(setup: Setup, ranks: usize, seconds: u32, workers: &mut Workers) -> Result<String> {
     let flags = ["--worker=exercise", &format!("--ranks={ranks}"), &format!("--seconds={seconds}")];
     let p2p_disable = if setup.memory == HOST_MEMORY { "1" } else { "0" };
     let own = [
@@ -97,7 +96,7 @@ fn exercise(setup: Setup, ranks: usize, seconds: u32, jobs: &mut Jobs) -> Result
     ];
     let (variables, length) = ([&ALONE[..], &own].concat(), Duration::from_secs(seconds.into()));
     let mut tally = None;
-    jobs.run(setup.processes, length, &flags, &variables, |sent: Tally| tally = Some(sent))?;
+    workers.run(setup.processes, length, &flags, &variables, |sent: Tally| tally = Some(sent))?;
     Ok(match tally.context("the workers reported nothing")? {
         Tally { eager, replayed: 0 } => format!("{eager} all-reduces"),
         Tally { eager, replayed } => {
@@ -125,14 +124,14 @@ fn remedy(setups: &[Setup], trials: &[Trial]) -> String {
 }
 
 /// The benchmark checks every collective as it times them, with the user's own settings.
-fn bench(ranks: usize, in_full: bool, jobs: &mut Jobs) -> Result<Vec<Speed>> {
+fn bench(ranks: usize, in_full: bool, workers: &mut Workers) -> Result<Vec<Speed>> {
     let (sizes, iterations) = if in_full { ("8K,64M", 10) } else { ("8K,1M", 2) };
     let line = format!(
         "bench --ranks {ranks} --collective all --sizes {sizes} -n {iterations} -w 1 --repeats 1 --json"
     );
-    let (outcome, json) = jobs.run_command(&Vec::from_iter(line.split(' ')), &ALONE)?;
+    let (outcome, json) = workers.run_command(&Vec::from_iter(line.split(' ')), &ALONE)?;
     if let Err(error) = outcome {
-        let complaint = jobs.latest.iter().rev().find_map(|line| line.strip_prefix("oxccl: "));
+        let complaint = workers.latest.iter().rev().find_map(|line| line.strip_prefix("oxccl: "));
         return Err(complaint.map_or(error, |complaint| anyhow!("{complaint}")));
     }
     let json: Value = serde_json::from_str(&json)?;

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use clap::ValueHint;
 
 use self::files::Files;
-use crate::complain;
+use crate::terminal::complain;
 
 const EXAMPLES: &str = "\
 Examples:

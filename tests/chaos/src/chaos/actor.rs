@@ -8,6 +8,7 @@ use std::{env, fs, io, mem, process, ptr};
 
 use anyhow::{Result, ensure};
 use oxccl_harness::api::UniqueId;
+use oxccl_harness::launcher;
 use serde::{Deserialize, Serialize};
 
 use super::plan::{Ending, Harm, Plan, Step};
@@ -18,7 +19,6 @@ pub const ROLE: &str = "OXCCL_TEST_ROLE";
 #[derive(Serialize, Deserialize)]
 pub struct Role {
     pub seed: u64,
-    pub rank: usize,
     pub folder: PathBuf,
 }
 
@@ -46,8 +46,8 @@ pub fn step_of(folder: &Path, rank: usize) -> i64 {
 }
 
 pub fn act_if_asked() -> Result<()> {
-    let Ok(role) = env::var(ROLE) else { return Ok(()) };
-    let Role { seed, rank, folder } = serde_json::from_str(&role)?;
+    let (Ok(role), Some(rank)) = (env::var(ROLE), launcher::own_rank()) else { return Ok(()) };
+    let Role { seed, folder } = serde_json::from_str(&role)?;
     let (plan, station) = (Plan::of(seed), Station::new(rank)?);
     let mut actor = Actor { rank, id: share_id(&folder, rank)?, station, comms: Vec::new(), plan };
     let outcome = actor.perform(&folder).inspect_err(|error| eprintln!("{error:#}"));

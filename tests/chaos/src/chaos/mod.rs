@@ -6,7 +6,7 @@ mod plan;
 
 use std::collections::BTreeMap;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{ExitStatus, Stdio};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
@@ -14,7 +14,8 @@ use std::{env, fs, thread};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use libtest_mimic::Trial;
 use oxccl_harness::api::ResultCode;
-use rustix::process::{Pid, Signal, kill_process};
+use oxccl_harness::launcher::Launcher;
+use rustix::process::Signal;
 use tempfile::TempDir;
 
 pub use self::actor::act_if_asked;
@@ -48,11 +49,11 @@ pub fn print_tally() {
 fn try_seed(seed: u64) -> Result<()> {
     let plan = Plan::of(seed);
     let cable = plan.harm.needs_namespaces().then(Cable::lay).transpose()?;
-    let mut run = Run { plan, cable, folder: TempDir::new()?, children: Vec::new() };
+    let (launcher, folder) = (Launcher::default(), TempDir::new()?);
+    let mut run = Run { launcher, pids: Vec::new(), plan, cable, folder };
     (0..run.plan.ranks()).try_for_each(|rank| run.start(seed, rank))?;
     let outcome = run.supervise().and_then(|(was_harmed, ends)| run.judge(was_harmed, &ends));
-    let pids: Vec<_> = run.children.iter().map(Child::id).collect();
-    let logs = all_logs(run.folder.path(), run.plan.ranks());
+    let (pids, logs) = (&run.pids, all_logs(run.folder.path(), run.plan.ranks()));
     let outcome = outcome.map_err(|e| anyhow!("{e:#}\n  {:?}\n  pids {pids:?}{logs}", run.plan))?;
     let phase = match run.plan.steps[run.plan.step] {
         Step::Init => "init",
@@ -64,34 +65,36 @@ fn try_seed(seed: u64) -> Result<()> {
 }
 
 struct Run {
+    /// First, so that the ranks are gone before their folder is removed.
+    launcher: Launcher,
+    pids: Vec<u32>,
     plan: Plan,
     cable: Option<Cable>,
     folder: TempDir,
-    children: Vec<Child>,
 }
 
 impl Run {
     fn start(&mut self, seed: u64, rank: usize) -> Result<()> {
-        let (plan, folder) = (&self.plan, self.folder.path());
-        let mut command = Command::new(env::current_exe()?);
-        confine(&mut command, folder, rank);
+        let (plan, folder, has_timeout) = (&self.plan, self.folder.path(), self.has_timeout());
+        let role = serde_json::to_string(&Role { seed, folder: folder.into() })?;
         let is_brief = matches!(plan.harm, Harm::Outage(_));
-        command
-            .env(ROLE, serde_json::to_string(&Role { seed, rank, folder: folder.into() })?)
-            .env("NCCL_HOSTID", format!("host{}", plan.hosts[rank]))
-            .env("NCCL_BUFFSIZE", plan.fifo_bytes.to_string())
-            .env("NCCL_PROTO", plan.protocols)
-            .env("OXCCL_HOST_TIMEOUT", if is_brief { "20" } else { "2" })
-            .env("OXCCL_STALL_WARNING", "20")
-            .stdin(Stdio::piped());
-        if self.has_timeout() {
-            command.env("OXCCL_TIMEOUT", "6");
-        }
-        if let Some(cable) = &self.cable {
-            command.env("NCCL_SOCKET_IFNAME", cable::INTERFACE);
-            cable.put_on_side(plan.is_with_victim(rank).into(), &mut command);
-        }
-        self.children.push(command.spawn()?);
+        self.launcher.spawn(rank, |command| {
+            confine(command, folder, rank);
+            command
+                .env(ROLE, role)
+                .env("NCCL_HOSTID", format!("host{}", plan.hosts[rank]))
+                .env("NCCL_BUFFSIZE", plan.fifo_bytes.to_string())
+                .env("NCCL_PROTO", plan.protocols)
+                .env("OXCCL_HOST_TIMEOUT", if is_brief { "20" } else { "2" })
+                .env("OXCCL_STALL_WARNING", "20")
+                .envs(has_timeout.then_some(("OXCCL_TIMEOUT", "6")))
+                .stdin(Stdio::piped());
+            if let Some(cable) = &self.cable {
+                command.env("NCCL_SOCKET_IFNAME", cable::INTERFACE);
+                cable.put_on_side(plan.is_with_victim(rank).into(), command);
+            }
+        })?;
+        self.pids.push(self.launcher.pid(rank)?);
         Ok(())
     }
 
@@ -104,8 +107,8 @@ impl Run {
     fn supervise(&mut self) -> Result<(bool, Vec<ExitStatus>)> {
         let (start, mut was_stopped) = (Instant::now(), false);
         loop {
-            let ends: Result<Vec<_>, _> = self.children.iter_mut().map(Child::try_wait).collect();
-            let ends = ends?;
+            let end = |rank| self.launcher.wait_for(rank, Duration::ZERO);
+            let ends = (0..self.plan.ranks()).map(end).collect::<Result<Vec<_>, _>>()?;
             let running: Vec<_> = (0..ends.len()).filter(|&rank| ends[rank].is_none()).collect();
             if running.is_empty() {
                 return Ok((was_stopped, ends.into_iter().flatten().collect()));
@@ -126,7 +129,7 @@ impl Run {
     }
 
     fn is_victim_stopped(&self) -> bool {
-        let pid = self.children[self.plan.victim].id();
+        let pid = self.pids[self.plan.victim];
         fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| stat.contains(") T "))
     }
 
@@ -135,7 +138,7 @@ impl Run {
             thread::sleep(length);
         }
         self.cable.iter().try_for_each(Cable::cut)?;
-        kill_process(Pid::from_child(&self.children[self.plan.victim]), Signal::CONT)?;
+        self.launcher.signal(self.plan.victim, Signal::CONT)?;
         if let (Harm::Outage(length), Some(cable)) = (self.plan.harm, &self.cable) {
             thread::sleep(length);
             cable.mend()?;
@@ -182,7 +185,7 @@ impl Run {
     /// By its pid, as a split numbers ranks anew. While ranks meet, a pid may not be known yet.
     fn names(&self, complaint: &Complaint, rank: usize) -> bool {
         let message = &complaint.message;
-        if message.contains(&format!("pid {} ", self.children[rank].id())) {
+        if message.contains(&format!("pid {} ", self.pids[rank])) {
             return true;
         }
         let is_meeting = matches!(self.plan.steps[complaint.step], Step::Init | Step::Split(_));
@@ -203,11 +206,4 @@ fn blamed(message: &str) -> Vec<usize> {
         words.filter(|word| !["", "and"].contains(word)).map_while(range)
     });
     lists.flatten().collect()
-}
-
-impl Drop for Run {
-    fn drop(&mut self) {
-        self.children.iter_mut().for_each(|child| _ = child.kill());
-        self.children.iter_mut().for_each(|child| _ = child.wait());
-    }
 }

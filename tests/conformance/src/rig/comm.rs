@@ -114,15 +114,9 @@ pub fn abort_all() {
     });
 }
 
-/// Runs `calls` in a group. The group is ended in any case, and the first error is returned.
+/// [`Api::group`] with the suite's error type, which a closure could not infer.
 pub fn group(api: &Api, calls: impl FnOnce() -> Result<()>) -> Result<()> {
-    // SAFETY: the call takes no argument.
-    api.check("ncclGroupStart", unsafe { (api.group_start)() })?;
-    let outcome = calls();
-    // SAFETY: the callers' buffers outlive the work that this launches.
-    let ended = api.check("ncclGroupEnd", unsafe { (api.group_end)() });
-    outcome?;
-    Ok(ended?)
+    api.group(calls)
 }
 
 pub fn expect_code(api: &Api, what: &str, got: ResultCode, want: ResultCode) -> Result<()> {

@@ -1,14 +1,14 @@
 //! One set of rank processes, which runs tests until one fails.
 
 use std::fs;
-use std::process::Command;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Result, anyhow};
 use oxccl_harness::Error;
-use oxccl_harness::job::{Hub, Processes, Seat};
+use oxccl_harness::job::Coordinator;
+use oxccl_harness::launcher::Launcher;
 use oxccl_harness::runtime::Backend;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
@@ -107,27 +107,26 @@ impl Plan {
     /// Delivers the verdicts but for the last, which it returns once the processes have exited.
     fn run(&self, deliver: &mpsc::Sender<Verdict>) -> Result<()> {
         let output = tempfile::Builder::new().append(true).tempfile()?;
-        let mut processes = Processes::default();
-        let outcome = self.supervise(&mut processes, &output, deliver);
-        processes.let_exit(TIME_TO_EXIT);
+        let mut launcher = Launcher::default();
+        let outcome = self.supervise(&mut launcher, &output, deliver);
+        launcher.let_exit(TIME_TO_EXIT);
         outcome.map_err(|error| anyhow!("{error:#}{}", last_lines(&output)))
     }
 
     fn supervise(
         &self,
-        processes: &mut Processes,
+        launcher: &mut Launcher,
         output: &NamedTempFile,
         deliver: &mpsc::Sender<Verdict>,
     ) -> Result<()> {
-        let hub = Hub::local()?;
-        let (size, job) = (self.processes, format!("{:016x}", fastrand::u64(..)));
-        for rank in 0..size {
-            let seat = Seat { rank, size, address: hub.address().to_owned(), job: job.clone() };
+        let coordinator = Coordinator::local()?;
+        let job = coordinator.job("conformance", self.processes);
+        for rank in 0..job.size {
             let (stdout, stderr) = (output.as_file().try_clone()?, output.as_file().try_clone()?);
-            processes.spawn(&seat, |command: &mut Command| {
-                command.args(env::args_os().skip(1)).envs(self.settings.clone());
+            launcher.spawn(rank, |command| {
+                job.pass_to(command).args(env::args_os().skip(1)).envs(self.settings.clone());
                 command.envs(self.hosts.get(rank).map(|host| ("NCCL_HOSTID", host)));
-                if rank == size - 1 {
+                if rank == job.size - 1 {
                     command.envs(self.last_rank_settings.clone());
                 }
                 if self.capture_output {
@@ -140,7 +139,7 @@ impl Plan {
         let test_deadline = 20 * self.case_deadline;
         let (mut passed, mut last_news) = (0, Instant::now());
         let mut hangs: Vec<String> = Vec::new();
-        processes.serve(&hub, &job, size, Duration::MAX, |report| {
+        coordinator.serve(&job, launcher, Duration::MAX, |report| {
             if let Some(report) = report {
                 last_news = Instant::now();
                 match report.decode()? {
@@ -162,7 +161,7 @@ impl Plan {
             within(last_news, test_deadline, "the test did not end")
         })?;
         let finished = Instant::now();
-        Ok(processes
+        Ok(launcher
             .wait_while(|| within(finished, self.case_deadline, "the ranks did not exit"))?)
     }
 }

@@ -7,13 +7,13 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::Path;
 
 pub use types::{
-    Config, DataType, RawComm, RawStream, RedOp, ResultCode, SCALAR_DEVICE, SCALAR_HOST_IMMEDIATE,
-    UniqueId,
+    Config, DataType, RawComm, RawStream, RedOp, SCALAR_DEVICE, SCALAR_HOST_IMMEDIATE, UniqueId,
 };
 pub use versioned::{CollConfig, SimInfo, WindowHead};
 
+pub use crate::error::ResultCode;
+use crate::error::{Error, Result};
 use crate::symbols::Symbols;
-use crate::{Error, Result};
 
 type Src = *const c_void;
 type Dst = *mut c_void;
@@ -138,6 +138,23 @@ table! {
     }
 }
 
+/// Defines `linked`, a lookup for [`Api::from_lookup`] that finds these functions of a library that
+/// is linked into the program. It declares them for their addresses alone.
+#[macro_export]
+macro_rules! linked {
+    ($($name:ident)*) => {
+        fn linked(name: &str) -> Option<*const std::ffi::c_void> {
+            unsafe extern "C" {
+                $(fn $name();)*
+            }
+            match name {
+                $(stringify!($name) => Some($name as *const std::ffi::c_void),)*
+                _ => None,
+            }
+        }
+    };
+}
+
 impl Api {
     /// Loads a library for the life of the process, keeping its names out of the global scope.
     ///
@@ -186,6 +203,16 @@ impl Api {
             return Ok(());
         }
         Err(Error::Call { call: call.to_owned(), code, message: self.last_error() })
+    }
+
+    /// Makes `calls` one group. The group is ended in any case, and the first error is returned.
+    pub fn group<E: From<Error>>(&self, calls: impl FnOnce() -> Result<(), E>) -> Result<(), E> {
+        // SAFETY: the call takes no argument.
+        self.check("ncclGroupStart", unsafe { (self.group_start)() })?;
+        let made = calls();
+        // SAFETY: each of `calls` has vouched for the buffers of the work that this launches.
+        let ended = self.check("ncclGroupEnd", unsafe { (self.group_end)() });
+        made.and(ended.map_err(E::from))
     }
 
     /// The text of `ncclGetLastError(NULL)`.

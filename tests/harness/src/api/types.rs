@@ -15,47 +15,6 @@ pub const SCALAR_DEVICE: c_int = 0;
 /// `ncclScalarHostImmediate`.
 pub const SCALAR_HOST_IMMEDIATE: c_int = 1;
 
-/// `ncclResult_t`. Not an enum, since a library may return any value.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[repr(transparent)]
-#[must_use]
-pub struct ResultCode(pub c_int);
-
-impl ResultCode {
-    pub const SUCCESS: Self = Self(0);
-    pub const UNHANDLED_CUDA_ERROR: Self = Self(1);
-    pub const SYSTEM_ERROR: Self = Self(2);
-    pub const INTERNAL_ERROR: Self = Self(3);
-    pub const INVALID_ARGUMENT: Self = Self(4);
-    pub const INVALID_USAGE: Self = Self(5);
-    pub const REMOTE_ERROR: Self = Self(6);
-    pub const IN_PROGRESS: Self = Self(7);
-    pub const TIMEOUT: Self = Self(8);
-}
-
-impl fmt::Display for ResultCode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match *self {
-            Self::SUCCESS => "ncclSuccess",
-            Self::UNHANDLED_CUDA_ERROR => "ncclUnhandledCudaError",
-            Self::SYSTEM_ERROR => "ncclSystemError",
-            Self::INTERNAL_ERROR => "ncclInternalError",
-            Self::INVALID_ARGUMENT => "ncclInvalidArgument",
-            Self::INVALID_USAGE => "ncclInvalidUsage",
-            Self::REMOTE_ERROR => "ncclRemoteError",
-            Self::IN_PROGRESS => "ncclInProgress",
-            Self::TIMEOUT => "ncclTimeout",
-            Self(other) => return write!(f, "the unknown result {other}"),
-        })
-    }
-}
-
-impl fmt::Debug for ResultCode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
 /// Declares a C enum with the names that nccl-tests' flags use.
 macro_rules! named_enum {
     ($(#[$doc:meta])* $type:ident { $($variant:ident = $code:literal $name:literal,)* }) => {

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr;
 
-use super::Config;
+use super::types::Config;
 
 /// `ncclCollConfig_t` as of version 2.32. The default is `NCCL_COLLCONFIG_INITIALIZER`.
 #[derive(Clone, Copy, Debug)]

@@ -1,4 +1,4 @@
-//! Where a hub listens: `host:port`, or `@name` for an abstract Unix socket on this host.
+//! Where a coordinator listens: `host:port`, or `@name` for an abstract Unix socket on this host.
 
 use std::net::{TcpListener, ToSocketAddrs};
 use std::time::{Duration, Instant};

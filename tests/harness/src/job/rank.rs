@@ -10,14 +10,16 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::Socket;
 
-use super::wire::{self, Hello, ToHub, ToRank};
-use super::{Seat, address};
+use super::address;
+use super::spec::JobSpec;
+use super::wire::{self, Hello, ToCoordinator, ToRank};
 use crate::api::{Api, UniqueId};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// This process's membership of a job. Dropping it without [`Job::finish`] fails the job.
 pub struct Job {
-    seat: Seat,
+    rank: usize,
+    size: usize,
     sender: Mutex<Socket>,
     gathered: Mutex<mpsc::Receiver<Vec<Vec<u8>>>>,
     failure: Arc<OnceLock<Error>>,
@@ -25,19 +27,18 @@ pub struct Job {
 }
 
 impl Job {
-    /// Joins the job that [`super::Processes`] started this process for, if it did.
+    /// Joins the job that this process was started for, if any.
     pub fn inherited() -> Result<Option<Self>> {
-        Seat::inherited()?.map(|seat| Self::join(seat, Duration::ZERO)).transpose()
+        JobSpec::inherited()?.map(|(spec, rank)| Self::join(spec, rank, Duration::ZERO)).transpose()
     }
 
-    /// Connects to the hub, trying for `patience` in case it is not listening yet.
-    pub fn join(seat: Seat, patience: Duration) -> Result<Self> {
-        let unreachable = |error| {
-            Error::Job(format!("rank {} cannot reach {}: {error}", seat.rank, seat.address))
-        };
-        let socket = address::connect(&seat.address, patience).map_err(unreachable)?;
-        let hello = Hello { job: seat.job.clone(), rank: seat.rank, size: seat.size };
-        wire::send(&socket, &hello).map_err(unreachable)?;
+    /// Connects to the coordinator, trying for `patience` in case it is not listening yet.
+    pub fn join(spec: JobSpec, rank: usize, patience: Duration) -> Result<Self> {
+        let JobSpec { size, address, name } = spec;
+        let unreachable =
+            |error| Error::Job(format!("rank {rank} cannot reach {address}: {error}"));
+        let socket = address::connect(&address, patience).map_err(unreachable)?;
+        wire::send(&socket, &Hello { job: name, rank, size }).map_err(unreachable)?;
 
         let incoming = socket.try_clone().map_err(unreachable)?;
         let (deliver, gathered) = mpsc::channel();
@@ -48,7 +49,8 @@ impl Job {
         };
         thread::Builder::new().spawn(listen).map_err(unreachable)?;
         Ok(Self {
-            seat,
+            rank,
+            size,
             sender: Mutex::new(socket),
             gathered: Mutex::new(gathered),
             failure,
@@ -57,18 +59,18 @@ impl Job {
     }
 
     pub fn rank(&self) -> usize {
-        self.seat.rank
+        self.rank
     }
 
     pub fn size(&self) -> usize {
-        self.seat.size
+        self.size
     }
 
     /// Every rank's value, in rank order. The encoding is postcard, so `flatten`, `untagged` and
     /// skipped fields do not survive.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
         let gathered = self.gathered.lock().unwrap_or_else(PoisonError::into_inner);
-        self.send(&ToHub::Contribute(wire::encode(value)?))?;
+        self.send(&ToCoordinator::Contribute(wire::encode(value)?))?;
         let values = gathered.recv().map_err(|_| self.failure.wait().clone())?;
         values.iter().map(|bytes| wire::decode(bytes)).collect()
     }
@@ -84,9 +86,9 @@ impl Job {
         bytes.map(UniqueId).ok_or_else(|| Error::Job("rank 0 sent no communicator id".into()))
     }
 
-    /// Sends a value to the process that runs the hub.
+    /// Sends a value to the process that runs the coordinator.
     pub fn report(&self, value: &impl Serialize) -> Result<()> {
-        self.send(&ToHub::Report(wire::encode(value)?))
+        self.send(&ToCoordinator::Report(wire::encode(value)?))
     }
 
     /// Calls `handler` on another thread once the job fails, so that a rank that is stuck in the
@@ -107,23 +109,23 @@ impl Job {
         self.failure.get().map_or(Ok(()), |error| Err(error.clone()))
     }
 
-    /// Waits for the job to fail, and gives the first cause that the hub saw.
+    /// Waits for the job to fail, and gives the first cause that the coordinator saw.
     pub fn await_failure(&self) -> &Error {
         self.failure.wait()
     }
 
-    /// Fails the whole job, giving the hub and the other ranks the reason.
+    /// Fails the whole job, giving the coordinator and the other ranks the reason.
     pub fn fail(&self, reason: impl fmt::Display) {
-        _ = self.send(&ToHub::Fail(reason.to_string()));
+        _ = self.send(&ToCoordinator::Fail(reason.to_string()));
     }
 
     /// Leaves the job in good order.
     pub fn finish(self) -> Result<()> {
         self.finished.store(true, Ordering::SeqCst);
-        self.send(&ToHub::Finish)
+        self.send(&ToCoordinator::Finish)
     }
 
-    fn send(&self, message: &ToHub) -> Result<()> {
+    fn send(&self, message: &ToCoordinator) -> Result<()> {
         let socket = self.sender.lock().unwrap_or_else(PoisonError::into_inner);
         // The listening thread sees the same broken connection, and may have read why it broke.
         wire::send(&socket, message).map_err(|_| {

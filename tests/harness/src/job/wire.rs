@@ -1,4 +1,4 @@
-//! The messages between ranks and their hub: postcard, after a 4-byte length.
+//! The messages between ranks and their coordinator: postcard, after a 4-byte length.
 
 use std::io::{self, Read, Write};
 
@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Hello {
@@ -16,7 +16,7 @@ pub(super) struct Hello {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum ToHub {
+pub(super) enum ToCoordinator {
     Contribute(Vec<u8>),
     Report(Vec<u8>),
     Fail(String),

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::Fp8Encoding;
+use super::fp8::Fp8Encoding;
 use crate::api::DataType;
 
 impl DataType {

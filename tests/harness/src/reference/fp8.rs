@@ -120,14 +120,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn decodes_the_landmarks_of_the_specification() {
+    fn decodes_the_notable_values_of_the_specification() {
         let e4m3 = [0x01, 0x08, 0x38, 0x7e, 0xfe].map(|byte| Fp8::E4M3.decode(byte));
         assert_eq!(e4m3, [1.0 / 512.0, 1.0 / 64.0, 1.0, 448.0, -448.0]);
         assert!(Fp8::E4M3.decode(0x7f).is_nan() && Fp8::E4M3.decode(0xff).is_nan());
     }
 
     #[test]
-    fn decodes_the_landmarks_of_fnuz() {
+    fn decodes_the_notable_values_of_fnuz() {
         let e4m3 = [0x01, 0x08, 0x40, 0x7f, 0xff].map(|byte| Fp8::E4M3_FNUZ.decode(byte));
         assert_eq!(e4m3, [1.0 / 1024.0, 1.0 / 128.0, 1.0, 240.0, -240.0]);
         let e5m2 = [0x01, 0x04, 0x40, 0x7c, 0xff].map(|byte| Fp8::E5M2_FNUZ.decode(byte));

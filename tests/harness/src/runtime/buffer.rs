@@ -5,9 +5,10 @@ use std::ptr;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
+use super::backend::Runtime;
 use super::driver::call;
-use super::{Runtime, Stream};
-use crate::{Error, Result};
+use super::stream::Stream;
+use crate::error::{Error, Result};
 
 /// Device memory, or ordinary memory on the host. An allocation is aligned to at least 256 bytes,
 /// and its first contents are unspecified.
@@ -119,7 +120,9 @@ impl Buffer {
     ) -> Result<()> {
         let spans = self.span(offset, len)?.zip(source.span(source_offset, len)?);
         let Some((to, from)) = spans else { return Ok(()) };
-        if self.runtime.backend != source.runtime.backend || to.addr().abs_diff(from.addr()) < len {
+        if self.runtime.backend() != source.runtime.backend()
+            || to.addr().abs_diff(from.addr()) < len
+        {
             return Err(Error::Runtime("a copy needs disjoint ranges on one back end".into()));
         }
         match &self.runtime.driver {

@@ -4,8 +4,8 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::path::PathBuf;
 use std::{env, ptr};
 
+use crate::error::{Error, Result};
 use crate::symbols::Symbols;
-use crate::{Error, Result};
 
 /// A stream, event, graph or context; also a device address, which both vendors pass in 64 bits.
 pub(super) type Handle = *mut c_void;

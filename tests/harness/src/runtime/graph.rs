@@ -4,9 +4,9 @@ use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
 
-use super::Stream;
 use super::driver::{Driver, Handle, call};
-use crate::{Error, Result};
+use super::stream::Stream;
+use crate::error::{Error, Result};
 
 /// Which threads may make calls that are unsafe during a capture, such as allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

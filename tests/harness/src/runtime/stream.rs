@@ -5,10 +5,10 @@ use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Runtime;
+use super::backend::Runtime;
 use super::driver::{Driver, Handle, STREAM_NON_BLOCKING, call};
-use crate::Result;
 use crate::api::RawStream;
+use crate::error::Result;
 
 /// A queue of device work. On the host it is the NULL stream, whose work is done on return.
 pub struct Stream {

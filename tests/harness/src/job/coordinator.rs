@@ -1,7 +1,7 @@
 //! The process that ranks connect to: it relays their all-gathers and notices their deaths.
 
 use std::collections::VecDeque;
-use std::net::{Shutdown, TcpListener, ToSocketAddrs};
+use std::net::Shutdown;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{io, thread};
@@ -10,12 +10,20 @@ use serde::de::DeserializeOwned;
 use socket2::Socket;
 
 use super::address;
-use super::wire::{self, Hello, ToHub, ToRank};
-use crate::{Error, Result};
+use super::spec::JobSpec;
+use super::wire::{self, Hello, ToCoordinator, ToRank};
+use crate::error::{Error, Result};
+use crate::launcher::Launcher;
 
 const POLL: Duration = Duration::from_millis(10);
 /// How long a client may take to say who it is.
 const HELLO_PATIENCE: Duration = Duration::from_secs(10);
+/// A rank's last message may arrive this long after its exit, and says more than its status.
+const LAST_MESSAGE_DELAY: Duration = Duration::from_millis(500);
+/// A process closes its sockets a little before it can be reaped.
+const REAPING_DELAY: Duration = Duration::from_secs(5);
+/// The reason given for a rank whose connection closed with no message.
+const DIED: &str = "died";
 
 /// A value that a rank sent with [`super::Job::report`].
 pub struct Report {
@@ -30,13 +38,13 @@ impl Report {
 }
 
 /// A listening socket that serves one job at a time.
-pub struct Hub {
+pub struct Coordinator {
     listener: Socket,
     address: String,
 }
 
 /// A rank and what it said; `None` when its connection closed.
-type Incoming = (usize, Option<ToHub>);
+type Incoming = (usize, Option<ToCoordinator>);
 
 struct Member {
     socket: Socket,
@@ -47,14 +55,7 @@ struct Member {
 /// The ranks of one job, by rank.
 struct Members(Vec<Option<Member>>);
 
-impl Hub {
-    /// Listens at exactly this TCP address, whose port may be 0.
-    pub fn bind(address: impl ToSocketAddrs) -> io::Result<Self> {
-        let listener = TcpListener::bind(address)?;
-        listener.set_nonblocking(true)?;
-        Ok(Self { address: listener.local_addr()?.to_string(), listener: listener.into() })
-    }
-
+impl Coordinator {
     /// Listens where ranks will look: `host:port`, or `@name` for an abstract Unix socket.
     pub fn at(address: &str) -> Result<Self> {
         let failed = |error| Error::Job(format!("cannot listen at {address}: {error}"));
@@ -68,22 +69,32 @@ impl Hub {
         Self::at(&format!("@oxccl-job-{}-{:016x}", std::process::id(), fastrand::u64(..)))
     }
 
-    pub fn address(&self) -> &str {
-        &self.address
+    /// Describes a job that will meet here.
+    pub fn job(&self, name: &str, size: usize) -> JobSpec {
+        JobSpec { size, address: self.address.clone(), name: name.into() }
     }
 
-    /// Serves `size` ranks until all have finished or one has failed. They must join within
+    /// Serves the ranks of `job` until all have finished or one has failed. They must join within
     /// `patience`. `observe` gets each report, and `None` at short intervals; its error fails the
-    /// job.
+    /// job. Watching `launcher` tells how a rank died, and catches one that ends before it joins.
     pub fn serve(
         &self,
-        job: &str,
-        size: usize,
+        job: &JobSpec,
+        launcher: &mut Launcher,
         patience: Duration,
         mut observe: impl FnMut(Option<Report>) -> Result<()>,
     ) -> Result<()> {
-        let mut members = Members((0..size).map(|_| None).collect());
-        let outcome = self.relay(job, patience, &mut members, &mut observe);
+        let mut members = Members((0..job.size).map(|_| None).collect());
+        let mut first_failure = None;
+        let outcome = self.relay(&job.name, patience, &mut members, &mut |report| {
+            if let Err(error) = launcher.all_succeeded() {
+                let (error, seen) = first_failure.get_or_insert((error, Instant::now()));
+                if seen.elapsed() > LAST_MESSAGE_DELAY {
+                    return Err(error.clone());
+                }
+            }
+            observe(report)
+        });
         if let Err(error) = &outcome {
             members.tell(&match error {
                 Error::Rank { rank, reason } => {
@@ -94,6 +105,12 @@ impl Hub {
         }
         for member in members.0.iter().flatten() {
             _ = member.socket.shutdown(Shutdown::Both);
+        }
+        if let Err(Error::Rank { rank, reason }) = &outcome
+            && reason == DIED
+            && let Ok(Some(status)) = launcher.wait_for(*rank, REAPING_DELAY)
+        {
+            return Err(Error::died(*rank, status));
         }
         outcome
     }
@@ -123,10 +140,10 @@ impl Hub {
             let Ok((rank, message)) = incoming.recv_timeout(POLL) else { continue };
             let Some(member) = &mut members.0[rank] else { continue };
             match message {
-                Some(ToHub::Contribute(bytes)) => member.contributions.push_back(bytes),
-                Some(ToHub::Report(bytes)) => observe(Some(Report { rank, bytes }))?,
-                Some(ToHub::Finish) => member.finished = true,
-                Some(ToHub::Fail(why)) => {
+                Some(ToCoordinator::Contribute(bytes)) => member.contributions.push_back(bytes),
+                Some(ToCoordinator::Report(bytes)) => observe(Some(Report { rank, bytes }))?,
+                Some(ToCoordinator::Finish) => member.finished = true,
+                Some(ToCoordinator::Fail(why)) => {
                     return Err(Error::Rank { rank, reason: format!("failed: {why}") });
                 }
                 None if member.finished => {}
@@ -137,9 +154,6 @@ impl Hub {
         Ok(())
     }
 }
-
-/// The reason given for a rank whose connection closed with no word.
-pub(super) const DIED: &str = "died";
 
 impl Members {
     fn all_finished(&self) -> bool {
@@ -153,7 +167,7 @@ impl Members {
         }
     }
 
-    /// Seats a rank of this job, and turns any other client away.
+    /// Accepts a rank of this job, and turns any other client away.
     fn admit(&mut self, socket: Socket, job: &str, to: &mpsc::Sender<Incoming>) -> Result<()> {
         let Ok(hello) = greet(&socket) else { return Ok(()) };
         let (rank, size) = (hello.rank, self.0.len());
@@ -164,8 +178,8 @@ impl Members {
             refuse("another job meets at this address; choose another port");
             return Ok(());
         }
-        let seat = match self.0.get_mut(rank) {
-            Some(seat @ None) if hello.size == size => seat,
+        let entry = match self.0.get_mut(rank) {
+            Some(entry @ None) if hello.size == size => entry,
             _ => {
                 let reason = if hello.size == size {
                     format!("two processes claim to be rank {rank}")
@@ -178,7 +192,7 @@ impl Members {
         };
         listen(&socket, rank, to.clone())
             .map_err(|error| Error::Job(format!("cannot serve rank {rank}: {error}")))?;
-        *seat = Some(Member { socket, contributions: VecDeque::new(), finished: false });
+        *entry = Some(Member { socket, contributions: VecDeque::new(), finished: false });
         Ok(())
     }
 

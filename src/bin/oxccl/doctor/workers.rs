@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use oxccl_harness::Error;
-use oxccl_harness::job::{Hub, Processes, Seat};
+use oxccl_harness::job::{Coordinator, JobSpec};
+use oxccl_harness::launcher::Launcher;
 use rustix::fs::{MemfdFlags, OFlags, fcntl_setfl, memfd_create};
 use serde::de::DeserializeOwned;
 
@@ -22,7 +23,7 @@ const MOST_MESSAGES: usize = 40;
 /// Names and values to add to a worker's environment.
 pub type Variables<'a> = &'a [(&'a str, &'a str)];
 
-pub struct Jobs {
+pub struct Workers {
     patience: Duration,
     /// The lines on the workers' stderr, each once.
     messages: Vec<String>,
@@ -30,7 +31,7 @@ pub struct Jobs {
     pub latest: Vec<String>,
 }
 
-impl Jobs {
+impl Workers {
     pub fn new(patience: Duration) -> Self {
         Self { patience, messages: Vec::new(), latest: Vec::new() }
     }
@@ -44,15 +45,14 @@ impl Jobs {
         variables: Variables,
         mut receive: impl FnMut(T),
     ) -> Result<()> {
-        let (hub, arguments) = (Hub::local()?, [&["doctor"], flags].concat());
-        let deadline = deadline(length + self.patience);
-        let seat = |rank| Seat { rank, size, address: hub.address().into(), job: "doctor".into() };
-        self.supervise((0..size).map(seat), &arguments, variables, None, |processes| {
-            processes.serve(&hub, "doctor", size, Duration::MAX, |report| {
+        let (coordinator, arguments) = (Coordinator::local()?, [&["doctor"], flags].concat());
+        let (job, deadline) = (coordinator.job("doctor", size), deadline(length + self.patience));
+        self.supervise(Some(&job), &arguments, variables, None, |launcher| {
+            coordinator.serve(&job, launcher, Duration::MAX, |report| {
                 report.map(|report| report.decode().map(&mut receive)).transpose()?;
                 deadline()
             })?;
-            processes.wait_while(&deadline)
+            launcher.wait_while(&deadline)
         })
     }
 
@@ -63,32 +63,35 @@ impl Jobs {
         variables: Variables,
     ) -> Result<(Result<()>, String)> {
         let (stdout, deadline) = (capture()?, deadline(self.patience));
-        let seat = Seat { rank: 0, size: 1, address: String::new(), job: String::new() };
-        let wait = |processes: &mut Processes| processes.wait_while(deadline);
-        Ok((self.supervise([seat], arguments, variables, Some(&stdout), wait), contents(&stdout)?))
+        let wait = |launcher: &mut Launcher| launcher.wait_while(deadline);
+        Ok((self.supervise(None, arguments, variables, Some(&stdout), wait), contents(&stdout)?))
     }
 
+    /// Runs the ranks of `job`, or one process if there is no job.
     fn supervise(
         &mut self,
-        seats: impl IntoIterator<Item = Seat>,
+        job: Option<&JobSpec>,
         arguments: &[&str],
         variables: Variables,
         stdout: Option<&File>,
-        watch: impl FnOnce(&mut Processes) -> Result<(), Error>,
+        watch: impl FnOnce(&mut Launcher) -> Result<(), Error>,
     ) -> Result<()> {
-        let (stderr, mut processes) = (capture()?, Processes::default());
-        for seat in seats {
+        let (stderr, mut launcher) = (capture()?, Launcher::default());
+        for rank in 0..job.map_or(1, |job| job.size) {
             let out = stdout.map(File::try_clone).transpose()?.map_or(Stdio::null(), Stdio::from);
             let errors = stderr.try_clone()?;
-            processes.spawn(&seat, |command| {
+            launcher.spawn(rank, |command| {
+                if let Some(job) = job {
+                    job.pass_to(command);
+                }
                 command.args(arguments).envs(variables.iter().copied()).stdout(out).stderr(errors);
             })?;
         }
-        let outcome = watch(&mut processes);
-        processes.let_exit(TIME_TO_END);
+        let outcome = watch(&mut launcher);
+        launcher.let_exit(TIME_TO_END);
         // A process that is stuck in a driver outlives even SIGKILL, and must not hold us too.
         let (done, ended) = mpsc::channel();
-        thread::Builder::new().spawn(move || (drop(processes), done.send(())))?;
+        thread::Builder::new().spawn(move || (drop(launcher), done.send(())))?;
         _ = ended.recv_timeout(TIME_TO_END);
         self.note(&contents(&stderr)?);
         Ok(outcome?)
