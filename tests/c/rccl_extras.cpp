@@ -1,4 +1,4 @@
-// What rccl.h offers beyond nccl.h.
+// What rccl.h declares beyond nccl.h.
 
 #include <rccl/rccl.h>
 

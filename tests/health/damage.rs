@@ -5,7 +5,7 @@ use std::thread::sleep;
 use rustix::process::Signal;
 
 use crate::job::{INTERNAL, Job, Layout, SETTLE};
-use crate::rank::{Op, Order};
+use crate::protocol::{Op, Request};
 
 const DAMAGED: &str = "damaged state between rank 0 and rank 1";
 
@@ -16,32 +16,32 @@ fn start() -> Job {
 #[test]
 fn a_control_word_that_no_peer_would_write_is_reported() {
     let mut job = start();
-    job.order(1, Order::Overwrite(0x11));
+    job.request(1, Request::Overwrite(0x11));
     job.succeeds(1);
-    job.order(0, Order::run(Op::Receive(1, 10)));
+    job.request(0, Request::run(Op::Receive(1, 10)));
     job.fails(0, INTERNAL, &[DAMAGED, "0x1111111111111111"]);
 }
 
 #[test]
 fn a_receive_whose_send_was_wiped_is_reported() {
     let mut job = start();
-    for order in [Order::run(Op::Send(0, 10)), Order::Overwrite(0)] {
-        job.order(1, order);
+    for request in [Request::run(Op::Send(0, 10)), Request::Overwrite(0)] {
+        job.request(1, request);
         job.succeeds(1);
     }
-    job.order(0, Order::run(Op::Receive(1, 10)));
+    job.request(0, Request::run(Op::Receive(1, 10)));
     job.fails(0, INTERNAL, &[DAMAGED, "a receive of 40 bytes from rank 1", "has finished"]);
 }
 
 #[test]
 fn one_rank_that_spins_in_an_all_gather_which_the_other_has_finished_is_reported() {
     let mut job = start();
-    job.order(0, Order::run(Op::AllGather(10)));
+    job.request(0, Request::run(Op::AllGather(10)));
     sleep(2 * SETTLE);
     job.signal(0, Signal::STOP);
     sleep(SETTLE / 4);
-    for order in [Order::run(Op::AllGather(10)), Order::Overwrite(0)] {
-        job.order(1, order);
+    for request in [Request::run(Op::AllGather(10)), Request::Overwrite(0)] {
+        job.request(1, request);
         job.succeeds(1);
     }
     job.signal(0, Signal::CONT);

@@ -12,7 +12,7 @@ use oxccl_harness::launcher::Launcher;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::rank::{MARK, Op, Order, Reply};
+use crate::protocol::{MARK, Op, Reply, Request};
 
 pub const INTERNAL: i32 = 3;
 pub const INVALID_USAGE: i32 = 5;
@@ -38,7 +38,7 @@ impl Layout {
 
 /// The pipes to one rank's process.
 struct Pipes {
-    orders: PipeWriter,
+    requests: PipeWriter,
     replies: Receiver<Reply>,
 }
 
@@ -69,7 +69,7 @@ impl Job {
     }
 
     fn spawn(&mut self, rank: usize, adjust: impl FnOnce(&mut Command)) {
-        let [(stdin, orders), (output, stdout)] = [(); 2].map(|()| io::pipe().unwrap());
+        let [(stdin, requests), (output, stdout)] = [(); 2].map(|()| io::pipe().unwrap());
         let (records, log) = (self.records(), File::create(self.log_path(rank)).unwrap());
         let configure = |command: &mut Command| {
             command
@@ -93,14 +93,14 @@ impl Job {
             let replies = lines.filter_map(|line| Some(line.strip_prefix(MARK)?.to_owned()));
             replies.for_each(|reply| _ = sender.send(serde_json::from_str(&reply).unwrap()));
         });
-        self.pipes.push(Pipes { orders, replies });
+        self.pipes.push(Pipes { requests, replies });
     }
 
     /// Gives the ranks a new communicator.
     pub fn join(&mut self) {
-        self.order(0, Order::MakeId);
+        self.request(0, Request::MakeId);
         let (id, ranks) = (self.succeeds(0).id, self.ranks.len());
-        self.all_succeed(|rank| Order::Join(id.clone(), rank, ranks));
+        self.all_succeed(|rank| Request::Join(id.clone(), rank, ranks));
     }
 
     pub fn records(&self) -> PathBuf {
@@ -130,14 +130,14 @@ impl Job {
         format!("rank {number} (job rank {rank}, pid {} on {host}{id})", self.pid(rank))
     }
 
-    pub fn order(&mut self, rank: usize, order: Order) {
-        let line = serde_json::to_string(&order).unwrap() + "\n";
-        self.pipes[rank].orders.write_all(line.as_bytes()).unwrap();
+    pub fn request(&mut self, rank: usize, request: Request) {
+        let line = serde_json::to_string(&request).unwrap() + "\n";
+        self.pipes[rank].requests.write_all(line.as_bytes()).unwrap();
         self.acted_at = Instant::now();
     }
 
-    pub fn order_all(&mut self, order: impl Fn(usize) -> Order) {
-        self.ranks.clone().into_iter().for_each(|rank| self.order(rank, order(rank)));
+    pub fn request_all(&mut self, request: impl Fn(usize) -> Request) {
+        self.ranks.clone().into_iter().for_each(|rank| self.request(rank, request(rank)));
     }
 
     pub fn signal(&mut self, rank: usize, signal: Signal) {
@@ -146,12 +146,12 @@ impl Job {
     }
 
     /// From now on, `all` leaves the rank out.
-    pub fn set_aside(&mut self, rank: usize) {
+    pub fn exclude(&mut self, rank: usize) {
         self.ranks.retain(|&other| other != rank);
     }
 
     pub fn kill(&mut self, rank: usize) {
-        self.set_aside(rank);
+        self.exclude(rank);
         self.signal(rank, Signal::KILL);
     }
 
@@ -172,8 +172,8 @@ impl Job {
     }
 
     #[track_caller]
-    pub fn all_succeed(&mut self, order: impl Fn(usize) -> Order) {
-        self.order_all(order);
+    pub fn all_succeed(&mut self, request: impl Fn(usize) -> Request) {
+        self.request_all(request);
         self.all_finish();
     }
 
@@ -186,8 +186,8 @@ impl Job {
 
     /// One checked collective.
     #[track_caller]
-    pub fn prove(&mut self) {
-        self.all_succeed(|_| Order::run(Op::Sum(100)));
+    pub fn check_all_reduce(&mut self) {
+        self.all_succeed(|_| Request::run(Op::Sum(100)));
     }
 
     /// The rank's call fails promptly, and the rank prints that once.
@@ -198,10 +198,10 @@ impl Job {
 
     /// The same for a call that may have completed before the rank could know better.
     #[track_caller]
-    pub fn fails_by_and_by(&mut self, rank: usize, code: i32, words: &[&str]) {
+    pub fn fails_eventually(&mut self, rank: usize, code: i32, words: &[&str]) {
         let (acted_at, reply) = (self.acted_at, self.reply(rank, PROMPTLY));
         if reply.code == 0 {
-            self.order(rank, Order::AwaitError);
+            self.request(rank, Request::AwaitError);
             self.acted_at = acted_at;
             self.fails(rank, code, words);
         } else {
@@ -229,12 +229,12 @@ impl Job {
     pub fn warnings_of(&self, rank: usize) -> Vec<String> {
         let log = fs::read_to_string(self.log_path(rank)).unwrap();
         let warnings = log.lines().filter_map(|line| Some(line.split_once("NCCL WARN ")?.1));
-        // What init says of the machine is not the ranks' news.
-        let is_news = |line: &&str| {
+        // What init says of the machine is not about the ranks.
+        let is_about_ranks = |line: &&str| {
             ["rank ", "communicator ", "nccl", "cannot write"].iter().any(|s| line.starts_with(s))
                 && !line.contains("share")
         };
-        warnings.filter(is_news).map(String::from).collect()
+        warnings.filter(is_about_ranks).map(String::from).collect()
     }
 
     pub fn warnings(&self) -> Vec<String> {

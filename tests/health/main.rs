@@ -7,15 +7,18 @@
 mod damage;
 mod death;
 mod delivery;
+mod faults;
 mod job;
 mod mismatch;
 mod names;
+mod protocol;
 mod rank;
 mod stall;
 mod status;
+mod workspace;
 
 use job::{Job, Layout};
-use rank::{Op, Order};
+use protocol::{Op, Request};
 
 /// Each rank of every job is this test, started again.
 #[test]
@@ -23,8 +26,8 @@ fn a_healthy_job_is_silent_and_leaves_no_record() {
     rank::serve_if_asked();
     for layout in Layout::BOTH {
         let mut job = Job::start(3, layout, &[]);
-        job.prove();
-        job.all_succeed(|_| Order::Destroy);
+        job.check_all_reduce();
+        job.all_succeed(|_| Request::Destroy);
         assert_eq!(job.warnings(), [""; 0]);
         assert!(!job.records().exists());
     }
@@ -33,11 +36,11 @@ fn a_healthy_job_is_silent_and_leaves_no_record() {
 #[test]
 fn a_second_destroy_is_refused_and_harms_no_newer_communicator() {
     let mut job = Job::start(2, Layout::OneHost, &[]);
-    job.all_succeed(|_| Order::Destroy);
+    job.all_succeed(|_| Request::Destroy);
     job.join();
-    job.order(0, Order::UseStaleHandles);
+    job.request(0, Request::UseStaleHandles);
     job.succeeds(0);
-    job.prove();
+    job.check_all_reduce();
 }
 
 #[test]
@@ -46,13 +49,13 @@ fn counters_cross_their_limits_and_a_mismatch_still_has_its_number() {
         for layout in Layout::BOTH {
             let first = limit.wrapping_sub(3).to_string();
             let mut job = Job::start(2, layout, &[("OXCCL_FIRST_SEQUENCE", &first)]);
-            for count in [10, rank::LARGE, 10, 10, rank::LARGE, 10] {
-                job.all_succeed(|_| Order::run(Op::Sum(count)));
+            for count in [10, protocol::LARGE, 10, 10, protocol::LARGE, 10] {
+                job.all_succeed(|_| Request::run(Op::Sum(count)));
                 job.all_succeed(|rank| {
-                    Order::Run(vec![Op::Send(1 - rank, count), Op::Receive(1 - rank, count)])
+                    Request::Run(vec![Op::Send(1 - rank, count), Op::Receive(1 - rank, count)])
                 });
             }
-            job.order_all(|rank| Order::run(Op::Sum(10 + rank)));
+            job.request_all(|rank| Request::run(Op::Sum(10 + rank)));
             job.all_fail(job::INVALID_USAGE, &["mismatched calls at collective 7"]);
         }
     }

@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use crate::job::{INVALID_USAGE, Job, Layout, PROMPTLY, REMOTE, assert_says};
-use crate::rank::{HUGE, LARGE, Op, Order};
+use crate::protocol::{HUGE, LARGE, Op, Request};
 
 #[test]
 fn different_collectives_fail_every_rank_with_the_number_and_both_calls() {
@@ -18,13 +18,13 @@ fn different_collectives_fail_every_rank_with_the_number_and_both_calls() {
         let mut job = Job::start(4, layout, &[]);
         for (odd, name) in cases {
             job.join();
-            job.prove();
-            job.order_all(|rank| Order::run(if rank == 3 { odd } else { Op::Sum(100) }));
+            job.check_all_reduce();
+            job.request_all(|rank| Request::run(if rank == 3 { odd } else { Op::Sum(100) }));
             let odd = format!("rank 3 made {name}");
             let words =
                 ["mismatched calls at collective 2", "made allreduce(100 x int32, sum)", &odd];
-            (0..4).for_each(|rank| job.fails_by_and_by(rank, INVALID_USAGE, &words));
-            job.all_succeed(|_| Order::Abort);
+            (0..4).for_each(|rank| job.fails_eventually(rank, INVALID_USAGE, &words));
+            job.all_succeed(|_| Request::Abort);
         }
     }
 }
@@ -33,9 +33,9 @@ fn different_collectives_fail_every_rank_with_the_number_and_both_calls() {
 fn ranks_that_each_broadcast_and_so_wait_for_nobody_still_fail() {
     for layout in Layout::BOTH {
         let mut job = Job::start(2, layout, &[]);
-        job.order_all(|rank| Order::run(Op::Broadcast(rank, 10)));
+        job.request_all(|rank| Request::run(Op::Broadcast(rank, 10)));
         let words = ["at collective 1", "root 0", "root 1"];
-        (0..2).for_each(|rank| job.fails_by_and_by(rank, INVALID_USAGE, &words));
+        (0..2).for_each(|rank| job.fails_eventually(rank, INVALID_USAGE, &words));
     }
 }
 
@@ -43,10 +43,10 @@ fn ranks_that_each_broadcast_and_so_wait_for_nobody_still_fail() {
 fn unequal_sizes_fail_the_sender_too() {
     for layout in Layout::BOTH {
         let mut job = Job::start(2, layout, &[]);
-        job.order_all(|rank| Order::run([Op::Send(1, 10), Op::Receive(0, 11)][rank]));
+        job.request_all(|rank| Request::run([Op::Send(1, 10), Op::Receive(0, 11)][rank]));
         let words = ["transfer 1: rank 1 receives 44 bytes where rank 0 sends 40 bytes"];
         job.fails(1, INVALID_USAGE, &words);
-        job.fails_by_and_by(0, INVALID_USAGE, &words);
+        job.fails_eventually(0, INVALID_USAGE, &words);
     }
 }
 
@@ -59,9 +59,9 @@ fn a_transfer_against_a_collective_is_a_mismatch() {
     for (layout, (transfer, words)) in Layout::BOTH.into_iter().flat_map(|l| cases.map(|c| (l, c)))
     {
         let mut job = Job::start(3, layout, &[]);
-        job.prove();
-        job.order_all(|rank| {
-            Order::Run(if rank == 0 { vec![transfer; 16] } else { vec![Op::Sum(10)] })
+        job.check_all_reduce();
+        job.request_all(|rank| {
+            Request::Run(if rank == 0 { vec![transfer; 16] } else { vec![Op::Sum(10)] })
         });
         job.all_fail(INVALID_USAGE, &[words, "rank 2 waits in collective 2, allreduce(10 x"]);
     }
@@ -71,7 +71,7 @@ fn a_transfer_against_a_collective_is_a_mismatch() {
 fn a_ring_in_which_all_receive_first_is_a_mismatch() {
     for layout in [Layout::OneHost, Layout::Hosts(2)] {
         let mut job = Job::start(5, layout, &[]);
-        job.order_all(|rank| Order::run(Op::Receive((rank + 1) % 5, 10)));
+        job.request_all(|rank| Request::run(Op::Receive((rank + 1) % 5, 10)));
         job.all_fail(INVALID_USAGE, &["deadlock", "waits in a receive of 40 bytes", "one group"]);
     }
 }
@@ -80,14 +80,14 @@ fn a_ring_in_which_all_receive_first_is_a_mismatch() {
 fn transfers_and_collectives_that_wait_for_a_late_rank_are_no_mismatch() {
     for layout in Layout::BOTH {
         let mut job = Job::start(4, layout, &[]);
-        let sum = || Order::run(Op::Sum(10));
-        job.order(0, Order::run(Op::Receive(1, 10)));
-        job.order(1, Order::run(Op::Receive(2, 10)));
-        job.order(1, Order::run(Op::Send(0, 10)));
-        [0, 1, 3].into_iter().for_each(|rank| job.order(rank, sum()));
+        let sum = || Request::run(Op::Sum(10));
+        job.request(0, Request::run(Op::Receive(1, 10)));
+        job.request(1, Request::run(Op::Receive(2, 10)));
+        job.request(1, Request::run(Op::Send(0, 10)));
+        [0, 1, 3].into_iter().for_each(|rank| job.request(rank, sum()));
         sleep(Duration::from_millis(2200));
-        job.order(2, Order::run(Op::Send(1, 10)));
-        job.order(2, sum());
+        job.request(2, Request::run(Op::Send(1, 10)));
+        job.request(2, sum());
         [0, 0, 1, 1, 1, 2, 2, 3].into_iter().for_each(|rank| _ = job.succeeds(rank));
         assert_eq!(job.warnings(), [""; 0]);
     }
@@ -99,10 +99,10 @@ fn replays_count_and_a_rank_that_skips_one_is_caught() {
     for layout in Layout::BOTH {
         let first = ((1_u64 << 32) - 5).to_string();
         let mut job = Job::start(2, layout, &[("OXCCL_FIRST_SEQUENCE", &first)]);
-        job.all_succeed(|_| Order::Capture(Op::Sum(100)));
-        job.all_succeed(|_| Order::Capture(Op::AllGather(100)));
-        (0..10).for_each(|step| job.all_succeed(|_| Order::Replay(step % 2)));
-        job.order_all(Order::Replay);
+        job.all_succeed(|_| Request::Capture(Op::Sum(100)));
+        job.all_succeed(|_| Request::Capture(Op::AllGather(100)));
+        (0..10).for_each(|step| job.all_succeed(|_| Request::Replay(step % 2)));
+        job.request_all(Request::Replay);
         let calls = "rank 0 made allreduce(100 x int32, sum) where rank 1 made allgather(100 x";
         job.all_fail(INVALID_USAGE, &["at collective 11", calls]);
     }
@@ -112,8 +112,10 @@ fn replays_count_and_a_rank_that_skips_one_is_caught() {
 fn a_split_against_a_collective_fails_every_rank() {
     for layout in [Layout::OneHost, Layout::Hosts(1)] {
         let mut job = Job::start(4, layout, &[]);
-        job.prove();
-        job.order_all(|rank| if rank % 2 == 0 { Order::run(Op::Sum(10)) } else { Order::Split });
+        job.check_all_reduce();
+        job.request_all(
+            |rank| if rank % 2 == 0 { Request::run(Op::Sum(10)) } else { Request::Split },
+        );
         for rank in 0..4 {
             let reply = job.reply(rank, 2 * PROMPTLY);
             assert!([INVALID_USAGE, REMOTE].contains(&reply.code), "{reply:?}");
@@ -126,8 +128,8 @@ fn a_split_against_a_collective_fails_every_rank() {
 #[test]
 fn a_send_that_holds_up_a_suspend_is_a_mismatch() {
     let mut job = Job::start(2, Layout::OneHost, &[]);
-    job.order(0, Order::Enqueue(Op::Send(1, HUGE)));
-    job.order_all(|_| Order::Suspend);
+    job.request(0, Request::Enqueue(Op::Send(1, HUGE)));
+    job.request_all(|_| Request::Suspend);
     let first = job.reply(0, 2 * PROMPTLY);
     // On a GPU the send returns, and the suspend waits for it.
     let sender = if first.code == 0 { job.reply(0, 2 * PROMPTLY) } else { first };
@@ -140,18 +142,18 @@ fn a_send_that_holds_up_a_suspend_is_a_mismatch() {
 #[test]
 fn a_split_against_a_suspend_is_a_mismatch() {
     let mut job = Job::start(2, Layout::OneHost, &[]);
-    job.order_all(|rank| if rank == 0 { Order::Split } else { Order::Suspend });
+    job.request_all(|rank| if rank == 0 { Request::Split } else { Request::Suspend });
     job.fails(0, INVALID_USAGE, &[&format!("made a split where {} made a suspend", job.name(1))]);
     job.fails(1, INVALID_USAGE, &[&format!("made a suspend where {} made a split", job.name(0))]);
-    job.prove();
+    job.check_all_reduce();
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn a_split_against_a_replay_is_a_mismatch() {
     let mut job = Job::start(2, Layout::OneHost, &[]);
-    job.all_succeed(|_| Order::Capture(Op::Sum(10)));
-    job.order_all(|rank| if rank == 0 { Order::Replay(0) } else { Order::Split });
+    job.all_succeed(|_| Request::Capture(Op::Sum(10)));
+    job.request_all(|rank| if rank == 0 { Request::Replay(0) } else { Request::Split });
     for rank in 0..2 {
         let reply = job.reply(rank, 2 * PROMPTLY);
         assert_eq!(reply.code, INVALID_USAGE, "{reply:?}");

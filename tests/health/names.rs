@@ -3,7 +3,7 @@
 use std::thread::sleep;
 
 use crate::job::{Job, Layout, REMOTE, SETTLE, assert_says};
-use crate::rank::{Op, Order};
+use crate::protocol::{Op, Request};
 use crate::status::status;
 
 const TENSOR: usize = 1;
@@ -12,13 +12,13 @@ const DATA: usize = 2;
 /// Job rank 0 waits for job rank 2 in one pair, which waits for job rank 3 in another.
 fn chain_of_subgroups(layout: Layout, variables: &[(&str, &str)]) -> Job {
     let mut job = Job::start(4, layout, variables);
-    job.all_succeed(|rank| Order::SplitBy(rank as i32 / 2, 0, "tensor \"1\"\n".into()));
-    job.prove();
-    job.all_succeed(|_| Order::Use(0));
-    job.all_succeed(|rank| Order::SplitBy(rank as i32 % 2, 0, "data".into()));
-    job.prove();
-    job.all_succeed(|rank| Order::Use(if rank == 2 { TENSOR } else { DATA }));
-    [2, 0].into_iter().for_each(|rank| job.order(rank, Order::run(Op::Sum(10))));
+    job.all_succeed(|rank| Request::SplitBy(rank as i32 / 2, 0, "tensor \"1\"\n".into()));
+    job.check_all_reduce();
+    job.all_succeed(|_| Request::Use(0));
+    job.all_succeed(|rank| Request::SplitBy(rank as i32 % 2, 0, "data".into()));
+    job.check_all_reduce();
+    job.all_succeed(|rank| Request::Use(if rank == 2 { TENSOR } else { DATA }));
+    [2, 0].into_iter().for_each(|rank| job.request(rank, Request::run(Op::Sum(10))));
     job
 }
 
@@ -31,7 +31,7 @@ fn a_rank_that_leaves_on_a_failure_is_not_blamed_for_it() {
         job.fails(2, REMOTE, &[&death, &job.name_as(2, 0), r#""tensor \"1\"\n""#]);
         match is_killed {
             true => job.kill(2),
-            false => job.order(2, Order::Exit),
+            false => job.request(2, Request::Exit),
         }
         let innocent = format!("After that failure, {}", job.name_as(2, 1));
         job.fails(0, REMOTE, &[&death, &innocent, &job.name_as(0, 0), r#""data""#]);
@@ -50,7 +50,7 @@ fn a_stall_names_its_first_cause_in_every_communicator() {
             &["job-rank", "Lagging: rank 1 (job rank 3)", &late, r#""data" of 2"#],
         );
         // Starts the test's own clock anew.
-        job.order(1, Order::Use(0));
+        job.request(1, Request::Use(0));
         [0, 2].into_iter().for_each(|rank| _ = job.fails(rank, REMOTE, &[&late]));
     }
 }
@@ -63,7 +63,7 @@ fn the_launchers_number_is_the_job_rank_if_it_started_every_rank() {
             command.env("RANK", task.to_string()).env("WORLD_SIZE", tasks);
         });
         job.kill(1);
-        job.order(0, Order::run(Op::Sum(10)));
+        job.request(0, Request::run(Op::Sum(10)));
         job.fails(0, REMOTE, &[&format!("rank 1 (job rank {job_rank}, pid {} on", job.pid(1))]);
     }
 }
@@ -75,7 +75,7 @@ fn a_rank_that_dies_inside_a_split_that_reverses_the_ranks_keeps_its_name() {
     let mut job = Job::start_with(2, Layout::OneHost, |rank, command| {
         command.envs((rank == 1).then_some(("OXCCL_TEST_HIP_HANG", "hipIpcGetMemHandle:2")));
     });
-    job.order_all(|rank| Order::SplitBy(0, -(rank as i32), "reversed".into()));
+    job.request_all(|rank| Request::SplitBy(0, -(rank as i32), "reversed".into()));
     sleep(2 * SETTLE);
     job.kill(1);
     job.fails(0, REMOTE, &[&format!("rank 0: {} died or aborted during", job.name(1))]);

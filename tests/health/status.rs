@@ -11,15 +11,15 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::job::{Job, Layout, REMOTE, assert_says};
-use crate::rank::{Op, Order};
+use crate::protocol::{Op, Request};
 
-/// What the command prints if it succeeds, or else its complaint.
+/// What the command prints if it succeeds, or else its error message.
 pub fn status(arguments: &[&dyn AsRef<OsStr>]) -> Result<String, String> {
     let command = env::var_os("OXCCL_TEST_COMMAND").unwrap_or(env!("CARGO_BIN_EXE_oxccl").into());
     let output = Command::new(command).arg("status").args(arguments).output().unwrap();
-    let [text, complaint] = [output.stdout, output.stderr].map(|b| String::from_utf8(b).unwrap());
-    println!("{text}{complaint}");
-    if output.status.success() { Ok(text) } else { Err(complaint) }
+    let [text, errors] = [output.stdout, output.stderr].map(|b| String::from_utf8(b).unwrap());
+    println!("{text}{errors}");
+    if output.status.success() { Ok(text) } else { Err(errors) }
 }
 
 fn parse(text: Result<String, String>) -> Value {
@@ -30,9 +30,9 @@ fn parse(text: Result<String, String>) -> Value {
 fn failed_job(prepare: impl Fn(&Job)) -> Job {
     let mut job = Job::start(2, Layout::OneHost, &[]);
     prepare(&job);
-    (1..=3).for_each(|count| job.all_succeed(|_| Order::run(Op::Max(count))));
+    (1..=3).for_each(|count| job.all_succeed(|_| Request::run(Op::Max(count))));
     job.kill(1);
-    job.order(0, Order::run(Op::Sum(10)));
+    job.request(0, Request::run(Op::Sum(10)));
     job.fails(0, REMOTE, &["died"]);
     job
 }
@@ -42,9 +42,9 @@ fn one_process_shows_all_ranks_and_who_lags() {
     // Among twelve, rank 3 asks rank 5 through rank 4.
     for (ranks, layout) in [(5, Layout::OneHost), (12, Layout::Hosts(1))] {
         let mut job = Job::start(ranks, layout, &[]);
-        job.prove();
-        job.set_aside(4);
-        job.order_all(|_| Order::run(Op::Sum(10)));
+        job.check_all_reduce();
+        job.exclude(4);
+        job.request_all(|_| Request::run(Op::Sum(10)));
         sleep(Duration::from_millis(1000));
         let pid = job.pid(3).to_string();
         let report = parse(status(&[&"--json", &"--pid", &pid]));

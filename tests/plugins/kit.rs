@@ -1,4 +1,4 @@
-//! Builds the C programs of this folder. The unit tests of `src/net` use it too.
+//! Builds the C programs of this folder. The unit tests of `src/transport/net` use it too.
 
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-//! Net plugins from the outside: ours under a caller like NCCL, and a stranger's under oxccl.
+//! Net plugins from the outside: ours under a caller like NCCL, and a third party's under oxccl.
 
 mod collectives;
 mod exported;

@@ -1,4 +1,4 @@
-// Offers the plugin at the path PLUGIN with one version only, so that a loader must use that one.
+// Exports the plugin at the path PLUGIN with one version only, so that a loader must use that one.
 
 #include <dlfcn.h>
 
@@ -6,7 +6,7 @@
 
 Table TABLE;
 
-__attribute__((constructor)) static void borrow_table(void) {
+__attribute__((constructor)) static void copy_table(void) {
     void* plugin = dlopen(PLUGIN, RTLD_NOW | RTLD_LOCAL);
     REQUIRE(plugin != NULL);
     const Table* table = dlsym(plugin, TEXT(TABLE));

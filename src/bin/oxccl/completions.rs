@@ -13,12 +13,12 @@ Examples:
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Options {
+pub struct CompletionsOptions {
     /// The shell that will read the script
     shell: Shell,
 }
 
-pub fn run(options: &Options, mut command: clap::Command) -> Result<ExitCode> {
+pub fn run(options: &CompletionsOptions, mut command: clap::Command) -> Result<ExitCode> {
     // The generator panics when a write fails.
     let mut script = Vec::new();
     clap_complete::generate(options.shell, &mut command, "oxccl", &mut script);

@@ -23,15 +23,15 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run a program on oxccl, even one that bundles its own RCCL or NCCL
-    Run(run::Options),
+    Run(run::RunOptions),
     /// Measure collectives and check their results, with this library or any other
-    Bench(Box<bench::Options>),
-    /// Describe this machine, test its GPUs, and say how to mend what is wrong
-    Doctor(doctor::Options),
+    Bench(Box<bench::BenchOptions>),
+    /// Describe this machine, test its GPUs, and say how to fix what is wrong
+    Doctor(doctor::DoctorOptions),
     /// Show the ranks of running jobs and who lags, or explain flight records
-    Status(status::Options),
+    Status(status::StatusOptions),
     /// Print the completion script for a shell
-    Completions(completions::Options),
+    Completions(completions::CompletionsOptions),
 }
 
 fn main() -> ExitCode {

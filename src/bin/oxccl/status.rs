@@ -15,7 +15,7 @@ Examples:
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Options {
+pub struct StatusOptions {
     /// Flight records, or folders of them, to explain instead of the running jobs
     records: Vec<PathBuf>,
     /// Ask only this process; may be repeated
@@ -26,7 +26,7 @@ pub struct Options {
     json: bool,
 }
 
-pub fn run(options: &Options) -> Result<ExitCode> {
+pub fn run(options: &StatusOptions) -> Result<ExitCode> {
     let report = match &options.records[..] {
         [] => Report::of_running_jobs(&options.pid)?,
         records => Report::of_records(records)?,

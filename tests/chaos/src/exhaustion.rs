@@ -7,8 +7,8 @@ use anyhow::{Context, Result, bail, ensure};
 use oxccl_harness::api::{ResultCode, UniqueId};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::crew::{Case, Member, Needs};
-use crate::rank::{API, Comm, refusal};
+use crate::case::{Case, Needs, RankContext};
+use crate::rank::{API, Comm, library_error};
 
 pub fn cases() -> Vec<Case> {
     // Only the host back end, as a GPU runtime has needs of its own.
@@ -19,26 +19,25 @@ pub fn cases() -> Vec<Case> {
             .set("MALLOC_ARENA_MAX", "1")
     };
     let cases = [
-        case("descriptors_where_the_id_is_made", |member| starve(member, 0, Resource::Nofile)),
-        case("descriptors_on_another_rank", |member| starve(member, 1, Resource::Nofile)),
-        case("memory_where_the_id_is_made", |member| starve(member, 0, Resource::As)),
-        case("memory_on_another_rank", |member| starve(member, 1, Resource::As)),
-        case("file_size", |member| starve(member, 1, Resource::Fsize)),
+        case("descriptors_where_the_id_is_made", |cx| starve(cx, 0, Resource::Nofile)),
+        case("descriptors_on_another_rank", |cx| starve(cx, 1, Resource::Nofile)),
+        case("memory_where_the_id_is_made", |cx| starve(cx, 0, Resource::As)),
+        case("memory_on_another_rank", |cx| starve(cx, 1, Resource::As)),
+        case("file_size", |cx| starve(cx, 1, Resource::Fsize)),
     ];
     cases.into_iter().flat_map(Case::both_ways).collect()
 }
 
-fn starve(member: &mut Member, victim: usize, resource: Resource) -> Result<()> {
+fn starve(cx: &mut RankContext, victim: usize, resource: Resource) -> Result<()> {
     API.version()?;
     // By now the harness's own thread has started.
-    member.job.barrier()?;
-    let shortage =
-        (member.rank == victim).then(|| Shortage::new(resource, member.attempt)).transpose()?;
-    // A rank that cannot even call out is a late rank to the other, which only a timeout ends.
+    cx.job.barrier()?;
+    let shortage = (cx.rank == victim).then(|| Shortage::new(resource, cx.attempt)).transpose()?;
+    // A rank that cannot even connect is a late rank to the other, which only a timeout ends.
     // SAFETY: only this thread reads the environment, in the library too.
     unsafe { env::set_var("OXCCL_TIMEOUT", "3") };
     let mut comm = None;
-    let outcome = live(member, &mut comm);
+    let outcome = init_and_call(cx, &mut comm);
     shortage.map_or(Ok(()), Shortage::end)?;
     // SAFETY: as above.
     unsafe { env::remove_var("OXCCL_TIMEOUT") };
@@ -48,16 +47,16 @@ fn starve(member: &mut Member, victim: usize, resource: Resource) -> Result<()> 
 
     let failure = match outcome {
         Ok(()) => None,
-        Err(error) => match refusal(&error) {
+        Err(error) => match library_error(&error) {
             Some((code, message)) => Some((code.0, message.to_owned())),
             None => return Err(error),
         },
     };
-    let failures = member.job.all_gather(&failure)?;
+    let failures = cx.job.all_gather(&failure)?;
     comm.map_or(Ok(()), Comm::destroy)?;
     if failures.iter().all(Option::is_none) {
-        ensure!(member.attempt > 2, "the limit had no effect");
-        return member.note(format!("it ran out at {} limits", member.attempt));
+        ensure!(cx.attempt > 2, "the limit had no effect");
+        return cx.note(format!("it ran out at {} limits", cx.attempt));
     }
     let words: &[_] = match resource {
         Resource::Nofile => &["descriptor", "open files"],
@@ -75,19 +74,19 @@ fn starve(member: &mut Member, victim: usize, resource: Resource) -> Result<()> 
         let is_clear = names_victim || words.iter().any(|word| message.contains(word));
         ensure!(is_clear, "{message:?} names neither the cause nor rank {victim}");
     }
-    member.proven().context("once the limit is lifted")?.destroy()?;
-    member.run_again()
+    cx.join_and_check().context("once the limit is lifted")?.destroy()?;
+    cx.run_again()
 }
 
 /// Init and the first calls, which make the network's connections.
-fn live(member: &mut Member, comm: &mut Option<Comm>) -> Result<()> {
-    let made = (member.rank == 0).then(|| API.unique_id()).transpose();
+fn init_and_call(cx: &mut RankContext, comm: &mut Option<Comm>) -> Result<()> {
+    let made = (cx.rank == 0).then(|| API.unique_id()).transpose();
     let own = made.as_ref().ok().and_then(|id| Some(id.as_ref()?.0.to_vec()));
-    let shared = member.job.all_gather(&own)?.swap_remove(0);
+    let shared = cx.job.all_gather(&own)?.swap_remove(0);
     made?;
     let Some(id) = shared else { return Ok(()) };
-    let joined = Comm::join(UniqueId(id[..].try_into()?), member.rank, member.job.size())?;
-    member.station.prove(*comm.insert(joined))
+    let joined = Comm::join(UniqueId(id[..].try_into()?), cx.rank, cx.job.size())?;
+    cx.workspace.check_traffic(*comm.insert(joined))
 }
 
 enum Shortage {

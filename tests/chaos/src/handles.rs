@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use anyhow::{Context, Result, ensure};
 use oxccl_harness::api::ResultCode;
 
-use crate::crew::{Case, Member};
+use crate::case::{Case, RankContext};
 use crate::rank::{API, Op, group};
 
 pub fn cases() -> Vec<Case> {
@@ -51,18 +51,18 @@ const WITHOUT_HANDLE: &str = "
 
 const EXPORTS: &str = include_str!("../../../src/ffi/exports.txt");
 
-fn bad_handles(member: &mut Member) -> Result<()> {
-    let (destroyed, aborted) = (member.proven()?, member.proven()?);
+fn bad_handles(cx: &mut RankContext) -> Result<()> {
+    let (destroyed, aborted) = (cx.join_and_check()?, cx.join_and_check()?);
     destroyed.destroy()?;
     aborted.abort()?;
-    let live = member.proven()?;
-    let buffer = member.station.output.at(0) as usize;
+    let live = cx.join_and_check()?;
+    let buffer = cx.workspace.output.at(0) as usize;
     let mut handles = vec![destroyed.handle, aborted.handle, buffer, 1, usize::MAX];
     // Among these are the live handle's slot in other generations.
     handles.extend((0..usize::BITS).map(|bit| live.handle ^ 1 << bit));
 
     // One rank alone, so that a call that left a trace would put it out of step.
-    for name in EXPORTS.lines().filter(|_| member.rank == 0) {
+    for name in EXPORTS.lines().filter(|_| cx.rank == 0) {
         if WITHOUT_HANDLE.split_whitespace().any(|known| known == name) {
             continue;
         }
@@ -91,9 +91,9 @@ fn bad_handles(member: &mut Member) -> Result<()> {
             in_group.context("in a group")?;
         }
     }
-    member.station.run(live, Op::AllGather(100), 1)?;
+    cx.workspace.run(live, Op::AllGather(100), 1)?;
     live.check()?;
-    member.job.barrier()?;
+    cx.job.barrier()?;
     live.destroy()
 }
 

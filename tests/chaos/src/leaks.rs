@@ -8,8 +8,8 @@ use oxccl_harness::api::DataType;
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::crew::{Case, Member, Needs, is_full, is_stand_in};
-use crate::rank::{API, Comm, Op, RUNTIME, Station, call, eventually, group, pause};
+use crate::case::{Case, Needs, RankContext, is_full, is_stand_in};
+use crate::rank::{API, Comm, Op, RUNTIME, Workspace, call, eventually, group, pause};
 
 pub fn cases() -> Vec<Case> {
     // Or glibc's arenas and its caches of freed blocks would look like growth.
@@ -65,29 +65,29 @@ impl Footprint {
 
 /// Takes the footprint after a tenth of the rounds, and must come back to it after them all.
 fn stays_flat(
-    member: &mut Member,
+    cx: &mut RankContext,
     rounds: usize,
-    mut round: impl FnMut(&mut Member, usize) -> Result<()>,
+    mut round: impl FnMut(&mut RankContext, usize) -> Result<()>,
 ) -> Result<String> {
-    let mut round = |member: &mut Member, index| {
-        round(member, index)?;
-        anyhow::Ok(member.job.report(&index)?)
+    let mut round = |cx: &mut RankContext, index| {
+        round(cx, index)?;
+        anyhow::Ok(cx.job.report(&index)?)
     };
-    (0..rounds / 10).try_for_each(|index| round(member, index))?;
-    member.job.barrier()?;
+    (0..rounds / 10).try_for_each(|index| round(cx, index))?;
+    cx.job.barrier()?;
     // Things are released in the background.
     pause(1000);
     let base = Footprint::now()?;
-    member.job.barrier()?;
-    (rounds / 10..rounds).try_for_each(|index| round(member, index))?;
-    member.job.barrier()?;
+    cx.job.barrier()?;
+    (rounds / 10..rounds).try_for_each(|index| round(cx, index))?;
+    cx.job.barrier()?;
     let mut end = base;
     eventually(|| {
         end = Footprint::now()?;
         ensure!(end.is_within(base), "the footprint grew from {base:?} to {end:?}");
         Ok(())
     })?;
-    member.job.barrier()?;
+    cx.job.barrier()?;
     Ok(format!("{base:?}, then {end:?}"))
 }
 
@@ -95,37 +95,37 @@ fn limit(resource: Resource, current: Option<u64>) -> Result<()> {
     Ok(setrlimit(resource, Rlimit { current, maximum: current })?)
 }
 
-fn many_lives(member: &mut Member) -> Result<()> {
+fn many_lives(cx: &mut RankContext) -> Result<()> {
     limit(Resource::Nofile, Some(256))?;
     let lives = if is_full() { 2000 } else { 200 };
-    let figures = stays_flat(member, lives, |member, life| {
+    let figures = stays_flat(cx, lives, |cx, life| {
         let _never_used = API.unique_id()?;
-        let comm = member.proven()?;
+        let comm = cx.join_and_check()?;
         if life % 5 == 0 {
             comm.split(2)?.destroy()?;
-            member.job.barrier()?;
+            cx.job.barrier()?;
         }
         // Each pair of endings comes up.
-        if life >> member.rank & 1 == 0 { comm.destroy() } else { comm.abort() }
+        if life >> cx.rank & 1 == 0 { comm.destroy() } else { comm.abort() }
     })?;
-    member.note(format!("{lives} lives: {figures}"))
+    cx.note(format!("{lives} lives: {figures}"))
 }
 
-fn many_calls(member: &mut Member) -> Result<()> {
+fn many_calls(cx: &mut RankContext) -> Result<()> {
     const ROUND: usize = 500;
-    let (comm, calls) = (member.proven()?, if is_full() { 10_000_000 } else { 50_000 });
-    let figures = stays_flat(member, calls / ROUND, |Member { station, .. }, round| {
+    let (comm, calls) = (cx.join_and_check()?, if is_full() { 10_000_000 } else { 50_000 });
+    let figures = stays_flat(cx, calls / ROUND, |RankContext { workspace, .. }, round| {
         let (op, calls_in_op) = match round % 3 {
             0 => (Op::AllReduce(4), 1),
             1 => (Op::AllGather(4), 1),
             _ => (Op::Shift(4, 1), 2),
         };
-        station.prepare(comm, op, round)?;
-        let enqueue = || (0..ROUND / calls_in_op).try_for_each(|_| station.enqueue(comm, op));
+        workspace.prepare(comm, op, round)?;
+        let enqueue = || (0..ROUND / calls_in_op).try_for_each(|_| workspace.enqueue(comm, op));
         if round % 2 == 0 { enqueue() } else { group(enqueue) }?;
-        station.finish(comm, op)
+        workspace.finish(comm, op)
     })?;
-    member.note(format!("{calls} calls: {figures}"))
+    cx.note(format!("{calls} calls: {figures}"))
 }
 
 const COMMUNICATORS: usize = 8;
@@ -139,14 +139,14 @@ fn load() -> Result<f64> {
     Ok((used()? - before).div_duration_f64(start.elapsed()))
 }
 
-fn several(member: &mut Member) -> Result<Vec<Comm>> {
-    (0..COMMUNICATORS).map(|_| member.proven()).collect()
+fn several(cx: &mut RankContext) -> Result<Vec<Comm>> {
+    (0..COMMUNICATORS).map(|_| cx.join_and_check()).collect()
 }
 
-fn idle(member: &mut Member) -> Result<()> {
-    member.proven()?;
+fn idle(cx: &mut RankContext) -> Result<()> {
+    cx.join_and_check()?;
     let threads_for_one = Footprint::now()?.threads;
-    let comms = several(member)?;
+    let comms = several(cx)?;
     let (load, threads) = (load()?, Footprint::now()?.threads);
     ensure!(load < 0.01, "idle communicators use {:.2}% of a core", 100.0 * load);
     // The stand-in has a thread for each of a GPU's four queues.
@@ -154,34 +154,34 @@ fn idle(member: &mut Member) -> Result<()> {
         threads < threads_for_one + COMMUNICATORS / 2,
         "{threads_for_one} threads became {threads}"
     );
-    comms.into_iter().try_for_each(|comm| member.station.prove(comm))?;
-    member.job.barrier()?;
-    member.note(format!("{:.3}% of a core, {threads} threads", 100.0 * load))
+    comms.into_iter().try_for_each(|comm| cx.workspace.check_traffic(comm))?;
+    cx.job.barrier()?;
+    cx.note(format!("{:.3}% of a core, {threads} threads", 100.0 * load))
 }
 
-fn pending(member: &mut Member) -> Result<()> {
-    let (comms, int) = (several(member)?, DataType::Int32.raw());
-    if member.rank == 1 {
-        let (data, stream) = (member.station.input.at(0), &member.station.stream);
-        member.job.barrier()?;
+fn pending(cx: &mut RankContext) -> Result<()> {
+    let (comms, int) = (several(cx)?, DataType::Int32.raw());
+    if cx.rank == 1 {
+        let (data, stream) = (cx.workspace.input.at(0), &cx.workspace.stream);
+        cx.job.barrier()?;
         comms.iter().try_for_each(|comm| call!(send, data, 1, int, 0, comm.raw(), stream.raw()))?;
         return Ok(stream.synchronize()?);
     }
-    let stations = comms.iter().map(|_| Station::new(0)).collect::<Result<Vec<_>>>()?;
-    let receive = |(comm, station): (Comm, Station)| {
+    let workspaces = comms.iter().map(|_| Workspace::new(0)).collect::<Result<Vec<_>>>()?;
+    let receive = |(comm, workspace): (Comm, Workspace)| {
         thread::spawn(move || {
             RUNTIME.set_device(0)?;
-            let (data, stream) = (station.output.at(0), station.stream.raw());
-            call!(recv, data, 1, int, 1, comm.raw(), stream).map(|()| station)
+            let (data, stream) = (workspace.output.at(0), workspace.stream.raw());
+            call!(recv, data, 1, int, 1, comm.raw(), stream).map(|()| workspace)
         })
     };
-    let receivers: Vec<_> = comms.into_iter().zip(stations).map(receive).collect();
+    let receivers: Vec<_> = comms.into_iter().zip(workspaces).map(receive).collect();
     let load = load()?;
-    member.job.barrier()?;
-    let stations = receivers.into_iter().map(|thread| thread.join().expect("it does not panic"));
-    for station in stations.collect::<Result<Vec<_>>>()?.iter() {
-        station.stream.synchronize()?;
+    cx.job.barrier()?;
+    let workspaces = receivers.into_iter().map(|thread| thread.join().expect("it does not panic"));
+    for workspace in workspaces.collect::<Result<Vec<_>>>()?.iter() {
+        workspace.stream.synchronize()?;
     }
     ensure!(load < 0.1, "{COMMUNICATORS} pending receives use {:.1}% of a core", 100.0 * load);
-    member.note(format!("{:.2}% of a core for {COMMUNICATORS}", 100.0 * load))
+    cx.note(format!("{:.2}% of a core for {COMMUNICATORS}", 100.0 * load))
 }

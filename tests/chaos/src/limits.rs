@@ -7,7 +7,7 @@ use std::{env, ptr};
 use anyhow::{Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::crew::{Case, Member, Needs, is_full};
+use crate::case::{Case, Needs, RankContext, is_full};
 use crate::rank::{API, Comm, call};
 
 pub fn cases() -> Vec<Case> {
@@ -33,37 +33,37 @@ fn descriptors() -> Result<usize> {
 }
 
 /// More than the soft limit has room for. The full test has the usual limit.
-fn many(member: &mut Member) -> Result<()> {
+fn many(cx: &mut RankContext) -> Result<()> {
     let (limit, count) = if is_full() { (1024, 200) } else { (256, 24) };
     set_soft(Resource::Nofile, limit)?;
-    let comms: Vec<_> = (0..count).map(|_| member.proven()).collect::<Result<_>>()?;
-    let most = member.job.all_gather(&descriptors()?)?.into_iter().max().unwrap_or(0);
-    member.note(format!("{count} communicators hold {most} descriptors"))?;
+    let comms: Vec<_> = (0..count).map(|_| cx.join_and_check()).collect::<Result<_>>()?;
+    let most = cx.job.all_gather(&descriptors()?)?.into_iter().max().unwrap_or(0);
+    cx.note(format!("{count} communicators hold {most} descriptors"))?;
     comms.into_iter().try_for_each(Comm::destroy)
 }
 
 /// Before each step, the program leaves no descriptor free.
-fn lowered_later(member: &mut Member) -> Result<()> {
+fn lowered_later(cx: &mut RankContext) -> Result<()> {
     let lower = || {
         let first_free = File::open("/dev/null").map_or(3, |file| file.as_raw_fd());
         set_soft(Resource::Nofile, first_free as u64)
     };
     API.version()?;
     lower()?;
-    let comm = member.join()?;
-    member.job.barrier()?;
+    let comm = cx.join()?;
+    cx.job.barrier()?;
     lower()?;
-    member.station.prove(comm)?;
-    member.job.barrier()?;
+    cx.workspace.check_traffic(comm)?;
+    cx.job.barrier()?;
     lower()?;
     let child = comm.split(2)?;
-    member.station.prove(child)?;
-    member.job.barrier()?;
+    cx.workspace.check_traffic(child)?;
+    cx.job.barrier()?;
     child.destroy().and(comm.destroy())
 }
 
 /// A buffer that peers can map holds a descriptor. Without one, it would be ordinary memory.
-fn buffers(_: &mut Member) -> Result<()> {
+fn buffers(_: &mut RankContext) -> Result<()> {
     API.version()?;
     set_soft(Resource::Nofile, 64)?;
     let before = descriptors()?;
@@ -75,7 +75,7 @@ fn buffers(_: &mut Member) -> Result<()> {
     Ok(())
 }
 
-fn full_debug_file(member: &mut Member) -> Result<()> {
+fn full_debug_file(cx: &mut RankContext) -> Result<()> {
     const LIMIT: u64 = 1 << 20;
     let file = tempfile::NamedTempFile::new()?;
     // SAFETY: only this thread reads the environment, in the library too.
@@ -86,9 +86,9 @@ fn full_debug_file(member: &mut Member) -> Result<()> {
     API.unique_id()?;
     file.as_file().set_len(LIMIT - 10)?;
     set_soft(Resource::Fsize, LIMIT)?;
-    member.proven()?.destroy()?;
+    cx.join_and_check()?.destroy()?;
     ensure!(file.as_file().metadata()?.len() == LIMIT, "the log did not reach the limit");
-    member.await_line(&["debug log", "ulimit -f"])?;
+    cx.await_line(&["debug log", "ulimit -f"])?;
     // SAFETY: the call only reads the disposition, into plain integers.
     let disposition = unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();

@@ -1,7 +1,7 @@
 //! Tests of what happens to oxccl under abuse and over time. See README.md.
 
+mod case;
 mod chaos;
-mod crew;
 mod exhaustion;
 mod handles;
 mod leaks;
@@ -29,11 +29,11 @@ fn main() -> Result<ExitCode> {
         refusals::cases,
     ];
     let cases: Vec<_> = cases.iter().flat_map(|list| list()).collect();
-    chaos::act_if_asked()?;
-    crew::work_if_asked(&cases)?;
+    chaos::work_if_asked()?;
+    case::work_if_asked(&cases)?;
 
     let mut trials = chaos::trials()?;
-    trials.extend(cases.into_iter().map(crew::Case::into_trial));
+    trials.extend(cases.into_iter().map(case::Case::into_trial));
     let conclusion = libtest_mimic::run(&Arguments::from_args(), trials);
     chaos::print_tally();
     Ok(conclusion.exit_code())

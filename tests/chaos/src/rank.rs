@@ -41,7 +41,7 @@ pub fn backend() -> String {
 }
 
 /// Keeps a rank on loopback, and what it prints and records in `folder`.
-pub fn confine(command: &mut Command, folder: &Path, rank: usize) {
+pub fn isolate(command: &mut Command, folder: &Path, rank: usize) {
     let log = File::create(folder.join(format!("log-{rank}"))).expect("a log");
     command
         .env("OXCCL_BACKEND", backend())
@@ -67,7 +67,7 @@ pub fn all_logs(folder: &Path, ranks: usize) -> String {
 }
 
 /// The library's code and message, if the error is the library's.
-pub fn refusal(error: &anyhow::Error) -> Option<(ResultCode, &str)> {
+pub fn library_error(error: &anyhow::Error) -> Option<(ResultCode, &str)> {
     match error.downcast_ref() {
         Some(Error::Call { code, message, .. }) => Some((*code, message)),
         _ => None,
@@ -159,7 +159,7 @@ pub enum Op {
 }
 
 /// A stream and its buffers.
-pub struct Station {
+pub struct Workspace {
     pub stream: Stream,
     pub input: Buffer,
     pub output: Buffer,
@@ -167,7 +167,7 @@ pub struct Station {
     salt: usize,
 }
 
-impl Station {
+impl Workspace {
     pub fn new(device: usize) -> Result<Self> {
         RUNTIME.set_device(device % RUNTIME.device_count())?;
         let (input, output) = (RUNTIME.alloc(16 * LARGE)?, RUNTIME.alloc(16 * LARGE)?);
@@ -181,7 +181,7 @@ impl Station {
     }
 
     /// One operation of each protocol, and transfers.
-    pub fn prove(&mut self, comm: Comm) -> Result<()> {
+    pub fn check_traffic(&mut self, comm: Comm) -> Result<()> {
         let ops = [Op::AllReduce(10), Op::AllReduce(20_000), Op::Shift(10, 1)];
         ops.into_iter().enumerate().try_for_each(|(salt, op)| self.run(comm, op, salt))
     }

@@ -6,8 +6,8 @@ use std::{env, process, ptr};
 use anyhow::{Result, bail, ensure};
 use oxccl_harness::api::{Config, ResultCode, UniqueId};
 
-use crate::crew::{Case, Member, Needs};
-use crate::rank::{API, Comm, call, pause, refusal};
+use crate::case::{Case, Needs, RankContext};
+use crate::rank::{API, Comm, call, library_error, pause};
 
 /// A call that rank 1 of 2 gets wrong, the rank that it claims, and a word of the cause.
 type Mistake = (fn(UniqueId) -> Result<()>, i32, &'static str);
@@ -50,23 +50,22 @@ fn as_newcomer(id: UniqueId) -> Result<()> {
 }
 
 fn expect(outcome: Result<()>, code: ResultCode, words: &[&str]) -> Result<()> {
-    match outcome.as_ref().err().and_then(refusal) {
+    match outcome.as_ref().err().and_then(library_error) {
         Some((got, text)) if got == code && words.iter().all(|word| text.contains(word)) => Ok(()),
         _ => bail!("expected {code:?} with {words:?}, and got {outcome:?}"),
     }
 }
 
-/// Each mistake has a meeting of its own, and they run at once.
-fn peers_hear(member: &mut Member) -> Result<()> {
-    let ids: Vec<_> =
-        MISTAKES.iter().map(|_| member.job.unique_id(&API)).collect::<Result<_, _>>()?;
-    let pid = member.job.all_gather(&process::id())?[1];
+/// Each mistake has a rendezvous of its own, and they run at once.
+fn peers_hear(cx: &mut RankContext) -> Result<()> {
+    let ids: Vec<_> = MISTAKES.iter().map(|_| cx.job.unique_id(&API)).collect::<Result<_, _>>()?;
+    let pid = cx.job.all_gather(&process::id())?[1];
     let meetings = MISTAKES.into_iter().zip(ids);
-    if member.rank == 1 {
+    if cx.rank == 1 {
         for ((mistake, _, cause), id) in meetings {
             expect(mistake(id), ResultCode::INVALID_ARGUMENT, &[cause])?;
         }
-        return Ok(member.job.barrier()?);
+        return Ok(cx.job.barrier()?);
     }
     let began = Instant::now();
     let wait = |((_, rank, cause), id): (Mistake, _)| {
@@ -84,23 +83,23 @@ fn peers_hear(member: &mut Member) -> Result<()> {
         pause(10);
     }
     waiters.into_iter().try_for_each(|waiter| waiter.join().expect("it does not panic"))?;
-    Ok(member.job.barrier()?)
+    Ok(cx.job.barrier()?)
 }
 
-/// The retry is the meeting's first call, and waits for longer than a refusal may stand.
-fn retry(member: &mut Member) -> Result<()> {
-    let id = member.job.unique_id(&API)?;
-    if member.rank == 1 {
+/// The retry is the rendezvous's first call, and waits for longer than a refusal may stand.
+fn retry(cx: &mut RankContext) -> Result<()> {
+    let id = cx.job.unique_id(&API)?;
+    if cx.rank == 1 {
         for (mistake, _, cause) in MISTAKES {
             expect(mistake(id), ResultCode::INVALID_ARGUMENT, &[cause])?;
         }
     }
-    member.job.barrier()?;
-    if member.rank == 0 {
+    cx.job.barrier()?;
+    if cx.rank == 0 {
         pause(3500);
     }
-    let comm = Comm::join(id, member.rank, 2)?;
-    member.station.prove(comm)?;
-    member.job.barrier()?;
+    let comm = Comm::join(id, cx.rank, 2)?;
+    cx.workspace.check_traffic(comm)?;
+    cx.job.barrier()?;
     comm.destroy()
 }

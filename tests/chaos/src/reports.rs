@@ -8,8 +8,8 @@ use anyhow::{Result, ensure};
 use oxccl_harness::api::{Config, DataType, RedOp, ResultCode, UniqueId};
 use oxccl_harness::runtime::CaptureMode;
 
-use crate::crew::{Case, Member, Needs};
-use crate::rank::{API, Comm, Op, RUNTIME, Station, call, group, pause, promptly, refusal};
+use crate::case::{Case, Needs, RankContext};
+use crate::rank::{API, Comm, Op, RUNTIME, Workspace, call, group, library_error, pause, promptly};
 
 pub fn cases() -> Vec<Case> {
     let case = |name: &str, ranks, body| Case::new(&format!("reports::{name}"), ranks, body);
@@ -33,70 +33,70 @@ pub fn cases() -> Vec<Case> {
 
 /// Runs `work` for two communicators at once, each on a thread and a stream of its own.
 fn on_two_threads(
-    member: &mut Member,
-    work: impl Fn(usize, Comm, &mut Station) -> Result<()> + Sync,
+    cx: &mut RankContext,
+    work: impl Fn(usize, Comm, &mut Workspace) -> Result<()> + Sync,
     meanwhile: impl FnOnce([Comm; 2]) -> Result<()>,
 ) -> Result<()> {
-    let (comms, rank, work) = ([member.proven()?, member.proven()?], member.rank, &work);
-    let mut stations = [Station::new(rank)?, Station::new(rank)?];
-    member.job.barrier()?;
+    let (comms, rank, work) = ([cx.join_and_check()?, cx.join_and_check()?], cx.rank, &work);
+    let mut workspaces = [Workspace::new(rank)?, Workspace::new(rank)?];
+    cx.job.barrier()?;
     thread::scope(|scope| {
-        let start = |(index, station)| {
+        let start = |(index, workspace)| {
             scope.spawn(move || {
                 RUNTIME.set_device(rank % RUNTIME.device_count())?;
-                work(index, comms[index], station)
+                work(index, comms[index], workspace)
             })
         };
-        let threads: Vec<_> = stations.iter_mut().enumerate().map(start).collect();
+        let threads: Vec<_> = workspaces.iter_mut().enumerate().map(start).collect();
         meanwhile(comms)?;
         threads.into_iter().try_for_each(|thread| thread.join().expect("it does not panic"))
     })?;
-    Ok(member.job.barrier()?)
+    Ok(cx.job.barrier()?)
 }
 
-fn two_threads(member: &mut Member) -> Result<()> {
-    let work = |index: usize, comm: Comm, station: &mut Station| {
+fn two_threads(cx: &mut RankContext) -> Result<()> {
+    let work = |index: usize, comm: Comm, workspace: &mut Workspace| {
         let mut rng = fastrand::Rng::with_seed((2 * comm.rank + index) as u64);
         (0..50).try_for_each(|round| {
             pause(rng.u64(..4));
-            station.run(comm, Op::AllReduce([10, 20_000][round % 2]), 2 * round + index)
+            workspace.run(comm, Op::AllReduce([10, 20_000][round % 2]), 2 * round + index)
         })
     };
-    on_two_threads(member, work, |_| Ok(()))
+    on_two_threads(cx, work, |_| Ok(()))
 }
 
 /// Each rank waits on the communicator that the other has not come to.
-fn crossed(member: &mut Member) -> Result<()> {
-    let (comms, rank) = ([member.proven()?, member.proven()?], member.rank);
-    let station = Station::new(rank)?;
+fn crossed(cx: &mut RankContext) -> Result<()> {
+    let (comms, rank) = ([cx.join_and_check()?, cx.join_and_check()?], cx.rank);
+    let workspace = Workspace::new(rank)?;
     let caller = thread::spawn(move || {
         _ = RUNTIME.set_device(rank % RUNTIME.device_count());
         _ = [rank, 1 - rank]
             .iter()
-            .try_for_each(|&at| station.enqueue(comms[at], Op::AllReduce(9)));
-        station
+            .try_for_each(|&at| workspace.enqueue(comms[at], Op::AllReduce(9)));
+        workspace
     });
     for awaited in ["for rank 0 (job rank 0, pid", "for rank 1 (job rank 1, pid"] {
-        member.await_line(&["WARN", "communicator", awaited])?;
+        cx.await_line(&["WARN", "communicator", awaited])?;
     }
-    member.job.barrier()?;
+    cx.job.barrier()?;
     comms.into_iter().try_for_each(Comm::abort)?;
     Ok(caller.join().expect("it does not panic").stream.synchronize()?)
 }
 
 /// Rank 0 has an unmatched call on both communicators, and so has rank 1.
-fn abort_one_of_two(member: &mut Member) -> Result<()> {
+fn abort_one_of_two(cx: &mut RankContext) -> Result<()> {
     for caller in 0..2 {
-        let rank = member.rank;
-        let work = |_, comm: Comm, station: &mut Station| {
+        let rank = cx.rank;
+        let work = |_, comm: Comm, workspace: &mut Workspace| {
             if rank == caller {
-                let outcome = station.run(comm, Op::AllReduce(10), 0);
+                let outcome = workspace.run(comm, Op::AllReduce(10), 0);
                 ensure!(outcome.is_err(), "the call succeeded without its peer");
-                station.stream.synchronize()?;
+                workspace.stream.synchronize()?;
             }
             Ok(())
         };
-        on_two_threads(member, work, |comms| {
+        on_two_threads(cx, work, |comms| {
             pause(300);
             let order = [rank, 1 - rank].into_iter().filter(|_| rank == caller);
             order.into_iter().try_for_each(|at| promptly("abort", || comms[at].abort()))
@@ -105,18 +105,19 @@ fn abort_one_of_two(member: &mut Member) -> Result<()> {
     Ok(())
 }
 
-fn graph_last(member: &mut Member) -> Result<()> {
-    let (comms, op) = ([member.proven()?, member.proven()?], Op::AllReduce(100));
-    let (station, mut graphs) = (&mut member.station, Vec::new());
+fn graph_last(cx: &mut RankContext) -> Result<()> {
+    let (comms, op) = ([cx.join_and_check()?, cx.join_and_check()?], Op::AllReduce(100));
+    let (workspace, mut graphs) = (&mut cx.workspace, Vec::new());
     for comm in comms {
-        let graph = station.stream.capture(CaptureMode::Global, || station.enqueue(comm, op))?;
-        station.prepare(comm, op, graphs.len())?;
-        graph.launch(&station.stream)?;
-        station.finish(comm, op)?;
+        let graph =
+            workspace.stream.capture(CaptureMode::Global, || workspace.enqueue(comm, op))?;
+        workspace.prepare(comm, op, graphs.len())?;
+        graph.launch(&workspace.stream)?;
+        workspace.finish(comm, op)?;
         graphs.push(graph);
     }
-    member.job.barrier()?;
-    if member.rank == 1 {
+    cx.job.barrier()?;
+    if cx.rank == 1 {
         std::mem::forget(graphs);
         return Ok(());
     }
@@ -125,7 +126,7 @@ fn graph_last(member: &mut Member) -> Result<()> {
     promptly("abort", || comms[1].abort())?;
     pause(200);
     drop(graphs);
-    station.prove(Comm::join(API.unique_id()?, 0, 1)?)
+    workspace.check_traffic(Comm::join(API.unique_id()?, 0, 1)?)
 }
 
 /// Hides folders from this thread, and from those that it starts, in a mount namespace of its own.
@@ -146,18 +147,18 @@ fn hide(folders: &[&CStr]) -> Result<()> {
     Ok(())
 }
 
-fn bare_container(member: &mut Member) -> Result<()> {
+fn bare_container(cx: &mut RankContext) -> Result<()> {
     API.version()?;
     hide(&[c"/dev/shm", c"/sys", c"/boot", c"/opt"])?;
     ensure!(std::fs::write("/dev/shm/probe", "").is_err(), "/dev/shm can still be written");
-    member.proven()?.destroy()
+    cx.join_and_check()?.destroy()
 }
 
-fn lonely_init(_: &mut Member) -> Result<()> {
+fn lonely_init(_: &mut RankContext) -> Result<()> {
     let (id, mut raw) = (API.unique_id()?, ptr::null_mut());
     let mut config = Config { blocking: 0, ..Config::default() };
     let is_in_progress = |outcome: Result<()>| {
-        let code = outcome.as_ref().err().and_then(refusal).map(|(code, _)| code);
+        let code = outcome.as_ref().err().and_then(library_error).map(|(code, _)| code);
         ensure!(code == Some(ResultCode::IN_PROGRESS), "it must be in progress: {outcome:?}");
         Ok(())
     };
@@ -173,12 +174,12 @@ fn lonely_init(_: &mut Member) -> Result<()> {
     promptly("abort", || comm.abort())
 }
 
-fn odd_address(member: &mut Member) -> Result<()> {
+fn odd_address(cx: &mut RankContext) -> Result<()> {
     let mut words = [0_u64; 17];
     let id = words.as_mut_ptr().cast::<UniqueId>().wrapping_byte_add(1);
     call!(get_unique_id, id)?;
     // SAFETY: the id lies within the words, and needs no alignment.
-    member.station.prove(Comm::join(unsafe { id.read() }, 0, 1)?)
+    cx.workspace.check_traffic(Comm::join(unsafe { id.read() }, 0, 1)?)
 }
 
 fn all_on_device_0(ranks: usize) -> Result<Vec<Comm>> {
@@ -188,7 +189,7 @@ fn all_on_device_0(ranks: usize) -> Result<Vec<Comm>> {
 }
 
 /// 256 + 1 is 256 in bf16, so a sum that is rounded at each step never moves.
-fn rounded_once(_: &mut Member) -> Result<()> {
+fn rounded_once(_: &mut RankContext) -> Result<()> {
     let bits = |value: f32| (value.to_bits() >> 16) as u16;
     let mut values = [bits(1.0); 64];
     values[0] = bits(256.0);
@@ -204,37 +205,37 @@ fn rounded_once(_: &mut Member) -> Result<()> {
     Ok(())
 }
 
-fn little_memory(member: &mut Member) -> Result<()> {
+fn little_memory(cx: &mut RankContext) -> Result<()> {
     const MIB: usize = 1 << 20;
     // The first communicator also loads the kernels.
-    member.proven()?;
+    cx.join_and_check()?;
     let mut figures = Vec::new();
     for (ranks, count, most) in [(1, 10, MIB), (2, 50, 64 * MIB)] {
         let before = RUNTIME.free_memory()?;
-        member.job.barrier()?;
+        cx.job.barrier()?;
         for _ in 0..count {
-            let comm = if ranks == 1 { Comm::join(API.unique_id()?, 0, 1) } else { member.join() }?;
-            member.station.run(comm, Op::AllReduce(1), 0)?;
+            let comm = if ranks == 1 { Comm::join(API.unique_id()?, 0, 1) } else { cx.join() }?;
+            cx.workspace.run(comm, Op::AllReduce(1), 0)?;
         }
-        member.job.barrier()?;
-        let sharers = if RUNTIME.device_count() == 1 { member.job.size() } else { 1 };
+        cx.job.barrier()?;
+        let sharers = if RUNTIME.device_count() == 1 { cx.job.size() } else { 1 };
         let each = before.saturating_sub(RUNTIME.free_memory()?) / count / sharers;
         ensure!(each <= most, "a communicator of {ranks} takes {each} bytes on each rank");
         figures.push(format!("{} KiB for a rank of {ranks}", each >> 10));
-        member.job.barrier()?;
+        cx.job.barrier()?;
     }
-    member.note(figures.join(", "))
+    cx.note(figures.join(", "))
 }
 
-fn one_gpu(member: &mut Member) -> Result<()> {
+fn one_gpu(cx: &mut RankContext) -> Result<()> {
     let (comms, op) = (all_on_device_0(4)?, Op::AllReduce(20_000));
     let mut ranks = Vec::new();
     for comm in comms {
-        let mut station = Station::new(0)?;
-        station.prepare(comm, op, 0)?;
-        ranks.push((comm, station));
+        let mut workspace = Workspace::new(0)?;
+        workspace.prepare(comm, op, 0)?;
+        ranks.push((comm, workspace));
     }
-    group(|| ranks.iter().try_for_each(|(comm, station)| station.enqueue(*comm, op)))?;
-    ranks.iter().try_for_each(|(comm, station)| station.finish(*comm, op))?;
-    member.await_line(&["WARN", "share one GPU"])
+    group(|| ranks.iter().try_for_each(|(comm, workspace)| workspace.enqueue(*comm, op)))?;
+    ranks.iter().try_for_each(|(comm, workspace)| workspace.finish(*comm, op))?;
+    cx.await_line(&["WARN", "share one GPU"])
 }

@@ -5,8 +5,10 @@ use std::thread;
 use anyhow::{Result, ensure};
 use oxccl_harness::api::ResultCode;
 
-use crate::crew::{Case, Member, Needs};
-use crate::rank::{Comm, LARGE, Op, RUNTIME, Station, eventually, group, pause, promptly, refusal};
+use crate::case::{Case, Needs, RankContext};
+use crate::rank::{
+    Comm, LARGE, Op, RUNTIME, Workspace, eventually, group, library_error, pause, promptly,
+};
 
 pub fn cases() -> Vec<Case> {
     let wedged = |name, body| {
@@ -24,29 +26,29 @@ pub fn cases() -> Vec<Case> {
 }
 
 /// Rank 0's first kernel cannot end before rank 0 has made all its calls, first uses among them.
-fn never_waits(member: &mut Member) -> Result<()> {
-    let (comm, bystander, last) = (member.join()?, member.proven()?, Op::AllGather(1000));
-    member.station.prepare(comm, last, 0)?;
-    member.job.barrier()?;
-    if member.rank == 1 {
-        member.job.barrier()?;
+fn never_waits(cx: &mut RankContext) -> Result<()> {
+    let (comm, bystander, last) = (cx.join()?, cx.join_and_check()?, Op::AllGather(1000));
+    cx.workspace.prepare(comm, last, 0)?;
+    cx.job.barrier()?;
+    if cx.rank == 1 {
+        cx.job.barrier()?;
     }
-    let station = &member.station;
+    let workspace = &cx.workspace;
     for op in [Op::AllReduce(10), Op::AllReduce(LARGE), Op::Shift(LARGE, 1), Op::Broadcast(9, 1)] {
-        station.enqueue(comm, op)?;
+        workspace.enqueue(comm, op)?;
     }
     // More than a kernel's arguments hold.
     for calls in [100, 1500] {
-        group(|| (0..calls).try_for_each(|_| station.enqueue(comm, Op::Shift(1, 1))))?;
+        group(|| (0..calls).try_for_each(|_| workspace.enqueue(comm, Op::Shift(1, 1))))?;
     }
     bystander.destroy()?;
-    station.enqueue(comm, last)?;
-    if member.rank == 0 {
-        ensure!(!station.stream.is_done()?, "the work finished without its peer");
-        member.job.barrier()?;
+    workspace.enqueue(comm, last)?;
+    if cx.rank == 0 {
+        ensure!(!workspace.stream.is_done()?, "the work finished without its peer");
+        cx.job.barrier()?;
     }
-    station.finish(comm, last)?;
-    Ok(member.job.barrier()?)
+    workspace.finish(comm, last)?;
+    Ok(cx.job.barrier()?)
 }
 
 /// From now on, every call of this process into the runtime hangs.
@@ -65,43 +67,44 @@ fn wedge() -> Result<()> {
 fn await_departure(comm: Comm, of: &str) -> Result<()> {
     eventually(|| {
         let error = comm.check().err();
-        let refusal = error.as_ref().and_then(refusal);
+        let library_error = error.as_ref().and_then(library_error);
         let is_named = |(code, message): (_, &str)| {
             code == ResultCode::REMOTE_ERROR && message.contains(of) && message.contains("aborted")
         };
-        ensure!(refusal.is_some_and(is_named), "the state is {refusal:?}");
+        ensure!(library_error.is_some_and(is_named), "the state is {library_error:?}");
         Ok(())
     })
 }
 
-fn wedged_after_the_launch(member: &mut Member) -> Result<()> {
-    let comm = member.proven()?;
-    if member.rank == 1 {
-        member.job.barrier()?;
+fn wedged_after_the_launch(cx: &mut RankContext) -> Result<()> {
+    let comm = cx.join_and_check()?;
+    if cx.rank == 1 {
+        cx.job.barrier()?;
         return comm.abort();
     }
-    member.station.enqueue(comm, Op::AllReduce(10))?;
+    cx.workspace.enqueue(comm, Op::AllReduce(10))?;
     pause(300);
     wedge()?;
-    member.await_line(&["WARN", "for rank 1 (job rank 1, pid"])?;
-    member.job.barrier()?;
+    cx.await_line(&["WARN", "for rank 1 (job rank 1, pid"])?;
+    cx.job.barrier()?;
     await_departure(comm, "rank 1")?;
     promptly("abort", || comm.abort())
 }
 
-fn wedged_in_the_launch(member: &mut Member) -> Result<()> {
-    let comm = member.proven()?;
-    if member.rank == 1 {
-        member.job.barrier()?;
-        member.station.enqueue(comm, Op::AllReduce(10))?;
+fn wedged_in_the_launch(cx: &mut RankContext) -> Result<()> {
+    let comm = cx.join_and_check()?;
+    if cx.rank == 1 {
+        cx.job.barrier()?;
+        cx.workspace.enqueue(comm, Op::AllReduce(10))?;
         await_departure(comm, "rank 0")?;
         return comm.abort();
     }
-    let station = Station::new(0)?;
+    let workspace = Workspace::new(0)?;
     wedge()?;
-    let caller = thread::spawn(move || station.enqueue(comm, Op::AllReduce(10)).map(|()| station));
-    member.job.barrier()?;
-    member.await_line(&["WARN", ": rank 0 (job rank 0, pid"])?;
+    let caller =
+        thread::spawn(move || workspace.enqueue(comm, Op::AllReduce(10)).map(|()| workspace));
+    cx.job.barrier()?;
+    cx.await_line(&["WARN", ": rank 0 (job rank 0, pid"])?;
     ensure!(!caller.is_finished(), "the call did not get stuck");
     comm.check()?;
     promptly("abort", || comm.abort())

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::env;
 
 use crate::case::Promises;
+use crate::fixture::Context;
 use crate::hosts::Hosts;
 use crate::options::Options;
-use crate::rig::Context;
 
 /// Rank counts past this one get only light tests.
 const MOST_RANKS_FOR_FULL_TESTS: usize = 8;
@@ -45,7 +45,7 @@ pub struct Test {
     /// How many times the usual deadline each of its cases gets.
     pub slowness: u32,
     /// Why it cannot run here.
-    pub obstacle: Option<&'static str>,
+    pub skip_reason: Option<&'static str>,
     on_gpu: bool,
     control: bool,
 }
@@ -104,7 +104,7 @@ impl Test {
 
     /// Reports the test as ignored, for `reason`, unless `condition` holds.
     pub fn requires(&mut self, condition: bool, reason: &'static str) -> &mut Self {
-        self.obstacle = self.obstacle.or((!condition).then_some(reason));
+        self.skip_reason = self.skip_reason.or((!condition).then_some(reason));
         self
     }
 
@@ -203,7 +203,7 @@ impl<'a> Catalog<'a> {
             isolated: false,
             exact_buffers: false,
             slowness: 1,
-            obstacle: None,
+            skip_reason: None,
             on_gpu: self.on_gpu,
             control: self.options.control,
         });

@@ -2,14 +2,14 @@
 //!
 //! - `suite` holds the tests, and `catalog` describes how each is to be run.
 //! - `case` describes operations, and what their buffers hold before and after. It is pure.
-//! - `rig` is what a test works with: ranks, communicators and checked buffers.
+//! - `fixture` is what a test works with: ranks, communicators and checked buffers.
 //! - `runner` starts the rank processes, keeps the deadlines and prints the results.
 
 mod case;
 mod catalog;
+mod fixture;
 mod hosts;
 mod options;
-mod rig;
 mod runner;
 mod suite;
 

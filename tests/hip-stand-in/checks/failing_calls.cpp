@@ -22,9 +22,9 @@ struct Verdict {
     std::atomic<bool> never_joined;
 };
 
-std::optional<Failure> try_a_life(const std::vector<int>& own, Ids& ids) {
+std::optional<Failure> try_life_cycle(const std::vector<int>& own, Ids& ids) {
     try {
-        live_a_life(kRanks, own, ids);
+        run_life_cycle(kRanks, own, ids);
         return {};
     } catch (const Failure& failure) {
         return failure;
@@ -42,7 +42,7 @@ void expect_thread_unchanged(const char* failed_call) {
 
 void be_the_victim(const std::vector<int>& own, Ids& ids, long nth, Verdict& verdict) {
     standInFailAtNewStack(nth);
-    const std::optional<Failure> failure = try_a_life(own, ids);
+    const std::optional<Failure> failure = try_life_cycle(own, ids);
     verdict.never_joined = failure && failure->message.starts_with("ncclCommInitRank:");
     await_no_leaks(int(own.size()));
     standInStopFailing();
@@ -63,7 +63,7 @@ void be_the_peer(Ids& ids, const Verdict& verdict) {
         while (!verdict.never_joined) std::this_thread::sleep_for(std::chrono::milliseconds(20));
         std::_Exit(0);
     }).detach();
-    if (const auto failure = try_a_life({0}, ids)) {
+    if (const auto failure = try_life_cycle({0}, ids)) {
         EXPECT(occurrences(failure->message, "rank 1"), failure->message);
     }
     await_no_leaks(1);

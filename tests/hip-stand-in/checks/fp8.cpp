@@ -1,7 +1,7 @@
 // fp8 between a gfx942, where it is FNUZ, and the host, where it is OCP.
 #include <cstdlib>
 
-#include "team.h"
+#include "app.h"
 
 namespace {
 

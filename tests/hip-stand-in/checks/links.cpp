@@ -12,17 +12,17 @@ std::string expect_flushes(const std::function<std::set<int>(int rank)>& prepare
     Ids ids;
     return run_processes(ranks, [&](int rank) {
         const std::set<int> wanted = prepare(rank);
-        Team team(ranks, {rank});
-        team.init(ids);
+        App app(ranks, {rank});
+        app.init(ids);
         int devices = 0;
         HIP(hipGetDeviceCount(&devices));
         for (int device = 0; device < devices; ++device) standInTakeFlush(device);
-        team.sum_both_sizes();
+        app.sum_both_sizes();
         for (int device = 0; device < devices; ++device) {
             EXPECT(standInTakeFlush(device) == wanted.contains(device),
                    "from " + std::to_string(rank) + " to " + std::to_string(device));
         }
-        team.destroy();
+        app.destroy();
     });
 }
 
@@ -42,7 +42,7 @@ void live_on(const char* machine, int ranks) {
     std::vector<int> own(ranks);
     std::iota(own.begin(), own.end(), 0);
     Ids ids;
-    const std::string output = run_processes(1, [&](int) { live_a_life(ranks, own, ids); });
+    const std::string output = run_processes(1, [&](int) { run_life_cycle(ranks, own, ids); });
     EXPECT(occurrences(output, "take the rings"), output);
 }
 

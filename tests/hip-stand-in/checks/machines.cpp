@@ -13,7 +13,7 @@ constexpr const char* kFallbackWarning = "cannot use each other's GPU memory";
 std::string live_in_processes(int ranks) {
     Ids ids;
     return run_processes(ranks, [&](int rank) {
-        live_a_life(ranks, {rank}, ids);
+        run_life_cycle(ranks, {rank}, ids);
         await_no_leaks(1);
     });
 }
@@ -21,12 +21,12 @@ std::string live_in_processes(int ranks) {
 std::string live_in_one_process() {
     Ids ids;
     return run_processes(1, [&](int) {
-        live_a_life(3, {0, 1, 2}, ids);
+        run_life_cycle(3, {0, 1, 2}, ids);
         await_no_leaks(3);
     });
 }
 
-// The life had two communicators, and still there is one warning.
+// The life cycle had two communicators, and still there is one warning.
 void expect_one_warning(const std::string& output, const char* cause) {
     EXPECT(occurrences(output, kFallbackWarning) == 1, output);
     const size_t start = output.find(kFallbackWarning);
@@ -66,7 +66,7 @@ CHECK(ranks_that_see_different_devices_fall_back_to_host_memory) {
     Ids ids;
     const std::string output = run_processes(2, [&](int rank) {
         set("OXCCL_TEST_HIP_DEVICES", rank == 0 ? "1" : "2");
-        live_a_life(2, {rank}, ids);
+        run_life_cycle(2, {rank}, ids);
         await_no_leaks(1);
     });
     expect_one_warning(output, "hipIpcOpenMemHandle");

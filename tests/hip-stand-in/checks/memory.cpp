@@ -6,7 +6,7 @@
 #include <sstream>
 #include <utility>
 
-#include "team.h"
+#include "app.h"
 
 namespace {
 
@@ -16,12 +16,12 @@ constexpr int kMostLivesHeld = 6;
 
 using Footprint = std::map<std::string, long>;
 
-Footprint footprint(const Team& team) {
+Footprint footprint(const App& app) {
     Footprint held;
     std::istringstream list(standInLiveObjects());
     std::string kind;
     for (long count; list >> count >> std::ws && std::getline(list, kind, ',');) held[kind] = count;
-    for (const Member& member : team.members) {
+    for (const Member& member : app.members) {
         size_t free, total;
         HIP(hipSetDevice(member.rank));
         HIP(hipMemGetInfo(&free, &total));
@@ -32,15 +32,15 @@ Footprint footprint(const Team& team) {
 }
 
 // Makes and destroys one communicator after another. Each must work, on memory that is not fresh.
-void expect_bounded_lives(Team& team, Ids& ids) {
-    Footprint before = footprint(team), with_one;
+void expect_bounded_lives(App& app, Ids& ids) {
+    Footprint before = footprint(app), with_one;
     for (int life = 0; life < kLives; ++life) {
-        team.init(ids);
-        team.sum_both_sizes();
-        if (life == 0) with_one = footprint(team);
-        team.destroy();
+        app.init(ids);
+        app.sum_both_sizes();
+        if (life == 0) with_one = footprint(app);
+        app.destroy();
     }
-    for (const auto& [kind, count] : footprint(team)) {
+    for (const auto& [kind, count] : footprint(app)) {
         const long growth = count - before[kind], one = with_one[kind] - before[kind];
         const std::string figures = std::to_string(growth) + " more " + kind + ", at " +
                                     std::to_string(one) + " for a live communicator";
@@ -59,11 +59,11 @@ void send(const Member& member) {
 // Rank 1's receive waits all the while.
 void live_beside_a_receive(const std::vector<int>& own, Ids& ids, const Countdown& has_lived) {
     {
-        Team waiting(2, own);
+        App waiting(2, own);
         waiting.init(ids);
         if (own.back() == 1) receive(waiting.members.back());
-        Team team(2, own);
-        expect_bounded_lives(team, ids);
+        App app(2, own);
+        expect_bounded_lives(app, ids);
         has_lived.arrive();
         has_lived.wait();
         if (own.front() == 0) send(waiting.members.front());
@@ -85,12 +85,12 @@ void live_beside_a_receive_in_two_processes(bool on_two_hosts) {
 // One small all-reduce for each member.
 class Graphs {
 public:
-    explicit Graphs(Team& team) : team(team) {
-        for (const Member& member : team.members) {
+    explicit Graphs(App& app) : app(app) {
+        for (const Member& member : app.members) {
             HIP(hipStreamBeginCapture(member.stream, hipStreamCaptureModeGlobal));
         }
-        team.enqueue_sum(kSmall);
-        for (const Member& member : team.members) {
+        app.enqueue_sum(kSmall);
+        for (const Member& member : app.members) {
             hipGraph_t graph;
             HIP(hipStreamEndCapture(member.stream, &graph));
             HIP(hipGraphInstantiateWithFlags(&executables.emplace_back(), graph, 0));
@@ -102,22 +102,22 @@ public:
     }
 
     void replay(int rank) const {
-        HIP(hipGraphLaunch(executables[rank], team.members[rank].stream));
+        HIP(hipGraphLaunch(executables[rank], app.members[rank].stream));
     }
 
 private:
-    Team& team;
+    App& app;
     std::vector<hipGraphExec_t> executables;
 };
 
-// Runs `body` in a process with two ranks that have captured a call, and a second team.
-void with_live_graphs(const std::function<void(const Graphs&, Team&, Ids&)>& body) {
+// Runs `body` in a process with two ranks that have captured a call, and a second application.
+void with_live_graphs(const std::function<void(const Graphs&, App&, Ids&)>& body) {
     Ids ids;
     run_processes(1, [&](int) {
         {
-            Team captured(2, {0, 1});
+            App captured(2, {0, 1});
             captured.init(ids);
-            Team other(2, {0, 1});
+            App other(2, {0, 1});
             const Graphs graphs(captured);
             body(graphs, other, ids);
             captured.finish_sum(kSmall);
@@ -144,31 +144,31 @@ CHECK(memory_is_bounded_with_inboxes_on_the_host) {
     live_beside_a_receive_in_two_processes(false);
 }
 
-CHECK(memory_is_bounded_with_far_links) { live_beside_a_receive_in_two_processes(true); }
+CHECK(memory_is_bounded_with_remote_links) { live_beside_a_receive_in_two_processes(true); }
 
 // Rank 1 cannot unmap while its receive waits, and each mapping keeps a freed buffer alive.
 CHECK(mappings_of_freed_buffers_are_bounded_while_a_peer_waits) {
     constexpr long kBuffers = 12, kMostHeld = 9;
     Ids ids;
-    const Countdown is_waiting(2), has_lent(2), has_looked(2);
+    const Countdown is_waiting(2), has_registered(2), has_looked(2);
     const auto meet = [](const Countdown& countdown) { countdown.arrive(), countdown.wait(); };
     run_processes(2, [&](int rank) {
-        Team waiting(2, {rank}), team(2, {rank});
+        App waiting(2, {rank}), app(2, {rank});
         waiting.init(ids);
-        team.init(ids);
-        Footprint before = footprint(team);
+        app.init(ids);
+        Footprint before = footprint(app);
         if (rank == 1) receive(waiting.members[0]);
         meet(is_waiting);
         for (long count = 0; rank == 0 && count < kBuffers; ++count) {
             void *buffer, *handle;
             nccl(ncclMemAlloc(&buffer, 1 << 20));
-            nccl(ncclCommRegister(team.members[0].comm, buffer, 1 << 20, &handle));
-            nccl(ncclCommDeregister(team.members[0].comm, handle));
+            nccl(ncclCommRegister(app.members[0].comm, buffer, 1 << 20, &handle));
+            nccl(ncclCommDeregister(app.members[0].comm, handle));
             nccl(ncclMemFree(buffer));
             usleep(20'000);
         }
-        meet(has_lent);
-        for (const auto& [kind, count] : footprint(team)) {
+        meet(has_registered);
+        for (const auto& [kind, count] : footprint(app)) {
             if (rank == 1 && !kind.starts_with("KiB"))
                 EXPECT(count - before[kind] <= kMostHeld, std::to_string(count) + " " + kind);
         }
@@ -179,7 +179,7 @@ CHECK(mappings_of_freed_buffers_are_bounded_while_a_peer_waits) {
 }
 
 CHECK(memory_is_bounded_while_graphs_live) {
-    with_live_graphs([](const Graphs& graphs, Team& other, Ids& ids) {
+    with_live_graphs([](const Graphs& graphs, App& other, Ids& ids) {
         expect_bounded_lives(other, ids);
         graphs.replay(0);
         graphs.replay(1);
@@ -188,7 +188,7 @@ CHECK(memory_is_bounded_while_graphs_live) {
 
 // A free that began between the replays would wait for the first, and hold up the second.
 CHECK(memory_is_not_freed_between_two_ranks_replays) {
-    with_live_graphs([](const Graphs& graphs, Team& other, Ids& ids) {
+    with_live_graphs([](const Graphs& graphs, App& other, Ids& ids) {
         other.init(ids);
         standInDelayFrees(true);
         other.destroy();
@@ -209,9 +209,9 @@ CHECK(memory_is_freed_in_a_process_that_is_never_idle) {
     Shared& shared = *static_cast<Shared*>(shared_memory(sizeof(Shared)));
     Ids ids;
     run_processes(2, [&](int rank) {
-        Team busy(2, {rank});
+        App busy(2, {rank});
         busy.init(ids);
-        Team other(2, {rank});
+        App other(2, {rank});
         const long allocations = footprint(busy)["allocations"];
         other.init(ids);
         const auto stay_ahead = [&] {

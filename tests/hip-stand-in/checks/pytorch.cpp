@@ -4,7 +4,7 @@
 #include <mutex>
 #include <thread>
 
-#include "team.h"
+#include "app.h"
 
 namespace {
 

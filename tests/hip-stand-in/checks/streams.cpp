@@ -2,7 +2,7 @@
 #include <cstdlib>
 #include <utility>
 
-#include "team.h"
+#include "app.h"
 
 // Rank 0 issues everything before the others issue anything, so its one queue is full meanwhile.
 CHECK(three_communicators_on_three_streams_share_one_hardware_queue) {
@@ -10,23 +10,23 @@ CHECK(three_communicators_on_three_streams_share_one_hardware_queue) {
     Ids ids;
     const Countdown has_issued(1);
     run_processes(3, [&](int rank) {
-        std::deque<Team> teams;
-        for (int index = 0; index < 3; ++index) teams.emplace_back(3, std::vector{rank}).init(ids);
+        std::deque<App> apps;
+        for (int index = 0; index < 3; ++index) apps.emplace_back(3, std::vector{rank}).init(ids);
         if (rank != 0) has_issued.wait();
         for (const size_t count : {kSmall, kLarge, kSmall, kLarge}) {
-            for (const int index : {2, 0, 1}) teams[index].enqueue_sum(count);
+            for (const int index : {2, 0, 1}) apps[index].enqueue_sum(count);
         }
         // The queue is really shared: an idle stream's work is stuck behind the first call.
         if (rank == 0) {
-            const Member& own = teams[0].members[0];
+            const Member& own = apps[0].members[0];
             hipEvent_t event;
             HIP(hipEventCreateWithFlags(&event, 0));
             HIP(hipEventRecord(event, own.side_stream));
             EXPECT(hipEventQuery(event) == hipErrorNotReady);
         }
         if (rank == 0) has_issued.arrive();
-        for (Team& team : teams) team.finish_sum(kLarge);
-        for (Team& team : teams) team.destroy();
+        for (App& app : apps) app.finish_sum(kLarge);
+        for (App& app : apps) app.destroy();
     });
 }
 
@@ -34,10 +34,10 @@ CHECK(three_communicators_on_three_streams_share_one_hardware_queue) {
 CHECK(an_eager_call_works_while_the_last_calls_stream_is_captured) {
     Ids ids;
     run_processes(2, [&](int rank) {
-        Team team(2, {rank});
-        Member& member = team.members[0];
-        team.init(ids);
-        team.sum_both_sizes();
+        App app(2, {rank});
+        Member& member = app.members[0];
+        app.init(ids);
+        app.sum_both_sizes();
         HIP(hipStreamSynchronize(member.stream));
 
         hipGraph_t graph;
@@ -46,21 +46,21 @@ CHECK(an_eager_call_works_while_the_last_calls_stream_is_captured) {
         EXPECT(ncclAllReduce(member.input, member.output, kSmall, ncclInt32, ncclSum, member.comm,
                              member.stream) == ncclSuccess);
         HIP(hipStreamEndCapture(member.side_stream, &graph));
-        team.finish_sum(kSmall);
-        team.destroy();
+        app.finish_sum(kSmall);
+        app.destroy();
     });
 }
 
 CHECK(a_released_communicator_spoils_no_capture) {
     Ids ids;
     run_processes(2, [&](int rank) {
-        Team team(2, {rank});
-        team.init(ids);
-        team.sum_both_sizes();
-        const hipStream_t stream = team.members[0].side_stream;
+        App app(2, {rank});
+        app.init(ids);
+        app.sum_both_sizes();
+        const hipStream_t stream = app.members[0].side_stream;
         hipGraph_t graph;
         HIP(hipStreamBeginCapture(stream, hipStreamCaptureModeGlobal));
-        team.destroy();
+        app.destroy();
         const std::string left = "2 allocations, 1 graphs, 1 modules, 3 streams";
         await([&] { return standInLiveObjects() == left; }, standInLiveObjects);
         HIP(hipStreamEndCapture(stream, &graph));
@@ -72,16 +72,16 @@ CHECK(an_eager_call_follows_a_replay_though_the_last_eager_stream_is_gone) {
     Ids ids;
     const Countdown has_issued(1);
     run_processes(2, [&](int rank) {
-        Team team(2, {rank});
-        Member& own = team.members[0];
-        team.init(ids);
+        App app(2, {rank});
+        Member& own = app.members[0];
+        app.init(ids);
         hipGraph_t graph;
         hipGraphExec_t executable;
         HIP(hipStreamBeginCapture(own.stream, hipStreamCaptureModeGlobal));
-        team.enqueue_sum(kLarge);
+        app.enqueue_sum(kLarge);
         HIP(hipStreamEndCapture(own.stream, &graph));
         HIP(hipGraphInstantiateWithFlags(&executable, graph, 0));
-        team.sum_both_sizes();
+        app.sum_both_sizes();
         HIP(hipStreamDestroy(own.stream));
         HIP(hipStreamCreateWithFlags(&own.stream, hipStreamNonBlocking));
 
@@ -91,7 +91,7 @@ CHECK(an_eager_call_follows_a_replay_though_the_last_eager_stream_is_gone) {
         nccl(ncclAllReduce(own.output + kLarge - 1, own.input, 1, ncclInt32, ncclSum, own.comm,
                            own.stream));
         if (rank == 0) has_issued.arrive();
-        team.wait();
+        app.wait();
         int sum = 0;
         HIP(hipMemcpyDtoHAsync(&sum, own.input, sizeof sum, own.stream));
         EXPECT(sum == 4 * (kLarge - 1 + 500));
@@ -103,8 +103,8 @@ CHECK(the_applications_last_error_survives_our_calls) {
     setenv("OXCCL_TEST_HIP_REFUSE_IPC", "1", 1);
     Ids ids;
     run_processes(2, [&](int rank) {
-        Team team(2, {rank});
-        Member& own = team.members[0];
+        App app(2, {rank});
+        Member& own = app.members[0];
         EXPECT(hipSetDevice(-1) == hipErrorInvalidDevice);
         EXPECT(ncclCommInitRank(&own.comm, 2, ids.next(rank == 0), rank) == ncclSuccess);
         const auto sum_on = [&](hipStream_t stream) {
@@ -118,18 +118,18 @@ CHECK(the_applications_last_error_survives_our_calls) {
         sum_on(own.stream);
         HIP(hipStreamEndCapture(own.side_stream, &graph));
         EXPECT(hipGetLastError() == hipErrorInvalidDevice);
-        team.finish_sum(kSmall);
-        team.destroy();
+        app.finish_sum(kSmall);
+        app.destroy();
     });
 }
 
 CHECK(a_failed_call_holds_its_stream_until_abort) {
     Ids ids;
     run_processes(2, [&](int rank) {
-        Team team(2, {rank});
-        Member& own = team.members[0];
-        team.init(ids);
-        team.enqueue_sum(kSmall + rank);
+        App app(2, {rank});
+        Member& own = app.members[0];
+        app.init(ids);
+        app.enqueue_sum(kSmall + rank);
         ncclResult_t state = ncclSuccess;
         await([&] { return ncclCommGetAsyncError(own.comm, &state), state != ncclSuccess; });
         EXPECT(hipStreamQuery(own.stream) == hipErrorNotReady);

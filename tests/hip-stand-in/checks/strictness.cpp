@@ -5,8 +5,8 @@
 #include <cstdlib>
 #include <thread>
 
-#include "check.h"
 #include "abi.h"
+#include "check.h"
 
 namespace {
 

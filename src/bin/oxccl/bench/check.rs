@@ -13,7 +13,7 @@ const PERIODS_A_READ: usize = 32;
 
 /// What one rank found.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Verdict {
+pub struct CheckResult {
     pub wrong: u64,
     /// A description of the first wrong element.
     pub first: Option<String>,
@@ -27,7 +27,7 @@ struct Part<'a> {
 }
 
 /// Runs the calls of one iteration, the way they were timed, once for each check.
-pub fn verify(work: &Workload) -> Result<Verdict> {
+pub fn verify(work: &Workload) -> Result<CheckResult> {
     let (comm, method) = (work.comm, work.method);
     // Calls that share a slot would overwrite each other.
     let calls = work.slots(method.agg_iters as usize);
@@ -36,7 +36,7 @@ pub fn verify(work: &Workload) -> Result<Verdict> {
         .then(|| comm.stream.capture(CaptureMode::ThreadLocal, || work.enqueue(1, calls)))
         .transpose()?;
 
-    let mut verdict = Verdict::default();
+    let mut result = CheckResult::default();
     // Timing used phase 0. Each call here gets another, so that stale data cannot pass.
     let mut phases = (1..PERIOD).cycle();
     for _ in 0..method.checks {
@@ -56,10 +56,10 @@ pub fn verify(work: &Workload) -> Result<Verdict> {
         }
         comm.wait()?;
         for part in &parts {
-            compare(work, part, &mut verdict)?;
+            compare(work, part, &mut result)?;
         }
     }
-    Ok(verdict)
+    Ok(result)
 }
 
 /// The output is as periodic as the inputs, so the model computes one period of each part.
@@ -82,7 +82,7 @@ fn expected_parts<'a>(work: &'a Workload, slot: usize, phase: usize) -> Vec<Part
     periods.unwrap_or_default().chunks(short * width).enumerate().map(part).collect()
 }
 
-fn compare(work: &Workload, part: &Part, verdict: &mut Verdict) -> Result<()> {
+fn compare(work: &Workload, part: &Part, result: &mut CheckResult) -> Result<()> {
     let data_type = work.case.data_type;
     let (width, period) = (data_type.size(), &part.period);
     let total = work.case.count * width;
@@ -99,8 +99,8 @@ fn compare(work: &Workload, part: &Part, verdict: &mut Verdict) -> Result<()> {
                 if got == wanted {
                     continue;
                 }
-                verdict.wrong += 1;
-                verdict.first.get_or_insert_with(|| {
+                result.wrong += 1;
+                result.first.get_or_insert_with(|| {
                     let index = part.first_index + (start + repeat * period.len()) / width + index;
                     let found = match got == !wanted & data_type.mask() {
                         true => "was not written".to_owned(),

@@ -26,9 +26,9 @@ mod workload;
 use std::process::ExitCode;
 
 pub use library::Library;
-pub use options::Options;
+pub use options::BenchOptions;
 
-pub fn run(options: &Options) -> anyhow::Result<ExitCode> {
+pub fn run(options: &BenchOptions) -> anyhow::Result<ExitCode> {
     match options.worker {
         Some(library) => worker::run(options, library),
         None => supervisor::run(options),

@@ -23,7 +23,7 @@ Examples:
 
 #[derive(Args, Debug)]
 #[command(after_help = EXAMPLES, args_override_self = true)]
-pub struct Options {
+pub struct BenchOptions {
     /// Start this many ranks on this host [default: a launcher's; else one a GPU, at least 2]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
     pub ranks: Option<u32>,

@@ -1,6 +1,6 @@
 //! Random inputs whose reduction is exact in any order.
 //!
-//! NCCL rounds at every hop, in an order that depends on its algorithm. These inputs never need
+//! NCCL rounds at every step, in an order that depends on its algorithm. These inputs never need
 //! rounding, so one bit-for-bit comparison judges every library.
 
 use fastrand::Rng;
@@ -132,7 +132,7 @@ mod tests {
     const SAMPLE: usize = 500;
 
     /// Reduces as a ring does: in the given order, rounding to the element type at every step.
-    fn hop_by_hop(pattern: &Pattern, operation: Operation, order: &[usize]) -> Vec<u8> {
+    fn step_by_step(pattern: &Pattern, operation: Operation, order: &[usize]) -> Vec<u8> {
         let data_type = pattern.data_type;
         let round = |value| data_type.value_of(data_type.bits_of(value));
         let inputs: Vec<_> = (0..order.len()).map(|rank| pattern.input(rank, 0, SAMPLE)).collect();
@@ -155,7 +155,7 @@ mod tests {
     }
 
     #[test]
-    fn rounding_at_every_hop_in_any_order_gives_the_reference_result() {
+    fn rounding_at_every_step_in_any_order_gives_the_reference_result() {
         let mut rng = Rng::with_seed(7);
         for data_type in DataType::ALL.into_iter().filter(|data_type| data_type.is_float()) {
             for operation in Operation::ALL {
@@ -166,7 +166,7 @@ mod tests {
                         reduce(data_type, &operator, ranks, |rank| pattern.input(rank, 0, SAMPLE));
                     let mut order: Vec<_> = (0..ranks).collect();
                     rng.shuffle(&mut order);
-                    let same = hop_by_hop(&pattern, operation, &order) == expected;
+                    let same = step_by_step(&pattern, operation, &order) == expected;
                     assert!(same, "{data_type:?} {operation:?} in the order {order:?}");
                 }
             }

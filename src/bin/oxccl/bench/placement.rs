@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::options::Options;
+use super::options::BenchOptions;
 
 pub const RENDEZVOUS_ADVICE: &str = "Check that every rank has started, or choose where they meet \
     with --rendezvous HOST:PORT: rank 0's host, and a free port on it.";
@@ -129,7 +129,7 @@ impl Launched {
 }
 
 /// How long ranks wait for each other to start.
-pub fn join_patience(options: &Options) -> Duration {
+pub fn join_patience(options: &BenchOptions) -> Duration {
     match options.timeout {
         0 => JOIN_PATIENCE,
         seconds => Duration::from_secs(seconds.into()),

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::case::Case;
 use super::footprint::Footprint;
-use super::options::{Method, Options};
+use super::options::{BenchOptions, Method};
 
 /// Raised when a field changes its meaning or goes away, but not when one is added.
 const FORMAT_VERSION: u32 = 1;
@@ -47,9 +47,9 @@ pub struct Setup {
     pub devices: Vec<Device>,
     /// The slowest rank's time to make the communicator and finish a first call.
     pub init_ms: f64,
-    /// What each rank took for the same.
+    /// The resources that each rank took for that init and first call.
     pub init_costs: Vec<Footprint>,
-    /// The most that a GPU's free memory fell by for the same, for each rank on it.
+    /// The most that a GPU's free memory fell by meanwhile, for each rank on it.
     pub init_gpu_bytes: Option<u64>,
     /// The slowest rank's time to split the communicator and finish a first call on the result.
     pub split_ms: Option<f64>,
@@ -94,7 +94,7 @@ pub enum Progress {
 }
 
 impl Document {
-    pub fn new(ranks: usize, launcher: &'static str, options: &Options) -> Self {
+    pub fn new(ranks: usize, launcher: &'static str, options: &BenchOptions) -> Self {
         let steers = |name: &str| ["NCCL_", "RCCL_", "OXCCL_"].iter().any(|p| name.starts_with(p));
         let environment = std::env::vars_os()
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))

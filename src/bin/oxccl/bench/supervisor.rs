@@ -15,13 +15,13 @@ use oxccl_harness::launcher::Launcher;
 use oxccl_harness::runtime::Runtime;
 
 use super::case::Case;
-use super::options::Options;
+use super::options::BenchOptions;
 use super::placement::{self, Launched};
 use super::results::{Document, Progress, Row, Run};
 use super::worker::{EXPLAINED, TIME_TO_ABORT};
 use super::{comparison, plot, table};
 
-pub fn run(options: &Options) -> Result<ExitCode> {
+pub fn run(options: &BenchOptions) -> Result<ExitCode> {
     let Some(launched) = Launched::detect()? else {
         ensure!(
             options.rendezvous.is_none(),
@@ -54,7 +54,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 
 /// Starts this process's share of the workers for one library. They form a job of their own.
 fn start(
-    options: &Options,
+    options: &BenchOptions,
     job: &JobSpec,
     own_ranks: Range<usize>,
     library: usize,
@@ -80,7 +80,7 @@ fn start(
 }
 
 /// The part of every rank but 0 under a launcher.
-fn follow(options: &Options, job: &JobSpec, rank: usize) -> Result<ExitCode> {
+fn follow(options: &BenchOptions, job: &JobSpec, rank: usize) -> Result<ExitCode> {
     // Rank 0 stops at a bad selection without serving anyone.
     Case::list(&options.selection, job.size)?;
     for library in 0..options.libraries.len() {
@@ -97,7 +97,7 @@ fn follow(options: &Options, job: &JobSpec, rank: usize) -> Result<ExitCode> {
 }
 
 fn lead(
-    options: &Options,
+    options: &BenchOptions,
     job: &JobSpec,
     own_ranks: Range<usize>,
     coordinator: &Coordinator,
@@ -129,13 +129,13 @@ fn lead(
     Ok(if faults.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// Before the run, which would be wasted on a path that cannot be written.
+/// Called before the run, so that a path that cannot be written wastes no measurement.
 fn create(path: &Path) -> Result<File> {
     File::create(path).with_context(|| format!("cannot write {path:?}"))
 }
 
 struct Leader<'a> {
-    options: &'a Options,
+    options: &'a BenchOptions,
     job: &'a JobSpec,
     own_ranks: Range<usize>,
     coordinator: &'a Coordinator,
@@ -220,7 +220,7 @@ impl Leader<'_> {
             .map_or("teardown".into(), |case| format!("row {} of {all}: {case}", done + 1))
     }
 
-    /// A table on the terminal shows its own.
+    /// Shows nothing if the table goes to the terminal, where its rows are the progress.
     fn show_progress(&self, step: &str) {
         if self.options.json == Some(None) || !io::stdout().is_terminal() {
             crate::terminal::show_progress(step);

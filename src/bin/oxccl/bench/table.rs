@@ -101,13 +101,13 @@ pub fn write_row(out: &mut impl Write, row: &Row) -> Result<()> {
 
 pub fn write_footer(out: &mut impl Write, run: &Run) -> Result<()> {
     let checked = run.measurements().any(|measurement| measurement.wrong.is_some());
-    let verdict = match run.wrong() {
+    let result = match run.wrong() {
         _ if !checked => ABSENT.to_owned(),
         0 => "0 OK".to_owned(),
         wrong => format!("{wrong} FAILED"),
     };
     let total: f64 = run.measurements().map(|measurement| measurement.busbw_gb_s).sum();
-    writeln!(out, "# Out of bounds values : {verdict}")?;
+    writeln!(out, "# Out of bounds values : {result}")?;
     writeln!(out, "# Avg bus bandwidth    : {:.4}", total / run.measurements().count() as f64)
 }
 

@@ -10,11 +10,11 @@ use oxccl_harness::job::{Job, JobSpec};
 use oxccl_harness::runtime::Runtime;
 
 use super::case::Case;
-use super::check::{self, Verdict};
+use super::check::{self, CheckResult};
 use super::communicator::Communicator;
 use super::footprint::Footprint;
 use super::library::Library;
-use super::options::{Method, Options};
+use super::options::{BenchOptions, Method};
 use super::pattern::Pattern;
 use super::placement::{self, Launched};
 use super::results::{Device, Measurement, Progress, Setup};
@@ -27,7 +27,7 @@ pub const EXPLAINED: u8 = 3;
 /// How long a rank of a failed job gets to stop its kernels.
 pub const TIME_TO_ABORT: Duration = Duration::from_secs(2);
 
-pub fn run(options: &Options, library: usize) -> Result<ExitCode> {
+pub fn run(options: &BenchOptions, library: usize) -> Result<ExitCode> {
     let misuse = "--worker is for the command's own use";
     let library = options.libraries.get(library).context(misuse)?;
     let (spec, rank) = JobSpec::inherited()?.context(misuse)?;
@@ -63,7 +63,7 @@ pub fn run(options: &Options, library: usize) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn take_part(job: &Job, options: &Options, library: &Library) -> Result<()> {
+fn take_part(job: &Job, options: &BenchOptions, library: &Library) -> Result<()> {
     let cases = Case::list(&options.selection, job.size())?;
     let worker = Worker::start(job, options, library, &cases)?;
     if let Err(error) = worker.measure_all(&cases) {
@@ -90,7 +90,7 @@ struct Worker<'a> {
 impl<'a> Worker<'a> {
     fn start(
         job: &'a Job,
-        options: &'a Options,
+        options: &'a BenchOptions,
         library: &Library,
         cases: &[Case],
     ) -> Result<Self> {
@@ -177,9 +177,9 @@ impl<'a> Worker<'a> {
         let samples_us = combine(&times.whole)?;
         let host_samples_us = times.on_host.as_ref().map(combine).transpose()?;
         let checked = self.method.checks > 0;
-        let verdict = if checked { check::verify(work)? } else { Verdict::default() };
+        let result = if checked { check::verify(work)? } else { CheckResult::default() };
         self.comm.check_health()?;
-        let verdicts = self.job.all_gather(&verdict)?;
+        let results = self.job.all_gather(&result)?;
 
         let time_us = timing::median(&samples_us);
         let algbw_gb_s = work.case.bytes as f64 / time_us / 1e3;
@@ -187,9 +187,9 @@ impl<'a> Worker<'a> {
             time_us,
             algbw_gb_s,
             busbw_gb_s: algbw_gb_s * work.case.collective.bus_factor(self.job.size()),
-            wrong: checked.then(|| verdicts.iter().map(|verdict| verdict.wrong).sum()),
-            first_wrong: verdicts.iter().enumerate().find_map(|(rank, verdict)| {
-                Some(format!("on rank {rank}, {}", verdict.first.as_ref()?))
+            wrong: checked.then(|| results.iter().map(|result| result.wrong).sum()),
+            first_wrong: results.iter().enumerate().find_map(|(rank, result)| {
+                Some(format!("on rank {rank}, {}", result.first.as_ref()?))
             }),
             samples_us,
             host_us: host_samples_us.as_deref().map(timing::median),
@@ -201,7 +201,7 @@ impl<'a> Worker<'a> {
     }
 }
 
-/// Deals a host's devices out to its ranks in turn, and returns where every rank is.
+/// Assigns a host's devices to its ranks in turn, and returns where every rank is.
 fn choose_device(job: &Job, runtime: &Runtime) -> Result<Vec<Device>> {
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let hosts = job.all_gather(&host)?;

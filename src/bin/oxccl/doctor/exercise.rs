@@ -24,12 +24,12 @@ const COUNT_BITS: u32 = 15;
 const MOST_DELAY_BYTES: usize = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
-pub struct Tally {
+pub struct Calls {
     pub eager: usize,
     pub replayed: usize,
 }
 
-struct Member {
+struct Rank {
     rank: usize,
     comm: RawComm,
     stream: Stream,
@@ -38,12 +38,12 @@ struct Member {
     scratch: Buffer,
 }
 
-struct Team<'a> {
+struct Exercise<'a> {
     job: &'a Job,
     api: Api,
     runtime: Runtime,
     ranks: usize,
-    members: Vec<Member>,
+    own_ranks: Vec<Rank>,
 }
 
 /// Returns only after success.
@@ -52,34 +52,34 @@ pub fn run(job: &Job, ranks: usize, seconds: u32) {
         job.fail(format_args!("{error:#}"));
         job.await_failure();
     };
-    let mut team = Team::new(job, ranks).map_err(give_up);
-    if let Ok(team) = &mut team {
-        if team.take_part(Duration::from_secs(seconds.into())).map_err(give_up).is_ok() {
+    let mut exercise = Exercise::new(job, ranks).map_err(give_up);
+    if let Ok(exercise) = &mut exercise {
+        if exercise.take_part(Duration::from_secs(seconds.into())).map_err(give_up).is_ok() {
             return;
         }
         // Exiting under a running kernel can harm others who share the GPU.
-        for own in &team.members {
+        for own in &exercise.own_ranks {
             // SAFETY: the library checks the handle.
-            _ = unsafe { (team.api.comm_abort)(own.comm) };
+            _ = unsafe { (exercise.api.comm_abort)(own.comm) };
         }
     }
     // SAFETY: the process ends here. Frees and exit handlers may wait for a stuck kernel.
     unsafe { libc::_exit(1) }
 }
 
-impl<'a> Team<'a> {
+impl<'a> Exercise<'a> {
     fn new(job: &'a Job, ranks: usize) -> Result<Self> {
         let (api, runtime) = (Library::Builtin.open()?, Runtime::detect()?);
         let own = if job.size() == 1 { 0..ranks } else { job.rank()..job.rank() + 1 };
         let bytes = size_of::<u32>() * (CALLS_A_ROUND << COUNT_BITS);
-        let mut members = Vec::new();
+        let mut own_ranks = Vec::new();
         for rank in own {
             runtime.set_device(rank % runtime.device_count())?;
             let (input, output) = (runtime.alloc(bytes)?, runtime.alloc(bytes)?);
             let (stream, scratch) = (runtime.stream()?, runtime.alloc(MOST_DELAY_BYTES)?);
-            members.push(Member { rank, comm: ptr::null_mut(), stream, input, output, scratch });
+            own_ranks.push(Rank { rank, comm: ptr::null_mut(), stream, input, output, scratch });
         }
-        Ok(Self { job, api, runtime, ranks, members })
+        Ok(Self { job, api, runtime, ranks, own_ranks })
     }
 
     fn take_part(&mut self, length: Duration) -> Result<()> {
@@ -90,7 +90,7 @@ impl<'a> Team<'a> {
         self.in_group("ncclCommInitRank", |own| unsafe {
             (self.api.comm_init_rank)(slots.add(own.rank), ranks, id, own.rank as c_int)
         })?;
-        self.members.iter_mut().for_each(|own| own.comm = comms[own.rank]);
+        self.own_ranks.iter_mut().for_each(|own| own.comm = comms[own.rank]);
 
         // The ranks draw the same data and counts, and each its own delays.
         let mut shared = Rng::with_seed(1);
@@ -101,13 +101,13 @@ impl<'a> Team<'a> {
             self.round(&counts, &mut shared, || self.enqueue(&counts))
         })?;
         let replayed = if replays { self.replay(length, &mut shared)? } else { 0 };
-        self.job.report(&Tally { eager, replayed })?;
+        self.job.report(&Calls { eager, replayed })?;
         // SAFETY: the communicator is live, and its work is done.
         self.in_group("ncclCommDestroy", |own| unsafe { (self.api.comm_destroy)(own.comm) })
     }
 
     fn replay(&self, length: Duration, shared: &mut Rng) -> Result<usize> {
-        let (counts, stream) = (counts(shared), &self.members[0].stream);
+        let (counts, stream) = (counts(shared), &self.own_ranks[0].stream);
         let graph = stream.capture(CaptureMode::ThreadLocal, || self.enqueue(&counts))?;
         let outcome =
             self.repeat(length, || self.round(&counts, shared, || Ok(graph.launch(stream)?)));
@@ -182,12 +182,12 @@ impl<'a> Team<'a> {
     }
 
     /// It polls, because a failed collective holds its stream.
-    fn wait(&self, own: &Member) -> Result<()> {
+    fn wait(&self, own: &Rank) -> Result<()> {
         loop {
             let (is_done, mut state) = (own.stream.is_done()?, ResultCode::SUCCESS);
-            for member in &self.members {
+            for other in &self.own_ranks {
                 // SAFETY: the communicator is live, and the pointer is valid for the call.
-                let asked = unsafe { (self.api.comm_get_async_error)(member.comm, &mut state) };
+                let asked = unsafe { (self.api.comm_get_async_error)(other.comm, &mut state) };
                 self.api.check("ncclCommGetAsyncError", asked)?;
                 self.api.check("ncclAllReduce", state)?;
             }
@@ -199,15 +199,15 @@ impl<'a> Team<'a> {
         }
     }
 
-    /// With each member's device current.
-    fn each(&self, mut work: impl FnMut(&Member) -> Result<()>) -> Result<()> {
-        self.members.iter().try_for_each(|own| {
+    /// With each rank's device current.
+    fn each(&self, mut work: impl FnMut(&Rank) -> Result<()>) -> Result<()> {
+        self.own_ranks.iter().try_for_each(|own| {
             self.runtime.set_device(own.rank % self.runtime.device_count())?;
             work(own)
         })
     }
 
-    fn in_group(&self, name: &str, call: impl Fn(&Member) -> ResultCode) -> Result<()> {
+    fn in_group(&self, name: &str, call: impl Fn(&Rank) -> ResultCode) -> Result<()> {
         // SAFETY: the call takes no arguments.
         self.api.check("ncclGroupStart", unsafe { (self.api.group_start)() })?;
         let called = self.each(|own| Ok(self.api.check(name, call(own))?));
@@ -230,7 +230,7 @@ fn starts(counts: &[usize]) -> impl Iterator<Item = usize> {
 }
 
 /// A fill delays a GPU even in a graph, or while the host runs ahead.
-fn delay_at_times(own: &Member) -> Result<()> {
+fn delay_at_times(own: &Rank) -> Result<()> {
     match fastrand::u32(..16) {
         0 => thread::sleep(Duration::from_micros(fastrand::u64(..200))),
         1..4 => own.scratch.fill(0, fastrand::usize(..MOST_DELAY_BYTES), 1, &own.stream)?,

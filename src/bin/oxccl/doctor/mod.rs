@@ -1,4 +1,4 @@
-//! `oxccl doctor`: describes the machine, tests it, and says how to mend what is wrong.
+//! `oxccl doctor`: describes the machine, tests it, and says how to fix what is wrong.
 //!
 //! The process that the user starts never calls a GPU runtime or a plugin. Workers do, under a
 //! deadline, so that there is a report even if they hang or crash.
@@ -34,7 +34,7 @@ Examples:
 
 #[derive(Args, Debug)]
 #[command(after_help = EXAMPLES)]
-pub struct Options {
+pub struct DoctorOptions {
     /// Print JSON in place of the text
     #[arg(long)]
     json: bool,
@@ -65,16 +65,16 @@ pub struct Options {
     unmasked: bool,
 
     #[arg(long, hide = true)]
-    worker: Option<Work>,
+    worker: Option<WorkerKind>,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
-enum Work {
+enum WorkerKind {
     Survey,
     Exercise,
 }
 
-pub fn run(options: &Options) -> Result<ExitCode> {
+pub fn run(options: &DoctorOptions) -> Result<ExitCode> {
     if let Some(work) = options.worker {
         return work_for_supervisor(work, options);
     }
@@ -122,12 +122,12 @@ fn survey(workers: &mut Workers, report: &mut Report) {
     }
 }
 
-fn work_for_supervisor(work: Work, options: &Options) -> Result<ExitCode> {
+fn work_for_supervisor(work: WorkerKind, options: &DoctorOptions) -> Result<ExitCode> {
     let job = Job::inherited()?.context("--worker is for the command's own use")?;
     match work {
         // A report fails only once the supervisor has given up.
-        Work::Survey => machine::survey(|survey| _ = job.report(survey)),
-        Work::Exercise => exercise::run(
+        WorkerKind::Survey => machine::survey(|survey| _ = job.report(survey)),
+        WorkerKind::Exercise => exercise::run(
             &job,
             options.ranks.map_or(job.size(), |ranks| ranks as usize),
             options.seconds,

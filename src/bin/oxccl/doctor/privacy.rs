@@ -18,7 +18,7 @@ impl Mask {
 
     pub fn json(&self, value: &mut Value) {
         match value {
-            // Fixed words such as "host" must outlive a machine of that name.
+            // Fixed words such as "host" must stay, even on a machine of that name.
             Value::String(text) if !text.chars().all(char::is_alphabetic) => {
                 *text = self.text(text)
             }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow};
 use oxccl::tools::machine::Problem;
 use serde_json::Value;
 
-use super::exercise::Tally;
+use super::exercise::Calls;
 use super::report::{Report, SelfTest, Speed, Trial, Verdict};
 use super::workers::Workers;
 use crate::terminal::show_progress;
@@ -32,7 +32,7 @@ const PEER_MEMORY: &str = "peer memory";
 const HOST_MEMORY: &str = "host memory";
 
 #[derive(Clone, Copy)]
-struct Setup {
+struct Mode {
     processes: usize,
     memory: &'static str,
     protocol: &'static str,
@@ -46,27 +46,27 @@ pub fn run(ranks: Option<u32>, seconds: u32, workers: &mut Workers, report: &mut
     let on_gpus = !gpus.devices.is_empty();
     let memories = [PEER_MEMORY, HOST_MEMORY];
     let memories = &memories[usize::from(!on_gpus || !gpus.peer_memory)..];
-    let mut setups = Vec::new();
+    let mut modes = Vec::new();
     for &memory in memories {
         for processes in [ranks, 1] {
-            setups.extend(["LL", "Simple"].map(|protocol| Setup { processes, memory, protocol }));
+            modes.extend(["LL", "Simple"].map(|protocol| Mode { processes, memory, protocol }));
         }
     }
 
     let mut trials = Vec::new();
     let mut fallback = None;
-    for setup in &setups {
-        let place = if setup.processes == 1 { "one process" } else { "a process a rank" };
-        let name = format!("{place}, {}, {}", setup.memory, setup.protocol);
-        show_progress(&format!("trial {} of {}: {name}", trials.len() + 1, setups.len() + 1));
-        let mut trial = Trial::new(name, exercise(*setup, ranks, seconds, workers));
+    for mode in &modes {
+        let place = if mode.processes == 1 { "one process" } else { "a process a rank" };
+        let name = format!("{place}, {}, {}", mode.memory, mode.protocol);
+        show_progress(&format!("trial {} of {}: {name}", trials.len() + 1, modes.len() + 1));
+        let mut trial = Trial::new(name, exercise(*mode, ranks, seconds, workers));
         let sign = workers.latest.iter().find(|line| line.contains(FALLBACK_SIGN));
         if sign.is_some() && trial.verdict == Verdict::Passed {
             (trial.verdict, fallback) = (Verdict::FellBack, sign.cloned());
         }
         trials.push(trial);
     }
-    let remedy = remedy(&setups, &trials);
+    let remedy = remedy(&modes, &trials);
     show_progress("last trial: every collective, and the speed");
     let speeds = bench(ranks, on_gpus && seconds > 0, workers);
     let summary =
@@ -75,7 +75,7 @@ pub fn run(ranks: Option<u32>, seconds: u32, workers: &mut Workers, report: &mut
 
     let problems = &mut report.machine.problems;
     if let Some(cause) = fallback {
-        let remedy = "mend any other problem here, let every process see all the GPUs, and \
+        let remedy = "fix any other problem here, let every process see all the GPUs, and \
             in a container use --ipc host; or set NCCL_P2P_DISABLE=1 to accept it";
         problems.push(Problem::warning("no-peer-memory", cause, remedy));
     }
@@ -86,41 +86,41 @@ pub fn run(ranks: Option<u32>, seconds: u32, workers: &mut Workers, report: &mut
     report.self_test = Some(SelfTest { ranks, trials, all_reduce: speeds.unwrap_or_default() });
 }
 
-fn exercise(setup: Setup, ranks: usize, seconds: u32, workers: &mut Workers) -> Result<String> {
+fn exercise(mode: Mode, ranks: usize, seconds: u32, workers: &mut Workers) -> Result<String> {
     let flags = ["--worker=exercise", &format!("--ranks={ranks}"), &format!("--seconds={seconds}")];
-    let p2p_disable = if setup.memory == HOST_MEMORY { "1" } else { "0" };
+    let p2p_disable = if mode.memory == HOST_MEMORY { "1" } else { "0" };
     let own = [
-        ("NCCL_PROTO", setup.protocol),
+        ("NCCL_PROTO", mode.protocol),
         ("NCCL_P2P_DISABLE", p2p_disable),
         ("NCCL_SHM_DISABLE", ""),
     ];
     let (variables, length) = ([&ALONE[..], &own].concat(), Duration::from_secs(seconds.into()));
-    let mut tally = None;
-    workers.run(setup.processes, length, &flags, &variables, |sent: Tally| tally = Some(sent))?;
-    Ok(match tally.context("the workers reported nothing")? {
-        Tally { eager, replayed: 0 } => format!("{eager} all-reduces"),
-        Tally { eager, replayed } => {
+    let mut calls = None;
+    workers.run(mode.processes, length, &flags, &variables, |sent: Calls| calls = Some(sent))?;
+    Ok(match calls.context("the workers reported nothing")? {
+        Calls { eager, replayed: 0 } => format!("{eager} all-reduces"),
+        Calls { eager, replayed } => {
             format!("{eager} all-reduces, and {replayed} in graph replays")
         }
     })
 }
 
 /// Names a setting if the trials that it would rule out are the only ones that failed.
-fn remedy(setups: &[Setup], trials: &[Trial]) -> String {
-    let failed = || setups.iter().zip(trials).filter(|pair| pair.1.verdict == Verdict::Failed);
-    let explains = |suspect: &dyn Fn(&Setup) -> bool| {
+fn remedy(modes: &[Mode], trials: &[Trial]) -> String {
+    let failed = || modes.iter().zip(trials).filter(|pair| pair.1.verdict == Verdict::Failed);
+    let explains = |suspect: &dyn Fn(&Mode) -> bool| {
         failed().next().is_some() && failed().all(|pair| suspect(pair.0))
     };
-    let stopgap = if explains(&|setup| setup.memory == PEER_MEMORY) {
+    let workaround = if explains(&|mode| mode.memory == PEER_MEMORY) {
         "set NCCL_P2P_DISABLE=1, with which the trials passed"
-    } else if explains(&|setup| setup.protocol == "LL") {
+    } else if explains(&|mode| mode.protocol == "LL") {
         "set NCCL_PROTO=Simple, with which the trials passed"
-    } else if explains(&|setup| setup.protocol == "Simple") {
+    } else if explains(&|mode| mode.protocol == "Simple") {
         "set NCCL_PROTO=LL, with which the trials passed"
     } else {
-        "mend any other problem here, see what dmesg says, and raise --timeout on a busy machine"
+        "fix any other problem here, see what dmesg says, and raise --timeout on a busy machine"
     };
-    format!("{stopgap}; and please send us this report")
+    format!("{workaround}; and please send us this report")
 }
 
 /// The benchmark checks every collective as it times them, with the user's own settings.

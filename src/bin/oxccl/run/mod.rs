@@ -30,7 +30,7 @@ const MORE_TLS: &str = "glibc.rtld.optional_static_tls=16384";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Options {
+pub struct RunOptions {
     /// Do not say so if no process used oxccl
     #[arg(short, long)]
     quiet: bool,
@@ -40,7 +40,7 @@ pub struct Options {
     command: Vec<OsString>,
 }
 
-pub fn run(options: &Options) -> Result<ExitCode> {
+pub fn run(options: &RunOptions) -> Result<ExitCode> {
     let (program, arguments) = options.command.split_first().context("name a program")?;
     let files = Files::find()?;
     let mut command = Command::new(program);
@@ -49,11 +49,11 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     prepend(&mut command, "LD_AUDIT", files.redirect.as_os_str());
     prepend(&mut command, "GLIBC_TUNABLES", MORE_TLS.as_ref());
     // An enclosing `oxccl run` already listens, and speaks for the whole job.
-    let listens = !options.quiet && env::var_os(Users::VARIABLE).is_none();
-    let users = listens.then(|| Users::listen(&mut command)).transpose()?;
+    let listens = !options.quiet && env::var_os(UseListener::VARIABLE).is_none();
+    let listener = listens.then(|| UseListener::listen(&mut command)).transpose()?;
 
-    let job = match supervise::start(command) {
-        Ok(job) => job,
+    let running = match supervise::start(command) {
+        Ok(running) => running,
         Err(error) => {
             complain(format_args!("cannot run {}: {error}", program.display()));
             return Ok(ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
@@ -63,8 +63,8 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             }));
         }
     };
-    let status = job.wait()?;
-    if users.is_some_and(|users| !users.any()) {
+    let status = running.wait()?;
+    if listener.is_some_and(|listener| !listener.any()) {
         complain(format_args!(
             "no process of {} used oxccl on this host. It made no communicator, or has RCCL or \
              NCCL linked in statically, or ran its ranks elsewhere; then put `oxccl run` inside \
@@ -88,9 +88,9 @@ fn prepend(command: &mut Command, variable: &str, entry: &OsStr) {
 }
 
 /// The socket to which the library sends a datagram when a process starts to use it.
-struct Users(UnixDatagram);
+struct UseListener(UnixDatagram);
 
-impl Users {
+impl UseListener {
     const VARIABLE: &str = "OXCCL_RUN_SOCKET";
 
     fn listen(command: &mut Command) -> Result<Self> {

@@ -1,4 +1,4 @@
-//! Stands between a launcher and a program, so that neither can tell.
+//! Runs the program as a child, and passes signals to it and its exit status back.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -10,10 +10,10 @@ use rustix::process::{self, DumpableBehavior, Signal};
 
 const AWAITED: [c_int; 8] = [SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
 
-pub struct Job(Child);
+pub struct Program(Child);
 
 /// The program is killed if this process is.
-pub fn start(mut command: Command) -> io::Result<Job> {
+pub fn start(mut command: Command) -> io::Result<Program> {
     let inherited = change_mask(libc::SIG_BLOCK, &set_of(&AWAITED));
     // Were it ignored, the exit status would be lost.
     reset(SIGCHLD);
@@ -24,10 +24,10 @@ pub fn start(mut command: Command) -> io::Result<Job> {
             Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
         })
     };
-    command.spawn().map(Job)
+    command.spawn().map(Program)
 }
 
-impl Job {
+impl Program {
     /// Passes signals on until the program ends.
     pub fn wait(mut self) -> io::Result<ExitStatus> {
         let awaited = set_of(&AWAITED);

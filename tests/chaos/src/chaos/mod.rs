@@ -1,8 +1,8 @@
 //! Kills, pauses and cuts off a rank at a seeded point of a job's life, and judges how all end.
 
-mod actor;
-mod cable;
+mod network;
 mod plan;
+mod worker;
 
 use std::collections::BTreeMap;
 use std::os::unix::process::ExitStatusExt;
@@ -18,41 +18,41 @@ use oxccl_harness::launcher::Launcher;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-pub use self::actor::act_if_asked;
-use self::actor::{Complaint, ROLE, Role};
-use self::cable::Cable;
-use self::plan::{Ending, Harm, Plan, Step};
-use crate::rank::{all_logs, confine, pause};
+use self::network::Network;
+use self::plan::{Ending, Fault, Plan, Step};
+pub use self::worker::work_if_asked;
+use self::worker::{RUN_VARIABLE, RankError, RunSpec};
+use crate::rank::{all_logs, isolate, pause};
 
 /// A run that lasts longer has hung.
 const PATIENCE: Duration = Duration::from_secs(45);
 
-/// Runs by their harm, the part of the job that it was aimed at, and how they ended.
+/// Runs by their fault, the part of the job that it was aimed at, and how they ended.
 static TALLY: Mutex<BTreeMap<[&str; 3], usize>> = Mutex::new(BTreeMap::new());
 
 pub fn trials() -> Result<Vec<Trial>> {
     let seeds = env::var("OXCCL_TEST_SEEDS").unwrap_or_else(|_| "0..48".into());
     let (first, end) = seeds.split_once("..").context("OXCCL_TEST_SEEDS must be FIRST..END")?;
     let trial = |seed| {
-        let name = format!("chaos::seed_{seed:04}::{}", Plan::of(seed).harm.name());
+        let name = format!("chaos::seed_{seed:04}::{}", Plan::of(seed).fault.name());
         Trial::test(name, move || try_seed(seed).map_err(|error| format!("{error:#}").into()))
     };
     Ok((first.parse()?..end.parse()?).map(trial).collect())
 }
 
 pub fn print_tally() {
-    for ([harm, phase, outcome], runs) in &*TALLY.lock().unwrap() {
-        println!("{runs:5}  {harm:6} in {phase:8}  {outcome}");
+    for ([fault, phase, outcome], runs) in &*TALLY.lock().unwrap() {
+        println!("{runs:5}  {fault:6} in {phase:8}  {outcome}");
     }
 }
 
 fn try_seed(seed: u64) -> Result<()> {
     let plan = Plan::of(seed);
-    let cable = plan.harm.needs_namespaces().then(Cable::lay).transpose()?;
+    let network = plan.fault.needs_namespaces().then(Network::new).transpose()?;
     let (launcher, folder) = (Launcher::default(), TempDir::new()?);
-    let mut run = Run { launcher, pids: Vec::new(), plan, cable, folder };
+    let mut run = Run { launcher, pids: Vec::new(), plan, network, folder };
     (0..run.plan.ranks()).try_for_each(|rank| run.start(seed, rank))?;
-    let outcome = run.supervise().and_then(|(was_harmed, ends)| run.judge(was_harmed, &ends));
+    let outcome = run.supervise().and_then(|(had_fault, ends)| run.judge(had_fault, &ends));
     let (pids, logs) = (&run.pids, all_logs(run.folder.path(), run.plan.ranks()));
     let outcome = outcome.map_err(|e| anyhow!("{e:#}\n  {:?}\n  pids {pids:?}{logs}", run.plan))?;
     let phase = match run.plan.steps[run.plan.step] {
@@ -60,7 +60,7 @@ fn try_seed(seed: u64) -> Result<()> {
         Step::End => "teardown",
         _ => "traffic",
     };
-    *TALLY.lock().unwrap().entry([run.plan.harm.name(), phase, outcome]).or_default() += 1;
+    *TALLY.lock().unwrap().entry([run.plan.fault.name(), phase, outcome]).or_default() += 1;
     Ok(())
 }
 
@@ -69,19 +69,19 @@ struct Run {
     launcher: Launcher,
     pids: Vec<u32>,
     plan: Plan,
-    cable: Option<Cable>,
+    network: Option<Network>,
     folder: TempDir,
 }
 
 impl Run {
     fn start(&mut self, seed: u64, rank: usize) -> Result<()> {
         let (plan, folder, has_timeout) = (&self.plan, self.folder.path(), self.has_timeout());
-        let role = serde_json::to_string(&Role { seed, folder: folder.into() })?;
-        let is_brief = matches!(plan.harm, Harm::Outage(_));
+        let spec = serde_json::to_string(&RunSpec { seed, folder: folder.into() })?;
+        let is_brief = matches!(plan.fault, Fault::Outage(_));
         self.launcher.spawn(rank, |command| {
-            confine(command, folder, rank);
+            isolate(command, folder, rank);
             command
-                .env(ROLE, role)
+                .env(RUN_VARIABLE, spec)
                 .env("NCCL_HOSTID", format!("host{}", plan.hosts[rank]))
                 .env("NCCL_BUFFSIZE", plan.fifo_bytes.to_string())
                 .env("NCCL_PROTO", plan.protocols)
@@ -89,9 +89,9 @@ impl Run {
                 .env("OXCCL_STALL_WARNING", "20")
                 .envs(has_timeout.then_some(("OXCCL_TIMEOUT", "6")))
                 .stdin(Stdio::piped());
-            if let Some(cable) = &self.cable {
-                command.env("NCCL_SOCKET_IFNAME", cable::INTERFACE);
-                cable.put_on_side(plan.is_with_victim(rank).into(), command);
+            if let Some(network) = &self.network {
+                command.env("NCCL_SOCKET_IFNAME", network::INTERFACE);
+                network.put_on_side(plan.is_with_victim(rank).into(), command);
             }
         })?;
         self.pids.push(self.launcher.pid(rank)?);
@@ -100,7 +100,7 @@ impl Run {
 
     /// A rank that is lost before any other has heard of it cannot be told from a late one.
     fn has_timeout(&self) -> bool {
-        self.plan.step == 0 && self.plan.harm.is_lasting()
+        self.plan.step == 0 && self.plan.fault.is_lasting()
     }
 
     /// Waits for all ranks to end. Also tells whether the victim was stopped before that.
@@ -114,7 +114,7 @@ impl Run {
                 return Ok((was_stopped, ends.into_iter().flatten().collect()));
             }
             if start.elapsed() > PATIENCE {
-                let step = |&rank: &usize| actor::step_of(self.folder.path(), rank);
+                let step = |&rank: &usize| worker::step_of(self.folder.path(), rank);
                 bail!(
                     "ranks {running:?} hung, at steps {:?}",
                     Vec::from_iter(running.iter().map(step))
@@ -122,7 +122,7 @@ impl Run {
             }
             if !was_stopped && running.contains(&self.plan.victim) && self.is_victim_stopped() {
                 was_stopped = true;
-                self.do_harm()?;
+                self.inject_fault()?;
             }
             pause(10 + start.elapsed().as_millis() as u64 / 50);
         }
@@ -133,15 +133,15 @@ impl Run {
         fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| stat.contains(") T "))
     }
 
-    fn do_harm(&self) -> Result<()> {
-        if let Harm::Pause(length) = self.plan.harm {
+    fn inject_fault(&self) -> Result<()> {
+        if let Fault::Pause(length) = self.plan.fault {
             thread::sleep(length);
         }
-        self.cable.iter().try_for_each(Cable::cut)?;
+        self.network.iter().try_for_each(Network::cut)?;
         self.launcher.signal(self.plan.victim, Signal::CONT)?;
-        if let (Harm::Outage(length), Some(cable)) = (self.plan.harm, &self.cable) {
+        if let (Fault::Outage(length), Some(network)) = (self.plan.fault, &self.network) {
             thread::sleep(length);
-            cable.mend()?;
+            network.reconnect()?;
         }
         Ok(())
     }
@@ -149,46 +149,45 @@ impl Run {
     fn judge(&self, was_stopped: bool, ends: &[ExitStatus]) -> Result<&'static str> {
         let plan = &self.plan;
         let was_killed =
-            plan.harm == Harm::Kill && ends[plan.victim].signal() == Some(libc::SIGKILL);
-        let mut complaints = Vec::new();
+            plan.fault == Fault::Kill && ends[plan.victim].signal() == Some(libc::SIGKILL);
+        let mut failures = Vec::new();
         for rank in (0..plan.ranks()).filter(|&rank| !was_killed || rank != plan.victim) {
             ensure!(ends[rank].success(), "rank {rank} ended with {}", ends[rank]);
-            let Some(complaint) = Complaint::of(self.folder.path(), rank) else { continue };
-            ensure!(plan.harm.is_lasting(), "rank {rank} must not fail, but has {complaint:?}");
-            let is_named = complaint.code == ResultCode::REMOTE_ERROR.0
-                && (0..plan.ranks()).any(|other| self.names(&complaint, other));
-            ensure!(is_named, "rank {rank} does not blame a rank: {complaint:?}");
-            complaints.push((rank, complaint));
+            let Some(failure) = RankError::of(self.folder.path(), rank) else { continue };
+            ensure!(plan.fault.is_lasting(), "rank {rank} must not fail, but has {failure:?}");
+            let is_named = failure.code == ResultCode::REMOTE_ERROR.0
+                && (0..plan.ranks()).any(|other| self.names(&failure, other));
+            ensure!(is_named, "rank {rank} does not blame a rank: {failure:?}");
+            failures.push((rank, failure));
         }
-        let was_harmed = was_killed || was_stopped;
-        let names_culprit = |(rank, complaint): &(usize, Complaint)| {
-            let is_culprit = |&other: &usize| match plan.harm {
-                Harm::Cut => plan.is_with_victim(other) != plan.is_with_victim(*rank),
+        let had_fault = was_killed || was_stopped;
+        let names_culprit = |(rank, failure): &(usize, RankError)| {
+            let is_culprit = |&other: &usize| match plan.fault {
+                Fault::Cut => plan.is_with_victim(other) != plan.is_with_victim(*rank),
                 _ => other == plan.victim,
             };
-            (0..plan.ranks()).filter(is_culprit).any(|other| self.names(complaint, other))
+            (0..plan.ranks()).filter(is_culprit).any(|other| self.names(failure, other))
         };
-        let says = |word| complaints.iter().any(|(_, complaint)| complaint.message.contains(word));
+        let says = |word| failures.iter().any(|(_, failure)| failure.message.contains(word));
         Ok(match () {
-            () if complaints.is_empty() && was_harmed => "right data",
-            () if complaints.is_empty() => "right data, and over before the harm",
-            () if was_harmed && complaints.iter().any(names_culprit) => match says("OXCCL_TIMEOUT")
-            {
+            () if failures.is_empty() && had_fault => "right data",
+            () if failures.is_empty() => "right data, and over before the fault",
+            () if had_fault && failures.iter().any(names_culprit) => match says("OXCCL_TIMEOUT") {
                 true => "the culprit named, at the timeout",
                 false => "the culprit named",
             },
             () if plan.endings.contains(&Ending::Abort) && says("aborted") => "an abort named",
-            () => bail!("nobody names the culprit: {complaints:?}"),
+            () => bail!("nobody names the culprit: {failures:?}"),
         })
     }
 
     /// By its pid, as a split numbers ranks anew. While ranks meet, a pid may not be known yet.
-    fn names(&self, complaint: &Complaint, rank: usize) -> bool {
-        let message = &complaint.message;
+    fn names(&self, failure: &RankError, rank: usize) -> bool {
+        let message = &failure.message;
         if message.contains(&format!("pid {} ", self.pids[rank])) {
             return true;
         }
-        let is_meeting = matches!(self.plan.steps[complaint.step], Step::Init | Step::Split(_));
+        let is_meeting = matches!(self.plan.steps[failure.step], Step::Init | Step::Split(_));
         let is_maker = rank == 0 && message.contains("the process that made the unique id");
         is_meeting && (is_maker || blamed(message).contains(&rank))
     }

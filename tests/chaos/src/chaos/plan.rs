@@ -1,4 +1,4 @@
-//! What a seed stands for. The leader and each rank work it out alike.
+//! What a seed stands for. The test and each rank work it out alike.
 
 use std::time::Duration;
 
@@ -28,7 +28,7 @@ pub enum Ending {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Harm {
+pub enum Fault {
     Kill,
     Pause(Duration),
     /// The victim's host loses the network for good.
@@ -46,9 +46,9 @@ pub struct Plan {
     /// For `NCCL_PROTO`, so that small calls reach both protocols.
     pub protocols: &'static str,
     pub steps: Vec<Step>,
-    pub harm: Harm,
+    pub fault: Fault,
     pub victim: usize,
-    /// The harm comes `delay` after the victim begins this step.
+    /// The fault comes `delay` after the victim begins this step.
     pub step: usize,
     pub delay: Duration,
 }
@@ -56,21 +56,21 @@ pub struct Plan {
 impl Plan {
     pub fn of(seed: u64) -> Self {
         let rng = &mut Rng::with_seed(seed);
-        let harm = match rng.u8(..20) {
-            0..9 => Harm::Kill,
-            9..13 => Harm::Pause(Duration::from_millis(rng.u64(1..500))),
-            13 => Harm::Pause(Duration::from_millis(rng.u64(2500..4000))),
-            14..18 => Harm::Cut,
-            _ => Harm::Outage(Duration::from_millis(rng.u64(10..800))),
+        let fault = match rng.u8(..20) {
+            0..9 => Fault::Kill,
+            9..13 => Fault::Pause(Duration::from_millis(rng.u64(1..500))),
+            13 => Fault::Pause(Duration::from_millis(rng.u64(2500..4000))),
+            14..18 => Fault::Cut,
+            _ => Fault::Outage(Duration::from_millis(rng.u64(10..800))),
         };
         let ranks = rng.usize(2..=4);
-        let spread = harm.needs_namespaces() || rng.bool();
+        let spread = fault.needs_namespaces() || rng.bool();
         let mut hosts = vec![0; ranks];
         while spread && hosts.iter().all(|&host| host == hosts[0]) {
             hosts.fill_with(|| rng.usize(..ranks));
         }
-        // An abort may fail a peer that is still at work, and so would spoil a run that must succeed.
-        let kinds = if harm.is_lasting() { 3 } else { 2 };
+        // An abort may fail a peer that is still at work, so runs that must succeed have none.
+        let kinds = if fault.is_lasting() { 3 } else { 2 };
         let ending = |_| [Ending::Destroy, Ending::Exit, Ending::Abort][rng.usize(..kinds)];
         let endings = (0..ranks).map(ending).collect();
 
@@ -91,7 +91,7 @@ impl Plan {
         let delay = Duration::from_secs_f64(least * 1e-6 * 10_f64.powf(decades * rng.f64()));
         let (fifo_bytes, victim) = (8192 << rng.u8(..4), rng.usize(..ranks));
         let protocols = if rng.bool() { "Simple" } else { "LL,Simple" };
-        Self { hosts, endings, fifo_bytes, protocols, steps, harm, victim, step, delay }
+        Self { hosts, endings, fifo_bytes, protocols, steps, fault, victim, step, delay }
     }
 
     pub fn ranks(&self) -> usize {
@@ -117,7 +117,7 @@ fn traffic(rng: &mut Rng, ranks: usize) -> Step {
     }
 }
 
-impl Harm {
+impl Fault {
     pub fn is_lasting(self) -> bool {
         matches!(self, Self::Kill | Self::Cut)
     }

@@ -17,7 +17,7 @@ pub struct Region {
 
 /// A pointer argument.
 #[derive(Clone, Copy)]
-pub struct Spot {
+pub struct Pointer {
     pub region: usize,
     pub offset: usize,
 }
@@ -26,10 +26,10 @@ pub struct Spot {
 #[derive(Default)]
 pub struct Buffers {
     pub regions: Vec<Region>,
-    pub send: Option<Spot>,
-    pub recv: Option<Spot>,
-    pub scalar: Option<Spot>,
-    pub bias: Option<Spot>,
+    pub send: Option<Pointer>,
+    pub recv: Option<Pointer>,
+    pub scalar: Option<Pointer>,
+    pub bias: Option<Pointer>,
 }
 
 impl Buffers {
@@ -135,26 +135,26 @@ impl Builder<'_> {
         before[send..][..input.len()].copy_from_slice(input);
         let mut after = before.clone();
         after[recv..][..output.len()].copy_from_slice(output);
-        let spot = self.add("in-place buffer", 0, before, after);
-        self.buffers.send = Some(Spot { offset: send, ..spot });
-        self.buffers.recv = Some(Spot { offset: recv, ..spot });
+        let pointer = self.add("in-place buffer", 0, before, after);
+        self.buffers.send = Some(Pointer { offset: send, ..pointer });
+        self.buffers.recv = Some(Pointer { offset: recv, ..pointer });
     }
 
-    fn send_buffer(&mut self, input: Option<Vec<u8>>) -> Option<Spot> {
+    fn send_buffer(&mut self, input: Option<Vec<u8>>) -> Option<Pointer> {
         match input.filter(|input| !input.is_empty()) {
             Some(input) => Some(self.add("send buffer", 0, input.clone(), input)),
             None => self.unused("unused send buffer", 0),
         }
     }
 
-    fn receive_buffer(&mut self, output: Option<Vec<u8>>) -> Option<Spot> {
+    fn receive_buffer(&mut self, output: Option<Vec<u8>>) -> Option<Pointer> {
         match output.filter(|output| !output.is_empty()) {
             Some(output) => Some(self.add("receive buffer", 1, poison(&output), output)),
             None => self.unused("unused receive buffer", 1),
         }
     }
 
-    fn unused(&mut self, role: &'static str, side: usize) -> Option<Spot> {
+    fn unused(&mut self, role: &'static str, side: usize) -> Option<Pointer> {
         if self.op.null_if_unused {
             return None;
         }
@@ -167,10 +167,10 @@ impl Builder<'_> {
     }
 
     /// `side` indexes the operation's offsets.
-    fn add(&mut self, role: &'static str, side: usize, before: Vec<u8>, after: Vec<u8>) -> Spot {
+    fn add(&mut self, role: &'static str, side: usize, before: Vec<u8>, after: Vec<u8>) -> Pointer {
         let elements = self.op.offsets[side] + self.rank * self.op.offset_step;
         let misalignment = elements * self.op.data_type.size() % 16;
         self.buffers.regions.push(Region { role, misalignment, before, after });
-        Spot { region: self.buffers.regions.len() - 1, offset: 0 }
+        Pointer { region: self.buffers.regions.len() - 1, offset: 0 }
     }
 }

@@ -145,7 +145,7 @@ impl Generator {
     }
 
     /// Every kind at each of `sizes`, in bytes, in a random order.
-    pub fn tour(&mut self, sizes: &[usize]) -> Vec<Op> {
+    pub fn every_kind(&mut self, sizes: &[usize]) -> Vec<Op> {
         let mut ops = Vec::new();
         for kind in self.kinds() {
             ops.extend(sizes.iter().map(|&bytes| self.sized(kind, bytes)));
@@ -192,7 +192,7 @@ mod tests {
 
     use super::*;
 
-    /// Goes from the last rank to the first, and rounds after the scaling and after every hop.
+    /// Goes from the last rank to the first, and rounds after the scaling and after every step.
     fn reduce_backwards(op: &Op, ranks: usize, input: impl Fn(usize) -> Vec<u8>) -> Vec<u8> {
         let (data_type, operator) = (op.data_type, op.operator().unwrap());
         let scale = |rank: usize| match operator {
@@ -206,9 +206,9 @@ mod tests {
             }
             None => input(rank),
         };
-        let hop = if scale(0).is_some() { &Operator::Sum } else { operator };
+        let step = if scale(0).is_some() { &Operator::Sum } else { operator };
         let join =
-            |a: Vec<u8>, b: Vec<u8>| reduce(data_type, hop, 2, |side| [&a, &b][side].clone());
+            |a: Vec<u8>, b: Vec<u8>| reduce(data_type, step, 2, |side| [&a, &b][side].clone());
         (0..ranks).rev().map(term).reduce(join).unwrap()
     }
 

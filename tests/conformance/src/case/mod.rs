@@ -5,7 +5,7 @@ mod generator;
 mod op;
 mod values;
 
-pub use buffers::{Buffers, Region, Spot};
+pub use buffers::{Buffers, Pointer, Region};
 pub use generator::{Generator, OperatorKind, Promises};
 pub use op::{Kind, Op, Placement, Shape, Variant};
 pub use values::{Values, hash, noise};

@@ -75,7 +75,7 @@ pub enum Variant {
     Plain,
     /// `ncclAllReduceWithBias`, where each rank has a bias of its own.
     Biased,
-    /// The twin that takes a config, or NULL.
+    /// The variant that takes a config, or NULL.
     Configured(Option<CollConfig>),
 }
 

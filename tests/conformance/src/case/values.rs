@@ -41,12 +41,12 @@ impl Values {
             (Self::EveryPattern, 0, _) => data_type.pack(indices),
             (Self::EveryPattern, 1, 1) => data_type.pack(indices.map(|index| index >> 8)),
             (Self::Awkward | Self::EveryPattern, ..) => {
-                let palette = Palette::new(data_type);
-                let pick = |index| palette.pick(hash(!seed, index), hash(own_seed, index));
+                let notable = NotableValues::new(data_type);
+                let pick = |index| notable.pick(hash(!seed, index), hash(own_seed, index));
                 data_type.pack(indices.map(pick))
             }
             (Self::NearOne, ..) => {
-                let Palette { sign, binade, one, .. } = Palette::new(data_type);
+                let NotableValues { sign, binade, one, .. } = NotableValues::new(data_type);
                 let near = |random: u64| random & sign | (one - binade + random % (2 * binade));
                 data_type.pack(indices.map(|index| near(hash(own_seed, index))))
             }
@@ -83,7 +83,7 @@ pub fn noise(seed: u64, range: Range<usize>) -> Vec<u8> {
 }
 
 /// The interesting values of one type.
-struct Palette {
+struct NotableValues {
     sign: u64,
     /// How far apart in bits a float and its double are; 0 for an integer.
     binade: u64,
@@ -92,7 +92,7 @@ struct Palette {
     edges: [u64; 8],
 }
 
-impl Palette {
+impl NotableValues {
     fn new(data_type: DataType) -> Self {
         let positive = data_type.mask() >> 1;
         let sign = positive + 1;

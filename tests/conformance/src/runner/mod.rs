@@ -32,12 +32,14 @@ pub fn lead(options: Options) -> Result<ExitCode> {
     let runner = Arc::new(Mutex::new(runner));
     let mut trials = Vec::new();
     for test in tests {
-        let (runner_handle, obstacle) = (runner.clone(), test.obstacle);
-        let trial = Trial::ignorable_test(&test.name, move || match obstacle {
+        let (runner_handle, skip_reason) = (runner.clone(), test.skip_reason);
+        let trial = Trial::ignorable_test(&test.name, move || match skip_reason {
             Some(reason) => Ok(Completion::ignored_with(reason)),
             None => runner_handle.lock().next_result(),
         });
-        if obstacle.is_none() && !arguments.is_filtered_out(&trial) && !arguments.is_ignored(&trial)
+        if skip_reason.is_none()
+            && !arguments.is_filtered_out(&trial)
+            && !arguments.is_ignored(&trial)
         {
             runner.lock().queue.push_back(test);
         }

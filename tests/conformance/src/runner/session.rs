@@ -26,7 +26,7 @@ const OUTPUT_LINES_SHOWN: usize = 16;
 
 /// What rank processes tell their leader.
 #[derive(Serialize, Deserialize)]
-pub enum News {
+pub enum RankReport {
     /// Every rank has passed the current test.
     Passed,
     Failed(String),
@@ -137,28 +137,28 @@ impl Plan {
 
         // Ranks keep their own deadlines. This one is for a process that has stopped altogether.
         let test_deadline = 20 * self.case_deadline;
-        let (mut passed, mut last_news) = (0, Instant::now());
+        let (mut passed, mut last_report) = (0, Instant::now());
         let mut hangs: Vec<String> = Vec::new();
         coordinator.serve(&job, launcher, Duration::MAX, |report| {
             if let Some(report) = report {
-                last_news = Instant::now();
+                last_report = Instant::now();
                 match report.decode()? {
-                    News::Passed if !hangs.is_empty() => {}
-                    News::Passed => {
+                    RankReport::Passed if !hangs.is_empty() => {}
+                    RankReport::Passed => {
                         passed += 1;
                         if passed < self.tests {
                             _ = deliver.send(Ok(()));
                         }
                     }
-                    News::Failed(report) => return Err(Error::Job(report)),
-                    News::Hung(report) => hangs.push(report),
+                    RankReport::Failed(report) => return Err(Error::Job(report)),
+                    RankReport::Hung(report) => hangs.push(report),
                 }
             }
-            if !hangs.is_empty() && last_news.elapsed() > TIME_FOR_OTHER_HANGS {
+            if !hangs.is_empty() && last_report.elapsed() > TIME_FOR_OTHER_HANGS {
                 hangs.sort();
                 return Err(Error::Job(hangs.join("\n")));
             }
-            within(last_news, test_deadline, "the test did not end")
+            within(last_report, test_deadline, "the test did not end")
         })?;
         let finished = Instant::now();
         Ok(launcher

@@ -15,10 +15,10 @@ use oxccl_harness::job::Job;
 use oxccl_harness::runtime::Runtime;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use super::session::{News, TESTS_VARIABLE, TIME_TO_EXIT};
+use super::session::{RankReport, TESTS_VARIABLE, TIME_TO_EXIT};
 use crate::catalog::{Layout, Test};
+use crate::fixture::{self, Context, Peers, Progress, ThreadExchange, Workspace};
 use crate::options::Options;
-use crate::rig::{self, Context, Meeting, Peers, Progress, Station};
 use crate::suite;
 
 const WATCH_PERIOD: Duration = Duration::from_millis(200);
@@ -64,7 +64,7 @@ fn enter_network_namespace(name: &str) -> Result<()> {
 
 /// Reports a failure. The leader then ends the job, and so this process.
 fn fail(job: &Job, report: String) -> ! {
-    _ = job.report(&News::Failed(report));
+    _ = job.report(&RankReport::Failed(report));
     loop {
         thread::park();
     }
@@ -78,7 +78,7 @@ fn abort_and_exit() -> ! {
         thread::sleep(TIME_TO_EXIT * 2 / 3);
         exit();
     });
-    rig::abort_all();
+    fixture::abort_all();
     thread::sleep(TIME_TO_STOP);
     exit()
 }
@@ -114,15 +114,15 @@ impl<'a> Worker<'a> {
             Layout::Processes => self.job.rank()..self.job.rank() + 1,
             _ => 0..tests.iter().map(|test| test.ranks).max().unwrap_or(1),
         };
-        let stations = own_ranks.map(|rank| Station::new(&self.runtime, rank));
-        let mut stations: Vec<Station> = stations.collect::<Result<_>>()?;
+        let workspaces = own_ranks.map(|rank| Workspace::new(&self.runtime, rank));
+        let mut workspaces: Vec<Workspace> = workspaces.collect::<Result<_>>()?;
         self.job.barrier()?;
 
         tests.into_iter().try_for_each(|test| {
             thread::scope(|scope| {
                 let (_keep_watching, stopped) = mpsc::channel::<()>();
                 scope.spawn(move || self.watch(test, &stopped));
-                self.run(test, &mut stations)
+                self.run(test, &mut workspaces)
             })
         })
     }
@@ -131,22 +131,22 @@ impl<'a> Worker<'a> {
         let deadline = self.options.case_deadline(self.runtime.is_gpu()) * test.slowness;
         while stopped.recv_timeout(WATCH_PERIOD) == Err(RecvTimeoutError::Timeout) {
             if let Some(report) = self.progress.overdue(deadline) {
-                _ = self.job.report(&News::Hung(report));
+                _ = self.job.report(&RankReport::Hung(report));
                 return;
             }
         }
     }
 
-    fn run(&self, test: &Test, stations: &mut [Station]) -> Result<()> {
+    fn run(&self, test: &Test, workspaces: &mut [Workspace]) -> Result<()> {
         match test.layout {
             Layout::Processes if self.job.rank() >= test.ranks => {}
-            Layout::Processes => self.drive(test, stations, Peers::Processes(self.job)),
-            Layout::OneThread => self.drive(test, &stations[..test.ranks], Peers::Nobody),
+            Layout::Processes => self.drive(test, workspaces, Peers::Processes(self.job)),
+            Layout::OneThread => self.drive(test, &workspaces[..test.ranks], Peers::Nobody),
             Layout::Threads => {
-                let peers = Peers::Threads(&Meeting::new(test.ranks));
+                let peers = Peers::Threads(&ThreadExchange::new(test.ranks));
                 thread::scope(|scope| {
-                    for station in &mut stations[..test.ranks] {
-                        scope.spawn(move || self.drive(test, slice::from_ref(station), peers));
+                    for workspace in &mut workspaces[..test.ranks] {
+                        scope.spawn(move || self.drive(test, slice::from_ref(workspace), peers));
                     }
                 });
             }
@@ -156,20 +156,20 @@ impl<'a> Worker<'a> {
 
         let process = format!("process {}", self.job.rank());
         self.progress.enter(&process, "destroying the test's communicators".into());
-        rig::destroy_all()?;
+        fixture::destroy_all()?;
         self.progress.clear();
         self.wait_for_all()?;
         if self.job.rank() == 0 {
-            self.job.report(&News::Passed)?;
+            self.job.report(&RankReport::Passed)?;
         }
         // No rank may report on the next test before this verdict is in.
         self.wait_for_all()
     }
 
-    fn drive(&self, test: &Test, stations: &[Station], peers: Peers) {
+    fn drive(&self, test: &Test, workspaces: &[Workspace], peers: Peers) {
         let Self { api, options, progress, ref runtime, .. } = *self;
         let ranks = test.ranks;
-        let cx = Context { api, runtime, options, test, ranks, stations, peers, progress };
+        let cx = Context { api, runtime, options, test, ranks, workspaces, peers, progress };
         if let Err(report) = cx.attempt(test.body) {
             fail(self.job, report);
         }

@@ -11,7 +11,7 @@ use oxccl_harness::api::{Api, Config, DataType, RawComm, RawStream, RedOp, Resul
 
 use crate::case::Kind;
 use crate::catalog::Catalog;
-use crate::rig::{Batch, Context, Team, code_of, expect_code, group, refuses};
+use crate::fixture::{Batch, Comm, Context, code_of, expect_code, group, refuses};
 
 const ARGUMENT: ResultCode = ResultCode::INVALID_ARGUMENT;
 const USAGE: ResultCode = ResultCode::INVALID_USAGE;
@@ -37,13 +37,13 @@ struct Arguments {
     operator: c_int,
     /// The root or the peer.
     rank: c_int,
-    comm: RawComm,
+    handle: RawComm,
     stream: RawStream,
 }
 
 impl Arguments {
     /// Valid on rank 0, for a buffer of at least 8 KiB.
-    fn valid(team: &Team, buffer: *mut c_void) -> Self {
+    fn valid(comm: &Comm, buffer: *mut c_void) -> Self {
         Self {
             send: buffer,
             recv: buffer.wrapping_byte_add(4096),
@@ -51,35 +51,35 @@ impl Arguments {
             data_type: FLOAT,
             operator: RedOp::Sum.raw(),
             rank: 0,
-            comm: team.comm().raw,
-            stream: team.cx.stream().raw(),
+            handle: comm.handle().raw,
+            stream: comm.cx.stream().raw(),
         }
     }
 
     /// Calls the function of that name. One argument must be wrong, or the call would run.
     fn call(self, api: &Api, name: &str, ranks: usize) -> ResultCode {
-        let Self { send, recv, count, data_type: ty, operator: op, rank, comm, stream } = self;
+        let Self { send, recv, count, data_type: ty, operator: op, rank, handle, stream } = self;
         let (counts, offsets) = (vec![count; ranks], Vec::from_iter((0..ranks).map(|r| 4 * r)));
         let (counts, offsets) = (counts.as_ptr(), offsets.as_ptr());
         // SAFETY: the library must refuse the wrong argument, and the others are valid.
         let code = unsafe {
             match name {
-                "AllReduce" => Some((api.all_reduce)(send, recv, count, ty, op, comm, stream)),
-                "Reduce" => Some((api.reduce)(send, recv, count, ty, op, rank, comm, stream)),
+                "AllReduce" => Some((api.all_reduce)(send, recv, count, ty, op, handle, stream)),
+                "Reduce" => Some((api.reduce)(send, recv, count, ty, op, rank, handle, stream)),
                 "ReduceScatter" => {
-                    Some((api.reduce_scatter)(send, recv, count, ty, op, comm, stream))
+                    Some((api.reduce_scatter)(send, recv, count, ty, op, handle, stream))
                 }
-                "Broadcast" => Some((api.broadcast)(send, recv, count, ty, rank, comm, stream)),
-                "Bcast" => Some((api.bcast)(recv, count, ty, rank, comm, stream)),
-                "AllGather" => Some((api.all_gather)(send, recv, count, ty, comm, stream)),
-                "AlltoAll" => api.allto_all.map(|f| f(send, recv, count, ty, comm, stream)),
+                "Broadcast" => Some((api.broadcast)(send, recv, count, ty, rank, handle, stream)),
+                "Bcast" => Some((api.bcast)(recv, count, ty, rank, handle, stream)),
+                "AllGather" => Some((api.all_gather)(send, recv, count, ty, handle, stream)),
+                "AlltoAll" => api.allto_all.map(|f| f(send, recv, count, ty, handle, stream)),
                 "AlltoAllv" => api
                     .allto_allv
-                    .map(|f| f(send, counts, offsets, recv, counts, offsets, ty, comm, stream)),
-                "Gather" => api.gather.map(|f| f(send, recv, count, ty, rank, comm, stream)),
-                "Scatter" => api.scatter.map(|f| f(send, recv, count, ty, rank, comm, stream)),
-                "Send" => Some((api.send)(send, count, ty, rank, comm, stream)),
-                "Recv" => Some((api.recv)(recv, count, ty, rank, comm, stream)),
+                    .map(|f| f(send, counts, offsets, recv, counts, offsets, ty, handle, stream)),
+                "Gather" => api.gather.map(|f| f(send, recv, count, ty, rank, handle, stream)),
+                "Scatter" => api.scatter.map(|f| f(send, recv, count, ty, rank, handle, stream)),
+                "Send" => Some((api.send)(send, count, ty, rank, handle, stream)),
+                "Recv" => Some((api.recv)(recv, count, ty, rank, handle, stream)),
                 _ => None,
             }
         };
@@ -95,14 +95,14 @@ fn data_calls(cx: &Context) -> Result<()> {
     const A_BLOCK_A_RANK: [&str; 5] =
         ["ReduceScatter", "AllGather", "AlltoAll", "Gather", "Scatter"];
 
-    let (buffer, team) = (cx.runtime.alloc(8192)?, Team::new(cx)?);
-    let valid = Arguments::valid(&team, buffer.at(0));
+    let (buffer, comm) = (cx.runtime.alloc(8192)?, Comm::new(cx)?);
+    let valid = Arguments::valid(&comm, buffer.at(0));
     let all = [&ROOTED[..], &UNROOTED].concat();
     let except = |names: &[&str]| all.iter().copied().filter(|n| !names.contains(n)).collect();
     let cases: [(&str, Arguments, Vec<&str>); 11] = [
         ("a NULL send buffer", Arguments { send: NULL, ..valid }, except(&["Bcast", "Recv"])),
         ("a NULL receive buffer", Arguments { recv: NULL, ..valid }, except(&["Send"])),
-        ("a NULL communicator", Arguments { comm: NULL, ..valid }, all.clone()),
+        ("a NULL communicator", Arguments { handle: NULL, ..valid }, all.clone()),
         ("type 12", Arguments { data_type: 12, ..valid }, all.clone()),
         ("type -1", Arguments { data_type: -1, ..valid }, all.clone()),
         ("a size of 2^64", Arguments { count: 1 << 62, ..valid }, all.clone()),
@@ -122,22 +122,22 @@ fn data_calls(cx: &Context) -> Result<()> {
             let what = format!("nccl{name} with {fault}");
             refuses(cx, &what, ARGUMENT, || arguments.call(cx.api, name, cx.ranks))?;
         }
-        team.run_each(generator.tour(&[100])).with_context(|| format!("after {fault}"))?;
+        comm.run_each(generator.every_kind(&[100])).with_context(|| format!("after {fault}"))?;
     }
     Ok(())
 }
 
 fn operators(cx: &Context) -> Result<()> {
-    let (api, buffer, team) = (cx.api, cx.runtime.alloc(8192)?, Team::new(cx)?);
-    let (valid, comm) = (Arguments::valid(&team, buffer.at(0)), team.comm().raw);
+    let (api, buffer, comm) = (cx.api, cx.runtime.alloc(8192)?, Comm::new(cx)?);
+    let (valid, handle) = (Arguments::valid(&comm, buffer.at(0)), comm.handle().raw);
     let (mut two, mut made) = (2.0f32, -1);
     let (scalar, host): (*mut c_void, _) = ((&raw mut two).cast(), SCALAR_HOST_IMMEDIATE);
     // SAFETY: each pointer is valid or NULL, which the library must refuse.
     let create = |out, scalar, data_type, residence| unsafe {
-        (api.red_op_create_pre_mul_sum)(out, scalar, data_type, residence, comm)
+        (api.red_op_create_pre_mul_sum)(out, scalar, data_type, residence, handle)
     };
     // SAFETY: the call takes no pointer but the handle.
-    let destroy = |operator| unsafe { (api.red_op_destroy)(operator, comm) };
+    let destroy = |operator| unsafe { (api.red_op_destroy)(operator, handle) };
     if cx.rank() == 0 {
         let out = &raw mut made;
         refuses(cx, "a NULL result", ARGUMENT, || create(ptr::null_mut(), scalar, FLOAT, host))?;
@@ -154,12 +154,12 @@ fn operators(cx: &Context) -> Result<()> {
         refuses(cx, "a destroyed operator", ARGUMENT, || all_reduce(FLOAT))?;
         refuses(cx, "destroying an operator twice", ARGUMENT, || destroy(made))?;
     }
-    team.prove(&mut cx.generator())
+    comm.check_every_kind(&mut cx.generator())
 }
 
 fn error_in_a_group(cx: &Context) -> Result<()> {
-    let (buffer, team, mut generator) = (cx.runtime.alloc(8192)?, Team::new(cx)?, cx.generator());
-    let bad = Arguments { data_type: 12, ..Arguments::valid(&team, buffer.at(0)) };
+    let (buffer, comm, mut generator) = (cx.runtime.alloc(8192)?, Comm::new(cx)?, cx.generator());
+    let bad = Arguments { data_type: 12, ..Arguments::valid(&comm, buffer.at(0)) };
     // The self send needs no other rank, so it would finish if it were launched.
     let ops = vec![generator.transfer(0, 0, 100), generator.sized(Kind::AllReduce, 100)];
     let batch = Batch::new(cx, ops)?;
@@ -167,25 +167,25 @@ fn error_in_a_group(cx: &Context) -> Result<()> {
         let mut inside = ResultCode::SUCCESS;
         refuses(cx, "the end of a group with a bad call", ARGUMENT, || {
             code_of(group(cx.api, || {
-                team.enqueue(&batch, 0)?;
+                comm.enqueue(&batch, 0)?;
                 // Only the outermost end has to report it.
                 _ = group(cx.api, || {
                     inside = bad.call(cx.api, "AllReduce", cx.ranks);
                     Ok(())
                 });
-                _ = team.enqueue(&batch, 1);
+                _ = comm.enqueue(&batch, 1);
                 Ok(())
             }))
         })?;
         expect_code(cx.api, "the bad call itself", inside, ARGUMENT)?;
     }
-    team.prove(&mut generator)?;
+    comm.check_every_kind(&mut generator)?;
     batch.verify_untouched()
 }
 
 fn misused_groups(cx: &Context) -> Result<()> {
-    let (buffer, team) = (cx.runtime.alloc(8192)?, Team::new(cx)?);
-    let valid = Arguments::valid(&team, buffer.at(0));
+    let (buffer, comm) = (cx.runtime.alloc(8192)?, Comm::new(cx)?);
+    let valid = Arguments::valid(&comm, buffer.at(0));
     if cx.rank() == 0 {
         // SAFETY: the call takes no argument.
         refuses(cx, "an unmatched ncclGroupEnd", USAGE, || unsafe { (cx.api.group_end)() })?;
@@ -197,13 +197,13 @@ fn misused_groups(cx: &Context) -> Result<()> {
             })?;
         }
     }
-    team.prove(&mut cx.generator())
+    comm.check_every_kind(&mut cx.generator())
 }
 
 fn init_and_queries(cx: &Context) -> Result<()> {
-    let (api, id, mut handle) = (cx.api, cx.unique_id()?, NULL);
-    let (out, team) = (&raw mut handle, Team::new(cx)?);
-    let comm = team.comm().raw;
+    let (api, id, mut unset) = (cx.api, cx.unique_id()?, NULL);
+    let (out, comm) = (&raw mut unset, Comm::new(cx)?);
+    let handle = comm.handle().raw;
     let mut config = Config { magic: 0, ..Config::default() };
     let config = &raw mut config;
     // SAFETY: each pointer is valid or NULL, which the library must refuse.
@@ -220,12 +220,12 @@ fn init_and_queries(cx: &Context) -> Result<()> {
             ("ncclCommInitAll into NULL", &|| (api.comm_init_all)(ptr::null_mut(), 1, &0)),
             ("ncclCommInitAll of -1 devices", &|| (api.comm_init_all)(out, -1, &0)),
             ("ncclCommInitAll on device -1", &|| (api.comm_init_all)(out, 1, &-1)),
-            ("ncclCommCount into NULL", &|| (api.comm_count)(comm, ptr::null_mut())),
-            ("ncclCommUserRank into NULL", &|| (api.comm_user_rank)(comm, ptr::null_mut())),
-            ("ncclCommCuDevice into NULL", &|| (api.comm_cu_device)(comm, ptr::null_mut())),
-            ("an async error into NULL", &|| (api.comm_get_async_error)(comm, ptr::null_mut())),
+            ("ncclCommCount into NULL", &|| (api.comm_count)(handle, ptr::null_mut())),
+            ("ncclCommUserRank into NULL", &|| (api.comm_user_rank)(handle, ptr::null_mut())),
+            ("ncclCommCuDevice into NULL", &|| (api.comm_cu_device)(handle, ptr::null_mut())),
+            ("an async error into NULL", &|| (api.comm_get_async_error)(handle, ptr::null_mut())),
         ]
     };
     cases.into_iter().try_for_each(|(what, call)| refuses(cx, what, ARGUMENT, call))?;
-    team.prove(&mut cx.generator())
+    comm.check_every_kind(&mut cx.generator())
 }

@@ -9,7 +9,7 @@ use oxccl_harness::runtime::CaptureMode;
 use super::{KIB, MIB};
 use crate::case::{Generator, Kind, Op, OperatorKind, Variant};
 use crate::catalog::{Catalog, Layout};
-use crate::rig::{Context, Team, exported, refuses_each};
+use crate::fixture::{Comm, Context, exported, refuses_each};
 
 pub fn register(catalog: &mut Catalog) {
     let ranks = catalog.typical_rank_count();
@@ -28,51 +28,51 @@ fn biased(generator: &mut Generator, bytes: usize) -> Op {
 }
 
 fn every_type(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     for data_type in DataType::ALL {
         let with = |operator| generator.op_with(Kind::AllReduce, operator, data_type, 1001);
         let mut ops = Vec::from(OperatorKind::ALL.map(with));
         let counts = [0, 1, 100_003];
         ops.extend(counts.map(|count| generator.op(Kind::AllReduce, data_type, count)));
-        team.run_each(ops.into_iter().map(|op| op.through(Variant::Biased)))?;
+        comm.run_each(ops.into_iter().map(|op| op.through(Variant::Biased)))?;
     }
-    team.run(biased(&mut generator, 3 * MIB))
+    comm.run(biased(&mut generator, 3 * MIB))
 }
 
 /// Each bias must reach its own operation and no other.
 fn in_a_group(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     for round in 0..3 {
         cx.case(format_args!("group {round}"));
         let mut ops = generator.mixture(6, 64 * KIB);
         ops.extend([10, KIB, 600 * KIB].map(|bytes| biased(&mut generator, bytes)));
         generator.rng.shuffle(&mut ops);
-        team.run_as_group(ops)?;
+        comm.run_as_group(ops)?;
     }
     Ok(())
 }
 
 fn in_a_graph(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
-    let mut batch = team.batch([KIB, MIB].map(|bytes| biased(&mut generator, bytes)).into())?;
-    let graph = cx.stream().capture(CaptureMode::Global, || team.enqueue_all(&batch))?;
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
+    let mut batch = comm.batch([KIB, MIB].map(|bytes| biased(&mut generator, bytes)).into())?;
+    let graph = cx.stream().capture(CaptureMode::Global, || comm.enqueue_all(&batch))?;
     batch.verify_untouched()?;
     for round in 0..3 {
         cx.case(format_args!("replay {round}"));
         graph.launch(cx.stream())?;
-        team.finish(&batch)?;
+        comm.finish(&batch)?;
         batch.renew_inputs()?;
     }
     Ok(())
 }
 
 fn bad_arguments(cx: &Context) -> Result<()> {
-    let (buffer, team) = (cx.runtime.alloc(4 * KIB)?, Team::new(cx)?);
+    let (buffer, comm) = (cx.runtime.alloc(4 * KIB)?, Comm::new(cx)?);
     let (all_reduce, stream) = (exported(cx.api.all_reduce_with_bias)?, cx.stream().raw());
-    let (float, sum, comm) = (DataType::Float32.raw(), RedOp::Sum.raw(), team.comm().raw);
+    let (float, sum, handle) = (DataType::Float32.raw(), RedOp::Sum.raw(), comm.handle().raw);
     let (send, recv, count) = (buffer.at(0), buffer.at(2 * KIB), KIB / 4);
     // SAFETY: every range lies in the buffer, and freeing it waits for the device.
-    let call = |bias| unsafe { all_reduce(send, recv, count, float, sum, comm, stream, bias) };
+    let call = |bias| unsafe { all_reduce(send, recv, count, float, sum, handle, stream, bias) };
     if cx.rank() == 0 {
         refuses_each(
             cx,
@@ -87,6 +87,6 @@ fn bad_arguments(cx: &Context) -> Result<()> {
     for (what, offset) in [("the input", 0), ("just before", KIB), ("just after", 3 * KIB)] {
         cx.api.check(&format!("a bias that is {what}"), call(buffer.at(offset)))?;
     }
-    team.wait_for(cx.stream())?;
-    team.check()
+    comm.wait_for(cx.stream())?;
+    comm.check()
 }

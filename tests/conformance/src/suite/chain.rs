@@ -7,7 +7,7 @@ use oxccl_harness::runtime::{Buffer, Stream};
 
 use super::failures::{HEAD_START, sum};
 use crate::case::{hash, noise};
-use crate::rig::{Batch, Context, Team, compare};
+use crate::fixture::{Batch, Comm, Context, compare};
 
 const DATA_TYPE: DataType = DataType::Uint64;
 
@@ -21,7 +21,7 @@ pub enum Link {
 /// A row of slots, in which each link reads one and writes the next. A link that runs early reads
 /// noise. Ranks must be processes, since it allocates.
 pub struct Chain<'a> {
-    team: &'a Team<'a>,
+    comm: &'a Comm<'a>,
     links: Vec<Link>,
     slot_bytes: usize,
     slots: Buffer,
@@ -29,16 +29,16 @@ pub struct Chain<'a> {
 }
 
 impl<'a> Chain<'a> {
-    pub fn new(team: &'a Team<'a>, links: &[Link], slot_bytes: usize) -> Result<Self> {
-        let slots = team.cx.runtime.alloc((links.len() + 1) * slot_bytes)?;
-        let seed = hash(team.cx.options.seed, slot_bytes as u64);
-        let mut chain = Self { team, links: links.to_vec(), slot_bytes, slots, seed };
+    pub fn new(comm: &'a Comm<'a>, links: &[Link], slot_bytes: usize) -> Result<Self> {
+        let slots = comm.cx.runtime.alloc((links.len() + 1) * slot_bytes)?;
+        let seed = hash(comm.cx.options.seed, slot_bytes as u64);
+        let mut chain = Self { comm, links: links.to_vec(), slot_bytes, slots, seed };
         chain.renew_inputs()?;
         Ok(chain)
     }
 
     pub fn renew_inputs(&mut self) -> Result<()> {
-        let cx = self.team.cx;
+        let cx = self.comm.cx;
         self.seed = hash(self.seed, 0);
         let contents = noise(hash(self.seed, cx.rank() as u64), 0..self.slots.len());
         Ok(self.slots.upload(0, &contents, cx.stream())?)
@@ -49,19 +49,20 @@ impl<'a> Chain<'a> {
         if let Link::Copy = self.links[link] {
             return Ok(self.slots.copy_from(to, &self.slots, from, self.slot_bytes, stream)?);
         }
-        let (api, comm) = (self.team.cx.api, self.team.comm().raw);
+        let (api, handle) = (self.comm.cx.api, self.comm.handle().raw);
         let (from, to) = (self.slots.at(from), self.slots.at(to));
         let (count, sum) = (self.slot_bytes / DATA_TYPE.size(), RedOp::Sum.raw());
         // SAFETY: both slots are in the buffer, and freeing it waits for the device.
-        let code =
-            unsafe { (api.all_reduce)(from, to, count, DATA_TYPE.raw(), sum, comm, stream.raw()) };
+        let code = unsafe {
+            (api.all_reduce)(from, to, count, DATA_TYPE.raw(), sum, handle, stream.raw())
+        };
         Ok(api.check("ncclAllReduce", code)?)
     }
 
     /// Runs every link on one stream. A kernel's first use may wait for all running kernels, so
-    /// this must come before any use behind a gate.
+    /// this must come before any use behind a blocker.
     pub fn warm_up(&mut self) -> Result<()> {
-        let stream = self.team.cx.stream();
+        let stream = self.comm.cx.stream();
         (0..self.links.len()).try_for_each(|link| self.enqueue(link, stream))?;
         self.verify(&[])?;
         self.renew_inputs()
@@ -69,8 +70,8 @@ impl<'a> Chain<'a> {
 
     /// Waits for `streams` and the rank's own, then checks every slot.
     pub fn verify(&self, streams: &[Stream]) -> Result<()> {
-        let cx = self.team.cx;
-        streams.iter().chain([cx.stream()]).try_for_each(|stream| self.team.wait_for(stream))?;
+        let cx = self.comm.cx;
+        streams.iter().chain([cx.stream()]).try_for_each(|stream| self.comm.wait_for(stream))?;
         let first_slot = |rank| noise(hash(self.seed, rank as u64), 0..self.slot_bytes);
         let mut wanted: Vec<Vec<u8>> = (0..cx.ranks).map(first_slot).collect();
         let mut got = vec![0; self.slot_bytes];
@@ -89,14 +90,14 @@ impl<'a> Chain<'a> {
 }
 
 /// Holds a stream with an all-reduce, on a communicator of its own, to which the last rank is late.
-pub struct Gate<'a>(Team<'a>);
+pub struct StreamBlocker<'a>(Comm<'a>);
 
-impl<'a> Gate<'a> {
+impl<'a> StreamBlocker<'a> {
     pub fn new(cx: &'a Context<'a>) -> Result<Self> {
-        let team = Team::new(cx)?;
+        let comm = Comm::new(cx)?;
         // A library may wait for its peers in a first call, to connect to them.
-        team.run(sum(&mut cx.generator(), 4))?;
-        Ok(Self(team))
+        comm.run(sum(&mut cx.generator(), 4))?;
+        Ok(Self(comm))
     }
 
     /// Runs `enqueue` while `stream` is held, and waits until the stream has drained. If `enqueue`
@@ -108,7 +109,7 @@ impl<'a> Gate<'a> {
         if is_late {
             cx.barrier()?;
         }
-        batch.call(0, 0, self.0.comm(), stream)?;
+        batch.call(0, 0, self.0.handle(), stream)?;
         enqueue()?;
         if !is_late {
             // Work that is wrongly free to run gets the time to.

@@ -6,7 +6,7 @@ use oxccl_harness::api::{DataType, RedOp};
 use super::{KIB, MIB};
 use crate::case::{Kind, Op, OperatorKind, Placement, Values, hash};
 use crate::catalog::{Catalog, Layout};
-use crate::rig::{Context, Team, compare};
+use crate::fixture::{Comm, Context, compare};
 
 const MOST_RANKS_A_HOST: usize = 64;
 const PLACEMENTS: [Placement; 2] = [Placement::OutOfPlace, Placement::InPlace];
@@ -44,7 +44,7 @@ pub fn register(catalog: &mut Catalog) {
 
 /// Every call, type and operator, in place and out of place.
 pub fn types_and_operators(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     for kind in generator.kinds() {
         let operators = if Kind::REDUCING.contains(&kind) { OperatorKind::ALL.len() } else { 1 };
         for data_type in DataType::ALL {
@@ -52,7 +52,7 @@ pub fn types_and_operators(cx: &Context) -> Result<()> {
                 for placement in PLACEMENTS {
                     let count = generator.rng.usize(200..1500);
                     let op = generator.op_with(kind, operator, data_type, count);
-                    team.run(Op { placement, ..op })?;
+                    comm.run(Op { placement, ..op })?;
                 }
             }
         }
@@ -63,7 +63,7 @@ pub fn types_and_operators(cx: &Context) -> Result<()> {
 /// Every element-aligned offset within 16 bytes: of both buffers alike, of each alone, and
 /// differing between ranks.
 pub fn offsets(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     for kind in generator.kinds() {
         for data_type in ONE_TYPE_OF_EACH_SIZE {
             for offset in 0..16 / data_type.size() {
@@ -75,7 +75,7 @@ pub fn offsets(cx: &Context) -> Result<()> {
                 ] {
                     let count = 1 + generator.size_up_to(4 * KIB) / data_type.size();
                     let op = generator.op(kind, data_type, count);
-                    team.run(Op { offsets, offset_step, placement, ..op })?;
+                    comm.run(Op { offsets, offset_step, placement, ..op })?;
                 }
             }
         }
@@ -84,12 +84,12 @@ pub fn offsets(cx: &Context) -> Result<()> {
 }
 
 fn count_zero(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     for kind in generator.kinds() {
         for null_if_unused in [true, false] {
-            team.run(Op { null_if_unused, ..generator.sized(kind, 0) })?;
+            comm.run(Op { null_if_unused, ..generator.sized(kind, 0) })?;
             // The ranks must still be in step.
-            team.run(generator.sized(kind, 100))?;
+            comm.run(generator.sized(kind, 100))?;
         }
     }
     Ok(())
@@ -100,7 +100,7 @@ fn count_zero(cx: &Context) -> Result<()> {
 fn sizes(cx: &Context) -> Result<()> {
     const MOST_BYTES: usize = 6 * MIB;
     const MOST_BYTES_FOR_ALL_NEIGHBOURS: usize = 256 * KIB;
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     for kind in generator.kinds() {
         let blocks = kind.blocks(cx.ranks);
         let powers = (0..).map(|power| 1usize << power);
@@ -118,7 +118,7 @@ fn sizes(cx: &Context) -> Result<()> {
                 false => vec![generator.pick(&[count, between | 1])],
             };
             for count in counts {
-                team.run(generator.op(kind, data_type, count))?;
+                comm.run(generator.op(kind, data_type, count))?;
             }
         }
     }
@@ -128,7 +128,7 @@ fn sizes(cx: &Context) -> Result<()> {
 /// The last count within, and the first past, each limit that `sizes` does not pin down: the large
 /// ones, and those on a whole buffer whose blocks are then no power of two.
 fn thresholds(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     for kind in Kind::REDUCING.into_iter().chain([Kind::Broadcast, Kind::AllGather]) {
         let blocks = kind.blocks(cx.ranks);
         let (limits, data_type) = match kind {
@@ -138,33 +138,33 @@ fn thresholds(cx: &Context) -> Result<()> {
         };
         for limit in limits.map(|power| 1usize << power) {
             let within = limit / data_type.size() / blocks;
-            team.run_each([within, within + 1].map(|count| generator.op(kind, data_type, count)))?;
+            comm.run_each([within, within + 1].map(|count| generator.op(kind, data_type, count)))?;
         }
     }
     Ok(())
 }
 
 fn every_bit_pattern(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     for data_type in DataType::ALL.into_iter().filter(|data_type| data_type.size() <= 2) {
         let reductions = OperatorKind::ALL.map(|operator| (Kind::AllReduce, operator));
         let copy = (Kind::AllGather, OperatorKind::BuiltIn(RedOp::Sum));
         for (kind, operator) in reductions.into_iter().chain([copy]) {
             let op = generator.op_with(kind, operator, data_type, 1 << 16);
-            team.run(Op { values: Values::EveryPattern, ..op })?;
+            comm.run(Op { values: Values::EveryPattern, ..op })?;
         }
     }
     Ok(())
 }
 
 fn many_ranks(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
-    team.run_each(generator.tour(&[1, 3 * KIB]))?;
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
+    comm.run_each(generator.every_kind(&[1, 3 * KIB]))?;
     for kind in generator.kinds() {
-        team.run(generator.op(kind, DataType::Float64, 20_001 / kind.blocks(cx.ranks)))?;
+        comm.run(generator.op(kind, DataType::Float64, 20_001 / kind.blocks(cx.ranks)))?;
     }
     cx.case("a group");
-    team.run_as_group(generator.mixture(20, KIB))
+    comm.run_as_group(generator.mixture(20, KIB))
 }
 
 /// Leaves out the calls that would connect every rank to every other. The model takes each rank a
@@ -172,11 +172,11 @@ fn many_ranks(cx: &Context) -> Result<()> {
 fn hundreds_of_ranks(cx: &Context) -> Result<()> {
     const COUNT: usize = 10_001;
     const TYPE: DataType = DataType::Uint64;
-    let (buffer, team) = (cx.runtime.alloc(COUNT * TYPE.size())?, Team::new(cx)?);
-    team.check_queries()?;
+    let (buffer, comm) = (cx.runtime.alloc(COUNT * TYPE.size())?, Comm::new(cx)?);
+    comm.check_queries()?;
     let mut generator = cx.generator();
     for kind in Kind::REDUCING.into_iter().chain([Kind::AllGather, Kind::Broadcast]) {
-        team.run(generator.op(kind, DataType::Float32, 3))?;
+        comm.run(generator.op(kind, DataType::Float32, 3))?;
     }
 
     cx.case("a large all-reduce");
@@ -184,12 +184,13 @@ fn hundreds_of_ranks(cx: &Context) -> Result<()> {
     let times = |factor: u64| TYPE.pack((0..COUNT as u64).map(|i| hash(0, i).wrapping_mul(factor)));
     let mut bytes = times(factor(cx.rank()));
     buffer.upload(0, &bytes, cx.stream())?;
-    let (data, sum, comm) = (buffer.at(0), RedOp::Sum.raw(), team.comm().raw);
+    let (data, sum, handle) = (buffer.at(0), RedOp::Sum.raw(), comm.handle().raw);
     // SAFETY: the buffer holds `COUNT` elements, and freeing it waits for the device.
-    let code =
-        unsafe { (cx.api.all_reduce)(data, data, COUNT, TYPE.raw(), sum, comm, cx.stream().raw()) };
+    let code = unsafe {
+        (cx.api.all_reduce)(data, data, COUNT, TYPE.raw(), sum, handle, cx.stream().raw())
+    };
     cx.api.check("ncclAllReduce", code)?;
-    team.wait_for(cx.stream())?;
+    comm.wait_for(cx.stream())?;
     buffer.download(0, &mut bytes, cx.stream())?;
     compare(TYPE, &bytes, &times((0..cx.ranks).map(factor).fold(0, u64::wrapping_add)), 0)
 }

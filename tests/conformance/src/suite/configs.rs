@@ -8,8 +8,8 @@ use oxccl_harness::api::{Config, ResultCode, UniqueId};
 
 use super::queries::channels;
 use crate::catalog::Catalog;
-use crate::rig::{Comm, Context, Fenced, Slot, Team, expect_code, exported};
-use crate::rig::{refuses, refuses_each, with_ctas};
+use crate::fixture::{Comm, Context, GuardedStruct, Handle, Slot, expect_code, exported};
+use crate::fixture::{refuses, refuses_each, with_ctas};
 
 /// As an `int` it is invalid for every field, and as a pointer it faults.
 const GARBAGE: u8 = 0xa5;
@@ -48,8 +48,8 @@ pub fn register(catalog: &mut Catalog) {
 }
 
 /// A config that asks for non-blocking calls and, if it has the field, for two blocks at most.
-fn lay_out(version: u32, size: usize, end: usize) -> Result<Fenced> {
-    let mut config = Fenced::versioned(size, Config::MAGIC, version, GARBAGE)?;
+fn lay_out(version: u32, size: usize, end: usize) -> Result<GuardedStruct> {
+    let mut config = GuardedStruct::versioned(size, Config::MAGIC, version, GARBAGE)?;
     for offset in (16..end).step_by(4) {
         let value: c_int = match offset {
             // `blocking`, and the halves of the two string pointers.
@@ -63,7 +63,7 @@ fn lay_out(version: u32, size: usize, end: usize) -> Result<Fenced> {
 }
 
 fn every_version(cx: &Context) -> Result<()> {
-    let unlimited = channels(&Team::new(cx)?)?;
+    let unlimited = channels(&Comm::new(cx)?)?;
     ensure!(unlimited > 2, "with {unlimited} channels by default, a limit of 2 would not show");
     for (version, size, end) in LAYOUTS {
         cx.case(format_args!("a config of version {version} and {size} bytes"));
@@ -73,21 +73,21 @@ fn every_version(cx: &Context) -> Result<()> {
         let code =
             unsafe { init(slot.pointer(), cx.ranks as _, id, cx.rank() as _, config.pointer()) };
         expect_code(cx.api, "the init", code, ResultCode::IN_PROGRESS)?;
-        let team = Team::of(cx, vec![Comm::adopt(cx.api, slot.get())?]);
+        let comm = Comm::of(cx, vec![Handle::adopt(cx.api, slot.get())?]);
         ensure!(config.bytes() == before, "the init wrote to its config");
         // The init goes on, and must have taken a copy.
         drop(config);
-        team.comm().complete("the init", code)?;
-        let (got, want) = (channels(&team)?, if end > MAX_CTAS_AT { 2 } else { unlimited });
+        comm.handle().complete("the init", code)?;
+        let (got, want) = (channels(&comm)?, if end > MAX_CTAS_AT { 2 } else { unlimited });
         ensure!(got == want, "it has {got} channels, want {want}");
-        team.check()?;
-        team.comm().destroy()?;
+        comm.check()?;
+        comm.handle().destroy()?;
     }
     Ok(())
 }
 
 fn bad_values(cx: &Context) -> Result<()> {
-    let (id, parent, good) = (cx.unique_id()?, Team::new(cx)?, Config::default());
+    let (id, parent, good) = (cx.unique_id()?, Comm::new(cx)?, Config::default());
     let split = exported(cx.api.comm_split)?;
     for (fault, mut config) in [
         ("a wrong magic", Config { magic: !Config::MAGIC, ..good }),
@@ -102,7 +102,7 @@ fn bad_values(cx: &Context) -> Result<()> {
         unsafe {
             let init = || (cx.api.comm_init_rank_config)(slots[0].pointer(), 1, id, 0, config);
             refuses(cx, &format!("an init with {fault}"), want, init)?;
-            let split = || split(parent.comm().raw, 0, 0, slots[1].pointer(), config);
+            let split = || split(parent.handle().raw, 0, 0, slots[1].pointer(), config);
             refuses(cx, &format!("a split with {fault}"), want, split)?;
         }
         ensure!(slots.iter().all(|slot| slot.get().is_null()), "a refused call left a handle");
@@ -131,9 +131,9 @@ fn scalable_init(cx: &Context) -> Result<()> {
             ],
         )?;
         cx.api.check("ncclCommInitRankScalable", call(rank, count, ids))?;
-        let team = Team::of(cx, vec![Comm::adopt(cx.api, slot.get())?]);
-        ensure!(channels(&team)? == 3, "the config was ignored");
-        team.check()?;
+        let comm = Comm::of(cx, vec![Handle::adopt(cx.api, slot.get())?]);
+        ensure!(channels(&comm)? == 3, "the config was ignored");
+        comm.check()?;
     }
     Ok(())
 }

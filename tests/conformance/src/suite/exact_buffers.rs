@@ -9,7 +9,7 @@ use oxccl_harness::api::DataType;
 use super::KIB;
 use crate::case::{Kind, OperatorKind};
 use crate::catalog::{Catalog, Layout};
-use crate::rig::{Context, Team};
+use crate::fixture::{Comm, Context};
 
 pub fn register(catalog: &mut Catalog) {
     let (layout, typical) = (Layout::OneThread, catalog.typical_rank_count());
@@ -26,25 +26,25 @@ pub fn register(catalog: &mut Catalog) {
 
 fn calls(cx: &Context) -> Result<()> {
     let sizes = [0, 1, 29, 1001, 4 * KIB, 70_001, 600_003];
-    Team::new(cx)?.run_each(cx.generator().tour(&sizes))
+    Comm::new(cx)?.run_each(cx.generator().every_kind(&sizes))
 }
 
 fn reductions(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     for data_type in DataType::ALL {
         for operator in OperatorKind::ALL {
             let (kind, count) = (generator.pick(&Kind::REDUCING), generator.rng.usize(1..300));
-            team.run(generator.op_with(kind, operator, data_type, count))?;
+            comm.run(generator.op_with(kind, operator, data_type, count))?;
         }
     }
     Ok(())
 }
 
 fn groups(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     for (length, most) in [(5, 256 * KIB), (20, 64 * KIB), (200, KIB)] {
         cx.case(format_args!("a group of {length}"));
-        team.run_as_group(generator.mixture(length, most))?;
+        comm.run_as_group(generator.mixture(length, most))?;
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use oxccl_harness::reference::Collective;
 use super::{KIB, MIB};
 use crate::case::{Generator, Kind, Op, OperatorKind, Shape};
 use crate::catalog::{Body, Catalog, Layout};
-use crate::rig::{Batch, Comm, Context, Team, expect_code, group};
+use crate::fixture::{Batch, Comm, Context, Handle, expect_code, group};
 
 /// Makes it likely that one rank gets somewhere before another. The tests hold in either order.
 pub const HEAD_START: Duration = Duration::from_millis(50);
@@ -19,8 +19,8 @@ pub fn register(catalog: &mut Catalog) {
     let ranks = catalog.typical_rank_count();
     let tests: [(&str, usize, Body); 11] = [
         ("abort_unblocks_a_waiting_call", ranks, abort_unblocks),
-        ("peer_destroyed", ranks, |cx| peer_leaves(cx, Comm::destroy)),
-        ("peer_aborted", ranks, |cx| peer_leaves(cx, Comm::abort)),
+        ("peer_destroyed", ranks, |cx| peer_leaves(cx, Handle::destroy)),
+        ("peer_aborted", ranks, |cx| peer_leaves(cx, Handle::abort)),
         ("clean_departure_fails_nobody", ranks, clean_departure),
         ("mismatched_operator", 2, |cx| mismatch(cx, other_operator)),
         ("mismatched_type", 2, |cx| mismatch(cx, other_type)),
@@ -45,8 +45,8 @@ pub fn register(catalog: &mut Catalog) {
 ///
 /// On the host the call returns the error. On a GPU it does only if the error is already known, and
 /// otherwise holds the stream.
-pub fn expect_failure(team: &Team, enqueued: Result<()>, want: ResultCode) -> Result<String> {
-    let (cx, comm) = (team.cx, team.comm());
+pub fn expect_failure(comm: &Comm, enqueued: Result<()>, want: ResultCode) -> Result<String> {
+    let (cx, handle) = (comm.cx, comm.handle());
     if let Err(error) = enqueued {
         match error.downcast_ref() {
             Some(oxccl_harness::Error::Call { code, .. }) if *code == want => {}
@@ -54,21 +54,21 @@ pub fn expect_failure(team: &Team, enqueued: Result<()>, want: ResultCode) -> Re
         }
     } else {
         ensure!(cx.runtime.is_gpu(), "the call succeeded; want {want}");
-        while comm.async_error()? == ResultCode::SUCCESS {
+        while handle.async_error()? == ResultCode::SUCCESS {
             ensure!(!cx.stream().is_done()?, "the work finished with no error; want {want}");
             thread::sleep(Duration::from_millis(1));
         }
         thread::sleep(HEAD_START);
         ensure!(!cx.stream().is_done()?, "the failed operation let its stream go on");
     }
-    expect_code(cx.api, "ncclCommGetAsyncError", comm.async_error()?, want)?;
-    let message = comm.last_error();
+    expect_code(cx.api, "ncclCommGetAsyncError", handle.async_error()?, want)?;
+    let message = handle.last_error();
     ensure!(!message.is_empty(), "ncclGetLastError has no message");
     Ok(message)
 }
 
-pub fn expect_blame(team: &Team, enqueued: Result<()>, culprit: usize) -> Result<()> {
-    let message = expect_failure(team, enqueued, ResultCode::REMOTE_ERROR)?;
+pub fn expect_blame(comm: &Comm, enqueued: Result<()>, culprit: usize) -> Result<()> {
+    let message = expect_failure(comm, enqueued, ResultCode::REMOTE_ERROR)?;
     ensure!(
         message.contains(&format!("rank {culprit}")),
         "{message:?} does not name rank {culprit}"
@@ -79,29 +79,29 @@ pub fn expect_blame(team: &Team, enqueued: Result<()>, culprit: usize) -> Result
 fn abort_unblocks(cx: &Context) -> Result<()> {
     let mut generator = cx.generator();
     for op in [sum(&mut generator, 100), sum(&mut generator, MIB), generator.transfer(1, 0, 100)] {
-        let team = Team::new(cx)?;
+        let comm = Comm::new(cx)?;
         cx.case(format_args!("aborting {op:?}, which only rank 0 calls"));
         let batch = Batch::new(cx, vec![op])?;
         if cx.rank() == 0 {
-            let comm = team.comm();
+            let handle = comm.handle();
             let abort_soon = move || {
                 thread::sleep(HEAD_START);
-                comm.abort()
+                handle.abort()
             };
             if cx.runtime.is_gpu() {
-                team.enqueue_all(&batch)?;
+                comm.enqueue_all(&batch)?;
                 ensure!(!cx.stream().is_done()?, "the operation finished without its peers");
             }
             let aborter = thread::spawn(abort_soon);
             if !cx.runtime.is_gpu() {
-                ensure!(team.enqueue_all(&batch).is_err(), "the call succeeded without its peers");
+                ensure!(comm.enqueue_all(&batch).is_err(), "the call succeeded without its peers");
             }
             cx.stream().synchronize()?;
             aborter.join().expect("abort does not panic")?;
         }
         cx.barrier()?;
     }
-    Team::new(cx)?.prove(&mut generator)
+    Comm::new(cx)?.check_every_kind(&mut generator)
 }
 
 pub fn sum(generator: &mut Generator, bytes: usize) -> Op {
@@ -109,11 +109,11 @@ pub fn sum(generator: &mut Generator, bytes: usize) -> Op {
 }
 
 /// The last rank leaves, before the others call or while they wait.
-fn peer_leaves(cx: &Context, leave: fn(Comm) -> Result<()>) -> Result<()> {
+fn peer_leaves(cx: &Context, leave: fn(Handle) -> Result<()>) -> Result<()> {
     let (mut generator, leaver) = (cx.generator(), cx.ranks - 1);
     for (round, bytes) in [100, 100, MIB, 0].into_iter().enumerate() {
-        let team = Team::new(cx)?;
-        team.run(sum(&mut generator, 100))?;
+        let comm = Comm::new(cx)?;
+        comm.run(sum(&mut generator, 100))?;
         let (leaves_first, is_transfer) = (round == 0, bytes == 0);
         let op = match is_transfer {
             true => generator.transfer(leaver, 0, 100),
@@ -126,15 +126,15 @@ fn peer_leaves(cx: &Context, leave: fn(Comm) -> Result<()>) -> Result<()> {
             thread::sleep(HEAD_START);
         }
         if cx.rank() == leaver {
-            leave(team.comm())?;
+            leave(comm.handle())?;
         } else if cx.rank() == 0 || !is_transfer {
-            expect_blame(&team, team.enqueue_all(&batch), leaver)?;
+            expect_blame(&comm, comm.enqueue_all(&batch), leaver)?;
         }
         // A survivor that left earlier could take the blame.
         cx.barrier()?;
         if cx.rank() != leaver {
             // Either way of leaving must also release a held stream.
-            leave(team.comm())?;
+            leave(comm.handle())?;
             cx.stream().synchronize()?;
         }
     }
@@ -144,21 +144,21 @@ fn peer_leaves(cx: &Context, leave: fn(Comm) -> Result<()>) -> Result<()> {
 fn clean_departure(cx: &Context) -> Result<()> {
     let (mut generator, leaver) = (cx.generator(), cx.ranks - 1);
     for bytes in [100, 64 * KIB, 4 * MIB] {
-        let team = Team::new(cx)?;
+        let comm = Comm::new(cx)?;
         cx.case(format_args!("rank {leaver} sends {bytes} bytes and destroys at once"));
-        let parting = Batch::new(cx, vec![generator.transfer(leaver, 0, bytes)])?;
+        let last_send = Batch::new(cx, vec![generator.transfer(leaver, 0, bytes)])?;
         let later = generator.transfer(0, leaver - 1, bytes);
         if cx.rank() == leaver {
-            team.enqueue_all(&parting)?;
-            team.comm().destroy()?;
+            comm.enqueue_all(&last_send)?;
+            comm.handle().destroy()?;
             cx.barrier()?;
             continue;
         }
         thread::sleep(HEAD_START);
-        team.enqueue_all(&parting)?;
-        team.finish(&parting)?;
+        comm.enqueue_all(&last_send)?;
+        comm.finish(&last_send)?;
         cx.barrier()?;
-        team.run(later)?;
+        comm.run(later)?;
     }
     Ok(())
 }
@@ -182,13 +182,13 @@ pub fn other_root(generator: &mut Generator, rank: usize, count: usize) -> Op {
 /// Two ranks make calls of one size that differ as `op_of` says. Each needs the other's data.
 fn mismatch(cx: &Context, op_of: fn(&mut Generator, usize, usize) -> Op) -> Result<()> {
     for count in [25, MIB / 4] {
-        let team = Team::new(cx)?;
+        let comm = Comm::new(cx)?;
         let op = op_of(&mut cx.generator(), cx.rank(), count);
         cx.case(format_args!("{op:?}"));
         let batch = Batch::new(cx, vec![op])?;
-        expect_failure(&team, team.enqueue_all(&batch), ResultCode::INVALID_USAGE)?;
+        expect_failure(&comm, comm.enqueue_all(&batch), ResultCode::INVALID_USAGE)?;
         cx.barrier()?;
-        team.comm().abort()?;
+        comm.handle().abort()?;
         batch.verify_guards()?;
     }
     Ok(())
@@ -196,21 +196,21 @@ fn mismatch(cx: &Context, op_of: fn(&mut Generator, usize, usize) -> Op) -> Resu
 
 /// A call of count 0 has its place in the order, so the calls after it do not match either.
 fn lone_count_zero(cx: &Context) -> Result<()> {
-    let team = Team::new(cx)?;
+    let comm = Comm::new(cx)?;
     let mut ops = vec![sum(&mut cx.generator(), 100)];
     if cx.rank() == 1 {
         ops.insert(0, sum(&mut cx.generator(), 0));
     }
     let batch = Batch::new(cx, ops)?;
-    expect_failure(&team, team.enqueue_all(&batch), ResultCode::INVALID_USAGE)?;
+    expect_failure(&comm, comm.enqueue_all(&batch), ResultCode::INVALID_USAGE)?;
     cx.barrier()?;
-    team.comm().abort()?;
+    comm.handle().abort()?;
     batch.verify_guards()
 }
 
 fn unequal_transfer(cx: &Context) -> Result<()> {
     for [sent, received] in [[100, 101], [101, 100], [0, 100], [MIB, 100], [100, MIB]] {
-        let team = Team::new(cx)?;
+        let comm = Comm::new(cx)?;
         cx.case(format_args!("each rank sends {sent} bytes and receives {received}"));
         let (mut generator, own, peer) = (cx.generator(), cx.rank(), 1 - cx.rank());
         let ops = [(own, peer, sent), (peer, own, received)].map(|(from, to, count)| Op {
@@ -219,10 +219,10 @@ fn unequal_transfer(cx: &Context) -> Result<()> {
             ..generator.transfer(from, to, 0)
         });
         let batch = Batch::new(cx, ops.into())?;
-        let enqueued = group(cx.api, || team.enqueue_all(&batch));
-        expect_failure(&team, enqueued, ResultCode::INVALID_USAGE)?;
+        let enqueued = group(cx.api, || comm.enqueue_all(&batch));
+        expect_failure(&comm, enqueued, ResultCode::INVALID_USAGE)?;
         cx.barrier()?;
-        team.comm().abort()?;
+        comm.handle().abort()?;
         batch.verify_guards()?;
     }
     Ok(())
@@ -239,7 +239,7 @@ fn disagree_on_size(cx: &Context) -> Result<()> {
 }
 
 pub fn refusal_of_init(cx: &Context, rank: usize, ranks: usize) -> Result<(ResultCode, String)> {
-    let joined = Comm::init(cx.api, cx.unique_id()?, rank, ranks);
+    let joined = Handle::init(cx.api, cx.unique_id()?, rank, ranks);
     match joined.err().map(|error| error.downcast()) {
         Some(Ok(oxccl_harness::Error::Call { code, message, .. })) => Ok((code, message)),
         _ => anyhow::bail!("ncclCommInitRank succeeded"),
@@ -250,5 +250,5 @@ fn init_is_refused(cx: &Context, rank: usize, ranks: usize) -> Result<()> {
     cx.case(format_args!("joining as rank {rank} of {ranks}"));
     let (_, message) = refusal_of_init(cx, rank, ranks)?;
     ensure!(message.contains("rank"), "{message:?} does not say what is wrong with the ranks");
-    Team::new(cx)?.run(sum(&mut cx.generator(), 100))
+    Comm::new(cx)?.run(sum(&mut cx.generator(), 100))
 }

@@ -9,7 +9,7 @@ use super::MIB;
 use super::failures::{HEAD_START, expect_blame, sum};
 use super::shrink::{SHRINK_ABORT, SHRINK_DEFAULT, shrink};
 use crate::catalog::{Body, Catalog};
-use crate::rig::{Batch, Comm, Context, Peers, Progress, Station, Team};
+use crate::fixture::{Batch, Comm, Context, Handle, Peers, Progress, Workspace};
 
 pub fn register(catalog: &mut Catalog) {
     let tests: [(&str, usize, Body); 4] = [
@@ -47,13 +47,13 @@ impl Child {
         cx: &Context,
         id: UniqueId,
         rank: usize,
-        body: impl FnOnce(&Team) -> Result<()>,
+        body: impl FnOnce(&Comm) -> Result<()>,
     ) -> Result<Self> {
         Self::fork(|| {
-            let station = Station::new(cx.runtime, rank).map_err(|error| error.to_string())?;
-            let (stations, progress) = (slice::from_ref(&station), &Progress::default());
-            Context { stations, progress, peers: Peers::Nobody, ..*cx }
-                .attempt(|cx| body(&Team::of(cx, vec![Comm::init(cx.api, id, rank, cx.ranks)?])))
+            let workspace = Workspace::new(cx.runtime, rank).map_err(|error| error.to_string())?;
+            let (workspaces, progress) = (slice::from_ref(&workspace), &Progress::default());
+            Context { workspaces, progress, peers: Peers::Nobody, ..*cx }
+                .attempt(|cx| body(&Comm::of(cx, vec![Handle::init(cx.api, id, rank, cx.ranks)?])))
         })
     }
 
@@ -88,9 +88,9 @@ impl Drop for Child {
 /// The parent makes the id and takes no other part.
 fn children_as_ranks(cx: &Context) -> Result<()> {
     let (cx, id) = (&Context { ranks: 3, ..*cx }, cx.api.unique_id()?);
-    let body = |team: &Team| {
-        team.prove(&mut team.cx.generator())?;
-        team.comm().destroy()
+    let body = |comm: &Comm| {
+        comm.check_every_kind(&mut comm.cx.generator())?;
+        comm.handle().destroy()
     };
     let children = (0..cx.ranks).map(|rank| Child::rank(cx, id, rank, body));
     for (rank, child) in children.collect::<Result<Vec<_>>>()?.into_iter().enumerate() {
@@ -102,12 +102,12 @@ fn children_as_ranks(cx: &Context) -> Result<()> {
 /// The parent's threads are asleep or mid-way at the fork, and the child's then contend for locks.
 fn children_of_a_used_library(cx: &Context) -> Result<()> {
     let live_briefly = |ranks: usize| {
-        let (mut comms, devices) = (vec![ptr::null_mut(); ranks], vec![0; ranks]);
+        let (mut handles, devices) = (vec![ptr::null_mut(); ranks], vec![0; ranks]);
         // SAFETY: both arrays have as many entries as the call is told, and outlive it.
         let code =
-            unsafe { (cx.api.comm_init_all)(comms.as_mut_ptr(), ranks as _, devices.as_ptr()) };
+            unsafe { (cx.api.comm_init_all)(handles.as_mut_ptr(), ranks as _, devices.as_ptr()) };
         cx.api.check("ncclCommInitAll", code)?;
-        comms.into_iter().try_for_each(|raw| Comm::adopt(cx.api, raw)?.abort())
+        handles.into_iter().try_for_each(|raw| Handle::adopt(cx.api, raw)?.abort())
     };
     (0..30).try_for_each(|round| {
         live_briefly(2)?;
@@ -118,21 +118,21 @@ fn children_of_a_used_library(cx: &Context) -> Result<()> {
 
 /// One more rank, a child of rank 0, is killed while the others wait for it. They then
 /// call `recover` with the number of the round.
-fn peer_dies(cx: &Context, recover: fn(&Team, usize) -> Result<()>) -> Result<()> {
+fn peer_dies(cx: &Context, recover: fn(&Comm, usize) -> Result<()>) -> Result<()> {
     let victim = cx.ranks;
     let cx = &Context { ranks: victim + 1, ..*cx };
     let mut generator = cx.generator();
     for (round, bytes) in [100, MIB].into_iter().enumerate() {
         let (id, first) = (cx.unique_id()?, sum(&mut generator, 100));
-        let linger = |team: &Team| {
-            team.run(first.clone())?;
+        let linger = |comm: &Comm| {
+            comm.run(first.clone())?;
             loop {
                 thread::park();
             }
         };
         let child = (cx.rank() == 0).then(|| Child::rank(cx, id, victim, linger)).transpose()?;
-        let team = Team::of(cx, vec![Comm::init(cx.api, id, cx.rank(), cx.ranks)?]);
-        team.run(first)?;
+        let comm = Comm::of(cx, vec![Handle::init(cx.api, id, cx.rank(), cx.ranks)?]);
+        comm.run(first)?;
 
         cx.case(format_args!("rank {victim} dies during an all-reduce of {bytes} bytes"));
         let batch = Batch::new(cx, vec![sum(&mut generator, bytes)])?;
@@ -142,15 +142,15 @@ fn peer_dies(cx: &Context, recover: fn(&Team, usize) -> Result<()>) -> Result<()
                 thread::sleep(HEAD_START);
                 drop(child);
             });
-            expect_blame(&team, team.enqueue_all(&batch), victim)
+            expect_blame(&comm, comm.enqueue_all(&batch), victim)
         })?;
         cx.barrier()?;
-        recover(&team, round)?;
-        team.comm().abort()?;
+        recover(&comm, round)?;
+        comm.handle().abort()?;
     }
     Ok(())
 }
 
-fn shrink_to_survivors(team: &Team, round: usize) -> Result<()> {
-    shrink(team, &[team.cx.ranks - 1], [SHRINK_ABORT, SHRINK_DEFAULT][round])?.check()
+fn shrink_to_survivors(comm: &Comm, round: usize) -> Result<()> {
+    shrink(comm, &[comm.cx.ranks - 1], [SHRINK_ABORT, SHRINK_DEFAULT][round])?.check()
 }

@@ -13,7 +13,7 @@ use super::windows::{deregister_window, mem_alloc, mem_free, register_window, su
 use super::{KIB, MIB};
 use crate::case::{Generator, Kind, Op, OperatorKind, Placement, Shape};
 use crate::catalog::{Catalog, Layout};
-use crate::rig::{Comm, Context, Slot, Team, group};
+use crate::fixture::{Comm, Context, Handle, Slot, group};
 
 pub fn register(catalog: &mut Catalog) {
     let ranks = catalog.rank_count_near(4);
@@ -32,7 +32,7 @@ fn on_tensors(generator: &mut Generator, kind: Kind, data_type: DataType, count:
 }
 
 /// `NcclManager::GetCommunicator`: one thread makes every device's communicator in a group.
-fn tensorflow_init(cx: &Context) -> Result<Vec<Comm>> {
+fn tensorflow_init(cx: &Context) -> Result<Vec<Handle>> {
     let (id, slots) = (cx.api.unique_id()?, Vec::from_iter((0..cx.ranks).map(|_| Slot::new())));
     group(cx.api, || {
         slots.iter().enumerate().try_for_each(|(rank, slot)| {
@@ -44,24 +44,24 @@ fn tensorflow_init(cx: &Context) -> Result<Vec<Comm>> {
             Ok(cx.api.check("ncclCommInitRank", code)?)
         })
     })?;
-    cx.runtime.set_device(cx.stations[0].device)?;
-    slots.iter().map(|slot| Comm::adopt(cx.api, slot.get())).collect()
+    cx.runtime.set_device(cx.workspaces[0].device)?;
+    slots.iter().map(|slot| Handle::adopt(cx.api, slot.get())).collect()
 }
 
 /// After `tensorflow/core/nccl/nccl_manager.cc`. Each device's thread makes bare calls, on
 /// communicators that another thread made and will destroy.
 fn tensorflow(cx: &Context) -> Result<()> {
     use DataType::*;
-    static MANAGER: Mutex<Vec<Vec<Comm>>> = Mutex::new(Vec::new());
-    let (mut generator, mut teams) = (cx.generator(), Vec::new());
+    static MANAGER: Mutex<Vec<Vec<Handle>>> = Mutex::new(Vec::new());
+    let (mut generator, mut comms) = (cx.generator(), Vec::new());
     // A communicator is made when a collective first needs it, with the earlier ones still in use.
     for index in 0..2 {
         if cx.rank() == 0 {
-            let comms = tensorflow_init(cx)?;
-            MANAGER.lock().push(comms);
+            let handles = tensorflow_init(cx)?;
+            MANAGER.lock().push(handles);
         }
         cx.barrier()?;
-        teams.push(Team::of(cx, vec![MANAGER.lock()[index][cx.rank()]]));
+        comms.push(Comm::of(cx, vec![MANAGER.lock()[index][cx.rank()]]));
         for data_type in [Float16, Float32, Float64, Int32, Int64] {
             for kind in [Kind::AllReduce, Kind::Broadcast, Kind::Reduce, Kind::AllGather] {
                 let count = generator.pick(&[1, 1000, 50_000]);
@@ -70,14 +70,14 @@ fn tensorflow(cx: &Context) -> Result<()> {
                 if kind == Kind::Broadcast && generator.rng.bool() {
                     op = in_place_at_root(cx, op);
                 }
-                teams[generator.rng.usize(..=index)].run(op)?;
+                comms[generator.rng.usize(..=index)].run(op)?;
             }
         }
     }
     cx.barrier()?;
     cx.case("destroying each device's communicator in turn, from one thread");
     let all = if cx.rank() == 0 { std::mem::take(&mut *MANAGER.lock()) } else { Vec::new() };
-    all.into_iter().flatten().try_for_each(Comm::destroy)
+    all.into_iter().flatten().try_for_each(Handle::destroy)
 }
 
 /// A broadcast whose root passes one buffer twice, while the others pass no send buffer.
@@ -95,13 +95,13 @@ fn vllm(cx: &Context) -> Result<()> {
     use DataType::*;
     let version = cx.api.version()?;
     ensure!(version >= 22703, "vLLM would not use windows with version {version}");
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     // The constructor warms up with one float.
-    team.run(generator.op_with(Kind::AllReduce, OperatorKind::SUM, Float32, 1).out_of_place())?;
+    comm.run(generator.op_with(Kind::AllReduce, OperatorKind::SUM, Float32, 1).out_of_place())?;
 
     for data_type in [Bfloat16, Float16, Float32, Float8E4M3, Int64, Uint8] {
         for kind in [Kind::AllReduce, Kind::AllGather, Kind::ReduceScatter, Kind::Broadcast] {
-            team.run(in_place_at_root(cx, on_tensors(&mut generator, kind, data_type, 4096)))?;
+            comm.run(in_place_at_root(cx, on_tensors(&mut generator, kind, data_type, 4096)))?;
         }
         // `all_gatherv` and `reduce_scatterv` are a group with a call for each root. A rank with
         // no tokens has a count of 0.
@@ -118,25 +118,25 @@ fn vllm(cx: &Context) -> Result<()> {
                     .aligned()
                     .out_of_place()
             };
-            team.run_as_group((0..cx.ranks).map(part).collect())?;
+            comm.run_as_group((0..cx.ranks).map(part).collect())?;
         }
     }
     // Pipeline stages hand on their activations by bare sends and receives.
-    team.run_each((1..cx.ranks).map(|to| generator.transfer(to - 1, to, 100 * KIB)))?;
+    comm.run_each((1..cx.ranks).map(|to| generator.transfer(to - 1, to, 100 * KIB)))?;
 
     cx.case("symmetric memory, then sleep and wake-up");
     let memory = mem_alloc(cx, MIB)?;
-    let window = register_window(&team, memory.at(0), memory.len())?.get();
+    let window = register_window(&comm, memory.at(0), memory.len())?.get();
     ensure!(window.is_null() == (cx.test.host_count() > 1), "the registration gave {window:?}");
-    sum_in(&team, &memory)?;
-    suspend(&team)?;
-    resume(&team)?;
-    sum_in(&team, &memory)?;
-    deregister_window(&team, window)?;
+    sum_in(&comm, &memory)?;
+    suspend(&comm)?;
+    resume(&comm)?;
+    sum_in(&comm, &memory)?;
+    deregister_window(&comm, window)?;
     mem_free(cx, memory)?;
 
     cx.case("aborting from a thread of its own");
     cx.barrier()?;
-    let comm = team.comm();
-    thread::spawn(move || comm.abort()).join().expect("abort does not panic")
+    let handle = comm.handle();
+    thread::spawn(move || handle.abort()).join().expect("abort does not panic")
 }

@@ -3,12 +3,12 @@
 use anyhow::Result;
 use oxccl_harness::runtime::{CaptureMode, Graph};
 
-use super::chain::{Chain, Gate, Link};
+use super::chain::{Chain, Link, StreamBlocker};
 use super::streams::{SLOT_SIZES, new_streams, rank_counts};
 use super::{KIB, MIB};
 use crate::case::Kind;
 use crate::catalog::{Body, Catalog};
-use crate::rig::{Batch, Context, Team, group};
+use crate::fixture::{Batch, Comm, Context, group};
 
 pub fn register(catalog: &mut Catalog) {
     let tests: [(&str, Body); 4] = [
@@ -37,16 +37,16 @@ fn capture(cx: &Context, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> 
 fn first_call(cx: &Context) -> Result<()> {
     let mut generator = cx.generator();
     for mode in CaptureMode::ALL {
-        let team = Team::new(cx)?;
+        let comm = Comm::new(cx)?;
         cx.case(format_args!(
             "every kind of call on a new communicator, captured in {mode:?} mode"
         ));
-        let mut batch = Batch::new(cx, generator.tour(&[KIB, 300 * KIB]))?;
-        let graph = cx.stream().capture(mode, || team.enqueue_all(&batch))?;
+        let mut batch = Batch::new(cx, generator.every_kind(&[KIB, 300 * KIB]))?;
+        let graph = cx.stream().capture(mode, || comm.enqueue_all(&batch))?;
         batch.verify_untouched()?;
         for _ in 0..2 {
             graph.launch(cx.stream())?;
-            team.finish(&batch)?;
+            comm.finish(&batch)?;
             batch.renew_inputs()?;
         }
     }
@@ -55,25 +55,25 @@ fn first_call(cx: &Context) -> Result<()> {
 
 /// A replay that reused the flags of its capture would accept the last replay's data.
 pub fn replays(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     cx.case("capturing a lone call, and a program with a group");
     let mut lone = Batch::new(cx, vec![generator.sized(Kind::AllReduce, KIB).out_of_place()])?;
     let mut ops = generator.mixture(10, 64 * KIB);
     ops.push(generator.sized(Kind::AllReduce, MIB / 2));
     let mut program = Batch::new(cx, ops)?;
-    let lone_graph = capture(cx, || team.enqueue_all(&lone))?;
+    let lone_graph = capture(cx, || comm.enqueue_all(&lone))?;
     let program_graph = capture(cx, || {
-        group(cx.api, || (0..5).try_for_each(|index| team.enqueue(&program, index)))?;
-        (5..program.ops.len()).try_for_each(|index| team.enqueue(&program, index))
+        group(cx.api, || (0..5).try_for_each(|index| comm.enqueue(&program, index)))?;
+        (5..program.ops.len()).try_for_each(|index| comm.enqueue(&program, index))
     })?;
 
     for round in 0..30 {
         cx.case(format_args!("round {round} of replays"));
         let eager = Batch::new(cx, generator.mixture(round % 4, 256 * KIB))?;
         (0..=round % 3).try_for_each(|_| lone_graph.launch(cx.stream()))?;
-        team.enqueue_all(&eager)?;
+        comm.enqueue_all(&eager)?;
         program_graph.launch(cx.stream())?;
-        team.finish(&eager)?;
+        comm.finish(&eager)?;
         for batch in [&mut lone, &mut program] {
             batch.verify()?;
             batch.renew_inputs()?;
@@ -84,15 +84,15 @@ pub fn replays(cx: &Context) -> Result<()> {
 
 /// Its description cannot lie in the kernel's arguments, and must survive other such groups.
 fn huge_group(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     cx.case("capturing a group of 400");
     let mut batch = Batch::new(cx, generator.mixture(400, 4 * KIB))?;
-    let graph = capture(cx, || group(cx.api, || team.enqueue_all(&batch)))?;
+    let graph = capture(cx, || group(cx.api, || comm.enqueue_all(&batch)))?;
     for round in 0..3 {
         cx.case(format_args!("replay {round}, and an eager group of 300"));
         graph.launch(cx.stream())?;
-        team.finish(&batch)?;
-        team.run_as_group(generator.mixture(300, KIB))?;
+        comm.finish(&batch)?;
+        comm.run_as_group(generator.mixture(300, KIB))?;
         batch.renew_inputs()?;
     }
     Ok(())
@@ -101,12 +101,12 @@ fn huge_group(cx: &Context) -> Result<()> {
 /// The streams fork before the first call and join after the last, so only the library can give
 /// the graph the edges between the calls.
 fn forked_capture(cx: &Context) -> Result<()> {
-    let (team, side) = (Team::new(cx)?, cx.runtime.stream()?);
+    let (comm, side) = (Comm::new(cx)?, cx.runtime.stream()?);
     let (fork, join) = (cx.runtime.event()?, cx.runtime.event()?);
     let (links, streams) = ([Link::AllReduce; 6], [cx.stream(), &side]);
     for bytes in SLOT_SIZES {
         cx.case(format_args!("all-reduces of {bytes} bytes, captured on two streams in turn"));
-        let mut chain = Chain::new(&team, &links, bytes)?;
+        let mut chain = Chain::new(&comm, &links, bytes)?;
         let graph = capture(cx, || {
             fork.record(cx.stream())?;
             side.wait_for(&fork)?;
@@ -125,11 +125,11 @@ fn forked_capture(cx: &Context) -> Result<()> {
 
 /// Two replays and then an eager call, each on its own stream, and twice over.
 fn replays_from_different_streams(cx: &Context) -> Result<()> {
-    let (team, gate, streams) = (Team::new(cx)?, Gate::new(cx)?, new_streams(cx, 3)?);
+    let (comm, blocker, streams) = (Comm::new(cx)?, StreamBlocker::new(cx)?, new_streams(cx, 3)?);
     let links = [Link::AllReduce; 6];
     for bytes in SLOT_SIZES {
         cx.case(format_args!("capturing all-reduces of {bytes} bytes"));
-        let mut chain = Chain::new(&team, &links, bytes)?;
+        let mut chain = Chain::new(&comm, &links, bytes)?;
         chain.warm_up()?;
         let graph_of = |link| {
             (link % 3 != 2).then(|| capture(cx, || chain.enqueue(link, cx.stream()))).transpose()
@@ -147,7 +147,7 @@ fn replays_from_different_streams(cx: &Context) -> Result<()> {
                     }
                 })
             };
-            if is_held { gate.hold(&streams[first_stream], enqueue) } else { enqueue() }?;
+            if is_held { blocker.hold(&streams[first_stream], enqueue) } else { enqueue() }?;
             chain.verify(&streams)?;
             chain.renew_inputs()?;
         }
@@ -160,22 +160,22 @@ fn replays_from_different_streams(cx: &Context) -> Result<()> {
 fn outlives(cx: &Context) -> Result<()> {
     let mut generator = cx.generator();
     for aborts in [false, true] {
-        let team = Team::new(cx)?;
+        let comm = Comm::new(cx)?;
         cx.case(format_args!("releasing under a live graph, by abort: {aborts}"));
-        let batch = Batch::new(cx, generator.tour(&[KIB, 300 * KIB]))?;
-        let graph = capture(cx, || team.enqueue_all(&batch))?;
+        let batch = Batch::new(cx, generator.every_kind(&[KIB, 300 * KIB]))?;
+        let graph = capture(cx, || comm.enqueue_all(&batch))?;
         graph.launch(cx.stream())?;
-        team.finish(&batch)?;
+        comm.finish(&batch)?;
         cx.barrier()?;
-        if aborts { team.comm().abort() } else { team.comm().destroy() }?;
+        if aborts { comm.handle().abort() } else { comm.handle().destroy() }?;
 
-        let successor = Team::new(cx)?;
+        let successor = Comm::new(cx)?;
         cx.case("replaying the graph of a released communicator");
         graph.launch(cx.stream())?;
         batch.verify_guards()?;
-        successor.prove(&mut generator)?;
+        successor.check_every_kind(&mut generator)?;
         drop(graph);
-        successor.run_each(generator.tour(&[KIB]))?;
+        successor.run_each(generator.every_kind(&[KIB]))?;
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use oxccl_harness::api::DataType;
 use super::{KIB, MIB};
 use crate::case::{Generator, Kind, Op, hash};
 use crate::catalog::{Catalog, Layout};
-use crate::rig::{Batch, Context, Team, group};
+use crate::fixture::{Batch, Comm, Context, group};
 
 pub fn register(catalog: &mut Catalog) {
     for ranks in catalog.rank_counts() {
@@ -40,70 +40,70 @@ pub enum Cuts {
 }
 
 /// Runs `ops` in random groups, which may be nested or empty, with no wait between them.
-pub fn run_program(team: &Team, generator: &mut Generator, ops: Vec<Op>, cuts: Cuts) -> Result<()> {
-    run_batch(team, generator, &Batch::new(team.cx, ops)?, cuts)
+pub fn run_program(comm: &Comm, generator: &mut Generator, ops: Vec<Op>, cuts: Cuts) -> Result<()> {
+    run_batch(comm, generator, &Batch::new(comm.cx, ops)?, cuts)
 }
 
-pub fn run_batch(team: &Team, generator: &mut Generator, batch: &Batch, cuts: Cuts) -> Result<()> {
+pub fn run_batch(comm: &Comm, generator: &mut Generator, batch: &Batch, cuts: Cuts) -> Result<()> {
     let seed = generator.rng.u64(..);
     let mut rng = Rng::with_seed(match cuts {
         Cuts::Alike => seed,
-        Cuts::Differently => hash(seed, team.cx.rank() as u64),
+        Cuts::Differently => hash(seed, comm.cx.rank() as u64),
     });
     let mut next = 0;
     while next < batch.ops.len() {
-        enqueue_some(team, batch, &mut next, &mut rng, 0)?;
+        enqueue_some(comm, batch, &mut next, &mut rng, 0)?;
     }
-    team.finish(batch)
+    comm.finish(batch)
 }
 
 /// Enqueues the next operation alone, or a group that holds a few more of these choices.
 fn enqueue_some(
-    team: &Team,
+    comm: &Comm,
     batch: &Batch,
     next: &mut usize,
     rng: &mut Rng,
     depth: u32,
 ) -> Result<()> {
     if depth < 3 && rng.u32(..2 + 4 * depth) == 0 {
-        return group(team.cx.api, || {
-            (0..rng.u32(..8)).try_for_each(|_| enqueue_some(team, batch, next, rng, depth + 1))
+        return group(comm.cx.api, || {
+            (0..rng.u32(..8)).try_for_each(|_| enqueue_some(comm, batch, next, rng, depth + 1))
         });
     }
     if *next < batch.ops.len() {
-        team.enqueue(batch, *next)?;
+        comm.enqueue(batch, *next)?;
         *next += 1;
     }
     Ok(())
 }
 
 fn random_programs(cx: &Context, cuts: Cuts) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     for round in 0..24 {
         cx.case(format_args!("program {round}"));
         let length = generator.rng.usize(1..40);
         let ops = generator.mixture(length, if round % 4 == 0 { MIB } else { 64 * KIB });
-        run_program(&team, &mut generator, ops, cuts)?;
+        run_program(&comm, &mut generator, ops, cuts)?;
     }
     Ok(())
 }
 
 /// Far more than a kernel's arguments can describe.
 fn hundreds_of_operations(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     cx.case("a group of 700");
-    team.run_as_group(generator.mixture(700, 8 * KIB))?;
+    comm.run_as_group(generator.mixture(700, 8 * KIB))?;
 
     cx.case("four groups of 200, back to back");
     let batch = Batch::new(cx, generator.mixture(800, KIB))?;
     for start in (0..800).step_by(200) {
-        group(cx.api, || (start..start + 200).try_for_each(|index| team.enqueue(&batch, index)))?;
+        group(cx.api, || (start..start + 200).try_for_each(|index| comm.enqueue(&batch, index)))?;
     }
-    team.finish(&batch)
+    comm.finish(&batch)
 }
 
 fn two_communicators(cx: &Context) -> Result<()> {
-    let (teams, mut generator) = ([Team::new(cx)?, Team::new(cx)?], cx.generator());
+    let (comms, mut generator) = ([Comm::new(cx)?, Comm::new(cx)?], cx.generator());
     for round in 0..8 {
         cx.case(format_args!("group {round}"));
         // On one stream the communicators run in the order of their first calls, so every rank
@@ -119,10 +119,10 @@ fn two_communicators(cx: &Context) -> Result<()> {
         }
         let batch = Batch::new(cx, ops)?;
         group(cx.api, || {
-            calls.iter().try_for_each(|&(index, owner)| teams[owner].enqueue(&batch, index))
+            calls.iter().try_for_each(|&(index, owner)| comms[owner].enqueue(&batch, index))
         })?;
-        teams[1].wait_for(cx.stream())?;
-        teams[0].finish(&batch)?;
+        comms[1].wait_for(cx.stream())?;
+        comms[0].finish(&batch)?;
     }
     Ok(())
 }

@@ -6,8 +6,8 @@ use super::rounding::same_bits_within_a_bound;
 use super::windows::{deregister_window, mem_alloc, mem_free, register_window, sum_in};
 use super::{KIB, MIB, collectives, graphs, overlaps, queries, variants};
 use crate::catalog::{Body, Catalog, Test};
+use crate::fixture::{Comm, Context};
 use crate::hosts::Hosts;
-use crate::rig::{Context, Team};
 
 pub fn register(catalog: &mut Catalog) {
     for (index, (hosts, ranks)) in placements(catalog).into_iter().enumerate() {
@@ -45,10 +45,10 @@ pub fn placements(catalog: &Catalog) -> Vec<(Hosts, usize)> {
 }
 
 fn no_windows(cx: &Context) -> Result<()> {
-    let (team, memory) = (Team::new(cx)?, mem_alloc(cx, 64 * KIB)?);
-    let window = register_window(&team, memory.at(0), memory.len())?.get();
+    let (comm, memory) = (Comm::new(cx)?, mem_alloc(cx, 64 * KIB)?);
+    let window = register_window(&comm, memory.at(0), memory.len())?.get();
     ensure!(window.is_null(), "the registration gave {window:?}, not NULL");
-    sum_in(&team, &memory)?;
-    deregister_window(&team, window)?;
+    sum_in(&comm, &memory)?;
+    deregister_window(&comm, window)?;
     mem_free(cx, memory)
 }

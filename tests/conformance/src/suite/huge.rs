@@ -12,7 +12,7 @@ use oxccl_harness::runtime::Buffer;
 
 use crate::case::{hash, noise};
 use crate::catalog::Catalog;
-use crate::rig::{Context, Team, compare};
+use crate::fixture::{Comm, Context, compare};
 
 const COUNT: usize = (1 << 32) + 3;
 const PERIOD: usize = 4_194_301;
@@ -53,16 +53,17 @@ fn huge(cx: &Context) -> Result<()> {
     let pattern =
         |step: u64, rank: usize| noise(hash(cx.options.seed ^ step, rank as u64), 0..PERIOD);
 
-    let team = Team::new(cx)?;
-    let (api, comm, stream, int8) = (cx.api, team.comm().raw, cx.stream().raw(), INT8.raw());
+    let comm = Comm::new(cx)?;
+    let (api, handle, stream, int8) = (cx.api, comm.handle().raw, cx.stream().raw(), INT8.raw());
     let data = memory.buffer.at(aligned);
 
     cx.case("an all-reduce in place");
     memory.fill(aligned, &pattern(1, cx.rank()))?;
     // SAFETY: the buffer holds `COUNT` bytes there, and outlives the wait.
-    let code = unsafe { (api.all_reduce)(data, data, COUNT, int8, RedOp::Sum.raw(), comm, stream) };
+    let code =
+        unsafe { (api.all_reduce)(data, data, COUNT, int8, RedOp::Sum.raw(), handle, stream) };
     api.check("ncclAllReduce", code)?;
-    team.wait_for(cx.stream())?;
+    comm.wait_for(cx.stream())?;
     memory.verify(aligned, &reduce(INT8, &Operator::Sum, 2, |rank| pattern(1, rank)))?;
 
     cx.case("a send from rank 1 to rank 0");
@@ -70,12 +71,12 @@ fn huge(cx: &Context) -> Result<()> {
     // SAFETY: as above.
     let code = unsafe {
         match cx.rank() {
-            0 => (api.recv)(data, COUNT, int8, 1, comm, stream),
-            _ => (api.send)(data, COUNT, int8, 0, comm, stream),
+            0 => (api.recv)(data, COUNT, int8, 1, handle, stream),
+            _ => (api.send)(data, COUNT, int8, 0, handle, stream),
         }
     };
     api.check("the transfer", code)?;
-    team.wait_for(cx.stream())?;
+    comm.wait_for(cx.stream())?;
     memory.verify(aligned, &pattern(2, 1))?;
 
     cx.case("a gather to rank 0, in place");
@@ -83,8 +84,8 @@ fn huge(cx: &Context) -> Result<()> {
     let (gather, start) =
         (api.gather.context("ncclGather is not exported")?, memory.buffer.at(GUARD));
     // SAFETY: the root holds two blocks there, the other rank one, and they outlive the wait.
-    api.check("ncclGather", unsafe { gather(start, start, COUNT, int8, 0, comm, stream) })?;
-    team.wait_for(cx.stream())?;
+    api.check("ncclGather", unsafe { gather(start, start, COUNT, int8, 0, handle, stream) })?;
+    comm.wait_for(cx.stream())?;
     memory.verify(block, &pattern(3, 1))
 }
 

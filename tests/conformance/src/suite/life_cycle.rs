@@ -10,7 +10,7 @@ use oxccl_harness::api::{Config, DataType, RawComm, RedOp, ResultCode};
 use super::MIB;
 use crate::case::{Kind, noise};
 use crate::catalog::{Catalog, Layout};
-use crate::rig::{Batch, Comm, Context, Team, compare, expect_code};
+use crate::fixture::{Batch, Comm, Context, Handle, compare, expect_code};
 
 pub fn register(catalog: &mut Catalog) {
     for ranks in catalog.rank_counts() {
@@ -31,27 +31,28 @@ pub fn register(catalog: &mut Catalog) {
 }
 
 /// Checks the queries, then moves data.
-fn check_new(team: &Team) -> Result<()> {
-    team.check_queries()?;
-    team.prove(&mut team.cx.generator())
+fn check_new(comm: &Comm) -> Result<()> {
+    comm.check_queries()?;
+    comm.check_every_kind(&mut comm.cx.generator())
 }
 
 fn init_rank(cx: &Context) -> Result<()> {
-    check_new(&Team::new(cx)?)
+    check_new(&Comm::new(cx)?)
 }
 
 /// With one device, the list repeats it.
 fn init_all(cx: &Context) -> Result<()> {
-    let devices: Vec<c_int> = cx.stations.iter().map(|station| station.device as c_int).collect();
-    let mut handles = vec![ptr::null_mut(); cx.ranks];
+    let devices: Vec<c_int> =
+        cx.workspaces.iter().map(|workspace| workspace.device as c_int).collect();
+    let mut raws = vec![ptr::null_mut(); cx.ranks];
     let before = cx.runtime.current_device()?;
     // SAFETY: both arrays have an entry for each rank.
     let code =
-        unsafe { (cx.api.comm_init_all)(handles.as_mut_ptr(), cx.ranks as _, devices.as_ptr()) };
+        unsafe { (cx.api.comm_init_all)(raws.as_mut_ptr(), cx.ranks as _, devices.as_ptr()) };
     cx.api.check("ncclCommInitAll", code)?;
-    let comms = handles.into_iter().map(|raw| Comm::adopt(cx.api, raw)).collect::<Result<_>>()?;
+    let handles = raws.into_iter().map(|raw| Handle::adopt(cx.api, raw)).collect::<Result<_>>()?;
     ensure!(cx.runtime.current_device()? == before, "ncclCommInitAll changed the current device");
-    check_new(&Team::of(cx, comms))
+    check_new(&Comm::of(cx, handles))
 }
 
 fn init_rank_config(cx: &Context) -> Result<()> {
@@ -65,39 +66,39 @@ fn init_rank_config(cx: &Context) -> Result<()> {
         // SAFETY: the pointers are valid for the call.
         let code = unsafe { (cx.api.comm_init_rank_config)(&mut raw, ranks, id, rank, config) };
         cx.api.check("ncclCommInitRankConfig", code)?;
-        check_new(&Team::of(cx, vec![Comm::adopt(cx.api, raw)?]))?;
+        check_new(&Comm::of(cx, vec![Handle::adopt(cx.api, raw)?]))?;
     }
     Ok(())
 }
 
 /// Nothing waits for the work before Finalize and Destroy do.
 fn finalize_flushes(cx: &Context) -> Result<()> {
-    let team = Team::new(cx)?;
-    let batch = Batch::new(cx, cx.generator().tour(&[100, MIB]))?;
+    let comm = Comm::new(cx)?;
+    let batch = Batch::new(cx, cx.generator().every_kind(&[100, MIB]))?;
     cx.case("finalizing with work in flight");
-    team.enqueue_all(&batch)?;
-    for comm in &team.comms {
-        cx.api.check("ncclCommFinalize", comm.finalize())?;
-        expect_code(cx.api, "the state after it", comm.async_error()?, ResultCode::SUCCESS)?;
-        expect_code(cx.api, "a second Finalize", comm.finalize(), ResultCode::INVALID_ARGUMENT)?;
+    comm.enqueue_all(&batch)?;
+    for handle in &comm.handles {
+        cx.api.check("ncclCommFinalize", handle.finalize())?;
+        expect_code(cx.api, "the state after it", handle.async_error()?, ResultCode::SUCCESS)?;
+        expect_code(cx.api, "a second Finalize", handle.finalize(), ResultCode::INVALID_ARGUMENT)?;
     }
-    team.comms.iter().try_for_each(|comm| comm.destroy())?;
+    comm.handles.iter().try_for_each(|handle| handle.destroy())?;
     batch.verify()
 }
 
 /// Later communicators may reuse the memory and the handle slots of earlier ones.
 fn again_and_again(cx: &Context) -> Result<()> {
     let mut generator = cx.generator();
-    let lasting = Team::new(cx)?;
+    let lasting = Comm::new(cx)?;
     for round in 0..8 {
-        let team = Team::new(cx)?;
-        team.run_each(generator.mixture(12, MIB))?;
+        let comm = Comm::new(cx)?;
+        comm.run_each(generator.mixture(12, MIB))?;
         cx.case(format_args!("releasing communicator {round}"));
         if round % 2 == 0 {
-            team.comm().destroy()?;
+            comm.handle().destroy()?;
         } else {
             cx.barrier()?;
-            team.comm().abort()?;
+            comm.handle().abort()?;
         }
         lasting.run(generator.sized(Kind::AllReduce, 1000))?;
     }
@@ -105,10 +106,10 @@ fn again_and_again(cx: &Context) -> Result<()> {
 }
 
 fn stale_handles(cx: &Context) -> Result<()> {
-    let (destroyed, aborted) = (Team::new(cx)?.comm(), Team::new(cx)?.comm());
+    let (destroyed, aborted) = (Comm::new(cx)?.handle(), Comm::new(cx)?.handle());
     destroyed.destroy()?;
     aborted.abort()?;
-    let successor = Team::new(cx)?;
+    let successor = Comm::new(cx)?;
     let buffer = cx.runtime.alloc(4)?;
     for (name, stale) in [("destroyed", destroyed.raw), ("aborted", aborted.raw)] {
         cx.case(format_args!("calls on a handle that was {name}"));
@@ -139,7 +140,7 @@ fn stale_handles(cx: &Context) -> Result<()> {
 fn mem_alloc(cx: &Context) -> Result<()> {
     let (api, len, stream) = (cx.api, MIB + 1, cx.stream());
     let (alloc, free) = api.mem_alloc.zip(api.mem_free).context("ncclMemAlloc is not exported")?;
-    let (team, mut memory) = (Team::new(cx)?, ptr::null_mut());
+    let (comm, mut memory) = (Comm::new(cx)?, ptr::null_mut());
     // SAFETY: the pointer is valid for the call.
     api.check("ncclMemAlloc", unsafe { alloc(&mut memory, len) })?;
     ensure!(!memory.is_null(), "ncclMemAlloc gave NULL");
@@ -148,13 +149,13 @@ fn mem_alloc(cx: &Context) -> Result<()> {
     let (buffer, want) = (cx.runtime.alloc(2 * len)?, noise(0, 0..len));
     buffer.upload(0, &noise(cx.rank() as u64, 0..len), stream)?;
     buffer.fill(len, len, 0, stream)?;
-    let (bytes, comm, last) = (DataType::Uint8.raw(), team.comm().raw, cx.ranks as c_int - 1);
+    let (bytes, handle, last) = (DataType::Uint8.raw(), comm.handle().raw, cx.ranks as c_int - 1);
     for (from, to, root) in [(buffer.at(0), memory, 0), (memory, buffer.at(len), last)] {
         // SAFETY: both buffers hold `len` bytes, and outlive the wait below.
-        let code = unsafe { (api.broadcast)(from, to, len, bytes, root, comm, stream.raw()) };
+        let code = unsafe { (api.broadcast)(from, to, len, bytes, root, handle, stream.raw()) };
         api.check("ncclBroadcast", code)?;
     }
-    team.wait_for(stream)?;
+    comm.wait_for(stream)?;
     let mut got = vec![0; len];
     buffer.download(len, &mut got, stream)?;
     compare(DataType::Uint8, &got, &want, 0)?;

@@ -14,8 +14,8 @@ use super::rounding::same_bits_of;
 use super::{KIB, MIB};
 use crate::case::{Kind, OperatorKind};
 use crate::catalog::{Body, Catalog, Test};
+use crate::fixture::{Comm, Context};
 use crate::hosts::Hosts;
-use crate::rig::{Context, Team};
 
 /// What the last rank alone is given. The others leave these unset.
 const OVERRULED: [(&str, &str); 3] =
@@ -64,7 +64,7 @@ pub fn register(catalog: &mut Catalog) {
 
 /// Those that mean the same on rank 0's GPU as on the host.
 fn common_types(cx: &Context) -> Result<Vec<DataType>> {
-    let is_ocp = cx.runtime.fp8_encoding(cx.stations[0].device)? == Fp8Encoding::Ocp;
+    let is_ocp = cx.runtime.fp8_encoding(cx.workspaces[0].device)? == Fp8Encoding::Ocp;
     let shares_fp8 = cx.share(vec![is_ocp.into()])? == [1];
     let is_common = |each: &DataType| shares_fp8 || !each.is_float() || each.size() > 1;
     Ok(DataType::ALL.into_iter().filter(is_common).collect())
@@ -73,17 +73,17 @@ fn common_types(cx: &Context) -> Result<Vec<DataType>> {
 /// Each rank is checked against one model, so all have the same bits.
 fn host_rank_among_gpus(cx: &Context) -> Result<()> {
     ensure!(cx.runtime.is_gpu() == (cx.rank() < cx.ranks - 1), "this rank has the wrong back end");
-    let (team, mut generator, types) = (Team::new(cx)?, cx.generator(), common_types(cx)?);
+    let (comm, mut generator, types) = (Comm::new(cx)?, cx.generator(), common_types(cx)?);
     for &data_type in &types {
         for operator in OperatorKind::ALL {
-            team.run(generator.op_with(Kind::AllReduce, operator, data_type, 1001))?;
+            comm.run(generator.op_with(Kind::AllReduce, operator, data_type, 1001))?;
         }
     }
     for kind in generator.kinds() {
         for bytes in [100, 70 * KIB, MIB] {
             let data_type = generator.pick(&types);
             let count = bytes / data_type.size() / kind.blocks(cx.ranks);
-            team.run(generator.op(kind, data_type, count))?;
+            comm.run(generator.op(kind, data_type, count))?;
         }
     }
     Ok(())
@@ -109,16 +109,16 @@ fn last_rank_is_refused(cx: &Context, causes: &[&str]) -> Result<()> {
 }
 
 fn rank_0_has_its_way(cx: &Context) -> Result<()> {
-    let (team, printed) = with_stderr(|| Team::new(cx))?;
+    let (comm, printed) = with_stderr(|| Comm::new(cx))?;
     let printed = String::from_utf8_lossy(&cx.gather(printed)?.concat()).into_owned();
     for (variable, _) in OVERRULED {
         ensure!(printed.contains(variable), "no rank warned about {variable}: {printed:?}");
     }
     for count in [1, MIB] {
-        let plan = format!("{:?}", algo_info(&team, ALL_REDUCE, count)?);
+        let plan = format!("{:?}", algo_info(&comm, ALL_REDUCE, count)?);
         ensure!(cx.share(plan.clone().into())? == plan.as_bytes(), "rank 0 does not plan {plan}");
     }
-    team.run_each(cx.generator().tour(&[100, MIB]))
+    comm.run_each(cx.generator().every_kind(&[100, MIB]))
 }
 
 /// What `work` gives, and what the process printed meanwhile.

@@ -7,8 +7,8 @@ use oxccl_harness::api::{Config, ResultCode};
 
 use super::failures::{HEAD_START, sum};
 use crate::catalog::{Catalog, Layout};
-use crate::rig::{Comm, Context, Team, code_of, expect_code, group, init_with};
-use crate::rig::{non_blocking, refuses, refuses_each};
+use crate::fixture::{Comm, Context, Handle, code_of, expect_code, group, init_with};
+use crate::fixture::{non_blocking, refuses, refuses_each};
 
 const IN_PROGRESS: ResultCode = ResultCode::IN_PROGRESS;
 
@@ -52,20 +52,20 @@ fn staggered<T>(
 }
 
 /// Checks that a call is in progress, and that the communicator takes no other.
-fn expect_busy(team: &Team) -> Result<()> {
-    let (cx, comm) = (team.cx, team.comm());
-    expect_code(cx.api, "the state with a rank missing", comm.async_error()?, IN_PROGRESS)?;
-    let batch = team.batch(vec![sum(&mut cx.generator(), 100)])?;
+fn expect_busy(comm: &Comm) -> Result<()> {
+    let (cx, handle) = (comm.cx, comm.handle());
+    expect_code(cx.api, "the state with a rank missing", handle.async_error()?, IN_PROGRESS)?;
+    let batch = comm.batch(vec![sum(&mut cx.generator(), 100)])?;
     refuses_each(
         cx,
         &[
-            ("an all-reduce while in progress", &|| code_of(team.enqueue_all(&batch))),
-            ("ncclCommFinalize while in progress", &|| comm.finalize()),
+            ("an all-reduce while in progress", &|| code_of(comm.enqueue_all(&batch))),
+            ("ncclCommFinalize while in progress", &|| handle.finalize()),
         ],
     )?;
-    let (_, code) = comm.start_split(0, 0, None)?;
+    let (_, code) = handle.start_split(0, 0, None)?;
     expect_code(cx.api, "a split while in progress", code, ResultCode::INVALID_ARGUMENT)?;
-    expect_code(cx.api, "the state after the refusals", comm.async_error()?, IN_PROGRESS)?;
+    expect_code(cx.api, "the state after the refusals", handle.async_error()?, IN_PROGRESS)?;
     batch.verify_untouched()
 }
 
@@ -73,9 +73,9 @@ fn late_init(cx: &Context) -> Result<()> {
     for late in [0, cx.ranks - 1] {
         let id = cx.unique_id()?;
         let init = || init_with(cx, id, cx.rank(), non_blocking());
-        let comm = staggered(cx, late, init, |&comm| expect_busy(&Team::of(cx, vec![comm])))?;
-        comm.complete("the init", IN_PROGRESS)?;
-        Team::of(cx, vec![comm]).check()?;
+        let handle = staggered(cx, late, init, |&handle| expect_busy(&Comm::of(cx, vec![handle])))?;
+        handle.complete("the init", IN_PROGRESS)?;
+        Comm::of(cx, vec![handle]).check()?;
     }
     Ok(())
 }
@@ -85,15 +85,15 @@ fn aborted_init(cx: &Context) -> Result<()> {
         cx.case(format_args!("aborting an init without rank {missing} (at once: {at_once})"));
         let id = cx.unique_id()?;
         if cx.rank() != missing {
-            let (comm, code) = init_with(cx, id, cx.rank(), non_blocking())?;
+            let (handle, code) = init_with(cx, id, cx.rank(), non_blocking())?;
             expect_code(cx.api, "the init", code, IN_PROGRESS)?;
             if !at_once {
                 thread::sleep(HEAD_START);
             }
-            comm.abort()?;
+            handle.abort()?;
         }
     }
-    Team::with_config(cx, non_blocking())?.check()
+    Comm::with_config(cx, non_blocking())?.check()
 }
 
 /// Every rank claims to be rank 0, but only two call, so that both are heard.
@@ -102,42 +102,42 @@ fn failed_init(cx: &Context) -> Result<()> {
     if cx.rank() >= 2 {
         return Ok(());
     }
-    let (comm, _) = init_with(cx, id, 0, non_blocking())?;
-    let (state, message) = (comm.settled_state()?, comm.last_error());
+    let (handle, _) = init_with(cx, id, 0, non_blocking())?;
+    let (state, message) = (handle.settled_state()?, handle.last_error());
     ensure!(state != ResultCode::SUCCESS, "two ranks joined as rank 0");
     ensure!(message.contains("rank"), "{message:?} does not say what is wrong with the ranks");
-    comm.abort()
+    handle.abort()
 }
 
 fn mixed_modes(cx: &Context) -> Result<()> {
-    let (blocking, polled) = (Team::new(cx)?, Team::with_config(cx, non_blocking())?);
+    let (blocking, polled) = (Comm::new(cx)?, Comm::with_config(cx, non_blocking())?);
     let batch = blocking.batch(vec![sum(&mut cx.generator(), 100)])?;
     if cx.rank() == 0 {
-        for teams in [[&blocking, &polled], [&polled, &blocking]] {
+        for comms in [[&blocking, &polled], [&polled, &blocking]] {
             refuses(cx, "a group of both modes", ResultCode::INVALID_ARGUMENT, || {
-                code_of(group(cx.api, || teams.iter().try_for_each(|t| t.enqueue_all(&batch))))
+                code_of(group(cx.api, || comms.iter().try_for_each(|t| t.enqueue_all(&batch))))
             })?;
         }
     }
     blocking.check()?;
     polled.check()?;
     batch.verify_untouched()?;
-    // The mode is each rank's own affair.
+    // The mode is each rank's own choice.
     let own_mode = Config { blocking: (cx.rank() % 2) as _, ..Config::default() };
-    Team::with_config(cx, own_mode)?.check()
+    Comm::with_config(cx, own_mode)?.check()
 }
 
 fn late_split(cx: &Context) -> Result<()> {
-    let mut parent = Team::with_config(cx, non_blocking())?;
+    let mut parent = Comm::with_config(cx, non_blocking())?;
     // The second round splits the child, which must have inherited the mode.
     for late in [cx.ranks - 1, 0] {
-        let split = || parent.comm().start_split(0, 0, None);
+        let split = || parent.handle().start_split(0, 0, None);
         let slot = staggered(cx, late, split, |slot| {
             ensure!(slot.get().is_null(), "the new handle is not NULL while a rank is missing");
             expect_busy(&parent)
         })?;
-        parent.comm().complete("the split", IN_PROGRESS)?;
-        let child = Team::of(cx, vec![Comm::adopt(cx.api, slot.get())?]);
+        parent.handle().complete("the split", IN_PROGRESS)?;
+        let child = Comm::of(cx, vec![Handle::adopt(cx.api, slot.get())?]);
         child.check()?;
         parent.check()?;
         parent = child;
@@ -146,18 +146,18 @@ fn late_split(cx: &Context) -> Result<()> {
 }
 
 fn aborted_split(cx: &Context) -> Result<()> {
-    let parent = Team::with_config(cx, non_blocking())?;
+    let parent = Comm::with_config(cx, non_blocking())?;
     cx.barrier()?;
     cx.case("aborting a split that the last rank never calls");
     let mut pending = None;
     if cx.rank() != cx.ranks - 1 {
-        let (slot, code) = parent.comm().start_split(0, 0, None)?;
+        let (slot, code) = parent.handle().start_split(0, 0, None)?;
         expect_code(cx.api, "the split", code, IN_PROGRESS)?;
         thread::sleep(HEAD_START);
-        parent.comm().abort()?;
+        parent.handle().abort()?;
         pending = Some(slot);
     }
-    Team::new(cx)?.check()?;
+    Comm::new(cx)?.check()?;
     ensure!(pending.is_none_or(|slot| slot.get().is_null()), "an aborted split gave a handle");
     Ok(())
 }
@@ -165,13 +165,15 @@ fn aborted_split(cx: &Context) -> Result<()> {
 /// NCCL 2.25 crashed here, following a stale group link in `ncclCommFinalize`.
 fn unused_child(cx: &Context) -> Result<()> {
     for order in [[0, 1], [1, 0]] {
-        let first = Team::with_config(cx, non_blocking())?;
+        let first = Comm::with_config(cx, non_blocking())?;
         let second = first.split(Some(non_blocking()), |rank| (0, rank as _))?.remove(0);
         first.run(sum(&mut cx.generator(), 4))?;
         cx.case(format_args!("finalizing, then destroying, in the order {order:?}"));
-        let comms = order.map(|index| [first.comm(), second.comm()][index]);
-        comms.iter().try_for_each(|comm| comm.complete("ncclCommFinalize", comm.finalize()))?;
-        comms.into_iter().try_for_each(Comm::destroy)?;
+        let handles = order.map(|index| [first.handle(), second.handle()][index]);
+        handles
+            .iter()
+            .try_for_each(|handle| handle.complete("ncclCommFinalize", handle.finalize()))?;
+        handles.into_iter().try_for_each(Handle::destroy)?;
     }
     Ok(())
 }
@@ -184,9 +186,9 @@ fn start_each<T>(
 ) -> Result<Vec<T>> {
     let (mut made, want) = (Vec::new(), if grouped { ResultCode::SUCCESS } else { IN_PROGRESS });
     let mut calls = || {
-        cx.stations.iter().try_for_each(|station| {
-            cx.runtime.set_device(station.device)?;
-            let (result, code) = call(station.rank)?;
+        cx.workspaces.iter().try_for_each(|workspace| {
+            cx.runtime.set_device(workspace.device)?;
+            let (result, code) = call(workspace.rank)?;
             made.push(result);
             expect_code(cx.api, "a rank's call", code, want)
         })
@@ -211,12 +213,12 @@ fn from_one_thread(cx: &Context) -> Result<()> {
         cx.case(format_args!("init and split, grouped: {grouped}"));
         let id = cx.unique_id()?;
         let parents = start_each(cx, grouped, |rank| init_with(cx, id, rank, non_blocking()))?;
-        parents.iter().try_for_each(|comm| comm.complete("the init", IN_PROGRESS))?;
+        parents.iter().try_for_each(|handle| handle.complete("the init", IN_PROGRESS))?;
         let slots = start_each(cx, grouped, |rank| parents[rank].start_split(0, 0, None))?;
-        parents.iter().try_for_each(|comm| comm.complete("the split", IN_PROGRESS))?;
-        let children = slots.iter().map(|slot| Comm::adopt(cx.api, slot.get()));
-        Team::of(cx, children.collect::<Result<_>>()?).check()?;
-        Team::of(cx, parents).check()?;
+        parents.iter().try_for_each(|handle| handle.complete("the split", IN_PROGRESS))?;
+        let children = slots.iter().map(|slot| Handle::adopt(cx.api, slot.get()));
+        Comm::of(cx, children.collect::<Result<_>>()?).check()?;
+        Comm::of(cx, parents).check()?;
     }
     Ok(())
 }

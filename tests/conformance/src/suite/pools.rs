@@ -10,7 +10,7 @@ use oxccl_harness::runtime::Buffer;
 use super::windows::{mem_alloc, mem_free, register_window};
 use super::{KIB, MIB};
 use crate::case::Op;
-use crate::rig::{Batch, Claim, Comm, Context, Slot, Team, exported};
+use crate::fixture::{Batch, BufferRequest, Comm, Context, Handle, Slot, exported};
 
 pub const POOL_BYTES: usize = 16 * MIB;
 /// A pool's first buffer starts a little after this.
@@ -30,9 +30,9 @@ impl Way {
 
 /// One that is not ended goes with its communicator.
 pub struct Registration {
-    comm: Comm,
+    handle: Handle,
     way: Way,
-    handle: *mut c_void,
+    registered: *mut c_void,
 }
 
 // SAFETY: the ABI ties a handle to no thread.
@@ -40,13 +40,13 @@ unsafe impl Send for Registration {}
 
 impl Registration {
     pub fn end(self) -> Result<()> {
-        let Comm { api, raw } = self.comm;
+        let Handle { api, raw } = self.handle;
         let (name, deregister) = match self.way {
             Way::Register => ("ncclCommDeregister", api.comm_deregister),
             Way::Window => ("ncclCommWindowDeregister", api.comm_window_deregister),
         };
         // SAFETY: the handle is this communicator's, and is not used again.
-        Ok(api.check(name, unsafe { exported(deregister)?(raw, self.handle) })?)
+        Ok(api.check(name, unsafe { exported(deregister)?(raw, self.registered) })?)
     }
 }
 
@@ -65,27 +65,27 @@ impl Pool {
         Ok(Self { memory: cx.runtime.alloc(POOL_BYTES)? })
     }
 
-    pub fn registered(team: &Team, way: Way) -> Result<(Self, Registration)> {
-        let pool = Self::new(team.cx)?;
-        let registration = pool.register(team, way, 0..POOL_BYTES)?;
+    pub fn registered(comm: &Comm, way: Way) -> Result<(Self, Registration)> {
+        let pool = Self::new(comm.cx)?;
+        let registration = pool.register(comm, way, 0..POOL_BYTES)?;
         Ok((pool, registration))
     }
 
-    pub fn register(&self, team: &Team, way: Way, range: Range<usize>) -> Result<Registration> {
-        let (cx, comm, start) = (team.cx, team.comm(), self.memory.at(range.start));
-        let handle = match way {
+    pub fn register(&self, comm: &Comm, way: Way, range: Range<usize>) -> Result<Registration> {
+        let (cx, handle, start) = (comm.cx, comm.handle(), self.memory.at(range.start));
+        let registered = match way {
             Way::Register => {
                 let (register, slot) = (exported(cx.api.comm_register)?, Slot::new());
                 // SAFETY: the range is the pool's, and the slot lasts.
-                let code = unsafe { register(comm.raw, start, range.len(), slot.pointer()) };
+                let code = unsafe { register(handle.raw, start, range.len(), slot.pointer()) };
                 cx.api.check("ncclCommRegister", code)?;
                 slot.get()
             }
-            Way::Window => register_window(team, start, range.len())?.get(),
+            Way::Window => register_window(comm, start, range.len())?.get(),
         };
         // Across hosts there are no windows, and the calls must work all the same.
-        ensure!(!handle.is_null() || cx.test.host_count() > 1, "{way:?} gave NULL");
-        Ok(Registration { comm, way, handle })
+        ensure!(!registered.is_null() || cx.test.host_count() > 1, "{way:?} gave NULL");
+        Ok(Registration { handle, way, registered })
     }
 
     pub fn batch<'a>(&self, cx: &'a Context<'a>, ops: Vec<Op>) -> Result<Batch<'a>> {
@@ -102,16 +102,16 @@ impl Pool {
 pub fn batch_in<'a, 'p>(
     cx: &'a Context<'a>,
     ops: Vec<Op>,
-    mut choose: impl FnMut(Claim) -> Option<&'p Pool>,
+    mut choose: impl FnMut(BufferRequest) -> Option<&'p Pool>,
 ) -> Result<Batch<'a>> {
     let mut ends = HashMap::new();
-    Batch::placed(cx, ops, |claim| {
-        let Some(Pool { memory }) = choose(claim) else { return Ok(None) };
+    Batch::placed(cx, ops, |request| {
+        let Some(Pool { memory }) = choose(request) else { return Ok(None) };
         let end = ends.entry(memory.at(0)).or_insert(LEAD_BYTES);
-        let start = end.next_multiple_of(16) + claim.rank * (4 * KIB + 16);
-        *end = start + claim.len;
+        let start = end.next_multiple_of(16) + request.rank * (4 * KIB + 16);
+        *end = start + request.len;
         ensure!(*end <= memory.len(), "the test's buffers overflow its pool");
         // SAFETY: the range is the pool's, and tests free a pool only after its batches' last use.
-        Ok(Some(unsafe { cx.runtime.view(memory.at(start), claim.len) }))
+        Ok(Some(unsafe { cx.runtime.view(memory.at(start), request.len) }))
     })
 }

@@ -10,8 +10,10 @@ use super::failures::sum;
 use super::{KIB, MIB};
 use crate::case::Kind;
 use crate::catalog::Catalog;
-use crate::rig::with_ctas;
-use crate::rig::{Batch, Context, Fenced, Team, expect_code, exported, refuses, refuses_each};
+use crate::fixture::with_ctas;
+use crate::fixture::{
+    Batch, Comm, Context, GuardedStruct, expect_code, exported, refuses, refuses_each,
+};
 
 /// `ncclFuncAllReduce`.
 pub const ALL_REDUCE: c_int = 4;
@@ -33,20 +35,21 @@ pub fn register(catalog: &mut Catalog) {
 }
 
 /// The algorithm, the protocol and the channels for `count` floats.
-pub fn algo_info(team: &Team, function: c_int, count: usize) -> Result<[c_int; 3]> {
-    let (api, mut answers) = (team.cx.api, [-1; 3]);
-    let ([algorithm, protocol, channels], comm) = (answers.each_mut(), team.comm().raw);
+pub fn algo_info(comm: &Comm, function: c_int, count: usize) -> Result<[c_int; 3]> {
+    let (api, mut answers) = (comm.cx.api, [-1; 3]);
+    let ([algorithm, protocol, channels], handle) = (answers.each_mut(), comm.handle().raw);
     let ask = exported(api.get_algo_info)?;
     // SAFETY: the pointers are valid for the call.
-    let code =
-        unsafe { ask(comm, function, count as u64, FLOAT, 0, 0, 1, algorithm, protocol, channels) };
+    let code = unsafe {
+        ask(handle, function, count as u64, FLOAT, 0, 0, 1, algorithm, protocol, channels)
+    };
     api.check("rcclGetAlgoInfo", code)?;
     Ok(answers)
 }
 
 /// How many blocks a large all-reduce would use.
-pub fn channels(team: &Team) -> Result<c_int> {
-    Ok(algo_info(team, ALL_REDUCE, 16 * MIB)?[2])
+pub fn channels(comm: &Comm) -> Result<c_int> {
+    Ok(algo_info(comm, ALL_REDUCE, 16 * MIB)?[2])
 }
 
 type Namer = unsafe extern "C" fn(c_int, *mut *const c_char) -> ResultCode;
@@ -61,11 +64,11 @@ fn name_of(cx: &Context, namer: Option<Namer>, number: c_int) -> Result<&'static
 }
 
 fn algorithms(cx: &Context) -> Result<()> {
-    let team = Team::with_config(cx, with_ctas(3))?;
+    let comm = Comm::with_config(cx, with_ctas(3))?;
     for function in [0, 1, 2, 3, ALL_REDUCE, 8, 9, 10] {
         for (count, want) in [(1, (c"LL", 1)), (16 * MIB, (c"SIMPLE", 3))] {
             cx.case(format_args!("function {function} with {count} floats"));
-            let [algorithm, protocol, channels] = algo_info(&team, function, count)?;
+            let [algorithm, protocol, channels] = algo_info(&comm, function, count)?;
             let got = (name_of(cx, cx.api.get_protocol_name, protocol)?, channels);
             ensure!(got == want, "the protocol and channels are {got:?}, want {want:?}");
             let name = name_of(cx, cx.api.get_algo_name, algorithm)?;
@@ -79,18 +82,18 @@ fn algorithms(cx: &Context) -> Result<()> {
     Ok(())
 }
 
-fn query_properties(team: &Team, version: u32, size: usize) -> Result<Vec<u8>> {
+fn query_properties(comm: &Comm, version: u32, size: usize) -> Result<Vec<u8>> {
     let (api, mut room) =
-        (team.cx.api, Fenced::versioned(size, Config::MAGIC, version, UNWRITTEN)?);
+        (comm.cx.api, GuardedStruct::versioned(size, Config::MAGIC, version, UNWRITTEN)?);
     // SAFETY: the struct is as long as it says.
-    let code = unsafe { exported(api.comm_query_properties)?(team.comm().raw, room.pointer()) };
+    let code = unsafe { exported(api.comm_query_properties)?(comm.handle().raw, room.pointer()) };
     api.check("ncclCommQueryProperties", code)?;
     Ok(room.bytes().to_vec())
 }
 
 pub fn properties(cx: &Context) -> Result<()> {
-    let parent = Team::new(cx)?;
-    let team = parent.reversed(None)?;
+    let parent = Comm::new(cx)?;
+    let comm = parent.reversed(None)?;
     // The version, the size, and where the fields end that both cover.
     for (version, size, end) in [
         (22902, 40, 40),
@@ -103,33 +106,33 @@ pub fn properties(cx: &Context) -> Result<()> {
         (23200, 40, 40),
     ] {
         cx.case(format_args!("properties of version {version} and {size} bytes"));
-        let bytes = query_properties(&team, version, size)?;
+        let bytes = query_properties(&comm, version, size)?;
         let int_at = |offset: usize| DataType::Uint32.load(&bytes, offset / 4) as usize;
         let got = [0, 12, 16, 20, 24].map(int_at);
         let want =
-            [size, version as usize, cx.ranks - 1 - cx.rank(), cx.ranks, cx.stations[0].device];
+            [size, version as usize, cx.ranks - 1 - cx.rank(), cx.ranks, cx.workspaces[0].device];
         ensure!(got == want, "size, version, rank, nRanks and cudaDev are {got:?}, want {want:?}");
         ensure!(bytes[32..34] == [0, 0], "it claims the device API or multimem");
         if end >= 56 {
-            let (teams, hosts) = (int_at(40), cx.test.host_count());
-            ensure!(teams == hosts, "nLsaTeams is {teams}, with {hosts} hosts");
+            let (lsa_teams, hosts) = (int_at(40), cx.test.host_count());
+            ensure!(lsa_teams == hosts, "nLsaTeams is {lsa_teams}, with {hosts} hosts");
             ensure!(bytes[44] == 0, "it claims hostRmaSupport");
         }
         ensure!(bytes[..end].iter().skip(72).all(|&byte| byte == 0), "it claims GIN or CFT");
         ensure!(bytes[end..].iter().all(|&byte| byte == UNWRITTEN), "it wrote past byte {end}");
     }
-    let hash = |team| anyhow::Ok(query_properties(team, 23200, 152)?[56..64].to_vec());
-    ensure!(cx.share(hash(&team)?)? == hash(&team)?, "commHash differs from rank 0's");
-    ensure!(hash(&team)? != hash(&parent)?, "two communicators have one commHash");
+    let hash = |comm| anyhow::Ok(query_properties(comm, 23200, 152)?[56..64].to_vec());
+    ensure!(cx.share(hash(&comm)?)? == hash(&comm)?, "commHash differs from rank 0's");
+    ensure!(hash(&comm)? != hash(&parent)?, "two communicators have one commHash");
     Ok(())
 }
 
 /// Makes the calls of `batch` in a group that ends by simulation. `info` must be valid or NULL.
-fn simulate(team: &Team, batch: &Batch, info: Option<&mut SimInfo>) -> Result<ResultCode> {
-    let (api, end) = (team.cx.api, exported(team.cx.api.group_simulate_end)?);
+fn simulate(comm: &Comm, batch: &Batch, info: Option<&mut SimInfo>) -> Result<ResultCode> {
+    let (api, end) = (comm.cx.api, exported(comm.cx.api.group_simulate_end)?);
     // SAFETY: the call takes no argument.
     api.check("ncclGroupStart", unsafe { (api.group_start)() })?;
-    let enqueued = team.enqueue_all(batch);
+    let enqueued = comm.enqueue_all(batch);
     // SAFETY: the pointer is valid for the call, or NULL.
     let code = unsafe { end(info.map_or(ptr::null_mut(), ptr::from_mut)) };
     enqueued.map(|()| code)
@@ -137,7 +140,7 @@ fn simulate(team: &Team, batch: &Batch, info: Option<&mut SimInfo>) -> Result<Re
 
 /// Only rank 0 simulates, so a call that ran or counted would hang or put it out of step.
 fn simulated_groups(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     for kind in [Kind::AllReduce, Kind::AllGather, Kind::Transfer] {
         let mut shorter = 0.0;
         for (calls, bytes) in [(1, KIB), (1, MIB), (3, MIB)] {
@@ -147,26 +150,26 @@ fn simulated_groups(cx: &Context) -> Result<()> {
                 _ => generator.sized(kind, bytes),
             };
             if cx.rank() == 0 {
-                let (batch, mut info) = (team.batch(vec![op; calls])?, SimInfo::default());
-                cx.api.check("ncclGroupSimulateEnd", simulate(&team, &batch, Some(&mut info))?)?;
+                let (batch, mut info) = (comm.batch(vec![op; calls])?, SimInfo::default());
+                cx.api.check("ncclGroupSimulateEnd", simulate(&comm, &batch, Some(&mut info))?)?;
                 let time = info.estimated_time;
                 ensure!(time.is_finite() && time > shorter, "it takes {time}; less took {shorter}");
                 shorter = time;
                 batch.verify_untouched()?;
             }
         }
-        team.check()?;
+        comm.check()?;
     }
     Ok(())
 }
 
 fn bad_arguments(cx: &Context) -> Result<()> {
-    let (api, team, null) = (cx.api, Team::new(cx)?, ptr::null_mut());
-    let (comm, batch) = (team.comm().raw, team.batch(vec![sum(&mut cx.generator(), 100)])?);
+    let (api, comm, null) = (cx.api, Comm::new(cx)?, ptr::null_mut());
+    let (handle, batch) = (comm.handle().raw, comm.batch(vec![sum(&mut cx.generator(), 100)])?);
     let (info, query) = (exported(api.get_algo_info)?, exported(api.comm_query_properties)?);
     let (algorithm, protocol) = (exported(api.get_algo_name)?, exported(api.get_protocol_name)?);
     let (end, mut number) = (exported(api.group_simulate_end)?, 0);
-    let (out, no_magic) = (&raw mut number, Fenced::versioned(152, 0, 23200, UNWRITTEN)?);
+    let (out, no_magic) = (&raw mut number, GuardedStruct::versioned(152, 0, 23200, UNWRITTEN)?);
     let usage = ResultCode::INVALID_USAGE;
     // SAFETY: each pointer is valid or NULL, which the library must refuse.
     unsafe {
@@ -174,24 +177,24 @@ fn bad_arguments(cx: &Context) -> Result<()> {
             cx,
             &[
                 ("the plan of NULL", &|| info(null, 4, 1, FLOAT, 0, 0, 1, out, out, out)),
-                ("function 99", &|| info(comm, 99, 1, FLOAT, 0, 0, 1, out, out, out)),
-                ("type 12", &|| info(comm, 4, 1, 12, 0, 0, 1, out, out, out)),
-                ("a huge count", &|| info(comm, 4, u64::MAX, FLOAT, 0, 0, 1, out, out, out)),
-                ("a plan into NULL", &|| info(comm, 4, 1, FLOAT, 0, 0, 1, out, out, null.cast())),
+                ("function 99", &|| info(handle, 99, 1, FLOAT, 0, 0, 1, out, out, out)),
+                ("type 12", &|| info(handle, 4, 1, 12, 0, 0, 1, out, out, out)),
+                ("a huge count", &|| info(handle, 4, u64::MAX, FLOAT, 0, 0, 1, out, out, out)),
+                ("a plan into NULL", &|| info(handle, 4, 1, FLOAT, 0, 0, 1, out, out, null.cast())),
                 ("algorithm -1", &|| algorithm(-1, &mut ptr::null())),
                 ("protocol 3", &|| protocol(3, &mut ptr::null())),
                 ("a name into NULL", &|| algorithm(0, null.cast())),
-                ("properties into NULL", &|| query(comm, null)),
+                ("properties into NULL", &|| query(handle, null)),
             ],
         )?;
-        refuses(cx, "properties without their magic", usage, || query(comm, no_magic.pointer()))?;
+        refuses(cx, "properties without their magic", usage, || query(handle, no_magic.pointer()))?;
         refuses(cx, "simulating no group", usage, || end(&mut SimInfo::default()))?;
     }
     // The group must end all the same, or the calls after it would never run.
     for info in [None, Some(&mut SimInfo { magic: 0, ..SimInfo::default() })] {
-        let code = simulate(&team, &batch, info)?;
+        let code = simulate(&comm, &batch, info)?;
         expect_code(api, "simulating into a bad struct", code, ResultCode::INVALID_ARGUMENT)?;
     }
-    team.check()?;
+    comm.check()?;
     batch.verify_untouched()
 }

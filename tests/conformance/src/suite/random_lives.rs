@@ -11,7 +11,7 @@ use oxccl_harness::api::Config;
 use super::KIB;
 use crate::case::{Generator, hash};
 use crate::catalog::{Catalog, Layout};
-use crate::rig::{Comm, Context, NO_COLOR, Team, non_blocking};
+use crate::fixture::{Comm, Context, Handle, NO_COLOR, non_blocking};
 
 const MOST_AT_ONCE: usize = 6;
 
@@ -23,31 +23,31 @@ pub fn register(catalog: &mut Catalog) {
 }
 
 /// Every rank tracks every communicator, so that all draw the same steps.
-struct Life<'a> {
-    team: Team<'a>,
+struct TrackedComm<'a> {
+    comm: Comm<'a>,
     generator: Generator,
     finalized: bool,
 }
 
-impl<'a> Life<'a> {
-    fn new(team: Team<'a>, rng: &mut Rng) -> Self {
-        let generator = Generator::new(rng.u64(..), team.members.len(), team.cx.test.promises());
-        Self { team, generator, finalized: false }
+impl<'a> TrackedComm<'a> {
+    fn new(comm: Comm<'a>, rng: &mut Rng) -> Self {
+        let generator = Generator::new(rng.u64(..), comm.members.len(), comm.cx.test.promises());
+        Self { comm, generator, finalized: false }
     }
 
     fn split(&self, rng: &mut Rng) -> Result<Vec<Self>> {
         let place = |_| ([NO_COLOR, 0, 0, 0, 0, 1][rng.usize(..6)], rng.i32(-1..2) as c_int);
-        let places = Vec::from_iter(self.team.members.iter().map(place));
+        let places = Vec::from_iter(self.comm.members.iter().map(place));
         let config = rng.bool().then(|| any_mode(rng));
-        let children = self.team.split(config, |rank| places[rank])?;
-        children.iter().try_for_each(Team::check_queries)?;
-        Ok(children.into_iter().map(|team| Self::new(team, rng)).collect())
+        let children = self.comm.split(config, |rank| places[rank])?;
+        children.iter().try_for_each(Comm::check_queries)?;
+        Ok(children.into_iter().map(|comm| Self::new(comm, rng)).collect())
     }
 
     fn finalize(&mut self) -> Result<()> {
         self.finalized = true;
-        let finalize = |comm: &Comm| comm.complete("ncclCommFinalize", comm.finalize());
-        self.team.comms.iter().try_for_each(finalize)
+        let finalize = |handle: &Handle| handle.complete("ncclCommFinalize", handle.finalize());
+        self.comm.handles.iter().try_for_each(finalize)
     }
 }
 
@@ -57,26 +57,29 @@ fn any_mode(rng: &mut Rng) -> Config {
 
 fn any_order(cx: &Context) -> Result<()> {
     let steps = if cx.runtime.is_gpu() { 100 } else { 400 };
-    let (mut rng, mut lives) = (cx.generator().rng, Vec::<Life>::new());
+    let (mut rng, mut family) = (cx.generator().rng, Vec::<TrackedComm>::new());
     thread::scope(|scope| {
         let mut releases: Vec<ScopedJoinHandle<Result<()>>> = Vec::new();
         for step in 0..steps {
-            if lives.iter().all(|life| life.team.members.len() == 1) {
-                lives.push(Life::new(Team::with_config(cx, any_mode(&mut rng))?, &mut rng));
+            if family.iter().all(|tracked| tracked.comm.members.len() == 1) {
+                family.push(TrackedComm::new(Comm::with_config(cx, any_mode(&mut rng))?, &mut rng));
             }
             let (index, action, room) =
-                (rng.usize(..lives.len()), rng.u32(..10), lives.len() < MOST_AT_ONCE);
-            let life = &mut lives[index];
-            cx.case(format_args!("step {step}: action {action} on ranks {:?}", life.team.members));
+                (rng.usize(..family.len()), rng.u32(..10), family.len() < MOST_AT_ONCE);
+            let tracked = &mut family[index];
+            cx.case(format_args!(
+                "step {step}: action {action} on ranks {:?}",
+                tracked.comm.members
+            ));
             match action {
-                0..3 if room && !life.finalized => {
-                    let children = life.split(&mut rng)?;
-                    lives.extend(children);
+                0..3 if room && !tracked.finalized => {
+                    let children = tracked.split(&mut rng)?;
+                    family.extend(children);
                 }
-                0..7 if !life.finalized => {
-                    life.team.run_back_to_back(life.generator.mixture(3, 256 * KIB))?;
+                0..7 if !tracked.finalized => {
+                    tracked.comm.run_back_to_back(tracked.generator.mixture(3, 256 * KIB))?;
                 }
-                7 if !life.finalized => life.finalize()?,
+                7 if !tracked.finalized => tracked.finalize()?,
                 _ => {
                     // An abort may fail a peer that is still in an earlier step; a destroy may not.
                     let some_abort = rng.bool();
@@ -85,14 +88,14 @@ fn any_order(cx: &Context) -> Result<()> {
                     }
                     let aborts =
                         hash(rng.u64(..), cx.rank() as u64).is_multiple_of(2) && some_abort;
-                    let release = if aborts { Comm::abort } else { Comm::destroy };
-                    let comms = lives.swap_remove(index).team.comms.into_iter();
-                    releases.extend(comms.map(|comm| scope.spawn(move || release(comm))));
+                    let release = if aborts { Handle::abort } else { Handle::destroy };
+                    let handles = family.swap_remove(index).comm.handles.into_iter();
+                    releases.extend(handles.map(|handle| scope.spawn(move || release(handle))));
                 }
             }
         }
         cx.case("waiting for the releases");
         releases.into_iter().try_for_each(|thread| thread.join().expect("a release does not panic"))
     })?;
-    lives.iter().filter(|life| !life.finalized).try_for_each(|life| life.team.check())
+    family.iter().filter(|tracked| !tracked.finalized).try_for_each(|tracked| tracked.comm.check())
 }

@@ -12,7 +12,7 @@ use super::pools::{LEAD_BYTES, POOL_BYTES, Pool, Registration, Way, batch_in};
 use super::{KIB, MIB};
 use crate::case::{Generator, Kind, Op, OperatorKind, Placement, hash};
 use crate::catalog::{Body, Catalog, Layout};
-use crate::rig::{Batch, Claim, Context, Team, group};
+use crate::fixture::{Batch, BufferRequest, Comm, Context, group};
 
 /// Calls whose larger buffer is smaller than this are always staged.
 const LEAST: usize = 64 * KIB;
@@ -55,17 +55,17 @@ pub fn eligible_pair(generator: &mut Generator) -> Vec<Op> {
     vec![eligible(generator, Kind::AllReduce).out_of_place(), eligible(generator, other)]
 }
 
-pub fn run(team: &Team, batch: &Batch) -> Result<()> {
-    team.enqueue_all(batch)?;
-    team.finish(batch)
+pub fn run(comm: &Comm, batch: &Batch) -> Result<()> {
+    comm.enqueue_all(batch)?;
+    comm.finish(batch)
 }
 
 /// Runs each operation alone, at the same addresses.
-fn run_each(team: &Team, way: Way, ops: Vec<Op>) -> Result<()> {
-    let (cx, (pool, registration)) = (team.cx, Pool::registered(team, way)?);
+fn run_each(comm: &Comm, way: Way, ops: Vec<Op>) -> Result<()> {
+    let (cx, (pool, registration)) = (comm.cx, Pool::registered(comm, way)?);
     for op in ops {
         cx.case(format_args!("{op:?}"));
-        run(team, &pool.batch(cx, vec![op])?)?;
+        run(comm, &pool.batch(cx, vec![op])?)?;
     }
     registration.end()?;
     pool.free(cx)
@@ -80,22 +80,22 @@ fn every_collective(cx: &Context, way: Way) -> Result<()> {
         let op = eligible(&mut generator, kind);
         ops.push(Op { count: op.count + 1, ..op });
     }
-    run_each(&Team::new(cx)?, way, ops)
+    run_each(&Comm::new(cx)?, way, ops)
 }
 
-/// Each collective once, back to back, for the variants. Such a call takes two rounds of the
-/// mailboxes, so one communicator starts with a call of one round.
+/// Each collective once, back to back, for the variants. Such a call takes two rounds of the LL
+/// buffers, so one communicator starts with a call of one round.
 pub fn sample(cx: &Context) -> Result<()> {
     let (mut generator, pool) = (cx.generator(), Pool::new(cx)?);
     for (small_calls, kinds) in COLLECTIVES.chunks(4).enumerate() {
-        let team = Team::new(cx)?;
+        let comm = Comm::new(cx)?;
         cx.case(format_args!("{kinds:?}"));
-        let registration = pool.register(&team, Way::Register, 0..POOL_BYTES)?;
+        let registration = pool.register(&comm, Way::Register, 0..POOL_BYTES)?;
         let mut ops =
             Vec::from_iter((0..small_calls).map(|_| generator.sized(Kind::AllReduce, 64)));
         ops.extend(kinds.iter().map(|&kind| eligible(&mut generator, kind)));
         ops.push(generator.sized(Kind::AllReduce, KIB));
-        run(&team, &pool.batch(cx, ops)?)?;
+        run(&comm, &pool.batch(cx, ops)?)?;
         registration.end()?;
     }
     pool.free(cx)
@@ -117,7 +117,7 @@ fn types_and_operators(cx: &Context) -> Result<()> {
             ops.push(generator.op_with(kind, operator, data_type, count).aligned());
         }
     }
-    run_each(&Team::new(cx)?, Way::Register, ops)
+    run_each(&Comm::new(cx)?, Way::Register, ops)
 }
 
 /// The last count that is always staged, the next, a larger one, and one of many chunks.
@@ -130,7 +130,7 @@ fn sizes(cx: &Context) -> Result<()> {
             ops.push(generator.op(kind, DataType::Int64, count).aligned());
         }
     }
-    run_each(&Team::new(cx)?, Way::Register, ops)
+    run_each(&Comm::new(cx)?, Way::Register, ops)
 }
 
 fn one_rank_unaligned(cx: &Context) -> Result<()> {
@@ -139,7 +139,7 @@ fn one_rank_unaligned(cx: &Context) -> Result<()> {
         let offsets = if cx.rank() == unaligned { offsets } else { [0, 0] };
         ops.extend(eligible_pair(&mut generator).into_iter().map(|op| Op { offsets, ..op }));
     }
-    run_each(&Team::new(cx)?, Way::Register, ops)
+    run_each(&Comm::new(cx)?, Way::Register, ops)
 }
 
 /// Where a buffer lies.
@@ -167,10 +167,10 @@ struct Sources {
 }
 
 impl Sources {
-    fn new(team: &Team) -> Result<Self> {
-        let (cx, new) = (team.cx, || Pool::new(team.cx));
+    fn new(comm: &Comm) -> Result<Self> {
+        let (cx, new) = (comm.cx, || Pool::new(comm.cx));
         let pools = [new()?, new()?, new()?, new()?, Pool::ordinary(cx)?];
-        let register = |source, way| pools[source as usize].register(team, way, 0..POOL_BYTES);
+        let register = |source, way| pools[source as usize].register(comm, way, 0..POOL_BYTES);
         let registrations = [
             register(Source::Registered, Way::Register)?,
             register(Source::FirstWindow, Way::Window)?,
@@ -186,9 +186,9 @@ impl Sources {
         &self,
         cx: &'a Context<'a>,
         ops: Vec<Op>,
-        mut choose: impl FnMut(Claim) -> Source,
+        mut choose: impl FnMut(BufferRequest) -> Source,
     ) -> Result<Batch<'a>> {
-        batch_in(cx, ops, |claim| self.pools.get(choose(claim) as usize))
+        batch_in(cx, ops, |request| self.pools.get(choose(request) as usize))
     }
 
     fn release(self, cx: &Context) -> Result<()> {
@@ -201,8 +201,8 @@ impl Sources {
 
 fn ranks_differ(cx: &Context) -> Result<()> {
     use Source::*;
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
-    let sources = Sources::new(&team)?;
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
+    let sources = Sources::new(&comm)?;
     // One rank's input and output, and the others'. Those two swap on every other rank.
     for (one, others) in [
         ([Registered; 2], [Unregistered; 2]),
@@ -216,16 +216,16 @@ fn ranks_differ(cx: &Context) -> Result<()> {
     ] {
         let odd = generator.rng.usize(..cx.ranks);
         cx.case(format_args!("rank {odd} uses {one:?}, and the others {others:?}"));
-        let batch = sources.batch(cx, eligible_pair(&mut generator), |claim| {
-            let side = usize::from(claim.is_output);
-            if claim.rank == odd { one[side] } else { others[(side + claim.rank) % 2] }
+        let batch = sources.batch(cx, eligible_pair(&mut generator), |request| {
+            let side = usize::from(request.is_output);
+            if request.rank == odd { one[side] } else { others[(side + request.rank) % 2] }
         })?;
-        run(&team, &batch)?;
+        run(&comm, &batch)?;
     }
     for sides in [[Registered, Unregistered], [Unregistered, Registered]] {
         cx.case(format_args!("all ranks use {sides:?}"));
-        let choose = |claim: Claim| sides[usize::from(claim.is_output)];
-        run(&team, &sources.batch(cx, eligible_pair(&mut generator), choose)?)?;
+        let choose = |request: BufferRequest| sides[usize::from(request.is_output)];
+        run(&comm, &sources.batch(cx, eligible_pair(&mut generator), choose)?)?;
     }
     sources.release(cx)
 }
@@ -234,16 +234,16 @@ fn ranks_differ(cx: &Context) -> Result<()> {
 const CUT: usize = LEAD_BYTES + THRESHOLD / 2;
 
 fn parts_of_an_allocation(cx: &Context) -> Result<()> {
-    let (team, mut generator, pool) = (Team::new(cx)?, cx.generator(), Pool::new(cx)?);
+    let (comm, mut generator, pool) = (Comm::new(cx)?, cx.generator(), Pool::new(cx)?);
     let (head, tail) = (0..CUT, CUT..POOL_BYTES);
     let around = LEAD_BYTES..POOL_BYTES - LEAD_BYTES;
     for way in Way::BOTH {
         for ranges in [&[&around][..], &[&head], &[&tail], &[&head, &tail]] {
             cx.case(format_args!("{way:?} of {ranges:?}"));
-            let register = |&range| pool.register(&team, way, Clone::clone(range));
+            let register = |&range| pool.register(&comm, way, Clone::clone(range));
             let registrations: Vec<_> = ranges.iter().map(register).collect::<Result<_>>()?;
             let op = eligible(&mut generator, Kind::AllReduce);
-            run(&team, &pool.batch(cx, vec![Op { placement: Placement::InPlace, ..op }])?)?;
+            run(&comm, &pool.batch(cx, vec![Op { placement: Placement::InPlace, ..op }])?)?;
             registrations.into_iter().try_for_each(Registration::end)?;
         }
     }
@@ -252,18 +252,18 @@ fn parts_of_an_allocation(cx: &Context) -> Result<()> {
 
 /// Each rank ends them in an order of its own.
 fn overlapping(cx: &Context) -> Result<()> {
-    let (team, mut generator, pool) = (Team::new(cx)?, cx.generator(), Pool::new(cx)?);
+    let (comm, mut generator, pool) = (Comm::new(cx)?, cx.generator(), Pool::new(cx)?);
     let mut registrations = vec![
-        pool.register(&team, Way::Register, 0..CUT)?,
-        pool.register(&team, Way::Register, 0..POOL_BYTES)?,
-        pool.register(&team, Way::Register, 0..POOL_BYTES)?,
-        pool.register(&team, Way::Register, LEAD_BYTES..4 * MIB)?,
-        pool.register(&team, Way::Window, 4 * KIB..POOL_BYTES)?,
+        pool.register(&comm, Way::Register, 0..CUT)?,
+        pool.register(&comm, Way::Register, 0..POOL_BYTES)?,
+        pool.register(&comm, Way::Register, 0..POOL_BYTES)?,
+        pool.register(&comm, Way::Register, LEAD_BYTES..4 * MIB)?,
+        pool.register(&comm, Way::Window, 4 * KIB..POOL_BYTES)?,
     ];
     registrations.rotate_left(cx.rank() % 5);
     for (ended, registration) in registrations.into_iter().enumerate() {
         cx.case(format_args!("after {ended} of them have ended"));
-        run(&team, &pool.batch(cx, eligible_pair(&mut generator))?)?;
+        run(&comm, &pool.batch(cx, eligible_pair(&mut generator))?)?;
         registration.end()?;
     }
     pool.free(cx)
@@ -271,8 +271,8 @@ fn overlapping(cx: &Context) -> Result<()> {
 
 /// Calls that need no staging, among others and transfers, in groups that ranks cut differently.
 fn random_programs(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
-    let sources = Sources::new(&team)?;
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
+    let sources = Sources::new(&comm)?;
     let mut own_rng = Rng::with_seed(hash(generator.rng.u64(..), cx.rank() as u64));
     for round in 0..(12 / cx.ranks).clamp(1, 4) {
         cx.case(format_args!("program {round}"));
@@ -281,27 +281,28 @@ fn random_programs(cx: &Context) -> Result<()> {
         ops.extend(COLLECTIVES.map(|kind| eligible(&mut generator, kind)));
         generator.rng.shuffle(&mut ops);
         // In a quarter of the calls, one rank keeps its buffers to itself.
-        let spoilers: Vec<_> = ops.iter().map(|_| generator.rng.usize(..4 * cx.ranks)).collect();
-        let batch = sources.batch(cx, ops, |claim| {
-            let spoils = spoilers[claim.op] == claim.rank;
-            (if spoils { Source::PRIVATE } else { Source::SHARED })[own_rng.usize(..3)]
+        let private_ranks: Vec<_> =
+            ops.iter().map(|_| generator.rng.usize(..4 * cx.ranks)).collect();
+        let batch = sources.batch(cx, ops, |request| {
+            let is_private = private_ranks[request.op] == request.rank;
+            (if is_private { Source::PRIVATE } else { Source::SHARED })[own_rng.usize(..3)]
         })?;
-        run_batch(&team, &mut generator, &batch, Cuts::Differently)?;
+        run_batch(&comm, &mut generator, &batch, Cuts::Differently)?;
     }
     sources.release(cx)
 }
 
 /// Ranks that one thread groups on one GPU share a launch.
 fn one_thread(cx: &Context) -> Result<()> {
-    let (team, mut generator, mut pools) = (Team::new(cx)?, cx.generator(), Vec::new());
-    for (station, &comm) in cx.stations.iter().zip(&team.comms) {
-        cx.runtime.set_device(station.device)?;
-        pools.push(Pool::registered(&Team::of(cx, vec![comm]), Way::Register)?);
+    let (comm, mut generator, mut pools) = (Comm::new(cx)?, cx.generator(), Vec::new());
+    for (workspace, &handle) in cx.workspaces.iter().zip(&comm.handles) {
+        cx.runtime.set_device(workspace.device)?;
+        pools.push(Pool::registered(&Comm::of(cx, vec![handle]), Way::Register)?);
     }
     let ops = COLLECTIVES.map(|kind| eligible(&mut generator, kind));
-    let batch = batch_in(cx, ops.into(), |claim| Some(&pools[claim.rank].0))?;
-    group(cx.api, || team.enqueue_all(&batch))?;
-    team.finish(&batch)?;
+    let batch = batch_in(cx, ops.into(), |request| Some(&pools[request.rank].0))?;
+    group(cx.api, || comm.enqueue_all(&batch))?;
+    comm.finish(&batch)?;
     pools.into_iter().try_for_each(|(pool, registration)| {
         registration.end()?;
         pool.free(cx)

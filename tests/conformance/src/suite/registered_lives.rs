@@ -14,7 +14,7 @@ use super::windows::{expect_bytes, mem_alloc, mem_free, register_window};
 use super::{KIB, MIB};
 use crate::case::{Kind, noise};
 use crate::catalog::{Body, Catalog, Test};
-use crate::rig::{Batch, Context, Team, exported, group, snag};
+use crate::fixture::{Batch, Comm, Context, exported, group, stall_on_first_touch};
 
 const STALL_MS: u64 = 500;
 
@@ -43,7 +43,7 @@ pub fn register(catalog: &mut Catalog) {
 
 /// Makes a call that waits for peers, and runs `action` meanwhile. Gives the call's own outcome.
 fn while_waiting(
-    team: &Team,
+    comm: &Comm,
     batch: &Batch,
     action: impl FnOnce() -> Result<()> + Send,
 ) -> Result<Result<()>> {
@@ -51,69 +51,70 @@ fn while_waiting(
         thread::sleep(HEAD_START);
         action()
     };
-    if team.cx.runtime.is_gpu() {
-        team.enqueue_all(batch)?;
+    if comm.cx.runtime.is_gpu() {
+        comm.enqueue_all(batch)?;
         return act_soon().map(Ok);
     }
     // On the host the call itself waits.
     thread::scope(|scope| {
         let actor = scope.spawn(act_soon);
-        let outcome = team.enqueue_all(batch);
+        let outcome = comm.enqueue_all(batch);
         actor.join().expect("the action does not panic").map(|()| outcome)
     })
 }
 
 fn under_a_waiting_call(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     // On a GPU the late rank can wait for the others, which shows that they do not wait for it.
     let meet_on_gpu = || if cx.runtime.is_gpu() { cx.barrier() } else { Ok(()) };
     for (way, is_first_use) in [(Way::Register, true), (Way::Register, false), (Way::Window, false)]
     {
         cx.case(format_args!("{way:?}, in its first use: {is_first_use}"));
-        let (pool, registration) = Pool::registered(&team, way)?;
+        let (pool, registration) = Pool::registered(&comm, way)?;
         let mut batch = pool.batch(cx, vec![eligible(&mut generator, Kind::AllReduce)])?;
         if !is_first_use {
-            run(&team, &batch)?;
+            run(&comm, &batch)?;
             batch.renew_inputs()?;
         }
         cx.barrier()?;
         if cx.rank() == cx.ranks - 1 {
             thread::sleep(2 * HEAD_START);
             meet_on_gpu()?;
-            team.enqueue_all(&batch)?;
+            comm.enqueue_all(&batch)?;
             registration.end()?;
         } else {
-            while_waiting(&team, &batch, move || registration.end())??;
+            while_waiting(&comm, &batch, move || registration.end())??;
             meet_on_gpu()?;
         }
-        team.finish(&batch)?;
+        comm.finish(&batch)?;
         pool.free(cx)?;
     }
     Ok(())
 }
 
 fn in_an_open_group(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     for way in Way::BOTH {
         cx.case(format_args!("{way:?}"));
-        let (pool, registration) = Pool::registered(&team, way)?;
+        let (pool, registration) = Pool::registered(&comm, way)?;
         let batch = pool.batch(cx, eligible_pair(&mut generator))?;
         group(cx.api, || {
-            team.enqueue(&batch, 0)?;
+            comm.enqueue(&batch, 0)?;
             registration.end()?;
-            team.enqueue(&batch, 1)
+            comm.enqueue(&batch, 1)
         })?;
-        team.finish(&batch)?;
+        comm.finish(&batch)?;
         pool.free(cx)?;
     }
     Ok(())
 }
 
-/// A peer that kept its mapping of the old memory would read old data, and write out of sight.
+/// A peer that kept its mapping of the old memory would read old data, and its writes would
+/// be lost.
 fn allocating_again(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
-    let (mut pool, mut registration) = Pool::registered(&team, Way::Register)?;
-    run(&team, &pool.batch(cx, eligible_pair(&mut generator))?)?;
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
+    let (mut pool, mut registration) = Pool::registered(&comm, Way::Register)?;
+    run(&comm, &pool.batch(cx, eligible_pair(&mut generator))?)?;
     let last = cx.ranks - 1;
     for (way, from) in
         [(Way::Register, last), (Way::Window, 0), (Way::Window, 0), (Way::Register, 0)]
@@ -122,9 +123,9 @@ fn allocating_again(cx: &Context) -> Result<()> {
         if cx.rank() >= from {
             registration.end()?;
             pool.free(cx)?;
-            (pool, registration) = Pool::registered(&team, way)?;
+            (pool, registration) = Pool::registered(&comm, way)?;
         }
-        run(&team, &pool.batch(cx, eligible_pair(&mut generator))?)?;
+        run(&comm, &pool.batch(cx, eligible_pair(&mut generator))?)?;
     }
     registration.end()?;
     pool.free(cx)
@@ -132,50 +133,52 @@ fn allocating_again(cx: &Context) -> Result<()> {
 
 /// The new memory is likely to get the old address, which the stale registration still covers.
 fn freeing_without_deregistering(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     for way in Way::BOTH {
-        let mut prove = |pool: &Pool, what: &str| {
+        let mut check_every_kind = |pool: &Pool, what: &str| {
             cx.case(format_args!("{way:?}: {what}"));
-            run(&team, &pool.batch(cx, vec![eligible(&mut generator, Kind::AllReduce)])?)
+            run(&comm, &pool.batch(cx, vec![eligible(&mut generator, Kind::AllReduce)])?)
         };
-        let (old, stale) = Pool::registered(&team, way)?;
-        prove(&old, "the old memory")?;
+        let (old, stale) = Pool::registered(&comm, way)?;
+        check_every_kind(&old, "the old memory")?;
         old.free(cx)?;
         let new = Pool::new(cx)?;
-        prove(&new, "new memory, not registered")?;
-        let fresh = new.register(&team, way, 0..POOL_BYTES)?;
-        prove(&new, "new memory, registered")?;
+        check_every_kind(&new, "new memory, not registered")?;
+        let fresh = new.register(&comm, way, 0..POOL_BYTES)?;
+        check_every_kind(&new, "new memory, registered")?;
         stale.end()?;
-        prove(&new, "the same, once the stale registration has ended")?;
+        check_every_kind(&new, "the same, once the stale registration has ended")?;
         fresh.end()?;
         new.free(cx)?;
     }
     Ok(())
 }
 
-/// Rank 0 lends one buffer after another. Nothing else in these processes is from `ncclMemAlloc`.
+/// Rank 0 registers one buffer after another. Nothing else in these processes is from
+/// `ncclMemAlloc`.
 fn peers_let_go(cx: &Context) -> Result<()> {
     const CYCLES: usize = 40;
-    let team = Team::new(cx)?;
+    let comm = Comm::new(cx)?;
     let mappings = || Ok(fs::read_to_string("/proc/self/maps")?.matches("oxccl-buffer").count());
     let descriptors = || Ok(fs::read_dir("/proc/self/fd")?.count());
-    let lend = || (cx.rank() == 0).then(|| Pool::registered(&team, Way::Register)).transpose();
-    let take_back = |lent: Option<(Pool, Registration)>| {
-        lent.map_or(Ok(()), |(pool, registration)| registration.end().and_then(|()| pool.free(cx)))
+    let register = || (cx.rank() == 0).then(|| Pool::registered(&comm, Way::Register)).transpose();
+    let release = |registered: Option<(Pool, Registration)>| {
+        registered
+            .map_or(Ok(()), |(pool, registration)| registration.end().and_then(|()| pool.free(cx)))
     };
 
     cx.case("one buffer");
-    let lent = lend()?;
+    let registered = register()?;
     eventually("mappings while it is registered", mappings, |count| count > 0)?;
     cx.barrier()?;
-    take_back(lent)?;
+    release(registered)?;
     eventually("mappings after it was freed", mappings, |count| count == 0)?;
     // There is room for a few connections that open late, but not for one in each cycle.
     let most = descriptors()? + CYCLES / 4;
     cx.barrier()?;
 
     cx.case("many buffers");
-    (0..CYCLES).try_for_each(|_| take_back(lend()?))?;
+    (0..CYCLES).try_for_each(|_| release(register()?))?;
     cx.barrier()?;
     eventually("mappings after all were freed", mappings, |count| count == 0)?;
     eventually(&format!("descriptors, not {most} at most"), descriptors, |count| count <= most)?;
@@ -201,13 +204,13 @@ fn eventually(
 }
 
 fn replays(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     for way in Way::BOTH {
         cx.case(format_args!("{way:?}: capturing its first use"));
-        let (pool, registration) = Pool::registered(&team, way)?;
+        let (pool, registration) = Pool::registered(&comm, way)?;
         let mut registration = Some(registration);
         let mut batch = pool.batch(cx, eligible_pair(&mut generator))?;
-        let graph = cx.stream().capture(CaptureMode::Global, || team.enqueue_all(&batch))?;
+        let graph = cx.stream().capture(CaptureMode::Global, || comm.enqueue_all(&batch))?;
         for ended in [0, 0, 1, cx.ranks] {
             cx.case(format_args!("{way:?}: a replay after {ended} ranks have deregistered"));
             if let Some(registration) = registration.take_if(|_| cx.rank() < ended) {
@@ -216,7 +219,7 @@ fn replays(cx: &Context) -> Result<()> {
                 thread::sleep(HEAD_START);
             }
             graph.launch(cx.stream())?;
-            team.finish(&batch)?;
+            comm.finish(&batch)?;
             batch.renew_inputs()?;
         }
         drop(graph);
@@ -233,68 +236,68 @@ fn mismatched_calls(cx: &Context) -> Result<()> {
         sum(&mut generator, [MIB, THRESHOLD][rank]),
         sum(&mut generator, [THRESHOLD, THRESHOLD - KIB][rank]),
     ] {
-        let team = Team::new(cx)?;
+        let comm = Comm::new(cx)?;
         cx.case(format_args!("{op:?}"));
-        pool.register(&team, Way::Register, 0..POOL_BYTES)?;
+        pool.register(&comm, Way::Register, 0..POOL_BYTES)?;
         let batch = pool.batch(cx, vec![op.aligned()])?;
-        expect_failure(&team, team.enqueue_all(&batch), ResultCode::INVALID_USAGE)?;
+        expect_failure(&comm, comm.enqueue_all(&batch), ResultCode::INVALID_USAGE)?;
         cx.barrier()?;
-        team.comm().abort()?;
+        comm.handle().abort()?;
         cx.stream().synchronize()?;
         batch.verify_guards()?;
     }
     pool.free(cx)
 }
 
-/// Rank 2 stalls inside the call. Meanwhile rank 1, which has done its share, aborts and refills its
-/// input. What rank 2 then makes of that reaches rank 0, which must not take it for a result.
+/// Rank 2 stalls inside the call. Meanwhile rank 1, which has done its share, aborts and refills
+/// its input. What rank 2 then computes reaches rank 0, which must not take it for a result.
 fn aborted_under_a_reader(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
-    let (pool, _registration) = Pool::registered(&team, Way::Register)?;
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
+    let (pool, _registration) = Pool::registered(&comm, Way::Register)?;
     let op = generator.op(Kind::AllReduce, DataType::Int32, THRESHOLD / 4).aligned().out_of_place();
-    let (comm, batch, garbage) = (team.comm(), pool.batch(cx, vec![op])?, noise(0, 0..2 * MIB));
-    run(&team, &batch)?;
+    let (handle, batch, garbage) = (comm.handle(), pool.batch(cx, vec![op])?, noise(0, 0..2 * MIB));
+    run(&comm, &batch)?;
     if cx.rank() == 2 {
         // SAFETY: a pool is whole pages, and the call or the check below touches it.
-        unsafe { snag(pool.memory.at(0), POOL_BYTES, 1, STALL_MS) }?;
+        unsafe { stall_on_first_touch(pool.memory.at(0), POOL_BYTES, 1, STALL_MS) }?;
     }
     cx.barrier()?;
     if cx.rank() == 1 {
-        _ = while_waiting(&team, &batch, move || comm.abort())?;
+        _ = while_waiting(&comm, &batch, move || handle.abort())?;
         pool.memory.upload(0, &garbage, cx.stream())?;
-    } else if team.enqueue_all(&batch).is_ok() {
+    } else if comm.enqueue_all(&batch).is_ok() {
         batch.verify().context("the call reported success")?;
     } else {
         batch.verify_guards()?;
     }
     cx.barrier()?;
     if cx.rank() != 1 {
-        comm.abort()?;
+        handle.abort()?;
     }
     pool.free(cx)
 }
 
-/// The last rank stalls inside the call. The others abort and refill their memory before it goes on.
+/// The last rank stalls inside the call. The others abort and refill their memory meanwhile.
 fn aborted_beside_a_paused_peer(cx: &Context) -> Result<()> {
     let (mut generator, pool, pattern) = (cx.generator(), Pool::new(cx)?, noise(0, 0..POOL_BYTES));
     let is_paused = cx.rank() == cx.ranks - 1;
     for kind in [Kind::AllReduce, Kind::Reduce, Kind::Broadcast, Kind::AllGather, Kind::AllToAll] {
-        let team = Team::new(cx)?;
+        let comm = Comm::new(cx)?;
         cx.case(format_args!("{kind:?}"));
-        pool.register(&team, Way::Register, 0..POOL_BYTES)?;
+        pool.register(&comm, Way::Register, 0..POOL_BYTES)?;
         let op = eligible(&mut generator, kind).out_of_place();
-        let (comm, batch) = (team.comm(), pool.batch(cx, vec![op])?);
-        run(&team, &batch)?;
+        let (handle, batch) = (comm.handle(), pool.batch(cx, vec![op])?);
+        run(&comm, &batch)?;
         if is_paused {
             // SAFETY: a pool is whole pages, and the call or the upload below touches it.
-            unsafe { snag(pool.memory.at(0), POOL_BYTES, 1, STALL_MS) }?;
+            unsafe { stall_on_first_touch(pool.memory.at(0), POOL_BYTES, 1, STALL_MS) }?;
         }
         cx.barrier()?;
         if is_paused {
-            _ = team.enqueue_all(&batch);
-            comm.abort()?;
+            _ = comm.enqueue_all(&batch);
+            handle.abort()?;
         } else {
-            _ = while_waiting(&team, &batch, move || comm.abort())?;
+            _ = while_waiting(&comm, &batch, move || handle.abort())?;
         }
         pool.memory.upload(0, &pattern, cx.stream())?;
         cx.barrier()?;
@@ -305,18 +308,19 @@ fn aborted_beside_a_paused_peer(cx: &Context) -> Result<()> {
 
 /// The root works for longer than the timeout and waits for nobody, while its peer waits for it.
 fn slow_call(cx: &Context) -> Result<()> {
-    let (team, bytes) = (Team::new(cx)?, 64 * MIB);
-    let (memory, comm) = (mem_alloc(cx, 3 * bytes)?, team.comm().raw);
-    register_window(&team, memory.at(0), memory.len())?;
+    let (comm, bytes) = (Comm::new(cx)?, 64 * MIB);
+    let (memory, handle) = (mem_alloc(cx, 3 * bytes)?, comm.handle().raw);
+    register_window(&comm, memory.at(0), memory.len())?;
     memory.fill(2 * bytes, bytes, 1 + cx.rank() as u8, cx.stream())?;
     let (gather, uint8) = (exported(cx.api.gather)?, DataType::Uint8.raw());
     // SAFETY: the memory is whole pages, and holds the ranges; the call touches all of the output.
     unsafe {
         if cx.rank() == 0 {
-            snag(memory.at(0), 2 * bytes, 32, 100)?;
+            stall_on_first_touch(memory.at(0), 2 * bytes, 32, 100)?;
         }
         let (send, recv) = (memory.at(2 * bytes), memory.at(0));
-        cx.api.check("ncclGather", gather(send, recv, bytes, uint8, 0, comm, cx.stream().raw()))?;
+        cx.api
+            .check("ncclGather", gather(send, recv, bytes, uint8, 0, handle, cx.stream().raw()))?;
     }
     if cx.rank() == 0 {
         expect_bytes(cx, &memory, bytes - 2, &[1, 1, 2, 2])?;
@@ -332,30 +336,30 @@ fn aborted_rank(cx: &Context) -> Result<()> {
         (Way::Window, Kind::AllReduce),
         (Way::Register, Kind::AllGather),
     ] {
-        let team = Team::new(cx)?;
+        let comm = Comm::new(cx)?;
         cx.case(format_args!("{way:?} and {kind:?}"));
-        pool.register(&team, way, 0..POOL_BYTES)?;
+        pool.register(&comm, way, 0..POOL_BYTES)?;
         let count = (THRESHOLD / 4 / kind.blocks(cx.ranks)).next_multiple_of(KIB) + KIB;
         let op = generator.op(kind, DataType::Int32, count).aligned();
-        let (comm, batch) = (team.comm(), pool.batch(cx, vec![op])?);
+        let (handle, batch) = (comm.handle(), pool.batch(cx, vec![op])?);
         // So that the peers have already mapped the buffers.
-        run(&team, &batch)?;
+        run(&comm, &batch)?;
         if cx.rank() == 0 {
-            let outcome = while_waiting(&team, &batch, move || comm.abort())?;
+            let outcome = while_waiting(&comm, &batch, move || handle.abort())?;
             ensure!(outcome.is_err() || cx.runtime.is_gpu(), "the call succeeded with no peers");
             pool.memory.upload(0, &pattern, cx.stream())?;
         }
         cx.barrier()?;
         match (cx.rank(), kind) {
             (0, _) => {}
-            (_, Kind::AllReduce) => expect_blame(&team, team.enqueue_all(&batch), 0)?,
+            (_, Kind::AllReduce) => expect_blame(&comm, comm.enqueue_all(&batch), 0)?,
             // It may succeed, if rank 0 had staged all of its input.
-            _ => _ = team.enqueue_all(&batch).and_then(|()| team.wait_for(cx.stream())),
+            _ => _ = comm.enqueue_all(&batch).and_then(|()| comm.wait_for(cx.stream())),
         }
         // A peer that left earlier could take the blame.
         cx.barrier()?;
         if cx.rank() > 0 {
-            comm.abort()?;
+            handle.abort()?;
             cx.stream().synchronize()?;
         }
         cx.barrier()?;

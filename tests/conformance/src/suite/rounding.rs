@@ -2,7 +2,8 @@
 //!
 //! The bits must be the same on every rank and in every run. With `n` ranks and a unit roundoff `u`
 //! of the element type, a result must also lie within `(exp(2nu) - 1) * s + n * d` of the true one,
-//! where `s` is the same reduction of the terms' magnitudes and `d` the type's least positive value.
+//! where `s` is the same reduction of the terms' magnitudes and `d` the type's least positive
+//! value.
 
 use std::thread;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use oxccl_harness::reference::{Collective, Operator};
 
 use super::{KIB, MIB};
 use crate::case::{Generator, Kind, Op, OperatorKind, Promises, Shape, Values};
-use crate::rig::{Context, Team, compare, group};
+use crate::fixture::{Comm, Context, compare, group};
 
 const OPERATORS: [OperatorKind; 4] = [
     OperatorKind::SUM,
@@ -28,16 +29,16 @@ pub fn same_bits_within_a_bound(cx: &Context) -> Result<()> {
 
 /// The same for the floats among `types` alone.
 pub fn same_bits_of(cx: &Context, types: &[DataType]) -> Result<()> {
-    let teams = [Team::new(cx)?, Team::new(cx)?];
+    let comms = [Comm::new(cx)?, Comm::new(cx)?];
     // Told that any inputs will do, it keeps averages and scalars that round.
     let mut generator = Generator::new(cx.generator().rng.u64(..), cx.ranks, Promises::RankOrder);
     for &data_type in types.iter().filter(|data_type| data_type.is_float()) {
         cx.case(format_args!("inexact reductions of {data_type}"));
         let ops = inexact_reductions(&mut generator, data_type, cx.ranks);
-        let first = outputs(&teams[0], &ops, false)?;
+        let first = outputs(&comms[0], &ops, false)?;
         // The second run has other connections, another timing and another grouping.
         thread::sleep(Duration::from_millis(3 * cx.rank() as u64));
-        let second = outputs(&teams[1], &ops, true)?;
+        let second = outputs(&comms[1], &ops, true)?;
         let mut any_rounded = false;
         for ((op, first), second) in ops.iter().zip(first).zip(second) {
             let check = || {
@@ -73,11 +74,11 @@ fn inexact_reductions(generator: &mut Generator, data_type: DataType, ranks: usi
     cases.into_iter().map(op).collect()
 }
 
-fn outputs(team: &Team, ops: &[Op], grouped: bool) -> Result<Vec<Vec<u8>>> {
-    let batch = team.batch(ops.to_vec())?;
-    let enqueue = || team.enqueue_all(&batch);
-    if grouped { group(team.cx.api, enqueue) } else { enqueue() }?;
-    team.wait_for(team.cx.stream())?;
+fn outputs(comm: &Comm, ops: &[Op], grouped: bool) -> Result<Vec<Vec<u8>>> {
+    let batch = comm.batch(ops.to_vec())?;
+    let enqueue = || comm.enqueue_all(&batch);
+    if grouped { group(comm.cx.api, enqueue) } else { enqueue() }?;
+    comm.wait_for(comm.cx.stream())?;
     batch.verify_guards()?;
     (0..ops.len()).map(|index| batch.received(index)).collect()
 }

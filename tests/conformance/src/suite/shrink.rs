@@ -10,8 +10,8 @@ use super::MIB;
 use super::failures::{HEAD_START, expect_blame, sum};
 use super::queries::channels;
 use crate::catalog::Catalog;
-use crate::rig::{Batch, Comm, Context, Slot, Team, code_of, expect_code, exported};
-use crate::rig::{non_blocking, refuses, refuses_each, with_ctas};
+use crate::fixture::{Batch, Comm, Context, Handle, Slot, code_of, expect_code, exported};
+use crate::fixture::{non_blocking, refuses, refuses_each, with_ctas};
 
 pub const SHRINK_DEFAULT: c_int = 0;
 pub const SHRINK_ABORT: c_int = 1;
@@ -34,29 +34,34 @@ pub fn register(catalog: &mut Catalog) {
     );
 }
 
-fn shrink_one(api: &'static Api, parent: Comm, excluded: &[usize], flags: c_int) -> Result<Comm> {
+fn shrink_one(
+    api: &'static Api,
+    parent: Handle,
+    excluded: &[usize],
+    flags: c_int,
+) -> Result<Handle> {
     let (shrink, slot) = (exported(api.comm_shrink)?, Slot::new());
     let list = Vec::from_iter(excluded.iter().map(|&rank| rank as c_int));
     let (count, config) = (list.len() as c_int, ptr::null_mut());
     // SAFETY: the slot lasts, and the list is read only during the call.
     let code = unsafe { shrink(parent.raw, list.as_ptr(), count, slot.pointer(), config, flags) };
     parent.complete("ncclCommShrink", code)?;
-    Comm::adopt(api, slot.get())
+    Handle::adopt(api, slot.get())
 }
 
-/// The team of those ranks of `parent` that are not `excluded`. Only they make the call.
-pub fn shrink<'a>(parent: &Team<'a>, excluded: &[usize], flags: c_int) -> Result<Team<'a>> {
+/// The communicator of those ranks of `parent` that are not `excluded`. Only they make the call.
+pub fn shrink<'a>(parent: &Comm<'a>, excluded: &[usize], flags: c_int) -> Result<Comm<'a>> {
     let cx = parent.cx;
     cx.case(format_args!("shrinking {:?} by its ranks {excluded:?}", parent.members));
     let kept = (0..parent.members.len()).filter(|rank| !excluded.contains(rank));
     let members = Vec::from_iter(kept.map(|rank| parent.members[rank]));
     let own = members.contains(&cx.rank());
-    let comm = own.then(|| shrink_one(cx.api, parent.comm(), excluded, flags)).transpose()?;
-    Ok(Team { cx, members, comms: Vec::from_iter(comm) })
+    let handle = own.then(|| shrink_one(cx.api, parent.handle(), excluded, flags)).transpose()?;
+    Ok(Comm { cx, members, handles: Vec::from_iter(handle) })
 }
 
 fn keeps_order(cx: &Context) -> Result<()> {
-    let (parent, last) = (Team::with_config(cx, with_ctas(3))?, cx.ranks - 1);
+    let (parent, last) = (Comm::with_config(cx, with_ctas(3))?, cx.ranks - 1);
     // The same list comes twice, and the last is unsorted.
     for excluded in [&[0][..], &[0], &[last], &[last - 1, 0]] {
         if excluded.len() >= cx.ranks {
@@ -64,7 +69,7 @@ fn keeps_order(cx: &Context) -> Result<()> {
         }
         let child = shrink(&parent, excluded, SHRINK_DEFAULT)?;
         child.check()?;
-        if !child.comms.is_empty() {
+        if !child.handles.is_empty() {
             ensure!(channels(&child)? == 3, "the child did not inherit the config");
         }
     }
@@ -74,26 +79,26 @@ fn keeps_order(cx: &Context) -> Result<()> {
 }
 
 fn repeated(cx: &Context) -> Result<()> {
-    let mut team = Team::with_config(cx, non_blocking())?;
-    while team.members.len() > 1 {
+    let mut comm = Comm::with_config(cx, non_blocking())?;
+    while comm.members.len() > 1 {
         cx.barrier()?;
-        let child = shrink(&team, &[team.members.len() / 2], SHRINK_DEFAULT)?;
-        team.comms.into_iter().try_for_each(Comm::destroy)?;
+        let child = shrink(&comm, &[comm.members.len() / 2], SHRINK_DEFAULT)?;
+        comm.handles.into_iter().try_for_each(Handle::destroy)?;
         child.check()?;
-        team = child;
+        comm = child;
     }
     Ok(())
 }
 
 /// Starts work that cannot finish, and checks that `stop` ends it.
 fn interrupt<T: Send>(
-    team: &Team,
+    comm: &Comm,
     batch: &Batch,
     stop: impl FnOnce() -> Result<T> + Send,
 ) -> Result<T> {
-    let cx = team.cx;
+    let cx = comm.cx;
     let stopped = if cx.runtime.is_gpu() {
-        team.enqueue_all(batch)?;
+        comm.enqueue_all(batch)?;
         thread::sleep(HEAD_START);
         ensure!(!cx.stream().is_done()?, "the operation finished without its peers");
         stop()
@@ -103,7 +108,7 @@ fn interrupt<T: Send>(
                 thread::sleep(HEAD_START);
                 stop()
             });
-            ensure!(team.enqueue_all(batch).is_err(), "the call succeeded without its peers");
+            ensure!(comm.enqueue_all(batch).is_err(), "the call succeeded without its peers");
             stopper.join().expect("stopping does not panic")
         })
     }?;
@@ -114,22 +119,23 @@ fn interrupt<T: Send>(
 
 fn abort_flag(cx: &Context) -> Result<()> {
     for bytes in [100, MIB] {
-        let parent = Team::new(cx)?;
+        let parent = Comm::new(cx)?;
         cx.case(format_args!("shrinking during a sum of {bytes} bytes that rank 0 never calls"));
         if cx.rank() != 0 {
-            let (api, comm) = (cx.api, parent.comm());
+            let (api, handle) = (cx.api, parent.handle());
             let batch = parent.batch(vec![sum(&mut cx.generator(), bytes)])?;
-            let stop = move || shrink_one(api, comm, &[0], SHRINK_ABORT);
-            let comms = vec![interrupt(&parent, &batch, stop)?];
-            Team { cx, members: (1..cx.ranks).collect(), comms }.check()?;
+            let stop = move || shrink_one(api, handle, &[0], SHRINK_ABORT);
+            let handles = vec![interrupt(&parent, &batch, stop)?];
+            Comm { cx, members: (1..cx.ranks).collect(), handles }.check()?;
         }
     }
     Ok(())
 }
 
 fn bad_arguments(cx: &Context) -> Result<()> {
-    let (team, shrink) = (Team::new(cx)?, exported(cx.api.comm_shrink)?);
-    let (revoke, comm, null) = (exported(cx.api.comm_revoke)?, team.comm().raw, ptr::null_mut());
+    let (comm, shrink) = (Comm::new(cx)?, exported(cx.api.comm_shrink)?);
+    let (revoke, handle, null) =
+        (exported(cx.api.comm_revoke)?, comm.handle().raw, ptr::null_mut());
     let (new, config, past) = (Slot::new().pointer(), ptr::null_mut(), cx.ranks as c_int);
     if cx.rank() == 0 {
         // SAFETY: each pointer is valid or NULL, which the library must refuse. With the abort
@@ -139,64 +145,64 @@ fn bad_arguments(cx: &Context) -> Result<()> {
                 cx,
                 &[
                     ("a NULL parent", &|| shrink(null, &1, 1, new, config, SHRINK_ABORT)),
-                    ("a NULL list", &|| shrink(comm, ptr::null(), 1, new, config, SHRINK_ABORT)),
-                    ("an empty list", &|| shrink(comm, &1, 0, new, config, SHRINK_ABORT)),
-                    ("excluding itself", &|| shrink(comm, &0, 1, new, config, SHRINK_ABORT)),
-                    ("excluding -1", &|| shrink(comm, &-1, 1, new, config, SHRINK_ABORT)),
-                    ("excluding no rank", &|| shrink(comm, &past, 1, new, config, SHRINK_ABORT)),
-                    ("a NULL result", &|| shrink(comm, &1, 1, null.cast(), config, SHRINK_ABORT)),
-                    ("shrink flags 3", &|| shrink(comm, &1, 1, new, config, 3)),
-                    ("revoke flags 1", &|| revoke(comm, 1)),
+                    ("a NULL list", &|| shrink(handle, ptr::null(), 1, new, config, SHRINK_ABORT)),
+                    ("an empty list", &|| shrink(handle, &1, 0, new, config, SHRINK_ABORT)),
+                    ("excluding itself", &|| shrink(handle, &0, 1, new, config, SHRINK_ABORT)),
+                    ("excluding -1", &|| shrink(handle, &-1, 1, new, config, SHRINK_ABORT)),
+                    ("excluding no rank", &|| shrink(handle, &past, 1, new, config, SHRINK_ABORT)),
+                    ("a NULL result", &|| shrink(handle, &1, 1, null.cast(), config, SHRINK_ABORT)),
+                    ("shrink flags 3", &|| shrink(handle, &1, 1, new, config, 3)),
+                    ("revoke flags 1", &|| revoke(handle, 1)),
                 ],
             )
         }?;
     }
-    team.check()
+    comm.check()
 }
 
-fn revoke(api: &Api, comm: Comm) -> Result<()> {
+fn revoke(api: &Api, handle: Handle) -> Result<()> {
     // SAFETY: the call takes no pointer but the handle.
-    Ok(api.check("ncclCommRevoke", unsafe { exported(api.comm_revoke)?(comm.raw, 0) })?)
+    Ok(api.check("ncclCommRevoke", unsafe { exported(api.comm_revoke)?(handle.raw, 0) })?)
 }
 
 /// A revoked communicator carries nothing more, but is in good order and can have children.
 fn revoke_pending(cx: &Context) -> Result<()> {
-    let team = Team::new(cx)?;
-    let (api, comm) = (cx.api, team.comm());
-    let batch = team.batch(vec![sum(&mut cx.generator(), MIB)])?;
+    let comm = Comm::new(cx)?;
+    let (api, handle) = (cx.api, comm.handle());
+    let batch = comm.batch(vec![sum(&mut cx.generator(), MIB)])?;
     cx.case("revoking during a sum that only rank 0 calls");
     if cx.rank() == 0 {
-        interrupt(&team, &batch, move || revoke(api, comm))?;
+        interrupt(&comm, &batch, move || revoke(api, handle))?;
     }
     cx.barrier()?;
     if cx.rank() != 0 {
-        revoke(api, comm)?;
+        revoke(api, handle)?;
     }
-    expect_code(api, "the state after it", comm.async_error()?, ResultCode::SUCCESS)?;
-    let all_reduce = || code_of(team.enqueue_all(&batch));
+    expect_code(api, "the state after it", handle.async_error()?, ResultCode::SUCCESS)?;
+    let all_reduce = || code_of(comm.enqueue_all(&batch));
     refuses(cx, "an all-reduce after it", ResultCode::INVALID_USAGE, all_reduce)?;
     refuses_each(
         cx,
         &[
-            ("a second revoke", &|| code_of(revoke(api, comm))),
-            ("ncclCommFinalize after it", &|| comm.finalize()),
+            ("a second revoke", &|| code_of(revoke(api, handle))),
+            ("ncclCommFinalize after it", &|| handle.finalize()),
         ],
     )?;
-    team.reversed(None)?.check()?;
-    shrink(&team, &[0], SHRINK_DEFAULT)?.check()?;
-    comm.destroy()
+    comm.reversed(None)?.check()?;
+    shrink(&comm, &[0], SHRINK_DEFAULT)?.check()?;
+    handle.destroy()
 }
 
 fn revoke_fails_peer(cx: &Context) -> Result<()> {
-    let (team, last) = (Team::new(cx)?, cx.ranks - 1);
-    let batch = team.batch(vec![cx.generator().transfer(last, 0, 100)])?;
+    let (comm, last) = (Comm::new(cx)?, cx.ranks - 1);
+    let batch = comm.batch(vec![cx.generator().transfer(last, 0, 100)])?;
     cx.case("receiving from a rank that revokes");
     if cx.rank() == last {
-        revoke(cx.api, team.comm())?;
+        revoke(cx.api, comm.handle())?;
     } else if cx.rank() == 0 {
-        expect_blame(&team, team.enqueue_all(&batch), last)?;
-        revoke(cx.api, team.comm())?;
+        expect_blame(&comm, comm.enqueue_all(&batch), last)?;
+        revoke(cx.api, comm.handle())?;
         cx.stream().synchronize()?;
     }
-    team.reversed(None)?.check()
+    comm.reversed(None)?.check()
 }

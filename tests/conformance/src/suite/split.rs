@@ -8,8 +8,8 @@ use oxccl_harness::api::{Config, ResultCode};
 
 use super::queries::channels;
 use crate::catalog::{Catalog, Layout};
-use crate::rig::{Comm, Context, NO_COLOR, Slot, Team, expect_code, exported};
-use crate::rig::{group, refuses_each, with_ctas};
+use crate::fixture::{Comm, Context, Handle, NO_COLOR, Slot, expect_code, exported};
+use crate::fixture::{group, refuses_each, with_ctas};
 
 pub fn register(catalog: &mut Catalog) {
     // Four ranks are the fewest that make two children with peers.
@@ -30,7 +30,7 @@ pub fn register(catalog: &mut Catalog) {
 }
 
 fn colours_and_keys(cx: &Context) -> Result<()> {
-    let parent = Team::new(cx)?;
+    let parent = Comm::new(cx)?;
     let places: [fn(c_int) -> (c_int, c_int); 6] = [
         |rank| (rank % 2, -rank),
         // Ties go to the lower old rank.
@@ -42,14 +42,14 @@ fn colours_and_keys(cx: &Context) -> Result<()> {
     ];
     for place in places {
         let children = parent.split(None, |rank| place(rank as c_int))?;
-        children.iter().try_for_each(Team::check)?;
+        children.iter().try_for_each(Comm::check)?;
         parent.check()?;
     }
     Ok(())
 }
 
 fn inheritance(cx: &Context) -> Result<()> {
-    let (default, parent) = (channels(&Team::new(cx)?)?, Team::with_config(cx, with_ctas(3))?);
+    let (default, parent) = (channels(&Comm::new(cx)?)?, Comm::with_config(cx, with_ctas(3))?);
     for (config, want) in [(None, 3), (Some(with_ctas(2)), 2), (Some(Config::default()), default)] {
         let child = parent.reversed(config)?;
         let got = channels(&child)?;
@@ -61,41 +61,41 @@ fn inheritance(cx: &Context) -> Result<()> {
 
 /// Nothing keeps a quick rank from destroying the parent while a slow one is still in the split.
 fn nested(cx: &Context) -> Result<()> {
-    let mut team = Team::new(cx)?;
-    while team.members.len() > 1 {
+    let mut comm = Comm::new(cx)?;
+    while comm.members.len() > 1 {
         let place = |rank| (if rank == 1 { NO_COLOR } else { 0 }, -(rank as c_int));
-        let child = team.split(None, place)?.remove(0);
-        team.comms.into_iter().try_for_each(Comm::destroy)?;
+        let child = comm.split(None, place)?.remove(0);
+        comm.handles.into_iter().try_for_each(Handle::destroy)?;
         child.check()?;
-        team = child;
+        comm = child;
     }
     Ok(())
 }
 
 fn two_in_a_group(cx: &Context) -> Result<()> {
-    let (parent, rank, mut slots) = (Team::new(cx)?, cx.rank() as c_int, Vec::new());
+    let (parent, rank, mut slots) = (Comm::new(cx)?, cx.rank() as c_int, Vec::new());
     cx.case("two splits of one parent in a group");
     group(cx.api, || {
         [rank, -rank].into_iter().try_for_each(|key| {
-            let (slot, code) = parent.comm().start_split(0, key, None)?;
+            let (slot, code) = parent.handle().start_split(0, key, None)?;
             slots.push(slot);
             Ok(cx.api.check("ncclCommSplit", code)?)
         })
     })?;
     let orders = [(0..cx.ranks).collect(), (0..cx.ranks).rev().collect()];
     for (slot, members) in slots.into_iter().zip(orders) {
-        Team { cx, members, comms: vec![Comm::adopt(cx.api, slot.get())?] }.check()?;
+        Comm { cx, members, handles: vec![Handle::adopt(cx.api, slot.get())?] }.check()?;
     }
     Ok(())
 }
 
 fn peer_left(cx: &Context) -> Result<()> {
-    let parent = Team::new(cx)?;
+    let parent = Comm::new(cx)?;
     cx.case("splitting a communicator that the last rank destroys");
     if cx.rank() == cx.ranks - 1 {
-        return parent.comm().destroy();
+        return parent.handle().destroy();
     }
-    let (slot, code) = parent.comm().start_split(0, 0, None)?;
+    let (slot, code) = parent.handle().start_split(0, 0, None)?;
     expect_code(cx.api, "ncclCommSplit", code, ResultCode::REMOTE_ERROR)?;
     ensure!(slot.get().is_null(), "the failed split left a handle");
     Ok(())
@@ -103,15 +103,15 @@ fn peer_left(cx: &Context) -> Result<()> {
 
 /// Only rank 0 makes them, so one that counted as a split would put it out of step.
 fn bad_arguments(cx: &Context) -> Result<()> {
-    let (parent, split) = (Team::new(cx)?, exported(cx.api.comm_split)?);
+    let (parent, split) = (Comm::new(cx)?, exported(cx.api.comm_split)?);
     // SAFETY: each pointer is valid or NULL, which the library must refuse.
-    let call = |comm, new| unsafe { split(comm, 0, 0, new, ptr::null_mut()) };
+    let call = |handle, new| unsafe { split(handle, 0, 0, new, ptr::null_mut()) };
     if cx.rank() == 0 {
         refuses_each(
             cx,
             &[
                 ("a NULL parent", &|| call(ptr::null_mut(), Slot::new().pointer())),
-                ("a NULL result", &|| call(parent.comm().raw, ptr::null_mut())),
+                ("a NULL result", &|| call(parent.handle().raw, ptr::null_mut())),
             ],
         )?;
     }

@@ -3,10 +3,10 @@
 use anyhow::Result;
 use oxccl_harness::runtime::Stream;
 
-use super::chain::{Chain, Gate, Link};
+use super::chain::{Chain, Link, StreamBlocker};
 use super::{KIB, MIB};
 use crate::catalog::{Body, Catalog};
-use crate::rig::{Batch, Context, Team, group};
+use crate::fixture::{Batch, Comm, Context, group};
 
 /// One size for each protocol.
 pub const SLOT_SIZES: [usize; 2] = [KIB, MIB];
@@ -38,35 +38,36 @@ pub fn new_streams(cx: &Context, count: usize) -> Result<Vec<Stream>> {
 }
 
 fn stream_order(cx: &Context) -> Result<()> {
-    let (team, gate) = (Team::new(cx)?, Gate::new(cx)?);
+    let (comm, blocker) = (Comm::new(cx)?, StreamBlocker::new(cx)?);
     let links = [Link::Copy, Link::AllReduce, Link::Copy, Link::AllReduce, Link::Copy];
     for bytes in SLOT_SIZES {
         cx.case(format_args!("all-reduces of {bytes} bytes between copies"));
-        let mut chain = Chain::new(&team, &links, bytes)?;
+        let mut chain = Chain::new(&comm, &links, bytes)?;
         chain.warm_up()?;
         let stream = cx.stream();
-        gate.hold(stream, || (0..links.len()).try_for_each(|link| chain.enqueue(link, stream)))?;
+        blocker
+            .hold(stream, || (0..links.len()).try_for_each(|link| chain.enqueue(link, stream)))?;
         chain.verify(&[])?;
     }
 
     cx.case("every kind of call, behind a held stream");
-    let mut batch = Batch::new(cx, cx.generator().tour(&SLOT_SIZES))?;
-    team.enqueue_all(&batch)?;
-    team.finish(&batch)?;
+    let mut batch = Batch::new(cx, cx.generator().every_kind(&SLOT_SIZES))?;
+    comm.enqueue_all(&batch)?;
+    comm.finish(&batch)?;
     batch.renew_inputs()?;
-    gate.hold(cx.stream(), || team.enqueue_all(&batch))?;
-    team.finish(&batch)
+    blocker.hold(cx.stream(), || comm.enqueue_all(&batch))?;
+    comm.finish(&batch)
 }
 
 /// Only the first stream is held, and nothing but the communicator ties the others to it.
 fn alternating_streams(cx: &Context) -> Result<()> {
-    let (team, gate, streams) = (Team::new(cx)?, Gate::new(cx)?, new_streams(cx, 3)?);
+    let (comm, blocker, streams) = (Comm::new(cx)?, StreamBlocker::new(cx)?, new_streams(cx, 3)?);
     let links = [Link::AllReduce; 9];
     for bytes in SLOT_SIZES {
         cx.case(format_args!("all-reduces of {bytes} bytes on three streams in turn"));
-        let mut chain = Chain::new(&team, &links, bytes)?;
+        let mut chain = Chain::new(&comm, &links, bytes)?;
         chain.warm_up()?;
-        gate.hold(&streams[0], || {
+        blocker.hold(&streams[0], || {
             (0..links.len()).try_for_each(|link| chain.enqueue(link, &streams[link % 3]))
         })?;
         chain.verify(&streams)?;
@@ -75,9 +76,9 @@ fn alternating_streams(cx: &Context) -> Result<()> {
 }
 
 fn group_over_streams(cx: &Context) -> Result<()> {
-    let (team, gate, streams) = (Team::new(cx)?, Gate::new(cx)?, new_streams(cx, 2)?);
+    let (comm, blocker, streams) = (Comm::new(cx)?, StreamBlocker::new(cx)?, new_streams(cx, 2)?);
     let links = [Link::Copy, Link::AllReduce, Link::Copy];
-    let [small, large] = SLOT_SIZES.map(|bytes| Chain::new(&team, &links, bytes));
+    let [small, large] = SLOT_SIZES.map(|bytes| Chain::new(&comm, &links, bytes));
     let mut chains = [small?, large?];
     chains.iter_mut().try_for_each(Chain::warm_up)?;
     for held in [None, Some(0), Some(1)] {
@@ -91,7 +92,7 @@ fn group_over_streams(cx: &Context) -> Result<()> {
         match held {
             // A library may give a group other kernels than lone calls, which need loading too.
             None => enqueue()?,
-            Some(held) => gate.hold(&streams[held], enqueue)?,
+            Some(held) => blocker.hold(&streams[held], enqueue)?,
         }
         for chain in &mut chains {
             chain.verify(&streams)?;
@@ -102,11 +103,11 @@ fn group_over_streams(cx: &Context) -> Result<()> {
 }
 
 fn null_stream(cx: &Context) -> Result<()> {
-    let (team, streams) = (Team::new(cx)?, [cx.runtime.null_stream()]);
+    let (comm, streams) = (Comm::new(cx)?, [cx.runtime.null_stream()]);
     let links = [Link::Copy, Link::AllReduce, Link::AllReduce, Link::AllReduce, Link::Copy];
     for bytes in SLOT_SIZES {
         cx.case(format_args!("all-reduces of {bytes} bytes on the NULL stream and another"));
-        let chain = Chain::new(&team, &links, bytes)?;
+        let chain = Chain::new(&comm, &links, bytes)?;
         for link in 0..links.len() {
             chain.enqueue(link, if link == 2 { cx.stream() } else { &streams[0] })?;
         }

@@ -11,7 +11,7 @@ use oxccl_harness::runtime::CaptureMode;
 use super::failures::sum;
 use super::{KIB, MIB};
 use crate::catalog::{Catalog, Layout};
-use crate::rig::{Context, Team, code_of, exported, group, refuses, refuses_each, together};
+use crate::fixture::{Comm, Context, code_of, exported, group, refuses, refuses_each, together};
 
 const SUSPEND_MEMORY: c_int = 1;
 
@@ -30,26 +30,26 @@ pub fn register(catalog: &mut Catalog) {
     catalog.add("suspend::unreceived_sends_survive", pair_or_more, unreceived_sends).oxccl_only();
 }
 
-pub fn suspend(team: &Team) -> Result<()> {
-    let (api, call) = (team.cx.api, exported(team.cx.api.comm_suspend)?);
+pub fn suspend(comm: &Comm) -> Result<()> {
+    let (api, call) = (comm.cx.api, exported(comm.cx.api.comm_suspend)?);
     // SAFETY: the call takes no pointer but the handle.
-    let mut codes = team.comms.iter().map(|comm| unsafe { call(comm.raw, SUSPEND_MEMORY) });
-    together(team.cx, || Ok(codes.try_for_each(|code| api.check("ncclCommSuspend", code))?))
+    let mut codes = comm.handles.iter().map(|handle| unsafe { call(handle.raw, SUSPEND_MEMORY) });
+    together(comm.cx, || Ok(codes.try_for_each(|code| api.check("ncclCommSuspend", code))?))
 }
 
-pub fn resume(team: &Team) -> Result<()> {
-    let (api, call) = (team.cx.api, exported(team.cx.api.comm_resume)?);
+pub fn resume(comm: &Comm) -> Result<()> {
+    let (api, call) = (comm.cx.api, exported(comm.cx.api.comm_resume)?);
     // SAFETY: the call takes no pointer but the handle.
-    let mut codes = team.comms.iter().map(|comm| unsafe { call(comm.raw) });
-    together(team.cx, || Ok(codes.try_for_each(|code| api.check("ncclCommResume", code))?))
+    let mut codes = comm.handles.iter().map(|handle| unsafe { call(handle.raw) });
+    together(comm.cx, || Ok(codes.try_for_each(|code| api.check("ncclCommResume", code))?))
 }
 
 /// The bytes that a suspension gives back, once the statistics are seen to be consistent.
-fn suspendable_bytes(team: &Team, is_suspended: bool) -> Result<i64> {
-    let (api, mut values) = (team.cx.api, [u64::MAX; 4]);
+fn suspendable_bytes(comm: &Comm, is_suspended: bool) -> Result<i64> {
+    let (api, mut values) = (comm.cx.api, [u64::MAX; 4]);
     for (statistic, value) in (0..).zip(&mut values) {
         // SAFETY: the pointer is valid for the call.
-        let code = unsafe { exported(api.comm_mem_stats)?(team.comm().raw, statistic, value) };
+        let code = unsafe { exported(api.comm_mem_stats)?(comm.handle().raw, statistic, value) };
         api.check("ncclCommMemStats", code)?;
     }
     let [suspendable, suspended, lasting, total] = values;
@@ -83,75 +83,75 @@ fn bytes_in_use(cx: &Context) -> Result<i64> {
 }
 
 fn memory_comes_back(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
-    team.prove(&mut generator)?;
-    let promised = suspendable_bytes(&team, false)?;
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
+    comm.check_every_kind(&mut generator)?;
+    let promised = suspendable_bytes(&comm, false)?;
     ensure!(promised > 0, "ncclCommMemStats says that nothing can be suspended");
     for round in 0..3 {
         cx.case(format_args!("suspension {round}"));
         let before = bytes_in_use(cx)?;
-        suspend(&team)?;
+        suspend(&comm)?;
         let during = bytes_in_use(cx)?;
         ensure!(before - during >= promised, "{} of {promised} bytes came back", before - during);
-        ensure!(suspendable_bytes(&team, true)? == promised, "suspending changed the statistics");
-        resume(&team)?;
+        ensure!(suspendable_bytes(&comm, true)? == promised, "suspending changed the statistics");
+        resume(&comm)?;
         let taken = bytes_in_use(cx)? - during;
         ensure!(taken >= promised, "resuming took {taken} bytes, not {promised}");
-        ensure!(suspendable_bytes(&team, false)? == promised, "resuming changed the statistics");
-        team.prove(&mut generator)?;
+        ensure!(suspendable_bytes(&comm, false)? == promised, "resuming changed the statistics");
+        comm.check_every_kind(&mut generator)?;
     }
     Ok(())
 }
 
 /// Nothing waits for the work before the suspension does.
 fn in_flight(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     for round in 0..2 {
         cx.case(format_args!("suspension {round}"));
-        let batch = team.batch(generator.tour(&[100, MIB / 2]))?;
-        team.enqueue_all(&batch)?;
-        suspend(&team)?;
-        team.finish(&batch)?;
-        resume(&team)?;
+        let batch = comm.batch(generator.every_kind(&[100, MIB / 2]))?;
+        comm.enqueue_all(&batch)?;
+        suspend(&comm)?;
+        comm.finish(&batch)?;
+        resume(&comm)?;
     }
-    team.check()?;
+    comm.check()?;
     cx.case("destroying a suspended communicator");
-    suspend(&team)?;
-    team.comms.iter().try_for_each(|comm| comm.destroy())
+    suspend(&comm)?;
+    comm.handles.iter().try_for_each(|handle| handle.destroy())
 }
 
 /// Rank 0 sends before two suspensions and after them, and only then does the last rank receive.
 fn unreceived_sends(cx: &Context) -> Result<()> {
-    let (team, mut generator, last) = (Team::new(cx)?, cx.generator(), cx.ranks - 1);
+    let (comm, mut generator, last) = (Comm::new(cx)?, cx.generator(), cx.ranks - 1);
     // Moves the counters on, so that the waiting sends wrap around the end of a FIFO.
-    team.run_each([(0, last), (0, last), (last, 0)].map(|(a, b)| generator.transfer(a, b, 8)))?;
+    comm.run_each([(0, last), (0, last), (last, 0)].map(|(a, b)| generator.transfer(a, b, 8)))?;
     for is_captured in [false, cx.runtime.is_gpu()] {
         cx.case(format_args!("sends before a suspension, from a graph: {is_captured}"));
         // The first and the last can be told apart only by their order.
         let sends = [1000, 0, 20 * KIB + 1, 1000].map(|bytes| generator.transfer(0, last, bytes));
-        let batch = team.batch(sends.into())?;
-        let early = || (0..3).try_for_each(|index| team.enqueue(&batch, index));
+        let batch = comm.batch(sends.into())?;
+        let early = || (0..3).try_for_each(|index| comm.enqueue(&batch, index));
         if cx.rank() == 0 && is_captured {
             cx.stream().capture(CaptureMode::Global, early)?.launch(cx.stream())?;
         } else if cx.rank() == 0 {
             early()?;
         }
-        (0..2).try_for_each(|_| suspend(&team).and_then(|()| resume(&team)))?;
-        if cx.rank() == 0 { team.enqueue(&batch, 3) } else { team.enqueue_all(&batch) }?;
-        team.finish(&batch)?;
+        (0..2).try_for_each(|_| suspend(&comm).and_then(|()| resume(&comm)))?;
+        if cx.rank() == 0 { comm.enqueue(&batch, 3) } else { comm.enqueue_all(&batch) }?;
+        comm.finish(&batch)?;
     }
-    team.check()
+    comm.check()
 }
 
 /// Only rank 0 makes the bad calls, so one that counted would put it out of step.
 fn misuse(cx: &Context) -> Result<()> {
-    let (team, usage) = (Team::new(cx)?, ResultCode::INVALID_USAGE);
+    let (comm, usage) = (Comm::new(cx)?, ResultCode::INVALID_USAGE);
     let (call, stats) = (exported(cx.api.comm_suspend)?, exported(cx.api.comm_mem_stats)?);
-    let (comm, batch) = (team.comm().raw, team.batch(vec![sum(&mut cx.generator(), 100)])?);
+    let (handle, batch) = (comm.handle().raw, comm.batch(vec![sum(&mut cx.generator(), 100)])?);
     if cx.rank() == 0 {
-        refuses(cx, "resuming what is not suspended", usage, || code_of(resume(&team)))?;
+        refuses(cx, "resuming what is not suspended", usage, || code_of(resume(&comm)))?;
         // Nor may the calls that are given up leave this rank out of step with the others.
-        let twice = || group(cx.api, || suspend(&team).and_then(|()| suspend(&team)));
+        let twice = || group(cx.api, || suspend(&comm).and_then(|()| suspend(&comm)));
         refuses(cx, "suspending twice in a group", usage, || code_of(twice()))?;
         // SAFETY: each pointer is valid or NULL, which the library must refuse.
         unsafe {
@@ -159,37 +159,37 @@ fn misuse(cx: &Context) -> Result<()> {
                 cx,
                 &[
                     ("suspending NULL", &|| call(ptr::null_mut(), SUSPEND_MEMORY)),
-                    ("suspend flags 2", &|| call(comm, 2)),
-                    ("statistic 4", &|| stats(comm, 4, &mut 0)),
-                    ("a statistic into NULL", &|| stats(comm, 0, ptr::null_mut())),
+                    ("suspend flags 2", &|| call(handle, 2)),
+                    ("statistic 4", &|| stats(handle, 4, &mut 0)),
+                    ("a statistic into NULL", &|| stats(handle, 0, ptr::null_mut())),
                 ],
             )
         }?;
     }
-    suspend(&team)?;
+    suspend(&comm)?;
     if cx.rank() == 0 {
-        refuses(cx, "suspending twice", usage, || code_of(suspend(&team)))?;
-        refuses(cx, "an all-reduce meanwhile", usage, || code_of(team.enqueue_all(&batch)))?;
+        refuses(cx, "suspending twice", usage, || code_of(suspend(&comm)))?;
+        refuses(cx, "an all-reduce meanwhile", usage, || code_of(comm.enqueue_all(&batch)))?;
     }
-    resume(&team)?;
-    team.check()?;
+    resume(&comm)?;
+    comm.check()?;
     batch.verify_untouched()
 }
 
 fn earlier_graph(cx: &Context) -> Result<()> {
-    let team = Team::new(cx)?;
-    let mut batch = team.batch(cx.generator().tour(&[KIB, 600 * KIB]))?;
-    let graph = cx.stream().capture(CaptureMode::Global, || team.enqueue_all(&batch))?;
-    let mut squatters = Vec::new();
+    let comm = Comm::new(cx)?;
+    let mut batch = comm.batch(cx.generator().every_kind(&[KIB, 600 * KIB]))?;
+    let graph = cx.stream().capture(CaptureMode::Global, || comm.enqueue_all(&batch))?;
+    let mut placeholders = Vec::new();
     for round in 0..3 {
         cx.case(format_args!("a replay after {round} suspensions"));
         graph.launch(cx.stream())?;
-        team.finish(&batch)?;
+        comm.finish(&batch)?;
         batch.renew_inputs()?;
-        suspend(&team)?;
+        suspend(&comm)?;
         // Takes the addresses that came free, so that the links move.
-        squatters.push(cx.runtime.alloc(suspendable_bytes(&team, true)? as usize)?);
-        resume(&team)?;
+        placeholders.push(cx.runtime.alloc(suspendable_bytes(&comm, true)? as usize)?);
+        resume(&comm)?;
     }
-    team.check()
+    comm.check()
 }

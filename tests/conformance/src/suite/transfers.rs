@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{KIB, MIB};
 use crate::case::{Generator, Kind, Op};
 use crate::catalog::Catalog;
-use crate::rig::{Context, Team};
+use crate::fixture::{Comm, Context};
 
 pub fn register(catalog: &mut Catalog) {
     for ranks in catalog.rank_counts() {
@@ -25,19 +25,19 @@ pub fn ring(cx: &Context, generator: &mut Generator, distance: usize, bytes: usi
 
 /// Pairs include each rank with itself.
 fn every_pair(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     for bytes in [0, 1, 1001, 100 * KIB] {
         let pairs = (0..cx.ranks).flat_map(|distance| ring(cx, &mut generator, distance, bytes));
         let pairs: Vec<Op> = pairs.collect();
-        team.run_each(pairs.clone())?;
+        comm.run_each(pairs.clone())?;
         cx.case(format_args!("all pairs in one group, {bytes} bytes each"));
-        team.run_as_group(pairs)?;
+        comm.run_as_group(pairs)?;
     }
     Ok(())
 }
 
 fn stay_in_order(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     let last = cx.ranks - 1;
     for pairs in [&[(0, last)][..], &[(0, last), (last, 0), (last, last)]] {
         // Equal sizes can be told apart only by their order.
@@ -48,34 +48,34 @@ fn stay_in_order(cx: &Context) -> Result<()> {
         };
         let messages: Vec<Op> = (0..100).map(message).collect();
         cx.case(format_args!("100 messages between {pairs:?} in one group"));
-        team.run_as_group(messages.clone())?;
+        comm.run_as_group(messages.clone())?;
         cx.case(format_args!("100 messages between {pairs:?} back to back"));
-        team.run_back_to_back(messages)?;
+        comm.run_back_to_back(messages)?;
     }
     Ok(())
 }
 
 /// No send can finish before its receiver makes room, so all must advance together.
 fn large_rings(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     cx.case("one ring");
-    team.run_as_group(ring(cx, &mut generator, 1, 17 * MIB + 3))?;
+    comm.run_as_group(ring(cx, &mut generator, 1, 17 * MIB + 3))?;
     cx.case("a ring each way");
     let both = [1, cx.ranks - 1].map(|distance| ring(cx, &mut generator, distance, 5 * MIB + 1));
-    team.run_as_group(both.concat())
+    comm.run_as_group(both.concat())
 }
 
 fn uneven_all_to_all(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     for round in 0..20 {
         let bytes = generator.size_up_to(MIB);
-        team.run(Op { rccl_spelling: round % 2 == 0, ..generator.sized(Kind::AllToAllv, bytes) })?;
+        comm.run(Op { rccl_spelling: round % 2 == 0, ..generator.sized(Kind::AllToAllv, bytes) })?;
 
         cx.case(format_args!("round {round} of AllToAllv between sends, in one group"));
         let mut ops = ring(cx, &mut generator, 1, 1000);
         ops.extend([bytes, 1000].map(|bytes| generator.sized(Kind::AllToAllv, bytes)));
         ops.extend(ring(cx, &mut generator, round, 1000));
-        team.run_as_group(ops)?;
+        comm.run_as_group(ops)?;
     }
     Ok(())
 }

@@ -6,11 +6,11 @@ use std::ptr;
 use anyhow::{Result, ensure};
 use oxccl_harness::api::{CollConfig, ResultCode};
 
-use super::chain::Gate;
+use super::chain::StreamBlocker;
 use super::{KIB, MIB};
 use crate::case::{Generator, Kind, Op, Variant};
 use crate::catalog::Catalog;
-use crate::rig::{Context, Team, code_of, refuses, with_ctas};
+use crate::fixture::{Comm, Context, code_of, refuses, with_ctas};
 
 const KINDS: [Kind; 8] = {
     use Kind::*;
@@ -33,21 +33,21 @@ fn each_kind(generator: &mut Generator, bytes: usize, config: Option<CollConfig>
 
 /// A limit is each rank's own, so it must not change what travels between them.
 fn block_limits(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::with_config(cx, with_ctas(4))?, cx.generator());
+    let (comm, mut generator) = (Comm::with_config(cx, with_ctas(4))?, cx.generator());
     for max_ctas in [1, 3, 1000, 1 + cx.rank() as c_int] {
         let config = Some(CollConfig { max_ctas, ..CollConfig::default() });
-        team.run_each(each_kind(&mut generator, 20 * KIB, config))?;
-        team.run_each(each_kind(&mut generator, 600 * KIB, config))?;
+        comm.run_each(each_kind(&mut generator, 20 * KIB, config))?;
+        comm.run_each(each_kind(&mut generator, 600 * KIB, config))?;
         cx.case(format_args!("a group with maxCTAs {max_ctas}"));
         let mut ops = each_kind(&mut generator, 100 * KIB, config);
         ops.extend(generator.mixture(4, MIB / 4));
-        team.run_as_group(ops)?;
+        comm.run_as_group(ops)?;
     }
     Ok(())
 }
 
 fn harmless(cx: &Context) -> Result<()> {
-    let (team, mut generator, default) = (Team::new(cx)?, cx.generator(), CollConfig::default());
+    let (comm, mut generator, default) = (Comm::new(cx)?, cx.generator(), CollConfig::default());
     // Version 2.31 ends before the event, so this must not be read.
     let old = CollConfig { launch_completion_event: ptr::dangling_mut(), ..default };
     for config in [
@@ -58,26 +58,26 @@ fn harmless(cx: &Context) -> Result<()> {
         Some(CollConfig { min_ctas: 2, nvls_ctas: 2, user_profiler_tag: 7, ..default }),
         Some(CollConfig { size: 64, version: 23100, ..old }),
     ] {
-        team.run_each(each_kind(&mut generator, KIB, config))?;
+        comm.run_each(each_kind(&mut generator, KIB, config))?;
     }
     Ok(())
 }
 
 /// Only rank 0 makes the bad calls, so one that counted would put it out of step.
 fn refused(cx: &Context) -> Result<()> {
-    let (team, mut generator, default) = (Team::new(cx)?, cx.generator(), CollConfig::default());
+    let (comm, mut generator, default) = (Comm::new(cx)?, cx.generator(), CollConfig::default());
     for (fault, config) in [
         ("a forced algorithm", CollConfig { alg_selection: c"ring".as_ptr(), ..default }),
         ("a wrong magic", CollConfig { magic: 0, ..default }),
         ("maxCTAs 0", CollConfig { max_ctas: 0, ..default }),
         ("minCTAs above maxCTAs", CollConfig { min_ctas: 2, max_ctas: 1, ..default }),
     ] {
-        let batch = team.batch(each_kind(&mut generator, KIB, Some(config)))?;
+        let batch = comm.batch(each_kind(&mut generator, KIB, Some(config)))?;
         for (index, kind) in KINDS.iter().enumerate().filter(|_| cx.rank() == 0) {
-            let call = || code_of(team.enqueue(&batch, index));
+            let call = || code_of(comm.enqueue(&batch, index));
             refuses(cx, &format!("{kind:?} with {fault}"), ResultCode::INVALID_ARGUMENT, call)?;
         }
-        team.check()?;
+        comm.check()?;
         batch.verify_untouched()?;
     }
     Ok(())
@@ -86,20 +86,20 @@ fn refused(cx: &Context) -> Result<()> {
 /// An event that was never recorded counts as done, so one that is pending behind a held stream
 /// was recorded by the library.
 fn launch_event(cx: &Context) -> Result<()> {
-    let (team, gate, mut generator) = (Team::new(cx)?, Gate::new(cx)?, cx.generator());
+    let (comm, blocker, mut generator) = (Comm::new(cx)?, StreamBlocker::new(cx)?, cx.generator());
     for op in each_kind(&mut generator, KIB, None) {
-        // A kernel's first use may wait for all running kernels, so it cannot be behind the gate.
-        team.run(op.clone())?;
+        // A kernel's first use may wait for all running kernels, so it must precede the blocker.
+        comm.run(op.clone())?;
         let event = cx.runtime.event()?;
         let config = CollConfig { launch_completion_event: event.raw(), ..CollConfig::default() };
-        let batch = team.batch(vec![op.through(Variant::Configured(Some(config)))])?;
-        gate.hold(cx.stream(), || {
-            team.enqueue_all(&batch)?;
+        let batch = comm.batch(vec![op.through(Variant::Configured(Some(config)))])?;
+        blocker.hold(cx.stream(), || {
+            comm.enqueue_all(&batch)?;
             let is_held = cx.rank() != cx.ranks - 1;
             ensure!(!is_held || !event.is_done()?, "the event is done before the launch");
             Ok(())
         })?;
-        team.finish(&batch)?;
+        comm.finish(&batch)?;
         ensure!(event.is_done()?, "the event is not done after the operation");
     }
     Ok(())

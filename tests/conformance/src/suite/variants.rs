@@ -7,7 +7,7 @@ use super::groups::{Cuts, run_program};
 use super::{KIB, MIB, collectives, graphs, registered, rounding, transfers};
 use crate::case::{Kind, hash};
 use crate::catalog::{Body, Catalog, Layout, Test};
-use crate::rig::{Context, Team};
+use crate::fixture::{Comm, Context};
 
 pub fn register(catalog: &mut Catalog) {
     settings(catalog);
@@ -27,7 +27,7 @@ fn settings(catalog: &mut Catalog) {
         ("flag_in_data", "NCCL_PROTO", "LL"),
         ("pipelined", "NCCL_PROTO", "Simple"),
         ("tiny_fifos", "NCCL_BUFFSIZE", "4096"),
-        ("three_lanes", "NCCL_MIN_CTAS", "3"),
+        ("three_channels", "NCCL_MIN_CTAS", "3"),
         ("ring", "NCCL_ALGO", "Ring"),
         ("tree", "NCCL_ALGO", "Tree"),
         ("mesh", "NCCL_ALGO", "Mesh"),
@@ -98,24 +98,24 @@ fn scheduler(catalog: &mut Catalog) {
 
 /// Some of everything, with buffers of up to `most` bytes.
 pub fn sample(cx: &Context, most: usize) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
-    team.run_each(generator.tour(&[1, 100, 3001, most / 16 + 1, most]))?;
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
+    comm.run_each(generator.every_kind(&[1, 100, 3001, most / 16 + 1, most]))?;
     cx.case("a ring");
-    team.run_as_group(transfers::ring(cx, &mut generator, 1, most))?;
+    comm.run_as_group(transfers::ring(cx, &mut generator, 1, most))?;
     for round in 0..6 {
         cx.case(format_args!("program {round}"));
         let ops = generator.mixture(25, most / 4);
-        run_program(&team, &mut generator, ops, Cuts::Differently)?;
+        run_program(&comm, &mut generator, ops, Cuts::Differently)?;
     }
     Ok(())
 }
 
 /// With enough in flight that the stages stop lagging, between calls in which they do lag.
 fn long_calls(cx: &Context) -> Result<()> {
-    let (team, mut generator) = (Team::new(cx)?, cx.generator());
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     for kind in generator.kinds() {
         let counts = [18 * MIB, MIB].map(|bytes| bytes / 8 / kind.blocks(cx.ranks) + 1);
-        team.run_back_to_back(
+        comm.run_back_to_back(
             counts.map(|count| generator.op(kind, DataType::Int64, count)).to_vec(),
         )?;
     }
@@ -126,7 +126,7 @@ fn long_calls(cx: &Context) -> Result<()> {
 fn cross_counters(cx: &Context) -> Result<()> {
     let mut generator = cx.generator();
     for bytes in [KIB, 96 * KIB, 600 * KIB] {
-        let team = Team::new(cx)?;
+        let comm = Comm::new(cx)?;
         for step in 0..8 {
             cx.case(format_args!("step {step}, of {bytes} bytes"));
             let mut ops = [Kind::AllReduce, Kind::AllGather]
@@ -135,7 +135,7 @@ fn cross_counters(cx: &Context) -> Result<()> {
                 })
                 .to_vec();
             ops.extend(transfers::ring(cx, &mut generator, 1, bytes));
-            team.run_back_to_back(ops)?;
+            comm.run_back_to_back(ops)?;
         }
     }
     Ok(())

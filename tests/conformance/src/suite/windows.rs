@@ -15,7 +15,7 @@ use super::suspend::shared_mappings;
 use super::{KIB, MIB};
 use crate::case::{hash, noise};
 use crate::catalog::{Body, Catalog, Layout};
-use crate::rig::{Context, Slot, Team, code_of, compare, exported, group, refuses_each};
+use crate::fixture::{Comm, Context, Slot, code_of, compare, exported, group, refuses_each};
 
 /// `NCCL_WIN_COLL_SYMMETRIC`.
 const SYMMETRIC: c_int = 1;
@@ -59,19 +59,19 @@ pub fn mem_free(cx: &Context, memory: Buffer) -> Result<()> {
 }
 
 /// The slot has the handle once the call, or its group, has ended.
-pub fn register_window(team: &Team, start: *mut c_void, len: usize) -> Result<Slot> {
-    let (api, slot) = (team.cx.api, Slot::new());
+pub fn register_window(comm: &Comm, start: *mut c_void, len: usize) -> Result<Slot> {
+    let (api, slot) = (comm.cx.api, Slot::new());
     let register = exported(api.comm_window_register)?;
     // SAFETY: the slot lasts, and the library checks the range.
-    let code = unsafe { register(team.comm().raw, start, len, slot.pointer(), SYMMETRIC) };
+    let code = unsafe { register(comm.handle().raw, start, len, slot.pointer(), SYMMETRIC) };
     api.check("ncclCommWindowRegister", code)?;
     Ok(slot)
 }
 
-pub fn deregister_window(team: &Team, window: RawWindow) -> Result<()> {
+pub fn deregister_window(comm: &Comm, window: RawWindow) -> Result<()> {
     // SAFETY: oxccl looks a window up before it uses it.
-    let code = unsafe { exported(team.cx.api.comm_window_deregister)?(team.comm().raw, window) };
-    Ok(team.cx.api.check("ncclCommWindowDeregister", code)?)
+    let code = unsafe { exported(comm.cx.api.comm_window_deregister)?(comm.handle().raw, window) };
+    Ok(comm.cx.api.check("ncclCommWindowDeregister", code)?)
 }
 
 fn peer_pointer(
@@ -104,12 +104,12 @@ pub fn expect_bytes(cx: &Context, buffer: &Buffer, offset: usize, want: &[u8]) -
 }
 
 /// Checks that the host's accessors agree with the struct on the device.
-fn check_accessors(team: &Team, window: RawWindow, own: *mut c_void, len: usize) -> Result<()> {
-    let (cx, head, mut got) = (team.cx, read_head(team.cx, window)?, ptr::null_mut());
-    let rank = cx.seats(&team.members)[0].rank as c_int;
+fn check_accessors(comm: &Comm, window: RawWindow, own: *mut c_void, len: usize) -> Result<()> {
+    let (cx, head, mut got) = (comm.cx, read_head(comm.cx, window)?, ptr::null_mut());
+    let rank = cx.own_members(&comm.members)[0].rank as c_int;
     ensure!((head.lsa_rank, head.world_rank) == (rank, rank), "rank {rank} has {head:?}");
     // SAFETY: the window is live, and the pointer is valid for the call.
-    let code = unsafe { exported(cx.api.win_get_user_ptr)?(team.comm().raw, window, &mut got) };
+    let code = unsafe { exported(cx.api.win_get_user_ptr)?(comm.handle().raw, window, &mut got) };
     cx.api.check("ncclWinGetUserPtr", code)?;
     ensure!(got == own, "ncclWinGetUserPtr: got {got:?}, want {own:?}");
     for peer in 0..cx.ranks {
@@ -127,16 +127,16 @@ fn check_accessors(team: &Team, window: RawWindow, own: *mut c_void, len: usize)
 /// Every rank reads all of every buffer through the device struct, and then writes a note into
 /// each through `ncclGetPeerDevicePointer`. The window is `len` bytes at `offset` of `memory`.
 fn exchange(
-    team: &Team,
+    comm: &Comm,
     window: RawWindow,
     memory: &Buffer,
     offset: usize,
     len: usize,
 ) -> Result<()> {
-    let cx = team.cx;
+    let cx = comm.cx;
     cx.case(format_args!("using a window of {len} bytes at offset {offset}"));
-    check_accessors(team, window, memory.at(offset), len)?;
-    let (head, rank) = (read_head(cx, window)?, cx.seats(&team.members)[0].rank);
+    check_accessors(comm, window, memory.at(offset), len)?;
+    let (head, rank) = (read_head(cx, window)?, cx.own_members(&comm.members)[0].rank);
     let contents = |rank: usize| noise(hash(len as u64, rank as u64), 0..len);
     let note = |from: usize, to: usize| noise(hash(from as u64, to as u64), 0..NOTE_BYTES);
     let note_at = |from: usize| len - (from + 1) * NOTE_BYTES;
@@ -161,39 +161,40 @@ fn exchange(
 }
 
 /// An in-place all-reduce over all of `memory`.
-pub fn sum_in(team: &Team, memory: &Buffer) -> Result<()> {
-    let (cx, data, len) = (team.cx, memory.at(0), memory.len());
+pub fn sum_in(comm: &Comm, memory: &Buffer) -> Result<()> {
+    let (cx, data, len) = (comm.cx, memory.at(0), memory.len());
     let input = |rank: usize| noise(rank as u64, 0..len);
     memory.upload(0, &input(cx.rank()), cx.stream())?;
-    let (bytes, sum, comm) = (DataType::Uint8.raw(), RedOp::Sum.raw(), team.comm().raw);
+    let (bytes, sum, handle) = (DataType::Uint8.raw(), RedOp::Sum.raw(), comm.handle().raw);
     // SAFETY: the memory holds `len` bytes, and outlives the wait below.
-    let code = unsafe { (cx.api.all_reduce)(data, data, len, bytes, sum, comm, cx.stream().raw()) };
+    let code =
+        unsafe { (cx.api.all_reduce)(data, data, len, bytes, sum, handle, cx.stream().raw()) };
     cx.api.check("ncclAllReduce", code)?;
-    team.wait_for(cx.stream())?;
+    comm.wait_for(cx.stream())?;
     expect_bytes(cx, memory, 0, &reduce(DataType::Uint8, &Operator::Sum, cx.ranks, input))
 }
 
 /// The ranks are reversed, so that a window must follow its communicator's order.
 fn whole_allocations(cx: &Context) -> Result<()> {
-    let team = Team::new(cx)?.reversed(None)?;
+    let comm = Comm::new(cx)?.reversed(None)?;
     let mut windows = Vec::new();
     for len in [4 * KIB, 2 * MIB + 1] {
         let memory = mem_alloc(cx, len)?;
-        windows.push((register_window(&team, memory.at(0), len)?.get(), memory));
+        windows.push((register_window(&comm, memory.at(0), len)?.get(), memory));
     }
     for (window, memory) in &windows {
-        exchange(&team, *window, memory, 0, memory.len())?;
-        sum_in(&team, memory)?;
+        exchange(&comm, *window, memory, 0, memory.len())?;
+        sum_in(&comm, memory)?;
         cx.barrier()?;
     }
     windows.into_iter().try_for_each(|(window, memory)| {
-        deregister_window(&team, window)?;
+        deregister_window(&comm, window)?;
         mem_free(cx, memory)
     })
 }
 
 fn parts_in_a_group(cx: &Context) -> Result<()> {
-    let (team, memory) = (Team::new(cx)?, mem_alloc(cx, 6 * MIB)?);
+    let (comm, memory) = (Comm::new(cx)?, mem_alloc(cx, 6 * MIB)?);
     // Offsets may differ between ranks by whole pages, of which a GPU's have 2 MiB.
     let uneven = 8 * KIB + cx.rank() % 2 * 2 * MIB;
     let parts = [(0, 4 * KIB), (2 * MIB - 4 * KIB, 8 * KIB), (uneven, 5000), (5 * MIB, MIB)];
@@ -201,21 +202,21 @@ fn parts_in_a_group(cx: &Context) -> Result<()> {
     cx.case("registering in a group");
     group(cx.api, || {
         for (offset, len) in parts {
-            slots.push(register_window(&team, memory.at(offset), len)?);
+            slots.push(register_window(&comm, memory.at(offset), len)?);
         }
         Ok(())
     })?;
     // The later windows must survive the end of the earlier ones.
     for (slot, (offset, len)) in slots.into_iter().zip(parts) {
-        exchange(&team, slot.get(), &memory, offset, len)?;
-        deregister_window(&team, slot.get())?;
+        exchange(&comm, slot.get(), &memory, offset, len)?;
+        deregister_window(&comm, slot.get())?;
     }
     mem_free(cx, memory)
 }
 
 /// Nothing else in these processes is from `ncclMemAlloc`.
 fn parts_share_mappings(cx: &Context) -> Result<()> {
-    let (team, pool, len) = (Team::new(cx)?, Pool::new(cx)?, 4 * KIB);
+    let (comm, pool, len) = (Comm::new(cx)?, Pool::new(cx)?, 4 * KIB);
     // Only the host's mappings can be told apart.
     let expect_mappings = |most: usize| {
         cx.barrier()?;
@@ -224,18 +225,18 @@ fn parts_share_mappings(cx: &Context) -> Result<()> {
         cx.barrier()
     };
     cx.case("1,000 registrations");
-    let register = |part| pool.register(&team, Way::Register, part * len..(part + 1) * len);
+    let register = |part| pool.register(&comm, Way::Register, part * len..(part + 1) * len);
     let parts = (0..1000).map(register).collect::<Result<Vec<_>>>()?;
-    let whole = pool.register(&team, Way::Register, 0..pool.memory.len())?;
+    let whole = pool.register(&comm, Way::Register, 0..pool.memory.len())?;
     expect_mappings(cx.ranks)?;
     parts.into_iter().try_for_each(|part| part.end())?;
-    run(&team, &pool.batch(cx, eligible_pair(&mut cx.generator()))?)?;
+    run(&comm, &pool.batch(cx, eligible_pair(&mut cx.generator()))?)?;
 
     cx.case("20 windows, half of them in a group");
     let mut slots = Vec::new();
     let mut add = |mut parts: std::ops::Range<usize>| {
         parts.try_for_each(|part| {
-            register_window(&team, pool.memory.at(part * len), len).map(|slot| slots.push(slot))
+            register_window(&comm, pool.memory.at(part * len), len).map(|slot| slots.push(slot))
         })
     };
     group(cx.api, || add(0..10))?;
@@ -243,44 +244,44 @@ fn parts_share_mappings(cx: &Context) -> Result<()> {
     expect_mappings(2 * cx.ranks)?;
     for (part, slot) in slots.into_iter().enumerate() {
         if part % 6 == 1 {
-            exchange(&team, slot.get(), &pool.memory, part * len, len)?;
+            exchange(&comm, slot.get(), &pool.memory, part * len, len)?;
         }
-        deregister_window(&team, slot.get())?;
+        deregister_window(&comm, slot.get())?;
     }
     whole.end()?;
     pool.free(cx)
 }
 
 fn other_memory(cx: &Context) -> Result<()> {
-    let (team, len) = (Team::new(cx)?, 4 * KIB);
+    let (comm, len) = (Comm::new(cx)?, 4 * KIB);
     let (ordinary, shareable) = (cx.runtime.alloc(len)?, mem_alloc(cx, len)?);
     for first_ordinary in [0, cx.ranks - 1] {
         cx.case(format_args!("ordinary memory on rank {first_ordinary} and above"));
         let memory = if cx.rank() >= first_ordinary { &ordinary } else { &shareable };
-        let window = register_window(&team, memory.at(0), len)?.get();
+        let window = register_window(&comm, memory.at(0), len)?.get();
         ensure!(window.is_null(), "the registration gave {window:?}, not NULL");
-        deregister_window(&team, window)?;
-        sum_in(&team, memory)?;
+        deregister_window(&comm, window)?;
+        sum_in(&comm, memory)?;
     }
     // The communicator's end takes this window with it.
-    exchange(&team, register_window(&team, shareable.at(0), len)?.get(), &shareable, 0, len)?;
-    team.comm().destroy()?;
+    exchange(&comm, register_window(&comm, shareable.at(0), len)?.get(), &shareable, 0, len)?;
+    comm.handle().destroy()?;
     mem_free(cx, shareable)
 }
 
 fn deregistration(cx: &Context) -> Result<()> {
-    let (team, memory) = (Team::new(cx)?, mem_alloc(cx, 64 * KIB)?);
+    let (comm, memory) = (Comm::new(cx)?, mem_alloc(cx, 64 * KIB)?);
     for round in 0..2 {
-        let window = register_window(&team, memory.at(0), memory.len())?.get();
-        exchange(&team, window, &memory, 0, memory.len())?;
+        let window = register_window(&comm, memory.at(0), memory.len())?.get();
+        exchange(&comm, window, &memory, 0, memory.len())?;
         let peer = read_head(cx, window)?.buffer_of((cx.rank() + 1) % cx.ranks).addr();
         let is_mapped = || anyhow::Ok(shared_mappings()?.iter().any(|range| range.contains(&peer)));
         ensure!(cx.runtime.is_gpu() || is_mapped()?, "the peer's buffer is not a shared mapping");
-        deregister_window(&team, window)?;
+        deregister_window(&comm, window)?;
         refuses_each(
             cx,
             &[
-                ("deregistering twice", &|| code_of(deregister_window(&team, window))),
+                ("deregistering twice", &|| code_of(deregister_window(&comm, window))),
                 ("a stale window", &|| code_of(peer_pointer(cx, window, 0, 0).map(drop))),
             ],
         )?;
@@ -288,16 +289,16 @@ fn deregistration(cx: &Context) -> Result<()> {
         while !cx.runtime.is_gpu() && is_mapped()? {
             thread::sleep(Duration::from_millis(1));
         }
-        sum_in(&team, &memory)?;
+        sum_in(&comm, &memory)?;
     }
     mem_free(cx, memory)
 }
 
 fn bad_arguments(cx: &Context) -> Result<()> {
-    let (team, other, len) = (Team::new(cx)?, Team::new(cx)?, 4 * KIB);
+    let (comm, other, len) = (Comm::new(cx)?, Comm::new(cx)?, 4 * KIB);
     let (memory, register) = (mem_alloc(cx, len)?, exported(cx.api.comm_window_register)?);
-    let (start, comm, null) = (memory.at(0), team.comm().raw, ptr::null_mut());
-    let (window, out) = (register_window(&team, start, len)?.get(), Slot::new().pointer());
+    let (start, handle, null) = (memory.at(0), comm.handle().raw, ptr::null_mut());
+    let (window, out) = (register_window(&comm, start, len)?.get(), Slot::new().pointer());
     let pointer = |offset, rank| code_of(peer_pointer(cx, window, offset, rank).map(drop));
     if cx.rank() == 0 {
         // SAFETY: each pointer is valid or NULL, which the library must refuse.
@@ -306,9 +307,9 @@ fn bad_arguments(cx: &Context) -> Result<()> {
                 cx,
                 &[
                     ("a NULL communicator", &|| register(null, start, len, out, SYMMETRIC)),
-                    ("a NULL buffer", &|| register(comm, null, len, out, SYMMETRIC)),
-                    ("an empty buffer", &|| register(comm, start, 0, out, SYMMETRIC)),
-                    ("a NULL result", &|| register(comm, start, len, null.cast(), SYMMETRIC)),
+                    ("a NULL buffer", &|| register(handle, null, len, out, SYMMETRIC)),
+                    ("an empty buffer", &|| register(handle, start, 0, out, SYMMETRIC)),
+                    ("a NULL result", &|| register(handle, start, len, null.cast(), SYMMETRIC)),
                     ("an offset past the end", &|| pointer(len, 0)),
                     ("rank -1", &|| pointer(0, -1)),
                     ("a rank past the last", &|| pointer(0, cx.ranks as c_int)),
@@ -317,42 +318,42 @@ fn bad_arguments(cx: &Context) -> Result<()> {
             )
         }?;
     }
-    for window in [window, register_window(&team, start, len)?.get()] {
-        exchange(&team, window, &memory, 0, len)?;
-        deregister_window(&team, window)?;
+    for window in [window, register_window(&comm, start, len)?.get()] {
+        exchange(&comm, window, &memory, 0, len)?;
+        deregister_window(&comm, window)?;
     }
     mem_free(cx, memory)
 }
 
 /// `ncclCommRegister` is local, so only rank 0 calls it.
 fn plain_registration(cx: &Context) -> Result<()> {
-    let (api, team, other) = (cx.api, Team::new(cx)?, Team::new(cx)?);
+    let (api, comm, other) = (cx.api, Comm::new(cx)?, Comm::new(cx)?);
     let (register, deregister) = (exported(api.comm_register)?, exported(api.comm_deregister)?);
-    let (memory, comm, null) = (cx.runtime.alloc(MIB)?, team.comm().raw, ptr::null_mut());
+    let (memory, handle, null) = (cx.runtime.alloc(MIB)?, comm.handle().raw, ptr::null_mut());
     let (start, slots) = (memory.at(0), [Slot::new(), Slot::new()]);
     for slot in slots.iter().filter(|_| cx.rank() == 0) {
         // SAFETY: the range is the buffer's, and the slot lasts.
-        api.check("ncclCommRegister", unsafe { register(comm, start, MIB, slot.pointer()) })?;
+        api.check("ncclCommRegister", unsafe { register(handle, start, MIB, slot.pointer()) })?;
     }
-    sum_in(&team, &memory)?;
+    sum_in(&comm, &memory)?;
     if cx.rank() == 0 {
         let ([first, second], out) = (slots.map(Slot::get), Slot::new().pointer());
         // SAFETY: oxccl looks a handle up before it uses it, and must refuse each NULL.
         unsafe {
-            api.check("ncclCommDeregister", deregister(comm, first))?;
+            api.check("ncclCommDeregister", deregister(handle, first))?;
             refuses_each(
                 cx,
                 &[
-                    ("deregistering twice", &|| deregister(comm, first)),
-                    ("another's handle", &|| deregister(other.comm().raw, second)),
+                    ("deregistering twice", &|| deregister(handle, first)),
+                    ("another's handle", &|| deregister(other.handle().raw, second)),
                     ("a NULL communicator", &|| register(null, start, MIB, out)),
-                    ("a NULL buffer", &|| register(comm, null, MIB, out)),
-                    ("a NULL result", &|| register(comm, start, MIB, null.cast())),
+                    ("a NULL buffer", &|| register(handle, null, MIB, out)),
+                    ("a NULL result", &|| register(handle, start, MIB, null.cast())),
                 ],
             )?;
-            api.check("deregistering the second handle", deregister(comm, second))?;
-            api.check("deregistering NULL", deregister(comm, null))?;
+            api.check("deregistering the second handle", deregister(handle, second))?;
+            api.check("deregistering NULL", deregister(handle, null))?;
         }
     }
-    sum_in(&team, &memory)
+    sum_in(&comm, &memory)
 }

@@ -11,12 +11,12 @@ use oxccl_harness::job::{Coordinator, Job, JobSpec, Report};
 use oxccl_harness::launcher::Launcher;
 use tempfile::TempDir;
 
-use crate::rank::{Comm, Station, all_logs, backend, confine, eventually, log_of};
+use crate::rank::{Comm, Workspace, all_logs, backend, eventually, isolate, log_of};
 
 const FOLDER: &str = "OXCCL_TEST_FOLDER";
 const ATTEMPT: &str = "OXCCL_TEST_ATTEMPT";
 const MOST_ATTEMPTS: usize = 200;
-/// A case that lasts longer must report to show that it is getting on.
+/// A case that lasts longer must report to show that it makes progress.
 const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Whether to run the long tests at their full length.
@@ -42,14 +42,14 @@ pub enum Needs {
 pub struct Case {
     name: String,
     ranks: usize,
-    body: fn(&mut Member) -> Result<()>,
+    body: fn(&mut RankContext) -> Result<()>,
     over_tcp: bool,
     needs: Needs,
     variables: Vec<(&'static str, &'static str)>,
 }
 
 impl Case {
-    pub fn new(name: &str, ranks: usize, body: fn(&mut Member) -> Result<()>) -> Self {
+    pub fn new(name: &str, ranks: usize, body: fn(&mut RankContext) -> Result<()>) -> Self {
         let (name, variables) = (name.into(), Vec::new());
         Self { name, ranks, body, over_tcp: false, needs: Needs::Nothing, variables }
     }
@@ -105,7 +105,7 @@ impl Case {
         let job = coordinator.job(&self.name, self.ranks);
         for rank in 0..self.ranks {
             launcher.spawn(rank, |command| {
-                confine(job.pass_to(command), folder.path(), rank);
+                isolate(job.pass_to(command), folder.path(), rank);
                 command.env(FOLDER, folder.path()).env(ATTEMPT, attempt.to_string());
                 command.envs(self.variables.iter().copied());
                 if self.over_tcp {
@@ -113,13 +113,13 @@ impl Case {
                 }
             })?;
         }
-        let mut last_sign = Instant::now();
+        let mut last_report = Instant::now();
         let mut watch = |report: Option<Report>| match report {
             Some(_) => {
-                last_sign = Instant::now();
+                last_report = Instant::now();
                 Ok(())
             }
-            None if last_sign.elapsed() < PATIENCE => Ok(()),
+            None if last_report.elapsed() < PATIENCE => Ok(()),
             None => Err(Error::Job(format!("it hung for {PATIENCE:?}"))),
         };
         coordinator.serve(&job, &mut launcher, PATIENCE, &mut watch)?;
@@ -128,24 +128,24 @@ impl Case {
 }
 
 /// One rank's view of a case.
-pub struct Member {
+pub struct RankContext {
     pub job: Job,
     pub rank: usize,
-    pub station: Station,
+    pub workspace: Workspace,
     /// Counts the times that `run_again` had the case started afresh.
     pub attempt: usize,
     folder: PathBuf,
 }
 
-impl Member {
+impl RankContext {
     pub fn join(&self) -> Result<Comm> {
         Comm::join(self.job.unique_id(&crate::rank::API)?, self.rank, self.job.size())
     }
 
     /// A new communicator that has carried checked data.
-    pub fn proven(&mut self) -> Result<Comm> {
+    pub fn join_and_check(&mut self) -> Result<Comm> {
         let comm = self.join()?;
-        self.station.prove(comm)?;
+        self.workspace.check_traffic(comm)?;
         self.job.barrier()?;
         Ok(comm)
     }
@@ -176,14 +176,14 @@ impl Member {
 pub fn work_if_asked(cases: &[Case]) -> Result<()> {
     let Some((spec, rank)) = JobSpec::inherited()? else { return Ok(()) };
     let case = cases.iter().find(|case| case.name == spec.name).context("no such case")?;
-    let station = Station::new(rank)?;
+    let workspace = Workspace::new(rank)?;
     let (folder, attempt) = (env::var(FOLDER)?.into(), env::var(ATTEMPT)?.parse()?);
     let job = Job::join(spec, rank, Duration::ZERO)?;
-    let mut member = Member { job, rank, station, attempt, folder };
-    let outcome = (case.body)(&mut member);
+    let mut cx = RankContext { job, rank, workspace, attempt, folder };
+    let outcome = (case.body)(&mut cx);
     match &outcome {
-        Ok(()) => member.job.finish()?,
-        Err(error) => member.job.fail(format_args!("{error:#}")),
+        Ok(()) => cx.job.finish()?,
+        Err(error) => cx.job.fail(format_args!("{error:#}")),
     }
     // The buffers are not freed, as that would wait for any kernel that a failure left behind.
     process::exit(outcome.is_err().into())

@@ -1,4 +1,4 @@
-//! Two new network namespaces, and the cable that is their only link to anything.
+//! Two new network namespaces, joined by a switch that is their only link to anything.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -9,28 +9,28 @@ use std::thread;
 
 use anyhow::{Context, Result, ensure};
 
-pub const INTERFACE: &str = "cable";
+pub const INTERFACE: &str = "test0";
 
 const SWITCH: usize = 2;
 
 /// The namespaces of both sides, and that of the switch between them.
-pub struct Cable([File; 3]);
+pub struct Network([File; 3]);
 
-impl Cable {
-    pub fn lay() -> Result<Self> {
-        let cable = Self([namespace()?, namespace()?, namespace()?]);
+impl Network {
+    pub fn new() -> Result<Self> {
+        let network = Self([namespace()?, namespace()?, namespace()?]);
         let mut switch = String::from("link add switch up type bridge");
         for side in 0..2 {
-            let path = format!("/proc/{}/fd/{}", process::id(), cable.0[side].as_raw_fd());
-            let far_end = format!("peer name {INTERFACE} netns {path}");
-            switch += &format!("\nlink add port{side} up master switch type veth {far_end}");
+            let path = format!("/proc/{}/fd/{}", process::id(), network.0[side].as_raw_fd());
+            let other_end = format!("peer name {INTERFACE} netns {path}");
+            switch += &format!("\nlink add port{side} up master switch type veth {other_end}");
         }
-        cable.ip(SWITCH, &switch)?;
+        network.ip(SWITCH, &switch)?;
         for side in 0..2 {
             let address = format!("address add 192.0.2.{}/24 dev {INTERFACE}", side + 1);
-            cable.ip(side, &format!("{address}\nlink set lo up\nlink set {INTERFACE} up"))?;
+            network.ip(side, &format!("{address}\nlink set lo up\nlink set {INTERFACE} up"))?;
         }
-        Ok(cable)
+        Ok(network)
     }
 
     /// Packets vanish, and neither side's interface shows it.
@@ -38,7 +38,7 @@ impl Cable {
         self.ip(SWITCH, "link set port1 nomaster")
     }
 
-    pub fn mend(&self) -> Result<()> {
+    pub fn reconnect(&self) -> Result<()> {
         self.ip(SWITCH, "link set port1 master switch")
     }
 

@@ -70,11 +70,11 @@ struct Member {
     ncclComm_t comm = nullptr;
 };
 
-class Team {
+class App {
 public:
-    Team(int ranks, const std::vector<int>& own);
+    App(int ranks, const std::vector<int>& own);
     // Aborts whatever was not destroyed.
-    ~Team();
+    ~App();
 
     // Calls `body` for each member, in a group if there are several.
     void each(const std::function<void(Member&)>& body);

@@ -1,4 +1,4 @@
-#include "team.h"
+#include "app.h"
 
 #include <numeric>
 #include <utility>
@@ -46,15 +46,15 @@ void Member::expect_output(size_t count, const std::function<int(int)>& wanted) 
 
 void Member::clear_output() const { HIP(hipMemsetD8Async(output, 0xff, 4 * kLarge, stream)); }
 
-Team::Team(int ranks, const std::vector<int>& own) : ranks(ranks) {
+App::App(int ranks, const std::vector<int>& own) : ranks(ranks) {
     for (const int rank : own) members.emplace_back(rank);
 }
 
-Team::~Team() {
+App::~App() {
     for (const Member& member : members) nccl(ncclCommAbort(member.comm));
 }
 
-void Team::each(const std::function<void(Member&)>& body) {
+void App::each(const std::function<void(Member&)>& body) {
     if (members.size() == 1) return body(members[0]);
     nccl(ncclGroupStart());
     try {
@@ -66,7 +66,7 @@ void Team::each(const std::function<void(Member&)>& body) {
     nccl(ncclGroupEnd());
 }
 
-void Team::init(Ids& ids) {
+void App::init(Ids& ids) {
     const ncclUniqueId id = ids.next(members[0].rank == 0);
     each([&](Member& member) {
         HIP(hipSetDevice(member.rank));
@@ -74,14 +74,14 @@ void Team::init(Ids& ids) {
     });
 }
 
-void Team::enqueue_sum(size_t count) {
+void App::enqueue_sum(size_t count) {
     each([&](Member& member) {
         nccl(ncclAllReduce(member.input, member.output, count, ncclInt32, ncclSum, member.comm,
                            member.stream));
     });
 }
 
-void Team::wait() {
+void App::wait() {
     const auto is_done = [&] {
         bool is_done = true;
         for (const Member& member : members) {
@@ -95,7 +95,7 @@ void Team::wait() {
     await(is_done, [] { return "a stream is stuck, and its communicator reports no error"; });
 }
 
-void Team::finish_sum(size_t count) {
+void App::finish_sum(size_t count) {
     wait();
     for (const Member& member : members) {
         member.expect_output(count, [&](int index) { return ranks * (index + 500 * (ranks - 1)); });
@@ -103,14 +103,14 @@ void Team::finish_sum(size_t count) {
     }
 }
 
-void Team::sum_both_sizes() {
+void App::sum_both_sizes() {
     for (const size_t count : {kSmall, kLarge}) {
         enqueue_sum(count);
         finish_sum(count);
     }
 }
 
-void Team::destroy() {
+void App::destroy() {
     each([](Member& member) { nccl(ncclCommFinalize(member.comm)); });
     for (Member& member : members) nccl(ncclCommDestroy(std::exchange(member.comm, nullptr)));
 }

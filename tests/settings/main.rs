@@ -2,16 +2,19 @@
 //!
 //! Both belong to the process, so each test runs its calls in a child with a clean environment.
 
+mod child;
+
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
-use std::process::{Command, Stdio};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering::SeqCst};
 use std::{env, fs, ptr};
 
 use oxccl as _;
 use tracing::span;
+
+use self::child::{Child, Output};
 
 const INVALID_ARGUMENT: c_int = 4;
 const BANNER: &str = "NCCL version 2.30.4+oxccl (oxccl ";
@@ -45,64 +48,6 @@ fn set(name: &str, value: &str) {
 fn provoke_notice(variable: &str) {
     set(variable, "1");
     assert_eq!(ncclGetUniqueId(&mut [0; 16]), 0);
-}
-
-/// A process that runs part of the current test, in a folder that is also its home.
-struct Child {
-    home: tempfile::TempDir,
-}
-
-struct Output {
-    pid: u32,
-    stdout: String,
-    stderr: String,
-}
-
-impl Child {
-    /// In the child, this runs `body` and exits.
-    fn new(body: fn()) -> Self {
-        if env::var_os("SETTINGS_CHILD").is_some() {
-            body();
-            std::process::exit(0);
-        }
-        Self { home: tempfile::tempdir().unwrap() }
-    }
-
-    fn run(&self, variables: &[(&str, &str)]) -> Output {
-        self.run_with_stdout(variables, Stdio::piped())
-    }
-
-    fn run_with_stdout(&self, variables: &[(&str, &str)], stdout: Stdio) -> Output {
-        let child = Command::new(env::current_exe().unwrap())
-            .args(["--exact", std::thread::current().name().unwrap(), "--nocapture", "--quiet"])
-            .current_dir(&self.home)
-            .env_clear()
-            .envs([
-                ("SETTINGS_CHILD", "1"),
-                ("OXCCL_BACKEND", "host"),
-                ("NCCL_SOCKET_IFNAME", "lo"),
-            ])
-            .env("HOME", self.home.path())
-            .envs(variables.iter().copied())
-            .stdout(stdout)
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
-        let pid = child.id();
-        let output = child.wait_with_output().unwrap();
-        let [stdout, stderr] =
-            [output.stdout, output.stderr].map(|b| String::from_utf8(b).unwrap());
-        assert!(output.status.success(), "{}\n{stdout}\n{stderr}", output.status);
-        Output { pid, stdout: stdout.replacen("\nrunning 1 test\n", "", 1), stderr }
-    }
-
-    fn read(&self, name: &str) -> String {
-        fs::read_to_string(self.home.path().join(name)).unwrap()
-    }
-
-    fn write(&self, name: &str, content: &str) {
-        fs::write(self.home.path().join(name), content).unwrap();
-    }
 }
 
 fn host() -> String {

@@ -1,5 +1,5 @@
 //! One rank of a run. The victim sets a timer that kills or stops it, which is exact however busy
-//! the leader is.
+//! the test's own process is.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -11,28 +11,28 @@ use oxccl_harness::api::UniqueId;
 use oxccl_harness::launcher;
 use serde::{Deserialize, Serialize};
 
-use super::plan::{Ending, Harm, Plan, Step};
-use crate::rank::{API, Comm, Op, Station, pause, refusal};
+use super::plan::{Ending, Fault, Plan, Step};
+use crate::rank::{API, Comm, Op, Workspace, library_error, pause};
 
-pub const ROLE: &str = "OXCCL_TEST_ROLE";
+pub const RUN_VARIABLE: &str = "OXCCL_TEST_RUN";
 
 #[derive(Serialize, Deserialize)]
-pub struct Role {
+pub struct RunSpec {
     pub seed: u64,
     pub folder: PathBuf,
 }
 
 /// The library's error, which a rank leaves in a file before it ends.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Complaint {
+pub struct RankError {
     pub step: usize,
     pub code: i32,
     pub message: String,
 }
 
-impl Complaint {
+impl RankError {
     fn path(folder: &Path, rank: usize) -> PathBuf {
-        folder.join(format!("complaint-{rank}"))
+        folder.join(format!("error-{rank}"))
     }
 
     pub fn of(folder: &Path, rank: usize) -> Option<Self> {
@@ -45,12 +45,15 @@ pub fn step_of(folder: &Path, rank: usize) -> i64 {
     fs::metadata(folder.join(format!("progress-{rank}"))).map_or(0, |file| file.len() as i64) - 1
 }
 
-pub fn act_if_asked() -> Result<()> {
-    let (Ok(role), Some(rank)) = (env::var(ROLE), launcher::own_rank()) else { return Ok(()) };
-    let Role { seed, folder } = serde_json::from_str(&role)?;
-    let (plan, station) = (Plan::of(seed), Station::new(rank)?);
-    let mut actor = Actor { rank, id: share_id(&folder, rank)?, station, comms: Vec::new(), plan };
-    let outcome = actor.perform(&folder).inspect_err(|error| eprintln!("{error:#}"));
+pub fn work_if_asked() -> Result<()> {
+    let (Ok(spec), Some(rank)) = (env::var(RUN_VARIABLE), launcher::own_rank()) else {
+        return Ok(());
+    };
+    let RunSpec { seed, folder } = serde_json::from_str(&spec)?;
+    let (plan, workspace) = (Plan::of(seed), Workspace::new(rank)?);
+    let mut worker =
+        Worker { rank, id: share_id(&folder, rank)?, workspace, comms: Vec::new(), plan };
+    let outcome = worker.run_steps(&folder).inspect_err(|error| eprintln!("{error:#}"));
     process::exit(outcome.is_err().into())
 }
 
@@ -67,48 +70,48 @@ fn share_id(folder: &Path, rank: usize) -> Result<UniqueId> {
     Ok(UniqueId(fs::read(path)?[..].try_into()?))
 }
 
-struct Actor {
+struct Worker {
     plan: Plan,
     rank: usize,
     id: UniqueId,
-    station: Station,
+    workspace: Workspace,
     /// The whole job's, and then that of a split in progress.
     comms: Vec<Comm>,
 }
 
-impl Actor {
-    fn perform(&mut self, folder: &Path) -> Result<()> {
+impl Worker {
+    fn run_steps(&mut self, folder: &Path) -> Result<()> {
         let mut progress = fs::File::create(folder.join(format!("progress-{}", self.rank)))?;
         for index in 0..self.plan.steps.len() {
             progress.write_all(b".")?;
-            let Err(error) = self.take(index) else { continue };
-            let Some((code, message)) = refusal(&error) else { return Err(error) };
-            let complaint = Complaint { step: index, code: code.0, message: message.into() };
-            fs::write(Complaint::path(folder, self.rank), serde_json::to_vec(&complaint)?)?;
+            let Err(error) = self.run_step(index) else { continue };
+            let Some((code, message)) = library_error(&error) else { return Err(error) };
+            let failure = RankError { step: index, code: code.0, message: message.into() };
+            fs::write(RankError::path(folder, self.rank), serde_json::to_vec(&failure)?)?;
             return self.end();
         }
         Ok(())
     }
 
-    fn take(&mut self, index: usize) -> Result<()> {
+    fn run_step(&mut self, index: usize) -> Result<()> {
         let step = self.plan.steps[index];
         if let Step::Run(op) = step {
-            self.station.prepare(self.comms[0], op, index)?;
+            self.workspace.prepare(self.comms[0], op, index)?;
         }
         if (self.rank, index) == (self.plan.victim, self.plan.step) {
-            let signal = if self.plan.harm == Harm::Kill { libc::SIGKILL } else { libc::SIGSTOP };
+            let signal = if self.plan.fault == Fault::Kill { libc::SIGKILL } else { libc::SIGSTOP };
             raise_after(self.plan.delay, signal)?;
         }
         match step {
             Step::Init => self.comms.push(Comm::join(self.id, self.rank, self.plan.ranks())?),
             Step::Run(op) => {
-                self.station.enqueue(self.comms[0], op)?;
-                self.station.finish(self.comms[0], op)?;
+                self.workspace.enqueue(self.comms[0], op)?;
+                self.workspace.finish(self.comms[0], op)?;
             }
             Step::Split(size) => {
                 let child = self.comms[0].split(size)?;
                 self.comms.push(child);
-                self.station.run(child, Op::AllReduce(3000), index)?;
+                self.workspace.run(child, Op::AllReduce(3000), index)?;
                 self.comms.pop();
                 child.destroy()?;
             }
@@ -142,7 +145,7 @@ fn raise_after(delay: Duration, signal: i32) -> Result<()> {
     Ok(())
 }
 
-/// A child that lingers does so until the leader closes its stdin.
+/// A child that lingers does so until the test closes its stdin.
 fn fork(lingers: bool) -> Result<()> {
     // SAFETY: the child takes no lock of ours. Its exit handlers are among what is tested.
     unsafe {

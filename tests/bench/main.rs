@@ -1,0 +1,9 @@
+//! `oxccl bench`, run as a user runs it, on the host back end.
+
+#![cfg(feature = "cli")]
+
+mod command;
+mod failures;
+mod launchers;
+mod registration;
+mod results;
