@@ -125,3 +125,41 @@ impl Drop for Launcher {
         self.0.iter_mut().for_each(|process| _ = process.child.wait());
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+    use std::path::Path;
+
+    use super::*;
+
+    const LONG: Duration = Duration::from_secs(60);
+
+    #[test]
+    fn ranks_know_their_number_and_end_by_exit_signal_or_drop() {
+        match own_rank() {
+            Some(7) => std::process::exit(7),
+            Some(_) => return thread::sleep(LONG),
+            None => {}
+        }
+        let (mut launcher, test) = (Launcher::default(), thread::current());
+        for rank in 7..10 {
+            let configure = |command: &mut Command| {
+                command.env_clear().args(["--exact", test.name().unwrap()]).stdout(Stdio::null());
+            };
+            launcher.spawn(rank, configure).unwrap();
+        }
+        assert_eq!(launcher.wait_for(7, LONG).unwrap().unwrap().code(), Some(7));
+        let refused = launcher.signal(7, Signal::CONT).unwrap_err();
+        assert_eq!(refused.to_string(), "rank 7 cannot be signalled: it has ended");
+        assert_eq!(launcher.pid(0).unwrap_err().to_string(), "rank 0 was not started here");
+
+        launcher.signal(8, Signal::KILL).unwrap();
+        assert_eq!(launcher.wait_for(8, LONG).unwrap().unwrap().signal(), Some(9));
+
+        assert_eq!(launcher.wait_for(9, Duration::ZERO), Ok(None));
+        let (entry, start) = (format!("/proc/{}", launcher.pid(9).unwrap()), Instant::now());
+        drop(launcher);
+        assert!(!Path::new(&entry).exists() && start.elapsed() < LONG / 2);
+    }
+}
