@@ -163,11 +163,13 @@ fn no_gpu(root: &Path) -> Problem {
                 "/dev/kfd is closed to this user; join its group, usually render, and log in again"
             }
             Ok(()) => {
-                "install ROCm 6 or 7, put its lib folder in LD_LIBRARY_PATH, and check the *_VISIBLE_DEVICES variables"
+                "install ROCm 6 or 7, put its lib folder in LD_LIBRARY_PATH, and check the \
+                 *_VISIBLE_DEVICES variables"
             }
         }
     } else if root.join("sys/module/nvidia").exists() {
-        "install the driver's libcuda.so.1, or give a container --gpus all, and check CUDA_VISIBLE_DEVICES"
+        "install the driver's libcuda.so.1, or give a container --gpus all, and check \
+         CUDA_VISIBLE_DEVICES"
     } else {
         let remedy = "load the amdgpu or nvidia driver, or set OXCCL_BACKEND=host if that is meant";
         return Problem::warning("no-gpu", what, remedy);
