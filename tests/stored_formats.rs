@@ -1,0 +1,74 @@
+//! Files that earlier releases wrote, read by today's command.
+//!
+//! `stored_formats/flight-records-1/` holds what the library of commit 277d39f wrote in two jobs of
+//! three ranks, and beside each folder what its `oxccl status` printed. Only host names and paths
+//! were replaced.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+
+/// In one job rank 2 dies. In the other it never makes the fourth collective.
+const JOBS: [&str; 2] = ["death", "stall"];
+
+fn stored(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored_formats/flight-records-1").join(name)
+}
+
+fn status(flags: &[&str], path: &Path) -> String {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_oxccl"));
+    let output = command.arg("status").args(flags).arg(path).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// Later releases may add fields, but all of `old` must be in `new`, under the same names.
+fn assert_kept(old: &Value, new: Option<&Value>, path: &str) {
+    match (old, new) {
+        (Value::Object(old), Some(Value::Object(new))) => {
+            old.iter().for_each(|(key, it)| assert_kept(it, new.get(key), &format!("{path}.{key}")))
+        }
+        (Value::Array(old), Some(Value::Array(new))) if old.len() == new.len() => (0..old.len())
+            .for_each(|at| assert_kept(&old[at], new.get(at), &format!("{path}[{at}]"))),
+        _ => assert_eq!(new, Some(old), "{path}"),
+    }
+}
+
+#[test]
+fn a_released_flight_record_opens_whole() {
+    for job in JOBS {
+        let files = Vec::from_iter(fs::read_dir(stored(job)).unwrap().map(|it| it.unwrap().path()));
+        assert!(!files.is_empty());
+        for file in files {
+            let record: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+            let report: Value = serde_json::from_str(&status(&["--json"], &file)).unwrap();
+            let read = &report["communicators"][0];
+            for (old, new) in [("communicator", "name"), ("ranks", "size"), ("snapshots", "ranks")]
+            {
+                assert_kept(&record[old], read.get(new), &format!("{}: {old}", file.display()));
+            }
+        }
+    }
+}
+
+/// The text decodes the stored signatures, and names the cause from the stored waits.
+#[test]
+fn released_flight_records_mean_what_they_meant() {
+    for job in JOBS {
+        let then = fs::read_to_string(stored(&format!("{job}.txt"))).unwrap();
+        let now = status(&[], &stored(job));
+        let words = |line: &str| Vec::from_iter(line.split_whitespace().map(String::from));
+        // The table has since gained a second column, for which these records have no value.
+        let without_job_rank = |line: &str| {
+            let mut words = words(line);
+            if line.starts_with("  ") {
+                assert!(["job-rank", "-"].contains(&words.remove(1).as_str()), "{line}");
+            }
+            words
+        };
+        let now = Vec::from_iter(now.lines().map(without_job_rank));
+        assert_eq!(now, Vec::from_iter(then.lines().map(words)), "{job}");
+    }
+}
