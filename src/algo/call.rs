@@ -204,9 +204,10 @@ impl Call {
             false => (COUNTS_BYTES, self.bytes()),
         };
         let fields = [collective, data_type, operator, self.root as u64, count];
-        let pack =
-            |packed: u64, (field, bits): (u64, u32)| (packed << bits) | (field % (1 << bits));
-        fields.into_iter().zip(FIELD_BITS).fold(0, pack)
+        let pack = |packed: u64, at: usize| {
+            (packed << FIELD_BITS[at]) | (fields[at] % (1 << FIELD_BITS[at]))
+        };
+        (0..fields.len()).fold(0, pack)
     }
 }
 
