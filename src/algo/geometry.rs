@@ -72,7 +72,7 @@ pub fn geometry(local_rank: u32, local: u32, needs: Needs) -> Geometry {
     }
 }
 
-/// Each class of traffic has remote links of its own, so that a small call connects and pins little.
+/// Each class of traffic has its own remote links, so that a small call connects and pins little.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Class {
     Small,

@@ -14,7 +14,7 @@ use crate::kernel_abi::{
 /// A chunk that crosses the network is worth another channel only from this size.
 const REMOTE_GRAIN: u64 = 32 << 10;
 
-/// A set of links is a mask: first the local ranks, then the remote ranks in the order of their use.
+/// A set of links is a mask: first the local ranks, then the remote ones in order of use.
 pub struct ScheduleBuilder<'a> {
     pub call: &'a Call,
     pub context: &'a PlanContext,

@@ -110,10 +110,10 @@ fn direct_calls_are_right_and_are_staged_if_one_rank_is_not_registered() {
 
 #[test]
 fn the_shortcut_is_right_whichever_ranks_take_it() {
-    for (ranks, collective) in (2..=8).flat_map(|ranks| Collective::ALL.map(|it| (ranks, it))) {
+    for (ranks, case) in (2..=8).flat_map(|n| choices(n).into_iter().map(move |it| (n, it))) {
         // One channel, and three with a short last chunk.
         for (cells, in_place) in [(1, false), (1, true), (5, false), (5, true)] {
-            let case = Case { root: ranks / 2, in_place, ..Case::new(collective, cells) };
+            let case = Case { cells, in_place, ..case };
             verify(&[!0, 0b0110_0101, !0].map(|alone| Case { alone, ..case }), ranks, 3, cells);
         }
     }
