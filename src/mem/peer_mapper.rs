@@ -132,30 +132,32 @@ impl PeerMapper {
         peers.for_each(|peer| self.send(peer, message));
     }
 
+    /// Has the reaper run `step` until it returns true, or `purpose` has ended. A peer's file or
+    /// mapping keeps its memory alive, so none is taken on while many wait to be freed. Meanwhile
+    /// calls are staged.
+    fn later(this: Weak<Self>, purpose: Use, step: impl Fn(&Self) -> bool + Send + 'static) {
+        reaper::do_later(move || {
+            let wanted = this.upgrade().filter(|this| this.memory.is_in_use(purpose));
+            wanted.is_none_or(|this| !reaper::is_backlogged() && step(&this))
+        });
+    }
+
     /// The peer may be slow to hand its file over, so a new thread waits for that. The reaper then
     /// maps it, since no other background thread may call the runtime.
-    fn map_later(&self, peer: usize, number: u64, file: Token, bytes: u64) {
+    fn fetch_and_map(&self, peer: usize, number: u64, file: Token, bytes: u64) {
         let Some(&address) = self.addresses.get(peer) else { return };
-        // From now on, so that a request to unmap can overtake the mapping.
-        let purpose = Use::Registration { peer, number };
-        self.memory.begin_use(purpose, Vec::new());
-        let this = self.this.clone();
+        let (this, purpose) = (self.this.clone(), Use::Registration { peer, number });
         let fetch = move || {
             let is_open = || match this.strong_count() {
                 0 => Err(Error::usage("the communicator was destroyed")),
                 _ => Ok(()),
             };
             let fetched = control::fetch(&format!("rank {peer}"), &address, file, &is_open);
-            reaper::do_later(move || {
-                let wanted = this.upgrade().filter(|this| this.memory.is_in_use(purpose));
-                let Some(this) = wanted else { return true };
-                // A mapping keeps its memory alive until it is freed. Meanwhile calls are staged.
-                !reaper::is_backlogged()
-                    && gate::map_if_safe(|| {
-                        let map = |[file]: [_; 1]| this.map(purpose, &file, bytes);
-                        let start = fetched.clone().and_then(map);
-                        this.send(peer, &MapMessage::Mapped { number, start });
-                    })
+            Self::later(this, purpose, move |this| {
+                gate::map_if_safe(|| {
+                    let start = fetched.clone().and_then(|[file]| this.map(purpose, &file, bytes));
+                    this.send(peer, &MapMessage::Mapped { number, start });
+                })
             });
         };
         if let Err(error) = os::spawn("mapper", fetch) {
@@ -200,7 +202,13 @@ impl Handler for PeerMapper {
     fn hear(&self, peer: usize, message: &[u8]) {
         match control::decode(message) {
             Some(MapMessage::Map { number, file, bytes }) => {
-                self.map_later(peer, number, file, bytes)
+                // The use begins now, so that a request to unmap can overtake the mapping.
+                let purpose = Use::Registration { peer, number };
+                self.memory.begin_use(purpose, Vec::new());
+                Self::later(self.this.clone(), purpose, move |this| {
+                    this.fetch_and_map(peer, number, file, bytes);
+                    true
+                });
             }
             Some(MapMessage::Mapped { number, start }) => self.note_answer(peer, number, start),
             Some(MapMessage::Unmap { number }) => {
