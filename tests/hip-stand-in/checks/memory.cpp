@@ -168,10 +168,17 @@ CHECK(mappings_of_freed_buffers_are_bounded_while_a_peer_waits) {
             usleep(20'000);
         }
         meet(has_registered);
-        for (const auto& [kind, count] : footprint(app)) {
-            if (rank == 1 && !kind.starts_with("KiB"))
-                EXPECT(count - before[kind] <= kMostHeld, std::to_string(count) + " " + kind);
-        }
+        // The last buffer's descriptor is closed only once the peer has heard that it is gone.
+        std::string excess;
+        const auto is_bounded = [&] {
+            excess.clear();
+            for (const auto& [kind, count] : footprint(app)) {
+                if (!kind.starts_with("KiB") && count - before[kind] > kMostHeld)
+                    excess += std::to_string(count - before[kind]) + " more " + kind + "; ";
+            }
+            return excess.empty();
+        };
+        if (rank == 1) await(is_bounded, [&] { return excess; });
         meet(has_looked);
         if (rank == 0) send(waiting.members[0]);
         waiting.wait();
@@ -232,5 +239,51 @@ CHECK(memory_is_freed_in_a_process_that_is_never_idle) {
         }
         busy.wait();
         busy.destroy();
+    });
+}
+
+// Direct calls use a window's mappings, so a peer keeps one for as long as its owner needs it.
+CHECK(a_window_is_mapped_once_and_serves_a_peer_that_keeps_it) {
+    constexpr size_t kCount = 1 << 20, kBytes = 4 * kCount;
+    Ids ids;
+    run_processes(2, [&](int rank) {
+        {
+            Team team(2, {rank});
+            team.init(ids);
+            const Member& member = team.members[0];
+            const auto sum_in = [&](void* buffer) {
+                std::vector<int> values(kCount, 1 + rank);
+                HIP(hipMemcpyHtoDAsync(buffer, values.data(), kBytes, member.stream));
+                nccl(ncclAllReduce(buffer, buffer, kCount, ncclInt32, ncclSum, member.comm,
+                                   member.stream));
+                team.wait();
+                HIP(hipMemcpyDtoHAsync(values.data(), buffer, kBytes, member.stream));
+                team.wait();
+                EXPECT(values == std::vector<int>(kCount, 3), "the sum is wrong");
+            };
+            void *buffer, *other, *handle;
+            nccl(ncclMemAlloc(&buffer, kBytes));
+            nccl(ncclMemAlloc(&other, kBytes));
+            nccl(ncclCommRegister(member.comm, other, kBytes, &handle));
+            sum_in(other);
+            const long before = footprint(team)["virtual mappings"];
+            ncclWindow_t window;
+            nccl(ncclCommWindowRegister(member.comm, buffer, kBytes, &window, 0));
+            sum_in(buffer);
+            EXPECT(footprint(team)["virtual mappings"] == before + 2, standInLiveObjects());
+            if (rank == 1) nccl(ncclCommWindowDeregister(member.comm, window));
+            if (rank == 1) {
+                await([&] { return footprint(team)["virtual mappings"] == before + 1; },
+                      standInLiveObjects);
+            }
+            sum_in(rank == 0 ? buffer : other);
+            if (rank == 0) nccl(ncclCommWindowDeregister(member.comm, window));
+            await([&] { return footprint(team)["virtual mappings"] == before; },
+                  standInLiveObjects);
+            nccl(ncclMemFree(buffer));
+            nccl(ncclMemFree(other));
+            team.destroy();
+        }
+        await_no_leaks(1);
     });
 }

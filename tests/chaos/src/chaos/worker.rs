@@ -22,7 +22,7 @@ pub struct RunSpec {
     pub folder: PathBuf,
 }
 
-/// The library's error, which a rank leaves in a file before it ends.
+/// An error of the library's, which a rank leaves in a file before it ends.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RankError {
     pub step: usize,
@@ -35,8 +35,9 @@ impl RankError {
         folder.join(format!("error-{rank}"))
     }
 
-    pub fn of(folder: &Path, rank: usize) -> Option<Self> {
-        serde_json::from_slice(&fs::read(Self::path(folder, rank)).ok()?).ok()
+    pub fn all_of(folder: &Path, rank: usize) -> Vec<Self> {
+        let text = fs::read_to_string(Self::path(folder, rank)).unwrap_or_default();
+        text.lines().map(|line| serde_json::from_str(line).expect("a rank's error")).collect()
     }
 }
 
@@ -85,12 +86,24 @@ impl Worker {
         for index in 0..self.plan.steps.len() {
             progress.write_all(b".")?;
             let Err(error) = self.run_step(index) else { continue };
-            let Some((code, message)) = library_error(&error) else { return Err(error) };
-            let failure = RankError { step: index, code: code.0, message: message.into() };
-            fs::write(RankError::path(folder, self.rank), serde_json::to_vec(&failure)?)?;
-            return self.end();
+            self.note(folder, index, error)?;
+            // No call on the parent has failed after a split, so its destroy may find a loss too.
+            return match (self.end(), self.plan.steps[index]) {
+                (Err(error), Step::Split(_)) => self.note(folder, index, error),
+                (outcome, _) => outcome,
+            };
         }
         Ok(())
+    }
+
+    /// Leaves an error of the library's for the test to judge. Any other is returned.
+    fn note(&self, folder: &Path, step: usize, error: anyhow::Error) -> Result<()> {
+        let Some((code, message)) = library_error(&error) else { return Err(error) };
+        let line =
+            serde_json::to_string(&RankError { step, code: code.0, message: message.into() })?;
+        let path = RankError::path(folder, self.rank);
+        let mut file = fs::OpenOptions::new().create(true).append(true).open(path)?;
+        Ok(file.write_all((line + "\n").as_bytes())?)
     }
 
     fn run_step(&mut self, index: usize) -> Result<()> {
