@@ -1,14 +1,14 @@
-# make                      the libraries and commands, in $(BUILD)/lib and $(BUILD)/bin
-# make lib                  the libraries alone
-# make demo                 set up, build, and run a checked all-reduce sweep
-# make test                 set up, build, and run every test that needs no GPU
-# make lint                 set up, and run the formatters' checks and the linters
-# make vendor-test          set up, build, and test against the vendors' headers, from PyPI
-# make rocm-test            set up, build, and test against HIP's headers and a real HIP runtime
-# make hip-test             set up, build, and test the HIP back end on a stand-in runtime
-# make rocm-imports         set up, build, and refresh the names that ROCm frameworks import
-# make gpu-test             set up, build, and run tests/gpu/run $(GPU_TEST_FLAGS)
-# Each file in mk/ lists more.
+# make demo                 build, and run a checked 4-rank all-reduce sweep
+# make test                 build, and run the tests that need no GPU and no virtual machine
+# make test-all             run everything that CI runs, in about 45 minutes
+# make gpu-test             build, and run the GPU suite; GPU_TEST_FLAGS=--help lists its options
+# make lint                 run the formatters' checks, the linters and the link checker
+# make install PREFIX=DIR   build, and install the libraries, the headers and bin/oxccl
+#
+# make dev                  after an edit: build one GPU target, and run the quick tests
+#
+# Each installs what it lacks. `make` alone builds. The parts of test-all, and the rarer targets,
+# are listed at the head of each file in mk/.
 
 BUILD ?= build
 PREFIX ?= /usr/local
@@ -32,12 +32,10 @@ STAGE := $(abspath $(BUILD))/stage
 
 # Debug builds only ever run on the host back end, so they skip the GPU compilers.
 CARGO_TEST := OXCCL_GPU_TARGETS=none OXCCL_BACKEND=host $(CARGO) test $(CARGO_FLAGS)
-# The ROCm checks share the vendor tests' modules.
-ROCM_PYTHON := PYTHONPATH=tests/vendor .tools/venv/bin/python
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all lib setup ready demo test lint vendor-test rocm-test hip-test rocm-imports gpu-test clean
+.PHONY: all lib setup ready help demo dev test test-all lint gpu-test clean
 
 all: lib plugins
 	$(CARGO) build --release $(CARGO_FLAGS) --bins
@@ -47,6 +45,9 @@ all: lib plugins
 lib:
 	$(CARGO) build --release $(CARGO_FLAGS) --lib
 	scripts/link "$(RELEASE)/liboxccl.a" "$(BUILD)/lib" $(SONAMES)
+
+help:
+	@sed -n '/^#/!q; s/^# \?//p' Makefile
 
 setup:
 	@scripts/setup
@@ -58,6 +59,15 @@ ready: setup
 demo: ready
 	"$(BUILD)/bin/oxccl" bench --library "$(BUILD)/lib/librccl.so.1" --ranks 4 -b 8 -e 16M -f 8
 
+# A folder of its own, so that it and the other builds do not undo each other.
+TARGET ?= gfx942
+dev: setup
+	OXCCL_GPU_TARGETS=$(TARGET) $(CARGO) build $(CARGO_FLAGS) --lib --bin oxccl-conformance \
+	    --target-dir "$(CARGO_TARGET_DIR)/dev"
+	scripts/link "$(CARGO_TARGET_DIR)/dev/debug/liboxccl.a" "$(BUILD)/dev" $(SONAMES)
+	"$(CARGO_TARGET_DIR)/dev/debug/oxccl-conformance" --library "$(BUILD)/dev/librccl.so.1" \
+	    --ranks 2,3 $(or $(ONLY),--quick)
+
 test:
 	@scripts/setup --test
 	rm -rf "$(STAGE)"
@@ -67,35 +77,12 @@ test:
 	python3 tests/rocm/disassembly.py "$(BUILD)/lib/librccl.so.1"
 	OXCCL_BACKEND=host "$(BUILD)/bin/oxccl-conformance" --library "$(BUILD)/lib/librccl.so.1"
 
+test-all:
+	.ci/run
+
 lint:
 	@scripts/setup --lint
 	scripts/lint
-
-vendor-test: ready
-	@scripts/setup --pip
-	.tools/venv/bin/python tests/vendor/check.py --libraries "$(BUILD)/lib"
-
-rocm-test: ready
-	@scripts/setup --pip
-	@scripts/install-hip
-	$(ROCM_PYTHON) tests/rocm/bindings.py
-	$(ROCM_PYTHON) tests/rocm/imports.py "$(BUILD)/lib/librccl.so.1"
-	$(ROCM_PYTHON) tests/rocm/real_hip.py .tools/hip "$(BUILD)/lib/librccl.so.1" env $(CARGO_TEST)
-
-hip-test: ready
-	$(MAKE) -C tests/hip-stand-in BUILD="$(abspath $(BUILD))" checks conformance
-	@# Its ranks are threads on one GPU, so every stream needs a hardware queue of its own.
-	OXCCL_BACKEND=hip OXCCL_TEST_HIP_QUEUES=128 LD_LIBRARY_PATH="$(abspath $(BUILD))/hip-stand-in" \
-	    timeout 900 $(CARGO) test --release $(CARGO_FLAGS) --test api --test allocations \
-	    -- --test-threads 1
-	@# The failures that need streams, graphs or a runtime that hangs.
-	OXCCL_GPU_TARGETS=none OXCCL_BACKEND=hip LD_LIBRARY_PATH="$(abspath $(BUILD))/hip-stand-in" \
-	    OXCCL_TEST_LIBRARY="$(abspath $(BUILD))/lib/librccl.so.1" \
-	    $(CARGO) test $(CARGO_FLAGS) --test health -- --ignored
-
-rocm-imports: ready
-	@scripts/setup --pip
-	$(ROCM_PYTHON) tests/rocm/imports.py --refresh "$(BUILD)/lib/librccl.so.1"
 
 gpu-test: ready
 	tests/gpu/run --build "$(BUILD)" $(GPU_TEST_FLAGS)
@@ -103,5 +90,5 @@ gpu-test: ready
 include $(wildcard mk/*.mk)
 
 clean:
-	rm -rf "$(BUILD)/lib" "$(BUILD)/bin" "$(STAGE)"
+	rm -rf "$(BUILD)/lib" "$(BUILD)/bin" "$(BUILD)/dev" "$(STAGE)"
 	$(CARGO) clean
