@@ -18,6 +18,9 @@ const DEFAULT_TARGETS: &str = "gfx908,gfx90a,gfx942,gfx950,gfx1030,gfx1034,gfx11
 /// The driver compiles this PTX for any NVIDIA GPU that has no cubin.
 const PTX_TARGET: &str = "sm_70";
 
+/// On these, ptxas spills up to 36 bytes in `ncclKernel_Ll` and `ncclKernel_Generic`.
+const MAY_SPILL: [&str; 1] = ["sm_120"];
+
 /// The root of the kernels' includes.
 const KERNELS: &str = "kernels-hip";
 const HOST_ONLY_HEADERS: [&str; 2] = ["platform_cpu.h", "prims/host_loops.h"];
@@ -171,7 +174,7 @@ impl Compiler<'_> {
             build.compiler(&self.clang);
         }
         build.cpp(true).cpp_link_stdlib(None).debug(false).warnings_into_errors(self.strict);
-        build.define("OX_PLAIN_LOOPS", None).flags(FLAGS).include(KERNELS);
+        build.define("OX_HOST_LOOPS", None).flags(FLAGS).include(KERNELS);
         let entries = fs::read_dir(KERNELS).map_err(|error| error.to_string())?;
         let paths = entries.flatten().map(|entry| entry.path());
         build.files(paths.filter(|path| path.to_string_lossy().ends_with("_cpu.cpp")));
@@ -207,6 +210,10 @@ impl Compiler<'_> {
     fn cubin(&self, ptxas: &str, target: &str) -> Result<()> {
         let mut command = Command::new(ptxas);
         command.arg(format!("-arch={target}")).arg(self.out.join("ptx"));
+        if !MAY_SPILL.contains(&target) {
+            command.args(["--warn-on-spills", "--warn-on-local-memory-usage"]);
+            command.args(self.strict.then_some("--warning-as-error"));
+        }
         run(command.arg("-o").arg(self.out.join(target)))
     }
 }

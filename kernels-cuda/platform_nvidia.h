@@ -20,7 +20,7 @@ constexpr bool kUnalignedPacks = false;
 constexpr bool kFlushesPorts = false;
 constexpr bool kCheapAcquire = true;
 constexpr bool kPrefetches = true;
-// No OX_EXPANDS_LOOPS: ptxas would then spill between two hops, at a tenth of the bandwidth.
+// No OX_EXPANDS_LOOPS: ptxas would then spill between two steps, at a tenth of the bandwidth.
 #define OX_NATIVE_HALF
 
 struct Thread {
@@ -78,7 +78,7 @@ struct Thread {
                      : "memory");
         return old;
     }
-    OX_FN u32 take_ticket(u32& shared) const {
+    OX_FN u32 fetch_increment(u32& shared) const {
         return __atomic_fetch_add(&shared, 1u, __ATOMIC_RELAXED);
     }
 };

@@ -21,7 +21,7 @@ constexpr u32 kMaxQueues = 256;
 // The payload that fits in a kernel's arguments.
 constexpr u32 kArgumentBytes = 4000;
 // The most sends and receives that fit in SingleArguments.
-constexpr u32 kLoneTransfers = 4;
+constexpr u32 kMaxShortOps = 4;
 // The most threads in a block.
 constexpr u32 kBlockThreads = 512;
 
@@ -105,7 +105,7 @@ struct ScheduleHeader {
 enum Protocol : u8 { kLl, kSimple };
 enum Format : u8 { kInt8, kInt32, kInt64, kF16, kBf16, kF32, kF64, kE4m3, kE5m2 };
 enum RedOp : u8 { kCopy, kSum, kProduct, kLeast };
-// What Collective::operand holds: an accumulator's bits that all ranks share, this rank's own
+// What CollectiveOp::operand holds: an accumulator's bits that all ranks share, this rank's own
 // scalar, or that scalar's address.
 enum Operand : u8 { kCommon, kOwnValue, kOwnPointer };
 
@@ -134,7 +134,7 @@ struct View {
 
 // Part `p` begins at `p * stride`, and ends after `part_bytes` or at `total_bytes`. The channels
 // take its chunks in turn.
-struct Collective {
+struct CollectiveOp {
     Address input;
     Address output;
     u64 part_bytes;
@@ -197,7 +197,7 @@ struct Task {
     u32 counts_launch;  // 1 in the first of a rank's tasks that has P2pOps.
 };
 
-struct GroupArguments {
+struct WorkListArguments {
     Address spilled;
     u64 inline_words[kArgumentBytes / 8];
 };
@@ -221,8 +221,8 @@ struct Pattern {
 struct SingleArguments {
     Task task;
     Pattern pattern;
-    Collective collective;
-    P2pOp transfers[kLoneTransfers];
+    CollectiveOp collective;
+    P2pOp p2p_ops[kMaxShortOps];
 };
 
 struct StoreArguments {
@@ -288,7 +288,7 @@ struct Status {
     u64 direct_calls;  // Counts the collectives that ran with no staging.
     u64 progress[2];   // By Traffic. It changes now and then while a long call advances.
     u64 unused;
-    // Collective `n` writes its signature, and that xor `n`, at `n % kRecentCalls`.
+    // CollectiveOp `n` writes its signature, and that xor `n`, at `n % kRecentCalls`.
     Line recent[kRecentCalls];
 };
 
@@ -318,7 +318,7 @@ constexpr u32 kRemoteHeaderBytes = 128;
 constexpr u32 kLlBufferHeaderBytes = 128;
 
 // The bindings are made for the host. These sizes must hold on every GPU target too.
-static_assert(sizeof(Collective) == 96 && sizeof(P2pOp) == 40 && sizeof(Task) == 56);
+static_assert(sizeof(CollectiveOp) == 96 && sizeof(P2pOp) == 40 && sizeof(Task) == 56);
 static_assert(sizeof(ScheduleStep) == 56 && sizeof(RemoteEnd) == 24 &&
               sizeof(ScheduleHeader) == 32);
 static_assert(sizeof(DeviceComm) == 2080 && sizeof(Status) == 1152);

@@ -12,7 +12,7 @@ namespace ox {
 
 // One channel of one rank, and the step that it was last asked for.
 struct StepTrace {
-    const Collective& op;
+    const CollectiveOp& op;
     const Geometry& geometry;
     u32 channel;
     u32 tick;
@@ -70,7 +70,7 @@ void trace_one_shot(StepTrace& trace, const Pattern& pattern) {
 extern "C" {
 
 // Writes the template as the schedule that the Simple protocol makes of it.
-void oxccl_expand_template(const Collective& op, const Geometry& geometry, ScheduleHeader& header,
+void oxccl_expand_template(const CollectiveOp& op, const Geometry& geometry, ScheduleHeader& header,
                            ScheduleStep* steps) {
     header = template_header(op);
     for (u32 i = 0; i < op.step_count; ++i) steps[i] = expand(op.steps[i], op, geometry);
@@ -91,18 +91,18 @@ bool oxccl_trace_simple(StepTrace& trace, ScheduleHeader header, const ScheduleS
         fill_moves(moves, role, Chunk(trace.op, role.part, item.offset), trace.link(peer_of(port)),
                    is_sending(port));
     }
-    const auto job = job_of(trace.op, step);
+    const auto data_op = data_op_of(trace.op, step);
     trace.tick = order.tick;
     trace.next = order.next;
-    trace.phase = job.phase;
-    trace.is_chained = job.is_chained;
+    trace.phase = data_op.phase;
+    trace.is_chained = data_op.is_chained;
     trace.input_is_merged = step.input_is_merged;
-    trace.add_all(moves, job.sources, job.targets);
+    trace.add_all(moves, data_op.sources, data_op.targets);
     return true;
 }
 
 bool oxccl_trace_ll(StepTrace& trace, u32 number) {
-    const Collective& op = trace.op;
+    const CollectiveOp& op = trace.op;
     const Geometry& geometry = trace.geometry;
     const u64 offset =
         chunk_offset(op, trace.channel, 0) + number / op.step_count * chunk_stride(op);
@@ -139,7 +139,7 @@ bool oxccl_trace_one_shot(StepTrace& trace, const Pattern& pattern, u32 stage) {
 
 // `relays` has, for each rank, the slots of its FIFO to the root, channel after channel.
 bool oxccl_trace_direct(StepTrace& trace, const View* views, const Address* relays, u32 number) {
-    const Collective& op = trace.op;
+    const CollectiveOp& op = trace.op;
     const Geometry& geometry = trace.geometry;
     const DirectItem item = direct_item(op, number);
     const u64 offset = chunk_offset(op, trace.channel, item.chunk);
@@ -153,10 +153,10 @@ bool oxccl_trace_direct(StepTrace& trace, const View* views, const Address* rela
     Moves moves = {};
     for (u32 peer = 0; peer < geometry.ranks; ++peer)
         fill_direct_moves(moves, op, step, geometry, views, offset, peer, inbox, outbox);
-    const auto job = direct_job(op, step, geometry);
+    const auto data_op = direct_data_op(op, step, geometry);
     trace.stage = item.stage;
-    trace.phase = job.phase;
-    trace.add_all(moves, job.sources, job.targets);
+    trace.phase = data_op.phase;
+    trace.add_all(moves, data_op.sources, data_op.targets);
     return true;
 }
 }

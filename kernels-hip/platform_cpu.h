@@ -45,6 +45,16 @@ struct Hooks {
     void (*interleave)(void* context);
 };
 
+// An entry point. It runs one thread of one block.
+struct CpuKernel {
+    const char* name;
+    u64 argument_bytes;
+    void (*run)(const Hooks* hooks, void* shared, const void* arguments, u32 block);
+};
+
+// In the order of exec/kernels.h. The last has no name.
+extern "C" const CpuKernel oxccl_host_kernels[];
+
 // One thread of a block. Its atomics have system scope unless they say otherwise.
 struct Thread {
     Hooks hooks;
@@ -89,7 +99,7 @@ struct Thread {
         return __atomic_exchange_n(word(at), value, __ATOMIC_RELAXED);
     }
     // Counts up a word of shared memory. A block's threads are cooperative here.
-    OX_FN u32 take_ticket(u32& shared) const { return shared++; }
+    OX_FN u32 fetch_increment(u32& shared) const { return shared++; }
 
 private:
     // The seeded scheduler may switch threads before every atomic.

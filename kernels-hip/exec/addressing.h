@@ -7,30 +7,26 @@
 
 namespace ox {
 
-OX_FN bool has(u64 ranks, u32 rank) { return ranks >> rank & 1; }
-OX_FN u32 count_of(u64 ranks) { return __builtin_popcountll(ranks); }
-OX_FN u32 position_in(u64 ranks, u32 rank) { return count_of(ranks & ((u64(1) << rank) - 1)); }
-
 // The ranks that a step's `from` or `to` names.
-OX_FN u64 ranks_in(u8 peers, const Collective& op, const Geometry& geometry) {
+OX_FN u64 ranks_in(u8 peers, const CollectiveOp& op, const Geometry& geometry) {
     const u64 root = u64(1) << op.root;
     const u64 all = ~u64(0) >> (kMaxLinks - geometry.ranks);
     return (peers & kRoot ? root : 0) | (peers & kNonRoots ? all & ~root : 0);
 }
 
 // The same, without this rank.
-OX_FN u64 peers_in(u8 peers, const Collective& op, const Geometry& geometry) {
+OX_FN u64 peers_in(u8 peers, const CollectiveOp& op, const Geometry& geometry) {
     return ranks_in(peers, op, geometry) & ~(u64(1) << geometry.rank);
 }
 
 // Inputs are sent unreduced. A step reduces if it reads the input and does more than send it.
-OX_FN bool reduces(const Collective& op, const TemplateStep& step) {
+OX_FN bool reduces(const CollectiveOp& op, const TemplateStep& step) {
     return op.reduction.op != kCopy && step.shape == kFused && step.input &&
            (step.from || step.output);
 }
 
 // A template's step as this rank runs it.
-OX_FN ScheduleStep expand(const TemplateStep& step, const Collective& op,
+OX_FN ScheduleStep expand(const TemplateStep& step, const CollectiveOp& op,
                           const Geometry& geometry) {
     const u64 from = peers_in(step.from, op, geometry);
     return {.from = from,
@@ -51,7 +47,7 @@ OX_FN ScheduleStep expand(const TemplateStep& step, const Collective& op,
 }
 
 // A template runs as a schedule of one round and one variant.
-OX_FN ScheduleHeader template_header(const Collective& op) {
+OX_FN ScheduleHeader template_header(const CollectiveOp& op) {
     const u16 last_stage = op.steps[op.step_count - 1].stage;
     return {0, 0, kMaxLinks, 0, 1, last_stage, 0, 1, 1, op.step_count, 0};
 }
@@ -67,24 +63,24 @@ OX_FN Address order_of(const ScheduleHeader& header, u32 variant) {
 }
 
 // Channels take a part's chunks in turn. This is where the channel's chunk `number` begins.
-OX_FN u64 chunk_offset(const Collective& op, u32 channel, u32 number) {
+OX_FN u64 chunk_offset(const CollectiveOp& op, u32 channel, u32 number) {
     return (u64(number) * op.channels + channel) * op.chunk_bytes;
 }
 
 // From one of a channel's chunks to its next.
-OX_FN u64 chunk_stride(const Collective& op) { return u64(op.channels) * op.chunk_bytes; }
+OX_FN u64 chunk_stride(const CollectiveOp& op) { return u64(op.channels) * op.chunk_bytes; }
 
 // An empty call has one empty chunk, so that it too is compared with the peers' calls.
-OX_FN bool has_chunk_at(const Collective& op, u64 offset) {
+OX_FN bool has_chunk_at(const CollectiveOp& op, u64 offset) {
     return (offset < op.part_bytes) | (offset == 0);
 }
 
 // Where part `part` begins in a buffer, or 0 if it is not in one.
-OX_FN Address locate(const Collective& op, Address buffer, Place place, u32 part) {
+OX_FN Address locate(const CollectiveOp& op, Address buffer, Place place, u32 part) {
     return place == kPart ? buffer + part * op.stride : place == kFlat ? buffer : 0;
 }
 
-OX_FN u64 length_of(const Collective& op, u64 total_bytes, u32 part) {
+OX_FN u64 length_of(const CollectiveOp& op, u64 total_bytes, u32 part) {
     const u64 start = part * op.stride;
     return start < total_bytes ? least(op.part_bytes, total_bytes - start) : 0;
 }
@@ -96,7 +92,7 @@ struct Part {
     u64 length;
 };
 
-OX_FN Part part_of(const Collective& op, const ScheduleStep& step, u32 part) {
+OX_FN Part part_of(const CollectiveOp& op, const ScheduleStep& step, u32 part) {
     const Address input = locate(op, step.input, step.input_place, part);
     const Address output = locate(op, step.output, step.output_place, part);
     return {input, output == input && step.phase == kMove ? 0 : output,
@@ -109,14 +105,14 @@ struct Chunk {
     Address output;
     u32 bytes;
 
-    OX_FN Chunk(const Collective& op, const Part& part, u64 offset)
+    OX_FN Chunk(const CollectiveOp& op, const Part& part, u64 offset)
         : input(part.input ? part.input + offset : 0),
           output(part.output ? part.output + offset : 0),
           bytes(offset < part.length ? u32(least<u64>(op.chunk_bytes, part.length - offset)) : 0) {}
 };
 
 // This rank's operand as the accumulator's bits.
-OX_FN u64 own_operand(const Collective& op) {
+OX_FN u64 own_operand(const CollectiveOp& op) {
     if (op.reduction.operand == kCommon) return op.operand;
     u64 operand = op.operand;
     with_format(op.reduction.format, [&](auto format) OX_LAMBDA {

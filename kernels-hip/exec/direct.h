@@ -24,9 +24,9 @@ struct DirectItem {
     u32 chunk;
 };
 
-OX_FN bool has_two_steps(const Collective& op) { return op.step_count == 2; }
+OX_FN bool has_two_steps(const CollectiveOp& op) { return op.step_count == 2; }
 
-OX_FN DirectItem direct_item(const Collective& op, u32 number) {
+OX_FN DirectItem direct_item(const CollectiveOp& op, u32 number) {
     return {has_two_steps(op) ? number % 2 : 0, has_two_steps(op) ? number / 2 : number};
 }
 
@@ -39,7 +39,7 @@ OX_FN u32 relay_offset(u32 fifo_bytes, u32 chunk) { return chunk % 2 * (fifo_byt
 // `inbox(rank)` and `outbox(rank)` are where the chunk is relayed. Targets count as slots here,
 // since peers may read them soon.
 template <class Inbox, class Outbox>
-OX_FN void fill_direct_moves(Moves& moves, const Collective& op, const TemplateStep step,
+OX_FN void fill_direct_moves(Moves& moves, const CollectiveOp& op, const TemplateStep step,
                              const Geometry& geometry, const View* views, u64 offset, u32 peer,
                              Inbox inbox, Outbox outbox) {
     const u32 rank = geometry.rank;
@@ -62,7 +62,8 @@ OX_FN void fill_direct_moves(Moves& moves, const Collective& op, const TemplateS
     moves.bytes[index] = is_there ? 0 : moved.bytes;
 }
 
-OX_FN Job direct_job(const Collective& op, const TemplateStep step, const Geometry& geometry) {
+OX_FN DataOp direct_data_op(const CollectiveOp& op, const TemplateStep step,
+                            const Geometry& geometry) {
     return {.phase = reduces(op, step) ? kFinish : kMove,
             .is_chained = false,
             .sources = count_of(ranks_in(step.from, op, geometry)),
@@ -73,20 +74,20 @@ OX_FN Job direct_job(const Collective& op, const TemplateStep step, const Geomet
 
 struct DirectState {
     // The call as it runs directly.
-    Collective op;
+    CollectiveOp op;
     // Every rank's buffers, as this one sees them.
     View views[kMaxLinks];
     u64 round;
-    Job job;
+    DataOp data_op;
 };
 
 class Direct {
-    static constexpr u32 kJobsPerReport = 32;
+    static constexpr u32 kDataOpsPerReport = 32;
 
     Block& block;
     Moves& moves;
     DirectState& state;
-    const Collective& op;
+    const CollectiveOp& op;
     const u32& channel;
 
 public:
@@ -95,63 +96,64 @@ public:
 
     // `direct` is the direct descriptor, and a view for each rank follows it. The round is not
     // counted yet, in case the call is staged after all.
-    OX_FN bool ask(const Collective& staged, const Collective* direct) const {
+    OX_FN bool ask(const CollectiveOp& staged, const CollectiveOp* direct) const {
         block.copy_in(state.op, *direct);
-        if (block.is_messenger()) {
-            const LlBuffer box(block, staged.signature, channel);
+        if (block.handles_header()) {
+            const LlBuffer buffer(block, staged.signature, channel);
             const u64 operand = own_operand(staged);
             block.thread.fence_launches();
-            box.send_views((const View*)(direct + 1));
-            box.send_headers(operand);
-            if (box.check_headers(&operand)) receive_views(box, {staged.input, staged.output});
-            if (block.reverse_id() == 0) state.round = box.round();
+            buffer.send_views((const View*)(direct + 1));
+            buffer.send_headers(operand);
+            if (buffer.check_headers(&operand))
+                receive_views(buffer, {staged.input, staged.output});
+            if (block.reverse_id() == 0) state.round = buffer.round();
         }
         return block.sync();
     }
 
-    OX_FN bool is_unanimous() const {
+    OX_FN bool all_registered() const {
         bool all = true;
         for (u32 rank = 0; rank < block.geometry.ranks; ++rank)
             all &= (state.views[rank].input | state.views[rank].output) != 0;
         return all;
     }
 
-    OX_FN void start() const { ll_buffer(0).scrub_if_due(); }
+    OX_FN void start() const { ll_buffer(0).clear_if_due(); }
 
-    // Enters the channel's job number `number` in the moves, unless there is none.
+    // Enters the channel's data op number `number` in the moves, unless there is none.
     OX_FN bool prepare(u32 number) const {
         const auto [stage, chunk] = direct_item(op, number);
-        if (stage == 0 && rounds_before(number)) ll_buffer(rounds_before(number)).scrub_if_due();
+        if (stage == 0 && rounds_before(number)) ll_buffer(rounds_before(number)).clear_if_due();
         const u64 offset = chunk_offset(op, channel, chunk);
         if (!has_chunk_at(op, offset)) return false;
-        if (!OX_LIKELY(~number % kJobsPerReport) && block.is_middle_thread())
+        if (!OX_LIKELY(~number % kDataOpsPerReport) && block.is_middle_thread())
             block.report_progress(kCollectives, channel, number);
         const TemplateStep step = op.steps[stage];
         const u32 ranks = block.geometry.ranks;
         for (u32 peer = block.thread.id(); peer < ranks; peer += block.thread.count())
             enter(step, chunk, offset, peer);
-        if (block.is_messenger()) {
+        if (block.handles_header()) {
             if (stage == 1) exchange_headers(ll_buffer(chunk + 1));
             check_withdrawals();
         }
-        if (block.thread.id() == 0) state.job = direct_job(op, step, block.geometry);
+        if (block.thread.id() == 0) state.data_op = direct_data_op(op, step, block.geometry);
         return true;
     }
 
-    // After a barrier that follows the last of the channel's `jobs`.
-    OX_FN bool finish(u32 jobs) const {
-        const LlBuffer box = ll_buffer(rounds_before(jobs) + 1);
+    // After a barrier that follows the last of the channel's `data_ops`.
+    OX_FN bool finish(u32 data_ops) const {
+        const LlBuffer buffer = ll_buffer(rounds_before(data_ops) + 1);
         if (channel == 0 && block.is_middle_thread()) block.count_direct_call();
         // What was read is valid only if no peer had withdrawn its buffers by then.
-        if (block.is_messenger()) check_withdrawals();
+        if (block.handles_header()) check_withdrawals();
         if (!block.sync()) return false;
-        if (block.is_messenger()) {
-            exchange_headers(box);
+        if (block.handles_header()) {
+            exchange_headers(buffer);
             block.thread.fence_launches();
         }
         if (!block.sync()) return false;
-        box.count_round();
-        box.scrub_if_due();
+        buffer.count_round();
+        buffer.clear_if_due();
         return true;
     }
 
@@ -175,13 +177,13 @@ private:
         return end + block.channel_at(channel) + kWithdrawnAt;
     }
 
-    OX_FN u32 rounds_before(u32 job) const { return has_two_steps(op) ? job / 2 : 0; }
+    OX_FN u32 rounds_before(u32 data_op) const { return has_two_steps(op) ? data_op / 2 : 0; }
 
     // Tells the peers that the block's reads and writes so far are done.
-    OX_FN void exchange_headers(const LlBuffer& box) const {
+    OX_FN void exchange_headers(const LlBuffer& buffer) const {
         block.thread.fence();
-        box.send_headers(0);
-        box.check_headers();
+        buffer.send_headers(0);
+        buffer.check_headers();
     }
 
     OX_FN Address relay_in(Address end, u32 chunk) const {
@@ -189,11 +191,11 @@ private:
                relay_offset(block.fifo_bytes(kCollectives), chunk);
     }
 
-    OX_FN void receive_views(const LlBuffer& box, View own) const {
+    OX_FN void receive_views(const LlBuffer& buffer, View own) const {
         const u32 ranks = block.geometry.ranks;
         for (u32 peer = block.reverse_id(); peer < ranks; peer += block.thread.count()) {
             View view = own;
-            if (peer != block.geometry.rank && !box.receive_view(peer, view)) return;
+            if (peer != block.geometry.rank && !buffer.receive_view(peer, view)) return;
             state.views[peer] = view;
         }
     }

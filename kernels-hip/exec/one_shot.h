@@ -13,14 +13,14 @@ namespace ox {
 // the verifier calls it too. An all-reduce's pattern is a constant, which makes it shorter still.
 template <bool IsAllReduce>
 struct OneShotChunk {
-    const Collective& op;
+    const CollectiveOp& op;
     const Pattern& pattern;
     const Geometry& geometry;
     const u32 offset;
     const u32 bytes;
 
     // The channel has one chunk, of whole and aligned 8-byte words.
-    OX_FN OneShotChunk(const Collective& op, const Pattern& pattern, const Geometry& geometry,
+    OX_FN OneShotChunk(const CollectiveOp& op, const Pattern& pattern, const Geometry& geometry,
                        u32 channel)
         : op(op),
           pattern(pattern),
@@ -47,7 +47,7 @@ struct OneShotChunk {
 template <u32 Ranks, bool IsAllReduce>
 class OneShot {
     Block& block;
-    const Collective& op;
+    const CollectiveOp& op;
     const Pattern& pattern;
     const u32 channel;
     const OneShotChunk<IsAllReduce> chunk;
@@ -60,7 +60,7 @@ class OneShot {
     };
 
 public:
-    OX_FN OneShot(Block& block, const Collective& op, const Pattern& pattern, u32 channel)
+    OX_FN OneShot(Block& block, const CollectiveOp& op, const Pattern& pattern, u32 channel)
         : block(block),
           op(op),
           pattern(pattern),
@@ -71,7 +71,7 @@ public:
         const u32 id = block.thread.id();
         if (id == 0) block.common.halted[0] = block.common.halted[1] = 0;
         block.thread.barrier();
-        block.begin_alone(channel, op.signature);
+        block.begin_single(channel, op.signature);
 
         const Words first = 8 * id < chunk.bytes ? load_inputs(8 * id) : Words{};
         for (u32 at = 8 * block.thread.count() + 128 * id; kPrefetches && at < chunk.bytes;
@@ -86,17 +86,18 @@ public:
         Link links[Ranks];
         OX_UNROLL
         for (u32 peer = 0; peer < Ranks; ++peer) links[peer] = block.load_link(peer);
-        const LlBuffer box(block, op.signature, channel);
+        const LlBuffer buffer(block, op.signature, channel);
 
         if (halted) {
             block.common.halted[0] = 1;
         } else {
-            send(box, links, first);
-            if (exchange_headers(box) && (IsAllReduce || pattern.from)) receive(box, links, first);
+            send(buffer, links, first);
+            if (exchange_headers(buffer) && (IsAllReduce || pattern.from))
+                receive(buffer, links, first);
         }
         if (!block.sync()) return false;
-        box.count_round();
-        box.scrub_if_due();
+        buffer.count_round();
+        buffer.clear_if_due();
         return true;
     }
 
@@ -114,32 +115,33 @@ private:
 
     OX_FN bool is_first(u32 byte) const { return byte < 8 * block.thread.count(); }
 
-    OX_FN void send(const LlBuffer& box, const Link* links, Words words) const {
+    OX_FN void send(const LlBuffer& buffer, const Link* links, Words words) const {
         OX_NO_UNROLL
         for (u32 byte = 8 * block.thread.id(); byte < chunk.bytes;
              byte += 8 * block.thread.count()) {
             if (!is_first(byte)) words = load_inputs(byte);
             OX_UNROLL
             for (u32 peer = 0; peer < Ranks; ++peer) {
-                const Address at = box.in(links[peer].outbox) + box.line_at(0, byte);
+                const Address at = buffer.in(links[peer].outbox) + buffer.line_at(0, byte);
                 const u64 word = words.to(peer);
-                if (chunk.goes_to(peer) && !is_own(peer)) box.send(at, u32(word), u32(word >> 32));
+                if (chunk.goes_to(peer) && !is_own(peer))
+                    buffer.send(at, u32(word), u32(word >> 32));
             }
         }
     }
 
     // One thread handles each peer's header, and first puts that peer's link in shared memory.
-    OX_FN bool exchange_headers(const LlBuffer& box) const {
-        if (!block.is_messenger()) return true;
+    OX_FN bool exchange_headers(const LlBuffer& buffer) const {
+        if (!block.handles_header()) return true;
         const u32 ranks = block.geometry.ranks;
         for (u32 peer = block.reverse_id(); peer < ranks; peer += block.thread.count()) {
             block.common.links[peer] = block.load_link(peer);
         }
-        box.send_headers(op.operand);
-        return box.check_headers();
+        buffer.send_headers(op.operand);
+        return buffer.check_headers();
     }
 
-    OX_FN void receive(const LlBuffer& box, const Link* links, const Words& first) const {
+    OX_FN void receive(const LlBuffer& buffer, const Link* links, const Words& first) const {
         const u32 rank = block.geometry.rank;
         u64 own = first.to(0);
         OX_UNROLL
@@ -156,20 +158,20 @@ private:
             for (u32 peer = 0; peer < Ranks; ++peer) {
                 const bool is_due = chunk.comes_from(peer) && !is_own(peer);
                 peers[peer] = peer;
-                at[peer] = is_due ? box.in(links[peer].inbox) + box.line_at(0, byte) : 0;
+                at[peer] = is_due ? buffer.in(links[peer].inbox) + buffer.line_at(0, byte) : 0;
                 put_element<u64, 8>(batch.words[peer], 0, own);
                 batch.operands[peer] = op.operand;
             }
-            if (!box.receive(at, peers, batch.words)) return;
-            deliver(batch, byte);
+            if (!buffer.receive(at, peers, batch.words)) return;
+            store_result(batch, byte);
         }
     }
 
-    OX_FN void deliver(const Batch<2, Ranks>& batch, u32 byte) const {
+    OX_FN void store_result(const Batch<2, Ranks>& batch, u32 byte) const {
         if (chunk.sums()) {
             Partial<2> sum = {};
             with_common_sum(op.reduction.format,
-                            [&](auto kind) OX_LAMBDA { fold(kind, sum, batch, 0); });
+                            [&](auto kind) OX_LAMBDA { reduce_batch(kind, sum, batch, 0); });
             return store<u64>(chunk.output_for(0, byte), element<u64, 8>(sum.words, 0));
         }
         OX_UNROLL
@@ -181,7 +183,7 @@ private:
 };
 
 template <bool IsAllReduce>
-OX_FN bool run_one_shot(Block& block, const Collective& op, const Pattern& pattern, u32 channel) {
+OX_FN bool run_one_shot(Block& block, const CollectiveOp& op, const Pattern& pattern, u32 channel) {
     const u32 ranks = block.geometry.ranks;
     return ranks <= 2   ? OneShot<2, IsAllReduce>(block, op, pattern, channel).run()
            : ranks <= 4 ? OneShot<4, IsAllReduce>(block, op, pattern, channel).run()

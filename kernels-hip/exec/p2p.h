@@ -1,5 +1,5 @@
 // Runs sends and receives. Each port of each channel is a queue, and the block never waits for one
-// queue while another could move, so all transfers of a group advance together.
+// queue while another could move, so all those of a group advance together.
 #pragma once
 
 #include "prims/copy.h"
@@ -9,8 +9,8 @@ namespace ox {
 
 struct Queues {
     MovesOf<kMaxQueues> moves;
-    // The next chunk: its transfer, its offset in that, and its number in the FIFO.
-    u32 transfer[kMaxQueues];
+    // The next chunk: its operation, its offset in that, and its number in the FIFO.
+    u32 op[kMaxQueues];
     u64 offset[kMaxQueues];
     u64 count[kMaxQueues];
     bool moving[kMaxQueues];
@@ -19,9 +19,10 @@ struct Queues {
     u32 unfinished[2];
 };
 
-// A task's transfers are all local, with whole channels for each block, or all remote. Remote ports
-// are numbered by the launch, and their queues are dealt out one by one, as there may be thousands.
-class Transfers {
+// A task's operations are all local, with whole channels for each block, or all remote. Remote
+// ports are numbered by the launch, and their queues are assigned to blocks one by one, as there
+// may be thousands.
+class P2p {
     static constexpr u64 kBytesPerReport = 16 << 20;
 
     Block& block;
@@ -35,7 +36,7 @@ class Transfers {
     const u32 blocks;
 
 public:
-    OX_FN Transfers(Block& block, Queues& queues, const Task& task, const P2pOp* list, u32 index)
+    OX_FN P2p(Block& block, Queues& queues, const Task& task, const P2pOp* list, u32 index)
         : block(block),
           moves(queues.moves),
           queues(queues),
@@ -59,7 +60,7 @@ public:
 
         for (u32 pass = 0, idle = 0;; pass ^= 1) {
             for (u32 queue = id; queue < total; queue += block.thread.count())
-                offer(queue, pass, idle);
+                try_start(queue, pass, idle);
             if (!block.sync()) return false;
             if (!queues.unfinished[pass]) return true;
             const u32 copies = queues.copies[pass];
@@ -107,24 +108,24 @@ private:
         return low;
     }
 
-    // Moves the queue to the first transfer from `next` on that uses its channel.
+    // Moves the queue to the first operation from `next` on that uses its channel.
     OX_FN void seek(u32 queue, u32 next) {
         const u32 channels = block.geometry.channels;
         for (; next < length && list[next].port == port_of(queue); ++next) {
             const u32 turn = (channel_of(queue) + channels - list[next].first_channel) % channels;
             if (turn >= list[next].channels) continue;
-            queues.transfer[queue] = next;
+            queues.op[queue] = next;
             queues.offset[queue] = u64(turn) * list[next].chunk_bytes;
             return;
         }
-        queues.transfer[queue] = length;
+        queues.op[queue] = length;
     }
 
     // A queue at `length` has no chunk left, and past it has nothing to wait for either.
     OX_FN void drain(u32 queue, u32 pass, u32 idle) {
         const FifoEnd end = end_of(queue).draining();
         if (!remote_ports || !end.sending || end.looks_ready()) {
-            ++queues.transfer[queue];
+            ++queues.op[queue];
             return;
         }
         queues.unfinished[pass] = 1;
@@ -135,24 +136,24 @@ private:
     OX_FN static bool is_time_to_check(u32 idle) { return (idle + 1) % kSpinsPerCheck == 0; }
 
     // Adds the queue's next chunk to this pass, if its slot is ready.
-    OX_FN void offer(u32 queue, u32 pass, u32 idle) {
+    OX_FN void try_start(u32 queue, u32 pass, u32 idle) {
         queues.moving[queue] = false;
-        if (queues.transfer[queue] == length) drain(queue, pass, idle);
-        if (queues.transfer[queue] >= length) return;
+        if (queues.op[queue] == length) drain(queue, pass, idle);
+        if (queues.op[queue] >= length) return;
         queues.unfinished[pass] = 1;
-        const P2pOp transfer = list[queues.transfer[queue]];
+        const P2pOp op = list[queues.op[queue]];
         const u64 offset = queues.offset[queue];
-        Address source = transfer.source + offset;
-        Address output = transfer.target + offset;
+        Address source = op.source + offset;
+        Address output = op.target + offset;
         Address slot = 0;
-        const u32 bytes = u32(least<u64>(transfer.chunk_bytes, transfer.bytes - offset));
+        const u32 bytes = u32(least<u64>(op.chunk_bytes, op.bytes - offset));
         if (!is_local(queue)) {
             const FifoEnd end = end_of(queue);
             if (idle && !end.looks_ready()) {
-                if (is_time_to_check(idle)) end.may_still_come(transfer.signature);
+                if (is_time_to_check(idle)) end.may_still_come(op.signature);
                 return;
             }
-            FifoEnd::Label label = {transfer.signature, 0, bytes, 0, false};
+            FifoEnd::Label label = {op.signature, 0, bytes, 0, false};
             if (!end.try_claim(label)) return;
             if (end.sending) {
                 slot = end.slot();
@@ -161,7 +162,7 @@ private:
                 source = end.slot();
             }
         }
-        const u32 copy = block.thread.take_ticket(queues.copies[pass]);
+        const u32 copy = block.thread.fetch_increment(queues.copies[pass]);
         moves.sources[copy] = source;
         moves.slots[copy] = slot;
         moves.outputs[copy] = output;
@@ -175,12 +176,12 @@ private:
             ++queues.count[queue];
             end_of(queue).store_count();
         }
-        const P2pOp& transfer = list[queues.transfer[queue]];
+        const P2pOp& op = list[queues.op[queue]];
         const u64 before = queues.offset[queue];
-        queues.offset[queue] += u64(transfer.channels) * transfer.chunk_bytes;
+        queues.offset[queue] += u64(op.channels) * op.chunk_bytes;
         if (!OX_LIKELY((before ^ queues.offset[queue]) < kBytesPerReport))
             block.report_progress(kP2p, index % kMaxChannels, before);
-        if (queues.offset[queue] >= transfer.bytes) seek(queue, queues.transfer[queue] + 1);
+        if (queues.offset[queue] >= op.bytes) seek(queue, queues.op[queue] + 1);
     }
 };
 

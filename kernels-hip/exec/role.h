@@ -50,7 +50,7 @@ OX_FN u32 position_of(const ScheduleStep& step, u32 port) {
 }
 
 // A schedule's step works on another part in each round. `header.order` is that of the variant.
-OX_FN Role role_at(const Collective& op, const ScheduleHeader& header, const ScheduleStep& step,
+OX_FN Role role_at(const CollectiveOp& op, const ScheduleHeader& header, const ScheduleStep& step,
                    u32 round, u32 rank, u32 port) {
     const u32 link = peer_of(port);
     if (!has(step.from | step.to, link) && (step.shape == kPerPeer || link != rank))
@@ -73,7 +73,7 @@ OX_FN void fill_moves(Moves& moves, const Role& role, const Chunk& chunk, Addres
     }
 }
 
-OX_FN Job job_of(const Collective& op, const ScheduleStep& step) {
+OX_FN DataOp data_op_of(const CollectiveOp& op, const ScheduleStep& step) {
     const bool per_peer = step.shape == kPerPeer;
     return {.phase = step.phase,
             .is_chained = step.shape == kChained,

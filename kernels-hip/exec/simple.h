@@ -25,14 +25,14 @@ struct alignas(16) Claim {
 
 // What the middle wave works out for a step, one step ahead.
 struct StepSetup {
-    Job job;
+    DataOp data_op;
     u32 step;
     bool exists;
     bool receives;
     Claim claims[2 * kMaxLinks];
 };
 
-struct PipelineState {
+struct SimpleState {
     Port ports[2 * kMaxLinks];
     // Each port's chunk count, for each of the three waves.
     u64 assigned[2 * kMaxLinks];
@@ -40,9 +40,9 @@ struct PipelineState {
     u64 posted[2 * kMaxLinks];
     // A template's roles, by step and port. Hosts with more ports work them out for each chunk.
     Role roles[kMaxTemplateSteps][kPortsWithRoles];
-    // By the parity of the job, as the moves are.
-    StepSetup plans[2];
-    ScheduleHeader route;
+    // By the parity of the data op, as the moves are.
+    StepSetup setups[2];
+    ScheduleHeader schedule;
     ScheduleStep steps[kMaxScheduleSteps];
     u64 operand;
     // The LL round in which the headers are exchanged.
@@ -50,14 +50,14 @@ struct PipelineState {
     u32 call;
 };
 
-class Pipeline {
+class Simple {
     // Progress is reported seldom, since the next fence waits for a write to the host.
     static constexpr u32 kChunksPerReport = 512;
 
     Block& block;
     Moves (&moves)[2];
-    PipelineState& state;
-    const Collective& op;
+    SimpleState& state;
+    const CollectiveOp& op;
     const u32& channel;
     StepOrder order;
     u32 latest_step = 0;
@@ -65,36 +65,36 @@ class Pipeline {
     bool headers_due = false;
 
 public:
-    OX_FN Pipeline(Block& block, Moves (&moves)[2], PipelineState& state, const Collective& op,
-                   const u32& channel)
+    OX_FN Simple(Block& block, Moves (&moves)[2], SimpleState& state, const CollectiveOp& op,
+                 const u32& channel)
         : block(block),
           moves(moves),
           state(state),
           op(op),
           channel(channel),
-          order{op, state.route, state.steps, channel} {}
+          order{op, state.schedule, state.steps, channel} {}
 
     // With no `schedule`, it runs the operation's template.
     OX_FN void start(const ScheduleHeader* schedule) {
         is_schedule = schedule;
         headers_due = has_headers();
-        if (block.is_messenger()) {
+        if (block.handles_header()) {
             const u64 operand = own_operand(op);
-            const LlBuffer box(block, op.signature, channel);
-            if (headers_due) box.send_headers(operand);
-            if (op.access == kUnregistered) box.send_views(nullptr);
+            const LlBuffer buffer(block, op.signature, channel);
+            if (headers_due) buffer.send_headers(operand);
+            if (op.access == kUnregistered) buffer.send_views(nullptr);
             if (block.reverse_id() == 0) {
                 state.operand = operand;
-                state.round = box.round();
+                state.round = buffer.round();
             }
         }
         schedule ? load_schedule(*schedule) : load_template();
         block.thread.barrier();
     }
 
-    // Waits for the slots of job `number`, unless there is none. The first is set up here too.
+    // Waits for the slots of data op `number`, unless there is none. The first is set up here too.
     OX_FN bool prepare(u32 number) {
-        const StepSetup& current = state.plans[number % 2];
+        const StepSetup& current = state.setups[number % 2];
         for (u32 ahead = number ? 1 : 0;; ++ahead) {
             if (ahead && !current.exists) return false;
             if (block.id_from_middle() < ports()) set_up((number + ahead) % 2);
@@ -134,7 +134,7 @@ public:
         if (!block.sync()) return false;
         if (has_headers()) {
             ll_buffer().count_round();
-            ll_buffer().scrub_if_due();
+            ll_buffer().clear_if_due();
         }
         return true;
     }
@@ -156,7 +156,7 @@ private:
             const Part part = part_of(op, step, position_of(step, port));
             state.roles[index][port] = role_in(step, part, block.geometry.rank, port);
         }
-        if (block.thread.id() == block.last_thread()) state.route = template_header(op);
+        if (block.thread.id() == block.last_thread()) state.schedule = template_header(op);
         load_ports(nullptr, 0);
     }
 
@@ -170,8 +170,8 @@ private:
             ((u64*)state.steps)[word] = ((const u64*)steps)[variant * words + word];
         }
         if (block.thread.id() == block.last_thread()) {
-            state.route = header;
-            if (header.order) state.route.order = order_of(header, variant);
+            state.schedule = header;
+            if (header.order) state.schedule.order = order_of(header, variant);
         }
         load_ports(remote_ends, header.remote_links);
     }
@@ -191,7 +191,7 @@ private:
     }
 
     // A schedule's remote links are numbered after the local ones.
-    OX_FN u32 ports() const { return block.ports() + 2 * state.route.remote_links; }
+    OX_FN u32 ports() const { return block.ports() + 2 * state.schedule.remote_links; }
     OX_FN FifoEnd end_of(u32 port, u64 count) const {
         return FifoEnd(block, kCollectives, channel, state.ports[port], count);
     }
@@ -202,13 +202,13 @@ private:
     }
 
     OX_FN void set_up(u32 parity) {
-        StepSetup& setup = state.plans[parity];
+        StepSetup& setup = state.setups[parity];
         u32 index = 0;
         Item item = {};
         const bool exists = order.advance(index, item);
         const ScheduleStep& step = state.steps[index];
         if (block.id_from_middle() == 0) {
-            setup.job = job_of(op, step);
+            setup.data_op = data_op_of(op, step);
             setup.step = index;
             setup.exists = exists;
             setup.receives = step.from;
@@ -218,7 +218,7 @@ private:
             const Role role =
                 OX_LIKELY(!is_schedule && block.ports() <= kPortsWithRoles)
                     ? state.roles[index][port]
-                    : role_at(op, state.route, step, item.round, block.geometry.rank, port);
+                    : role_at(op, state.schedule, step, item.round, block.geometry.rank, port);
             setup.claims[port] = enter(moves[parity], step, role, item.offset, port);
         }
     }
@@ -230,8 +230,8 @@ private:
         const Address slot = end_of(port, state.assigned[port]).slot();
         const bool merged = sending ? step.phase != kMove : step.input_is_merged;
         const bool wide = step.shape == kChained && step.phase == kMerge;
-        const Claim claim = {merged ? state.route.merged_operand : state.operand,
-                             wide ? (chunk.bytes + 7 & ~7u) * state.route.widening : chunk.bytes,
+        const Claim claim = {merged ? state.schedule.merged_operand : state.operand,
+                             wide ? (chunk.bytes + 7 & ~7u) * state.schedule.widening : chunk.bytes,
                              role.source, role.linked};
         state.assigned[port] += role.linked;
         fill_moves(moves, role, chunk, slot, sending);

@@ -13,7 +13,7 @@ struct Item {
 };
 
 struct StepOrder {
-    const Collective& op;
+    const CollectiveOp& op;
     const ScheduleHeader& header;
     const ScheduleStep* const steps;
     const u32& channel;

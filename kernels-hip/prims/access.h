@@ -1,5 +1,5 @@
 // Loads and stores on user buffers: any alignment, any length, and never a byte beyond. The one
-// exception reads the whole of the aligned pack in which a peer's lent buffer ends.
+// exception reads the whole of the aligned pack in which a peer's registered buffer ends.
 #pragma once
 
 #include "prims/formats.h"

@@ -8,6 +8,11 @@ namespace ox {
 
 #define OX_FIELD(base, Type, field) ((base) + __builtin_offsetof(Type, field))
 
+// Sets of ranks or links, as bits.
+OX_FN bool has(u64 ranks, u32 rank) { return ranks >> rank & 1; }
+OX_FN u32 count_of(u64 ranks) { return __builtin_popcountll(ranks); }
+OX_FN u32 position_in(u64 ranks, u32 rank) { return count_of(ranks & ((u64(1) << rank) - 1)); }
+
 // A port is one direction of one peer.
 OX_FN u32 peer_of(u32 port) { return port / 2; }
 OX_FN bool is_sending(u32 port) { return port % 2; }
@@ -32,7 +37,7 @@ struct Awaited {
 };
 
 // Shared memory that every protocol uses.
-struct Common {
+struct BlockShared {
     Link links[kMaxLinks];
     // Each source's operand, in the order of the reduction.
     u64 operands[kMaxLinks];
@@ -42,7 +47,7 @@ struct Common {
 
 struct Block {
     Thread thread;
-    Common& common;
+    BlockShared& common;
     const Address& device_comm;
     const Geometry& geometry;
     u32 parity = 0;
@@ -73,7 +78,7 @@ struct Block {
     }
 
     // Brings a descriptor into shared memory, by the next barrier.
-    OX_FN void copy_in(Collective& to, const Collective& from) const {
+    OX_FN void copy_in(CollectiveOp& to, const CollectiveOp& from) const {
         for (u32 word = thread.id(); word < sizeof to / 8; word += thread.count())
             ((u64*)&to)[word] = ((const u64*)&from)[word];
     }
@@ -91,21 +96,22 @@ struct Block {
         return number;
     }
 
-    // The same in a launch of one small call: not by a wave that the peers wait for, if it can be.
-    OX_FN void begin_alone(u32 channel, u64 signature) const {
+    // The same, in a launch of one small call. If it can, it uses a wave that no peer waits for.
+    OX_FN void begin_single(u32 channel, u64 signature) const {
         if (channel == 0 && reverse_id() == least(last_thread(), kWave))
             begin_collective(0, signature);
     }
 
     OX_FN void begin_p2p() const {
-        tally(OX_FIELD(device_comm, DeviceComm, p2p_begun), OX_FIELD(status(), Status, p2p_begun));
+        increment(OX_FIELD(device_comm, DeviceComm, p2p_begun),
+                  OX_FIELD(status(), Status, p2p_begun));
     }
     OX_FN void count_direct_call() const {
-        tally(OX_FIELD(device_comm, DeviceComm, direct_calls),
-              OX_FIELD(status(), Status, direct_calls));
+        increment(OX_FIELD(device_comm, DeviceComm, direct_calls),
+                  OX_FIELD(status(), Status, direct_calls));
     }
 
-    // Shows the watchdog that a long call gets on. `position` rises along the channel.
+    // Shows the watchdog that a long call makes progress. `position` rises along the channel.
     OX_FN void report_progress(Traffic traffic, u32 channel, u64 position) const {
         const Address word = OX_FIELD(status(), Status, progress) + 8 * traffic;
         thread.store_relaxed(word, position * kMaxChannels + channel);
@@ -121,11 +127,11 @@ struct Block {
         while (!thread.load_relaxed(OX_FIELD(status(), Status, stop))) thread.sleep();
     }
 
-    // Counted from the remote end, so that bookkeeping and the first data fall to different waves.
+    // Counted from the last thread, so that bookkeeping and the first data fall to different waves.
     OX_FN u32 last_thread() const { return thread.count() - 1; }
     OX_FN u32 reverse_id() const { return last_thread() - thread.id(); }
     // Whether this thread sends and receives any peer's header.
-    OX_FN bool is_messenger() const { return reverse_id() < geometry.ranks; }
+    OX_FN bool handles_header() const { return reverse_id() < geometry.ranks; }
     OX_FN u32 id_from_middle() const {
         const u32 id = thread.id() + thread.count() / 2;
         return id < thread.count() ? id : id - thread.count();
@@ -193,7 +199,7 @@ struct Block {
 private:
     OX_FN Address status() const { return load<u64>(OX_FIELD(device_comm, DeviceComm, status)); }
 
-    OX_FN void tally(Address counter, Address report) const {
+    OX_FN void increment(Address counter, Address report) const {
         const u64 number = load<u64>(counter) + 1;
         store<u64>(counter, number);
         thread.store_relaxed(report, number);

@@ -1,4 +1,4 @@
-// What a block does with its moves, between two barriers.
+// A data op: the copies, or the reduction, that a whole block does between two barriers.
 #pragma once
 
 #include "prims/block.h"
@@ -6,7 +6,7 @@
 
 namespace ox {
 
-struct Job {
+struct DataOp {
     ReducePhase phase;
     bool is_chained;
     // A copy has `targets` slots for each source, and a reduction has them for all together.
@@ -18,18 +18,21 @@ struct Job {
     u32 longest;
 };
 
-// Inlined once for all callers, since it is most of the kernel's code.
-OX_FN void carry_out(const Block& block, const Moves& moves, const Job& job, Reduction reduction,
-                     const u8& widening) {
+// Call it in one place only: it is inlined, and is most of a kernel's code.
+OX_FN void run_data_op(auto family, const Block& block, const Moves& moves, const DataOp& data_op,
+                       Reduction reduction, const u8& widening) {
     const u64* operands = block.common.operands;
-    if (job.phase != kFinish) reduction.divisor = 0;
-    if (!OX_LIKELY(!job.is_chained)) {
-        carry_on(block.thread, moves, job.own ? moves.sources[0] : 0, moves.sources[job.own],
-                 operands[job.own], reduction, widening, job.phase == kFinish, job.targets);
-    } else if (job.phase != kMove) {
-        Reducer{block.thread, moves, operands, reduction, job.sources, job.own, job.targets}.run();
+    if (data_op.phase != kFinish) reduction.divisor = 0;
+    if (!OX_LIKELY(!data_op.is_chained)) {
+        accumulate(family, block.thread, moves, data_op.own ? moves.sources[0] : 0,
+                   moves.sources[data_op.own], operands[data_op.own], reduction, widening,
+                   data_op.phase == kFinish, data_op.targets);
+    } else if (data_op.phase != kMove) {
+        Reducer{block.thread,    moves,       operands,       reduction,
+                data_op.sources, data_op.own, data_op.targets}
+            .run(family);
     } else {
-        copy_all(block.thread, moves, job.sources, job.targets, job.longest);
+        copy_all(block.thread, moves, data_op.sources, data_op.targets, data_op.longest);
     }
 }
 

@@ -1,7 +1,6 @@
 // A FIFO with credits. Its slots and its `posted` counter lie in the receiver's memory and its
-// `freed` counter in the sender's, so each side polls at device communicator and only writes to the
-// other. On a remote link the other side is this rank's proxy, and both counters lie in host
-// memory.
+// `freed` counter in the sender's, so each side polls only its own memory. On a remote link the
+// other side is this rank's proxy, and both counters lie in host memory.
 #pragma once
 
 #include "prims/block.h"
@@ -125,8 +124,9 @@ public:
         const Address headers = (sending ? peer_control : own_control) + kHeadersAt;
         const Address at =
             is_remote() ? chunk - kRemoteHeaderBytes : headers + sizeof(Header) * index();
-        const u64 seal = label.signature + (u64(label.call) << 32 | u32(count)) * kStir;
-        // Read beside the counter, which saves a trip. No stale seal can be the one that is due.
+        const u64 seal = label.signature + (u64(label.call) << 32 | u32(count)) * kMix;
+        // Read along with the counter, which saves a round trip. A stale seal never equals this
+        // one.
         const u64 early = sending ? 0 : block.thread.load_relaxed(OX_FIELD(at, Header, seal));
         if (!acquire(label.signature)) return false;
         if (sending) {
@@ -146,7 +146,7 @@ public:
                                   differ_in_type_alone(label.signature, theirs.signature);
         const u64 stamp = theirs.seal - theirs.signature;
         if (is_same_call && stamp == seal - label.signature) return true;
-        const bool damaged = u32(stamp * kUnstir) != u32(count);
+        const bool damaged = u32(stamp * kUnmix) != u32(count);
         const FaultKind kind = damaged ? kDamaged : is_same_call ? kOutOfStep : kMismatch;
         block.fail(kind, peer, label.signature, damaged ? theirs.seal : theirs.signature);
         return false;
@@ -165,10 +165,11 @@ public:
     }
 
 private:
-    // An odd number and its inverse, so that no other signature makes up for another stamp.
-    static constexpr u64 kStir = 0x9e3779b97f4a7c15;
-    static constexpr u64 kUnstir = 0xf1de83e19937733d;
-    static_assert(kStir * kUnstir == 1);
+    // An odd number and its inverse. Mixing keeps a wrong signature and a wrong count from
+    // cancelling out in the seal.
+    static constexpr u64 kMix = 0x9e3779b97f4a7c15;
+    static constexpr u64 kUnmix = 0xf1de83e19937733d;
+    static_assert(kMix * kUnmix == 1);
 
     // An attempt that fails for good has halted the rank, which the next check finds.
     template <class Attempt>

@@ -9,7 +9,7 @@ extern "C" bool oxccl_host_has_avx2();
 namespace ox {
 
 // A source of 0 reads as zeros, and a target of 0 is skipped.
-inline void copy_plainly(Address source, const Address* targets, u32 count, u32 bytes) {
+inline void host_copy(Address source, const Address* targets, u32 count, u32 bytes) {
     for (u32 index = 0; index < count; ++index) {
         const Address target = targets[index];
         if (!target || target == source) continue;
@@ -27,7 +27,7 @@ struct __attribute__((packed)) Unaligned {
     u64 bits : 8 * Bytes;
 };
 
-struct PlainReduction {
+struct HostReduction {
     Reduction reduction;
     const Address* sources;
     const u64* operands;
@@ -52,8 +52,8 @@ private:
 
     OX_FN void run_here() const {
         // A copy, which the stores cannot alias.
-        const PlainReduction self = *this;
-        with_operator(reduction, [&](auto op) OX_LAMBDA {
+        const HostReduction self = *this;
+        with_operator(Family<kWithAll>{}, reduction, [&](auto op) OX_LAMBDA {
             constexpr u32 kBytes = decltype(op)::kBytes;
             u32 at = 0;
             for (; self.bytes - at >= kStrip * kBytes; at += kStrip * kBytes)

@@ -6,12 +6,13 @@
 // ranks that disagree find out whichever algorithms they chose.
 #pragma once
 
-#include "exec/addressing.h"
+#include "prims/block.h"
+#include "prims/red_op.h"
 
 namespace ox {
 
 // Flags repeat after 2^31 rounds, so both LL buffers are wiped twice in that time.
-constexpr u64 kScrubPeriod = u64(1) << 30;
+constexpr u64 kClearPeriod = u64(1) << 30;
 
 class LlBuffer {
     const Block& block;
@@ -136,8 +137,8 @@ public:
 
     // After a barrier that follows the round's last receive.
     // No peer writes this LL buffer again before it has our next header, which follows the fence.
-    OX_FN void scrub_if_due() const {
-        if (OX_LIKELY(sequence % kScrubPeriod < kScrubPeriod - 2)) return;
+    OX_FN void clear_if_due() const {
+        if (OX_LIKELY(sequence % kClearPeriod < kClearPeriod - 2)) return;
         for (u32 peer = 0; peer < block.geometry.ranks; ++peer) {
             if (peer == block.geometry.rank) continue;
             const u32 gap = sizeof(Line) * block.thread.count();

@@ -3,6 +3,7 @@
 
 #include "abi.h"
 #include "prims/access.h"
+#include "prims/family.h"
 #include "prims/formats.h"
 
 namespace ox {
@@ -152,7 +153,8 @@ OX_FN typename F::Bits divide(typename F::Bits sum, i32 divisor) {
 
 // Adds a batch to the partial result, in the order of its sources.
 template <class F, template <class> class Operator, u32 Words, u32 Sources>
-OX_FN void fold(Operator<F>, Partial<Words>& partial, Batch<Words, Sources> batch, i32 divisor) {
+OX_FN void reduce_batch(Operator<F>, Partial<Words>& partial, Batch<Words, Sources> batch,
+                        i32 divisor) {
     const u64 operand = batch.operands[0];
     using Op = Operator<F>;
     using Bits = typename F::Bits;
@@ -214,7 +216,7 @@ OX_FN void with_format(Format format, Visit visit) {
     __builtin_unreachable();
 }
 
-// Calls `visit` with one of the sums that have short ways of their own: of fp32, bf16 or fp16.
+// Calls `visit` with one of the sums that have fast paths: of fp32, bf16 or fp16.
 template <class Visit>
 OX_FN void with_common_sum(Format format, Visit visit) {
     if (format == kF32) return visit(Sum<F32>{});
@@ -224,13 +226,17 @@ OX_FN void with_common_sum(Format format, Visit visit) {
 
 // Calls `visit` with a value of the operator's type.
 template <class Visit>
-OX_FN void with_operator(Reduction reduction, Visit visit) {
-    with_format(reduction.format, [&](auto format) OX_LAMBDA {
-        using F = decltype(format);
-        if (reduction.op == kSum) return visit(Sum<F>{});
-        if (reduction.op == kProduct) return visit(Product<F>{});
-        visit(Least<F>{});
-    });
+OX_FN void with_operator(auto family, Reduction reduction, Visit visit) {
+    if (!(family & kWithAnyRedOp)) {
+        with_common_sum(reduction.format, visit);
+    } else {
+        with_format(reduction.format, [&](auto format) OX_LAMBDA {
+            using F = decltype(format);
+            if (reduction.op == kSum) return visit(Sum<F>{});
+            if (reduction.op == kProduct) return visit(Product<F>{});
+            visit(Least<F>{});
+        });
+    }
 }
 
 }  // namespace ox

@@ -14,15 +14,15 @@ struct Reducer {
     Reduction reduction;
     u32 sources;
     u32 own;
-    u32 fan;
+    u32 slot_count;
 
-    OX_FN void run() const {
-#ifdef OX_PLAIN_LOOPS
+    OX_FN void run(auto family) const {
+#ifdef OX_HOST_LOOPS
         if (thread.count() == 1) {
-            const Address first = moves.outputs[0] || !fan ? moves.outputs[0] : moves.slots[0];
-            PlainReduction{reduction, moves.sources, operands, sources, first, moves.bytes[0]}
-                .run();
-            return copy_plainly(first, moves.slots, fan, moves.bytes[0]);
+            const Address first =
+                moves.outputs[0] || !slot_count ? moves.outputs[0] : moves.slots[0];
+            HostReduction{reduction, moves.sources, operands, sources, first, moves.bytes[0]}.run();
+            return host_copy(first, moves.slots, slot_count, moves.bytes[0]);
         }
 #endif
         const Format format = reduction.format;
@@ -33,8 +33,9 @@ struct Reducer {
                          : sources <= 2 ? sum_whole_tiles<2 * kReducePacks, 2>()
                                         : sum_whole_tiles<kReducePacks, kBatch>();
         if (OX_LIKELY(done == moves.bytes[0])) return;
-        if (format == kInt8 || format == kE4m3 || format == kE5m2) return reduce_from<true>(done);
-        reduce_from<false>(done);
+        if ((family & kWithAnyRedOp) && (format == kInt8 || format == kE4m3 || format == kE5m2))
+            return reduce_from<true>(family, done);
+        reduce_from<false>(family, done);
     }
 
 private:
@@ -42,63 +43,63 @@ private:
     // Returns how many bytes it has done.
     template <u32 Packs, u32 Sources>
     OX_FN u32 sum_whole_tiles() const {
-        using Share = Tile<Packs>;
+        using ThreadTile = Tile<Packs>;
         constexpr bool kIsPair = Sources == 2;
-        const u32 tiles = moves.bytes[0] / Share::kBytes;
+        const u32 tiles = moves.bytes[0] / ThreadTile::kBytes;
         const Address output = moves.outputs[0];
-        const u32 skewed = Share::is_aligned(moves.sources[own]) ? ~0u : own;
+        const u32 unaligned = ThreadTile::is_aligned(moves.sources[own]) ? ~0u : own;
         for (u32 index = thread.id() / kWave; index < tiles; index += thread.count() / kWave) {
-            const Share tile(index, thread.id(), tiles * Share::kBytes);
-            Partial<Share::kWords> partial = {};
+            const ThreadTile tile(index, thread.id(), tiles * ThreadTile::kBytes);
+            Partial<ThreadTile::kWords> partial = {};
             OX_NO_UNROLL
             for (u32 first = 0; first < (kIsPair ? 1 : sources); first += Sources) {
-                Batch<Share::kWords, Sources> batch = {};
+                Batch<ThreadTile::kWords, Sources> batch = {};
                 batch.count = least(Sources, sources - first);
                 batch.first = first == 0;
                 batch.last = kIsPair || first + Sources >= sources;
                 for_each<Sources>([&](u32 i) OX_LAMBDA {
-                    if (i < batch.count && first + i != skewed)
+                    if (i < batch.count && first + i != unaligned)
                         tile.load_straight(moves.sources[first + i], batch.words[i]);
                     batch.operands[i] = operands[first + i];
                 });
-                if (!OX_LIKELY(skewed - first >= Sources)) {
-                    u32 input[Share::kWords];
+                if (!OX_LIKELY(unaligned - first >= Sources)) {
+                    u32 input[ThreadTile::kWords];
                     tile.load_shifted(moves.sources[own], input);
                     put_own(batch, first, input);
                 }
                 with_common_sum(reduction.format,
-                                [&](auto op) OX_LAMBDA { fold(op, partial, batch, 0); });
+                                [&](auto op) OX_LAMBDA { reduce_batch(op, partial, batch, 0); });
             }
-            deliver_whole(tile, partial.words, moves.slots, fan, output);
+            store_whole(tile, partial.words, moves.slots, slot_count, output);
         }
-        return tiles * Share::kBytes;
+        return tiles * ThreadTile::kBytes;
     }
 
     // Any operator and any tile. The accumulators of bytes leave registers for small tiles only.
     template <bool OfBytes>
-    OX_FN void reduce_from(u32 start) const {
-        using Share = Tile<OfBytes ? 1 : kReducePacks>;
-        for (u32 index = start / Share::kBytes + thread.id() / kWave;;
+    OX_FN void reduce_from(auto family, u32 start) const {
+        using ThreadTile = Tile<OfBytes ? 1 : kReducePacks>;
+        for (u32 index = start / ThreadTile::kBytes + thread.id() / kWave;;
              index += thread.count() / kWave) {
-            const Share tile(index, thread.id(), moves.bytes[0]);
+            const ThreadTile tile(index, thread.id(), moves.bytes[0]);
             if (tile.left <= 0) return;
-            u32 input[Share::kWords];
-            u32 result[Share::kWords];
+            u32 input[ThreadTile::kWords];
+            u32 result[ThreadTile::kWords];
             if (tile.is_whole() && !tile.is_aligned(moves.sources[own])) {
                 tile.load_shifted(moves.sources[own], input);
             } else {
                 tile.load_any(moves.sources[own], input);
             }
-            with_operator(reduction, [&](auto op) OX_LAMBDA {
+            with_operator(family, reduction, [&](auto op) OX_LAMBDA {
                 if constexpr ((op.kBytes == 1) != OfBytes)
                     __builtin_unreachable();
                 else
                     reduce(op, tile, input, result);
             });
             if (tile.is_whole()) {
-                deliver_whole(tile, result, moves.slots, fan, moves.outputs[0]);
+                store_whole(tile, result, moves.slots, slot_count, moves.outputs[0]);
             } else {
-                deliver(tile, result, moves.slots, fan, moves.outputs[0]);
+                store_tile(tile, result, moves.slots, slot_count, moves.outputs[0]);
             }
         }
     }
@@ -119,7 +120,7 @@ private:
                 batch.operands[i] = operands[first + i];
             });
             put_own(batch, first, input);
-            fold(op, partial, batch, reduction.divisor);
+            reduce_batch(op, partial, batch, reduction.divisor);
         }
         copy_words<kWords>(result, partial.words);
     }
@@ -134,8 +135,9 @@ private:
 
 // Adds `input` to the accumulators in `carry`, or starts them if that is 0. They go on unrounded,
 // at `widening` times the input's size, unless this `finishes` them.
-OX_FN void carry_on(const Thread& thread, const Moves& moves, Address carry, Address input,
-                    u64 operand, Reduction reduction, u32 widening, bool finishes, u32 fan) {
+OX_FN void accumulate(auto family, const Thread& thread, const Moves& moves, Address carry,
+                      Address input, u64 operand, Reduction reduction, u32 widening, bool finishes,
+                      u32 slot_count) {
     const u32 bytes = moves.bytes[0];
     for (u32 byte = 8 * thread.id(); byte < bytes; byte += 8 * thread.count()) {
         Batch<2, 1> batch = {{}, {operand}, 1, !carry, finishes};
@@ -145,11 +147,12 @@ OX_FN void carry_on(const Thread& thread, const Moves& moves, Address carry, Add
             if (carry && i < widening)
                 put_element<u64, 8>(partial.words, i, load<u64>(carry + byte * widening + 8 * i));
         });
-        with_operator(reduction,
-                      [&](auto op) OX_LAMBDA { fold(op, partial, batch, reduction.divisor); });
+        with_operator(family, reduction, [&](auto op) OX_LAMBDA {
+            reduce_batch(op, partial, batch, reduction.divisor);
+        });
         const u32 width = finishes ? 1 : widening;
         for_each<4>([&](u32 i) OX_LAMBDA {
-            if (fan && i < width)
+            if (slot_count && i < width)
                 store<u64>(moves.slots[0] + byte * width + 8 * i,
                            element<u64, 8>(partial.words, i));
         });

@@ -32,7 +32,7 @@ pub enum Parts {
     Counted,
 }
 
-/// Where a call's parts lie; see [`kernel_abi::Collective`].
+/// Where a call's parts lie; see [`kernel_abi::CollectiveOp`].
 #[derive(Clone, Copy)]
 pub struct Cut {
     pub part_bytes: u64,
@@ -61,9 +61,9 @@ pub fn descriptor(
     cut: Cut,
     (chunk_bytes, channels): (u32, u8),
     protocol: Protocol,
-) -> kernel_abi::Collective {
+) -> kernel_abi::CollectiveOp {
     let (reduction, operand) = reduction::encode(call, ranks as u32);
-    kernel_abi::Collective {
+    kernel_abi::CollectiveOp {
         input: call.input,
         output: call.output,
         part_bytes: cut.part_bytes,

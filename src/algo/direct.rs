@@ -53,7 +53,7 @@ fn steps_of(call: &Call, parts: Parts, is_root: bool) -> (TemplateStep, Option<T
 /// on every rank.
 pub fn is_worth_asking(
     call: &Call,
-    staged: &kernel_abi::Collective,
+    staged: &kernel_abi::CollectiveOp,
     context: &PlanContext,
 ) -> bool {
     let parts = parts_of(call.collective, context.local.ranks);
@@ -77,9 +77,9 @@ pub fn allows_direct(context: &PlanContext) -> bool {
 /// It keeps the channels of `staged`, on which the ranks ask.
 pub fn descriptor(
     call: &Call,
-    staged: &kernel_abi::Collective,
+    staged: &kernel_abi::CollectiveOp,
     context: &PlanContext,
-) -> Option<kernel_abi::Collective> {
+) -> Option<kernel_abi::CollectiveOp> {
     let ranks = context.placement.ranks();
     let (inputs, outputs) = call.collective.extents(ranks as u64, call.root == context.rank);
     let is_aligned = |buffer: u64, extent| extent == 0 || buffer.is_multiple_of(ALIGNMENT);
@@ -95,7 +95,7 @@ pub fn descriptor(
     let longest = if call.collective == Collective::Reduce { half_a_fifo } else { CHUNK_BYTES };
     let (chunk_bytes, _) =
         chunks::split(cut.part_bytes, staged.channels.into(), SIMPLE_GRAIN, longest);
-    Some(kernel_abi::Collective {
+    Some(kernel_abi::CollectiveOp {
         root: staged.root,
         step_count: 1 + u8::from(second.is_some()),
         steps: [first, second.unwrap_or(first), first],

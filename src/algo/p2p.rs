@@ -78,7 +78,7 @@ pub fn short_p2p_threads(ops: &[P2pOp], local: &Geometry, blocks: u32) -> Option
         op.peer() != local.rank as usize
             && op.bytes <= u64::from(op.channels) * u64::from(op.chunk_bytes)
     };
-    let suits = ops.len() <= kernel_abi::LONE_TRANSFERS
+    let suits = ops.len() <= kernel_abi::MAX_SHORT_OPS
         && ops.iter().all(is_short)
         && ops.is_sorted_by(|a, b| a.port < b.port)
         && ops.iter().map(|op| u32::from(op.channels)).sum::<u32>() <= blocks;

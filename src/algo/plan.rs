@@ -22,7 +22,7 @@ pub struct Algorithm {
     pub name: &'static CStr,
     pub number: u8,
     /// Its name in `NCCL_ALGO`, if it has one.
-    pub nccl_algo: Option<settings::Algorithm>,
+    pub nccl_algo: Option<settings::AlgoChoice>,
     /// Whether it reduces in rank order and rounds once, as `OXCCL_REPRODUCIBLE` demands.
     pub keeps_rank_order: bool,
     pub applies: fn(&Call, &PlanContext) -> bool,
@@ -34,11 +34,11 @@ pub struct Algorithm {
 /// What one rank's kernels do for a collective. It has kilobytes of room, so avoid moving it.
 pub struct Plan {
     /// The descriptor, which holds the steps of a template.
-    pub op: kernel_abi::Collective,
+    pub op: kernel_abi::CollectiveOp,
     /// Runs in the place of a template.
     pub schedule: Option<Schedule>,
     /// Runs in the place of `op` if every rank's buffers are registered.
-    pub direct: Option<kernel_abi::Collective>,
+    pub direct: Option<kernel_abi::CollectiveOp>,
     /// Sends, then receives, that run beside `op`.
     pub p2p: Option<[P2pSide; 2]>,
 }
@@ -67,8 +67,8 @@ impl Plan {
         }
     }
 
-    /// If the small kernel can run the call when it is alone in its launch: its one-shot pattern,
-    /// which may be none, and its threads.
+    /// If the call needs no work list when it is alone in its launch: its one-shot pattern, which
+    /// may be none, and its threads.
     pub fn single(&self, context: &PlanContext) -> Option<(Pattern, u32)> {
         let is_small = self.op.protocol == Protocol::Ll && self.direct.is_none();
         is_small.then(|| shortcut::pattern_and_threads(&self.op, &context.local))

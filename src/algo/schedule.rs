@@ -20,7 +20,7 @@ pub struct ScheduleBuilder<'a> {
     pub context: &'a PlanContext,
     pub host: usize,
     pub local_rank: usize,
-    pub op: kernel_abi::Collective,
+    pub op: kernel_abi::CollectiveOp,
     pub schedule: Schedule,
 }
 

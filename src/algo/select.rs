@@ -42,7 +42,7 @@ fn cheapest(call: &Call, context: &PlanContext, wants_ring: bool) -> Option<Sele
         #[inline(always)]
         |algorithm| {
             let is_unwanted =
-                (algorithm.nccl_algo == Some(settings::Algorithm::Ring)) != wants_ring;
+                (algorithm.nccl_algo == Some(settings::AlgoChoice::Ring)) != wants_ring;
             let may_win =
                 is_unwanted <= least.0 && (algorithm.keeps_rank_order || !needs_rank_order);
             if may_win && (algorithm.applies)(call, context) {

@@ -1,9 +1,7 @@
-//! How the small kernel runs an LL call that is launched alone, and when it can take the one-shot
-//! shortcut.
+//! How an LL call runs when it is launched alone, and when it can take the one-shot shortcut.
 
 use crate::kernel_abi::{
-    self, Access, Collective, Format, Geometry, Operand, Pattern, Peers, Place, RedOp, Shape,
-    Shortcut,
+    self, Access, CollectiveOp, Geometry, Operand, Pattern, Peers, Place, RedOp, Shape, Shortcut,
 };
 
 /// `kernels-hip/exec/one_shot.h` keeps every link in registers.
@@ -11,7 +9,7 @@ const MOST_RANKS: u32 = 8;
 
 /// The call's pattern, and its threads: one for each word, and a wave more for the headers. Fewer
 /// threads start sooner.
-pub fn pattern_and_threads(op: &Collective, local: &Geometry) -> (Pattern, u32) {
+pub fn pattern_and_threads(op: &CollectiveOp, local: &Geometry) -> (Pattern, u32) {
     let pattern = pattern(op, local);
     let per_peer = pattern.is_none() && op.steps.iter().any(|step| step.shape == Shape::PerPeer);
     let copies = if per_peer { local.ranks - 1 } else { 1 };
@@ -19,10 +17,10 @@ pub fn pattern_and_threads(op: &Collective, local: &Geometry) -> (Pattern, u32) 
     (pattern.unwrap_or_default(), (words.next_multiple_of(64) + 64).min(kernel_abi::BLOCK_THREADS))
 }
 
-fn pattern(op: &Collective, local: &Geometry) -> Option<Pattern> {
+fn pattern(op: &CollectiveOp, local: &Geometry) -> Option<Pattern> {
     let (steps, reduction) = (&op.steps[..op.step_count.into()], op.reduction);
-    let sums_floats = (reduction.op, reduction.operand) == (RedOp::Sum, Operand::Common)
-        && matches!(reduction.format, Format::F32 | Format::F16 | Format::Bf16);
+    let sums_floats =
+        reduction.is_common() && (reduction.op, reduction.operand) == (RedOp::Sum, Operand::Common);
     let suits = (2..=MOST_RANKS).contains(&local.ranks)
         && op.access == Access::Staged
         && steps.iter().all(|step| step.stage == 0 || (step.stage, step.to) == (1, Peers::Nobody))

@@ -76,7 +76,7 @@ impl Template {
         let own = if context.rank == call.root { self.root } else { self.others };
         let op = chunks::descriptor(call, local.ranks as usize, cut, split, protocol);
         let asks = direct::is_worth_asking(call, &op, context);
-        let op = kernel_abi::Collective {
+        let op = kernel_abi::CollectiveOp {
             access: if asks { Access::Unregistered } else { Access::Staged },
             root: call.root as u8,
             step_count: own.len() as u8,

@@ -19,7 +19,7 @@ use crate::settings::Settings;
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct UniqueId {
-    pub(super) meeting: control::UniqueId,
+    pub(super) meeting: control::BootstrapId,
     bytes: [u8; 128],
 }
 
@@ -27,12 +27,12 @@ impl UniqueId {
     /// Makes an id whose ranks meet at this process, or at `NCCL_COMM_ID` if that is set.
     pub fn new() -> Result<Self> {
         control::configure(&Settings::read()?);
-        Self::of(control::UniqueId::for_job()?)
+        Self::of(control::BootstrapId::for_job()?)
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) or oxccl's `ncclGetUniqueId` gave.
     pub fn from_bytes(bytes: &[u8; 128]) -> Result<Self> {
-        Self::of(control::UniqueId::from_bytes(bytes)?)
+        Self::of(control::BootstrapId::from_bytes(bytes)?)
     }
 
     /// The id in a form to send to other processes.
@@ -40,7 +40,7 @@ impl UniqueId {
         self.bytes
     }
 
-    fn of(meeting: control::UniqueId) -> Result<Self> {
+    fn of(meeting: control::BootstrapId) -> Result<Self> {
         Ok(Self { meeting, bytes: meeting.to_bytes()? })
     }
 }

@@ -79,14 +79,14 @@ impl Profile {
     pub fn new(device: &DeviceInfo, settings: &Settings, config: &CommConfig) -> Result<Self> {
         let protocols = Collective::ALL.map(|collective| {
             let allows = |protocol| settings.protocols.allows(collective.name(), protocol);
-            match (allows(settings::Protocol::Ll), allows(settings::Protocol::Simple)) {
+            match (allows(settings::ProtoChoice::Ll), allows(settings::ProtoChoice::Simple)) {
                 (true, false) => Some(Protocol::Ll),
                 (false, true) => Some(Protocol::Simple),
                 _ => None,
             }
         });
         let rings = Collective::ALL.map(|collective| {
-            use settings::Algorithm::{Mesh, Ring, Tree};
+            use settings::AlgoChoice::{Mesh, Ring, Tree};
             let allows = |algorithm| settings.algorithms.allows(collective.name(), algorithm);
             (allows(Ring) != (allows(Mesh) || allows(Tree))).then(|| allows(Ring))
         });
@@ -160,7 +160,7 @@ pub fn place(
     let own = (tree.rank == 0).then(|| {
         let topology = Topology::read(&settings.sysfs_root);
         let mut pairs = gpus.iter().flat_map(|a| gpus.iter().map(move |b| (a, b)));
-        let is_known = gpus[0] != gpus[1] && topology.route(&gpus[0], &gpus[1]).is_some();
+        let is_known = gpus[0] != gpus[1] && topology.path(&gpus[0], &gpus[1]).is_some();
         (topology.rings(&gpus), is_known && pairs.all(|(a, b)| topology.links(a, b) == 0))
     });
     let (rings, only_pcie) = tree.all_gather(own)?.swap_remove(0).unwrap_or_default();

@@ -13,7 +13,7 @@ use super::scalars::Scalars;
 use super::state::{AtomicState, CommState, Transition};
 use crate::device::Stream;
 use crate::error::{Error, Result};
-use crate::health::{self, Caller, State};
+use crate::health::{self, Caller, RankState};
 use crate::mem::registry;
 use crate::{log, os};
 
@@ -72,7 +72,7 @@ impl Comm {
             self.state.apply(Transition::Connect);
         }
         let engine = self.engine.get_or_init(|| engine).as_ref().map_err(Error::clone)?;
-        self.check_open().inspect_err(|_| engine.health.leave(State::Aborted))
+        self.check_open().inspect_err(|_| engine.health.leave(RankState::Aborted))
     }
 
     /// Runs `hand_out` unless the communicator has closed, after which its caller may be gone.
@@ -176,7 +176,7 @@ impl Comm {
     pub fn halt(&self, stream: Stream) {
         let Ok(engine) = self.engine() else { return };
         if self.check_open().is_ok() {
-            engine.health.leave(State::Failed);
+            engine.health.leave(RankState::Failed);
         }
         // A launch can fail between its kernel and its event, so only the stream can tell.
         // A device that reports errors runs nothing any more.
@@ -193,7 +193,7 @@ impl Comm {
         let waited = self.wait_until_idle(|| self.status().is_ok());
         engine.health.note_caller(Caller::Outside);
         waited?;
-        self.status().inspect_err(|_| engine.health.leave(State::Failed))?;
+        self.status().inspect_err(|_| engine.health.leave(RankState::Failed))?;
         self.check_open()
     }
 
@@ -208,11 +208,11 @@ impl Comm {
 
     pub fn finalize(&self) -> Result<()> {
         self.mark_finalized()?;
-        self.finish(State::Finalized)
+        self.finish(RankState::Finalized)
     }
 
     /// Ends the rank's calls, and fails if any data that they sent or were sent is lost.
-    fn finish(&self, state: State) -> Result<()> {
+    fn finish(&self, state: RankState) -> Result<()> {
         self.flush()?;
         let engine = self.engine()?;
         if engine.health.has_left() {
@@ -243,32 +243,32 @@ impl Comm {
     /// Ends the operations in flight. A shrink does only this, so its caller may still finalize.
     pub(super) fn stop(&self) -> Result<()> {
         self.state.apply(Transition::Stop);
-        self.engine().map(|engine| engine.health.leave(State::Revoked))
+        self.engine().map(|engine| engine.health.leave(RankState::Revoked))
     }
 
     /// Delivers what was sent, and closes even if that fails. It returns only a failure that no
     /// call has returned before.
     pub fn destroy(&self) -> Result<()> {
         let is_unread = self.engine().is_ok_and(|engine| !engine.health.is_acknowledged());
-        let outcome = self.finish(State::Destroyed);
+        let outcome = self.finish(RankState::Destroyed);
         // An abort by another thread, or a split that failed, has lost no data.
         let is_excused = self.check_open().and_then(|()| self.late_failure()).is_err();
-        self.close(if outcome.is_ok() { State::Destroyed } else { State::Aborted });
+        self.close(if outcome.is_ok() { RankState::Destroyed } else { RankState::Aborted });
         if is_unread && !is_excused { outcome } else { Ok(()) }
     }
 
     /// Needs no peer, and waits only a moment for the news to reach the network.
     pub fn abort(&self) {
-        self.close(State::Aborted);
+        self.close(RankState::Aborted);
     }
 
-    fn close(&self, state: State) {
+    fn close(&self, state: RankState) {
         let closing = self.closing.lock();
         self.state.apply(Transition::Close);
         drop(closing);
         if let Ok(engine) = self.engine() {
             engine.health.leave(state);
-            engine.health.flush_news();
+            engine.health.flush_updates();
         }
         registry::remove_all(self.identity());
         let (rank, operations) = (self.rank, self.operations.load(Relaxed));

@@ -9,9 +9,9 @@ use super::communicator::Comm;
 use super::engine::Engine;
 use super::host_call::HostCall;
 use super::init::{CommConfig, Init};
-use crate::control::{self, Tree, UniqueId};
+use crate::control::{self, BootstrapId, Tree};
 use crate::error::{Error, Result};
-use crate::health::{self, Need, State};
+use crate::health::{self, PeerNeed, RankState};
 
 /// What the caller asks of a communicator that is made from an old one.
 pub struct NewComm {
@@ -35,13 +35,13 @@ fn shrink_label(members: &[usize]) -> [u64; 2] {
 
 impl Comm {
     /// Joins the ranks that hold `id`.
-    pub fn join(self: &Arc<Self>, id: UniqueId) -> HostCall {
+    pub fn join(self: &Arc<Self>, id: BootstrapId) -> HostCall {
         health::note_joining(self.rank, self.ranks, &self.init.settings);
         let call = HostCall::new(self, !self.init.is_blocking(), move |comm, number| {
             let cancel = || comm.check_open();
             let tree = number
                 .inspect_err(|error| control::report_refusal(&id, comm.rank as i64, error))
-                .and_then(|_| Tree::meet(&id, comm.rank, comm.ranks, &cancel));
+                .and_then(|_| Tree::from_unique_id(&id, comm.rank, comm.ranks, &cancel));
             comm.finish_init(tree.and_then(|tree| Engine::connect(tree, &comm.init)))
         });
         call.unnumbered()
@@ -52,7 +52,7 @@ impl Comm {
         &self,
         label: [u64; 2],
         members: &[usize],
-        need: Need,
+        need: PeerNeed,
         work: impl FnOnce(Tree) -> Result<T>,
     ) -> Result<T> {
         let engine = self.engine()?;
@@ -62,25 +62,25 @@ impl Comm {
         // Fails once a rank that this one waits for can no longer come.
         let absent = || {
             if label[0] != UNNUMBERED {
-                engine.health.begin_meeting(label[0], engine.memory.is_idle() == Ok(true));
-                engine.health.check_meeting(label[0])?;
+                engine.health.begin_host_call(label[0], engine.memory.is_idle() == Ok(true));
+                engine.health.check_host_call(label[0])?;
             }
             engine.health.check_peers(members, need)
         };
         let (health, old_ranks) = (engine.health.clone(), members.to_vec());
         let names = Rc::new(move |rank: usize| health.who(old_ranks[rank]).to_string());
         let name = (engine.agreement.name, label);
-        work(Tree::among(name, &addresses, rank, &cancel, &absent, names)?)
+        work(Tree::from_addresses(name, &addresses, rank, &cancel, &absent, names)?)
     }
 
     /// Runs `work` with a tree over all ranks, once they are seen to be making the same call.
     pub(super) fn meet_all<T>(
         &self,
         (number, call): (u64, &str),
-        need: Need,
+        need: PeerNeed,
         work: impl FnOnce(&mut Tree) -> Result<T>,
     ) -> Result<T> {
-        self.engine()?.health.begin_meeting(number, false);
+        self.engine()?.health.begin_host_call(number, false);
         self.meet([number, 0], &Vec::from_iter(0..self.ranks), need, |tree| {
             tree.together(|tree| {
                 let (calls, names) = (tree.all_gather(call.to_owned())?, tree.names());
@@ -117,14 +117,14 @@ impl Comm {
     pub fn split(self: &Arc<Self>, color: Option<u32>, key: i32, new: NewComm) -> Result<HostCall> {
         self.ready_engine()?;
         self.derive(new, move |parent, init, number| {
-            let all = parent.meet_all((number, "a split"), Need::Present, |tree| {
+            let all = parent.meet_all((number, "a split"), PeerNeed::Present, |tree| {
                 tree.all_gather((color, key))
             })?;
             let Some(own) = color else { return Ok(None) };
             let mut members: Vec<_> = (0..all.len()).filter(|&rank| all[rank].0 == color).collect();
             members.sort_by_key(|&rank| all[rank].1);
             let connect = |tree: Tree| Engine::connect(tree, init).map(Some);
-            parent.meet([number, 1 + u64::from(own)], &members, Need::Present, connect)
+            parent.meet([number, 1 + u64::from(own)], &members, PeerNeed::Present, connect)
         })
     }
 
@@ -145,14 +145,14 @@ impl Comm {
         if stop_first {
             self.stop()?;
         } else if engine.health.check().is_err() {
-            engine.health.leave(State::Failed);
+            engine.health.leave(RankState::Failed);
         }
         let excluded: HashSet<_> = excluded.iter().collect();
         let members: Vec<_> = (0..self.ranks).filter(|rank| !excluded.contains(rank)).collect();
         let label = shrink_label(&members);
         let call = self.derive(new, move |parent, init, _| {
             let connect = |tree: Tree| Engine::connect(tree, init).map(Some);
-            parent.meet(label, &members, Need::Present, connect)
+            parent.meet(label, &members, PeerNeed::Present, connect)
         });
         call.map(HostCall::unnumbered)
     }
@@ -161,7 +161,7 @@ impl Comm {
     pub fn grow(
         self: &Arc<Self>,
         ranks: i64,
-        id: Option<UniqueId>,
+        id: Option<BootstrapId>,
         new: NewComm,
     ) -> Result<HostCall> {
         self.ready_engine()?;
@@ -173,13 +173,13 @@ impl Comm {
             )));
         }
         self.derive(new, move |parent, init, number| {
-            let ids =
-                parent.meet_all((number, "a grow"), Need::Present, |tree| tree.all_gather(id))?;
+            let ids = parent
+                .meet_all((number, "a grow"), PeerNeed::Present, |tree| tree.all_gather(id))?;
             let id = ids.into_iter().flatten().next().ok_or_else(|| {
                 Error::usage("no old rank passed the unique id; pass it on the rank that made it")
             })?;
             let cancel = || parent.check_open();
-            Engine::connect(Tree::meet(&id, parent.rank, ranks, &cancel)?, init).map(Some)
+            Engine::connect(Tree::from_unique_id(&id, parent.rank, ranks, &cancel)?, init).map(Some)
         })
     }
 }

@@ -12,7 +12,7 @@ use crate::algo::{self, Class, Fabric, PlanContext, SMALL_SLOT_BYTES};
 use crate::control::Tree;
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::health::{Health, Leftover, Membership, PAGE_BYTES};
+use crate::health::{Health, Membership, PAGE_BYTES, Unreceived};
 use crate::kernel_abi::{self, Address, Link, RemoteEnd};
 use crate::log;
 use crate::mem::pool::{self, PieceKind};
@@ -25,7 +25,7 @@ use crate::transport::{self, FifoLayout, LinkConfig, LinkEnd, SavedFifos};
 /// Enough for some 1,500 collectives, so that launches hardly ever allocate.
 const FIRST_SPILL_WORDS: usize = 16 << 10;
 const TALLIES_AT: u64 = size_of::<kernel_abi::DeviceComm>() as u64;
-const COUNTERS_AT: u64 = TALLIES_AT + 8 * kernel_abi::TALLY_WORDS as u64;
+const COUNTERS_AT: u64 = TALLIES_AT + 8 * kernel_abi::CALL_COUNT_WORDS as u64;
 
 pub struct Engine {
     pub device: Arc<dyn Device>,
@@ -198,7 +198,7 @@ impl Engine {
     }
 
     /// The local peers with which some send has yet to be received. This rank must be idle.
-    pub(super) fn leftovers(&self) -> Result<Vec<Leftover>> {
+    pub(super) fn leftovers(&self) -> Result<Vec<Unreceived>> {
         let (local, ranks) = (self.local.lock(), self.agreement.context.ranks_on_host());
         Ok(match &local.saved {
             Some(saved) => saved.leftovers(ranks),
@@ -290,7 +290,7 @@ fn allocate_device_comm(
     let spill_at = scratch_at + u64::from(SMALL_SLOT_BYTES);
     let bytes = spill_at + 8 * FIRST_SPILL_WORDS as u64;
     let device_comm = memory.keep(Role::Private, pool::coherent(device, bytes)?);
-    device.write(device_comm + TALLIES_AT, &[first_sequence; kernel_abi::TALLY_WORDS])?;
+    device.write(device_comm + TALLIES_AT, &[first_sequence; kernel_abi::CALL_COUNT_WORDS])?;
     device.write(device_comm + rings_at, &ring_words)?;
     (context.rings, context.scratch) = (device_comm + rings_at, device_comm + scratch_at);
     Ok((device_comm, device_comm + spill_at))

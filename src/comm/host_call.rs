@@ -56,9 +56,9 @@ impl HostCall {
     fn run(self, allowed: Result<()>) -> Result<()> {
         let Self { comm, body, number, .. } = self;
         let health = comm.engine().ok().map(|engine| &engine.health);
-        let _attendance = health.map(|health| health.attend_meeting());
+        let _attendance = health.map(|health| health.enter_host_call());
         body(&comm, allowed.map(|()| number.unwrap_or(0))).map_err(|error| {
-            let error = health.into_iter().fold(error, |error, it| it.explain_meeting(error));
+            let error = health.into_iter().fold(error, |error, it| it.explain_host_call(error));
             health::report(comm.blame(error))
         })
     }

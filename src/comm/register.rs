@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use super::communicator::Comm;
 use super::host_call::HostCall;
 use crate::error::{Error, Result};
-use crate::health::Need;
+use crate::health::PeerNeed;
 use crate::kernel_abi::Address;
 use crate::log;
 use crate::mem::{RegCache, registry};
@@ -66,7 +66,7 @@ impl Comm {
         }
         Ok(Some(HostCall::new(self, false, move |comm, number| {
             let call = (number?, "a window's registration");
-            let opened = comm.meet_all(call, Need::Working, |tree| {
+            let opened = comm.meet_all(call, PeerNeed::Working, |tree| {
                 let reg_cache = comm.with_reg_cache(buffer, Ok);
                 comm.engine()?.windows.open(tree, &range, reg_cache, |error| comm.blame(error))
             })?;

@@ -8,7 +8,7 @@ use super::communicator::Comm;
 use super::host_call::HostCall;
 use super::state::Transition;
 use crate::error::{Error, Result};
-use crate::health::Need;
+use crate::health::PeerNeed;
 
 impl Comm {
     /// Collective.
@@ -17,7 +17,7 @@ impl Comm {
         let call = HostCall::new(self, false, move |comm, number| {
             let (number, engine) = (number?, comm.engine()?);
             comm.flush()?;
-            comm.meet_all((number, "a suspend"), Need::Working, |tree| {
+            comm.meet_all((number, "a suspend"), PeerNeed::Working, |tree| {
                 // All ranks have come, so no send is under way.
                 let saved = engine.save_fifos()?;
                 // No rank gives up its links unless all have saved what is in them.
@@ -37,7 +37,9 @@ impl Comm {
             return Err(Error::usage("the communicator is not suspended"));
         }
         let call = HostCall::new(self, false, move |comm, number| {
-            comm.meet_all((number?, "a resume"), Need::Working, |tree| comm.engine()?.link(tree))?;
+            comm.meet_all((number?, "a resume"), PeerNeed::Working, |tree| {
+                comm.engine()?.link(tree)
+            })?;
             comm.state.apply(Transition::Resume);
             Ok(())
         });

@@ -13,7 +13,7 @@ use super::requests::{
 };
 use super::router::{EndpointId, Router};
 use super::wire::{Garbled, Wire, decode, encode};
-use super::{Handler, Loss, ServerAddress, Topic, UniqueId};
+use super::{BootstrapId, Handler, Loss, ServerAddress, Topic};
 use crate::error::{Error, Result};
 use crate::os::Token;
 
@@ -37,7 +37,7 @@ pub fn run(bytes: &[u8]) {
     with_secret(bytes);
     let mut id = [0; 128];
     id.iter_mut().zip(bytes).for_each(|(slot, byte)| *slot = *byte);
-    if let Ok(id) = UniqueId::from_bytes(&id) {
+    if let Ok(id) = BootstrapId::from_bytes(&id) {
         assert!(id.server.sockets().len() <= 16);
     }
 }
@@ -82,7 +82,7 @@ fn with_flipped_bit(bytes: &[u8]) {
 struct NoHandler;
 
 impl Handler for NoHandler {
-    fn hear(&self, _: usize, _: &[u8]) {}
+    fn receive(&self, _: usize, _: &[u8]) {}
     fn lost(&self, _: usize, _: Loss) {}
 }
 
@@ -163,7 +163,7 @@ pub fn seeds() -> Result<Vec<Vec<u8>>> {
         envelopes.collect(),
         [encode(&Introduction { build, session: None, request: Vec::new() })].into_iter().collect(),
     ];
-    let id = UniqueId { server: peer(), session: Some(token(7)) }.to_bytes()?;
+    let id = BootstrapId { server: peer(), session: Some(token(7)) }.to_bytes()?;
     let mut greeting = Handshake::client(token(8), token(9)).buffers.output.drain();
     greeting.extend([0; 40]);
     let mut seeds = vec![id.to_vec(), greeting, vec![0; 64]];

@@ -15,13 +15,13 @@ const MAGIC: [u8; 6] = *b"oxccl\0";
 
 /// Names a communicator that is yet to be made. An id that is never used costs nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct UniqueId {
+pub struct BootstrapId {
     pub(super) server: ServerAddress,
     /// Names the rendezvous. `None` under `NCCL_COMM_ID`, where rank 0 serves only one.
     pub(super) session: Option<Token>,
 }
 
-impl UniqueId {
+impl BootstrapId {
     /// A fresh id, whose rendezvous is at this process.
     pub fn new() -> Result<Self> {
         Ok(Self { server: super::own_address()?, session: Some(Token::new()?) })

@@ -38,12 +38,12 @@ mod wire;
 
 pub use address::ServerAddress;
 pub use endpoint::ControlEndpoint;
-pub use id::UniqueId;
+pub use id::BootstrapId;
 pub use process::configure;
 pub use rendezvous_client::report_refusal;
 pub use router::{Handler, Loss, Topic};
 pub use server::own_address;
 pub use shared_files::{SharedFiles, fetch};
-pub use tree::{Names, Tree};
+pub use tree::{RankNames, Tree};
 pub use wait_deadline::Cancel;
 pub use wire::decode;

@@ -13,7 +13,7 @@ use super::secure_socket::SecureSocket;
 use super::server::ControlServer;
 use super::tree::{Neighbour, Tree};
 use super::wait_deadline::{Cancel, WaitDeadline};
-use super::{ServerAddress, UniqueId, poller, process};
+use super::{BootstrapId, ServerAddress, poller, process};
 use crate::error::{Error, Result};
 use crate::log;
 use crate::os::{self, Token};
@@ -162,7 +162,12 @@ impl RendezvousClient<'_> {
 
 impl<'a> Tree<'a> {
     /// Builds a tree with the other ranks that hold `id`.
-    pub fn meet(id: &UniqueId, rank: usize, ranks: usize, cancel: Cancel<'a>) -> Result<Self> {
+    pub fn from_unique_id(
+        id: &BootstrapId,
+        rank: usize,
+        ranks: usize,
+        cancel: Cancel<'a>,
+    ) -> Result<Self> {
         let listener = ChildListener::new(ChildSlot { tree: (Token::new()?, [0; 2]), rank })
             .inspect_err(|error| report_refusal(id, rank as i64, error))?;
         let is_server = id.session.is_none() && rank == 0;
@@ -191,7 +196,7 @@ impl<'a> Tree<'a> {
 
 /// Tells the ranks that hold `id` why `rank`, which may be out of range, will not join. They fail
 /// with that cause unless the call is soon made again. It waits for 2 s at most.
-pub fn report_refusal(id: &UniqueId, rank: i64, cause: &Error) {
+pub fn report_refusal(id: &BootstrapId, rank: i64, cause: &Error) {
     // Under `NCCL_COMM_ID`, there is no rendezvous without rank 0.
     if id.session.is_none() && rank == 0 {
         return;
@@ -201,7 +206,7 @@ pub fn report_refusal(id: &UniqueId, rank: i64, cause: &Error) {
     }
 }
 
-fn send_refusal(id: &UniqueId, rank: i64, cause: &Error) -> Result<()> {
+fn send_refusal(id: &BootstrapId, rank: i64, cause: &Error) -> Result<()> {
     let began = Instant::now();
     // The settings may be unread, and a control server would then listen on the wrong interfaces.
     let running = ControlServer::running().map(|server| server.local.clone());

@@ -19,7 +19,7 @@ pub const MESSAGE_BYTES: usize = 16 << 20;
 pub enum Topic {
     Health,
     Links,
-    Loans,
+    Registrations,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,7 +35,7 @@ pub enum Loss {
 
 /// Called on the control server's thread with no lock held. It must not block, and may send.
 pub trait Handler: Send + Sync {
-    fn hear(&self, from: usize, message: &[u8]);
+    fn receive(&self, from: usize, message: &[u8]);
     fn lost(&self, peer: usize, loss: Loss);
 }
 
@@ -66,7 +66,7 @@ impl HandlerCall {
     pub fn run(self) {
         // A panic must not end this thread, which serves every communicator of the process.
         let _ = catch_unwind(AssertUnwindSafe(|| match (self.handler.upgrade(), self.event) {
-            (Some(handler), Ok(message)) => handler.hear(self.peer, &message),
+            (Some(handler), Ok(message)) => handler.receive(self.peer, &message),
             (Some(handler), Err(loss)) => handler.lost(self.peer, loss),
             (None, _) => {}
         }));

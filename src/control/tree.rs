@@ -21,14 +21,14 @@ pub const LEFT: &str = "died or aborted during the call; see its own log";
 const SLACK_A_LEVEL: Duration = Duration::from_millis(100);
 
 /// What messages call each rank.
-pub type Names = Rc<dyn Fn(usize) -> String>;
+pub type RankNames = Rc<dyn Fn(usize) -> String>;
 
 pub struct Tree<'a> {
     pub rank: usize,
     pub ranks: usize,
     pub cancel: Cancel<'a>,
     /// Until there are any, ranks go by their numbers.
-    names: Option<Names>,
+    names: Option<RankNames>,
     /// The place in the tree, counted level by level from the top.
     pub(super) position: usize,
     pub(super) parent: Option<Neighbour>,
@@ -94,12 +94,12 @@ impl<'a> Tree<'a> {
     }
 
     /// Only the first call counts, so that a split keeps naming ranks as the old communicator does.
-    pub fn set_names(&mut self, names: Names) {
+    pub fn set_names(&mut self, names: RankNames) {
         let names = self.names.get_or_insert(names).clone();
         self.neighbours().for_each(|neighbour| neighbour.name = names(neighbour.rank));
     }
 
-    pub fn names(&self) -> Names {
+    pub fn names(&self) -> RankNames {
         self.names.clone().unwrap_or_else(|| Rc::new(|rank| format!("rank {rank}")))
     }
 

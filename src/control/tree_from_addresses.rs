@@ -6,7 +6,7 @@ use super::child_listener::ChildListener;
 use super::dialer::Dialer;
 use super::rendezvous::{children_of, parent_of};
 use super::requests::{ChildSlot, ServerRequest, TreeName};
-use super::tree::{self, Names, Neighbour, Tree};
+use super::tree::{self, Neighbour, RankNames, Tree};
 use super::wait_deadline::Cancel;
 use super::{ServerAddress, poller};
 use crate::error::Result;
@@ -14,13 +14,13 @@ use crate::error::Result;
 impl<'a> Tree<'a> {
     /// No rendezvous server reports a rank that has left, so `absent` is polled for that while the
     /// tree is built. No rank can finish an all-gather before all have built theirs.
-    pub fn among(
+    pub fn from_addresses(
         name: TreeName,
         addresses: &[ServerAddress],
         rank: usize,
         cancel: Cancel<'a>,
         absent: Cancel,
-        names: Names,
+        names: RankNames,
     ) -> Result<Self> {
         let mut tree = Self::alone(rank, addresses.len(), cancel);
         tree.set_names(names);

@@ -6,7 +6,7 @@
 mod choose;
 mod gpu;
 mod host;
-pub mod pool;
+mod kernel;
 
 use std::any::Any;
 use std::os::fd::OwnedFd;
@@ -16,6 +16,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use serde::{Deserialize, Serialize};
 
 pub use choose::{absences, runtime};
+pub use kernel::{Arguments, Kernel, Launch};
 
 use crate::error::Result;
 use crate::kernel_abi::{self, Address};
@@ -215,25 +216,6 @@ impl Drop for Region {
             release();
         }
     }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Kernel {
-    Group,
-    Single,
-    Store,
-    Add,
-}
-
-/// Large enough for any kernel's arguments; HIP reads them whole, however few are in use.
-pub type Arguments = [u64; kernel_abi::ARGUMENT_WORDS + 2];
-
-pub struct Launch<'a> {
-    pub kernel: Kernel,
-    pub arguments: &'a Arguments,
-    pub used_words: usize,
-    pub blocks: u32,
-    pub threads: u32,
 }
 
 /// Writes `words` in stream order, from kernel arguments alone, so that a graph can replay it.

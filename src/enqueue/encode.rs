@@ -7,7 +7,7 @@ use crate::algo::{self, Class};
 use crate::comm::Engine;
 use crate::device::{self, Arguments, Kernel, Launch, Stream};
 use crate::error::{Error, Result};
-use crate::kernel_abi::{self, P2pOp, Pattern, Task, Traffic, single};
+use crate::kernel_abi::{self, Access, P2pOp, Pattern, Protocol, Shortcut, Task, Traffic, single};
 
 pub struct Encoder {
     arguments: Box<Arguments>,
@@ -31,11 +31,12 @@ impl Encoder {
         let engine = &members[0].engine;
         members.iter().try_for_each(|member| self.launch_copies(member, stream))?;
         self.assign_blocks(members)?;
-        let (kernel, used_words, (blocks, threads)) = match self.put_single(&members[0].work) {
-            Some(grid) => (Kernel::Single, single::WORDS, grid),
+        let (kernel, used_words, blocks, threads) = match self.put_single(&members[0].work) {
+            Some((kernel, blocks, threads)) => (kernel, single::WORDS, blocks, threads),
             None => {
                 let blocks = self.tasks.iter().map(|task| task.blocks).sum();
-                (Kernel::Group, self.lay_out(members, stream)?, (blocks, kernel_abi::BLOCK_THREADS))
+                let used_words = self.lay_out(members, stream)?;
+                (self.kernel_for(members), used_words, blocks, kernel_abi::BLOCK_THREADS)
             }
         };
         let arguments = &self.arguments;
@@ -44,7 +45,7 @@ impl Encoder {
             let (used_words, blocks) = (self.put(0, addition), addition.blocks);
             let (arguments, threads) = (&self.arguments, kernel_abi::BLOCK_THREADS);
             engine.device.launch(
-                &Launch { kernel: Kernel::Add, arguments, used_words, blocks, threads },
+                &Launch { kernel: Kernel::AddBias, arguments, used_words, blocks, threads },
                 stream,
             )
         })
@@ -71,20 +72,42 @@ impl Encoder {
             let target = area.address() + copy.offset;
             append(&mut self.words, &[algo::local_copy(copy.source, target, copy.bytes, context)]);
         }
-        let (kernel, used_words) = (Kernel::Group, self.pass_words(engine, stream)?);
+        let (kernel, used_words) = (Kernel::P2p, self.pass_words(engine, stream)?);
         let (arguments, blocks, threads) =
             (&self.arguments, task.blocks, kernel_abi::BLOCK_THREADS);
         engine.device.launch(&Launch { kernel, arguments, used_words, blocks, threads }, stream)
     }
 
-    /// If the small kernel can run the launch, writes its arguments. Returns blocks and threads.
-    fn put_single(&mut self, work: &WorkList) -> Option<(u32, u32)> {
+    /// The smallest kernel that can run the work list.
+    fn kernel_for(&self, members: &[Member]) -> Kernel {
+        let all_are = |traffic| self.tasks.iter().all(|task| task.traffic == traffic);
+        let ops = || members.iter().flat_map(|member| &member.work.collectives);
+        if all_are(Traffic::P2p) {
+            Kernel::P2p
+        } else if !all_are(Traffic::Collectives) || !ops().all(|op| op.reduction.is_common()) {
+            Kernel::Generic
+        } else if ops().any(|op| op.access == Access::Registered) {
+            Kernel::Direct
+        } else if ops().all(|op| op.protocol == Protocol::Simple) {
+            Kernel::Simple
+        } else {
+            Kernel::Generic
+        }
+    }
+
+    /// If the launch needs no work list, writes its arguments, and returns its kernel, blocks and
+    /// threads.
+    fn put_single(&mut self, work: &WorkList) -> Option<(Kernel, u32, u32)> {
         let &[task] = &self.tasks[..] else { return None };
-        let (pattern, grid) = if let [op] = &work.collectives[..] {
+        let (pattern, launch) = if let [op] = &work.collectives[..] {
             let (pattern, threads) =
                 work.single.filter(|_| task.blocks == u32::from(op.channels))?;
             self.put(single::COLLECTIVE, op);
-            (pattern, (task.blocks, threads))
+            let is_one_shot = pattern.shortcut != Shortcut::None;
+            (
+                pattern,
+                (if is_one_shot { Kernel::OneShot } else { Kernel::Ll }, task.blocks, threads),
+            )
         } else {
             let ops = &work.local_p2p;
             let threads = algo::short_p2p_threads(ops, &task.geometry, task.blocks)?;
@@ -92,13 +115,13 @@ impl Encoder {
             let (receives, sends) = (ops.iter(), ops.iter());
             let ordered =
                 receives.filter(|it| !it.is_send()).chain(sends.filter(|it| it.is_send()));
-            ordered.fold(single::TRANSFERS, |at, op| self.put(at, op));
+            ordered.fold(single::P2P_OPS, |at, op| self.put(at, op));
             let blocks = ops.iter().map(|op| u32::from(op.channels)).sum();
-            (Pattern::default(), (blocks, threads))
+            (Pattern::default(), (Kernel::ShortP2p, blocks, threads))
         };
         self.put(0, &task);
         self.put(single::PATTERN, &pattern);
-        Some(grid)
+        Some(launch)
     }
 
     /// Writes to the arguments from word `at`, and returns the word after the last.

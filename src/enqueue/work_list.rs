@@ -10,7 +10,7 @@ use crate::algo::{self, Class, P2pCall, Plan, PlanContext, Reach, Schedule};
 use crate::comm::{Comm, Engine};
 use crate::device::{Capture, Stream};
 use crate::error::{Error, Result};
-use crate::health::Issued;
+use crate::health::IssuedOp;
 use crate::kernel_abi::{self, P2pOp, Pattern, RemoteEnd};
 use crate::mem::registry::RegisteredBuffers;
 use crate::mem::{Registration, StagingArea};
@@ -25,7 +25,7 @@ pub struct Member {
 
 #[derive(Default)]
 pub struct WorkList {
-    pub collectives: Vec<kernel_abi::Collective>,
+    pub collectives: Vec<kernel_abi::CollectiveOp>,
     pub collective_microseconds: f64,
     /// The first collective's [`Plan::single`].
     pub single: Option<(Pattern, u32)>,
@@ -155,13 +155,13 @@ impl WorkList {
         Ok(())
     }
 
-    pub fn issued(&self, context: &PlanContext) -> impl Iterator<Item = Issued> {
+    pub fn issued(&self, context: &PlanContext) -> impl Iterator<Item = IssuedOp> {
         let issued =
-            |op: &P2pOp, peer| Issued::P2pOp { peer, sending: op.is_send(), bytes: op.bytes };
+            |op: &P2pOp, peer| IssuedOp::P2pOp { peer, sending: op.is_send(), bytes: op.bytes };
         let local = move |each: &P2pOp| issued(each, context.ranks_on_host()[each.peer()].into());
         let collectives = self.collectives.iter();
         collectives
-            .map(|op| Issued::Collective { signature: op.signature })
+            .map(|op| IssuedOp::Collective { signature: op.signature })
             .chain(self.local_p2p.iter().map(local))
             .chain(self.remote_p2p.iter().map(move |each| issued(each, each.peer())))
     }

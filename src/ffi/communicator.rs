@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::handles::{self, CommHandle};
 use super::{Out, array, config, guard, guard_grouped, on, torchrun};
 use crate::comm::{Comm, CommConfig, Init, Progress};
-use crate::control::{self, UniqueId};
+use crate::control::{self, BootstrapId};
 use crate::enqueue::group;
 use crate::error::{Error, Result};
 use crate::health;
@@ -19,10 +19,10 @@ pub struct Id(pub [u8; 128]);
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclGetUniqueId(id: *mut Id) -> c_int {
     // SAFETY: see `ffi`.
-    guard("ncclGetUniqueId", || unsafe { make_id(id, UniqueId::for_job) })
+    guard("ncclGetUniqueId", || unsafe { make_id(id, BootstrapId::for_job) })
 }
 
-pub unsafe fn make_id(id: *mut Id, make: fn() -> Result<UniqueId>) -> Result<()> {
+pub unsafe fn make_id(id: *mut Id, make: fn() -> Result<BootstrapId>) -> Result<()> {
     control::configure(&Settings::read()?);
     // SAFETY: see `ffi`.
     unsafe { Out::new("uniqueId", id) }?.set(Id(make()?.to_bytes()?));
@@ -46,7 +46,7 @@ fn publish(
 fn join(
     out: &Out<CommHandle>,
     (comm, handle): (Arc<Comm>, CommHandle),
-    id: UniqueId,
+    id: BootstrapId,
 ) -> Result<Progress> {
     let progress = group::defer(comm.join(id)).inspect_err(|_| withdraw(out, handle))?;
     // In a group or in the background, the other ranks may not have read the id yet.
@@ -63,7 +63,7 @@ fn withdraw(out: &Out<CommHandle>, handle: CommHandle) {
 
 /// Keeps the other ranks from waiting for one that holds `id` and will not come.
 pub fn report_refusal(id: &Id, rank: c_int, cause: &Error) {
-    if let Ok(id) = UniqueId::from_bytes(&id.0) {
+    if let Ok(id) = BootstrapId::from_bytes(&id.0) {
         control::report_refusal(&id, rank.into(), cause);
     }
 }
@@ -78,7 +78,7 @@ pub unsafe fn init_rank(
     let prepare = || {
         // SAFETY: see `ffi`.
         let out = unsafe { Out::cleared("comm", comm) }?;
-        let id = UniqueId::from_bytes(&id.0)?;
+        let id = BootstrapId::from_bytes(&id.0)?;
         // SAFETY: see `ffi`.
         let config = unsafe { config::read(config) }?.unwrap_or_default();
         Ok((publish(&out, rank, ranks, None, config)?, out, id))
@@ -156,7 +156,7 @@ unsafe extern "C" fn ncclCommInitAll(
         };
         outs.iter().for_each(|out| out.set(handles::NULL));
         control::configure(&Settings::read()?);
-        let id = UniqueId::new()?;
+        let id = BootstrapId::new()?;
         group::start()?;
         let added = (0..count).zip(&outs).try_for_each(|(rank, out)| {
             let ordinal = devices.map_or(rank, |devices| devices[rank as usize]);

@@ -6,7 +6,7 @@ use super::communicator::{Id, init_rank, make_id, report_refusal};
 use super::handles::{self, CommHandle};
 use super::{Out, array, config, guard_grouped, guard_on, null, on};
 use crate::comm::NewComm;
-use crate::control::UniqueId;
+use crate::control::BootstrapId;
 use crate::enqueue::group;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -69,7 +69,7 @@ unsafe extern "C" fn ncclCommShrink(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommGetUniqueId(comm: CommHandle, id: *mut Id) -> c_int {
     // SAFETY: see `ffi`.
-    guard_on("ncclCommGetUniqueId", comm, |_| unsafe { make_id(id, UniqueId::new) })
+    guard_on("ncclCommGetUniqueId", comm, |_| unsafe { make_id(id, BootstrapId::new) })
 }
 
 #[unsafe(no_mangle)]
@@ -97,7 +97,7 @@ unsafe extern "C" fn ncclCommGrow(
                         "an old rank keeps its number; pass -1, not {rank}"
                     )));
                 }
-                let id = id.map(|id| UniqueId::from_bytes(&id.0)).transpose()?;
+                let id = id.map(|id| BootstrapId::from_bytes(&id.0)).transpose()?;
                 group::defer(comm.grow(ranks.into(), id, new)?)
             })
         });

@@ -1,7 +1,7 @@
 //! The causes of failure, in words that hold on any rank, and the rules by which one rank's
 //! snapshot fails another. All of it is pure.
 
-use super::snapshot::{Caller, Cause, Snapshot, State, Waiting, is_collective};
+use super::snapshot::{Caller, Cause, RankState, Snapshot, Waiting, is_collective};
 use crate::algo::{describe_signature, signatures_match};
 use crate::error::ErrorKind;
 
@@ -87,14 +87,18 @@ impl Cause {
 /// Why a rank that has left can no longer take part.
 pub fn departure(gone: &Snapshot) -> Cause {
     let (what, advice) = match (gone.state, &gone.cause) {
-        (State::Failed | State::Unreachable, Some(cause)) => return cause.clone(),
-        (State::Live | State::Failed | State::Unreachable, _) => ("failed", "see its own log"),
-        (State::Died, _) => ("died", "see its own log, or the system's for a kill"),
-        (State::Exited, _) => ("exited", "see its own log for the reason"),
-        (State::Finalized, _) => ("finalized its communicator", SAME_NUMBER),
-        (State::Destroyed, _) => ("destroyed its communicator", SAME_NUMBER),
-        (State::Aborted, _) => ("aborted its communicator", "abort this one too"),
-        (State::Revoked, _) => ("revoked its communicator", "shrink, split or destroy this one"),
+        (RankState::Failed | RankState::Unreachable, Some(cause)) => return cause.clone(),
+        (RankState::Live | RankState::Failed | RankState::Unreachable, _) => {
+            ("failed", "see its own log")
+        }
+        (RankState::Died, _) => ("died", "see its own log, or the system's for a kill"),
+        (RankState::Exited, _) => ("exited", "see its own log for the reason"),
+        (RankState::Finalized, _) => ("finalized its communicator", SAME_NUMBER),
+        (RankState::Destroyed, _) => ("destroyed its communicator", SAME_NUMBER),
+        (RankState::Aborted, _) => ("aborted its communicator", "abort this one too"),
+        (RankState::Revoked, _) => {
+            ("revoked its communicator", "shrink, split or destroy this one")
+        }
     };
     blame_departure(gone, what, advice)
 }
@@ -152,7 +156,7 @@ pub fn consequence(own: &Snapshot, other: &Snapshot) -> Option<Cause> {
     }
     // A remote rank that vanished may have gone further than it last said.
     let is_final = own.is_local(other)
-        || !matches!(other.state, State::Exited | State::Died | State::Unreachable);
+        || !matches!(other.state, RankState::Exited | RankState::Died | RankState::Unreachable);
     let never_came = is_final && other.begun.collectives < own.begun.collectives;
     let waits = own.waits.iter().any(|wait| is_collective(wait.signature) && wait.is_fresh());
     let is_needed = waits && (has_reached || never_came);

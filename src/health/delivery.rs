@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use super::clock::AwakeClock;
 use super::rank::LocalPeer;
-use super::remote_ranks::{Flow, PeerEvidence};
-use super::snapshot::{Cause, Snapshot, State, name_time};
+use super::remote_ranks::{FlowCounts, PeerEvidence};
+use super::snapshot::{Cause, RankState, Snapshot, name_time};
 use super::{Health, cause};
 use crate::error::Result;
 use crate::kernel_abi::Traffic;
@@ -23,7 +23,7 @@ const COLLECTIVES: usize = Traffic::Collectives as usize;
 const P2P: usize = Traffic::P2p as usize;
 
 /// How much this rank and a local peer have sent each other and not received.
-pub struct Leftover {
+pub struct Unreceived {
     pub peer: usize,
     pub inbound: u64,
     pub outbound: u64,
@@ -44,8 +44,8 @@ impl Health {
     /// and is needed only where graphs send and receive uncounted.
     pub fn finish(
         &self,
-        state: State,
-        leftovers: impl FnOnce() -> Vec<Leftover>,
+        state: RankState,
+        leftovers: impl FnOnce() -> Vec<Unreceived>,
         cancel: impl Fn() -> Result<()>,
     ) -> Result<()> {
         self.begun_at_end.get_or_init(|| self.own.begun());
@@ -85,19 +85,20 @@ impl Health {
         }
     }
 
-    fn check_local(&self, read_fifos: impl FnOnce() -> Vec<Leftover>) -> Result<()> {
+    fn check_local(&self, read_fifos: impl FnOnce() -> Vec<Unreceived>) -> Result<()> {
         let (own, known) = (self.snapshot(), self.host_snapshots());
-        let counted = known.values().filter(|peer| peer.rank() != self.rank).map(|peer| Leftover {
-            peer: peer.rank(),
-            inbound: peer.unmatched_sends(&own),
-            outbound: own.unmatched_sends(peer),
-        });
+        let counted =
+            known.values().filter(|peer| peer.rank() != self.rank).map(|peer| Unreceived {
+                peer: peer.rank(),
+                inbound: peer.unmatched_sends(&own),
+                outbound: own.unmatched_sends(peer),
+            });
         let mut leftovers: Vec<_> = counted.collect();
         let any = |is_so: fn(&Snapshot) -> bool| known.values().any(is_so);
         if any(|rank| rank.replayable) && any(|rank| rank.begun.p2p > 0) {
             leftovers.extend(read_fifos());
         }
-        let lost = leftovers.into_iter().find_map(|Leftover { peer, inbound, outbound }| {
+        let lost = leftovers.into_iter().find_map(|Unreceived { peer, inbound, outbound }| {
             let peer = known.get(&peer)?;
             if inbound > 0 && still_counts(peer) {
                 return Some(Cause::never_received(peer.rank(), self.rank));
@@ -160,7 +161,7 @@ fn still_counts(sender: &Snapshot) -> bool {
 /// What has become of the traffic between a rank that has finished and the remote rank `rank`.
 pub(super) fn judge(
     own: &Snapshot,
-    ours: [Flow; 2],
+    ours: [FlowCounts; 2],
     rank: usize,
     evidence: &PeerEvidence,
     has_stalled: bool,

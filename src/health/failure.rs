@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::page::KernelFault;
-use super::snapshot::{Cause, Snapshot, State, is_collective, name_collective, name_time};
+use super::snapshot::{Cause, RankState, Snapshot, is_collective, name_collective, name_time};
 use super::{Health, cause, record, report};
 use crate::algo::signatures_match;
 use crate::error::{Error, ErrorKind, Result};
@@ -68,12 +68,12 @@ impl Health {
     }
 
     fn exit(&self, failure: &Error) -> ! {
-        self.flush_news();
+        self.flush_updates();
         os::exit_at_once(failure.kind() as i32)
     }
 
     /// For the failure of a host call, which leaves the communicator as it was.
-    pub fn explain_meeting(&self, error: Error) -> Error {
+    pub fn explain_host_call(&self, error: Error) -> Error {
         if error.reported || error.kind() != ErrorKind::Remote {
             return error;
         }
@@ -113,7 +113,7 @@ impl Health {
             let own = || self.for_other_communicators(&cause.text, &cause.ranks);
             self.share_failure(&cause.first.clone().unwrap_or_else(own));
             self.own.set_cause(&cause);
-            self.announce(State::Failed, false);
+            self.announce(RankState::Failed, false);
             // Its kernels give up on local peers, as the proxy makes them do on remote ones.
             self.own.add_gone(u64::MAX);
 
@@ -159,7 +159,7 @@ impl Health {
                 let own_fault = own_fault.is_some_and(|error| error.kind() != ErrorKind::Remote);
                 match local.or_else(remote) {
                     // The peer saw only a closed link; the reason is at this end.
-                    Some(gone) if gone.state == State::Failed && own_fault => {
+                    Some(gone) if gone.state == RankState::Failed && own_fault => {
                         self.broken_link(peer)
                     }
                     Some(gone) => cause::divergence(&own, &gone)
@@ -196,10 +196,10 @@ impl Health {
 
     /// Prefers a dead rank as the cause: others abort or revoke because of it.
     fn likelier_than(&self, gone: Snapshot, call: u64) -> Snapshot {
-        if !is_collective(call) || !matches!(gone.state, State::Aborted | State::Revoked) {
+        if !is_collective(call) || !matches!(gone.state, RankState::Aborted | RankState::Revoked) {
             return gone;
         }
-        let dead = self.local_departures().find(|peer| peer.state == State::Died);
+        let dead = self.local_departures().find(|peer| peer.state == RankState::Died);
         dead.unwrap_or(gone)
     }
 

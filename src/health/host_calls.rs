@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::messages::HealthMsg;
-use super::snapshot::{Snapshot, State};
+use super::snapshot::{RankState, Snapshot};
 use super::{Health, cause};
 use crate::error::{Error, Result};
 
@@ -12,7 +12,7 @@ const MOST_MISSING: usize = 16;
 
 /// What a host call needs of the ranks that take part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Need {
+pub enum PeerNeed {
     /// That they still have the communicator, even if it has failed or was revoked.
     Present,
     Working,
@@ -28,18 +28,18 @@ impl Drop for HostCallGuard {
 }
 
 impl Health {
-    pub fn attend_meeting(self: &Arc<Self>) -> HostCallGuard {
+    pub fn enter_host_call(self: &Arc<Self>) -> HostCallGuard {
         self.own.count_host_call(true);
         HostCallGuard(self.clone())
     }
 
     /// This rank has begun its host call `number`.
-    pub fn begin_meeting(&self, number: u64, is_idle: bool) {
+    pub fn begin_host_call(&self, number: u64, is_idle: bool) {
         self.own.begin_host_call(number, is_idle);
     }
 
     /// Fails if some rank made another call where this one began the host call `number`.
-    pub fn check_meeting(&self, number: u64) -> Result<()> {
+    pub fn check_host_call(&self, number: u64) -> Result<()> {
         let prevents =
             |gone: &Snapshot| gone.cause.as_ref().is_some_and(|it| it.host_call == Some(number));
         let own = self.snapshot();
@@ -55,23 +55,25 @@ impl Health {
     ///
     /// All of them must pass the same list: each watches only its neighbours in a binary tree over
     /// it, and passes on what fails it.
-    pub fn check_peers(&self, ranks: &[usize], need: Need) -> Result<()> {
-        if need == Need::Working && self.has_left() {
+    pub fn check_peers(&self, ranks: &[usize], need: PeerNeed) -> Result<()> {
+        if need == PeerNeed::Working && self.has_left() {
             self.check()?;
             return Err(Error::usage("the communicator was revoked during the call"));
         }
         self.watch_neighbours(ranks);
         let is_missed = |gone: &Snapshot| {
-            let is_absent = gone.closed || gone.state == State::Destroyed;
-            (is_absent || need == Need::Working) && ranks.contains(&gone.rank())
+            let is_absent = gone.closed || gone.state == RankState::Destroyed;
+            (is_absent || need == PeerNeed::Working) && ranks.contains(&gone.rank())
         };
         let remote = self.remote.lock().departures().find(|gone| is_missed(gone)).cloned();
         // A rank that died is more likely the cause than one that then gave up.
         let missed = remote.into_iter().chain(self.local_departures().filter(is_missed));
-        let Some(gone) = missed.min_by_key(|gone| gone.state != State::Died) else { return Ok(()) };
+        let Some(gone) = missed.min_by_key(|gone| gone.state != RankState::Died) else {
+            return Ok(());
+        };
         let cause = cause::departure(&gone);
         let text = match gone.state {
-            State::Failed if gone.closed => {
+            RankState::Failed if gone.closed => {
                 format!("{} left after a failure: {}", gone.who, cause.text)
             }
             _ => cause.text,

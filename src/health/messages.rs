@@ -91,7 +91,7 @@ impl HealthInbox {
 }
 
 impl Handler for HealthInbox {
-    fn hear(&self, from: usize, message: &[u8]) {
+    fn receive(&self, from: usize, message: &[u8]) {
         if let Some(message) = control::decode(message) {
             self.push(from, InboxItem::HealthMsg(message));
         }

@@ -42,17 +42,18 @@ use std::sync::{Arc, OnceLock, Weak};
 use rustix_futex_sync::Mutex;
 
 pub use cause::departure;
-pub use delivery::Leftover;
+pub use delivery::Unreceived;
 pub use diagnosis::{Snapshots, diagnose, name_group};
-pub use host_calls::Need;
+pub use host_calls::PeerNeed;
 pub use names::name_communicator;
 pub use page::BYTES as PAGE_BYTES;
 pub use processes::note_joining;
-pub use rank::{Gauge, Health};
-pub use recorder::Issued;
-pub use remote_ranks::{Flow, Standing};
+pub use rank::{FlowSource, Health};
+pub use recorder::IssuedOp;
+pub use release::{Claim, MemorySharers};
+pub use remote_ranks::{FlowCounts, PeerStatus};
 pub use report::{last_error, remember, report};
-pub use snapshot::{Caller, State};
+pub use snapshot::{Caller, RankState};
 
 use self::messages::HealthInbox;
 use self::page::StatusPage;
@@ -82,7 +83,7 @@ pub struct Membership {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Activity {
     /// Changes when kernels begin work.
-    pub pulse: u64,
+    pub begun: u64,
     /// Eager work is issued and not begun, or a kernel waited lately.
     pub expecting: bool,
     /// Some launch was captured, so work may begin at any time.
@@ -137,7 +138,7 @@ impl Health {
             remote: Mutex::default(),
             missing: Mutex::default(),
             departures: AtomicU64::new(0),
-            gauge: OnceLock::new(),
+            flow_source: OnceLock::new(),
             waited_lately: AtomicBool::new(false),
             fault_noticed: OnceLock::new(),
             failure: OnceLock::new(),
@@ -154,7 +155,7 @@ impl Health {
     }
 
     /// Records the operations of one launch, just before it is made.
-    pub fn note_launch(&self, operations: impl Iterator<Item = Issued>, captured: bool) {
+    pub fn note_launch(&self, operations: impl Iterator<Item = IssuedOp>, captured: bool) {
         let begun = || self.own.begun();
         self.own.recorder().note_launch(operations, captured, &self.ranks_on_host, begun);
         self.announce_awaited_launch();
@@ -176,8 +177,8 @@ impl Health {
         }
     }
 
-    pub fn standing(&self, peer: usize) -> Standing {
-        self.remote.lock().standing(peer)
+    pub fn peer_status(&self, peer: usize) -> PeerStatus {
+        self.remote.lock().peer_status(peer)
     }
 
     /// Whether the remote rank `peer` has left, even if its departure has yet to take effect.
@@ -204,15 +205,15 @@ impl Health {
         self.remote.lock().note_link_failure(peer, cause);
     }
 
-    pub fn set_gauge(&self, gauge: Weak<dyn Gauge>) {
-        self.gauge.get_or_init(|| gauge);
+    pub fn set_flow_source(&self, flow_source: Weak<dyn FlowSource>) {
+        self.flow_source.get_or_init(|| flow_source);
     }
 
     pub fn activity(&self) -> Activity {
         let (begun, recorder) = (self.own.begun(), self.own.recorder());
         let waits = self.own.has_waits() || self.waited_lately.load(Relaxed);
         Activity {
-            pulse: begun.collectives.wrapping_add(begun.p2p),
+            begun: begun.collectives.wrapping_add(begun.p2p),
             expecting: !self.has_left() && (waits || recorder.issued(begun) != begun),
             replayable: recorder.is_replayable(),
         }
@@ -239,9 +240,9 @@ impl Health {
     }
 
     /// Tells the peers that this rank will send no more, and ends its kernels' waits.
-    pub fn leave(&self, state: State) {
+    pub fn leave(&self, state: RankState) {
         self.is_acknowledged.store(true, Relaxed);
         self.own.stop_kernels();
-        self.announce(state, matches!(state, State::Destroyed | State::Aborted));
+        self.announce(state, matches!(state, RankState::Destroyed | RankState::Aborted));
     }
 }

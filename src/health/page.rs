@@ -11,7 +11,7 @@ use zerocopy::IntoBytes;
 
 use super::clock;
 use super::recorder::{self, Recorder};
-use super::snapshot::{Caller, Cause, FirstCause, OpCounts, SILENCE, Snapshot, State, Waiting};
+use super::snapshot::{Caller, Cause, FirstCause, OpCounts, RankState, SILENCE, Snapshot, Waiting};
 use crate::error::Result;
 use crate::kernel_abi::{Peer, Wait, status};
 use crate::os::{Mapping, SharedFile};
@@ -124,15 +124,15 @@ impl StatusPage {
         (oldest..begun).filter_map(|before| call(before + 1)).collect()
     }
 
-    pub fn state(&self) -> State {
-        use State::*;
+    pub fn state(&self) -> RankState {
+        use RankState::*;
         let states = [Live, Failed, Revoked, Destroyed, Aborted, Finalized];
         states.get(self.word(STATE).load(Acquire) as usize).copied().unwrap_or(Failed)
     }
 
     /// Only the first reason to leave is kept. Returns whether this was it.
-    pub fn leave(&self, state: State) -> bool {
-        let live = State::Live as u64;
+    pub fn leave(&self, state: RankState) -> bool {
+        let live = RankState::Live as u64;
         self.word(STATE).compare_exchange(live, state as u64, Release, Relaxed).is_ok()
     }
 
@@ -229,9 +229,11 @@ impl StatusPage {
     /// All but who the rank is, with the latest `entries` of its flight recorder.
     pub fn snapshot(&self, local: &[usize], is_dead: bool, entries: usize) -> Snapshot {
         let state = match self.state() {
-            State::Live if is_dead && self.word(EXITING).load(Acquire) != 0 => State::Exited,
-            State::Live if is_dead => State::Died,
-            State::Finalized if self.is_closed() => State::Destroyed,
+            RankState::Live if is_dead && self.word(EXITING).load(Acquire) != 0 => {
+                RankState::Exited
+            }
+            RankState::Live if is_dead => RankState::Died,
+            RankState::Finalized if self.is_closed() => RankState::Destroyed,
             state => state,
         };
         let begun = self.begun();
@@ -243,11 +245,14 @@ impl StatusPage {
             first_local: local.first().copied(),
             state,
             closed: is_dead || self.is_closed(),
-            silent: state == State::Live && unheard >= SILENCE,
-            cause: (state == State::Failed).then(|| self.read::<Cause>(CAUSE)).flatten().filter(
-                // A page of zeroes reads as a cause with no text.
-                |cause| !cause.text.is_empty(),
-            ),
+            silent: state == RankState::Live && unheard >= SILENCE,
+            cause: (state == RankState::Failed)
+                .then(|| self.read::<Cause>(CAUSE))
+                .flatten()
+                .filter(
+                    // A page of zeroes reads as a cause with no text.
+                    |cause| !cause.text.is_empty(),
+                ),
             caller: match self.recorder().caller() {
                 caller if caller == Caller::Synchronizing || !self.is_in_host_call() => caller,
                 _ => Caller::HostCall,

@@ -12,8 +12,8 @@ use super::diagnosis::Snapshots;
 use super::messages::{HealthInbox, HealthMsg};
 use super::page::StatusPage;
 use super::processes::ProcessTable;
-use super::remote_ranks::{Flow, Flows, RemoteRanks};
-use super::snapshot::{FirstCause, OpCounts, RankId, Snapshot, State};
+use super::remote_ranks::{FlowCounts, Flows, RemoteRanks};
+use super::snapshot::{FirstCause, OpCounts, RankId, RankState, Snapshot};
 use crate::control::ControlEndpoint;
 use crate::error::Error;
 use crate::kernel_abi::{Peer, Traffic};
@@ -49,7 +49,7 @@ pub struct Health {
     /// The departures that have failed a host call, for ranks that begin it late.
     pub(super) missing: Mutex<Vec<Snapshot>>,
     pub(super) departures: AtomicU64,
-    pub(super) gauge: OnceLock<Weak<dyn Gauge>>,
+    pub(super) flow_source: OnceLock<Weak<dyn FlowSource>>,
     pub(super) waited_lately: AtomicBool,
     pub(super) fault_noticed: OnceLock<Instant>,
     pub(super) failure: OnceLock<Error>,
@@ -82,8 +82,8 @@ pub struct InheritedCause {
 
 /// The network's chunk counts, by which a slow link is told from a deadlock. It must not wait for
 /// anything that calls the GPU runtime.
-pub trait Gauge: Send + Sync {
-    fn flow(&self, peer: usize, traffic: Traffic) -> Flow;
+pub trait FlowSource: Send + Sync {
+    fn flow(&self, peer: usize, traffic: Traffic) -> FlowCounts;
 }
 
 pub struct LocalPeer {
@@ -96,7 +96,7 @@ pub struct LocalPeer {
 
 impl LocalPeer {
     pub fn is_gone(&self) -> bool {
-        self.page.state() != State::Live || self.liveness.is_dead()
+        self.page.state() != RankState::Live || self.liveness.is_dead()
     }
 }
 
@@ -171,12 +171,12 @@ impl Health {
     }
 
     pub(super) fn flows(&self, peer: usize) -> Flows {
-        let gauge = self.gauge.get()?.upgrade()?;
-        Some([Traffic::Collectives, Traffic::P2p].map(|traffic| gauge.flow(peer, traffic)))
+        let flow_source = self.flow_source.get()?.upgrade()?;
+        Some([Traffic::Collectives, Traffic::P2p].map(|traffic| flow_source.flow(peer, traffic)))
     }
 
     pub fn has_left(&self) -> bool {
-        self.own.state() != State::Live
+        self.own.state() != RankState::Live
     }
 
     /// Whether it has left, and needs its connections no more.
@@ -184,7 +184,7 @@ impl Health {
         self.has_left() && !self.is_finishing.load(Acquire)
     }
 
-    pub(super) fn announce(&self, state: State, closes: bool) {
+    pub(super) fn announce(&self, state: RankState, closes: bool) {
         if self.own.leave(state) | (closes && self.own.close()) {
             self.send_update();
         }
@@ -203,7 +203,7 @@ impl Health {
     }
 
     /// Lets the last update get out, so that a process which exits next is not taken for dead.
-    pub fn flush_news(&self) {
+    pub fn flush_updates(&self) {
         if !self.is_all_local() {
             self.endpoint.flush(LONGEST_FLUSH);
         }

@@ -12,7 +12,7 @@ use crate::algo::describe_signature;
 
 /// An operation that was handed to the device.
 #[derive(Clone, Copy, Debug)]
-pub enum Issued {
+pub enum IssuedOp {
     Collective { signature: u64 },
     P2pOp { peer: usize, sending: bool, bytes: u64 },
 }
@@ -63,7 +63,7 @@ impl Recorder<'_> {
     /// The kernels write `begun`, so asking for it costs a cache miss.
     pub fn note_launch(
         self,
-        operations: impl Iterator<Item = Issued>,
+        operations: impl Iterator<Item = IssuedOp>,
         captured: bool,
         local: &[usize],
         begun: impl FnOnce() -> OpCounts,
@@ -74,11 +74,11 @@ impl Recorder<'_> {
         let (mut collectives, mut p2p) = (0, 0);
         for operation in operations {
             match operation {
-                Issued::Collective { signature } => {
+                IssuedOp::Collective { signature } => {
                     collectives += 1;
                     self.append([stamp, signature, issued.collectives.wrapping_add(collectives)]);
                 }
-                Issued::P2pOp { peer, sending, bytes } => {
+                IssuedOp::P2pOp { peer, sending, bytes } => {
                     p2p += 1;
                     if p2p <= P2P_KEPT {
                         let flags = IS_P2P | (u64::from(sending) * IS_SENDING);

@@ -3,6 +3,7 @@
 //! A rank sets its bit in each peer's page. So a rank that has left needs only its own page, and
 //! knows when nobody will touch that again.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
@@ -11,7 +12,6 @@ use rustix_futex_sync::Mutex;
 
 use super::Health;
 use super::page::StatusPage;
-use crate::device::pool::{Claim, Peers};
 use crate::os::Liveness;
 
 // A page's release words. Each has a bit for each local rank.
@@ -23,8 +23,19 @@ const UNMAPPED: usize = 1;
 /// A process is seen to be dead a moment before the driver ends its kernels.
 const KERNELS_OUTLIVE_A_DEATH_BY: Duration = Duration::from_secs(5);
 
+/// The ranks with which memory was shared in one communicator.
+pub trait MemorySharers: Send + Sync {
+    /// Whether none of them will touch it again, so that it can be reused.
+    fn have_stopped(&self) -> bool;
+    /// Whether none of them maps it, so that it can be freed.
+    fn have_unmapped(&self) -> bool;
+}
+
+/// Keeps a peer from freeing what this process has imported.
+pub type Claim = Arc<dyn Any + Send + Sync>;
+
 /// The peers of a rank that has left, and a claim on the memory of each, by rank.
-type RetiredPeers = (Arc<dyn Peers>, Vec<(usize, Claim)>);
+type RetiredPeers = (Arc<dyn MemorySharers>, Vec<(usize, Claim)>);
 
 impl Health {
     /// Once this rank's kernels have ended for good. It fails while another thread holds `self`.
@@ -77,7 +88,7 @@ impl ReleaseWatch {
     }
 }
 
-impl Peers for Mutex<ReleaseWatch> {
+impl MemorySharers for Mutex<ReleaseWatch> {
     fn have_stopped(&self) -> bool {
         let mut watch = self.lock();
         let stopped = watch.update();

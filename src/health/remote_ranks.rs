@@ -5,7 +5,7 @@ use std::collections::{HashMap, VecDeque};
 use serde::{Deserialize, Serialize};
 
 use super::cause;
-use super::snapshot::{RankId, SILENCE, Snapshot, State};
+use super::snapshot::{RankId, RankState, SILENCE, Snapshot};
 use crate::control::Loss;
 use crate::error::Error;
 use crate::kernel_abi::SLOTS;
@@ -21,7 +21,7 @@ const COMPARED_AT_ONCE: usize = 16;
 
 /// What has become of a remote rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum PeerStatus {
     Live,
     /// It left cleanly: what it sent is still on its way.
     Destroyed,
@@ -33,7 +33,7 @@ pub enum Standing {
 
 /// One rank's end of one kind of traffic with a remote peer, in chunks over all channels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Flow {
+pub struct FlowCounts {
     /// By this rank's kernels.
     pub sent: u64,
     /// In this rank's slots.
@@ -49,9 +49,9 @@ pub struct Flow {
 }
 
 /// For collectives, then for p2p. Absent once the network has closed.
-pub type Flows = Option<[Flow; 2]>;
+pub type Flows = Option<[FlowCounts; 2]>;
 
-impl Flow {
+impl FlowCounts {
     /// Whether the network, and not the peer, keeps this end waiting. A peer's proxy fills its
     /// slots whether or not a kernel wants the data.
     pub fn is_held_up(self, theirs: Self, sending: bool) -> bool {
@@ -67,7 +67,7 @@ impl Flow {
 #[derive(Default)]
 pub struct PeerEvidence {
     pub snapshot: Option<Snapshot>,
-    pub flows: [Flow; 2],
+    pub flows: [FlowCounts; 2],
     /// Whether the flows will change no more.
     pub is_final: bool,
     pub has_departed: bool,
@@ -213,7 +213,8 @@ impl RemoteRanks {
             return;
         }
         if snapshot.has_left() {
-            let is_abrupt = matches!(snapshot.state, State::Aborted | State::Died | State::Exited);
+            let is_abrupt =
+                matches!(snapshot.state, RankState::Aborted | RankState::Died | RankState::Exited);
             self.leaving.push((rank, now + if is_abrupt { GRACE } else { 0 }));
         }
         (peer.snapshot, peer.snapshot_at) = (Some(snapshot.brief()), now);
@@ -230,9 +231,9 @@ impl RemoteRanks {
             return;
         }
         let state = match loss {
-            Loss::Died if peer.is_exiting => State::Exited,
-            Loss::Died => State::Died,
-            _ => State::Unreachable,
+            Loss::Died if peer.is_exiting => RankState::Exited,
+            Loss::Died => RankState::Died,
+            _ => RankState::Unreachable,
         };
         self.leaving.push((who.rank, now + GRACE));
         peer.is_cut_off = !matches!(loss, Loss::Died | Loss::Closed);
@@ -276,12 +277,14 @@ impl RemoteRanks {
         self.departed.iter().filter_map(|&rank| self.departure(rank))
     }
 
-    pub fn standing(&self, rank: usize) -> Standing {
+    pub fn peer_status(&self, rank: usize) -> PeerStatus {
         match self.departure(rank).map(|gone| gone.state) {
-            None => Standing::Live,
-            Some(State::Finalized | State::Destroyed | State::Exited) => Standing::Destroyed,
-            Some(State::Died) => Standing::Died,
-            Some(_) => Standing::Lost,
+            None => PeerStatus::Live,
+            Some(RankState::Finalized | RankState::Destroyed | RankState::Exited) => {
+                PeerStatus::Destroyed
+            }
+            Some(RankState::Died) => PeerStatus::Died,
+            Some(_) => PeerStatus::Lost,
         }
     }
 
@@ -322,7 +325,7 @@ impl RemoteRanks {
     pub fn final_flows(&self, rank: usize) -> Flows {
         let gone = self.departure(rank)?;
         let peer = self.all.get(&rank).filter(|peer| peer.are_flows_final)?;
-        peer.flows.filter(|_| matches!(gone.state, State::Finalized | State::Destroyed))
+        peer.flows.filter(|_| matches!(gone.state, RankState::Finalized | RankState::Destroyed))
     }
 
     pub fn note_link_failure(&mut self, rank: usize, cause: Error) {

@@ -18,7 +18,7 @@ pub const SILENCE: u64 = 1000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum State {
+pub enum RankState {
     #[default]
     Live,
     Failed,
@@ -145,7 +145,7 @@ pub struct Snapshot {
     /// The lowest rank that shares memory with it, if known.
     #[serde(rename = "first_near")]
     pub first_local: Option<usize>,
-    pub state: State,
+    pub state: RankState,
     /// Whether the communicator is gone, and not just unable to carry operations.
     pub closed: bool,
     /// Whether its watchdog has stopped answering, so that the rest is old.
@@ -208,12 +208,12 @@ impl Snapshot {
     }
 
     pub fn has_left(&self) -> bool {
-        self.state != State::Live
+        self.state != RankState::Live
     }
 
     /// Whether it left by its own choice, with all its calls done.
     pub fn has_finished(&self) -> bool {
-        matches!(self.state, State::Finalized | State::Destroyed | State::Exited)
+        matches!(self.state, RankState::Finalized | RankState::Destroyed | RankState::Exited)
     }
 
     /// How many more eager sends it has issued to the local rank `other` than that has receives.

@@ -7,9 +7,9 @@ use proptest::prelude::*;
 use super::cause;
 use super::deadlock::{Probed, Prober};
 use super::page::StatusPage;
-use super::recorder::{self, Issued};
-use super::remote_ranks::{Flow, RemoteRanks, Standing};
-use super::snapshot::{Cause, OpCounts, RankId, RecordedOp, Snapshot, State, Waiting};
+use super::recorder::{self, IssuedOp};
+use super::remote_ranks::{FlowCounts, PeerStatus, RemoteRanks};
+use super::snapshot::{Cause, OpCounts, RankId, RankState, RecordedOp, Snapshot, Waiting};
 use super::waits::{WaitSample, WaitTracker};
 use super::{Snapshots, diagnose};
 use crate::control::Loss;
@@ -145,7 +145,7 @@ proptest! {
 fn the_flight_recorder_keeps_the_latest_calls_and_counts_replays() {
     let page = StatusPage::create(blank_page(), 0);
     let launch = |captured, begun| {
-        let call = [Issued::Collective { signature: SUM }].into_iter();
+        let call = [IssuedOp::Collective { signature: SUM }].into_iter();
         let begun = || OpCounts { collectives: begun, p2p: 0 };
         page.recorder().note_launch(call, captured, &[0], begun);
     };
@@ -221,16 +221,16 @@ fn a_departure_fails_only_the_ranks_whose_collective_it_breaks() {
     let left = |state, begun| Snapshot { state, ..idle(9, begun) };
     let failed_in = |number| {
         let cause = Cause { collective: Some(number), ..Cause::remote(7, "rank 7 died".into()) };
-        Snapshot { cause: Some(cause), ..left(State::Failed, 5) }
+        Snapshot { cause: Some(cause), ..left(RankState::Failed, 5) }
     };
     let text = |own, other| cause::consequence(&own, &other).map(|cause| cause.text);
     let own = || waiting(0, 5, 1, SUM);
     assert_eq!(text(own(), failed_in(5)).as_deref(), Some("rank 7 died"));
     assert_eq!(text(idle(0, 5), failed_in(5)), None, "it has finished");
     assert_eq!(text(waiting(0, 4, 1, SUM), failed_in(5)), None, "it is in an earlier one");
-    assert!(text(own(), left(State::Destroyed, 4)).is_some());
-    assert_eq!(text(own(), left(State::Destroyed, 5)), None);
-    assert_eq!(text(own(), left(State::Died, 4)), None, "its count may be old");
+    assert!(text(own(), left(RankState::Destroyed, 4)).is_some());
+    assert_eq!(text(own(), left(RankState::Destroyed, 5)), None);
+    assert_eq!(text(own(), left(RankState::Died, 4)), None, "its count may be old");
 
     let mut odd = idle(9, 7);
     (odd.recent[2].1, odd.recent[3].1) = (SUM + 1, SUM + 1);
@@ -251,8 +251,8 @@ fn a_wait_is_damage_only_if_the_peer_is_past_it_and_nothing_is_on_its_way() {
     assert!(!judge(|own| own.waits[0].sending = true));
     assert!(!judge(|own| (own.longest_launch, own.issued.collectives) = (2, 6)));
 
-    let open = Flow { receiving: true, ..Flow::default() };
-    let flow = |sent, arrived, taken| Flow { sent, arrived, landed: arrived, taken, ..open };
+    let open = FlowCounts { receiving: true, ..FlowCounts::default() };
+    let flow = |sent, arrived, taken| FlowCounts { sent, arrived, landed: arrived, taken, ..open };
     assert!(flow(0, 3, 3).is_held_up(flow(4, 0, 0), false));
     assert!(!flow(0, 4, 4).is_held_up(flow(4, 0, 0), false));
     assert!(flow(4, 0, 0).is_held_up(flow(0, 0, 0), true), "the two are still connecting");
@@ -283,12 +283,12 @@ fn a_final_update_counts_even_if_the_loss_is_heard_first() {
     peers.note_exit(3);
     (1..=3).for_each(|rank| peers.lose(idle(rank, 0).who, &Loss::Died, 0));
     assert!(!peers.settle(100));
-    peers.learn(Snapshot { state: State::Destroyed, ..idle(1, 0) }, 0, 100);
+    peers.learn(Snapshot { state: RankState::Destroyed, ..idle(1, 0) }, 0, 100);
     assert!(peers.settle(400));
-    let standings = [1, 2, 3, 4].map(|rank| peers.standing(rank));
+    let standings = [1, 2, 3, 4].map(|rank| peers.peer_status(rank));
     assert_eq!(
         standings,
-        [Standing::Destroyed, Standing::Died, Standing::Destroyed, Standing::Live]
+        [PeerStatus::Destroyed, PeerStatus::Died, PeerStatus::Destroyed, PeerStatus::Live]
     );
 }
 

@@ -18,7 +18,7 @@ pub const MAX_TEMPLATE_STEPS: usize = 3;
 pub const MAX_SCHEDULE_STEPS: usize = 8;
 pub const MAX_QUEUES: u32 = 256;
 pub const ARGUMENT_BYTES: u64 = 4000;
-pub const LONE_TRANSFERS: usize = 4;
+pub const MAX_SHORT_OPS: usize = 4;
 pub const BLOCK_THREADS: u32 = 512;
 #[repr(u8)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
@@ -162,7 +162,7 @@ pub struct View {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
-pub struct Collective {
+pub struct CollectiveOp {
     pub input: Address,
     pub output: Address,
     pub part_bytes: u64,
@@ -225,7 +225,7 @@ pub struct Task {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
-pub struct GroupArguments {
+pub struct WorkListArguments {
     pub spilled: Address,
     pub inline_words: [u64; 500],
 }
@@ -252,8 +252,8 @@ pub struct Pattern {
 pub struct SingleArguments {
     pub task: Task,
     pub pattern: Pattern,
-    pub collective: Collective,
-    pub transfers: [P2pOp; 4],
+    pub collective: CollectiveOp,
+    pub p2p_ops: [P2pOp; 4],
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]

@@ -3,7 +3,7 @@
 use super::generated::*;
 
 pub const ARGUMENT_WORDS: usize = ARGUMENT_BYTES as usize / 8;
-pub const TALLY_WORDS: usize = size_of::<CallCounts>() / 8;
+pub const CALL_COUNT_WORDS: usize = size_of::<CallCounts>() / 8;
 pub const CONTROL_COUNTERS_AT: [u64; 2] = [POSTED_AT, FREED_AT];
 /// Where init writes a word across a local link, to see that it arrives.
 pub const PROBE_AT: u64 = HOST_WORD_AT;
@@ -16,7 +16,7 @@ pub mod single {
 
     pub const PATTERN: usize = offset_of!(SingleArguments, pattern) / 8;
     pub const COLLECTIVE: usize = offset_of!(SingleArguments, collective) / 8;
-    pub const TRANSFERS: usize = offset_of!(SingleArguments, transfers) / 8;
+    pub const P2P_OPS: usize = offset_of!(SingleArguments, p2p_ops) / 8;
     pub const WORDS: usize = size_of::<SingleArguments>() / 8;
 }
 
@@ -36,6 +36,14 @@ pub mod remote_control {
 /// One direction of one peer.
 pub fn port(peer: usize, sending: bool) -> u16 {
     2 * peer as u16 + u16::from(sending)
+}
+
+impl Reduction {
+    /// Whether the kernels without `kWithAnyRedOp` can do it: a copy, or a sum of the usual floats.
+    pub fn is_common(&self) -> bool {
+        let is_usual = matches!(self.format, Format::F32 | Format::F16 | Format::Bf16);
+        self.op == RedOp::Copy || (self.op == RedOp::Sum && is_usual)
+    }
 }
 
 impl P2pOp {

@@ -145,7 +145,7 @@ impl Gate {
         }
         let busy = self.ranks().into_iter().filter(is_busy);
         let now: Vec<_> =
-            busy.map(|it| (Arc::as_ptr(&it).addr(), it.health.activity().pulse)).collect();
+            busy.map(|it| (Arc::as_ptr(&it).addr(), it.health.activity().begun)).collect();
         let before = progress.replace((Instant::now(), now.clone()));
         before.is_some_and(|(_, before)| !now.iter().any(|rank| before.contains(rank)))
     }

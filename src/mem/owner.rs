@@ -13,7 +13,7 @@ use super::pool::{self, Piece};
 use super::reaper;
 use crate::device::Device;
 use crate::error::Result;
-use crate::health::{Health, State};
+use crate::health::{Health, RankState};
 use crate::kernel_abi::Address;
 
 /// A device that reports errors for this long runs nothing any more.
@@ -137,7 +137,7 @@ impl RankMemory {
 impl Drop for RankMemory {
     /// Has the reaper hand everything on once the rank's kernels have ended.
     fn drop(&mut self) {
-        self.health.leave(State::Aborted);
+        self.health.leave(RankState::Aborted);
         if !self.has_gpus {
             return;
         }

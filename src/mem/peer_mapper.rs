@@ -74,7 +74,7 @@ impl PeerMapper {
             Self { this, rank, addresses, endpoint, last_number, requests, answered, memory }
         });
         let handler = mapper.this.clone();
-        let endpoint = ControlEndpoint::open(name, Topic::Loans, rank, addresses, handler)?;
+        let endpoint = ControlEndpoint::open(name, Topic::Registrations, rank, addresses, handler)?;
         mapper.endpoint.get_or_init(|| endpoint);
         Ok(mapper)
     }
@@ -199,7 +199,7 @@ impl PeerMapper {
 }
 
 impl Handler for PeerMapper {
-    fn hear(&self, peer: usize, message: &[u8]) {
+    fn receive(&self, peer: usize, message: &[u8]) {
         match control::decode(message) {
             Some(MapMessage::Map { number, file, bytes }) => {
                 // The use begins now, so that a request to unmap can overtake the mapping.

@@ -10,9 +10,9 @@ use std::sync::atomic::fence;
 
 use rustix_futex_sync::Mutex;
 
-use crate::device::pool::{Claim, Peers};
 use crate::device::{Device, Region};
 use crate::error::Result;
+use crate::health::{Claim, MemorySharers};
 use crate::kernel_abi::Address;
 use crate::os::{Mapping, PerProcess, SharedFile, Token};
 
@@ -42,7 +42,7 @@ pub struct Piece {
     pub mapping: Option<Arc<Mapping>>,
     /// For host memory that later peers may have to map.
     pub file: Option<SharedFile>,
-    peers: Mutex<Vec<Arc<dyn Peers>>>,
+    peers: Mutex<Vec<Arc<dyn MemorySharers>>>,
 }
 
 impl Piece {
@@ -62,7 +62,7 @@ impl Piece {
     }
 
     /// Makes its reuse and its free wait for these ranks.
-    pub fn note_peers(&self, peers: Arc<dyn Peers>) {
+    pub fn note_peers(&self, peers: Arc<dyn MemorySharers>) {
         let mut all = self.peers.lock();
         all.retain(|earlier| !(earlier.have_unmapped() && earlier.have_stopped()));
         all.push(peers);

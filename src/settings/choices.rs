@@ -21,14 +21,14 @@ pub(crate) trait Choice: Copy {
 
 /// How data and its arrival are signalled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Protocol {
+pub(crate) enum ProtoChoice {
     /// Flags travel within the data.
     Ll = 1,
     /// Data, then a counter.
     Simple = 2,
 }
 
-impl Choice for Protocol {
+impl Choice for ProtoChoice {
     const NAMES: &[(&str, Set)] =
         &[("LL", Self::Ll as Set), ("LL128", 0), ("Simple", Self::Simple as Set)];
     const ALL: Set = Self::Ll as Set | Self::Simple as Set;
@@ -40,14 +40,14 @@ impl Choice for Protocol {
 
 /// Which way data flows between the ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Algorithm {
+pub(crate) enum AlgoChoice {
     Ring = 1,
     Tree = 2,
     /// Every rank straight to every other, in one shot or two.
     Mesh = 4,
 }
 
-impl Choice for Algorithm {
+impl Choice for AlgoChoice {
     const NAMES: &[(&str, Set)] = &[
         ("Ring", Self::Ring as Set),
         ("Tree", Self::Tree as Set),
@@ -84,8 +84,8 @@ pub(crate) struct Allowed<C> {
     choice: PhantomData<C>,
 }
 
-pub(crate) type Protocols = Allowed<Protocol>;
-pub(crate) type Algorithms = Allowed<Algorithm>;
+pub(crate) type Protocols = Allowed<ProtoChoice>;
+pub(crate) type Algorithms = Allowed<AlgoChoice>;
 
 impl<C: Choice> Default for Allowed<C> {
     fn default() -> Self {

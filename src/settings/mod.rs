@@ -25,7 +25,7 @@ use std::time::Duration;
 
 use crate::error::Result;
 use crate::log;
-pub(crate) use choices::{Algorithm, Algorithms, Protocol, Protocols};
+pub(crate) use choices::{AlgoChoice, Algorithms, ProtoChoice, Protocols};
 use launcher::JobTask;
 pub(crate) use network::Variables;
 use reader::{Ignored, Reader};

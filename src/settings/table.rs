@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use serde::{Deserialize, Serialize};
 
-use super::choices::{Algorithm, ChoiceList, Protocol};
+use super::choices::{AlgoChoice, ChoiceList, ProtoChoice};
 use super::distance::{GdrLevel, P2pLevel};
 use super::grammar::{
     Between, FilePath, Lenient, OneOf, OptionalPath, Positive, Seconds, SubsystemList, Switch, Text,
@@ -126,9 +126,9 @@ variables! {
     /// Bytes of one FIFO between two ranks on one channel, rounded and clamped to a usable size.
     BUFFSIZE: Positive<u64> = "NCCL_BUFFSIZE", Positive(u64::MAX), default "automatic";
     /// The protocols that collectives may use.
-    PROTO: ChoiceList<Protocol> = "NCCL_PROTO", ChoiceList(PhantomData), default "all";
+    PROTO: ChoiceList<ProtoChoice> = "NCCL_PROTO", ChoiceList(PhantomData), default "all";
     /// The algorithms that collectives may use.
-    ALGO: ChoiceList<Algorithm> = "NCCL_ALGO", ChoiceList(PhantomData), default "all";
+    ALGO: ChoiceList<AlgoChoice> = "NCCL_ALGO", ChoiceList(PhantomData), default "all";
     /// 1 makes reductions give the bits that they give on one host, wherever the ranks are. It costs bandwidth.
     REPRODUCIBLE: Switch = "OXCCL_REPRODUCIBLE", Switch, default "0";
     /// 1 makes communicators blocking and 0 non-blocking, whatever their configuration says.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::health::record::{self, FlightRecord};
-use crate::health::snapshot::{SUSPECT, Snapshot, State};
+use crate::health::snapshot::{RankState, SUSPECT, Snapshot};
 use crate::health::{self, Snapshots};
 
 /// Displays as text for people.
@@ -130,8 +130,9 @@ impl CommReport {
 /// The distinct root causes, the most widely held first.
 fn failures(known: &Snapshots) -> Vec<String> {
     const MOST: usize = 5;
-    let has_failed =
-        |rank: &&Snapshot| matches!(rank.state, State::Failed | State::Died | State::Unreachable);
+    let has_failed = |rank: &&Snapshot| {
+        matches!(rank.state, RankState::Failed | RankState::Died | RankState::Unreachable)
+    };
     let mut holders = BTreeMap::<String, usize>::new();
     for rank in known.values().filter(has_failed) {
         *holders.entry(health::departure(rank).text).or_default() += 1;

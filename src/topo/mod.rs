@@ -75,7 +75,7 @@ impl Topology {
     }
 
     /// How `a` reaches `b`, in the driver's words; `None` if it knows no way.
-    pub fn route(&self, a: &GpuId, b: &GpuId) -> Option<String> {
+    pub fn path(&self, a: &GpuId, b: &GpuId) -> Option<String> {
         self.pair(a, b).and_then(|(kfd, a, b)| kfd.path(a, b)).map(|path| path.to_string())
     }
 

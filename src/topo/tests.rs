@@ -72,7 +72,7 @@ fn mi250x_gets_the_most_rings_that_its_links_carry() {
         assert!(load <= fixture.links(a, b), "{load} rings from {a} to {b}");
         assert_eq!(loads[&(b, a)], load);
     }
-    assert_eq!(fixture.topology.route(&fixture.gpus[0], &fixture.gpus[7]).unwrap(), "relay");
+    assert_eq!(fixture.topology.path(&fixture.gpus[0], &fixture.gpus[7]).unwrap(), "relay");
 }
 
 #[test]
@@ -115,7 +115,7 @@ fn a_torus_of_64_gets_the_same_rings_along_its_links_each_time() {
 fn a_pcie_ring_visits_each_numa_node_once() {
     let fixture = Fixture::new(&radeons(4));
     assert_eq!(fixture.rings(), [[0, 2, 1, 3]]);
-    assert_eq!(fixture.topology.route(&fixture.gpus[0], &fixture.gpus[3]).unwrap(), "PCIe");
+    assert_eq!(fixture.topology.path(&fixture.gpus[0], &fixture.gpus[3]).unwrap(), "PCIe");
 }
 
 #[test]

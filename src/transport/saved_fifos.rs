@@ -7,7 +7,7 @@ use zerocopy::IntoBytes;
 
 use crate::device::Device;
 use crate::error::Result;
-use crate::health::Leftover;
+use crate::health::Unreceived;
 use crate::kernel_abi::{self, Address, CONTROL_BYTES, Geometry, Link, SLOTS, Traffic};
 
 /// Where one rank's FIFOs lie.
@@ -120,8 +120,8 @@ impl SavedFifos {
     }
 
     /// The chunks that were sent and not received, for each peer. `ranks` is by local rank.
-    pub fn leftovers(&self, ranks: &[u16]) -> Vec<Leftover> {
-        let sum = |channels: &[SavedFifo]| Leftover {
+    pub fn leftovers(&self, ranks: &[u16]) -> Vec<Unreceived> {
+        let sum = |channels: &[SavedFifo]| Unreceived {
             peer: ranks[channels[0].local_rank].into(),
             inbound: channels.iter().map(|fifo| fifo.backlog()[0]).sum(),
             outbound: channels.iter().map(|fifo| fifo.backlog()[1]).sum(),

@@ -7,7 +7,7 @@ use rustix_futex_sync::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::medium::{LinkConfig, Medium};
-use crate::control::{self, Cancel, Names, SharedFiles, Tree};
+use crate::control::{self, Cancel, RankNames, SharedFiles, Tree};
 use crate::error::Result;
 use crate::kernel_abi::{Address, Link};
 use crate::mem::Role;
@@ -17,7 +17,7 @@ use crate::settings::Backend;
 
 pub struct HostMemory<'a> {
     cancel: Cancel<'a>,
-    names: Names,
+    names: RankNames,
     file: Option<SharedFiles>,
 }
 

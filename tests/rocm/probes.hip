@@ -10,7 +10,7 @@ using namespace ox;
 
 template <class Use>
 OX_FN void with_end(bool sending, Address inbox, Address outbox, Address flush, Use use) {
-    Common common = {};
+    BlockShared common = {};
     common.links[0].inbox = inbox;
     common.links[0].outbox = outbox;
     common.links[0].flush = flush;
@@ -52,12 +52,12 @@ OX_KERNEL finish_reading(Address slot, Address output) {
     store<Pack>(own_pack(output), pack);
 }
 
-OX_KERNEL copy(u32 copies, u32 fan, u32 longest) {
+OX_KERNEL copy(u32 copies, u32 slot_count, u32 longest) {
     __attribute__((shared)) Moves moves;
     Thread{}.barrier();
     // Opaque, or the compiler would see that nothing fills it.
     asm volatile("" : : "v"(&moves) : "memory");
-    copy_all({}, moves, copies, fan, longest);
+    copy_all({}, moves, copies, slot_count, longest);
 }
 
 OX_KERNEL halt(Address word) { store<u64>(word + 8, Thread{}.exchange_local(word, 1)); }

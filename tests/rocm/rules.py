@@ -47,6 +47,8 @@ def needs_no_help(kernel: Kernel, family: Family) -> Iterator[str]:
     scratch = kernel.field("private_segment_fixed_size")
     if scratch != "0" or kernel.field("uses_dynamic_stack") != "false":
         yield f"{kernel.name}: uses scratch memory, {scratch} bytes of it fixed"
+    if kernel.field("vgpr_spill_count") != "0":
+        yield f"{kernel.name}: spills {kernel.field('vgpr_spill_count')} vector registers"
     if "hidden_hostcall_buffer" in kernel.metadata:
         yield f"{kernel.name}: uses hostcall"
     for atomic in {each for each in kernel.instructions if re.match(r"\w+_atomic_", each)}:
@@ -67,14 +69,21 @@ def of_every_kernel(code: CodeObject, family: Family) -> Iterator[str]:
 def of_library_kernels(code: CodeObject) -> Iterator[str]:
     family = family_of(code.target)
     yield from of_every_kernel(code, family)
-    group, single = code.kernels["ncclKernel_Group"], code.kernels["ncclKernel_Ll"]
-    yield from in_a_row(group, "no release", family.release)
-    yield from in_a_row(group, "no flush", family.flush)
-    yield from in_a_row(group, "no acquire", family.acquire)
-    yield from copies_are_wide(group)
-    # A line is two words, each with its own flag, and must bypass the caches.
-    yield from in_a_row(single, "lines are read from a cache", [family.poll] * 2)
-    yield from in_a_row(single, "lines are written to a cache", [family.post] * 2)
+    for name in ("Simple", "Direct", "P2p", "ShortP2p", "Generic"):
+        kernel = code.kernels[f"ncclKernel_{name}"]
+        yield from in_a_row(kernel, "no release", family.release)
+        yield from in_a_row(kernel, "no flush", family.flush)
+        yield from in_a_row(kernel, "no acquire", family.acquire)
+        if name != "ShortP2p":
+            yield from copies_are_wide(kernel)
+    for name in ("OneShot", "Ll"):
+        kernel = code.kernels[f"ncclKernel_{name}"]
+        # A line is two words, each with its own flag, and must bypass the caches.
+        yield from in_a_row(kernel, "lines are read from a cache", [family.poll] * 2)
+        yield from in_a_row(kernel, "lines are written to a cache", [family.post] * 2)
+    for name in code.kernels:
+        if not name.startswith("ncclKernel_"):
+            yield f"{name}: trace tools would count it as compute; start its name with ncclKernel_"
 
 
 def of_probes(code: CodeObject) -> Iterator[str]:

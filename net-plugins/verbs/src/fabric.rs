@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use oxccl_net::{GpuDirect, Host, Level};
 use rustix_futex_sync::Mutex;
 
+use crate::discovery::{self, Gid, LinkLayer, gid, gpu_direct};
 use crate::ibv::{Device, Library, abi};
 use crate::settings::Settings;
-use crate::survey::{self, Gid, LinkLayer, gid, gpu_direct};
 
 /// Events announce changes to the table. It is also read again at this age, in case one was missed.
 const GID_TABLE_MAX_AGE: Duration = Duration::from_secs(60);
@@ -23,7 +23,7 @@ const UNREACHABLE_FOR: Duration = Duration::from_secs(5);
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(10);
 
 pub struct Port {
-    pub sysfs: survey::SysfsPort,
+    pub sysfs: discovery::SysfsPort,
     pub layer: LinkLayer,
     pub device: Arc<Device>,
     /// As chosen when the transport was opened.
@@ -43,7 +43,7 @@ struct GidTable {
 }
 
 impl GidTable {
-    fn read(port: &survey::SysfsPort, changes: u64) -> Self {
+    fn read(port: &discovery::SysfsPort, changes: u64) -> Self {
         Self { entries: port.source_gids(), changes, read_at: Instant::now() }
     }
 }
@@ -113,11 +113,11 @@ impl Port {
 pub fn open_ports(
     settings: &Settings,
     root: &Path,
-) -> Vec<(survey::SysfsPort, Result<Port, String>)> {
+) -> Vec<(discovery::SysfsPort, Result<Port, String>)> {
     let mut devices = HashMap::new();
     let mut peer_memory = None;
-    let mut open = |sysfs: &survey::SysfsPort| {
-        let layer = survey::admit(sysfs, settings)?;
+    let mut open = |sysfs: &discovery::SysfsPort| {
+        let layer = discovery::admit(sysfs, settings)?;
         let gids = GidTable::read(sysfs, 0);
         let first_gid = gid::choose(&gids.entries, layer, &settings.gid)?;
         let device = devices
@@ -137,7 +137,7 @@ pub fn open_ports(
             unreachable: Mutex::default(),
         })
     };
-    survey::ports(root).into_iter().map(|port| (port.clone(), open(&port))).collect()
+    discovery::ports(root).into_iter().map(|port| (port.clone(), open(&port))).collect()
 }
 
 pub struct Fabric {

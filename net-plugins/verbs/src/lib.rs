@@ -2,6 +2,7 @@
 //!
 //! `sysfs_root` is always the folder that holds `sys` and `proc`: `/`, or a copy of it.
 
+mod discovery;
 mod fabric;
 mod fork;
 mod ibv;
@@ -10,15 +11,14 @@ mod net;
 mod protocol;
 mod report;
 mod settings;
-mod survey;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use oxccl_net::{Host, Net, Result};
 
+pub use discovery::Gid;
 pub use report::{PortReport, PortUse, describe};
-pub use survey::Gid;
 
 /// Opens every usable port. With none, the error says why.
 pub fn open(host: Arc<dyn Host>, sysfs_root: &Path) -> Result<Arc<dyn Net>> {
@@ -27,5 +27,5 @@ pub fn open(host: Arc<dyn Host>, sysfs_root: &Path) -> Result<Arc<dyn Net>> {
 
 /// Every RDMA port of this host, usable or not, as `device:port`.
 pub fn rdma_ports(sysfs_root: &Path) -> Vec<String> {
-    survey::ports(sysfs_root).iter().map(survey::SysfsPort::name).collect()
+    discovery::ports(sysfs_root).iter().map(discovery::SysfsPort::name).collect()
 }

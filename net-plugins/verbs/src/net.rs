@@ -8,12 +8,12 @@ use std::sync::{Arc, Weak};
 use oxccl_net::{Error, ErrorKind, Handle, Host, Level, Net, Opening, Properties, Result};
 use rustix_futex_sync::Mutex;
 
+use crate::discovery;
 use crate::fabric::{self, Fabric, Port};
 use crate::fork::LeakInChild;
 use crate::link::{EventThread, SideChannel, VerbsOpening};
 use crate::protocol::Role;
 use crate::settings::Settings;
-use crate::survey;
 
 /// The slowest that InfiniBand has been, for a port that does not say.
 const UNKNOWN_MEGABITS: u32 = 2500;
@@ -55,7 +55,7 @@ impl VerbsNet {
             known.upgrade().map_or_else(|| EventThread::start(self.fabric.clone()), Ok)?;
         *known = Arc::downgrade(&event_thread);
         let ports: Vec<_> = self.fabric.ports.iter().map(|port| &port.sysfs).collect();
-        let rails = survey::rails(&ports, device, self.fabric.settings.rails);
+        let rails = discovery::rails(&ports, device, self.fabric.settings.rails);
         Ok(Box::new(VerbsOpening::new(event_thread, self.tcp.clone(), role, rails, side)))
     }
 }
@@ -89,7 +89,7 @@ fn usable_ports(host: &dyn Host, settings: &Settings, root: &Path) -> Result<Vec
     }
     let found = fabric::open_ports(settings, root);
     if found.is_empty() {
-        let folder = root.join(survey::DEVICES);
+        let folder = root.join(discovery::DEVICES);
         return refuse(format!("this host has no RDMA device in {}", folder.display()));
     }
     let names: Vec<_> = found.iter().map(|(port, _)| (&*port.device, port.number)).collect();

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use oxccl_net::{GpuDirect, Host};
 
+use crate::discovery::{Gid, LinkLayer};
 use crate::fabric::open_ports;
 use crate::settings::Settings;
-use crate::survey::{Gid, LinkLayer};
 
 #[derive(Clone, Debug)]
 pub struct PortReport {

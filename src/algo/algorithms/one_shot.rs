@@ -10,7 +10,7 @@ use crate::settings;
 pub const ALGORITHM: Algorithm = Algorithm {
     name: c"one-shot",
     number: 7,
-    nccl_algo: Some(settings::Algorithm::Mesh),
+    nccl_algo: Some(settings::AlgoChoice::Mesh),
     keeps_rank_order: true,
     applies,
     cost: |call, context| template::cost(call, context, 1, call.bytes()),

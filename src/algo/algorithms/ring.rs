@@ -15,7 +15,7 @@ use crate::settings;
 pub const ALGORITHM: Algorithm = Algorithm {
     name: c"RING",
     number: 1,
-    nccl_algo: Some(settings::Algorithm::Ring),
+    nccl_algo: Some(settings::AlgoChoice::Ring),
     keeps_rank_order: false,
     applies: |call, context| context.placement.ranks() > 1 && !call.collective.is_pairwise(),
     cost,

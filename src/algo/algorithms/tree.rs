@@ -12,7 +12,7 @@ use crate::settings;
 pub const ALGORITHM: Algorithm = Algorithm {
     name: c"TREE",
     number: 0,
-    nccl_algo: Some(settings::Algorithm::Tree),
+    nccl_algo: Some(settings::AlgoChoice::Tree),
     keeps_rank_order: false,
     applies: |call, context| context.placement.spans_hosts() && !call.collective.has_rank_parts(),
     cost,

@@ -13,7 +13,7 @@ use crate::settings;
 pub const ALGORITHM: Algorithm = Algorithm {
     name: c"two-shot",
     number: 8,
-    nccl_algo: Some(settings::Algorithm::Mesh),
+    nccl_algo: Some(settings::AlgoChoice::Mesh),
     keeps_rank_order: true,
     applies,
     cost,

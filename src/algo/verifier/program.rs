@@ -7,19 +7,19 @@ use super::model::link_of;
 use super::steps::{self, Executor, Move, Step};
 use crate::algo::{Class, P2pCall, Plan, PlanContext};
 use crate::kernel_abi::{
-    Access, Address, Collective, Geometry, MAX_LINKS, MAX_SCHEDULE_STEPS, Pattern, Place, Protocol,
-    ReducePhase, ScheduleHeader, ScheduleStep, Shape, View,
+    Access, Address, CollectiveOp, Geometry, MAX_LINKS, MAX_SCHEDULE_STEPS, Pattern, Place,
+    Protocol, ReducePhase, ScheduleHeader, ScheduleStep, Shape, View,
 };
 
 pub struct Program {
-    pub op: Collective,
+    pub op: CollectiveOp,
     pub header: ScheduleHeader,
     steps: Vec<ScheduleStep>,
     geometry: Geometry,
     /// The rank behind each link, and the class of a remote one. Those of `p2p` come last.
     pub links: Vec<(usize, Option<Class>)>,
     p2p: Vec<P2pCall>,
-    pub direct: Option<Collective>,
+    pub direct: Option<CollectiveOp>,
     /// If all ranks have a direct form: their buffers, and their slots on the way to the root.
     pub peers: Option<Rc<(Vec<View>, Vec<Address>)>>,
     pub shortcut: Option<Pattern>,

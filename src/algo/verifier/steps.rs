@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::slice::from_raw_parts;
 
 use crate::kernel_abi::{
-    Address, Collective, Geometry, Pattern, ReducePhase, ScheduleHeader, ScheduleStep, View,
+    Address, CollectiveOp, Geometry, Pattern, ReducePhase, ScheduleHeader, ScheduleStep, View,
 };
 
 /// One reduction or copy. An address is 0 for zeros, 1 more than a link's number, or in memory.
@@ -42,7 +42,7 @@ pub enum Executor<'a> {
 
 #[repr(C)]
 struct StepTrace<'a> {
-    op: &'a Collective,
+    op: &'a CollectiveOp,
     geometry: &'a Geometry,
     channel: u32,
     cursor: [u32; 2],
@@ -56,7 +56,7 @@ struct StepTrace<'a> {
 
 unsafe extern "C" {
     fn oxccl_expand_template(
-        op: &Collective,
+        op: &CollectiveOp,
         geometry: &Geometry,
         header: *mut ScheduleHeader,
         steps: *mut ScheduleStep,
@@ -86,7 +86,7 @@ unsafe extern "C" fn add(
 }
 
 /// The schedule that the Simple protocol makes of a template.
-pub fn expand(op: &Collective, geometry: &Geometry) -> (ScheduleHeader, Vec<ScheduleStep>) {
+pub fn expand(op: &CollectiveOp, geometry: &Geometry) -> (ScheduleHeader, Vec<ScheduleStep>) {
     let (mut header, mut steps) = (MaybeUninit::uninit(), Vec::with_capacity(op.step_count.into()));
     // SAFETY: it writes the header and `step_count` steps.
     unsafe {
@@ -98,7 +98,7 @@ pub fn expand(op: &Collective, geometry: &Geometry) -> (ScheduleHeader, Vec<Sche
 
 /// A schedule's `order` must point to its tables, and a direct call needs an entry for each rank.
 pub fn steps<'a>(
-    op: &'a Collective,
+    op: &'a CollectiveOp,
     geometry: &'a Geometry,
     executor: Executor<'a>,
     channel: u32,

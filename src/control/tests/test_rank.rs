@@ -16,7 +16,7 @@ use crate::control::process::this_build;
 use crate::control::requests::BuildInfo;
 use crate::control::server::ControlServer;
 use crate::control::{
-    self, ControlEndpoint, Handler, Loss, ServerAddress, Topic, Tree, UniqueId, decode,
+    self, BootstrapId, ControlEndpoint, Handler, Loss, ServerAddress, Topic, Tree, decode,
 };
 use crate::error::{Error, Result};
 use crate::os::{self, Token};
@@ -64,7 +64,7 @@ impl TestHandler {
 }
 
 impl Handler for TestHandler {
-    fn hear(&self, from: usize, message: &[u8]) {
+    fn receive(&self, from: usize, message: &[u8]) {
         let (number, padding): (usize, Vec<u8>) = decode(message).unwrap();
         assert!(padding.iter().all(|&byte| byte == number as u8));
         self.note(format!("got {number} from {from}"));
@@ -79,13 +79,13 @@ fn send(endpoint: &ControlEndpoint, to: usize, count: usize, bytes: usize) {
     (0..count).for_each(|number| endpoint.send(to, &(number, vec![number as u8; bytes])));
 }
 
-fn parse_id(hex: &str) -> Result<UniqueId> {
+fn parse_id(hex: &str) -> Result<BootstrapId> {
     let byte = |index: usize| u8::from_str_radix(&hex[2 * index..][..2], 16).unwrap();
-    UniqueId::from_bytes(&std::array::from_fn(byte))
+    BootstrapId::from_bytes(&std::array::from_fn(byte))
 }
 
 /// `stop_in` is an all-gather before which the process stops itself.
-fn init(id: &UniqueId, rank: usize, ranks: usize, stop_in: Option<usize>) -> Result<()> {
+fn init(id: &BootstrapId, rank: usize, ranks: usize, stop_in: Option<usize>) -> Result<()> {
     let step = |number| {
         if stop_in == Some(number) {
             say("stopping");
@@ -94,7 +94,7 @@ fn init(id: &UniqueId, rank: usize, ranks: usize, stop_in: Option<usize>) -> Res
             std::thread::sleep(Duration::from_millis(500));
         }
     };
-    Tree::meet(id, rank, ranks, &cancel)?.together(|tree| {
+    Tree::from_unique_id(id, rank, ranks, &cancel)?.together(|tree| {
         step(0);
         let all = tree.all_gather((rank, Token::new()?, control::own_address()?))?;
         assert!(all.iter().map(|entry| entry.0).eq(0..ranks));
@@ -107,10 +107,10 @@ fn init(id: &UniqueId, rank: usize, ranks: usize, stop_in: Option<usize>) -> Res
     })
 }
 
-fn init_many(id: UniqueId, own: std::ops::Range<usize>, ranks: usize) -> Result<()> {
+fn init_many(id: BootstrapId, own: std::ops::Range<usize>, ranks: usize) -> Result<()> {
     let join = move |rank: usize| {
-        let all =
-            Tree::meet(&id, rank, ranks, &cancel)?.together(|it| it.all_gather(rank as u16))?;
+        let all = Tree::from_unique_id(&id, rank, ranks, &cancel)?
+            .together(|it| it.all_gather(rank as u16))?;
         assert!(all.into_iter().map(usize::from).eq(0..ranks));
         Ok(())
     };
@@ -126,7 +126,7 @@ fn with_new_tree<T>(label: usize, work: impl FnOnce(&mut Tree) -> Result<T>) -> 
     let (name, rank, addresses) = COMMUNICATOR.lock().clone().unwrap();
     let names = std::rc::Rc::new(|rank| format!("rank {rank}"));
     let name = (name, [label as u64, 0]);
-    Tree::among(name, &addresses, rank, &cancel, &|| Ok(()), names)?.together(work)
+    Tree::from_addresses(name, &addresses, rank, &cancel, &|| Ok(()), names)?.together(work)
 }
 
 /// Two ranks open endpoints, write to each other at once, and take turns to drop theirs first.
@@ -177,7 +177,7 @@ fn run_command(words: &[&str]) -> Result<Option<String>> {
     let number = |index: usize| words[index].parse::<usize>().unwrap();
     let done = |word: &str| Ok(Some(word.into()));
     match words[0] {
-        "id" => done(&UniqueId::for_job()?.to_bytes()?.map(|it| format!("{it:02x}")).concat()),
+        "id" => done(&BootstrapId::for_job()?.to_bytes()?.map(|it| format!("{it:02x}")).concat()),
         "init" => {
             let stop_in = (words.len() > 4).then(|| number(4));
             init(&parse_id(words[1])?, number(2), number(3), stop_in).and_then(|()| done("ready"))

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use crate::control::fuzz::connect;
 use crate::control::handshake::Handshake;
 use crate::control::wire::{Garbled, Wire};
-use crate::control::{ServerAddress, UniqueId};
+use crate::control::{BootstrapId, ServerAddress};
 use crate::os::Token;
 
 fn tokens<const COUNT: usize>() -> [Token; COUNT] {
@@ -84,8 +84,8 @@ fn an_id_keeps_as_many_addresses_as_fit_in_their_order() {
         };
         let kept: Vec<_> = (0..40).map(ip).filter(|&ip| address.add(ip)).collect();
         assert!(kept.len() >= 4);
-        let id = UniqueId { server: address, session: Some(Token::new().unwrap()) };
-        let read = UniqueId::from_bytes(&id.to_bytes().unwrap()).unwrap();
+        let id = BootstrapId { server: address, session: Some(Token::new().unwrap()) };
+        let read = BootstrapId::from_bytes(&id.to_bytes().unwrap()).unwrap();
         assert_eq!(read, id);
         assert!(read.server.sockets().iter().map(|socket| socket.ip()).eq(kept));
     }

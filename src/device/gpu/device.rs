@@ -1,7 +1,6 @@
 //! A GPU's memory and kernels.
 
 use std::collections::BTreeMap;
-use std::ffi::CStr;
 use std::os::fd::OwnedFd;
 use std::ptr::null_mut;
 use std::sync::{Arc, Weak};
@@ -14,20 +13,17 @@ use crate::device::{
     self, Device, DeviceInfo, Kernel, Launch, PeerMemory, Region, Stream, Streams, VirtualMemory,
 };
 use crate::error::{Error, Result};
-use crate::kernel_abi::{self, Address};
+use crate::kernel_abi::Address;
 use crate::log;
 use crate::os::Mapping;
 use crate::settings::Backend;
-
-/// In the order of `Kernel`.
-const KERNELS: [&CStr; 4] = [c"ncclKernel_Group", c"ncclKernel_Ll", c"oxccl_store", c"oxccl_add"];
 
 pub struct Gpu {
     pub(super) binding: Binding,
     pub(super) allocations: Allocations,
     pub(super) foreign: ForeignAllocations,
     info: DeviceInfo,
-    kernels: [RawHandle; KERNELS.len()],
+    kernels: [RawHandle; Kernel::NAMES.len()],
     /// For set-up, which must not wait behind the application's work.
     stream: RawHandle,
 }
@@ -47,7 +43,7 @@ impl Gpu {
         let (bus, identity) = driver.names(ordinal)?;
         let binding = Binding { driver, context: driver.vendor.context(ordinal)? };
         binding.with_relaxed(|api, vendor| {
-            let (mut kernels, mut stream) = ([0; KERNELS.len()], 0);
+            let (mut kernels, mut stream) = ([0; Kernel::NAMES.len()], 0);
             let mut units = 0;
             // SAFETY: the module outlives its use, and the pointers are to locals.
             unsafe {
@@ -59,7 +55,7 @@ impl Gpu {
                     ordinal
                 )?;
                 let module = vendor.load_module(api, ordinal, driver.cache_dir.as_deref())?;
-                let mut named = kernels.iter_mut().zip(KERNELS);
+                let mut named = kernels.iter_mut().zip(Kernel::NAMES);
                 named
                     .try_for_each(|(kernel, name)| {
                         call!(vendor, api.function, kernel, module, name.as_ptr())
@@ -210,12 +206,8 @@ impl Device for Gpu {
 
     fn launch(&self, launch: &Launch, stream: Stream) -> Result<()> {
         self.binding.with(|api, vendor| {
-            let words = match launch.kernel {
-                _ if vendor.takes_short_arguments() => launch.used_words,
-                Kernel::Single | Kernel::Add => launch.used_words,
-                Kernel::Group => 1 + kernel_abi::ARGUMENT_WORDS,
-                Kernel::Store => 2 + kernel_abi::ARGUMENT_WORDS,
-            };
+            let is_short = vendor.takes_short_arguments();
+            let words = if is_short { launch.used_words } else { launch.declared_words() };
             let bytes = 8 * words;
             let mut extra = [
                 api::LAUNCH_BUFFER_POINTER,

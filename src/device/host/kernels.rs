@@ -1,7 +1,7 @@
 //! The entry points of `kernels-hip/kernels_cpu.cpp`.
 
 use std::cell::UnsafeCell;
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
 use crate::device::{Arguments, Kernel};
@@ -32,11 +32,16 @@ impl Shared {
     }
 }
 
+/// `ox::CpuKernel`.
+#[repr(C)]
+struct CpuKernel {
+    name: *const c_char,
+    argument_bytes: u64,
+    run: unsafe extern "C" fn(&Hooks, *mut c_void, &Arguments, u32),
+}
+
 unsafe extern "C" {
-    fn oxccl_host_group(hooks: &Hooks, shared: *mut c_void, arguments: &Arguments, block: u32);
-    fn oxccl_host_single(hooks: &Hooks, shared: *mut c_void, arguments: &Arguments, block: u32);
-    fn oxccl_host_store(hooks: &Hooks, shared: *mut c_void, arguments: &Arguments, block: u32);
-    fn oxccl_host_add(hooks: &Hooks, shared: *mut c_void, arguments: &Arguments, block: u32);
+    static oxccl_host_kernels: [CpuKernel; Kernel::NAMES.len()];
     fn oxccl_host_with_default_floats(run: unsafe extern "C" fn(*mut c_void), context: *mut c_void);
 }
 
@@ -58,14 +63,10 @@ pub unsafe fn run(
     arguments: &Arguments,
     block: u32,
 ) {
-    let entry = match kernel {
-        Kernel::Group => oxccl_host_group,
-        Kernel::Single => oxccl_host_single,
-        Kernel::Store => oxccl_host_store,
-        Kernel::Add => oxccl_host_add,
-    };
-    // SAFETY: the caller's promise.
-    unsafe { entry(hooks, shared.0.get().cast(), arguments, block) }
+    // SAFETY: the table is constant; for the rest, the caller's promise.
+    unsafe {
+        (oxccl_host_kernels[kernel as usize].run)(hooks, shared.0.get().cast(), arguments, block)
+    }
 }
 
 /// Runs `work` with denormals kept and rounding to nearest, whatever the application chose.
@@ -76,4 +77,12 @@ pub fn with_default_floats<F: FnMut()>(mut work: F) {
     }
     // SAFETY: the callback matches its context, which outlives the call.
     unsafe { oxccl_host_with_default_floats(call::<F>, (&raw mut work).cast()) }
+}
+
+#[test]
+fn the_kernels_are_listed_in_the_same_order_in_both_languages() {
+    // SAFETY: the table is constant, and its names are string literals.
+    let names =
+        unsafe { oxccl_host_kernels.each_ref().map(|it| std::ffi::CStr::from_ptr(it.name)) };
+    assert_eq!(names, Kernel::NAMES);
 }

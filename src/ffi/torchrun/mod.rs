@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{env, io};
 
 use self::store::Store;
-use crate::control::UniqueId;
+use crate::control::BootstrapId;
 use crate::{log, settings};
 
 /// PyTorch sets this key when a collective fails, and never deletes it. A worker that finds it
@@ -48,7 +48,7 @@ pub fn delete_stale_dump_signal() {
 
 /// Call this on one rank, once all have joined. The next attempt passes its id under the same key,
 /// and a rank that came early would read this one and never meet the others.
-pub fn delete_used_id(id: UniqueId) {
+pub fn delete_used_id(id: BootstrapId) {
     // Listing the keys is too much to ask of a large job's store for nothing.
     if env::var("TORCHELASTIC_MAX_RESTARTS").is_ok_and(|most| most == "0") {
         return;

@@ -54,7 +54,7 @@ fn algorithm_lists_follow_nccl() {
     ] {
         let algorithms = with("NCCL_ALGO", list).algorithms;
         let allowed = ["allreduce", "broadcast"].map(|function| {
-            [Algorithm::Ring, Algorithm::Tree, Algorithm::Mesh]
+            [AlgoChoice::Ring, AlgoChoice::Tree, AlgoChoice::Mesh]
                 .map(|a| algorithms.allows(function, a))
         });
         assert_eq!(allowed, expected, "{list}");
@@ -218,7 +218,7 @@ fn protocol_lists_follow_nccl() {
     ] {
         let protocols = with("NCCL_PROTO", list).protocols;
         let allowed = ["allreduce", "reduce", "sendrecv"].map(|function| {
-            [Protocol::Ll, Protocol::Simple].map(|p| protocols.allows(function, p))
+            [ProtoChoice::Ll, ProtoChoice::Simple].map(|p| protocols.allows(function, p))
         });
         assert_eq!(allowed, expected, "{list}");
     }
@@ -299,7 +299,7 @@ proptest! {
         match Machine::new().read_bytes([(name.as_bytes(), &value[..])].into_iter()).settings {
             Ok(Settings { protocols, min_ctas, max_ctas, .. }) => {
                 let allowed = |protocol| protocols.allows("reduce", protocol);
-                prop_assert!(allowed(Protocol::Ll) || allowed(Protocol::Simple));
+                prop_assert!(allowed(ProtoChoice::Ll) || allowed(ProtoChoice::Simple));
                 prop_assert!(min_ctas != Some(0) && max_ctas != Some(0));
             }
             Err(error) => prop_assert!(error.to_string().starts_with(name)),

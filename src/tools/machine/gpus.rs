@@ -55,7 +55,7 @@ pub fn survey(
     let (devices, runtime) = match opened {
         Ok(opened) => opened,
         Err(error) => {
-            let remedy = "mend that, or hide the GPU with a *_VISIBLE_DEVICES variable";
+            let remedy = "fix that, or hide the GPU with a *_VISIBLE_DEVICES variable";
             problems.push(Problem::error("gpu-runtime", error, remedy));
             return Default::default();
         }
@@ -89,7 +89,7 @@ fn describe(device: &DeviceInfo, all: &[GpuId], topology: &Topology) -> GpuInfo 
         numa_node: place.as_ref().and_then(|place| place.numa),
         iommu: folder.and_then(|folder| sysfs::value(&folder.join("iommu_group/type"))),
         large_bar: folder.and_then(has_large_bar),
-        links: all.iter().map(|peer| topology.route(&own, peer)).collect(),
+        links: all.iter().map(|peer| topology.path(&own, peer)).collect(),
     }
 }
 

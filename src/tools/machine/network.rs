@@ -67,7 +67,7 @@ pub fn survey(
         rdma_ports: ports.into_iter().map(rdma_port).collect(),
     };
     for candidate in candidates.iter().filter(|each| matches!(each.net, Err(Unusable::Failed(_)))) {
-        let remedy = "mend the plugin, or set NCCL_NET_PLUGIN=none";
+        let remedy = "fix the plugin, or set NCCL_NET_PLUGIN=none";
         problems.push(Problem::warning("plugin", candidate, remedy));
     }
     problems.extend(judge(&network, !gpus.is_empty()));

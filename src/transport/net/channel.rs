@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::drain_timer::DrainTimer;
 use super::net_fifo::NetFifo;
+use super::plugin::Pipe;
 use crate::error::{Error, Result};
 use crate::kernel_abi::{RemoteGeometry, SLOTS, remote_control};
-use crate::transport::net::plugin::Pipe;
 
 pub struct Channel {
     pub net_fifo: Arc<NetFifo>,

@@ -76,7 +76,7 @@ pub fn fifo(links: &Arc<RemoteLinks>, key: FifoKey) -> Result<Arc<NetFifo>> {
 }
 
 impl Handler for RemoteLinks {
-    fn hear(&self, from: usize, message: &[u8]) {
+    fn receive(&self, from: usize, message: &[u8]) {
         if let (Some(links), Some(message)) = (self.this.upgrade(), control::decode(message))
             && from < self.ranks
         {

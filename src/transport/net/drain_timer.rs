@@ -6,7 +6,7 @@ use super::links::RemoteLinks;
 use super::net_fifo::FifoKey;
 use super::plugin::Kind;
 use crate::algo::Class;
-use crate::health::Standing;
+use crate::health::PeerStatus;
 use crate::kernel_abi::Traffic;
 
 #[derive(Default)]
@@ -20,13 +20,13 @@ impl DrainTimer {
         let FifoKey { peer, class, sending } = key;
         // TCP may still hold data that a send has finished with, and tells when no more will come.
         let is_tcp = links.transport.kind == Kind::Tcp;
-        let timeout = Duration::from_millis(match links.health.standing(peer) {
-            Standing::Live => return false,
+        let timeout = Duration::from_millis(match links.health.peer_status(peer) {
+            PeerStatus::Live => return false,
             // The connection ends with its process, after the last of the data.
-            Standing::Destroyed | Standing::Died if is_tcp && is_open => 30_000,
-            Standing::Destroyed => 500,
-            Standing::Lost if is_tcp && is_open => 200,
-            Standing::Died | Standing::Lost => 20,
+            PeerStatus::Destroyed | PeerStatus::Died if is_tcp && is_open => 30_000,
+            PeerStatus::Destroyed => 500,
+            PeerStatus::Lost if is_tcp && is_open => 200,
+            PeerStatus::Died | PeerStatus::Lost => 20,
         });
         let traffic = if class == Class::P2p { Traffic::P2p } else { Traffic::Collectives };
         self.quiet_since.get_or_insert_with(Instant::now).elapsed() > timeout

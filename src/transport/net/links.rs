@@ -13,7 +13,7 @@ use crate::algo::Class;
 use crate::control::ControlEndpoint;
 use crate::device::Device;
 use crate::error::Result;
-use crate::health::{Flow, Gauge, Health};
+use crate::health::{FlowCounts, FlowSource, Health};
 use crate::kernel_abi::{RemoteGeometry, Traffic, remote_control};
 use crate::mem::RankMemory;
 
@@ -49,14 +49,14 @@ impl RemoteLinks {
     }
 }
 
-impl Gauge for RemoteLinks {
+impl FlowSource for RemoteLinks {
     /// How many chunks have crossed the links to one peer.
-    fn flow(&self, peer: usize, traffic: Traffic) -> Flow {
+    fn flow(&self, peer: usize, traffic: Traffic) -> FlowCounts {
         let classes: &[Class] = match traffic {
             Traffic::Collectives => &[Class::Small, Class::Bulk],
             Traffic::P2p => &[Class::P2p],
         };
-        let (fifos, mut flow) = (self.fifos.lock(), Flow::default());
+        let (fifos, mut flow) = (self.fifos.lock(), FlowCounts::default());
         for &class in classes {
             let fifo = |sending| fifos.get(&FifoKey { peer, class, sending });
             let total =

@@ -87,7 +87,7 @@ impl RemoteLinks {
         let endpoint =
             ControlEndpoint::open(name, Topic::Links, rank, addresses, links.this.clone())?;
         links.endpoint.get_or_init(|| endpoint);
-        links.health.set_gauge(links.this.clone());
+        links.health.set_flow_source(links.this.clone());
         Ok(links)
     }
 

@@ -81,7 +81,7 @@ struct ProxyClient {
     /// Channels that stay open until the rank leaves. In aws-ofi-nccl, closing one that has
     /// receives posted breaks the rank's other connections.
     retired: Vec<Channel>,
-    pulse: u64,
+    begun: u64,
     departures: u64,
 }
 
@@ -89,7 +89,7 @@ impl ProxyClient {
     fn serve(&mut self, close: Closer) -> Demand {
         let (links, health) = (&*self.links, &self.links.health);
         let activity = health.activity();
-        let mut moved = std::mem::replace(&mut self.pulse, activity.pulse) != activity.pulse;
+        let mut moved = std::mem::replace(&mut self.begun, activity.begun) != activity.begun;
         let departures = health.departures();
         let has_news = std::mem::replace(&mut self.departures, departures) != departures;
         let mut is_draining = false;
@@ -151,7 +151,7 @@ fn run(arrivals: &mpsc::Receiver<(Arc<RemoteLinks>, Channel)>, close: Closer) {
             let known = clients.iter().position(|client| Arc::ptr_eq(&client.links, &links));
             let index = known.unwrap_or_else(|| {
                 let (channels, retired) = Default::default();
-                clients.push(ProxyClient { links, channels, retired, pulse: 0, departures: 0 });
+                clients.push(ProxyClient { links, channels, retired, begun: 0, departures: 0 });
                 clients.len() - 1
             });
             clients[index].channels.push(channel);

@@ -20,7 +20,7 @@ const LENGTHS: [&str; 6] = [
     "MAX_LINKS",
     "MAX_TEMPLATE_STEPS",
     "MAX_SCHEDULE_STEPS",
-    "LONE_TRANSFERS",
+    "MAX_SHORT_OPS",
     "RECENT_CALLS",
 ];
 

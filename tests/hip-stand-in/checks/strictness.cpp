@@ -165,8 +165,8 @@ CHECK(the_stand_in_refuses_bad_code_objects_and_launches) {
         hipFunction_t function;
         EXPECT(hipModuleLoadData(&module, image.data() + 64) == hipErrorInvalidImage);
         HIP(hipModuleLoadData(&module, image.data()));
-        EXPECT(hipModuleGetFunction(&function, module, "ncclKernel_Group") == hipErrorNotFound);
-        HIP(hipModuleGetFunction(&function, module, "oxccl_add"));
+        EXPECT(hipModuleGetFunction(&function, module, "ncclKernel_Generic") == hipErrorNotFound);
+        HIP(hipModuleGetFunction(&function, module, "ncclKernel_AddBias"));
         const auto launch = [&](size_t bytes, uintptr_t end, hipStream_t stream) {
             ox::AddArguments nothing = {};
             uintptr_t extra[] = {1, uintptr_t(&nothing), 2, uintptr_t(&bytes), end};

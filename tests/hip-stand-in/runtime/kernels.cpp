@@ -3,28 +3,16 @@
 #include <cstring>
 #include <thread>
 
-#include "address_space.h"
-#include "platform_cpu.h"
 #include "abi.h"
+#include "address_space.h"
 
 static_assert(ox::kHoldsOnFailure, "a failed kernel must hold its stream, as on a GPU");
 
 // From kernels_cpu.cpp.
-extern "C" {
-using Entry = void(const ox::Hooks*, void*, const void*, unsigned);
-Entry oxccl_host_group, oxccl_host_single, oxccl_host_store, oxccl_host_add;
-void oxccl_host_with_default_floats(void (*run)(void*), void* context);
-}
+extern "C" void oxccl_host_with_default_floats(void (*run)(void*), void* context);
 
 namespace stand_in {
 namespace {
-
-constexpr Kernel kKernels[] = {
-    {"ncclKernel_Group", sizeof(ox::GroupArguments), oxccl_host_group},
-    {"ncclKernel_Ll", sizeof(ox::SingleArguments), oxccl_host_single},
-    {"oxccl_store", sizeof(ox::StoreArguments), oxccl_host_store},
-    {"oxccl_add", sizeof(ox::AddArguments), oxccl_host_add},
-};
 
 // A GPU's local memory.
 constexpr size_t kSharedBytes = 64 << 10;
@@ -45,7 +33,7 @@ struct Block {
         const ox::Hooks hooks{0, 1, nullptr, pause, nullptr, nullptr};
         alignas(64) char shared[kSharedBytes];
         std::memset(shared, 0xa5, sizeof shared / 4);
-        block.kernel.entry(&hooks, shared, block.arguments, block.index);
+        block.kernel.run(&hooks, shared, block.arguments, block.index);
     }
 };
 
@@ -77,8 +65,8 @@ bool store_arrives(const ox::StoreArguments& store, const Device& device) {
 }  // namespace
 
 const Kernel* find_kernel(std::string_view name) {
-    for (const Kernel& kernel : kKernels) {
-        if (kernel.name == name) return &kernel;
+    for (const Kernel* kernel = ox::oxccl_host_kernels; kernel->name; ++kernel) {
+        if (kernel->name == name) return kernel;
     }
     return nullptr;
 }
@@ -87,7 +75,7 @@ Work kernel_work(const Kernel& kernel, Device& device, unsigned blocks, const vo
     const std::shared_ptr<char[]> copy(new char[kernel.argument_bytes]);
     std::memcpy(copy.get(), arguments, kernel.argument_bytes);
     return [&kernel, &device, blocks, copy] {
-        if (kernel.entry == oxccl_host_store &&
+        if (&kernel == find_kernel("ncclKernel_Store") &&
             !store_arrives(*reinterpret_cast<ox::StoreArguments*>(copy.get()), device)) {
             return;
         }

@@ -4,18 +4,11 @@
 #include <string_view>
 
 #include "devices.h"
-
-namespace ox {
-struct Hooks;
-}
+#include "platform_cpu.h"
 
 namespace stand_in {
 
-struct Kernel {
-    std::string_view name;
-    size_t argument_bytes;
-    void (*entry)(const ox::Hooks* hooks, void* shared, const void* arguments, unsigned block);
-};
+using Kernel = ox::CpuKernel;
 
 // NULL if there is none of that name.
 const Kernel* find_kernel(std::string_view name);

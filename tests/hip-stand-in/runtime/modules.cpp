@@ -85,7 +85,7 @@ hipError_t hipModuleGetFunction(hipFunction_t* function, hipModule_t module, con
         require(metadata.find(std::string(name) + ".kd") != metadata.npos,
                 "the code object has no such kernel", hipErrorNotFound);
         const Kernel* kernel = find_kernel(name);
-        if (!kernel) crash("the kernel needs a row in the stand-in's kernels.cpp");
+        if (!kernel) crash("the kernels' CPU build has no such kernel");
         *function = hipFunction_t(new_handle());
         functions.emplace(*function, Function{module, *kernel});
     });

@@ -49,7 +49,7 @@ void store<u64>(Address at, u64 value) {
 #define barrier() hooks.barrier((void*)__PRETTY_FUNCTION__)
 // It is empty on the CPU, whose lines are ordered.
 #define fence_launches() id(), model_fence_launches()
-#include "exec/launch.h"
+#include "exec/kernels.h"
 #undef barrier
 
 using namespace ox;
@@ -59,8 +59,8 @@ constexpr u32 kSlotBytes = Tile<kCopyPacks>::kBytes + sizeof(Pack);
 constexpr Geometry kGeometry = {0, 2, 1, 8, {kSlotBytes, kSlotBytes}};
 constexpr u64 kSignature = 0x5157;
 
-struct Offer {
-    Collective direct;
+struct DirectCall {
+    CollectiveOp direct;
     View views[2];
 };
 
@@ -68,16 +68,16 @@ struct Rank {
     DeviceComm device_comm;
     u64 counters[9];
     Status status;
-    Shared shared;
+    WorkListShared shared;
     Task task;
     union {
-        Collective collectives[4];
+        CollectiveOp collectives[4];
         struct {
             P2pOp transfer;
             RemoteEnd remote;
         } queue;
     };
-    Offer offers[4];
+    DirectCall direct_calls[4];
 };
 
 // As in kernels.rs.
@@ -86,15 +86,15 @@ struct Layout {
     u64 ll_buffers[2], ll_buffer_header_bytes, slots_at, inbox_bytes;
 };
 
-// A launch of the small kernel for each chunk of the rank's transfer.
+// A launch of the short p2p kernel for each chunk of the rank's transfer.
 static void launch_each_chunk(Thread thread, Rank& rank) {
     const P2pOp& whole = rank.queue.transfer;
     for (u64 at = 0; at < whole.bytes; at += kSlotBytes) {
         SingleArguments arguments = {rank.task, {}, {}, {whole}};
-        P2pOp& chunk = arguments.transfers[0];
+        P2pOp& chunk = arguments.p2p_ops[0];
         chunk.source = chunk.target = whole.source + at;
         chunk.bytes = kSlotBytes;
-        run_single(thread, rank.shared.common, arguments, 0);
+        run(kWithP2p, thread, rank.shared.common, arguments, 0);
         thread.hooks.barrier((void*)__PRETTY_FUNCTION__);
     }
 }
@@ -102,7 +102,7 @@ static void launch_each_chunk(Thread thread, Rank& rank) {
 extern "C" {
 
 Layout model_layout() {
-    Common common;
+    BlockShared common;
     const Block block{{}, common, 0, kGeometry};
     return {sizeof(Rank),
             kSlots,
@@ -127,7 +127,7 @@ void model_link(Rank* rank, u32 number, Address inbox, Address outbox, u64 first
 }
 
 void model_broadcast(Rank* rank, bool ll, u32 root, Address buffer, u64 bytes) {
-    Collective& op = rank->collectives[rank->task.count++];
+    CollectiveOp& op = rank->collectives[rank->task.count++];
     op.input = op.output = buffer;
     op.part_bytes = op.total_bytes = bytes;
     op.signature = kSignature;
@@ -142,26 +142,27 @@ void model_broadcast(Rank* rank, bool ll, u32 root, Address buffer, u64 bytes) {
 
 // Lets the latest broadcast be direct, as src/algo/direct.rs would among more ranks. The root takes
 // its peer's part back, so that each rank both writes what the other has read, and the reverse.
-void model_ask(Rank* rank, bool offers) {
-    Collective& op = rank->collectives[rank->task.count - 1];
-    op.access = offers ? kRegistered : kUnregistered;
-    Offer& offer = rank->offers[rank->task.count - 1];
-    offer.direct = op;
-    offer.direct.access = kDirect;
-    offer.direct.part_bytes = offer.direct.stride = op.total_bytes / 2;
-    offer.direct.step_count = 2;
-    offer.direct.steps[0] = {kFused, 0, kRoot, 0, kPart, kPart};
-    offer.direct.steps[1] = {kPerPeer, 1, kRoot | kNonRoots, 0, kPart, kPart};
+void model_ask(Rank* rank, bool is_registered) {
+    CollectiveOp& op = rank->collectives[rank->task.count - 1];
+    op.access = is_registered ? kRegistered : kUnregistered;
+    DirectCall& call = rank->direct_calls[rank->task.count - 1];
+    call.direct = op;
+    call.direct.access = kDirect;
+    call.direct.part_bytes = call.direct.stride = op.total_bytes / 2;
+    call.direct.step_count = 2;
+    call.direct.steps[0] = {kFused, 0, kRoot, 0, kPart, kPart};
+    call.direct.steps[1] = {kPerPeer, 1, kRoot | kNonRoots, 0, kPart, kPart};
     const bool is_root = op.root == rank->task.geometry.rank;
-    for (View& view : offer.views) view = {is_root ? op.input : 0, op.output};
+    for (View& view : call.views) view = {is_root ? op.input : 0, op.output};
 }
 
-// After the last call, since an offer's place counts from the end of the list.
-void model_place_offers(Rank* rank) {
+// After the last call, since a direct descriptor's place counts from the end of the list.
+void model_place_direct_calls(Rank* rank) {
     const u8* end = (const u8*)(rank->collectives + rank->task.count);
     for (u32 call = 0; call < rank->task.count; ++call) {
-        Collective& op = rank->collectives[call];
-        if (op.access == kRegistered) op.appendix = 1 + ((const u8*)&rank->offers[call] - end);
+        CollectiveOp& op = rank->collectives[call];
+        if (op.access == kRegistered)
+            op.appendix = 1 + ((const u8*)&rank->direct_calls[call] - end);
     }
 }
 
@@ -184,9 +185,9 @@ void model_transfer(Rank* rank, bool remote, bool sending, Address buffer, u64 b
 u64 model_run(Rank* rank, u32 id, u32 count, bool lone, void (*pause)(void*, u32),
               void (*barrier)(void*)) {
     const Thread thread = {{id, count, nullptr, pause, barrier, nullptr}};
-    GroupArguments arguments;
+    WorkListArguments arguments;
     arguments.spilled = Address(&rank->task);
-    lone ? launch_each_chunk(thread, *rank) : run_group(thread, rank->shared, arguments, 0);
+    lone ? launch_each_chunk(thread, *rank) : run(kWithAll, thread, rank->shared, arguments, 0);
     return rank->status.fault;
 }
 }

@@ -30,8 +30,8 @@ unsafe extern "C-unwind" {
     safe fn model_layout() -> Layout;
     fn model_link(rank: *mut u128, number: u32, inbox: usize, outbox: usize, first_sequence: u64);
     fn model_broadcast(rank: *mut u128, ll: bool, root: u32, buffer: *mut u8, bytes: usize);
-    fn model_ask(rank: *mut u128, offers: bool);
-    fn model_place_offers(rank: *mut u128);
+    fn model_ask(rank: *mut u128, is_registered: bool);
+    fn model_place_direct_calls(rank: *mut u128);
     fn model_direct_calls(rank: *const u128) -> usize;
     fn model_transfer(rank: *mut u128, remote: bool, sending: bool, buffer: *mut u8, bytes: usize);
     fn model_run(
@@ -58,9 +58,9 @@ pub struct Call {
 pub enum Path {
     LlBroadcast,
     FifoBroadcast,
-    /// Both ranks offer their buffers. A launch has one such call at most.
+    /// Both ranks have registered their buffers. A launch has one such call at most.
     DirectBroadcast,
-    /// Rank 0 alone offers its buffer, so the call is staged.
+    /// Rank 0 alone is_registered its buffer, so the call is staged.
     DeclinedBroadcast,
     LocalTransfer,
     /// Rank 0 runs exec/short_p2p.h, once for each chunk, and rank 1 runs exec/p2p.h.
@@ -110,7 +110,7 @@ impl Launch {
         };
         let buffers = calls.iter().enumerate().map(add).collect();
         // SAFETY: the state holds the calls.
-        unsafe { model_place_offers(at) };
+        unsafe { model_place_direct_calls(at) };
         let direct_call = calls.iter().position(|call| call.path == Path::DirectBroadcast);
         let lone = rank == 0 && calls[0].path == Path::LoneTransfer;
         let barrier = (waves > 1).then(Rc::<Barrier>::default);

@@ -27,7 +27,7 @@
 //! slots here. Schedules have up to two preemptions, and fewer in the larger scenarios;
 //! `LOOM_MAX_PREEMPTIONS` sets the number for all. It does not run exec/one_shot.h, which makes the same
 //! rounds as exec/ll.h. A remote link's early read of a seal is taken to be whole, and is not checked.
-//! Its only direct call is a broadcast, and no offer is withdrawn.
+//! Its only direct call is a broadcast, and no rank withdraws its buffers.
 #![cfg(test)]
 
 #[allow(dead_code)]
@@ -40,4 +40,6 @@ mod proxy;
 mod waiting;
 
 // The names by which channel.rs knows its neighbours.
-use proxy::{self as drain_timer, self as error, self as net, self as strand, self as wire};
+use proxy::{
+    self as drain_timer, self as error, self as kernel_abi, self as net_fifo, self as plugin,
+};

@@ -71,7 +71,7 @@ impl Memory {
     /// Every line starts out holding `old_line`.
     pub fn install(first_sequence: u64, old_line: u64, weakenings: &[Weakening]) {
         let offsets = (0..2 * LAYOUT.inbox_bytes).step_by(8);
-        let data = vec![Cell::new(0); 2 * (LAYOUT.inbox_bytes + lent_bytes()) / 8];
+        let data = vec![Cell::new(0); 2 * (LAYOUT.inbox_bytes + registered_bytes()) / 8];
         let atomic = |offset| {
             let value = match word_at(offset) {
                 Word::Posted | Word::Freed => first_sequence,
@@ -99,20 +99,21 @@ impl Memory {
     pub fn lend(&self, rank: usize, contents: &[u8]) -> *mut u8 {
         let buffer = self.use_buffer(rank);
         // SAFETY: the buffer lies in `data`, and no other thread runs before this one yields.
-        unsafe { slice::from_raw_parts_mut(buffer, lent_bytes()) }.copy_from_slice(contents);
+        unsafe { slice::from_raw_parts_mut(buffer, registered_bytes()) }.copy_from_slice(contents);
         buffer
     }
 
     /// The rank's user reads its buffer, and puts it to another use.
     pub fn take_back(&self, rank: usize, contents: &mut [u8]) {
         // SAFETY: as in `lend`.
-        contents
-            .copy_from_slice(unsafe { slice::from_raw_parts(self.use_buffer(rank), lent_bytes()) });
+        contents.copy_from_slice(unsafe {
+            slice::from_raw_parts(self.use_buffer(rank), registered_bytes())
+        });
     }
 
     fn use_buffer(&self, rank: usize) -> *mut u8 {
-        let address = self.inbox(2) + rank * lent_bytes();
-        self.touch(address, lent_bytes(), true);
+        let address = self.inbox(2) + rank * registered_bytes();
+        self.touch(address, registered_bytes(), true);
         address as *mut u8
     }
 
@@ -200,7 +201,7 @@ impl Memory {
 }
 
 /// A chunk for each rank.
-pub fn lent_bytes() -> usize {
+pub fn registered_bytes() -> usize {
     2 * LAYOUT.slot_bytes
 }
 

@@ -6,7 +6,7 @@ use crate::kernels::{Call, LAYOUT, Launch, Path};
 use crate::memory::Actor::{Kernel, Proxy};
 use crate::memory::Weakening::{self, *};
 use crate::memory::Word::{Freed, Line, Posted, Withdrawn};
-use crate::memory::{Memory, lent_bytes};
+use crate::memory::{Memory, registered_bytes};
 use crate::proxy;
 
 const RACE: &str = "Causality violation";
@@ -48,7 +48,7 @@ impl Scenario {
     /// Each rank moves half. Rank 0 starts before rank 1's user has written its buffer, and its own
     /// user takes its buffer back before rank 1 has ended, so races show on that side.
     fn direct(sender: usize, waves: [usize; 2]) -> Self {
-        let calls = vec![Call { path: Path::DirectBroadcast, sender, bytes: lent_bytes() }];
+        let calls = vec![Call { path: Path::DirectBroadcast, sender, bytes: registered_bytes() }];
         Self { calls, ..Self::rounds(&[], waves) }
     }
 
@@ -116,7 +116,7 @@ fn the_scrub_wipes_old_flags_and_no_new_ones() {
 
 #[test]
 fn the_scrub_of_every_wave_precedes_the_next_header() {
-    Scenario::wrap([2, 1]).holds().catches(Barrier("scrub_if_due"), HANG);
+    Scenario::wrap([2, 1]).holds().catches(Barrier("clear_if_due"), HANG);
 }
 
 #[test]
@@ -136,7 +136,7 @@ fn one_wave_may_post_for_another_in_a_collective() {
     for sender in [0, 1] {
         Scenario::credits(Path::FifoBroadcast, sender, [2, 1])
             .holds()
-            .catches(Barrier("run_jobs"), RACE)
+            .catches(Barrier("run_chunks"), RACE)
             .catches(Barrier("sync"), RACE);
     }
 }
@@ -146,7 +146,7 @@ fn one_wave_may_post_for_another_in_a_transfer() {
     for sender in [0, 1] {
         Scenario::credits(Path::LocalTransfer, sender, [2, 1])
             .holds()
-            .catches(Barrier("Transfers::run"), RACE);
+            .catches(Barrier("P2p::run"), RACE);
     }
 }
 
@@ -159,7 +159,7 @@ fn a_lone_transfer_keeps_the_credits_of_any_other() {
             .catches(RelaxedLoad(Kernel, loaded), RACE);
         Scenario::credits(Path::LoneTransfer, sender, [2, 1])
             .holds()
-            .catches(Barrier("run_lone_transfer"), RACE);
+            .catches(Barrier("run_short_p2p"), RACE);
     }
 }
 
@@ -181,7 +181,7 @@ fn one_wave_may_end_a_direct_call_for_another() {
     let mut scenario = Scenario::direct(1, [1, 2]);
     scenario.holds();
     // Two barriers lie between the last chunk and the fence, and the later one is enough.
-    scenario.platform.push(Barrier("run_jobs"));
+    scenario.platform.push(Barrier("run_chunks"));
     scenario.holds().catches(Barrier("sync"), RACE);
 }
 
@@ -199,7 +199,7 @@ fn a_direct_call_scrubs_in_each_of_its_rounds() {
 }
 
 #[test]
-fn an_offer_that_the_peer_does_not_match_is_staged() {
+fn a_call_that_only_one_rank_registered_is_staged() {
     for sender in [0, 1] {
         Scenario::credits(Path::DeclinedBroadcast, sender, [1, 1]).holds();
     }

@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::connection::VerbsConnection;
 use super::io::VerbsIo;
 use super::{EventThread, SideChannel};
+use crate::discovery::LinkLayer;
 use crate::fork::LeakInChild;
 use crate::protocol::{End, FIRST_SEQUENCE, Limits, Role};
-use crate::survey::LinkLayer;
 
 /// The version of every message between the ends.
 const VERSION: u32 = 1;

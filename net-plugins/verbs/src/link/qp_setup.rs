@@ -4,11 +4,11 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::discovery::LinkLayer;
 use crate::fabric::{Fabric, Port, Source};
 use crate::ibv::abi::{self, ibv_ah_attr, ibv_global_route, ibv_qp_attr};
 use crate::ibv::{CompletionQueue, QueuePair};
 use crate::settings::Settings;
-use crate::survey::LinkLayer;
 
 /// 0.64 ms.
 const RNR_PAUSE: u8 = 12;

@@ -1,0 +1,30 @@
+// Runs a launch that needs no work list: one small collective with a block for each channel, or a
+// few short sends and receives. Its few arguments make it quick to launch.
+#pragma once
+
+#include "exec/ll.h"
+#include "exec/one_shot.h"
+#include "exec/short_p2p.h"
+
+namespace ox {
+
+OX_FN void run(auto family, Thread thread, BlockShared& common, const SingleArguments& arguments,
+               u32 channel) {
+    Block block{thread, common, arguments.task.device_comm, arguments.task.geometry};
+    const CollectiveOp& op = arguments.collective;
+    const Pattern& pattern = arguments.pattern;
+    bool done;
+    if (family & kWithP2p) {
+        done = run_short_p2p(block, arguments.p2p_ops, channel);
+    } else if (family & kWithLl) {
+        block.begin_single(channel, op.signature);
+        done = block.start() && Ll(block, op, channel).run(family);
+    } else if (OX_LIKELY(pattern.shortcut == kAllReduceShortcut)) {
+        done = run_one_shot<true>(block, op, pattern, channel);
+    } else {
+        done = run_one_shot<false>(block, op, pattern, channel);
+    }
+    if (!done) block.hold();
+}
+
+}  // namespace ox

@@ -1,0 +1,137 @@
+// Runs a work list: the calls of one group. It starts with tasks, each with blocks of its own and
+// one kind of traffic of one communicator. The tasks' operations follow.
+#pragma once
+
+#include "exec/direct.h"
+#include "exec/ll.h"
+#include "exec/p2p.h"
+#include "exec/simple.h"
+
+namespace ox {
+
+struct WorkListShared {
+    // In shared memory, since in registers the values derived from them would cause spills.
+    Task task;
+    const u8* list;
+    u32 first_channel;
+    // The operation and the channel that ran last.
+    u32 index;
+    u32 channel;
+    BlockShared common;
+    union {
+        struct {
+            CollectiveOp op;
+            // One is carried out while the other is filled.
+            Moves moves[2];
+            SimpleState staged;
+            DirectState direct;
+        } collective;
+        Queues queues;
+    };
+};
+
+// Moves a channel's chunks, directly or through FIFOs. One loop serves both, so that the large code
+// of run_data_op is there once.
+OX_FN bool run_chunks(auto family, Block& block, WorkListShared& shared, bool all_registered,
+                      const ScheduleHeader* schedule, const u32& channel) {
+    const bool is_direct = (family & kWithDirect) && all_registered;
+    auto& [op, moves, staged_state, direct_state] = shared.collective;
+    const Direct direct(block, moves[0], direct_state, channel);
+    Simple simple(block, moves, staged_state, op, channel);
+    is_direct ? direct.start() : simple.start(schedule);
+    u32 number = 0;
+    for (; is_direct ? direct.prepare(number) : simple.prepare(number); ++number) {
+        const Reduction reduction = op.reduction;
+        if (!block.sync()) return false;
+        // Read only now: held over the waits above, it would be spilled.
+        const DataOp data_op =
+            is_direct ? direct_state.data_op : staged_state.setups[number % 2].data_op;
+        run_data_op(family, block, moves[is_direct ? 0 : number % 2], data_op, reduction,
+                    staged_state.schedule.widening);
+        block.thread.barrier();
+        if (!is_direct) simple.post();
+    }
+    return is_direct ? direct.finish(number) : simple.finish();
+}
+
+// `appendix` is the call's schedule or its direct descriptor, if it has either.
+OX_FN bool run_channel(auto family, Block& block, WorkListShared& shared, const u8* appendix,
+                       const u32& channel) {
+    const CollectiveOp& op = shared.collective.op;
+    if ((channel == 0 || op.protocol == kSimple) && block.is_middle_thread())
+        shared.collective.staged.call = u32(block.begin_collective(channel, op.signature));
+    const Direct direct(block, shared.collective.moves[0], shared.collective.direct, channel);
+    const bool is_registered = (family & kWithDirect) && op.access == kRegistered;
+    bool done = !is_registered || direct.ask(op, (const CollectiveOp*)appendix);
+    if (done) {
+        const bool is_direct = is_registered && direct.all_registered();
+        const ScheduleHeader* schedule = is_registered ? nullptr : (const ScheduleHeader*)appendix;
+        done = (family & kWithLl) && op.protocol == kLl && !is_direct
+                   ? Ll(block, op, channel).run(family)
+                   : run_chunks(family, block, shared, is_direct, schedule, channel);
+    }
+    if ((family & kWithDirect) && !done && op.access == kRegistered) direct.withdraw();
+    return done;
+}
+
+OX_FN const CollectiveOp* collective_at(const WorkListShared& shared, u32 index) {
+    return (const CollectiveOp*)shared.list + index;
+}
+
+// Loads the block's next operation and channel, if it has any. A block may serve several channels.
+// Every rank takes them in rising order, operation by operation, so ranks may give the same
+// operations different numbers of blocks.
+OX_FN bool load_next(const Block& block, WorkListShared& shared) {
+    u32 index = shared.index;
+    u32 channel = shared.channel + shared.task.blocks;
+    for (; index < shared.task.count && channel >= collective_at(shared, index)->channels; ++index)
+        channel = shared.first_channel;
+    if (index == shared.task.count) return false;
+    block.thread.barrier();
+    block.copy_in(shared.collective.op, *collective_at(shared, index));
+    if (block.thread.id() == 0) {
+        shared.index = index;
+        shared.channel = channel;
+    }
+    block.thread.barrier();
+    return true;
+}
+
+OX_FN bool run_collectives(auto family, Block& block, WorkListShared& shared) {
+    while (load_next(block, shared)) {
+        const u8* end = (const u8*)collective_at(shared, shared.task.count);
+        const u32 appendix = shared.collective.op.appendix;
+        if (!run_channel(family, block, shared, appendix ? end + appendix - 1 : nullptr,
+                         shared.channel))
+            return false;
+    }
+    return true;
+}
+
+OX_FN void run(auto family, Thread thread, WorkListShared& shared,
+               const WorkListArguments& arguments, u32 index) {
+    const u8* bytes =
+        (const u8*)(arguments.spilled ? (const u64*)arguments.spilled : arguments.inline_words);
+    const Task* found = (const Task*)bytes;
+    for (; index >= found->blocks; ++found) index -= found->blocks;
+    Block starting{thread, shared.common, found->device_comm, found->geometry};
+    if (starting.is_middle_thread()) {
+        shared.task = *found;
+        shared.first_channel = index;
+        shared.index = 0;
+        shared.channel = index - found->blocks;
+        shared.list = bytes + found->offset;
+        if ((family & kWithP2p) && found->counts_launch && index == 0) starting.begin_p2p();
+    }
+    const bool may_run = starting.start();
+
+    const Task& task = shared.task;
+    const P2pOp* p2p_ops = (const P2pOp*)shared.list;
+    Block block{thread, shared.common, task.device_comm, task.geometry, starting.parity};
+    const bool is_p2p = !(family & kWithSimple) || ((family & kWithP2p) && task.traffic == kP2p);
+    const bool done = may_run && (is_p2p ? P2p(block, shared.queues, task, p2p_ops, index).run()
+                                         : run_collectives(family, block, shared));
+    if (!done) block.hold();
+}
+
+}  // namespace ox

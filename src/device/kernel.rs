@@ -1,0 +1,55 @@
+//! The kernels, and what a launch gives one.
+
+use std::ffi::CStr;
+
+use crate::kernel_abi::ARGUMENT_WORDS;
+
+/// In the order of `kernels-hip/exec/kernels.h`, which says what each can run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kernel {
+    OneShot,
+    Ll,
+    ShortP2p,
+    Simple,
+    Direct,
+    P2p,
+    Generic,
+    AddBias,
+    Store,
+}
+
+impl Kernel {
+    pub const NAMES: [&CStr; 9] = [
+        c"ncclKernel_OneShot",
+        c"ncclKernel_Ll",
+        c"ncclKernel_ShortP2p",
+        c"ncclKernel_Simple",
+        c"ncclKernel_Direct",
+        c"ncclKernel_P2p",
+        c"ncclKernel_Generic",
+        c"ncclKernel_AddBias",
+        c"ncclKernel_Store",
+    ];
+}
+
+/// Large enough for any kernel's arguments; HIP reads them whole, however few are in use.
+pub type Arguments = [u64; ARGUMENT_WORDS + 2];
+
+pub struct Launch<'a> {
+    pub kernel: Kernel,
+    pub arguments: &'a Arguments,
+    pub used_words: usize,
+    pub blocks: u32,
+    pub threads: u32,
+}
+
+impl Launch<'_> {
+    /// The length of the kernel's whole argument struct.
+    pub fn declared_words(&self) -> usize {
+        match self.kernel {
+            Kernel::OneShot | Kernel::Ll | Kernel::ShortP2p | Kernel::AddBias => self.used_words,
+            Kernel::Simple | Kernel::Direct | Kernel::P2p | Kernel::Generic => 1 + ARGUMENT_WORDS,
+            Kernel::Store => 2 + ARGUMENT_WORDS,
+        }
+    }
+}
