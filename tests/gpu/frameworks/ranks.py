@@ -46,7 +46,7 @@ class Rank:
     problems: list[str] = field(default_factory=list)
 
     def check(self, holds: bool, problem: str) -> None:
-        """Record a failure and carry on: raising would strand the peers in their next call."""
+        """Record a failure and carry on: raising would leave the peers waiting in their next call."""
         self.checks += 1
         if not holds:
             self.problems.append(problem)
@@ -161,7 +161,7 @@ def serve(job: Job, rank: Rank, parent: Connection, deadline: ctypes.c_double) -
 # ---- In the parent ----
 
 
-class Crew:
+class RankGroup:
     """A set of ranks. They watch one shared deadline, and exit by themselves once it passes."""
 
     def __init__(self, job: Job, count: int, folder: Path) -> None:
@@ -255,18 +255,18 @@ def run_all(job: Job, names: list[str], count: int, seconds: float, tally: Tally
     names = list(names)
     while names and tally.hangs < MOST_HANGS:
         with tempfile.TemporaryDirectory() as folder:
-            crew = Crew(job, count, Path(folder))
-            started = tally.record(f"start/{count}", crew.run, "start", START_SECONDS)
-            while names and crew.usable:
+            ranks = RankGroup(job, count, Path(folder))
+            started = tally.record(f"start/{count}", ranks.run, "start", START_SECONDS)
+            while names and ranks.usable:
                 name = names.pop(0)
-                tally.record(f"{name}/{count}", crew.run, name, seconds)
+                tally.record(f"{name}/{count}", ranks.run, name, seconds)
                 if names and names[0] in job.need_fresh_ranks:
                     break
-            if crew.usable:
-                tally.record(f"exit/{count}", crew.end, seconds)
+            if ranks.usable:
+                tally.record(f"exit/{count}", ranks.end, seconds)
             else:
-                crew.end(seconds)
-            tally.hangs += crew.hung
+                ranks.end(seconds)
+            tally.hangs += ranks.hung
         if not started:
             break
     if names:

@@ -88,7 +88,7 @@ impl Launch {
         let add = |(index, &Call { path, sender, bytes }): (usize, &Call)| {
             let mut buffer = if rank == sender { message(index, bytes) } else { vec![0; bytes] };
             let data = match path {
-                Path::DirectBroadcast => memory.lend(rank, &buffer),
+                Path::DirectBroadcast => memory.register(rank, &buffer),
                 _ => buffer.as_mut_ptr(),
             };
             // SAFETY: the buffer outlives the waves, and no test makes more calls than there is room for.

@@ -1,4 +1,4 @@
-//! The two inboxes and the two lent buffers, as loom sees them. All other memory is private to a
+//! The two inboxes and the two registered buffers, as loom sees them. All other memory is private to a
 //! rank, and is not modelled.
 
 use std::cell::{Cell, RefCell};
@@ -50,7 +50,7 @@ pub enum Weakening {
 pub struct Memory {
     pub first_sequence: u64,
     weakenings: Vec<Weakening>,
-    /// What plain accesses really read and write: the inboxes, and then the lent buffers.
+    /// What plain accesses really read and write: the inboxes, and then the registered buffers.
     data: Vec<Cell<u64>>,
     /// By offset in `data`. The words before the slots may be used as atomics.
     atomics: BTreeMap<usize, Atomic>,
@@ -96,7 +96,7 @@ impl Memory {
     }
 
     /// The rank's user fills its buffer, which the peer can reach.
-    pub fn lend(&self, rank: usize, contents: &[u8]) -> *mut u8 {
+    pub fn register(&self, rank: usize, contents: &[u8]) -> *mut u8 {
         let buffer = self.use_buffer(rank);
         // SAFETY: the buffer lies in `data`, and no other thread runs before this one yields.
         unsafe { slice::from_raw_parts_mut(buffer, registered_bytes()) }.copy_from_slice(contents);
@@ -105,7 +105,7 @@ impl Memory {
 
     /// The rank's user reads its buffer, and puts it to another use.
     pub fn take_back(&self, rank: usize, contents: &mut [u8]) {
-        // SAFETY: as in `lend`.
+        // SAFETY: as in `register`.
         contents.copy_from_slice(unsafe {
             slice::from_raw_parts(self.use_buffer(rank), registered_bytes())
         });

@@ -67,13 +67,13 @@ pub struct Key {
     pub sending: bool,
 }
 
-pub struct Strand {
+pub struct NetFifo {
     pub key: Key,
     pub geometry: RemoteGeometry,
     control: Vec<ControlWord>,
 }
 
-impl Strand {
+impl NetFifo {
     pub fn control(&self, _channel: u32) -> &[ControlWord] {
         &self.control
     }
@@ -134,10 +134,10 @@ pub fn start(sender: usize, chunks: usize) -> JoinHandle<()> {
             let words = (inbox..inbox + LAYOUT.control_bytes).step_by(8);
             let geometry = RemoteGeometry { slot_bytes: LAYOUT.slot_bytes as u32 };
             let control = words.map(ControlWord).collect();
-            let strand = Arc::new(Strand { key: Key { sending }, geometry, control });
+            let fifo = Arc::new(NetFifo { key: Key { sending }, geometry, control });
             let (slots, requests) = (inbox + LAYOUT.slots_at, VecDeque::new());
             let pipe = Pipe { slots, sending, requests, wire: wire.clone() };
-            Channel::new(strand, 0, pipe, memory.first_sequence)
+            Channel::new(fifo, 0, pipe, memory.first_sequence)
         });
         while wire.borrow().delivered < chunks {
             if !(channels[0].advance().unwrap() | channels[1].advance().unwrap()) {
