@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::clock::AwakeClock;
 use super::rank::LocalPeer;
-use super::remote_ranks::{FlowCounts, PeerEvidence};
+use super::remote_ranks::{FlowCounts, RemoteRank};
 use super::snapshot::{Cause, RankState, Snapshot, name_time};
 use super::{Health, cause};
 use crate::error::Result;
@@ -29,8 +29,7 @@ pub struct Unreceived {
     pub outbound: u64,
 }
 
-#[derive(Debug, PartialEq, Eq)]
-pub(super) enum Delivery {
+enum Delivery {
     Delivered,
     Pending,
     Lost(Cause),
@@ -116,8 +115,8 @@ impl Health {
             let (own, waited_ms) = (self.snapshot(), clock.now());
             awaited.retain(|&rank| {
                 let flows = self.flows(rank).unwrap_or_default();
-                let evidence = self.remote.lock().evidence(rank);
-                match judge(&own, flows, rank, &evidence, has_warned) {
+                let known = self.remote.lock().get(rank);
+                match judge(&own, flows, rank, &known, has_warned) {
                     Delivery::Delivered => false,
                     Delivery::Pending => true,
                     Delivery::Lost(cause) => {
@@ -159,14 +158,14 @@ fn still_counts(sender: &Snapshot) -> bool {
 }
 
 /// What has become of the traffic between a rank that has finished and the remote rank `rank`.
-pub(super) fn judge(
+fn judge(
     own: &Snapshot,
     ours: [FlowCounts; 2],
     rank: usize,
-    evidence: &PeerEvidence,
+    known: &RemoteRank,
     has_stalled: bool,
 ) -> Delivery {
-    let (theirs, peer) = (evidence.flows, evidence.snapshot.as_ref());
+    let (theirs, peer) = (known.flows.unwrap_or_default(), known.snapshot.as_ref());
     let sent_here = ours[P2P].landed.max(theirs[P2P].sent);
     if sent_here > ours[P2P].taken && peer.is_none_or(still_counts) {
         return Delivery::Lost(Cause::never_received(rank, own.rank()));
@@ -190,22 +189,22 @@ pub(super) fn judge(
         let is_done = is_taken(COLLECTIVES) && has_landed(P2P) && !is_behind;
         return if is_done { Delivery::Delivered } else { Delivery::Pending };
     }
-    if !evidence.is_final && !evidence.has_departed {
+    if !known.are_flows_final && !known.has_departed {
         return Delivery::Pending;
     }
     // A process that ends with no last update may have taken everything just before. But if it knew
-    // of this wait, it would have announced the launch that takes the data.
-    let never_came = evidence.knows_of_wait
-        && !peer.replayable
-        && peer.issued.collectives < own.begun.collectives;
+    // of this wait, it would have announced the launch that takes the data. Only a second answer
+    // shows that it knew, since the first may be to an older question.
+    let never_came =
+        known.answers > 1 && !peer.replayable && peer.issued.collectives < own.begun.collectives;
     let was_stuck = has_stalled && !(has_landed(COLLECTIVES) && has_landed(P2P));
-    if !(evidence.is_final || evidence.is_cut_off || never_came || was_stuck) {
+    if !(known.are_flows_final || known.is_cut_off || never_came || was_stuck) {
         return Delivery::Delivered;
     }
     let made_as_many = peer.has_finished() && peer.begun.collectives >= own.begun.collectives;
     Delivery::Lost(match cause::divergence(own, peer) {
         Some(mismatch) => mismatch,
-        None if made_as_many && evidence.is_final && !is_taken(COLLECTIVES) => {
+        None if made_as_many && known.are_flows_final && !is_taken(COLLECTIVES) => {
             Cause::never_received(own.rank(), rank)
         }
         None => cause::departure(peer),

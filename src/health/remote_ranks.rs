@@ -63,39 +63,27 @@ impl FlowCounts {
     }
 }
 
-/// What a remote rank last reported of its traffic with this one.
-#[derive(Default)]
-pub struct PeerEvidence {
-    pub snapshot: Option<Snapshot>,
-    pub flows: [FlowCounts; 2],
-    /// Whether the flows will change no more.
-    pub is_final: bool,
-    pub has_departed: bool,
-    pub is_cut_off: bool,
-    /// Whether it has answered a question that was asked after [`RemoteRanks::begin_asking`].
-    pub knows_of_wait: bool,
-}
-
-#[derive(Default)]
-struct RemoteRank {
+#[derive(Clone, Default)]
+pub struct RemoteRank {
     is_followed: bool,
     /// Whether it is told when this rank leaves.
     is_listening: bool,
     asked_at: Option<u64>,
     is_unanswered: bool,
-    answers: u32,
+    /// Counted from [`RemoteRanks::begin_asking`].
+    pub answers: u32,
     heard_at: u64,
-    snapshot: Option<Snapshot>,
+    pub snapshot: Option<Snapshot>,
     snapshot_at: u64,
-    flows: Flows,
+    pub flows: Flows,
     /// Whether it reported those after it had left.
-    are_flows_final: bool,
+    pub are_flows_final: bool,
     /// The calls up to this one have been compared.
     compared: u64,
     is_exiting: bool,
-    has_departed: bool,
+    pub has_departed: bool,
     /// Its process may well live, where no message reaches it.
-    is_cut_off: bool,
+    pub is_cut_off: bool,
     link_failure: Option<Error>,
 }
 
@@ -278,12 +266,10 @@ impl RemoteRanks {
     }
 
     pub fn peer_status(&self, rank: usize) -> PeerStatus {
-        match self.departure(rank).map(|gone| gone.state) {
+        match self.departure(rank) {
             None => PeerStatus::Live,
-            Some(RankState::Finalized | RankState::Destroyed | RankState::Exited) => {
-                PeerStatus::Destroyed
-            }
-            Some(RankState::Died) => PeerStatus::Died,
+            Some(gone) if gone.has_finished() => PeerStatus::Destroyed,
+            Some(gone) if gone.state == RankState::Died => PeerStatus::Died,
             Some(_) => PeerStatus::Lost,
         }
     }
@@ -307,18 +293,9 @@ impl RemoteRanks {
         self.all.get(&rank).filter(|it| now - it.heard_at <= ANSWER_TTL && !it.has_left())?.flows
     }
 
-    /// All that is known of what became of the data for a rank.
-    pub fn evidence(&self, rank: usize) -> PeerEvidence {
-        let Some(peer) = self.all.get(&rank) else { return PeerEvidence::default() };
-        PeerEvidence {
-            snapshot: peer.snapshot.clone(),
-            flows: peer.flows.unwrap_or_default(),
-            is_final: peer.are_flows_final,
-            has_departed: peer.has_departed,
-            is_cut_off: peer.is_cut_off,
-            // The first answer may be to an older question.
-            knows_of_wait: peer.answers > 1,
-        }
+    /// A copy of all that is known of a rank.
+    pub fn get(&self, rank: usize) -> RemoteRank {
+        self.all.get(&rank).cloned().unwrap_or_default()
     }
 
     /// What the rank has sent in all, if it has finalized or destroyed its communicator.
