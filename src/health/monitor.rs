@@ -44,8 +44,6 @@ pub struct RankMonitor {
     stall: StallDetector,
     prober: Prober,
     damage: Findings,
-    /// A hash of the progress words that kernels raise during long calls.
-    progress: u64,
     /// What holds this rank up, for the process's other communicators, and when that was found.
     first_cause: Option<(Arc<str>, u64)>,
     failed_at: Option<u64>,
@@ -160,10 +158,8 @@ impl RankMonitor {
         let peers = health.local.iter().map(|peer| peer.page.progress()[0]);
         let progress =
             peers.chain(health.own.progress()).fold(0, |all, word| deadlock::digest((all, word)));
-        let moved = self.waits.note(now, health.own.begun(), &samples);
-        let moved = moved | (std::mem::replace(&mut self.progress, progress) != progress);
+        let moved = self.waits.note(now, (health.own.begun(), progress), &samples);
         if moved {
-            self.waits.clear();
             (self.stall, self.first_cause) = (StallDetector::default(), None);
         }
         if moved || is_sampled {

@@ -167,7 +167,7 @@ fn only_a_word_that_comes_again_makes_a_wait_last() {
         for tick in 0..3000 {
             let wait = Wait(word(tick) << 32);
             let sample = WaitSample { wait, peer: 1, in_collective: true, signature: SUM };
-            waits.note(10 * tick, OpCounts::default(), &[Some(sample)]);
+            waits.note(10 * tick, (OpCounts::default(), 0), &[Some(sample)]);
         }
         assert!(waits.list(33_000).is_empty(), "kernels have stopped telling of it");
         waits.list(30_000)[0].lasted_ms

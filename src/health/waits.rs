@@ -5,13 +5,16 @@
 
 use std::collections::HashMap;
 
-use super::snapshot::{FRESH, OpCounts, Waiting};
+use super::snapshot::{OpCounts, Waiting};
 use crate::kernel_abi::Wait;
 
 /// How long a wait stays on the list while others hide it, or its thread is starved.
 const MEMORY: u64 = 2000;
 const MOST_WORDS: usize = 1024;
-pub const MOST_LISTED: usize = 8;
+const MOST_LISTED: usize = 8;
+
+/// What the kernels have begun, and a hash of the words that they raise during long calls.
+type KernelProgress = (OpCounts, u64);
 
 #[derive(Clone, Copy, Debug)]
 pub struct WaitSample {
@@ -29,19 +32,19 @@ struct SeenWait {
 
 #[derive(Default)]
 pub struct WaitTracker {
-    begun: OpCounts,
+    progress: KernelProgress,
     seen: HashMap<(Wait, bool), SeenWait>,
 }
 
 impl WaitTracker {
-    /// Returns whether the kernels have begun something new.
-    pub fn note(&mut self, now: u64, begun: OpCounts, samples: &[Option<WaitSample>]) -> bool {
-        if std::mem::replace(&mut self.begun, begun) != begun {
+    /// Returns whether the kernels have made progress, which ends all their waits.
+    pub fn note(&mut self, now: u64, reached: KernelProgress, seen: &[Option<WaitSample>]) -> bool {
+        if std::mem::replace(&mut self.progress, reached) != reached {
             // The samples may be older than the counts, so they go too.
             self.seen.clear();
             return true;
         }
-        for &sample in samples.iter().flatten() {
+        for &sample in seen.iter().flatten() {
             if self.seen.len() >= MOST_WORDS {
                 self.make_room(now);
             }
@@ -49,10 +52,6 @@ impl WaitTracker {
             self.seen.entry((sample.wait, sample.in_collective)).or_insert(fresh).last = now;
         }
         false
-    }
-
-    pub fn clear(&mut self) {
-        self.seen.clear();
     }
 
     /// Keeps the half that came again or came lately.
@@ -78,7 +77,7 @@ impl WaitTracker {
             })
             .collect();
         let edge = |wait: &Waiting| (wait.peer, wait.in_collective, wait.sending);
-        let rank = |wait: &Waiting| (wait.seen_ms_ago > FRESH, u64::MAX - wait.lasted_ms);
+        let rank = |wait: &Waiting| (!wait.is_fresh(), u64::MAX - wait.lasted_ms);
         waits.sort_by_key(|wait| (edge(wait), rank(wait)));
         waits.dedup_by_key(|wait| edge(wait));
         waits.sort_by_key(rank);
