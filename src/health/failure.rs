@@ -44,7 +44,8 @@ impl Health {
     pub fn check(&self) -> Result<()> {
         while self.failure.get().is_none() {
             let Some(fault) = self.own.fault() else { return Ok(()) };
-            if !self.explain(fault) {
+            self.explain(fault);
+            if self.failure.get().is_none() {
                 std::thread::sleep(Duration::from_millis(1));
             }
         }
@@ -131,16 +132,14 @@ impl Health {
     }
 
     /// Fails the rank, unless a remote peer may yet tell more.
-    pub(super) fn explain(&self, fault: KernelFault) -> bool {
+    pub(super) fn explain(&self, fault: KernelFault) {
         let KernelFault { kind, peer, ours, theirs } = fault;
         if kind == status::SUSPENDED {
             let text = "a graph ran while the communicator was suspended; resume it first";
-            self.fail(Error::usage(text));
-            return true;
+            return self.fail(Error::usage(text));
         }
         let Some(peer) = self.rank_of(peer) else {
-            self.fail(Error::internal("a kernel blamed a rank that does not exist"));
-            return true;
+            return self.fail(Error::internal("a kernel blamed a rank that does not exist"));
         };
         let is_waiting_for_news = || {
             let noticed = self.fault_noticed.get_or_init(|| {
@@ -164,7 +163,7 @@ impl Health {
                     }
                     Some(gone) => cause::divergence(&own, &gone)
                         .unwrap_or_else(|| cause::departure(&self.likelier_than(gone, ours))),
-                    None if is_waiting_for_news() => return false,
+                    None if is_waiting_for_news() => return,
                     None => self.broken_link(peer),
                 }
             }
@@ -176,7 +175,7 @@ impl Health {
                 match local.as_ref().map(|local| cause::divergence(&own, local)) {
                     Some(Some(first)) => first,
                     // The peer's data may be left from an earlier call, which its answer will show.
-                    None if is_waiting_for_news() => return false,
+                    None if is_waiting_for_news() => return,
                     _ if signatures_match(ours, theirs) => {
                         Cause::out_of_step(self.rank, number, ours, peer)
                     }
@@ -186,12 +185,10 @@ impl Health {
             _ => {
                 let call = call.name(&own);
                 let evidence = format!("{call} found {theirs:#x} in a control word of their link");
-                self.fail_damaged(peer, &evidence);
-                return true;
+                return self.fail_damaged(peer, &evidence);
             }
         };
         self.fail_by(&own, Some(call), cause);
-        true
     }
 
     /// Prefers a dead rank as the cause: others abort or revoke because of it.
