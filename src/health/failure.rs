@@ -9,7 +9,7 @@ use super::{Health, cause, record, report};
 use crate::algo::signatures_match;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel_abi::status;
-use crate::os;
+use crate::{log, os};
 
 /// How long a remote rank gets to say what happened, before this one reports what it knows.
 const PATIENCE: Duration = Duration::from_millis(800);
@@ -63,7 +63,11 @@ impl Health {
         let failure = self.failure.get().filter(|_| !self.is_acknowledged());
         let (Some(failure), Some(grace_ms)) = (failure, self.policy.error_grace_ms) else { return };
         if now - *since.get_or_insert(now) >= grace_ms {
-            report::exit(failure, &name_time(grace_ms));
+            let (status, grace) = (failure.kind() as i32, name_time(grace_ms));
+            log::alert!(
+                "exiting with status {status}, since no call has read the failure above in \
+                 {grace}; poll ncclCommGetAsyncError, or set OXCCL_ON_ERROR=return to wait for ever"
+            );
             self.exit(failure);
         }
     }

@@ -62,10 +62,7 @@ pub enum Relayed {
     },
 }
 
-pub enum InboxItem {
-    HealthMsg(Box<HealthMsg>),
-    Lost(Loss),
-}
+pub type InboxItem = Result<Box<HealthMsg>, Loss>;
 
 #[derive(Default)]
 pub struct HealthInbox {
@@ -93,11 +90,11 @@ impl HealthInbox {
 impl Handler for HealthInbox {
     fn receive(&self, from: usize, message: &[u8]) {
         if let Some(message) = control::decode(message) {
-            self.push(from, InboxItem::HealthMsg(message));
+            self.push(from, Ok(message));
         }
     }
 
     fn lost(&self, peer: usize, loss: Loss) {
-        self.push(peer, InboxItem::Lost(loss));
+        self.push(peer, Err(loss));
     }
 }

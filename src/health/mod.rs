@@ -106,7 +106,7 @@ impl Health {
         let files = SharedFiles::new(vec![page.1, watchdog::liveness()?])?;
         let entries = tree.all_gather((files.token(), ProcessInfo::own(settings)))?;
         let (tokens, processes): (Vec<_>, Vec<_>) = entries.into_iter().unzip();
-        let processes: Arc<ProcessTable> = Arc::new(processes.into_iter().collect());
+        let processes = Arc::new(ProcessTable::new(processes));
         let known = processes.clone();
         tree.set_names(Rc::new(move |rank| known.who(rank).to_string()));
         let others = ranks_on_host.iter().enumerate().filter(|(_, other)| **other != rank);

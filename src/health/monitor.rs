@@ -235,13 +235,13 @@ impl RankMonitor {
 
     fn handle(&mut self, health: &Health, from: usize, incoming: InboxItem, now: u64) {
         let message = match incoming {
-            InboxItem::HealthMsg(message) => *message,
-            InboxItem::Lost(loss) if health.is_remote(from) => {
+            Ok(message) => *message,
+            Err(loss) if health.is_remote(from) => {
                 health.remote.lock().lose(health.who(from), &loss, now);
                 health.departures.fetch_add(1, Release);
                 return;
             }
-            InboxItem::Lost(_) => return,
+            Err(_) => return,
         };
         match message {
             HealthMsg::Query(theirs) => {

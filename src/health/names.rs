@@ -23,28 +23,22 @@ impl Health {
 
     /// Says who this rank is, and who `parties` are, where `text` gives only their numbers.
     pub(super) fn with_names(&self, text: &str, parties: &[usize]) -> String {
-        let others = parties.iter().filter(|&&rank| rank != self.rank);
-        let (own, title) = (self.who(self.rank), self.title());
-        format!("{text} [this is {own} of {title}{}]", self.unnamed(text, others, "; with "))
+        let others = parties.iter().copied().filter(|&rank| rank != self.rank);
+        let with = self.unnamed(text, others).map_or(String::new(), |it| format!("; with {it}"));
+        format!("{text} [this is {} of {}{with}]", self.who(self.rank), self.title())
     }
 
     /// The same for a text that goes to other communicators.
     pub(super) fn for_other_communicators(&self, text: &str, parties: &[usize]) -> String {
-        let names = self.unnamed(text, parties.iter(), "");
-        let names = if names.is_empty() { names } else { format!(" [{names}]") };
-        format!("in {}, {text}{names}", self.title())
+        let names = self.unnamed(text, parties.iter().copied()).map(|names| format!(" [{names}]"));
+        format!("in {}, {text}{}", self.title(), names.unwrap_or_default())
     }
 
-    fn unnamed<'a>(
-        &self,
-        text: &str,
-        ranks: impl Iterator<Item = &'a usize>,
-        opening: &str,
-    ) -> String {
-        let names =
-            ranks.filter(|&&rank| rank < self.ranks()).map(|&rank| self.who(rank).to_string());
+    /// The full names of those of `ranks` that `text` does not name in full.
+    fn unnamed(&self, text: &str, ranks: impl Iterator<Item = usize>) -> Option<String> {
+        let names = ranks.filter(|&rank| rank < self.ranks()).map(|it| self.who(it).to_string());
         let names: Vec<_> = names.filter(|name| !text.contains(name)).collect();
-        if names.is_empty() { String::new() } else { format!("{opening}{}", names.join(" and ")) }
+        (!names.is_empty()).then(|| names.join(" and "))
     }
 
     pub(super) fn name_stall(&self, lasted_ms: u64, diagnosis: &str) -> String {

@@ -167,10 +167,6 @@ impl StatusPage {
         [0, 1].map(|traffic| self.word(status::PROGRESS + traffic).load(Relaxed))
     }
 
-    fn is_in_host_call(&self) -> bool {
-        self.word(HOST_CALLS_OPEN).load(Relaxed) != 0
-    }
-
     pub fn heartbeat(&self, waits_elsewhere: Option<u64>) {
         self.word(HEARTBEAT).store(clock::of_host(), Relaxed);
         self.word(WAITS_ELSEWHERE).store(waits_elsewhere.unwrap_or(0), Relaxed);
@@ -213,17 +209,16 @@ impl StatusPage {
 
     fn read<T: DeserializeOwned>(&self, area: Range<usize>) -> Option<T> {
         let (version, words) = self.mapping.words()[area].split_first()?;
-        let attempt = |_| {
+        for _ in 0..8 {
             let before = version.load(Acquire);
             let buffer: Vec<_> = words.iter().map(|word| word.load(Relaxed)).collect();
             fence(Acquire);
-            let is_whole = before % 2 == 0 && version.load(Relaxed) == before;
-            is_whole.then_some(buffer).or_else(|| {
-                std::thread::yield_now();
-                None
-            })
-        };
-        postcard::from_bytes((0..8).find_map(attempt)?.as_bytes()).ok()
+            if before % 2 == 0 && version.load(Relaxed) == before {
+                return postcard::from_bytes(buffer.as_bytes()).ok();
+            }
+            std::thread::yield_now();
+        }
+        None
     }
 
     /// All but who the rank is, with the latest `entries` of its flight recorder.
@@ -241,20 +236,17 @@ impl StatusPage {
         let host_calls = self.word(HOST_CALLS_BEGUN).load(Relaxed);
         let is_done = journal.finished == begun;
         let unheard = clock::of_host().saturating_sub(self.word(HEARTBEAT).load(Relaxed));
+        // A page of zeroes reads as a cause with no text.
+        let cause = || self.read::<Cause>(CAUSE).filter(|cause| !cause.text.is_empty());
         Snapshot {
             first_local: local.first().copied(),
             state,
             closed: is_dead || self.is_closed(),
             silent: state == RankState::Live && unheard >= SILENCE,
-            cause: (state == RankState::Failed)
-                .then(|| self.read::<Cause>(CAUSE))
-                .flatten()
-                .filter(
-                    // A page of zeroes reads as a cause with no text.
-                    |cause| !cause.text.is_empty(),
-                ),
+            cause: (state == RankState::Failed).then(cause).flatten(),
             caller: match self.recorder().caller() {
-                caller if caller == Caller::Synchronizing || !self.is_in_host_call() => caller,
+                Caller::Synchronizing => Caller::Synchronizing,
+                caller if self.word(HOST_CALLS_OPEN).load(Relaxed) == 0 => caller,
                 _ => Caller::HostCall,
             },
             first_cause: self.read(FIRST_CAUSE).flatten(),

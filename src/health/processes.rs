@@ -38,8 +38,8 @@ impl ProcessInfo {
 /// Each rank's job rank, pid and host. Neighbours share the host's name.
 pub(super) struct ProcessTable(Vec<(Option<u32>, u32, Arc<str>)>);
 
-impl FromIterator<ProcessInfo> for ProcessTable {
-    fn from_iter<T: IntoIterator<Item = ProcessInfo>>(ranks: T) -> Self {
+impl ProcessTable {
+    pub fn new(ranks: Vec<ProcessInfo>) -> Self {
         let mut latest: Arc<str> = "".into();
         let share = |ProcessInfo { job_rank, pid, host }| {
             if *latest != *host {
@@ -49,9 +49,7 @@ impl FromIterator<ProcessInfo> for ProcessTable {
         };
         Self(ranks.into_iter().map(share).collect())
     }
-}
 
-impl ProcessTable {
     pub fn len(&self) -> usize {
         self.0.len()
     }

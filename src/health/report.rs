@@ -37,14 +37,6 @@ pub fn failure(mut error: Error, record: Option<&Path>, grace: Option<&str>) -> 
     report(error)
 }
 
-pub fn exit(failure: &Error, grace: &str) {
-    log::alert!(
-        "exiting with status {}, since no call has read the failure above in {grace}; poll \
-         ncclCommGetAsyncError, or set OXCCL_ON_ERROR=return to wait for ever",
-        failure.kind() as i32
-    );
-}
-
 pub fn record_note(record: Option<&Path>) -> String {
     record.map_or(String::new(), |path| format!(" (flight record: {})", path.display()))
 }
