@@ -75,19 +75,15 @@ impl LocalProcess {
     }
 
     pub fn listen(build: BuildInfo) -> Result<(Self, Vec<PrivateSocket>)> {
-        let Self { mut address, interfaces, .. } = Self::without_listeners()?;
-        let mut listen = || {
-            let (unix, path) = unix_socket(&address)?;
-            unix.bind(&path).and_then(|()| unix.listen(i32::MAX))?;
-            let mut listeners = listen_on_tcp(&mut address, interfaces.as_ref().ok())?;
-            listeners.push(unix);
-            io::Result::Ok(listeners)
-        };
-        let listeners = listen().map_err(|cause| Error::system("listen for other ranks", cause))?;
+        let Self { address, interfaces, .. } = Self::without_listeners()?;
+        let failed = |cause: io::Error| Error::system("listen for other ranks", cause);
+        let (unix, path) = unix_socket(&address).map_err(failed)?;
+        unix.bind(&path).and_then(|()| unix.listen(i32::MAX)).map_err(failed)?;
+        let (address, mut listeners) =
+            listen_on_tcp(address, interfaces.as_ref().ok()).map_err(failed)?;
+        listeners.push(unix);
         match &interfaces {
-            Ok(_) => {
-                log::info!(Init, "ranks on other hosts may dial {:?}", address.sockets())
-            }
+            Ok(_) => log::info!(Init, "ranks on other hosts may dial {:?}", address.sockets()),
             Err(why) => log::warning!("only ranks on this host can connect: {why}"),
         }
         Ok((Self { address, build, interfaces }, listeners))
@@ -143,30 +139,25 @@ fn is_unusable(cause: &io::Error) -> bool {
     !matches!(cause.raw_os_error(), Some(libc::EADDRINUSE | libc::EMFILE | libc::ENFILE))
 }
 
+/// Listeners, and the address that now leads to them.
+type Listening = (ServerAddress, Vec<PrivateSocket>);
+
 /// Listens at one port on loopback and on as many addresses as fit in `address`.
-fn listen_on_tcp(
-    address: &mut ServerAddress,
-    interfaces: Option<&Interfaces>,
-) -> io::Result<Vec<PrivateSocket>> {
+fn listen_on_tcp(address: ServerAddress, interfaces: Option<&Interfaces>) -> io::Result<Listening> {
     let loopback = interfaces.and_then(|it| it.loopback).unwrap_or(Ipv4Addr::LOCALHOST.into());
     let mut wanted = interfaces.map(Interfaces::addresses).unwrap_or_default();
     wanted.retain(|socket| !socket.ip().is_loopback());
     wanted.insert(0, (loopback, 0).into());
-    let mut outcome = listen_on_one_port(*address, &wanted);
     for _ in 1..PORTS_TRIED {
-        if outcome.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::AddrInUse) {
-            outcome = listen_on_one_port(*address, &wanted);
+        match listen_on_one_port(address, &wanted) {
+            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => {}
+            outcome => return outcome,
         }
     }
-    let listeners;
-    (*address, listeners) = outcome?;
-    Ok(listeners)
+    listen_on_one_port(address, &wanted)
 }
 
-fn listen_on_one_port(
-    mut address: ServerAddress,
-    wanted: &[SocketAddr],
-) -> io::Result<(ServerAddress, Vec<PrivateSocket>)> {
+fn listen_on_one_port(mut address: ServerAddress, wanted: &[SocketAddr]) -> io::Result<Listening> {
     let (mut listeners, mut bound) = (Vec::new(), Vec::new());
     for mut socket in wanted.iter().copied() {
         let mut longer = address;

@@ -47,19 +47,21 @@ pub struct EndpointId {
     pub rank: usize,
 }
 
+/// A message, or the reason why no more will come from the sender.
+type Body = Result<Vec<u8>, Loss>;
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Envelope {
     to: EndpointId,
     from: usize,
-    /// A message, or the reason why no more will come from the sender.
-    body: Result<Vec<u8>, Loss>,
+    body: Body,
 }
 
 /// A message or a loss, to be passed to a handler once the server's lock is released.
 pub struct HandlerCall {
     handler: Weak<dyn Handler>,
     peer: usize,
-    event: Result<Vec<u8>, Loss>,
+    event: Body,
 }
 
 impl HandlerCall {
@@ -175,13 +177,7 @@ impl Router {
         self.endpoints.get(&own).into_iter().flat_map(|it| it.peers.values().copied())
     }
 
-    fn enqueue(
-        &mut self,
-        own: EndpointId,
-        peer: usize,
-        address: ServerAddress,
-        body: Result<Vec<u8>, Loss>,
-    ) {
+    fn enqueue(&mut self, own: EndpointId, peer: usize, address: ServerAddress, body: Body) {
         let envelope = Envelope { to: EndpointId { rank: peer, ..own }, from: own.rank, body };
         self.outgoing.push_back((address, envelope));
     }

@@ -55,7 +55,7 @@ pub fn fetch<const COUNT: usize>(
     }
     let dialer = Dialer::new(local, *address, &ServerRequest::Fetch(token));
     let socket = dialer
-        .finish(who, &mut WaitDeadline::new(None, Duration::ZERO), cancel)
+        .finish(who, &mut WaitDeadline::new("this rank".into(), Duration::ZERO), cancel)
         .map_err(|it| it.explain(who, "died or gave up during init; see its own log"))?;
     let files: Vec<_> = socket.files.into_iter().map(|file| SharedFile(Arc::new(file))).collect();
     // The kernel drops the descriptors for which this process has no room.

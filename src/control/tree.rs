@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::rendezvous::children_of;
-use super::secure_socket::SecureSocket;
+use super::secure_socket::{Broken, SecureSocket};
 use super::wait_deadline::{Cancel, WaitDeadline};
 use super::{poller, wire};
 use crate::error::{Error, ErrorKind, Result};
@@ -48,15 +48,11 @@ impl Neighbour {
 
     /// Never blocks. A message is an encoded `Result`, and an error in it is raised.
     pub fn receive(&mut self) -> Result<Option<Vec<u8>>> {
-        let received = self.socket.receive_bytes(TABLE_BYTES).and_then(|message| match message {
-            None => self.socket.has_unacked().map(|_| None),
-            message => Ok(message),
-        });
-        let message = received.map_err(|broken| broken.explain(&self.name, LEFT))?;
-        if let Some(bytes) = &message {
-            self.decode::<()>(bytes)?;
+        let lost = |broken: Broken| broken.explain(&self.name, LEFT);
+        match self.socket.receive_bytes(TABLE_BYTES).map_err(lost)? {
+            Some(message) => self.decode::<()>(&message).map(|()| Some(message)),
+            None => self.socket.has_unacked().map(|_| None).map_err(lost),
         }
-        Ok(message)
     }
 
     /// For a neighbour from which no message is due: fails if it has failed, or has sent one.
@@ -104,7 +100,7 @@ impl<'a> Tree<'a> {
     }
 
     pub(super) fn deadline(&self, slack: Duration) -> WaitDeadline {
-        WaitDeadline::new(Some(self.names()(self.rank)), slack)
+        WaitDeadline::new(self.names()(self.rank), slack)
     }
 
     pub(super) fn has_all_children(&self) -> bool {

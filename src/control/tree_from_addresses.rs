@@ -26,12 +26,10 @@ impl<'a> Tree<'a> {
         tree.set_names(names);
         let listener = ChildListener::new(ChildSlot { tree: name, rank })?;
         let either = || cancel().and_then(|()| absent());
-        let linked = tree.link(&listener, &addresses[parent_of(rank)], &either);
-        if let Err(error) = linked {
+        tree.link(&listener, &addresses[parent_of(rank)], &either).inspect_err(|error| {
             tree.children.extend(listener.close());
-            tree.send_error(&tree.for_other_ranks(&error));
-            return Err(error);
-        }
+            tree.send_error(&tree.for_other_ranks(error));
+        })?;
         Ok(tree)
     }
 

@@ -42,19 +42,12 @@ pub struct WaitDeadline {
 
 impl WaitDeadline {
     /// `slack` delays both, so that a rank which knows more about the cause reports first.
-    pub fn new(name: Option<String>, slack: Duration) -> Self {
+    pub fn new(subject: String, slack: Duration) -> Self {
         let (settings, began) = (process::settings(), Instant::now());
         let period = settings.stall_warning;
+        let warning = after(began + slack, period);
         let deadline = settings.timeout.and_then(|timeout| after(began + slack, timeout));
-        Self {
-            subject: name.unwrap_or_else(|| "this rank".into()),
-            began,
-            checked: began,
-            period,
-            slack,
-            warning: after(began + slack, period),
-            deadline,
-        }
+        Self { subject, began, checked: began, period, slack, warning, deadline }
     }
 
     /// How long to sleep. It grows, so that thousands of waiting ranks on a machine cost little.
