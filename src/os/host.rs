@@ -12,14 +12,8 @@ fn boot_id() -> Vec<u8> {
 }
 
 fn digest(first: &[u8], second: &[u8]) -> u64 {
-    let mut bytes = [0; 8];
-    blake3::Hasher::new()
-        .update(first)
-        .update(b"\0")
-        .update(second)
-        .finalize_xof()
-        .fill(&mut bytes);
-    u64::from_le_bytes(bytes)
+    let hash = blake3::hash(&[first, b"\0", second].concat());
+    u64::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index]))
 }
 
 /// The same for processes with one host name under one running kernel.

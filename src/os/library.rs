@@ -4,6 +4,7 @@ use std::error::Error as _;
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::ManuallyDrop;
 
+use libc::dl_phdr_info;
 use libloading::os::unix::Library as Opened;
 
 use crate::error::{Error, Result};
@@ -47,11 +48,7 @@ impl Library {
 
 /// The path of a loaded library whose file name starts with `prefix`.
 pub fn loaded_path(prefix: &str) -> Option<String> {
-    unsafe extern "C" fn collect(
-        info: *mut libc::dl_phdr_info,
-        _: usize,
-        paths: *mut c_void,
-    ) -> c_int {
+    unsafe extern "C" fn collect(info: *mut dl_phdr_info, _: usize, paths: *mut c_void) -> c_int {
         // SAFETY: the loader passes a valid entry, and `paths` is the vector below.
         unsafe {
             if !(*info).dlpi_name.is_null() {

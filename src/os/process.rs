@@ -1,6 +1,5 @@
 //! Living in someone else's process: forks, signals and exit.
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
@@ -114,11 +113,5 @@ impl Token {
     /// Half of the name, which is enough to tell it from others.
     pub fn short(self) -> u64 {
         u128::from_le_bytes(self.0) as u64
-    }
-}
-
-impl fmt::Display for Token {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "{:032x}", u128::from_le_bytes(self.0))
     }
 }

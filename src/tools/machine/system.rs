@@ -1,7 +1,5 @@
 //! The kernel, and the limits that it sets.
 
-use std::path::Path;
-
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
@@ -24,9 +22,13 @@ pub struct System {
 
 pub fn survey(settings: &Settings, problems: &mut Vec<Problem>) -> System {
     let (root, names) = (&settings.sysfs_root, rustix::system::uname());
+    let driver = |module: &str| {
+        let version: String = sysfs::value(&root.join(format!("sys/module/{module}/version")))?;
+        Some(format!("{module} {version}"))
+    };
     let system = System {
         kernel: [names.release(), names.machine()].map(|name| name.to_string_lossy()).join(" "),
-        driver: ["amdgpu", "nvidia"].into_iter().find_map(|module| driver(root, module)),
+        driver: driver("amdgpu").or_else(|| driver("nvidia")),
         locked_bytes: getrlimit(Resource::Memlock).current,
         descriptors: getrlimit(Resource::Nofile).maximum,
     };
@@ -46,9 +48,4 @@ pub fn survey(settings: &Settings, problems: &mut Vec<Problem>) -> System {
         ));
     }
     system
-}
-
-fn driver(root: &Path, module: &str) -> Option<String> {
-    let version: String = sysfs::value(&root.join(format!("sys/module/{module}/version")))?;
-    Some(format!("{module} {version}"))
 }
