@@ -173,8 +173,7 @@ impl Dialer {
             };
         }
         let mut addresses = self.local.addresses_of(&self.peer);
-        // All hosts may have a bridge at one address, and our own's refusal would look like a
-        // death.
+        // All hosts may have a bridge at one address, and a refusal by ours would look like death.
         if !self.may_be_early && !addresses.iter().all(|address| self.local.has(address.ip())) {
             addresses.retain(|address| !self.local.has(address.ip()));
         }

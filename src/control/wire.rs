@@ -76,7 +76,7 @@ impl FrameCipher {
         nonce
     }
 
-    fn close(&mut self, body: &mut [u8]) -> [u8; TAG_BYTES] {
+    fn seal(&mut self, body: &mut [u8]) -> [u8; TAG_BYTES] {
         let tag = self.cipher.encrypt_inout_detached(&self.nonce(), &[], body.into());
         self.frames += 1;
         tag.expect("the cipher takes 256 GiB, and a frame has a 32-bit length").into()
@@ -120,7 +120,7 @@ impl Wire {
         output.add(&(message.len() as u32).to_le_bytes());
         let start = output.bytes.len();
         output.add(message);
-        let tag = self.sending.close(&mut output.bytes[start..]);
+        let tag = self.sending.seal(&mut output.bytes[start..]);
         output.add(&tag);
     }
 

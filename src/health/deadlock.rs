@@ -12,8 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::snapshot::{Cause, Snapshot, Waiting, name_p2p};
 
-/// A finding counts only if it recurs this much later, since its parts were seen at different
-/// times.
+/// A finding must recur this much later to count, since its parts were seen at different times.
 const CONFIRMATION: u64 = 400;
 const WAITS_NAMED: usize = 4;
 

@@ -12,7 +12,7 @@ use crate::kernel_abi::status;
 use crate::{log, os};
 
 /// How long a remote rank gets to say what happened, before this one reports what it knows.
-const PATIENCE: Duration = Duration::from_millis(800);
+const LONGEST_WAIT_FOR_NEWS: Duration = Duration::from_millis(800);
 
 /// The operation in which a rank fails, and whom it waited for.
 #[derive(Clone, Copy)]
@@ -151,7 +151,7 @@ impl Health {
                 self.inbox.wake();
                 Instant::now()
             });
-            noticed.elapsed() < PATIENCE && !self.has_left()
+            noticed.elapsed() < LONGEST_WAIT_FOR_NEWS && !self.has_left()
         };
         let (own, local) = (self.snapshot(), self.local_snapshot(peer, 1));
         let call = FailedOp { signature: ours, peer };

@@ -54,8 +54,7 @@ pub enum Relayed {
         lasted_ms: u64,
         text: String,
     },
-    /// Asks for the snapshots of the ranks at these offsets from `origin`. The first of them gets
-    /// it.
+    /// Asks for the snapshots of the ranks at these offsets from `origin`, and goes to the first.
     Survey {
         origin: usize,
         span: Range<usize>,

@@ -87,7 +87,7 @@ impl RankMonitor {
             }
             self.ask(health, now);
             self.stall.poll(health, &self.listed, elsewhere, &mut self.relay, now);
-            self.relay.reroute(health, now);
+            self.relay.resend(health, now);
             // On a common grid, so that one waking serves all communicators.
             let period = self.period(now);
             self.due = (now / period + 1) * period;

@@ -92,8 +92,8 @@ pub(super) fn write(health: &Health, message: &str, culprits: &[usize]) -> Optio
         }
     })
     .ok()?;
-    let patience = if IS_SLOW.load(Relaxed) { Duration::ZERO } else { LONGEST_WRITE };
-    let saved = receiver.recv_timeout(patience).inspect_err(|_| IS_SLOW.store(true, Relaxed));
+    let longest = if IS_SLOW.load(Relaxed) { Duration::ZERO } else { LONGEST_WRITE };
+    let saved = receiver.recv_timeout(longest).inspect_err(|_| IS_SLOW.store(true, Relaxed));
     saved.unwrap_or(true).then_some(path)
 }
 

@@ -1,4 +1,4 @@
-//! Relays messages along a tree of ranks, and routes round ranks that do not acknowledge them.
+//! Relays messages along a tree of ranks, and skips ranks that do not acknowledge them.
 //!
 //! A stall's report goes up towards rank 0, and each rank passes on only the first, so a job prints
 //! one. A survey for `oxccl status` goes down to all ranks, with a few connections for each.
@@ -17,7 +17,7 @@ const FAN_OUT: usize = 8;
 pub struct TreeRelay {
     sent: u64,
     /// By number: to whom, when and what.
-    unreceived: HashMap<u64, (usize, u64, Relayed)>,
+    unacknowledged: HashMap<u64, (usize, u64, Relayed)>,
     /// By origin: who asked this rank.
     askers: HashMap<usize, usize>,
     /// The answers to this rank's own survey.
@@ -57,15 +57,15 @@ impl TreeRelay {
     }
 
     pub fn note_ack(&mut self, number: u64) {
-        self.unreceived.remove(&number);
+        self.unacknowledged.remove(&number);
     }
 
     /// Skips the ranks that have not acknowledged a message, and sends it to the next ones.
-    pub fn reroute(&mut self, health: &Health, now: u64) {
-        let is_hopeless = |_: &u64, (to, sent_at, _): &mut (usize, u64, Relayed)| {
+    pub fn resend(&mut self, health: &Health, now: u64) {
+        let is_overdue = |_: &u64, (to, sent_at, _): &mut (usize, u64, Relayed)| {
             now - *sent_at >= SILENCE || health.is_absent(*to)
         };
-        let failed: Vec<_> = self.unreceived.extract_if(is_hopeless).collect();
+        let failed: Vec<_> = self.unacknowledged.extract_if(is_overdue).collect();
         for (_, (to, _, message)) in failed {
             match message {
                 Relayed::Stall { .. } => self.send_up(health, to, message, now),
@@ -100,6 +100,6 @@ impl TreeRelay {
         if !health.is_absent(to) {
             health.endpoint.send(to, &HealthMsg::Relayed(self.sent, message.clone()));
         }
-        self.unreceived.insert(self.sent, (to, now, message));
+        self.unacknowledged.insert(self.sent, (to, now, message));
     }
 }

@@ -9,7 +9,7 @@ use super::{Health, cause, record, report};
 use crate::error::Error;
 
 /// How long ranks nearer to the cause get to report, before this one reports what little it knows.
-const PATIENCE: u64 = 2000;
+const HEAD_START: u64 = 2000;
 const RETRY_PERIOD: u64 = 100;
 
 /// Reset whenever the kernels begin something.
@@ -112,7 +112,7 @@ impl StallTimer {
         }
         let awaited = || own.waits.iter().map(|wait| wait.peer);
         let found = examine(health, &own, now);
-        let is_last_resort = overdue_ms.is_some_and(|overdue| overdue >= PATIENCE);
+        let is_last_resort = overdue_ms.is_some_and(|overdue| overdue >= HEAD_START);
         // With no culprit in sight, some rank may be about to count as silent.
         if found.culprit.is_some() || is_last_resort {
             self.has_fired = true;

@@ -119,8 +119,7 @@ pub struct StatusQuery {
 }
 
 impl StatusQuery {
-    /// `pid` is what the process calls itself. Gives `None` for a forked child's copy of a status
-    /// endpoint.
+    /// `pid` is what the process calls itself. Gives `None` for a forked child's copy of the file.
     pub fn begin(path: &Path, pid: u32, alone: bool) -> io::Result<Option<Self>> {
         let file = File::options().read(true).write(true).open(path)?;
         let mut query = Self { file, question: 0 };

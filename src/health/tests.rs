@@ -69,8 +69,8 @@ fn probe(ranks: &[Snapshot], times: &[u64]) -> (Option<Cause>, usize) {
 
 #[test]
 fn a_deadlocked_ring_of_the_most_ranks_is_found_with_few_messages() {
-    let wake = |rank| waiting(rank, 0, (rank + 1) % MOST_RANKS, 8);
-    let mut ranks: Vec<_> = (0..MOST_RANKS).map(wake).collect();
+    let in_ring = |rank| waiting(rank, 0, (rank + 1) % MOST_RANKS, 8);
+    let mut ranks: Vec<_> = (0..MOST_RANKS).map(in_ring).collect();
     let (verdict, sent) = probe(&ranks, &[0, 500]);
     assert!(verdict.unwrap().text.contains("and so on through 16380 more"));
     assert!(sent < 2 * 15 * MOST_RANKS, "{sent}");
@@ -285,11 +285,8 @@ fn a_final_update_counts_even_if_the_loss_is_heard_first() {
     assert!(!peers.settle(100));
     peers.learn(Snapshot { state: RankState::Destroyed, ..idle(1, 0) }, 0, 100);
     assert!(peers.settle(400));
-    let standings = [1, 2, 3, 4].map(|rank| peers.peer_status(rank));
-    assert_eq!(
-        standings,
-        [PeerStatus::Destroyed, PeerStatus::Died, PeerStatus::Destroyed, PeerStatus::Live]
-    );
+    let want = [PeerStatus::Destroyed, PeerStatus::Died, PeerStatus::Destroyed, PeerStatus::Live];
+    assert_eq!([1, 2, 3, 4].map(|rank| peers.peer_status(rank)), want);
 }
 
 fn blank_page() -> std::sync::Arc<crate::os::Mapping> {

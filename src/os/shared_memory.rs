@@ -1,4 +1,4 @@
-//! Memory that processes share through a descriptor, so that it needs no /dev/shm and leaves no file.
+//! Memory that processes share through a descriptor, so it needs no /dev/shm and leaves no file.
 
 use std::ffi::c_void;
 use std::os::fd::OwnedFd;
