@@ -134,20 +134,13 @@ impl<C: Choice> Allowed<C> {
     }
 }
 
-pub(super) struct ChoiceList<C>(pub PhantomData<C>);
-
-impl<C: Choice> Grammar for ChoiceList<C> {
-    type Value = Allowed<C>;
-
-    fn allowed(&self) -> String {
-        format!(
-            "a comma list of {}; a leading ^ negates it; then any number of ;FUNCTION:LIST for {}",
-            names(C::NAMES),
-            FUNCTIONS.join(", ")
-        )
-    }
-
-    fn read(&self, value: &[u8]) -> Reading<Allowed<C>> {
+pub(super) fn choice_list<C: Choice>() -> Grammar<Allowed<C>> {
+    let description = format!(
+        "a comma list of {}; a leading ^ negates it; then any number of ;FUNCTION:LIST for {}",
+        names(C::NAMES),
+        FUNCTIONS.join(", ")
+    );
+    Grammar::new(description, |value| {
         let Some(mut allowed) = Allowed::parse(value) else { return Reading::Invalid };
         if allowed.other_functions == 0 {
             allowed.other_functions = C::ALL;
@@ -170,5 +163,5 @@ impl<C: Choice> Grammar for ChoiceList<C> {
             names(&ours)
         );
         Reading::Caveat(allowed, caveat)
-    }
+    })
 }

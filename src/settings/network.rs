@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use super::grammar::Text;
 use super::reader::Reader;
 use super::text;
 
@@ -61,7 +60,7 @@ impl Variables {
             if HONOURED.contains(&name) {
                 reader.note_applied(name, entry);
             }
-            values.insert(name.into(), Text::decode(&entry.value));
+            values.insert(name.into(), text::decode(&entry.value));
         }
         Self(values)
     }

@@ -32,10 +32,11 @@ impl<'a> Reader<'a> {
     }
 
     /// The value, if it is set and usable.
-    pub fn get<G: Grammar>(&mut self, variable: &Variable<G>) -> Option<G::Value> {
+    pub fn get<T>(&mut self, variable: &Variable<T>) -> Option<T> {
         let Variable { name, grammar, default } = variable;
         let entry = self.sources.get(name)?;
-        match grammar.read(&entry.value) {
+        let Grammar { allowed, read } = grammar();
+        match read(&entry.value) {
             Reading::Valid(value) => {
                 self.note_applied(name, entry);
                 return Some(value);
@@ -46,11 +47,10 @@ impl<'a> Reader<'a> {
             }
             Reading::Ignored => {
                 let problem = format!("is not valid, so the default ({default}) applies");
-                self.warn(name, &format!("{problem}; allowed: {}", grammar.allowed()));
+                self.warn(name, &format!("{problem}; allowed: {allowed}"));
             }
             Reading::Invalid => {
-                let problem = format!("is not valid; allowed: {}", grammar.allowed());
-                self.errors.push(about(name, entry, &problem));
+                self.errors.push(about(name, entry, &format!("is not valid; allowed: {allowed}")));
             }
         }
         None

@@ -1,13 +1,12 @@
 //! Gathers names and values from the environment and the files, in order of precedence.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::grammar::{FilePath, Grammar, Reading};
 use super::{file, table, text};
 
 const PREFIXES: [&str; 3] = ["NCCL_", "RCCL_", "OXCCL_"];
@@ -71,9 +70,8 @@ impl Sources {
             }
         }
         sources.cache_home = sources.cache_home.or_else(|| Some(home.as_ref()?.join(".cache")));
-        let chosen = sources.get(table::CONF_FILE.name).map(|entry| FilePath.read(&entry.value));
-        if let Some(Reading::Valid(path)) = chosen {
-            sources.add_file(&path, true);
+        if let Some(chosen) = sources.get(table::CONF_FILE.name).map(|entry| entry.value.clone()) {
+            sources.add_file(Path::new(OsStr::from_bytes(&chosen)), true);
         } else if let Some(home) = home {
             sources.add_file(&home.join(".rccl.conf"), false);
             sources.add_file(&home.join(".nccl.conf"), false);

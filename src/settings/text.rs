@@ -35,6 +35,11 @@ pub(super) fn clean(value: &[u8]) -> &[u8] {
     }
 }
 
+/// Escapes what is not UTF-8 rather than replacing it, so that different values stay different.
+pub(super) fn decode(value: &[u8]) -> String {
+    str::from_utf8(value).map_or_else(|_| value.escape_ascii().to_string(), Into::into)
+}
+
 /// A final `*` in a pattern stands for any ending.
 pub(super) fn matches_any(patterns: &[&str], name: &str) -> bool {
     patterns.iter().any(|pattern| match pattern.strip_suffix('*') {
