@@ -9,13 +9,6 @@ use super::text;
 
 const SIZE_LIMIT: u64 = 1 << 20;
 
-/// A line that is neither blank nor a comment.
-pub(super) struct FileLine {
-    pub number: usize,
-    /// The name in upper case and the value; or the whole line, if it has another form.
-    pub content: Result<(String, Vec<u8>), Vec<u8>>,
-}
-
 /// Never blocks and never reads without end, whatever `path` names.
 pub(super) fn read(path: &Path) -> io::Result<Vec<u8>> {
     let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
@@ -30,7 +23,8 @@ pub(super) fn read(path: &Path) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub(super) fn parse(bytes: &[u8]) -> Vec<FileLine> {
+/// The lines that are neither blank nor a comment, each with its number.
+pub(super) fn lines(bytes: &[u8]) -> Vec<(usize, Vec<u8>)> {
     let decoded = decode_utf16(bytes);
     let bytes = decoded.as_ref().map_or(bytes, |text| text.as_bytes());
     let lines = bytes
@@ -39,10 +33,7 @@ pub(super) fn parse(bytes: &[u8]) -> Vec<FileLine> {
     (1..)
         .zip(lines.map(text::trim))
         .filter(|(_, line)| !is_blank_or_comment(line))
-        .map(|(number, line)| FileLine {
-            number,
-            content: assignment(line).ok_or_else(|| line.into()),
-        })
+        .map(|(number, line)| (number, line.to_vec()))
         .collect()
 }
 
@@ -61,7 +52,8 @@ fn is_blank_or_comment(text: &[u8]) -> bool {
     matches!(text::trim(text), [] | [b'#', ..])
 }
 
-fn assignment(line: &[u8]) -> Option<(String, Vec<u8>)> {
+/// The name in upper case and the value, if the line has that form.
+pub(super) fn assignment(line: &[u8]) -> Option<(String, Vec<u8>)> {
     let equals = line.iter().position(|&byte| byte == b'=')?;
     let left = str::from_utf8(text::trim(&line[..equals])).ok()?.to_ascii_uppercase();
     let (["EXPORT", name] | [name]) = left.split_whitespace().collect::<Vec<_>>()[..] else {

@@ -106,27 +106,24 @@ impl Sources {
 
     fn add_file(&mut self, path: &Path, must_exist: bool) {
         let shown = text::show(path.as_os_str().as_bytes());
-        let bytes = match file::read(path) {
-            Ok(bytes) => bytes,
-            Err(cause) => {
-                // Containers often run with a HOME that the user may not even look into.
-                if must_exist || (cause.kind() != ErrorKind::NotFound && path.exists()) {
-                    self.warnings.push(format!("cannot read settings from {shown}: {cause}"));
-                }
-                return;
+        match file::read(path) {
+            Ok(bytes) => self.add_lines(&shown, &bytes),
+            // Containers often run with a HOME that the user may not even look into.
+            Err(cause) if must_exist || (cause.kind() != ErrorKind::NotFound && path.exists()) => {
+                self.warnings.push(format!("cannot read settings from {shown}: {cause}"));
             }
-        };
-        self.add_lines(&shown, &bytes);
+            Err(_) => {}
+        }
     }
 
     /// `shown` names the file that `bytes` came from.
     pub fn add_lines(&mut self, shown: &str, bytes: &[u8]) {
         let mut malformed = Vec::new();
-        for file::FileLine { number, content } in file::parse(bytes) {
+        for (number, line) in file::lines(bytes) {
             let origin = SetBy::File { path: shown.into(), line: number };
-            match content {
-                Ok((name, value)) => self.insert(text::show(name.as_bytes()), value, origin),
-                Err(line) => malformed.push((origin, line)),
+            match file::assignment(&line) {
+                Some((name, value)) => self.insert(text::show(name.as_bytes()), value, origin),
+                None => malformed.push((origin, line)),
             }
         }
         if let [(origin, line), others @ ..] = &malformed[..] {

@@ -75,7 +75,15 @@ impl Unused<'_> {
     }
 
     pub fn why(&self) -> String {
-        explain(self.reason)
+        match self.reason {
+            WhyUnused::Misspelt { meant } => return format!("did you mean {meant}?"),
+            WhyUnused::Network => "the built-in transports have no such setting",
+            WhyUnused::Unknown => "no such setting here",
+            WhyUnused::OnlyInEnvironment => "only read from the environment",
+            WhyUnused::NotExported => "lines of a file are not exported to the environment",
+            WhyUnused::Foreign => "meant for other software",
+        }
+        .into()
     }
 }
 
@@ -98,21 +106,9 @@ pub(super) fn describe(unused: &[Unused]) -> String {
             SetBy::Environment => name.to_string(),
             file => format!("{name} at {file}"),
         });
-        format!("{} ({})", names.collect::<Vec<_>>().join(", "), explain(group[0].reason))
+        format!("{} ({})", names.collect::<Vec<_>>().join(", "), group[0].why())
     });
     format!("set, but without effect in oxccl: {}", groups.collect::<Vec<_>>().join("; "))
-}
-
-fn explain(reason: WhyUnused) -> String {
-    match reason {
-        WhyUnused::Misspelt { meant } => return format!("did you mean {meant}?"),
-        WhyUnused::Network => "the built-in transports have no such setting",
-        WhyUnused::Unknown => "no such setting here",
-        WhyUnused::OnlyInEnvironment => "only read from the environment",
-        WhyUnused::NotExported => "lines of a file are not exported to the environment",
-        WhyUnused::Foreign => "meant for other software",
-    }
-    .into()
 }
 
 fn honoured() -> impl Iterator<Item = &'static str> {

@@ -81,6 +81,7 @@ fn bytes_parse_as_a_file() {
 #[test]
 fn each_variable_reaches_its_field() {
     let (base, millis) = (Settings::default, Duration::from_millis);
+    let longest = millis(10u64.pow(12));
     for (name, value, expected) in [
         ("OXCCL_BACKEND", "Host", Settings { backend: Some(Backend::Host), ..base() }),
         ("NCCL_P2P_DISABLE", "1", Settings { p2p_disable: true, ..base() }),
@@ -99,22 +100,14 @@ fn each_variable_reaches_its_field() {
         ("NCCL_COMM_ID", "[::1]:7", Settings { comm_id: Some("[::1]:7".into()), ..base() }),
         ("OXCCL_REPRODUCIBLE", "1", Settings { reproducible: true, ..base() }),
         ("OXCCL_TIMEOUT", "0.25", Settings { timeout: Some(millis(250)), ..base() }),
-        (
-            "OXCCL_TIMEOUT",
-            &"9".repeat(400),
-            Settings { timeout: Some(millis(10u64.pow(12))), ..base() },
-        ),
+        ("OXCCL_TIMEOUT", &"9".repeat(400), Settings { timeout: Some(longest), ..base() }),
         ("OXCCL_STALL_WARNING", "010", Settings { stall_warning: millis(10_000), ..base() }),
         ("OXCCL_HOST_TIMEOUT", ".5", Settings { host_timeout: millis(500), ..base() }),
         ("OXCCL_ON_ERROR", "Exit", Settings { error_grace: Some(Duration::ZERO), ..base() }),
         ("OXCCL_ON_ERROR", "return", Settings { error_grace: None, ..base() }),
         ("OXCCL_ON_ERROR", "grace", base()),
         ("OXCCL_ERROR_GRACE", "600", base()),
-        (
-            "OXCCL_ERROR_GRACE",
-            "5",
-            Settings { error_grace: Some(Duration::from_secs(5)), ..base() },
-        ),
+        ("OXCCL_ERROR_GRACE", "5", Settings { error_grace: Some(millis(5000)), ..base() }),
         ("OXCCL_RECORD_DIR", "/r", Settings { record_dir: Some("/r".into()), ..base() }),
         ("OXCCL_RECORD_DIR", "None", Settings { record_dir: None, ..base() }),
         ("OXCCL_SYSFS_ROOT", "/s", Settings { sysfs_root: "/s".into(), ..base() }),
@@ -238,12 +231,8 @@ fn debug_settings_follow_nccl() {
         ("NVLS", Subsystems::NONE, 0),
         ("COLL,GRPAH,P2P", two, 1),
     ] {
-        let outcome = read(&[("NCCL_DEBUG_SUBSYS", list)]);
-        assert_eq!(
-            (outcome.log.subsystems, outcome.warnings.len()),
-            (expected, warnings),
-            "{list}"
-        );
+        let Outcome { log, warnings: said, .. } = read(&[("NCCL_DEBUG_SUBSYS", list)]);
+        assert_eq!((log.subsystems, said.len()), (expected, warnings), "{list}");
     }
 }
 
