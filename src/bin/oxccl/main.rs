@@ -10,17 +10,11 @@ mod terminal;
 use std::io;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, Parser};
 
 /// Tools for oxccl, a collective communication library that replaces RCCL and NCCL.
 #[derive(Parser)]
 #[command(name = "oxccl", version)]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
 enum Command {
     /// Run a program on oxccl, even one that bundles its own RCCL or NCCL
     Run(run::RunOptions),
@@ -35,12 +29,12 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
+    let outcome = match Command::parse() {
         Command::Run(options) => run::run(&options),
         Command::Bench(options) => bench::run(&options),
         Command::Doctor(options) => doctor::run(&options),
         Command::Status(options) => status::run(&options),
-        Command::Completions(options) => completions::run(&options, Cli::command()),
+        Command::Completions(options) => completions::run(&options, Command::command()),
     };
     outcome.unwrap_or_else(|error| {
         // A reader such as `head` that has seen enough wants no complaint.

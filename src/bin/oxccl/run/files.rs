@@ -26,10 +26,9 @@ impl Files {
         let (installed, from_cargo) = (lib.join("librccl.so.1"), bin.join("liboxccl-so"));
 
         // The modules also show that the library beside them is not the vendor's.
-        let (library, modules) = if installed.is_file()
-            && lib.join("oxccl").join(REDIRECT).is_file()
-        {
-            (installed, lib.join("oxccl"))
+        let modules = lib.join("oxccl");
+        let (library, modules) = if installed.is_file() && modules.join(REDIRECT).is_file() {
+            (installed, modules)
         } else if from_cargo.is_file() {
             (from_cargo, cached_modules()?)
         } else {
@@ -39,7 +38,7 @@ impl Files {
                  again with `make install`, from the tarball or the wheel, or with `cargo install` \
                  and no --bin",
                 installed.display(),
-                lib.join("oxccl").join(REDIRECT).display(),
+                modules.join(REDIRECT).display(),
                 from_cargo.display()
             );
         };

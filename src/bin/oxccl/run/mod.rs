@@ -27,6 +27,7 @@ The exit status is the program's; 127 if there is no such program, and 126 if it
 /// With an audit module, glibc sizes thread-local storage before it has seen the program's
 /// libraries, and then has too little for allocators such as jemalloc.
 const MORE_TLS: &str = "glibc.rtld.optional_static_tls=16384";
+const SOCKET_VARIABLE: &str = "OXCCL_RUN_SOCKET";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -49,22 +50,19 @@ pub fn run(options: &RunOptions) -> Result<ExitCode> {
     prepend(&mut command, "LD_AUDIT", files.redirect.as_os_str());
     prepend(&mut command, "GLIBC_TUNABLES", MORE_TLS.as_ref());
     // An enclosing `oxccl run` already listens, and speaks for the whole job.
-    let listens = !options.quiet && env::var_os(UseListener::VARIABLE).is_none();
-    let listener = listens.then(|| UseListener::listen(&mut command)).transpose()?;
+    let listens = !options.quiet && env::var_os(SOCKET_VARIABLE).is_none();
+    let listener = listens.then(|| listen_for_use(&mut command)).transpose()?;
 
     let running = match supervise::start(command) {
         Ok(running) => running,
         Err(error) => {
             complain(format_args!("cannot run {}: {error}", program.display()));
-            return Ok(ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
-                127
-            } else {
-                126
-            }));
+            let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
+            return Ok(ExitCode::from(code));
         }
     };
-    let status = running.wait()?;
-    if listener.is_some_and(|listener| !listener.any()) {
+    let status = supervise::wait(running)?;
+    if listener.is_some_and(|listener| listener.recv(&mut [0]).is_err()) {
         complain(format_args!(
             "no process of {} used oxccl on this host. It made no communicator, or has RCCL or \
              NCCL linked in statically, or ran its ranks elsewhere; then put `oxccl run` inside \
@@ -88,21 +86,11 @@ fn prepend(command: &mut Command, variable: &str, entry: &OsStr) {
 }
 
 /// The socket to which the library sends a datagram when a process starts to use it.
-struct UseListener(UnixDatagram);
-
-impl UseListener {
-    const VARIABLE: &str = "OXCCL_RUN_SOCKET";
-
-    fn listen(command: &mut Command) -> Result<Self> {
-        let name = format!("oxccl-run-{:016x}", fastrand::u64(..));
-        let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?)
-            .context("cannot listen for the job's processes; --quiet does without")?;
-        socket.set_nonblocking(true)?;
-        command.env(Self::VARIABLE, name);
-        Ok(Self(socket))
-    }
-
-    fn any(&self) -> bool {
-        self.0.recv(&mut [0]).is_ok()
-    }
+fn listen_for_use(command: &mut Command) -> Result<UnixDatagram> {
+    let name = format!("oxccl-run-{:016x}", fastrand::u64(..));
+    let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?)
+        .context("cannot listen for the job's processes; --quiet does without")?;
+    socket.set_nonblocking(true)?;
+    command.env(SOCKET_VARIABLE, name);
+    Ok(socket)
 }

@@ -10,10 +10,8 @@ use rustix::process::{self, DumpableBehavior, Signal};
 
 const AWAITED: [c_int; 8] = [SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
 
-pub struct Program(Child);
-
 /// The program is killed if this process is.
-pub fn start(mut command: Command) -> io::Result<Program> {
+pub fn start(mut command: Command) -> io::Result<Child> {
     let inherited = change_mask(libc::SIG_BLOCK, &set_of(&AWAITED));
     // Were it ignored, the exit status would be lost.
     reset(SIGCHLD);
@@ -24,26 +22,24 @@ pub fn start(mut command: Command) -> io::Result<Program> {
             Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
         })
     };
-    command.spawn().map(Program)
+    command.spawn()
 }
 
-impl Program {
-    /// Passes signals on until the program ends.
-    pub fn wait(mut self) -> io::Result<ExitStatus> {
-        let awaited = set_of(&AWAITED);
-        loop {
-            if let Some(status) = self.0.try_wait()? {
-                return Ok(status);
-            }
-            // SAFETY: zeroes are a valid `siginfo_t`, and the pid is ours until it is reaped above.
-            unsafe {
-                let mut info: libc::siginfo_t = std::mem::zeroed();
-                match libc::sigwaitinfo(&awaited, &mut info) {
-                    -1 | SIGCHLD => {}
-                    // A terminal's keys have reached the program already.
-                    SIGINT | SIGQUIT if info.si_code == libc::SI_KERNEL => {}
-                    signal => _ = libc::kill(self.0.id() as libc::pid_t, signal),
-                }
+/// Passes signals on until the program ends.
+pub fn wait(mut program: Child) -> io::Result<ExitStatus> {
+    let awaited = set_of(&AWAITED);
+    loop {
+        if let Some(status) = program.try_wait()? {
+            return Ok(status);
+        }
+        // SAFETY: zeroes are a valid `siginfo_t`, and the pid is ours until it is reaped above.
+        unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            match libc::sigwaitinfo(&awaited, &mut info) {
+                -1 | SIGCHLD => {}
+                // A terminal's keys have reached the program already.
+                SIGINT | SIGQUIT if info.si_code == libc::SI_KERNEL => {}
+                signal => _ = libc::kill(program.id() as libc::pid_t, signal),
             }
         }
     }
