@@ -97,9 +97,9 @@ impl Case {
 
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} of {} bytes of {}", self.collective.name(), self.bytes, self.data_type)?;
+        write!(f, "{} of {} bytes of {}", self.collective, self.bytes, self.data_type)?;
         if let Some(operation) = self.operation {
-            write!(f, ", {}", operation.name())?;
+            write!(f, ", {operation}")?;
         }
         self.root.map_or(Ok(()), |root| write!(f, ", root {root}"))
     }

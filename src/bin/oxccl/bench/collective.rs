@@ -1,10 +1,13 @@
 //! The collectives and reduction operators that can be measured, and what tells them apart.
 
+use std::fmt;
+
+use clap::ValueEnum;
 use oxccl_harness::api::DataType;
 use oxccl_harness::reference::Operator;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Collective {
     AllReduce,
@@ -23,33 +26,14 @@ pub enum Collective {
 
 use Collective::*;
 
-impl Collective {
-    pub const ALL: [Self; 9] = [
-        AllReduce,
-        Reduce,
-        Broadcast,
-        AllGather,
-        ReduceScatter,
-        AllToAll,
-        Gather,
-        Scatter,
-        SendRecv,
-    ];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            AllReduce => "all_reduce",
-            Reduce => "reduce",
-            Broadcast => "broadcast",
-            AllGather => "all_gather",
-            ReduceScatter => "reduce_scatter",
-            AllToAll => "alltoall",
-            Gather => "gather",
-            Scatter => "scatter",
-            SendRecv => "sendrecv",
-        }
+/// The name that the JSON has, which the flags and the table use too.
+impl fmt::Display for Collective {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
     }
+}
 
+impl Collective {
     pub fn reduces(self) -> bool {
         matches!(self, AllReduce | Reduce | ReduceScatter)
     }
@@ -88,7 +72,7 @@ impl Collective {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Operation {
     Sum,
@@ -100,21 +84,15 @@ pub enum Operation {
     MulSum,
 }
 
-impl Operation {
-    pub const ALL: [Self; 6] =
-        [Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg, Self::MulSum];
-    pub const LARGEST_SCALAR: u64 = 2;
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Sum => "sum",
-            Self::Prod => "prod",
-            Self::Max => "max",
-            Self::Min => "min",
-            Self::Avg => "avg",
-            Self::MulSum => "mulsum",
-        }
+/// The name that the JSON has, which the flags and the table use too.
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
     }
+}
+
+impl Operation {
+    pub const LARGEST_SCALAR: u64 = 2;
 
     /// The bits of the scalar that `rank` multiplies by: 2 and 1 in turn.
     pub fn scalar(data_type: DataType, rank: usize) -> u64 {

@@ -77,18 +77,18 @@ pub struct Selection {
     /// all_reduce, reduce, broadcast, all_gather, reduce_scatter, alltoall, gather, scatter,
     /// sendrecv; a comma list, or all
     #[arg(long = "collective", value_name = "NAMES", default_value = "all_reduce")]
-    #[arg(value_parser = |text: &str| choose(text, &Collective::ALL, Collective::name))]
+    #[arg(value_parser = |text: &str| choose(text, Collective::value_variants()))]
     pub collectives: List<Collective>,
 
     /// int8, uint8, int32, uint32, int64, uint64, half, float, double, bfloat16, f8e4m3, f8e5m2; a
     /// comma list, or all
     #[arg(short = 'd', long = "datatype", value_name = "NAMES", default_value = "float")]
-    #[arg(value_parser = |text: &str| choose(text, &DataType::ALL, DataType::name))]
+    #[arg(value_parser = |text: &str| choose(text, &DataType::ALL))]
     pub data_types: List<DataType>,
 
     /// sum, prod, max, min, avg, mulsum; a comma list, or all
     #[arg(short = 'o', long = "op", value_name = "NAMES", default_value = "sum")]
-    #[arg(value_parser = |text: &str| choose(text, &Operation::ALL, Operation::name))]
+    #[arg(value_parser = |text: &str| choose(text, Operation::value_variants()))]
     pub operations: List<Operation>,
 
     /// The root rank, or all
@@ -186,13 +186,13 @@ pub enum Root {
 /// One flag's values. clap would read a field written as `Vec` as a flag that repeats.
 type List<T> = Vec<T>;
 
-fn choose<T: Copy>(text: &str, all: &[T], name: fn(T) -> &'static str) -> Result<Vec<T>, String> {
+fn choose<T: Copy + ToString>(text: &str, all: &[T]) -> Result<Vec<T>, String> {
     if text == "all" {
         return Ok(all.to_vec());
     }
     let find = |word: &str| {
-        all.iter().copied().find(|&choice| name(choice) == word).ok_or_else(|| {
-            let names: Vec<_> = all.iter().copied().map(name).collect();
+        all.iter().copied().find(|choice| choice.to_string() == word).ok_or_else(|| {
+            let names: Vec<_> = all.iter().map(T::to_string).collect();
             format!("'{word}' is unknown; use {}, or all", names.join(", "))
         })
     };

@@ -125,6 +125,7 @@ fn exact_limit(data_type: DataType) -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use clap::ValueEnum;
     use oxccl_harness::reference::reduce;
 
     use super::*;
@@ -158,7 +159,7 @@ mod tests {
     fn rounding_at_every_step_in_any_order_gives_the_reference_result() {
         let mut rng = Rng::with_seed(7);
         for data_type in DataType::ALL.into_iter().filter(|data_type| data_type.is_float()) {
-            for operation in Operation::ALL {
+            for &operation in Operation::value_variants() {
                 for ranks in [1, 2, 3, 7, 8, 63, 64] {
                     let pattern = Pattern::new(data_type, Some(operation), ranks);
                     let operator = operation.operator(data_type, ranks);
@@ -177,7 +178,7 @@ mod tests {
     fn every_rank_affects_the_result() {
         const RANKS: usize = 12;
         for data_type in DataType::ALL {
-            for operation in Operation::ALL {
+            for &operation in Operation::value_variants() {
                 let pattern = Pattern::new(data_type, Some(operation), RANKS);
                 let operator = operation.operator(data_type, RANKS);
                 let result_without = |lost| {

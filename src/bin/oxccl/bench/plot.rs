@@ -61,10 +61,10 @@ fn sizeless(row: &Row) -> Case {
 }
 
 fn title(sweep: &Case) -> String {
-    let operation = sweep.operation.map(|operation| format!(", {}", operation.name()));
+    let operation = sweep.operation.map(|operation| format!(", {operation}"));
     let root = sweep.root.map(|root| format!(", root {root}"));
     let details: String = operation.into_iter().chain(root).collect();
-    format!("{} of {}{details}", sweep.collective.name(), sweep.data_type)
+    format!("{} of {}{details}", sweep.collective, sweep.data_type)
 }
 
 impl<'a> Curve<'a> {

@@ -85,7 +85,7 @@ pub fn write_titles(
     let case_units = case_columns(["(B)", "(elements)", "", "", ""]);
     let (left, half) = (case_names.len() - 2, names.len());
     let lines = [
-        format!("# {:left$}{:^half$}{:^half$}", collective.name(), "out-of-place", "in-place"),
+        format!("# {collective:left$}{:^half$}{:^half$}", "out-of-place", "in-place"),
         format!("#{}{names}{names}", &case_names[1..]),
         format!("#{}{units}{units}", &case_units[1..]),
     ];
@@ -117,7 +117,7 @@ pub fn case(case: &Case) -> String {
         &case.bytes.to_string(),
         &case.count.to_string(),
         case.data_type.name(),
-        case.operation.map_or("none", |operation| operation.name()),
+        &case.operation.map_or("none".into(), |operation| operation.to_string()),
         &case.root.map_or("-1".into(), |root| root.to_string()),
     ])
 }
