@@ -19,10 +19,10 @@ const JOIN_PATIENCE: Duration = Duration::from_secs(120);
 const MOST_RANKS: usize = 1 << 20;
 
 /// The environment variables that one launcher sets.
-struct Convention {
-    launcher: &'static str,
+pub struct Convention {
+    pub launcher: &'static str,
     rank: &'static str,
-    size: &'static str,
+    pub size: &'static str,
     /// The number of ranks on this host.
     local_size: &'static str,
     /// Together these tell the job from others that run at the same time.
@@ -64,7 +64,7 @@ const CONVENTIONS: [Convention; 4] = [
 
 /// This process's place among two or more that a launcher started.
 pub struct Launched {
-    convention: &'static Convention,
+    pub convention: &'static Convention,
     pub rank: usize,
     pub size: usize,
 }
@@ -81,14 +81,6 @@ impl Launched {
             convention.size
         );
         Ok((size > 1).then_some(Self { convention, rank, size }))
-    }
-
-    pub fn launcher(&self) -> &'static str {
-        self.convention.launcher
-    }
-
-    pub fn size_variable(&self) -> &'static str {
-        self.convention.size
     }
 
     /// A number that all ranks of this job, and few others, arrive at.
@@ -111,13 +103,11 @@ impl Launched {
         if one_host {
             return Ok(format!("@oxccl-bench-{:016x}", self.identity()));
         }
-        let host =
-            variable("MASTER_ADDR").or_else(|| self.first_slurm_node()).with_context(|| {
-                let launcher = self.launcher();
-                format!(
-                    "{launcher} does not say which host has rank 0; name it with --rendezvous HOST"
-                )
-            })?;
+        let launcher = self.convention.launcher;
+        let host = variable("MASTER_ADDR").or_else(|| self.first_slurm_node());
+        let host = host.with_context(|| {
+            format!("{launcher} does not say which host has rank 0; name it with --rendezvous HOST")
+        })?;
         with_port(&host, port)
     }
 

@@ -1,6 +1,7 @@
 //! What a run finds. These types are also the JSON format, which docs/bench.md describes.
 
 use std::collections::BTreeMap;
+use std::iter::once;
 
 use oxccl_harness::runtime::Backend;
 use serde::{Deserialize, Serialize};
@@ -122,10 +123,7 @@ impl Device {
 
 impl Run {
     pub fn measurements(&self) -> impl Iterator<Item = &Measurement> {
-        self.results
-            .iter()
-            .flat_map(|row| [Some(&row.out_of_place), row.in_place.as_ref()])
-            .flatten()
+        self.results.iter().flat_map(|row| once(&row.out_of_place).chain(&row.in_place))
     }
 
     pub fn wrong(&self) -> u64 {

@@ -35,11 +35,11 @@ pub fn run(options: &BenchOptions) -> Result<ExitCode> {
         return lead(options, &coordinator.job("bench", size), 0..size, &coordinator, "oxccl");
     };
 
-    let (rank, size, launcher) = (launched.rank, launched.size, launched.launcher());
+    let (rank, size, launcher) = (launched.rank, launched.size, launched.convention.launcher);
     ensure!(
         options.ranks.is_none(),
         "{} says that this is one of {size} ranks already; leave --ranks out, or unset it",
-        launched.size_variable()
+        launched.convention.size
     );
     let address = launched.address(options.rendezvous.as_deref())?;
     let job = JobSpec { size, address, name: format!("{:016x}", launched.identity()) };
@@ -85,12 +85,9 @@ fn follow(options: &BenchOptions, job: &JobSpec, rank: usize) -> Result<ExitCode
     Case::list(&options.selection, job.size)?;
     for library in 0..options.libraries.len() {
         let (_, worker) = start(options, job, rank..rank + 1, library)?;
-        match worker.wait_for_failure()? {
-            None => {}
-            Some(status) if status.code() == Some(EXPLAINED.into()) => {
-                return Ok(ExitCode::FAILURE);
-            }
-            Some(status) => bail!("rank {rank} died with {status}"),
+        if let Some(status) = worker.wait_for_failure()? {
+            ensure!(status.code() == Some(EXPLAINED.into()), "rank {rank} died with {status}");
+            return Ok(ExitCode::FAILURE);
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -186,9 +183,8 @@ impl Leader<'_> {
     fn record(&mut self, progress: Progress) -> io::Result<()> {
         match progress {
             Progress::Started(setup) => {
-                let run = Run { setup, results: Vec::new() };
-                table::write_setup(&mut self.text, &run.setup)?;
-                self.document.runs.push(run);
+                table::write_setup(&mut self.text, &setup)?;
+                self.document.runs.push(Run { setup, results: Vec::new() });
             }
             Progress::Measured { case, out_of_place, in_place } => {
                 let Some(run) = self.document.runs.last_mut() else { return Ok(()) };

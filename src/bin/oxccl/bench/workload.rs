@@ -92,11 +92,9 @@ impl Workload<'_> {
         let width = self.case.data_type.size();
         let start = slot * slot_bytes(self.case) + self.method.unalign as usize * width;
         let (send, receive) = (&self.buffers.send.buffer, &self.buffers.receive.buffer);
+        let at_start = |buffer| Place { buffer, offset: start };
         if !self.in_place {
-            return (
-                Place { buffer: send, offset: start },
-                Place { buffer: receive, offset: start },
-            );
+            return (at_start(send), at_start(receive));
         }
         let part = |part| Place { buffer: receive, offset: start + part * self.case.count * width };
         let (input, output) = self.case.collective.in_place_parts(self.comm.rank);

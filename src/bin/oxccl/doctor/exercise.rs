@@ -151,18 +151,12 @@ impl<'a> Exercise<'a> {
             let Some(at) = got.iter().zip(&wanted).position(|(got, wanted)| got != wanted) else {
                 return Ok(());
             };
-            let (call, start) = starts(counts)
-                .enumerate()
-                .take_while(|call| call.1 <= at)
-                .last()
-                .unwrap_or_default();
+            let begun = starts(counts).zip(counts).take_while(|&(start, _)| start <= at);
+            let (start, count) = begun.last().unwrap_or((0, &0));
+            let (rank, index, got, wanted) = (own.rank, at - start, got[at], wanted[at]);
             bail!(
-                "WRONG DATA on rank {}: element {} of {} is {:#x}, and should be {:#x}",
-                own.rank,
-                at - start,
-                counts[call],
-                got[at],
-                wanted[at]
+                "WRONG DATA on rank {rank}: element {index} of {count} is {got:#x}, and should be \
+                 {wanted:#x}"
             )
         })
     }

@@ -114,24 +114,18 @@ fn survey(workers: &mut Workers, report: &mut Report) {
             }
             _ => ("the network", "try NCCL_NET_PLUGIN=none, and then NCCL_IB_DISABLE=1"),
         };
-        survey.problems.push(Problem::error(
-            "survey",
-            format!("while looking at {part}: {error}"),
-            remedy,
-        ));
+        let what = format!("while looking at {part}: {error}");
+        survey.problems.push(Problem::error("survey", what, remedy));
     }
 }
 
 fn work_for_supervisor(work: WorkerKind, options: &DoctorOptions) -> Result<ExitCode> {
     let job = Job::inherited()?.context("--worker is for the command's own use")?;
+    let ranks = options.ranks.map_or(job.size(), |ranks| ranks as usize);
     match work {
         // A report fails only once the supervisor has given up.
         WorkerKind::Survey => machine::survey(|survey| _ = job.report(survey)),
-        WorkerKind::Exercise => exercise::run(
-            &job,
-            options.ranks.map_or(job.size(), |ranks| ranks as usize),
-            options.seconds,
-        ),
+        WorkerKind::Exercise => exercise::run(&job, ranks, options.seconds),
     }
     job.finish()?;
     Ok(ExitCode::SUCCESS)

@@ -34,7 +34,7 @@ const SHOWN: [&str; 21] = [
     "ROCR_VISIBLE_DEVICES",
 ];
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Report {
     format: &'static str,
     format_version: u32,
@@ -86,11 +86,8 @@ impl Report {
             format: "oxccl-doctor",
             format_version: FORMAT_VERSION,
             oxccl_version: env!("CARGO_PKG_VERSION"),
-            passed: false,
             environment: SHOWN.into_iter().filter_map(value).collect(),
-            machine: Survey::default(),
-            self_test: None,
-            messages: Vec::new(),
+            ..Self::default()
         }
     }
 }

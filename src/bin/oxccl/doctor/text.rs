@@ -80,9 +80,9 @@ fn network(out: &mut Formatter, network: &Network) -> Result {
         writeln!(out, "  {}: {}", transport.name, or(transport.unusable.as_ref(), "usable"))?;
         for nic in &transport.nics {
             write!(out, "    {}, {} Gb/s", nic.name, f64::from(nic.megabits) / 1e3)?;
-            nic.gpus
-                .iter()
-                .try_for_each(|(gpu, distance)| write!(out, ", GPU {gpu} at {distance}"))?;
+            for (gpu, distance) in &nic.gpus {
+                write!(out, ", GPU {gpu} at {distance}")?;
+            }
             let answer = if nic.gpu_direct { "yes" } else { "no" };
             writeln!(out, "\n      GPUDirect: {answer} ({})", nic.gpu_direct_reason)?;
         }
