@@ -14,16 +14,16 @@ const UNSET: c_int = c_int::MIN;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Head {
-    size: usize,
+pub struct Head {
+    pub size: usize,
     magic: u32,
-    version: u32,
+    pub version: u32,
 }
 
 /// A caller's struct, of which only the fields that both its size and its version cover exist.
 pub struct Versioned {
     start: *const c_void,
-    head: Head,
+    pub head: Head,
 }
 
 impl Versioned {
@@ -38,14 +38,6 @@ impl Versioned {
             )));
         }
         Ok(Self { start, head })
-    }
-
-    pub fn version(&self) -> u32 {
-        self.head.version
-    }
-
-    pub fn size(&self) -> usize {
-        self.head.size
     }
 
     /// The field at `offset`, if the struct has it by its size, and by version `since`.

@@ -80,7 +80,7 @@ unsafe extern "C" fn ncclGroupSimulateEnd(info: *mut c_void) -> c_int {
         // SAFETY: see `ffi`; the time is written only if the struct is long enough.
         unsafe {
             Out::new("simInfo", info)?;
-            let size = Versioned::new(info, MAGIC, "NCCL_SIM_INFO_INITIALIZER")?.size();
+            let size = Versioned::new(info, MAGIC, "NCCL_SIM_INFO_INITIALIZER")?.head.size;
             if let Some(time) = microseconds.filter(|_| size >= TIME_AT + size_of::<f32>()) {
                 Out::new("simInfo", info.byte_add(TIME_AT).cast())?.set(time as f32);
             }

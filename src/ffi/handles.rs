@@ -30,10 +30,8 @@ pub fn insert(comm: &Arc<Comm>) -> Result<CommHandle> {
             return Ok(handle);
         }
     }
-    Err(Error::new(
-        ErrorKind::System,
-        format!("the process has {SLOTS} communicators; destroy some"),
-    ))
+    let message = format!("the process has {SLOTS} communicators; destroy some");
+    Err(Error::new(ErrorKind::System, message))
 }
 
 fn check(handle: CommHandle, entry: &Option<Arc<(CommHandle, Arc<Comm>)>>) -> Result<Arc<Comm>> {

@@ -7,7 +7,7 @@ use zerocopy::{Immutable, IntoBytes};
 use super::collectives::data_type;
 use super::config::{API_MAGIC, Versioned};
 use super::handles::CommHandle;
-use super::{IN_PROGRESS, Out, SUCCESS, guard, on};
+use super::{IN_PROGRESS, Out, SUCCESS, guard, guard_on};
 use crate::algo::{ALGORITHMS, Call, Collective, Operator};
 use crate::comm::Comm;
 use crate::error::{Error, ErrorKind, Result};
@@ -20,11 +20,9 @@ unsafe fn query(
     answer: *mut c_int,
     ask: fn(&Comm) -> c_int,
 ) -> c_int {
-    guard(name, || {
-        on(comm, |comm| {
-            // SAFETY: see `ffi`.
-            unsafe { Out::new("the result argument", answer) }.map(|out| out.set(ask(comm)))
-        })
+    guard_on(name, comm, |comm| {
+        // SAFETY: see `ffi`.
+        unsafe { Out::new("the result argument", answer) }.map(|out| out.set(ask(comm)))
     })
 }
 
@@ -76,38 +74,34 @@ struct CommProperties {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommQueryProperties(comm: CommHandle, properties: *mut c_void) -> c_int {
     const HEAD_BYTES: usize = 16;
-    guard("ncclCommQueryProperties", || {
-        on(comm, |comm| {
-            // SAFETY: see `ffi`.
-            let head = unsafe {
-                Out::new("props", properties)?;
-                Versioned::new(properties, API_MAGIC, "NCCL_COMM_PROPERTIES_INITIALIZER")
-            };
-            let head =
-                head.map_err(|error| Error::new(ErrorKind::InvalidUsage, error.to_string()))?;
-            let all = CommProperties {
-                rank: comm.rank as c_int,
-                ranks: comm.ranks as c_int,
-                device: comm.init.ordinal,
-                management_device: comm.init.ordinal,
-                device_api: [0; 8],
-                hosts: comm.hosts()? as c_int,
-                one_sided: [0; 12],
-                hash: comm.hash()?,
-                network: [0; 88],
-            };
-            let end = match head.version() {
-                ..=22903 => 40,
-                22904..23100 => 56,
-                _ => HEAD_BYTES + size_of_val(&all),
-            };
-            let known = &all.as_bytes()[..end.min(head.size()).saturating_sub(HEAD_BYTES)];
-            // SAFETY: see `ffi`; the copy ends within the struct's own size.
-            unsafe {
-                properties.cast::<u8>().add(HEAD_BYTES).copy_from(known.as_ptr(), known.len())
-            };
-            Ok(())
-        })
+    guard_on("ncclCommQueryProperties", comm, |comm| {
+        // SAFETY: see `ffi`.
+        let versioned = unsafe {
+            Out::new("props", properties)?;
+            Versioned::new(properties, API_MAGIC, "NCCL_COMM_PROPERTIES_INITIALIZER")
+        };
+        let as_usage = |error: Error| Error::new(ErrorKind::InvalidUsage, error.to_string());
+        let head = versioned.map_err(as_usage)?.head;
+        let all = CommProperties {
+            rank: comm.rank as c_int,
+            ranks: comm.ranks as c_int,
+            device: comm.init.ordinal,
+            management_device: comm.init.ordinal,
+            device_api: [0; 8],
+            hosts: comm.hosts()? as c_int,
+            one_sided: [0; 12],
+            hash: comm.hash()?,
+            network: [0; 88],
+        };
+        let end = match head.version {
+            ..=22903 => 40,
+            22904..23100 => 56,
+            _ => HEAD_BYTES + size_of_val(&all),
+        };
+        let known = &all.as_bytes()[..end.min(head.size).saturating_sub(HEAD_BYTES)];
+        // SAFETY: see `ffi`; the copy ends within the struct's own size.
+        unsafe { properties.cast::<u8>().add(HEAD_BYTES).copy_from(known.as_ptr(), known.len()) };
+        Ok(())
     })
 }
 
@@ -117,21 +111,19 @@ const RCCL_ALGORITHMS: [&CStr; 7] =
 const PROTOCOLS: [&CStr; 3] = [c"LL", c"LL128", c"SIMPLE"];
 
 fn collective_of(function: c_int) -> Result<Collective> {
-    use Collective::*;
-    let known = [
-        (0, Broadcast),
-        (1, Reduce),
-        (2, AllGather),
-        (3, ReduceScatter),
-        (4, AllReduce),
-        (8, AllToAll),
-        (9, Scatter),
-        (10, Gather),
-    ];
-    let found = known.into_iter().find(|entry| entry.0 == function).map(|entry| entry.1);
-    found.ok_or_else(|| {
-        Error::argument(format!("function {function} is not a collective; use 0 to 4 or 8 to 10"))
-    })
+    match function {
+        0 => Ok(Collective::Broadcast),
+        1 => Ok(Collective::Reduce),
+        2 => Ok(Collective::AllGather),
+        3 => Ok(Collective::ReduceScatter),
+        4 => Ok(Collective::AllReduce),
+        8 => Ok(Collective::AllToAll),
+        9 => Ok(Collective::Scatter),
+        10 => Ok(Collective::Gather),
+        _ => Err(Error::argument(format!(
+            "function {function} is not a collective; use 0 to 4 or 8 to 10"
+        ))),
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -147,28 +139,19 @@ unsafe extern "C" fn rcclGetAlgoInfo(
     protocol: *mut c_int,
     max_channels: *mut c_int,
 ) -> c_int {
-    guard("rcclGetAlgoInfo", || {
-        on(comm, |comm| {
-            let (collective, data_type) = (collective_of(function)?, data_type(datatype)?);
-            let call = Call {
-                collective,
-                input: 0,
-                output: 0,
-                count,
-                data_type,
-                operator: Operator::Sum,
-                root: 0,
-            };
-            let (selection, channels) = comm.selection(&call)?;
-            let protocol_number = if selection.cost.protocol == Protocol::Ll { 0 } else { 2 };
-            // SAFETY: see `ffi`.
-            unsafe {
-                Out::new("algo", algorithm)?.set(selection.algorithm.number.into());
-                Out::new("protocol", protocol)?.set(protocol_number);
-                Out::new("maxChannels", max_channels)?.set(channels.into());
-            }
-            Ok(())
-        })
+    guard_on("rcclGetAlgoInfo", comm, |comm| {
+        let (collective, data_type) = (collective_of(function)?, data_type(datatype)?);
+        let (operator, root) = (Operator::Sum, 0);
+        let call = Call { collective, input: 0, output: 0, count, data_type, operator, root };
+        let (selection, channels) = comm.selection(&call)?;
+        let protocol_number = if selection.cost.protocol == Protocol::Ll { 0 } else { 2 };
+        // SAFETY: see `ffi`.
+        unsafe {
+            Out::new("algo", algorithm)?.set(selection.algorithm.number.into());
+            Out::new("protocol", protocol)?.set(protocol_number);
+            Out::new("maxChannels", max_channels)?.set(channels.into());
+        }
+        Ok(())
     })
 }
 
@@ -186,10 +169,9 @@ unsafe extern "C" fn rcclGetAlgoName(algorithm: c_int, name: *mut *const c_char)
     guard("rcclGetAlgoName", || {
         let ours = |number| ALGORITHMS.iter().find(|it| usize::from(it.number) == number);
         let ours = (RCCL_ALGORITHMS.len()..).map_while(ours).map(|it| it.name);
+        let names = Vec::from_iter(RCCL_ALGORITHMS.into_iter().chain(ours));
         // SAFETY: see `ffi`.
-        unsafe {
-            name_of(&Vec::from_iter(RCCL_ALGORITHMS.into_iter().chain(ours)), algorithm, name)
-        }
+        unsafe { name_of(&names, algorithm, name) }
     })
 }
 
