@@ -1,45 +1,32 @@
 //! NCCL's line formats, which people's scripts parse.
 
-use std::fmt::{self, Arguments, Display, Write};
+use std::fmt::{Arguments, Write};
 use std::panic::Location;
 
 use tz::DateTime;
 
 /// The `host:pid:tid [dev]` part of a line.
-pub(super) struct LinePrefix<'a> {
-    pub host: &'a str,
-    pub pid: u32,
-    pub tid: i32,
-    pub device: i32,
+pub(super) fn prefix(host: &str, pid: u32, tid: i32, device: i32) -> String {
+    format!("{host}:{pid}:{tid} [{device}]")
 }
 
-impl Display for LinePrefix<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}:{}:{} [{}]", self.host, self.pid, self.tid, self.device)
-    }
+fn timestamp(time: Option<DateTime>) -> String {
+    let Some(time) = time else { return "0000-00-00 00:00:00".into() };
+    let date = format!("{:04}-{:02}-{:02}", time.year(), time.month(), time.month_day());
+    format!("{date} {:02}:{:02}:{:02}", time.hour(), time.minute(), time.second())
 }
 
-struct Timestamp(Option<DateTime>);
-
-impl Display for Timestamp {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Some(time) = self.0 else { return f.write_str("0000-00-00 00:00:00") };
-        write!(f, "{:04}-{:02}-{:02} ", time.year(), time.month(), time.month_day())?;
-        write!(f, "{:02}:{:02}:{:02}", time.hour(), time.minute(), time.second())
-    }
-}
-
-pub(super) fn info(prefix: &LinePrefix, message: Arguments) -> String {
+pub(super) fn info(prefix: &str, message: Arguments) -> String {
     plain(format_args!("{prefix} NCCL INFO {message}"))
 }
 
 pub(super) fn warning(
     time: Option<DateTime>,
-    prefix: &LinePrefix,
+    prefix: &str,
     place: &Location,
     message: Arguments,
 ) -> String {
-    let (time, file, line) = (Timestamp(time), place.file(), place.line());
+    let (time, file, line) = (timestamp(time), place.file(), place.line());
     plain(format_args!("\n[{time}] {prefix} {file}:{line} NCCL WARN {message}"))
 }
 
@@ -53,9 +40,9 @@ pub(super) fn plain(text: Arguments) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use std::fmt::{self, Display};
 
-    const PREFIX: LinePrefix = LinePrefix { host: "node7", pid: 41, tid: 43, device: 2 };
+    use super::*;
 
     #[test]
     fn a_warning_starts_on_a_fresh_line_with_a_padded_time() {
@@ -65,7 +52,8 @@ mod tests {
             "\n[2001-02-03 04:05:06] node7:41:43 [2] src/log/line.rs:{} NCCL WARN 100% lost\n",
             place.line()
         );
-        assert_eq!(warning(time, &PREFIX, place, format_args!("100% lost")), expected);
+        let prefix = prefix("node7", 41, 43, 2);
+        assert_eq!(warning(time, &prefix, place, format_args!("100% lost")), expected);
     }
 
     #[test]
@@ -76,9 +64,7 @@ mod tests {
                 Err(fmt::Error)
             }
         }
-        assert_eq!(
-            info(&PREFIX, format_args!("got {Failing}")),
-            "node7:41:43 [2] NCCL INFO got \n"
-        );
+        let line = info(&prefix("node7", 41, 43, 2), format_args!("got {Failing}"));
+        assert_eq!(line, "node7:41:43 [2] NCCL INFO got \n");
     }
 }

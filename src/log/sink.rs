@@ -12,7 +12,7 @@ use arc_swap::ArcSwapOption;
 use tz::{DateTime, TimeZone};
 
 use super::filter::{self, Level, Subsystems};
-use super::line::{self, LinePrefix};
+use super::line;
 use super::output::{self, LogOutput};
 
 /// The debug settings.
@@ -99,9 +99,9 @@ impl LogSink {
         self.config.level
     }
 
-    pub fn prefix(&self, device: i32) -> LinePrefix<'_> {
+    pub fn prefix(&self, device: i32) -> String {
         let tid = rustix::thread::gettid().as_raw_nonzero().get();
-        LinePrefix { host: &self.host, pid: self.pid, tid, device }
+        line::prefix(&self.host, self.pid, tid, device)
     }
 
     pub fn now(&self) -> Option<DateTime> {
