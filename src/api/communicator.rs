@@ -64,12 +64,12 @@ impl Communicator {
             Comm::new(Init::new(Some(device), CommConfig::default())?, rank, ranks)
         };
         let inner = prepare().inspect_err(|error| {
-            control::report_refusal(&id.meeting, rank.unwrap_or(i64::MAX), error);
+            control::report_refusal(&id.bootstrap, rank.unwrap_or(i64::MAX), error);
         })?;
         // Made before any peer's kernel can be waiting for this rank. If that fails the rank still
         // joins, so that the peers hear of it.
         let stream = inner.init.device().and_then(new_stream);
-        run_blocking(&inner, || Ok(inner.join(id.meeting)))?;
+        run_blocking(&inner, || Ok(inner.join(id.bootstrap)))?;
         Ok(Self { inner, stream: stream? })
     }
 

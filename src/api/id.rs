@@ -19,7 +19,7 @@ use crate::settings::Settings;
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct UniqueId {
-    pub(super) meeting: control::BootstrapId,
+    pub(super) bootstrap: control::BootstrapId,
     bytes: [u8; 128],
 }
 
@@ -40,8 +40,8 @@ impl UniqueId {
         self.bytes
     }
 
-    fn of(meeting: control::BootstrapId) -> Result<Self> {
-        Ok(Self { meeting, bytes: meeting.to_bytes()? })
+    fn of(bootstrap: control::BootstrapId) -> Result<Self> {
+        Ok(Self { bootstrap, bytes: bootstrap.to_bytes()? })
     }
 }
 

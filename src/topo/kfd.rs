@@ -59,9 +59,8 @@ impl KfdGpus {
                 continue;
             }
             // Some drivers number partitions in the bits above the address.
-            let address =
-                PciAddress::new(node.get("domain")? as u32, node.get("location_id")? as u16);
-            let address = address.of_whole_device(root);
+            let (domain, location) = (node.get("domain")? as u32, node.get("location_id")? as u16);
+            let address = PciAddress { domain, location }.of_whole_device(root);
             let gpu = kfd.find(address).unwrap_or_else(|| {
                 kfd.gpus.push(address);
                 first_nodes.push(node);

@@ -9,16 +9,12 @@ const DEVICES: &str = "sys/bus/pci/devices";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PciAddress {
-    domain: u32,
+    pub domain: u32,
     /// The bus, the device and the function, in 8, 5 and 3 bits.
-    location: u16,
+    pub location: u16,
 }
 
 impl PciAddress {
-    pub fn new(domain: u32, location: u16) -> Self {
-        Self { domain, location }
-    }
-
     /// As in `0000:c1:00.0`.
     pub fn parse(text: &str) -> Option<Self> {
         let (domain, rest) = text.split_once(':')?;
@@ -26,7 +22,7 @@ impl PciAddress {
         let (device, function) = rest.split_once('.')?;
         let field = |text, bits: u32| u16::from_str_radix(text, 16).ok().filter(|n| n >> bits == 0);
         let location = field(bus, 8)? << 8 | field(device, 5)? << 3 | field(function, 3)?;
-        Some(Self::new(u32::from_str_radix(domain, 16).ok()?, location))
+        Some(Self { domain: u32::from_str_radix(domain, 16).ok()?, location })
     }
 
     /// A GPU's partition has its number in place of the function, and is no PCI device itself.

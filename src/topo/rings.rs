@@ -63,18 +63,18 @@ fn costs(widths: &[Vec<u32>], others: &[Tour]) -> Vec<Vec<u64>> {
     loads(widths, others).iter().map(|row| row.iter().map(cost).collect()).collect()
 }
 
-/// Iterated local search: shakes the best tour so far, untangles it, and keeps it if no worse.
+/// Iterated local search: perturbs the best tour so far, improves it, and keeps it if no worse.
 fn cheapest(mut best: Tour, costs: &[Vec<u64>], random: &mut Rng) -> Tour {
     let gpus = best.len();
     let total = |tour: &[usize]| edges(tour).map(|(a, b)| costs[a][b]).sum::<u64>();
-    untangle(&mut best, costs);
+    two_opt(&mut best, costs);
     for _ in 0..(EFFORT / (gpus * gpus)).min(4 * gpus) {
         let mut tour = best.clone();
         let mut cuts = [(); 3].map(|()| random.u32(..gpus as u32) as usize);
         cuts.sort_unstable();
         tour[cuts[0]..=cuts[2]].rotate_left(cuts[1] - cuts[0]);
         tour.rotate_left(1);
-        untangle(&mut tour, costs);
+        two_opt(&mut tour, costs);
         if total(&tour) <= total(&best) {
             best = tour;
         }
@@ -83,7 +83,7 @@ fn cheapest(mut best: Tour, costs: &[Vec<u64>], random: &mut Rng) -> Tour {
 }
 
 /// Reverses stretches of the tour while that makes it cheaper.
-fn untangle(tour: &mut [usize], costs: &[Vec<u64>]) {
+fn two_opt(tour: &mut [usize], costs: &[Vec<u64>]) {
     let gpus = tour.len();
     for _ in 0..gpus {
         let mut improved = false;

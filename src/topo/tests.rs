@@ -9,16 +9,11 @@ use super::*;
 
 const NODES: &str = "sys/class/kfd/kfd/topology/nodes";
 
-fn seeded(cases: u32) -> ProptestConfig {
-    let rng_seed = RngSeed::Fixed(4);
-    ProptestConfig { cases, rng_seed, failure_persistence: None, ..ProptestConfig::default() }
-}
-
 fn pick(fixture: &Fixture, indices: &[usize]) -> Vec<GpuId> {
     indices.iter().map(|&index| fixture.gpus[index].clone()).collect()
 }
 
-/// How many rings take each directed hop. Each must visit all of `gpus` once.
+/// How many rings take each directed edge. Each must visit all of `gpus` once.
 fn loads(rings: &[Vec<usize>], gpus: usize) -> BTreeMap<(usize, usize), u32> {
     assert!(rings.len() <= 8);
     let mut loads = BTreeMap::new();
@@ -33,7 +28,7 @@ fn loads(rings: &[Vec<usize>], gpus: usize) -> BTreeMap<(usize, usize), u32> {
     loads
 }
 
-/// The fewest hops without a link that any ring of `left` after `path` needs, by trying them all.
+/// The fewest edges without a link that any ring of `left` after `path` needs, by trying them all.
 fn fewest_gaps(path: &[usize], left: &[usize], is_gap: &impl Fn(usize, usize) -> bool) -> usize {
     let last = path[path.len() - 1];
     let through = |&next: &usize| {
@@ -53,11 +48,8 @@ fn every_machine_has_the_links_that_it_was_given() {
         for (a, b) in (0..fixture.gpus.len()).flat_map(|a| (0..a).map(move |b| (a, b))) {
             assert_eq!(fixture.links(a, b), machine.width(whole(a), whole(b)), "{name}: {a}, {b}");
         }
-        assert_eq!(
-            fixture.rings().is_empty(),
-            !["mi250x", "four-radeons"].contains(&name),
-            "{name}"
-        );
+        let has_rings = ["mi250x", "four-radeons"].contains(&name);
+        assert_eq!(fixture.rings().is_empty(), !has_rings, "{name}");
     }
 }
 
@@ -84,19 +76,20 @@ fn rings_leave_links_no_more_often_than_they_must() {
         let is_gap = |a: usize, b: usize| fixture.links(chosen[a], chosen[b]) == 0;
         let fewest = fewest_gaps(&[0], &Vec::from_iter(1..chosen.len()), &is_gap);
         let loads = loads(&rings, chosen.len());
-        let gaps: u32 = loads.iter().filter(|(hop, _)| is_gap(hop.0, hop.1)).map(|hop| hop.1).sum();
+        let gaps: u32 =
+            loads.iter().filter(|(edge, _)| is_gap(edge.0, edge.1)).map(|edge| edge.1).sum();
         assert!(!rings.is_empty(), "no three dies are a mesh: {chosen:?}");
         assert_eq!(gaps as usize, fewest * rings.len(), "{chosen:?}: {rings:?}");
     }
 }
 
 #[test]
-fn two_hives_are_joined_by_two_hops() {
+fn two_hives_are_joined_by_two_edges() {
     let links = mi300x().links.into_iter().filter(|link| link.0 % 2 == link.1 % 2).collect();
     let rings = Fixture::new(&Machine { links, ..mi300x() }).rings();
-    let across = loads(&rings, 8).into_iter().filter(|(hop, _)| hop.0 % 2 != hop.1 % 2);
+    let across = loads(&rings, 8).into_iter().filter(|(edge, _)| edge.0 % 2 != edge.1 % 2);
     assert!(!rings.is_empty());
-    assert_eq!(across.map(|hop| hop.1 as usize).sum::<usize>(), 2 * rings.len());
+    assert_eq!(across.map(|edge| edge.1 as usize).sum::<usize>(), 2 * rings.len());
 }
 
 #[test]
@@ -199,14 +192,17 @@ fn damaged_files_never_give_a_wrong_link_or_a_broken_ring() {
     let (machine, mut files) = (mi250x(), Vec::new());
     let fixture = Fixture::new(&machine);
     files_under(fixture.root.path(), &mut files);
-    let wound = (0..files.len(), 0..6_u8, proptest::collection::vec(any::<u8>(), 0..9));
-    proptest!(seeded(150), |(wounds in proptest::collection::vec(wound, 1..4))| {
-        let saved: Vec<_> = wounds.iter().map(|wound| fs::read(&files[wound.0]).unwrap()).collect();
-        wounds.iter().for_each(|(file, kind, noise)| damage(&files[*file], *kind, noise));
+    let fault = (0..files.len(), 0..6_u8, proptest::collection::vec(any::<u8>(), 0..9));
+    let (cases, rng_seed) = (150, RngSeed::Fixed(4));
+    let seeded =
+        ProptestConfig { cases, rng_seed, failure_persistence: None, ..Default::default() };
+    proptest!(seeded, |(faults in proptest::collection::vec(fault, 1..4))| {
+        let saved: Vec<_> = faults.iter().map(|fault| fs::read(&files[fault.0]).unwrap()).collect();
+        faults.iter().for_each(|(file, kind, noise)| damage(&files[*file], *kind, noise));
         let topology = Topology::read_afresh(fixture.root.path());
         let rings = topology.rings(&fixture.gpus);
         let nic = topology.nearest_nic(&fixture.gpus, 5, &fixture.nics);
-        wounds.iter().zip(saved).for_each(|(wound, text)| put(&files[wound.0], text));
+        faults.iter().zip(saved).for_each(|(fault, text)| put(&files[fault.0], text));
 
         loads(&rings, 8);
         prop_assert!(nic < fixture.nics.len());
