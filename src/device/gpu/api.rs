@@ -42,11 +42,14 @@ macro_rules! table {
     (@result) => { $crate::device::gpu::api::Code };
     (@result $result:ty) => { $result };
 }
-pub(super) use table;
 
-table!(Api {
+// Every release of a runtime has these.
+table!(StartTable {
     init = "hipInit" | "cuInit" (c_uint);
     device_count = "hipGetDeviceCount" | "cuDeviceGetCount" (*mut c_int);
+});
+
+table!(CommonTable {
     attribute = "hipDeviceGetAttribute" | "cuDeviceGetAttribute" (*mut c_int, c_int, c_int);
     bus_id = "hipDeviceGetPCIBusId" | "cuDeviceGetPCIBusId" (*mut c_char, c_int, c_int);
     uuid = "hipDeviceGetUuid" | "cuDeviceGetUuid_v2" (*mut [u8; 16], c_int);
@@ -98,7 +101,7 @@ table!(Api {
 });
 
 // The structs have the same layout in both runtimes.
-table!(VirtualApi {
+table!(VirtualTable {
     granule = "hipMemGetAllocationGranularity" | "cuMemGetAllocationGranularity" (*mut usize, *const hipMemAllocationProp, c_uint);
     create = "hipMemCreate" | "cuMemCreate" (*mut RawHandle, usize, *const hipMemAllocationProp, u64);
     retain = "hipMemRetainAllocationHandle" | "cuMemRetainAllocationHandle" (*mut RawHandle, u64);
@@ -114,16 +117,24 @@ table!(VirtualApi {
     can_reach = "hipDeviceCanAccessPeer" | "cuDeviceCanAccessPeer" (*mut c_int, c_int, c_int);
 });
 
-/// Calls a table's function, and turns its code into a result.
+/// Calls a table's function, and has the table's `check` turn its code into a result.
 macro_rules! call {
-    ($vendor:expr, $function:expr $(, $argument:expr)*) => {
-        match ($function.call)($($argument),*) {
+    ($table:ident.$function:ident($($argument:expr),*)) => {
+        match ($table.$function.call)($($argument),*) {
             $crate::device::gpu::api::SUCCESS => Ok(()),
-            code => $vendor.check($function.name, code),
+            code => $table.check($table.$function.name, code),
         }
     };
 }
-pub(super) use call;
+
+/// The same for a function that writes a number through its first argument, which is left out.
+macro_rules! get {
+    ($table:ident.$function:ident($($argument:expr),*)) => {{
+        let mut value = 0;
+        super::api::call!($table.$function(&mut value $(, $argument)*)).map(|()| value)
+    }};
+}
+pub(super) use {call, get, table};
 
 /// # Safety
 /// `text` must be NULL or a C string.

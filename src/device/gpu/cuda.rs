@@ -6,8 +6,8 @@ use std::ffi::{c_char, c_int, c_uint};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::path::Path;
 
-use super::api::{self, Api, Code, RawHandle, call, table};
-use super::driver::{DeviceContext, Driver, Vendor};
+use super::api::{self, Code, RawHandle, call, get, table};
+use super::driver::{Api, DeviceContext, Driver, Vendor, VendorInfo};
 use super::images;
 use crate::device::{DeviceInfo, Fp8Encoding, Peering};
 use crate::error::Result;
@@ -30,46 +30,49 @@ table!(Cuda {
     error_string = "cuGetErrorString" (Code, *mut *const c_char);
 });
 
-table!(DmaBufApi {
+table!(DmaBufTable {
     export = "cuMemGetHandleForAddressRange" (*mut c_int, u64, usize, c_uint, u64);
 });
 
-/// The runtime library opens the driver only at its first call.
-pub fn is_loaded() -> bool {
-    loaded_path("libcuda.so").or_else(|| loaded_path("libcudart")).is_some()
-}
+pub static INFO: VendorInfo = VendorInfo {
+    column: 1,
+    // The runtime library opens the driver only at its first call.
+    is_loaded: || loaded_path("libcuda.so").or_else(|| loaded_path("libcudart")).is_some(),
+    library,
+    vendor: |library| Ok(Box::new(Cuda::load(library, 0)?)),
+    multiprocessor_attribute: MULTIPROCESSOR_COUNT,
+    launch_end_marker: 0,
+    takes_short_arguments: true,
+    fp8_encoding: |_| Fp8Encoding::Ocp,
+    peering,
+};
 
 /// Never `libcuda.so`, which may be the toolkit's stub.
-pub fn library() -> Result<Library> {
+fn library() -> Result<Library> {
     Library::open(&["libcuda.so.1"])
 }
 
-pub fn vendor(library: Library) -> Result<Box<dyn Vendor>> {
-    Ok(Box::new(Cuda::load(library, 0)?))
+fn peering(target: &str) -> Peering {
+    let has_nvlink = ["sm_70", "sm_80", "sm_9", "sm_10"].iter().any(|it| target.starts_with(it));
+    if has_nvlink { Peering::Coherent } else { Peering::Pcie }
+}
+
+fn capability(api: &Api, ordinal: i32) -> Result<(c_int, c_int)> {
+    // SAFETY: the driver checks the ordinal.
+    let attribute = |which| unsafe { get!(api.attribute(which, ordinal)) };
+    Ok((attribute(CAPABILITY_MAJOR)?, attribute(CAPABILITY_MINOR)?))
 }
 
 impl Cuda {
     fn current_context(&self) -> Result<RawHandle> {
-        let mut context = 0;
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(self, self.current_context, &mut context) }?;
-        Ok(context)
-    }
-
-    fn capability(&self, api: &Api, ordinal: i32) -> Result<(c_int, c_int)> {
-        let (mut major, mut minor) = (0, 0);
-        // SAFETY: the pointers are to locals.
-        unsafe {
-            call!(self, api.attribute, &mut major, CAPABILITY_MAJOR, ordinal)?;
-            call!(self, api.attribute, &mut minor, CAPABILITY_MINOR, ordinal)?;
-        }
-        Ok((major, minor))
+        // SAFETY: the call has no preconditions.
+        unsafe { get!(self.current_context()) }
     }
 
     fn generation(&self, context: RawHandle) -> Result<u64> {
         let mut id = 0;
         // SAFETY: a primary context's handle stays valid, even across a reset.
-        unsafe { call!(self, self.context_id, context, &mut id) }?;
+        unsafe { call!(self.context_id(context, &mut id)) }?;
         Ok(id)
     }
 }
@@ -89,25 +92,19 @@ impl Vendor for Cuda {
     }
 
     fn version(&self) -> Result<String> {
-        let mut version = 0;
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(self, self.version, &mut version) }?;
+        // SAFETY: the call has no preconditions.
+        let version = unsafe { get!(self.version()) }?;
         Ok(format!("{}.{}", version / 1000, version % 1000 / 10))
     }
 
     fn current(&self) -> Result<i32> {
-        let mut ordinal = 0;
-        if self.current_context()? != 0 {
-            // SAFETY: the pointer is to a local.
-            unsafe { call!(self, self.context_device, &mut ordinal) }?;
-        }
-        Ok(ordinal)
+        // SAFETY: the thread has a context.
+        if self.current_context()? == 0 { Ok(0) } else { unsafe { get!(self.context_device()) } }
     }
 
     fn context(&self, ordinal: i32) -> Result<DeviceContext> {
-        let mut handle = 0;
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(self, self.retain_context, &mut handle, ordinal) }?;
+        // SAFETY: the driver checks the ordinal.
+        let handle = unsafe { get!(self.retain_context(ordinal)) }?;
         Ok(DeviceContext { handle, generation: self.generation(handle)? })
     }
 
@@ -115,7 +112,7 @@ impl Vendor for Cuda {
         let before = self.current_context()?;
         if before != handle {
             // SAFETY: the handle is a primary context, or what was current on this thread.
-            unsafe { call!(self, self.set_context, handle) }?;
+            unsafe { call!(self.set_context(handle)) }?;
         }
         Ok(before)
     }
@@ -124,26 +121,12 @@ impl Vendor for Cuda {
         self.generation(context.handle) == Ok(context.generation)
     }
 
-    fn multiprocessor_attribute(&self) -> c_int {
-        MULTIPROCESSOR_COUNT
-    }
-
     fn target(&self, api: &Api, ordinal: i32) -> Result<String> {
-        self.capability(api, ordinal).map(|(major, minor)| format!("sm_{major}{minor}"))
-    }
-
-    fn fp8_encoding(&self, _: &str) -> Fp8Encoding {
-        Fp8Encoding::Ocp
-    }
-
-    fn peering(&self, target: &str) -> Peering {
-        let has_nvlink =
-            ["sm_70", "sm_80", "sm_9", "sm_10"].iter().any(|it| target.starts_with(it));
-        if has_nvlink { Peering::Coherent } else { Peering::Pcie }
+        capability(api, ordinal).map(|(major, minor)| format!("sm_{major}{minor}"))
     }
 
     fn load_module(&self, api: &Api, ordinal: i32, _: Option<&Path>) -> Result<RawHandle> {
-        let (major, minor) = self.capability(api, ordinal)?;
+        let (major, minor) = capability(api, ordinal)?;
         // A cubin runs on later minor versions too. The driver reads PTX as a C string.
         let cubin = (0..=minor).rev().find_map(|minor| images::find(&format!("sm_{major}{minor}")));
         let ptx = || images::find("ptx").map(|text| Cow::Owned([text, &[0]].concat()));
@@ -151,17 +134,13 @@ impl Vendor for Cuda {
             .map(Cow::Borrowed)
             .or_else(ptx)
             .ok_or_else(|| images::missing(&format!("sm_{major}{minor}")))?;
-        let mut module = 0;
         // SAFETY: the image is whole, and the driver copies it.
-        unsafe { call!(self, api.load_module, &mut module, image.as_ptr()) }?;
-        Ok(module)
+        unsafe { get!(api.load_module(image.as_ptr())) }
     }
 
     fn allocate_coherent(&self, api: &Api, bytes: usize) -> Result<u64> {
-        let mut address = 0;
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(self, api.allocate, &mut address, bytes) }?;
-        Ok(address)
+        // SAFETY: the call has no preconditions.
+        unsafe { get!(api.allocate(bytes)) }
     }
 
     fn enable_peer(&self, peer: DeviceContext) -> (&'static str, Code) {
@@ -174,7 +153,7 @@ impl Vendor for Cuda {
     }
 
     fn dma_buf(&self, address: Address, bytes: usize) -> Result<(OwnedFd, u64)> {
-        let dma_buf = DmaBufApi::load(library()?, 0)?;
+        let export = DmaBufTable::load(library()?, 0)?.export;
         // The driver exports whole pages of the host's size.
         let page = rustix::param::page_size();
         let offset = address % page as u64;
@@ -182,17 +161,10 @@ impl Vendor for Cuda {
         let mut descriptor = -1;
         // SAFETY: the driver checks the range, and the descriptor is ours to close.
         unsafe {
-            call!(self, dma_buf.export, &mut descriptor, start, bytes, RANGE_AS_DMA_BUF, 0)?;
+            let code = (export.call)(&mut descriptor, start, bytes, RANGE_AS_DMA_BUF, 0);
+            self.check(export.name, code)?;
             Ok((OwnedFd::from_raw_fd(descriptor), offset))
         }
-    }
-
-    fn launch_end_marker(&self) -> usize {
-        0
-    }
-
-    fn takes_short_arguments(&self) -> bool {
-        true
     }
 
     fn imports_by_pointer(&self) -> Result<bool> {

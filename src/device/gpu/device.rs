@@ -7,8 +7,8 @@ use std::sync::{Arc, Weak};
 
 use rustix_futex_sync::Mutex;
 
-use super::api::{self, Api, IpcHandle, RawHandle, call};
-use super::driver::{Binding, Driver, Vendor};
+use super::api::{self, IpcHandle, RawHandle, call, get};
+use super::driver::{Api, Binding, Driver};
 use crate::device::{
     self, Device, DeviceInfo, Kernel, Launch, PeerMemory, Region, Stream, Streams, VirtualMemory,
 };
@@ -39,40 +39,31 @@ type ForeignAllocations = Mutex<BTreeMap<RawHandle, Weak<(u64, Region)>>>;
 
 impl Gpu {
     pub(super) fn open(driver: &'static Driver, ordinal: i32) -> Result<Self> {
-        let target = driver.vendor.target(&driver.api, ordinal)?;
+        let target = driver.api.vendor.target(&driver.api, ordinal)?;
         let (bus, identity) = driver.names(ordinal)?;
-        let binding = Binding { driver, context: driver.vendor.context(ordinal)? };
-        binding.with_relaxed(|api, vendor| {
-            let (mut kernels, mut stream) = ([0; Kernel::NAMES.len()], 0);
-            let mut units = 0;
+        let binding = Binding { driver, context: driver.api.vendor.context(ordinal)? };
+        binding.with_relaxed(|api| {
+            let attribute = driver.info.multiprocessor_attribute;
+            // SAFETY: the runtime checks the ordinal.
+            let units = unsafe { get!(api.attribute(attribute, ordinal)) }?;
+            let module = api.vendor.load_module(api, ordinal, driver.cache_dir.as_deref())?;
+            let mut kernels = [0; Kernel::NAMES.len()];
+            let mut named = kernels.iter_mut().zip(Kernel::NAMES);
             // SAFETY: the module outlives its use, and the pointers are to locals.
-            unsafe {
-                call!(
-                    vendor,
-                    api.attribute,
-                    &mut units,
-                    vendor.multiprocessor_attribute(),
-                    ordinal
-                )?;
-                let module = vendor.load_module(api, ordinal, driver.cache_dir.as_deref())?;
-                let mut named = kernels.iter_mut().zip(Kernel::NAMES);
+            let stream = unsafe {
                 named
-                    .try_for_each(|(kernel, name)| {
-                        call!(vendor, api.function, kernel, module, name.as_ptr())
-                    })
-                    .and_then(|()| {
-                        call!(vendor, api.create_stream, &mut stream, api::STREAM_NON_BLOCKING)
-                    })
-                    .inspect_err(|_| drop(call!(vendor, api.unload_module, module)))?;
-            }
+                    .try_for_each(|(at, name)| call!(api.function(at, module, name.as_ptr())))
+                    .and_then(|()| get!(api.create_stream(api::STREAM_NON_BLOCKING)))
+                    .inspect_err(|_| drop(call!(api.unload_module(module))))
+            }?;
             let info = DeviceInfo {
                 backend: driver.backend,
                 ordinal,
                 identity: Some(identity),
                 bus: Some(bus),
                 resident_blocks: units as u32,
-                fp8: vendor.fp8_encoding(&target),
-                peering: vendor.peering(&target),
+                fp8: (driver.info.fp8_encoding)(&target),
+                peering: (driver.info.peering)(&target),
                 target: Some(target),
             };
             let (allocations, foreign) = Default::default();
@@ -80,15 +71,10 @@ impl Gpu {
         })
     }
 
-    /// False once the application has reset the device, which frees all that we had on it.
-    pub(super) fn is_alive(&self) -> bool {
-        self.binding.driver.vendor.is_alive(self.binding.context)
-    }
-
     pub(super) fn region(
         &self,
         address: Address,
-        release: impl FnOnce(&Api, &dyn Vendor) -> Result<()> + Send + Sync + 'static,
+        release: impl FnOnce(&Api) -> Result<()> + Send + Sync + 'static,
     ) -> Region {
         let binding = self.binding;
         Region::new(address, move || {
@@ -96,10 +82,9 @@ impl Gpu {
             // A second try, for when the device could not even be made current.
             for _ in 0..2 {
                 if release.is_some()
-                    && binding.driver.vendor.is_alive(binding.context)
-                    && let Err(error) = binding.with_relaxed(|api, vendor| {
-                        release.take().map_or(Ok(()), |release| release(api, vendor))
-                    })
+                    && binding.is_alive()
+                    && let Err(error) =
+                        binding.with_relaxed(|api| release.take().map_or(Ok(()), |it| it(api)))
                 {
                     log::warning!("cannot release GPU memory: {error}");
                 }
@@ -109,15 +94,15 @@ impl Gpu {
 
     fn allocation(&self, address: Address) -> Region {
         // SAFETY: the address is an allocation, and this frees it once.
-        self.region(address, move |api, vendor| unsafe { call!(vendor, api.free, address) })
+        self.region(address, move |api| unsafe { call!(api.free(address)) })
     }
 
     /// Runs `enqueue` on the set-up stream, and waits for it.
-    fn complete(&self, enqueue: impl FnOnce(&Api, &dyn Vendor) -> Result<()>) -> Result<()> {
-        self.binding.with_relaxed(|api, vendor| {
-            enqueue(api, vendor)?;
+    fn complete(&self, enqueue: impl FnOnce(&Api) -> Result<()>) -> Result<()> {
+        self.binding.with_relaxed(|api| {
+            enqueue(api)?;
             // SAFETY: the stream is ours.
-            unsafe { call!(vendor, api.synchronize, self.stream) }
+            unsafe { call!(api.synchronize(self.stream)) }
         })
     }
 }
@@ -128,7 +113,7 @@ impl Device for Gpu {
     }
 
     fn bind_thread(&self, work: &mut dyn FnMut()) {
-        let bound = self.binding.with_relaxed_here(|_, _| {
+        let bound = self.binding.with_relaxed_here(|_| {
             work();
             Ok(())
         });
@@ -139,27 +124,21 @@ impl Device for Gpu {
     }
 
     fn allocate(&self, bytes: u64) -> Result<Region> {
-        let mut address = 0;
-        // SAFETY: the pointer is to a local.
-        self.binding.with_relaxed(|api, vendor| unsafe {
-            call!(vendor, api.allocate, &mut address, bytes as usize)
-        })?;
+        // SAFETY: the call has no preconditions.
+        let address = self.binding.with_relaxed(|api| unsafe { get!(api.allocate(bytes as _)) })?;
         Ok(self.allocation(address))
     }
 
     fn allocate_coherent(&self, bytes: u64) -> Result<Region> {
-        let address = self
-            .binding
-            .with_relaxed(|api, vendor| vendor.allocate_coherent(api, bytes as usize))?;
+        let address =
+            self.binding.with_relaxed(|api| api.vendor.allocate_coherent(api, bytes as usize))?;
         let region = self.allocation(address);
         self.zero(address, bytes).map(|()| region)
     }
 
     fn zero(&self, target: Address, bytes: u64) -> Result<()> {
         // SAFETY: for `target` see `crate::device`.
-        self.complete(|api, vendor| unsafe {
-            call!(vendor, api.fill, target, 0, bytes as usize, self.stream)
-        })
+        self.complete(|api| unsafe { call!(api.fill(target, 0, bytes as usize, self.stream)) })
     }
 
     fn free_foreign(&self, address: Address) -> Result<()> {
@@ -167,75 +146,55 @@ impl Device for Gpu {
             return Err(Error::argument("the memory is not from ncclMemAlloc"));
         }
         // SAFETY: the runtime checks the address, which the application gives up.
-        self.binding.with_relaxed(|api, vendor| unsafe { call!(vendor, api.free, address) })
+        self.binding.with_relaxed(|api| unsafe { call!(api.free(address)) })
     }
 
     fn attach(&self, mapping: Arc<Mapping>) -> Result<Region> {
         let (start, bytes) = (mapping.start(), mapping.bytes());
-        self.binding.with_relaxed(|api, vendor| {
+        self.binding.with_relaxed(|api| {
             // SAFETY: the region keeps the mapping until it has been unregistered.
             unsafe {
-                call!(vendor, api.register, start, bytes, api::HOST_PORTABLE_AND_MAPPED)?;
-                let mut region = self
-                    .region(0, move |api, vendor| call!(vendor, api.unregister, mapping.start()));
-                call!(vendor, api.device_pointer, &mut region.address, start, 0)?;
+                call!(api.register(start, bytes, api::HOST_PORTABLE_AND_MAPPED))?;
+                let mut region = self.region(0, move |api| call!(api.unregister(mapping.start())));
+                call!(api.device_pointer(&mut region.address, start, 0))?;
                 Ok(region)
             }
         })
     }
 
     fn write(&self, target: Address, words: &[u64]) -> Result<()> {
-        self.complete(|_, _| device::store(self, target, words, Stream(self.stream)))
+        self.complete(|_| device::store(self, target, words, Stream(self.stream)))
     }
 
     fn upload(&self, target: Address, bytes: &[u8]) -> Result<()> {
         let (source, length) = (bytes.as_ptr().cast(), bytes.len());
         // SAFETY: the copy ends before the borrow does; for `target` see `crate::device`.
-        self.complete(|api, vendor| unsafe {
-            call!(vendor, api.upload, target, source, length, self.stream)
-        })
+        self.complete(|api| unsafe { call!(api.upload(target, source, length, self.stream)) })
     }
 
     fn download(&self, bytes: &mut [u8], source: Address) -> Result<()> {
         let (target, length) = (bytes.as_mut_ptr().cast(), bytes.len());
         // SAFETY: the copy ends before the borrow does; for `source` see `crate::device`.
-        self.complete(|api, vendor| unsafe {
-            call!(vendor, api.download, target, source, length, self.stream)
-        })
+        self.complete(|api| unsafe { call!(api.download(target, source, length, self.stream)) })
     }
 
     fn launch(&self, launch: &Launch, stream: Stream) -> Result<()> {
-        self.binding.with(|api, vendor| {
-            let is_short = vendor.takes_short_arguments();
-            let words = if is_short { launch.used_words } else { launch.declared_words() };
-            let bytes = 8 * words;
-            let mut extra = [
-                api::LAUNCH_BUFFER_POINTER,
-                launch.arguments.as_ptr() as usize,
-                api::LAUNCH_BUFFER_SIZE,
-                &raw const bytes as usize,
-                vendor.launch_end_marker(),
-            ];
-            let (kernel, extra) = (self.kernels[launch.kernel as usize], extra.as_mut_ptr());
-            let (blocks, threads) = (launch.blocks, launch.threads);
-            // SAFETY: the runtime copies the arguments now; for their addresses see `crate::device`.
-            unsafe {
-                call!(
-                    vendor,
-                    api.launch,
-                    kernel,
-                    blocks,
-                    1,
-                    1,
-                    threads,
-                    1,
-                    1,
-                    0,
-                    stream.0,
-                    null_mut(),
-                    extra
-                )
-            }
+        let info = self.binding.driver.info;
+        let words =
+            if info.takes_short_arguments { launch.used_words } else { launch.declared_words() };
+        let bytes = 8 * words;
+        let mut extra = [
+            api::LAUNCH_BUFFER_POINTER,
+            launch.arguments.as_ptr() as usize,
+            api::LAUNCH_BUFFER_SIZE,
+            &raw const bytes as usize,
+            info.launch_end_marker,
+        ];
+        let (kernel, extra) = (self.kernels[launch.kernel as usize], extra.as_mut_ptr());
+        let (blocks, threads) = (launch.blocks, launch.threads);
+        // SAFETY: the runtime copies the arguments now; for their addresses see `crate::device`.
+        self.binding.with(|api| unsafe {
+            call!(api.launch(kernel, blocks, 1, 1, threads, 1, 1, 0, stream.0, null_mut(), extra))
         })
     }
 
@@ -254,23 +213,19 @@ impl Device for Gpu {
 
 impl PeerMemory for Gpu {
     fn export(&self, region: &Region) -> Result<Vec<u8>> {
-        let mut handle = IpcHandle([0; 64]);
+        let (mut handle, address) = (IpcHandle([0; 64]), region.address);
         // SAFETY: the pointer is to a local, and the region is a live allocation.
-        self.binding.with_relaxed(|api, vendor| unsafe {
-            call!(vendor, api.ipc_export, &mut handle, region.address)
-        })?;
+        self.binding.with_relaxed(|api| unsafe { call!(api.ipc_export(&mut handle, address)) })?;
         Ok(handle.0.to_vec())
     }
 
     fn import(&self, handle: &[u8]) -> Result<Region> {
         let handle = IpcHandle(handle.try_into().map_err(|_| Error::internal("a bad IPC handle"))?);
-        let mut address = 0;
         // SAFETY: the runtime checks the handle, and the region closes the mapping once.
         unsafe {
-            self.binding.with_relaxed(|api, vendor| {
-                call!(vendor, api.ipc_open, &mut address, handle, api::IPC_LAZY_PEER_ACCESS)
-            })?;
-            Ok(self.region(address, move |api, vendor| call!(vendor, api.ipc_close, address)))
+            let open = |api: &Api| get!(api.ipc_open(handle, api::IPC_LAZY_PEER_ACCESS));
+            let address = self.binding.with_relaxed(open)?;
+            Ok(self.region(address, move |api| call!(api.ipc_close(address))))
         }
     }
 
@@ -278,9 +233,9 @@ impl PeerMemory for Gpu {
         if ordinal == self.info.ordinal {
             return Ok(());
         }
-        self.binding.with_relaxed(|_, vendor| {
-            let (name, code) = vendor.enable_peer(vendor.context(ordinal)?);
-            let result = vendor.check(name, code);
+        self.binding.with_relaxed(|api| {
+            let (name, code) = api.vendor.enable_peer(api.vendor.context(ordinal)?);
+            let result = api.check(name, code);
             if code == api::PEER_ACCESS_ALREADY_ENABLED { Ok(()) } else { result }
         })
     }
@@ -290,10 +245,10 @@ impl PeerMemory for Gpu {
             return Ok(None);
         }
         let (driver, own) = (self.binding.driver, self.info.ordinal);
-        self.binding.with_relaxed(|_, vendor| vendor.flush_register(driver, own, peer))
+        self.binding.with_relaxed(|api| api.vendor.flush_register(driver, own, peer))
     }
 
     fn dma_buf(&self, region: &Region, bytes: u64) -> Result<(OwnedFd, u64)> {
-        self.binding.with_relaxed(|_, vendor| vendor.dma_buf(region.address, bytes as usize))
+        self.binding.with_relaxed(|api| api.vendor.dma_buf(region.address, bytes as usize))
     }
 }

@@ -1,14 +1,16 @@
 //! A loaded GPU runtime, and how to call it on behalf of one device.
 
 use std::ffi::{CStr, c_int};
+use std::ops::Deref;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use super::api::{self, Api, Code, RawHandle, VirtualApi, call};
+use super::api::{self, Code, CommonTable, RawHandle, VirtualTable, call};
 use super::helper_thread;
 use crate::device::{DeviceInfo, Fp8Encoding, Peering};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
+use crate::os::Library;
 use crate::settings::Backend;
 
 /// What makes a device current. A device reset gives it a new generation.
@@ -16,6 +18,23 @@ use crate::settings::Backend;
 pub struct DeviceContext {
     pub handle: usize,
     pub generation: u64,
+}
+
+/// What is known of HIP or CUDA before it is loaded.
+pub struct VendorInfo {
+    /// Which of a function's two names is this vendor's.
+    pub column: usize,
+    /// Whether the process has the runtime already.
+    pub is_loaded: fn() -> bool,
+    pub library: fn() -> Result<Library>,
+    pub vendor: fn(Library) -> Result<Box<dyn Vendor>>,
+    pub multiprocessor_attribute: c_int,
+    pub launch_end_marker: usize,
+    /// Whether a launch may pass less than the kernel's whole argument struct.
+    pub takes_short_arguments: bool,
+    /// Both are by target.
+    pub fp8_encoding: fn(&str) -> Fp8Encoding,
+    pub peering: fn(&str) -> Peering,
 }
 
 /// The few things that HIP and CUDA do differently.
@@ -30,10 +49,7 @@ pub trait Vendor: Send + Sync {
     /// Makes a context current, and returns the one that was.
     fn switch_to(&self, handle: usize) -> Result<usize>;
     fn is_alive(&self, context: DeviceContext) -> bool;
-    fn multiprocessor_attribute(&self) -> c_int;
     fn target(&self, api: &Api, ordinal: i32) -> Result<String>;
-    fn fp8_encoding(&self, target: &str) -> Fp8Encoding;
-    fn peering(&self, target: &str) -> Peering;
     /// Loads the kernels on the current device. `cache` is for any that must be compiled first.
     fn load_module(&self, api: &Api, ordinal: i32, cache: Option<&Path>) -> Result<RawHandle>;
     fn allocate_coherent(&self, api: &Api, bytes: usize) -> Result<u64>;
@@ -46,9 +62,6 @@ pub trait Vendor: Send + Sync {
         peer: &DeviceInfo,
     ) -> Result<Option<Address>>;
     fn dma_buf(&self, address: Address, bytes: usize) -> Result<(OwnedFd, u64)>;
-    fn launch_end_marker(&self) -> usize;
-    /// Whether a launch may pass less than the kernel's whole argument struct.
-    fn takes_short_arguments(&self) -> bool;
     /// Whether importing memory takes a pointer to the descriptor, and not its value.
     fn imports_by_pointer(&self) -> Result<bool>;
 
@@ -64,12 +77,32 @@ pub trait Vendor: Send + Sync {
     }
 }
 
+/// A table of functions, with the vendor that describes their errors.
+pub struct Api<Table = CommonTable> {
+    pub table: Table,
+    pub vendor: &'static dyn Vendor,
+}
+
+impl<Table> Api<Table> {
+    pub fn check(&self, name: &str, code: Code) -> Result<()> {
+        self.vendor.check(name, code)
+    }
+}
+
+impl<Table> Deref for Api<Table> {
+    type Target = Table;
+
+    fn deref(&self) -> &Table {
+        &self.table
+    }
+}
+
 pub struct Driver {
     pub backend: Backend,
+    pub info: &'static VendorInfo,
     pub api: Api,
     /// Optional: without it there are no windows.
-    pub virtual_api: Result<VirtualApi>,
-    pub vendor: Box<dyn Vendor>,
+    pub virtual_api: Result<Api<VirtualTable>>,
     pub devices: i32,
     pub cache_dir: Option<PathBuf>,
 }
@@ -77,12 +110,11 @@ pub struct Driver {
 impl Driver {
     /// A device's PCI address and its identity.
     pub fn names(&self, ordinal: i32) -> Result<(String, String)> {
-        let (api, vendor) = (&self.api, &*self.vendor);
-        let (mut bus, mut uuid) = ([0_u8; 32], [0; 16]);
+        let (api, mut bus, mut uuid) = (&self.api, [0_u8; 32], [0; 16]);
         // SAFETY: the pointers are to locals of the stated sizes.
         unsafe {
-            call!(vendor, api.bus_id, bus.as_mut_ptr().cast(), bus.len() as c_int, ordinal)?;
-            call!(vendor, api.uuid, &mut uuid, ordinal)?;
+            call!(api.bus_id(bus.as_mut_ptr().cast(), bus.len() as c_int, ordinal))?;
+            call!(api.uuid(&mut uuid, ordinal))?;
         }
         let bus = CStr::from_bytes_until_nul(&bus).unwrap_or_default();
         let bus = bus.to_string_lossy().to_ascii_lowercase();
@@ -110,11 +142,16 @@ pub struct Binding {
 }
 
 impl Binding {
+    /// False once the application has reset the device, which frees all that we had on it.
+    pub fn is_alive(self) -> bool {
+        self.driver.api.vendor.is_alive(self.context)
+    }
+
     /// Runs `work` with this device current.
-    pub fn with<T>(self, work: impl FnOnce(&Api, &dyn Vendor) -> Result<T>) -> Result<T> {
-        let vendor = &*self.driver.vendor;
+    pub fn with<T>(self, work: impl FnOnce(&Api) -> Result<T>) -> Result<T> {
+        let vendor = self.driver.api.vendor;
         let before = vendor.switch_to(self.context.handle)?;
-        let result = work(&self.driver.api, vendor);
+        let result = work(&self.driver.api);
         if before != self.context.handle {
             restored(vendor.switch_to(before).map(drop));
         }
@@ -123,13 +160,13 @@ impl Binding {
 
     /// For set-up calls, which may fail harmlessly. It leaves the application's last error alone.
     /// `work` may run on another thread, so it must not name the per-thread stream.
-    pub fn with_relaxed<T>(self, work: impl FnOnce(&Api, &dyn Vendor) -> Result<T>) -> Result<T> {
+    pub fn with_relaxed<T>(self, work: impl FnOnce(&Api) -> Result<T>) -> Result<T> {
         self.keeping_last_error(|| self.with_relaxed_here(work))
     }
 
     /// Runs `work` on a helper thread if its failure would replace the application's last error.
     pub fn keeping_last_error<T>(self, work: impl FnOnce() -> T) -> T {
-        if self.driver.vendor.has_pending_error() {
+        if self.driver.api.vendor.has_pending_error() {
             // SAFETY: our calls hold only pointers, handles and regions, which suit any thread.
             unsafe { helper_thread::run(work) }
         } else {
@@ -138,16 +175,13 @@ impl Binding {
     }
 
     /// Also lets `work` allocate and synchronise while some stream is being captured.
-    pub fn with_relaxed_here<T>(
-        self,
-        work: impl FnOnce(&Api, &dyn Vendor) -> Result<T>,
-    ) -> Result<T> {
-        self.with(|api, vendor| {
+    pub fn with_relaxed_here<T>(self, work: impl FnOnce(&Api) -> Result<T>) -> Result<T> {
+        self.with(|api| {
             let mut mode = api::CAPTURE_MODE_RELAXED;
             // SAFETY: the pointer is to a local.
-            let mut exchange = || unsafe { call!(vendor, api.exchange_capture_mode, &mut mode) };
+            let mut exchange = || unsafe { call!(api.exchange_capture_mode(&mut mode)) };
             exchange()?;
-            let result = work(api, vendor);
+            let result = work(api);
             restored(exchange());
             result
         })

@@ -4,10 +4,10 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use super::api::{self, Api, Code, RawHandle, call, table};
-use super::driver::{DeviceContext, Driver, Vendor};
+use super::api::{self, Code, RawHandle, call, get, table};
+use super::driver::{Api, DeviceContext, Driver, Vendor, VendorInfo};
 use super::{hip_kernels, hip_targets, hsa};
-use crate::device::{DeviceInfo, Fp8Encoding, Peering};
+use crate::device::DeviceInfo;
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
 use crate::os::{Library, loaded_path};
@@ -32,12 +32,20 @@ table!(Hip {
     peek_error = "hipPeekAtLastError" ();
 });
 
-pub fn is_loaded() -> bool {
-    loaded_path(PREFIX).is_some()
-}
+pub static INFO: VendorInfo = VendorInfo {
+    column: 0,
+    is_loaded: || loaded_path(PREFIX).is_some(),
+    library,
+    vendor: |library| Ok(Box::new(Hip::load(library, 0)?)),
+    multiprocessor_attribute: api::HIP_MULTIPROCESSOR_COUNT,
+    launch_end_marker: api::HIP_LAUNCH_END,
+    takes_short_arguments: false,
+    fp8_encoding: hip_targets::fp8_encoding,
+    peering: hip_targets::peering,
+};
 
 /// Prefers the copy that the process has: a second one would know none of its streams.
-pub fn library() -> Result<Library> {
+fn library() -> Result<Library> {
     match loaded_path(PREFIX) {
         Some(path) => Library::open(&[&path]),
         None => Library::open(&[
@@ -49,16 +57,10 @@ pub fn library() -> Result<Library> {
     }
 }
 
-pub fn vendor(library: Library) -> Result<Box<dyn Vendor>> {
-    Ok(Box::new(Hip::load(library, 0)?))
-}
-
 impl Hip {
     fn release(&self) -> Result<c_int> {
-        let mut version = 0;
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(self, self.version, &mut version) }?;
-        Ok(version)
+        // SAFETY: the call has no preconditions.
+        unsafe { get!(self.version()) }
     }
 }
 
@@ -83,10 +85,8 @@ impl Vendor for Hip {
     }
 
     fn current(&self) -> Result<i32> {
-        let mut ordinal = 0;
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(self, self.get_device, &mut ordinal) }?;
-        Ok(ordinal)
+        // SAFETY: the call has no preconditions.
+        unsafe { get!(self.get_device()) }
     }
 
     fn context(&self, ordinal: i32) -> Result<DeviceContext> {
@@ -97,7 +97,7 @@ impl Vendor for Hip {
         let before = self.current()? as usize;
         if before != handle {
             // SAFETY: the runtime checks the ordinal.
-            unsafe { call!(self, self.set_device, handle as c_int) }?;
+            unsafe { call!(self.set_device(handle as c_int)) }?;
         }
         Ok(before)
     }
@@ -106,43 +106,25 @@ impl Vendor for Hip {
         true
     }
 
-    fn multiprocessor_attribute(&self) -> c_int {
-        api::HIP_MULTIPROCESSOR_COUNT
-    }
-
     fn target(&self, _: &Api, ordinal: i32) -> Result<String> {
         let mut properties = DeviceProperties([0; api::HIP_PROPERTIES_BYTES]);
         // SAFETY: the struct has the size that this symbol's version fixes.
-        unsafe { call!(self, self.properties, &mut properties, ordinal) }?;
+        unsafe { call!(self.properties(&mut properties, ordinal)) }?;
         let name = CStr::from_bytes_until_nul(&properties.0[api::HIP_ARCHITECTURE_AT..])
             .unwrap_or_default();
         Ok(hip_targets::of_architecture(&name.to_string_lossy()).into())
     }
 
-    fn fp8_encoding(&self, target: &str) -> Fp8Encoding {
-        hip_targets::fp8_encoding(target)
-    }
-
-    fn peering(&self, target: &str) -> Peering {
-        hip_targets::peering(target)
-    }
-
     fn load_module(&self, api: &Api, ordinal: i32, cache: Option<&Path>) -> Result<RawHandle> {
         hip_kernels::load(&self.target(api, ordinal)?, self.release()?, cache, |image| {
-            let mut module = 0;
-            // SAFETY: the image is whole and static, and the pointer is to a local.
-            unsafe { call!(self, api.load_module, &mut module, image.as_ptr()) }?;
-            Ok(module)
+            // SAFETY: the image is whole and static.
+            unsafe { get!(api.load_module(image.as_ptr())) }
         })
     }
 
     fn allocate_coherent(&self, _: &Api, bytes: usize) -> Result<u64> {
-        let mut address = 0;
-        // SAFETY: the pointer is to a local.
-        unsafe {
-            call!(self, self.allocate_with_flags, &mut address, bytes, api::HIP_MALLOC_UNCACHED)
-        }?;
-        Ok(address)
+        // SAFETY: the call has no preconditions.
+        unsafe { get!(self.allocate_with_flags(bytes, api::HIP_MALLOC_UNCACHED)) }
     }
 
     fn enable_peer(&self, peer: DeviceContext) -> (&'static str, Code) {
@@ -166,20 +148,14 @@ impl Vendor for Hip {
                  rank see all the GPUs, through the *_VISIBLE_DEVICES variables"
             ))
         })?;
-        let (mut link, mut hops, mut register) = (0, 0, 0_u64);
+        let (api, mut link, mut hops, mut register) = (&driver.api, 0, 0, 0_u64);
         // SAFETY: the pointers are to locals. This attribute is a pointer, and fills 8 bytes.
         unsafe {
-            call!(self, self.link_type, own, peer, &mut link, &mut hops)?;
+            call!(self.link_type(own, peer, &mut link, &mut hops))?;
             if link == api::HIP_LINK_XGMI {
                 return Ok(None);
             }
-            call!(
-                self,
-                driver.api.attribute,
-                (&raw mut register).cast(),
-                api::HIP_HDP_FLUSH_REGISTER,
-                peer
-            )?;
+            call!(api.attribute((&raw mut register).cast(), api::HIP_HDP_FLUSH_REGISTER, peer))?;
         }
         if register == 0 {
             return Err(Error::device(format!(
@@ -191,14 +167,6 @@ impl Vendor for Hip {
 
     fn dma_buf(&self, address: Address, bytes: usize) -> Result<(OwnedFd, u64)> {
         hsa::dma_buf(address, bytes)
-    }
-
-    fn launch_end_marker(&self) -> usize {
-        api::HIP_LAUNCH_END
-    }
-
-    fn takes_short_arguments(&self) -> bool {
-        false
     }
 
     fn imports_by_pointer(&self) -> Result<bool> {

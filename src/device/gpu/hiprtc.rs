@@ -4,7 +4,7 @@ use std::ffi::{CStr, CString, c_char, c_int};
 use std::hash::Hash;
 use std::path::Path;
 
-use super::api::{self, Code, Function, RawHandle, table};
+use super::api::{self, Code, Function, RawHandle, call, get, table};
 use crate::error::{Error, Result};
 use crate::os::{Library, loaded_path};
 
@@ -18,7 +18,7 @@ mod source {
 /// Enough of a compiler's log to show its first error.
 const LOG_LINES: usize = 8;
 
-table!(RtcApi {
+table!(RtcTable {
     version = "hiprtcVersion" (*mut c_int, *mut c_int);
     create = "hiprtcCreateProgram"
         (*mut RawHandle, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char);
@@ -32,7 +32,7 @@ table!(RtcApi {
 });
 
 pub struct Compiler {
-    api: RtcApi,
+    api: RtcTable,
     /// HIP's release, then hipRTC's own version, which seldom changes.
     versions: [c_int; 3],
 }
@@ -49,10 +49,10 @@ impl Compiler {
         }
         names.push(soname);
         let library = Library::open(&names.iter().map(String::as_str).collect::<Vec<_>>())?;
-        let api = RtcApi::load(library, 0)?;
+        let api = RtcTable::load(library, 0)?;
         let (mut major, mut minor) = (0, 0);
         // SAFETY: the pointers are to locals.
-        api.check(api.version, |call| unsafe { call(&mut major, &mut minor) })?;
+        unsafe { call!(api.version(&mut major, &mut minor)) }?;
         Ok(Self { api, versions: [hip_version, major, minor] })
     }
 
@@ -70,22 +70,14 @@ impl Compiler {
         let api = &self.api;
         let (names, texts): (Vec<_>, Vec<_>) =
             files.iter().map(|(name, text)| (name.as_ptr(), text.as_ptr())).unzip();
-        let (mut program, headers) = (0, names.len() as c_int - 1);
-        // SAFETY: the strings outlive the program, and both lists have `headers` of them after the
-        // first.
-        api.check(api.create, |call| unsafe {
-            call(
-                &mut program,
-                texts[0],
-                names[0],
-                headers,
-                texts[1..].as_ptr(),
-                names[1..].as_ptr(),
-            )
-        })?;
+        let (headers, header_texts, header_names) =
+            (names.len() as c_int - 1, texts[1..].as_ptr(), names[1..].as_ptr());
+        // SAFETY: the strings outlive the program, and both lists have `headers` of them.
+        let mut program =
+            unsafe { get!(api.create(texts[0], names[0], headers, header_texts, header_names)) }?;
         let code = self.build(program, target);
         // SAFETY: the program is ours, and is not used again.
-        api.check(api.destroy, |call| unsafe { call(&mut program) })?;
+        unsafe { call!(api.destroy(&mut program)) }?;
         code
     }
 
@@ -96,9 +88,8 @@ impl Compiler {
         let mut options: Vec<_> = source::OPTIONS.iter().map(|option| option.as_ptr()).collect();
         options.push(architecture.as_ptr());
         // SAFETY: the program is live, and the strings outlive the call.
-        let compiled = api.check(api.compile, |call| unsafe {
-            call(program, options.len() as c_int, options.as_ptr())
-        });
+        let compiled =
+            unsafe { call!(api.compile(program, options.len() as c_int, options.as_ptr())) };
         if let Err(error) = compiled {
             let log = api.fetch(program, api.log_size, api.log).unwrap_or_default();
             let log = CStr::from_bytes_until_nul(&log).map_or(&log[..], CStr::to_bytes);
@@ -110,15 +101,14 @@ impl Compiler {
     }
 }
 
-impl RtcApi {
-    fn check<F>(&self, function: Function<F>, call: impl FnOnce(F) -> Code) -> Result<()> {
-        let code = call(function.call);
+impl RtcTable {
+    fn check(&self, name: &str, code: Code) -> Result<()> {
         if code == api::SUCCESS {
             return Ok(());
         }
         // SAFETY: the call has no preconditions, and the text is static.
         let cause = unsafe { api::string((self.error_string.call)(code)) };
-        Err(Error::device(format!("{} failed: {cause}", function.name)))
+        Err(Error::device(format!("{name} failed: {cause}")))
     }
 
     /// One of a program's outputs, by its pair of calls.
@@ -130,11 +120,11 @@ impl RtcApi {
     ) -> Result<Vec<u8>> {
         let mut length = 0;
         // SAFETY: the program is live, and the pointer is to a local.
-        self.check(size, |call| unsafe { call(program, &mut length) })?;
+        self.check(size.name, unsafe { (size.call)(program, &mut length) })?;
         // One more, in case the size leaves out a terminator.
         let mut bytes = vec![0_u8; length + 1];
         // SAFETY: the buffer has the size that hipRTC asked for.
-        self.check(content, |call| unsafe { call(program, bytes.as_mut_ptr().cast()) })?;
+        self.check(content.name, unsafe { (content.call)(program, bytes.as_mut_ptr().cast()) })?;
         bytes.truncate(length);
         Ok(bytes)
     }

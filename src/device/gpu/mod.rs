@@ -16,17 +16,16 @@ mod kernel_cache;
 mod streams;
 mod virtual_memory;
 
-use std::ffi::{c_int, c_uint};
+use std::ffi::c_int;
 use std::sync::Arc;
 
 use rustix_futex_sync::Mutex;
 
-use self::api::{Api, VirtualApi, table};
+use self::api::{Code, CommonTable, StartTable, VirtualTable};
 use self::device::Gpu;
-use self::driver::Driver;
+use self::driver::{Api, Driver, VendorInfo};
 use super::{Device, Runtime};
 use crate::error::{Error, Result};
-use crate::os::Library;
 use crate::settings::{Backend, Settings};
 
 /// Why a back end cannot be used.
@@ -42,57 +41,49 @@ struct GpuRuntime {
     opened: Mutex<Vec<Arc<Gpu>>>,
 }
 
-pub fn is_loaded(backend: Backend) -> bool {
-    if backend == Backend::Hip { hip::is_loaded() } else { cuda::is_loaded() }
+fn info_of(backend: Backend) -> &'static VendorInfo {
+    if backend == Backend::Hip { &hip::INFO } else { &cuda::INFO }
 }
 
-table!(CountApi {
-    init = "hipInit" | "cuInit" (c_uint);
-    device_count = "hipGetDeviceCount" | "cuDeviceGetCount" (*mut c_int);
-});
+pub fn is_loaded(backend: Backend) -> bool {
+    (info_of(backend).is_loaded)()
+}
 
-/// Asks with calls that every release of a runtime has.
-fn has_devices(library: Library, column: usize) -> bool {
+/// The codes of both calls, and the number of devices.
+fn start_and_count(table: &StartTable) -> (Code, Code, c_int) {
     let mut devices = 0;
-    if let Ok(api) = CountApi::load(library, column) {
-        // SAFETY: neither call has preconditions, and the pointer is to a local.
-        unsafe { ((api.init.call)(0), (api.device_count.call)(&mut devices)) };
-    }
-    devices > 0
+    // SAFETY: neither call has preconditions, and the pointer is to a local.
+    unsafe { ((table.init.call)(0), (table.device_count.call)(&mut devices), devices) }
 }
 
 pub fn load(backend: Backend, settings: &Settings) -> Result<Arc<dyn Runtime>, Absent> {
-    let (is_hip, in_use) = (backend == Backend::Hip, is_loaded(backend));
+    let (info, in_use) = (info_of(backend), is_loaded(backend));
     let missing = |error| Absent { error, broken: false };
     let broken = |error| Absent { error, broken: in_use };
-    let library = if is_hip { hip::library() } else { cuda::library() }.map_err(missing)?;
-    let column = usize::from(!is_hip);
+    let library = (info.library)().map_err(missing)?;
+    let start = StartTable::load(library, info.column);
     // MPI libraries load whichever HIP they were built with, on machines with no AMD GPU too.
-    let too_old = |error| Absent { error, broken: in_use && has_devices(library, column) };
-    let vendor =
-        if is_hip { hip::vendor(library) } else { cuda::vendor(library) }.map_err(too_old)?;
-    let api = Api::load(library, column).map_err(too_old)?;
-    let virtual_api = VirtualApi::load(library, column);
+    let has_devices = || start.as_ref().is_ok_and(|table| start_and_count(table).2 > 0);
+    let too_old = |error| Absent { error, broken: in_use && has_devices() };
+    let vendor = (info.vendor)(library).map_err(too_old)?;
+    let start = start.as_ref().map_err(|error| too_old(error.clone()))?;
+    let table = CommonTable::load(library, info.column).map_err(too_old)?;
+    let virtual_table = VirtualTable::load(library, info.column);
 
-    let mut devices = 0;
-    // SAFETY: neither call has preconditions, and the pointer is to a local.
-    let (started, counted) = unsafe { ((api.init.call)(0), (api.device_count.call)(&mut devices)) };
+    let (started, counted, devices) = start_and_count(start);
     if [started, counted].contains(&api::NO_DEVICE) || (counted == api::SUCCESS && devices == 0) {
         let cause = vendor.take_error(api::NO_DEVICE);
         return Err(missing(Error::device(format!(
             "{backend} sees no GPU ({cause}); check the driver and the *_VISIBLE_DEVICES variables"
         ))));
     }
-    vendor.check(api.init.name, started).map_err(broken)?;
-    vendor.check(api.device_count.name, counted).map_err(broken)?;
-    let driver: &Driver = Box::leak(Box::new(Driver {
-        backend,
-        api,
-        virtual_api,
-        vendor,
-        devices,
-        cache_dir: settings.cache_dir.clone(),
-    }));
+    vendor.check(start.init.name, started).map_err(broken)?;
+    vendor.check(start.device_count.name, counted).map_err(broken)?;
+    let (vendor, cache_dir) = (&*Box::leak(vendor), settings.cache_dir.clone());
+    let api = Api { table, vendor };
+    let virtual_api = virtual_table.map(|table| Api { table, vendor });
+    let driver =
+        Box::leak(Box::new(Driver { backend, info, api, virtual_api, devices, cache_dir }));
     Ok(Arc::new(GpuRuntime { driver, opened: Mutex::default() }))
 }
 
@@ -102,7 +93,7 @@ impl Runtime for GpuRuntime {
     }
 
     fn version(&self) -> Option<String> {
-        self.driver.vendor.version().ok()
+        self.driver.api.vendor.version().ok()
     }
 
     fn device_count(&self) -> i32 {
@@ -110,7 +101,7 @@ impl Runtime for GpuRuntime {
     }
 
     fn current(&self) -> Result<i32> {
-        self.driver.vendor.current()
+        self.driver.api.vendor.current()
     }
 
     fn open(&self, ordinal: i32) -> Result<Arc<dyn Device>> {
@@ -121,7 +112,7 @@ impl Runtime for GpuRuntime {
             )));
         }
         let mut opened = self.opened.lock();
-        opened.retain(|gpu| gpu.is_alive());
+        opened.retain(|gpu| gpu.binding.is_alive());
         if let Some(gpu) = opened.iter().find(|gpu| gpu.info().ordinal == ordinal) {
             return Ok(gpu.clone());
         }

@@ -8,7 +8,7 @@ use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use super::api::{self, RawHandle, call};
+use super::api::{self, RawHandle, call, get};
 use super::device::Gpu;
 use crate::device::{Capture, Event, Node, Region, Stream, Streams};
 use crate::error::{Error, Result};
@@ -26,36 +26,25 @@ unsafe extern "C" fn drop_owner(owner: *mut c_void) {
 
 impl Streams for Gpu {
     fn stream(&self) -> Result<Region> {
-        let mut stream = 0;
-        // SAFETY: the pointer is to a local, and the region destroys the stream once.
+        // SAFETY: the region destroys the stream once.
         unsafe {
-            self.binding.with_relaxed(|api, vendor| {
-                call!(vendor, api.create_stream, &mut stream, api::STREAM_NON_BLOCKING)
-            })?;
-            Ok(self.region(stream as u64, move |api, vendor| {
-                call!(vendor, api.destroy_stream, stream)
-            }))
+            let flags = api::STREAM_NON_BLOCKING;
+            let stream = self.binding.with_relaxed(|api| get!(api.create_stream(flags)))?;
+            Ok(self.region(stream as u64, move |api| call!(api.destroy_stream(stream))))
         }
     }
 
     fn synchronize(&self, stream: Stream) -> Result<()> {
         // SAFETY: see the module.
-        self.binding
-            .with_relaxed_here(|api, vendor| unsafe { call!(vendor, api.synchronize, stream.0) })
+        self.binding.with_relaxed_here(|api| unsafe { call!(api.synchronize(stream.0)) })
     }
 
     fn event(&self) -> Result<Event> {
-        let mut event = 0;
-        // SAFETY: the pointer is to a local, and the region destroys the event once.
+        // SAFETY: the region destroys the event once.
         unsafe {
-            self.binding.with_relaxed(|api, vendor| {
-                call!(vendor, api.create_event, &mut event, api::EVENT_DISABLE_TIMING)
-            })?;
-            Ok(Event(
-                self.region(event as u64, move |api, vendor| {
-                    call!(vendor, api.destroy_event, event)
-                }),
-            ))
+            let flags = api::EVENT_DISABLE_TIMING;
+            let event = self.binding.with_relaxed(|api| get!(api.create_event(flags)))?;
+            Ok(Event(self.region(event as u64, move |api| call!(api.destroy_event(event)))))
         }
     }
 
@@ -65,53 +54,43 @@ impl Streams for Gpu {
 
     fn record_foreign(&self, event: usize, stream: Stream) -> Result<()> {
         // SAFETY: see the module.
-        self.binding.with(|api, vendor| unsafe { call!(vendor, api.record_event, event, stream.0) })
+        self.binding.with(|api| unsafe { call!(api.record_event(event, stream.0)) })
     }
 
     fn wait(&self, stream: Stream, event: &Event) -> Result<()> {
         let wait = || {
             // SAFETY: see the module.
-            self.binding.with(|api, vendor| unsafe {
+            self.binding.with(|api| unsafe {
                 let code = (api.wait_event.call)(stream.0, handle(event), 0);
-                let outcome = vendor.check(api.wait_event.name, code);
+                let outcome = api.check(api.wait_event.name, code);
                 if code != api::CAPTURE_ISOLATION {
                     return outcome;
                 }
                 // HIP refuses once the event's stream has begun a capture, so the host must wait.
-                self.binding
-                    .with_relaxed(|api, vendor| call!(vendor, api.await_event, handle(event)))
+                self.binding.with_relaxed(|api| call!(api.await_event(handle(event))))
             })
         };
         if stream == Stream::PER_THREAD { wait() } else { self.binding.keeping_last_error(wait) }
     }
 
     fn has_passed(&self, event: &Event) -> Result<bool> {
-        if !self.is_alive() {
+        if !self.binding.is_alive() {
             return Ok(true);
         }
-        self.binding.with_relaxed(|api, vendor| {
+        self.binding.with_relaxed(|api| {
             // SAFETY: the event is ours, and its device has not been reset.
             match unsafe { (api.query_event.call)(handle(event)) } {
                 api::NOT_READY => Ok(false),
-                code => vendor.check(api.query_event.name, code).map(|()| true),
+                code => api.check(api.query_event.name, code).map(|()| true),
             }
         })
     }
 
     fn capture(&self, stream: Stream) -> Result<Option<Capture>> {
-        let (mut status, mut id, mut graph) = (0, 0, 0);
+        let (mut status, mut id, mut graph, nodes, count) = (0, 0, 0, null_mut(), null_mut());
         // SAFETY: see the module; the pointers are to locals.
-        self.binding.with(|api, vendor| unsafe {
-            call!(
-                vendor,
-                api.capture_info,
-                stream.0,
-                &mut status,
-                &mut id,
-                &mut graph,
-                null_mut(),
-                null_mut()
-            )
+        self.binding.with(|api| unsafe {
+            call!(api.capture_info(stream.0, &mut status, &mut id, &mut graph, nodes, count))
         })?;
         match status {
             api::CAPTURE_STATUS_NONE => Ok(None),
@@ -125,17 +104,15 @@ impl Streams for Gpu {
     fn last_node(&self, stream: Stream) -> Result<Node> {
         let (mut status, mut id, mut graph, mut nodes, mut count) = (0, 0, 0, null(), 0);
         // SAFETY: see the module; the list stays valid until the next call on the stream.
-        self.binding.with(|api, vendor| unsafe {
-            call!(
-                vendor,
-                api.capture_info,
+        self.binding.with(|api| unsafe {
+            call!(api.capture_info(
                 stream.0,
                 &mut status,
                 &mut id,
                 &mut graph,
                 &mut nodes,
                 &mut count
-            )?;
+            ))?;
             match count {
                 1 => Ok(Node(*nodes)),
                 _ => Err(Error::usage(
@@ -147,58 +124,48 @@ impl Streams for Gpu {
 
     fn follow(&self, stream: Stream, node: Node) -> Result<()> {
         // SAFETY: see the module.
-        self.binding.with(|api, vendor| unsafe {
-            call!(vendor, api.update_capture, stream.0, &node.0, 1, api::ADD_DEPENDENCIES)
+        self.binding.with(|api| unsafe {
+            call!(api.update_capture(stream.0, &node.0, 1, api::ADD_DEPENDENCIES))
         })
     }
 
     fn event_nodes(&self, capture: Capture, event: &Event) -> Result<(Node, Node)> {
-        let (wait, mut record) = (self.wait_node(capture, event)?, 0);
-        // SAFETY: see the module; the pointers are to locals.
-        self.binding.with(|api, vendor| unsafe {
-            call!(vendor, api.add_record_node, &mut record, capture.graph, null(), 0, handle(event))
-        })?;
-        Ok((wait, Node(record)))
+        let wait = self.wait_node(capture, event)?;
+        // SAFETY: see the module.
+        self.binding.with(|api| unsafe {
+            Ok((wait, Node(get!(api.add_record_node(capture.graph, null(), 0, handle(event)))?)))
+        })
     }
 
     fn wait_node(&self, capture: Capture, event: &Event) -> Result<Node> {
-        let mut wait = 0;
-        // SAFETY: see the module; the pointer is to a local.
-        self.binding.with(|api, vendor| unsafe {
-            call!(vendor, api.add_wait_node, &mut wait, capture.graph, null(), 0, handle(event))
-        })?;
-        Ok(Node(wait))
+        // SAFETY: see the module.
+        self.binding.with(|api| unsafe {
+            get!(api.add_wait_node(capture.graph, null(), 0, handle(event))).map(Node)
+        })
     }
 
     fn move_edge(&self, capture: Capture, node: Node, old: Option<Node>, new: Node) -> Result<()> {
         self.binding.keeping_last_error(|| {
             // SAFETY: see the module.
-            self.binding.with(|api, vendor| unsafe {
+            self.binding.with(|api| unsafe {
                 if let Some(old) = old {
                     // A graph that allocates memory refuses this, and the edge is only redundant.
-                    let _ = call!(vendor, api.remove_edges, capture.graph, &old.0, &node.0, 1);
+                    let _ = call!(api.remove_edges(capture.graph, &old.0, &node.0, 1));
                 }
-                call!(vendor, api.add_edges, capture.graph, &new.0, &node.0, 1)
+                call!(api.add_edges(capture.graph, &new.0, &node.0, 1))
             })
         })
     }
 
     fn keep(&self, capture: Capture, owner: GraphPayload) -> Result<()> {
         // SAFETY: see the module. The object takes the box, and the graph takes the object.
-        self.binding.with(|api, vendor| unsafe {
-            let (mut object, owner) = (0, Box::into_raw(Box::new(owner)).cast());
-            call!(
-                vendor,
-                api.create_user_object,
-                &mut object,
-                owner,
-                drop_owner,
-                1,
-                api::USER_OBJECT_NO_SYNC
-            )
-            .inspect_err(|_| drop_owner(owner))?;
-            call!(vendor, api.retain_user_object, capture.graph, object, 1, api::USER_OBJECT_MOVE)
-                .inspect_err(|_| drop(call!(vendor, api.release_user_object, object, 1)))
+        self.binding.with(|api| unsafe {
+            let owner = Box::into_raw(Box::new(owner)).cast();
+            let object =
+                get!(api.create_user_object(owner, drop_owner, 1, api::USER_OBJECT_NO_SYNC))
+                    .inspect_err(|_| drop_owner(owner))?;
+            call!(api.retain_user_object(capture.graph, object, 1, api::USER_OBJECT_MOVE))
+                .inspect_err(|_| drop(call!(api.release_user_object(object, 1))))
         })
     }
 }
