@@ -8,6 +8,7 @@ mod virtual_memory;
 use std::alloc::{self, Layout};
 use std::sync::Arc;
 
+use self::scheduler::Interleaving;
 use super::{
     Device, DeviceInfo, Fp8Encoding, Launch, PeerMemory, Peering, Region, Runtime, Stream, Streams,
     VirtualMemory,
@@ -21,7 +22,7 @@ use crate::settings::{Backend, Settings};
 #[derive(Clone)]
 struct Host {
     info: DeviceInfo,
-    schedule: Option<scheduler::Interleaving>,
+    interleaving: Option<Interleaving>,
 }
 
 pub fn runtime(settings: &Settings) -> Arc<dyn Runtime> {
@@ -37,7 +38,7 @@ pub fn runtime(settings: &Settings) -> Arc<dyn Runtime> {
             fp8: Fp8Encoding::Ocp,
             peering: Peering::Coherent,
         },
-        schedule: settings.host_threads.map(|threads| scheduler::Interleaving { threads, seed }),
+        interleaving: settings.host_threads.map(|threads| Interleaving { threads, seed }),
     })
 }
 
@@ -127,8 +128,8 @@ impl Device for Host {
     }
 
     fn launch(&self, launch: &Launch, _: Stream) -> Result<()> {
-        match self.schedule {
-            Some(schedule) => scheduler::run(launch, schedule),
+        match self.interleaving {
+            Some(interleaving) => scheduler::run(launch, interleaving),
             None => threads::run(launch),
         }
     }

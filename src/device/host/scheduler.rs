@@ -74,32 +74,26 @@ unsafe fn start(
     Ok(unsafe { Coroutine::with_stack_unchecked(stack, body) })
 }
 
-pub fn run(launch: &Launch, schedule: Interleaving) -> Result<()> {
+pub fn run(launch: &Launch, Interleaving { threads, seed }: Interleaving) -> Result<()> {
     thread_local!(static LAUNCHES: Cell<u64> = const { Cell::new(0) });
     let launches = LAUNCHES.replace(LAUNCHES.get() + 1);
-    let random = fastrand::Rng::with_seed(schedule.seed.rotate_left(32) ^ launches);
+    let mut random = fastrand::Rng::with_seed(seed.rotate_left(32) ^ launches);
 
     let shared: Vec<_> = (0..launch.blocks).map(|_| Shared::poisoned()).collect();
     let mut ready = Vec::new();
     for (block, shared) in shared.iter().enumerate() {
-        for id in 0..schedule.threads {
+        for id in 0..threads {
             // SAFETY: `drive` runs every fiber to its end, and on an error none has started.
-            ready.push((block, unsafe {
-                start(launch, shared, block as u32, id, schedule.threads)
-            }?));
+            let fiber = unsafe { start(launch, shared, block as u32, id, threads) }?;
+            ready.push((block, fiber));
         }
     }
-    let mut work = Some((ready, random));
-    kernels::with_default_floats(|| {
-        if let Some((ready, random)) = work.take() {
-            drive(ready, schedule.threads as usize, random);
-        }
-    });
+    kernels::with_default_floats(|| drive(&mut ready, threads as usize, &mut random));
     Ok(())
 }
 
 /// Threads that disagree on a barrier end up parked for good, and fail the final assertion.
-fn drive(mut ready: Vec<(usize, Fiber)>, threads: usize, mut random: fastrand::Rng) {
+fn drive(ready: &mut Vec<(usize, Fiber)>, threads: usize, random: &mut fastrand::Rng) {
     let mut parked: Vec<Vec<_>> = (0..ready.len() / threads).map(|_| Vec::new()).collect();
     let mut polls = 0_usize;
     while !ready.is_empty() {
