@@ -25,7 +25,7 @@ pub fn connect(
 ) -> Result<([Link; kernel_abi::MAX_LINKS], bool)> {
     let mut links = [Link::default(); kernel_abi::MAX_LINKS];
     let by_peer_memory = |a: usize, b: usize| p2p::suits(&config.ends[a], &config.ends[b]);
-    let failures = link_pairs(tree, config, GpuMemory, &by_peer_memory, &mut links)?;
+    let failures = link_pairs(tree, config, GpuMemory(config), &by_peer_memory, &mut links)?;
     if let Some((a, b, cause)) = failures.first().filter(|_| tree.rank == 0)
         && log::first_time("host memory fallback")
     {
@@ -50,7 +50,7 @@ pub fn connect(
             config.ends[peer].rank
         )));
     }
-    let medium = HostMemory::new(tree);
+    let medium = HostMemory::new(config, tree.cancel, tree.names());
     if let Some((a, b, cause)) =
         link_pairs(tree, config, medium, &by_host_memory, &mut links)?.into_iter().next()
     {
@@ -81,8 +81,7 @@ fn link_pairs<M: Medium>(
     let rank_at = |local_rank: usize| config.ends[local_rank].rank;
     let peers: Vec<_> = peers_of(own, local, pairs).collect();
     let inbox_bytes = config.geometry.inbox_bytes();
-    let created =
-        (!peers.is_empty()).then(|| medium.create(config, peers.len() as u64 * inbox_bytes));
+    let created = (!peers.is_empty()).then(|| medium.create(peers.len() as u64 * inbox_bytes));
     let inboxes = created.iter().flatten().next().map_or(0, |created| created.0);
     let exports = tree.all_gather(created.map(|created| created.map(|created| created.1)))?;
     if exports.iter().all(Option::is_none) {
@@ -100,7 +99,7 @@ fn link_pairs<M: Medium>(
         let offset = peers_of(peer, local, pairs).take_while(|&other| other != own).count() as u64;
         let open = || {
             export_of(own)?;
-            let link = medium.open(config, peer, export_of(peer)?, offset * inbox_bytes)?;
+            let link = medium.open(&config.ends[peer], export_of(peer)?, offset * inbox_bytes)?;
             config.device.write(link.outbox + kernel_abi::PROBE_AT, &[test_word(own, peer)])?;
             Ok(Link { inbox: inboxes + index as u64 * inbox_bytes, ..link })
         };

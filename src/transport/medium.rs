@@ -39,15 +39,9 @@ pub trait Medium {
     type Export: Serialize + DeserializeOwned;
 
     /// Makes `bytes` of inboxes, and returns their address and export.
-    fn create(&mut self, config: &LinkConfig, bytes: u64) -> Result<(Address, Self::Export)>;
+    fn create(&mut self, bytes: u64) -> Result<(Address, Self::Export)>;
 
-    /// Maps this rank's outbox, which lies at `offset` among the inboxes of local rank `peer`. The
-    /// caller fills in the link's inbox.
-    fn open(
-        &self,
-        config: &LinkConfig,
-        peer: usize,
-        export: &Self::Export,
-        offset: u64,
-    ) -> Result<Link>;
+    /// Maps this rank's outbox, which lies at `offset` among the inboxes of `peer`. The caller
+    /// fills in the link's inbox.
+    fn open(&self, peer: &LinkEnd, export: &Self::Export, offset: u64) -> Result<Link>;
 }

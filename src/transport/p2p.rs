@@ -16,7 +16,7 @@ use crate::settings::Backend;
 /// Smaller allocations may be pieces of a block, and a runtime exports the whole block.
 pub const DEDICATED_BYTES: u64 = 2 << 20;
 
-pub struct GpuMemory;
+pub struct GpuMemory<'a>(pub &'a LinkConfig<'a>);
 
 #[derive(Serialize, Deserialize)]
 pub struct IpcExport {
@@ -36,11 +36,11 @@ fn access<'a>(config: &LinkConfig<'a>) -> Result<&'a dyn device::PeerMemory> {
     config.device.peer_memory().ok_or_else(|| Error::internal("this back end has no peer memory"))
 }
 
-impl Medium for GpuMemory {
+impl Medium for GpuMemory<'_> {
     type Export = IpcExport;
 
-    fn create(&mut self, config: &LinkConfig, bytes: u64) -> Result<(Address, IpcExport)> {
-        let bytes = bytes.next_multiple_of(DEDICATED_BYTES);
+    fn create(&mut self, bytes: u64) -> Result<(Address, IpcExport)> {
+        let (config, bytes) = (self.0, bytes.next_multiple_of(DEDICATED_BYTES));
         let piece = pool::coherent(config.device, bytes)?;
         config.memory.keep(Role::Inbox, piece.clone());
         let handle = access(config)?.export(&piece.region);
@@ -48,15 +48,9 @@ impl Medium for GpuMemory {
         Ok((export.address, export))
     }
 
-    fn open(
-        &self,
-        config: &LinkConfig,
-        peer: usize,
-        export: &IpcExport,
-        offset: u64,
-    ) -> Result<Link> {
-        let (own, peer) = (&config.ends[config.local_rank()], &config.ends[peer]);
-        let start = if own.address == peer.address {
+    fn open(&self, peer: &LinkEnd, export: &IpcExport, offset: u64) -> Result<Link> {
+        let config = self.0;
+        let start = if config.ends[config.local_rank()].address == peer.address {
             access(config)?.reach(peer.device.ordinal)?;
             export.address
         } else {

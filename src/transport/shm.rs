@@ -6,8 +6,8 @@ use std::sync::{Arc, Weak};
 use rustix_futex_sync::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::medium::{LinkConfig, Medium};
-use crate::control::{self, Cancel, RankNames, SharedFiles, Tree};
+use super::medium::{LinkConfig, LinkEnd, Medium};
+use crate::control::{self, Cancel, RankNames, SharedFiles};
 use crate::error::Result;
 use crate::kernel_abi::{Address, Link};
 use crate::mem::Role;
@@ -16,14 +16,15 @@ use crate::os::{Mapping, PerProcess, Token};
 use crate::settings::Backend;
 
 pub struct HostMemory<'a> {
+    config: &'a LinkConfig<'a>,
     cancel: Cancel<'a>,
     names: RankNames,
     file: Option<SharedFiles>,
 }
 
 impl<'a> HostMemory<'a> {
-    pub fn new(tree: &Tree<'a>) -> Self {
-        Self { cancel: tree.cancel, names: tree.names(), file: None }
+    pub fn new(config: &'a LinkConfig<'a>, cancel: Cancel<'a>, names: RankNames) -> Self {
+        Self { config, cancel, names, file: None }
     }
 }
 
@@ -44,7 +45,8 @@ pub struct ShmExport {
 impl Medium for HostMemory<'_> {
     type Export = ShmExport;
 
-    fn create(&mut self, config: &LinkConfig, bytes: u64) -> Result<(Address, ShmExport)> {
+    fn create(&mut self, bytes: u64) -> Result<(Address, ShmExport)> {
+        let config = self.config;
         let (piece, file) =
             pool::shared_host(config.device, PieceKind::HostInboxes, "oxccl-inboxes", bytes)?;
         config.memory.keep(Role::Inbox, piece.clone());
@@ -57,14 +59,8 @@ impl Medium for HostMemory<'_> {
         Ok((piece.address(), ShmExport { file: token, id: piece.id }))
     }
 
-    fn open(
-        &self,
-        config: &LinkConfig,
-        peer: usize,
-        export: &ShmExport,
-        offset: u64,
-    ) -> Result<Link> {
-        let (peer, bytes) = (&config.ends[peer], config.geometry.inbox_bytes());
+    fn open(&self, peer: &LinkEnd, export: &ShmExport, offset: u64) -> Result<Link> {
+        let (config, bytes) = (self.config, self.config.geometry.inbox_bytes());
         let kind = PieceKind::Import { id: export.id, offset };
         let attach =
             |mapping| Piece::new(kind, bytes, || config.device.attach(mapping)).map(Arc::new);
