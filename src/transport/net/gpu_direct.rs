@@ -61,7 +61,7 @@ impl Arena {
         let mut arena = Self { by_dma_buf: false, bytes, memory, taken };
         let mut refusals = Vec::new();
         let ways = [(support.peer_memory, false), (support.dma_buf, true)];
-        for (_, by_dma_buf) in ways.into_iter().filter(|(is_offered, _)| *is_offered) {
+        for (_, by_dma_buf) in ways.into_iter().filter(|(is_supported, _)| *is_supported) {
             arena.by_dma_buf = by_dma_buf;
             let buffer = arena.buffer(device, 0, PAGE_BYTES);
             match buffer.and_then(|buffer| plugin::try_registration(&*transport.net, nic, buffer)) {
@@ -89,20 +89,16 @@ impl Arena {
 
     /// A range, ready to be registered.
     pub fn buffer(&self, device: &dyn Device, offset: u64, bytes: u64) -> Result<NetBuffer> {
-        let memory = &self.memory;
-        let dma_buf = match (self.by_dma_buf, device.peer_memory()) {
-            (false, _) => None,
-            (true, None) => {
-                return Err(Error::internal("this back end has no dma-buf"));
-            }
-            (true, Some(access)) => {
-                let whole = (offset + bytes).next_multiple_of(PAGE_BYTES);
-                let (file, start) = access.dma_buf(&memory.region, whole)?;
-                Some((Arc::new(file), start + offset))
-            }
-        };
-        let address = self.address() + offset;
-        Ok(NetBuffer::gpu(memory.clone(), address, bytes as usize, dma_buf))
+        let mut dma_buf = None;
+        if self.by_dma_buf {
+            let access = device
+                .peer_memory()
+                .ok_or_else(|| Error::internal("this back end has no dma-buf"))?;
+            let whole = (offset + bytes).next_multiple_of(PAGE_BYTES);
+            let (file, start) = access.dma_buf(&self.memory.region, whole)?;
+            dma_buf = Some((Arc::new(file), start + offset));
+        }
+        Ok(NetBuffer::gpu(self.memory.clone(), self.address() + offset, bytes as usize, dma_buf))
     }
 }
 

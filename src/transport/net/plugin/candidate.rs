@@ -28,19 +28,13 @@ impl Kind {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
 pub(crate) enum Unusable {
     /// Not installed, without hardware, or turned off.
     Absent(String),
     /// There to be used, and broken.
     Failed(String),
-}
-
-impl fmt::Display for Unusable {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (Self::Absent(why) | Self::Failed(why)) = self;
-        f.pad(why)
-    }
 }
 
 #[derive(Clone)]

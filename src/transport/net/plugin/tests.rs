@@ -79,7 +79,7 @@ fn traffic(net: &dyn Net, kind: Kind) -> Result<()> {
     let words =
         |message: usize| (0..lengths[message] / 8).map(move |n| (START + offset(message)) / 8 + n);
     let pattern = |message: usize, word: usize| (message << 32 | word) as u64;
-    let (mut posted, mut sent, mut offered, mut received, mut deepest) = (0, 0, 0, 0, 0);
+    let (mut posted, mut sent, mut receiving, mut received, mut deepest) = (0, 0, 0, 0, 0);
     let mut turns = 0..10_000;
     while received < lengths.len() || sent < lengths.len() {
         turns.next().expect("the pipes have stalled");
@@ -90,8 +90,8 @@ fn traffic(net: &dyn Net, kind: Kind) -> Result<()> {
             }
             posted += 1;
         }
-        while offered < lengths.len() && receiver.post(offset(offered), SLOT)? {
-            offered += 1;
+        while receiving < lengths.len() && receiver.post(offset(receiving), SLOT)? {
+            receiving += 1;
         }
         deepest = deepest.max(receiver.in_flight());
         if let Some(bytes) = sender.poll()? {

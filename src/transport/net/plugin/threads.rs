@@ -80,19 +80,13 @@ struct ThreadedNet {
 
 /// `net`, with threads of its own. None starts until it is needed.
 pub(super) fn wrap(net: Arc<dyn Net>, device: Option<Arc<dyn Device>>) -> Arc<dyn Net> {
-    Arc::new(ThreadedNet {
-        net,
-        threads: Arc::new(PluginThreads { device, ..PluginThreads::default() }),
-    })
+    let threads = Arc::new(PluginThreads { device, ..PluginThreads::default() });
+    Arc::new(ThreadedNet { net, threads })
 }
 
 impl ThreadedNet {
     fn adopt(&self, opening: Box<dyn Opening>) -> Box<dyn Opening> {
-        Box::new(ThreadedOpening {
-            threads: Arc::clone(&self.threads),
-            idle: Some(opening),
-            call: None,
-        })
+        Box::new(ThreadedOpening { threads: self.threads.clone(), idle: Some(opening), call: None })
     }
 }
 
