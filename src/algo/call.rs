@@ -1,6 +1,6 @@
 //! A collective call, and the signature by which ranks see that they made the same one.
 
-use crate::kernel_abi::Address;
+use crate::kernel_abi::{self, Address, TYPE_BITS};
 
 /// The type of a buffer's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -177,8 +177,6 @@ pub struct Call {
 const FIELD_BITS: [u32; 5] = [4, 4, 3, 14, 39];
 /// In place of an operator: the call only copies, so its count is of bytes and any type will do.
 const COUNTS_BYTES: u64 = 7;
-const OPERATOR_SHIFT: u32 = FIELD_BITS[3] + FIELD_BITS[4];
-const TYPE_SHIFT: u32 = OPERATOR_SHIFT + FIELD_BITS[2];
 
 impl Call {
     pub fn bytes(&self) -> u64 {
@@ -213,8 +211,8 @@ impl Call {
 
 /// Whether ranks that made these two calls can work together.
 pub fn signatures_match(one: u64, other: u64) -> bool {
-    let only_copies = (one >> OPERATOR_SHIFT) % (1 << FIELD_BITS[2]) == COUNTS_BYTES;
-    let ignored = if only_copies { ((1 << FIELD_BITS[1]) - 1) << TYPE_SHIFT } else { 0 };
+    let only_copies = one & kernel_abi::COUNTS_BYTES == kernel_abi::COUNTS_BYTES;
+    let ignored = if only_copies { TYPE_BITS } else { 0 };
     (one ^ other) & !ignored == 0
 }
 
