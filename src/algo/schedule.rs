@@ -57,7 +57,7 @@ impl<'a> ScheduleBuilder<'a> {
     }
 
     /// A copy that is due in every round, on the part at `position`. It has no source and no
-    /// target until [`StepClauses`] give them.
+    /// target until clauses such as [`ScheduleStep::between`] give them.
     pub fn step(&self, stage: usize, position: usize) -> ScheduleStep {
         ScheduleStep {
             from: 0,
@@ -146,46 +146,36 @@ impl<'a> ScheduleBuilder<'a> {
     }
 }
 
-/// Says what a step does, one clause at a time.
-pub trait StepClauses: Sized {
-    fn between(self, from: u64, to: u64) -> Self;
-    fn reading(self, buffer: Address, place: Place) -> Self;
-    fn writing(self, buffer: Address, place: Place) -> Self;
-    fn during(self, rounds: std::ops::Range<usize>) -> Self;
-    /// Copies a part for each link, at the step's position plus the link's number.
-    fn per_peer(self) -> Self;
-    /// Reduces what it receives with its input. With nothing to receive, it stays a copy.
-    fn merging(self) -> Self;
-    /// The last reduction, which also divides an average.
-    fn finishing(self) -> Self;
-}
-
-impl StepClauses for ScheduleStep {
-    fn between(self, from: u64, to: u64) -> Self {
+/// These say what a step does, one clause at a time.
+impl ScheduleStep {
+    pub fn between(self, from: u64, to: u64) -> Self {
         Self { from, to, ..self }
     }
 
-    fn reading(self, input: Address, input_place: Place) -> Self {
+    pub fn reading(self, input: Address, input_place: Place) -> Self {
         Self { input, input_place, ..self }
     }
 
-    fn writing(self, output: Address, output_place: Place) -> Self {
+    pub fn writing(self, output: Address, output_place: Place) -> Self {
         Self { output, output_place, ..self }
     }
 
-    fn during(self, rounds: std::ops::Range<usize>) -> Self {
+    pub fn during(self, rounds: std::ops::Range<usize>) -> Self {
         Self { first_round: rounds.start as u16, end_round: rounds.end as u16, ..self }
     }
 
-    fn per_peer(self) -> Self {
+    /// Copies a part for each link, at the step's position plus the link's number.
+    pub fn per_peer(self) -> Self {
         Self { shape: Shape::PerPeer, ..self }
     }
 
-    fn merging(self) -> Self {
+    /// Reduces what it receives with its input. With nothing to receive, it stays a copy.
+    pub fn merging(self) -> Self {
         Self { phase: if self.from == 0 { ReducePhase::Move } else { ReducePhase::Merge }, ..self }
     }
 
-    fn finishing(self) -> Self {
+    /// The last reduction, which also divides an average.
+    pub fn finishing(self) -> Self {
         Self { phase: ReducePhase::Finish, ..self }
     }
 }

@@ -22,7 +22,7 @@ impl Selection {
 ///
 /// Rings are not weighed against the others, since their sums depend on an element's offset. They
 /// run if nothing else applies, if `NCCL_ALGO` allows nothing else, or on a partial mesh. There a
-/// call that is small enough for LL still goes straight to each peer, and the hardware routes it.
+/// call that is small enough for LL still goes straight to each peer, and the hardware forwards it.
 #[inline]
 pub fn select(call: &Call, context: &PlanContext) -> Result<Selection> {
     let rings = context.choices.rings[call.collective as usize];

@@ -2,7 +2,7 @@
 //! host send each part to its owner, and the owners of one rail form a tree.
 
 use super::forest::Forest;
-use super::schedule::{ScheduleBuilder, StepClauses};
+use super::schedule::ScheduleBuilder;
 use super::{Collective, PlanContext};
 use crate::kernel_abi::Place::{Nowhere, Part};
 use crate::kernel_abi::{Address, ScheduleStep};

@@ -6,7 +6,7 @@
 
 use crate::algo::chunks::{Cut, Parts};
 use crate::algo::cost::Cost;
-use crate::algo::schedule::{ScheduleBuilder, StepClauses};
+use crate::algo::schedule::ScheduleBuilder;
 use crate::algo::{Algorithm, Call, Class, Collective, Plan, PlanContext};
 use crate::kernel_abi::Place::{Flat, Nowhere, Part};
 use crate::kernel_abi::Protocol;

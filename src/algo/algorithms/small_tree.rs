@@ -3,7 +3,7 @@
 
 use crate::algo::chunks::{Cut, Parts};
 use crate::algo::cost::Cost;
-use crate::algo::schedule::{ScheduleBuilder, StepClauses};
+use crate::algo::schedule::ScheduleBuilder;
 use crate::algo::tree_builder::{self, TreeBuilder};
 use crate::algo::{
     Algorithm, Call, Class, Collective, DataType, Operator, Plan, PlanContext, reduction,
