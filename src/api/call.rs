@@ -54,7 +54,7 @@ pub fn add_p2p<T: Element>(
     stream: Stream,
 ) -> Result<()> {
     let peer = comm.rank_in_range("peer", signed(peer))?;
-    comm.transfer(sending, buffer.address.clone()?, buffer.len, T::DATA_TYPE, peer, stream)
+    comm.p2p(sending, buffer.address.clone()?, buffer.len, T::DATA_TYPE, peer, stream)
 }
 
 fn signed(rank: usize) -> i64 {

@@ -1,8 +1,8 @@
 //! The operations on `cudarc`'s slices, enqueued on its streams.
 //!
-//! These calls return before their kernels end. That is safe because `cudarc` orders every later
-//! use of a slice, and its free, after an event that the slice's guard records when it is dropped.
-//! So each guard must live until the launch.
+//! These calls return before their kernels end. That is safe because a slice must be of the stream
+//! that the call is on, and `cudarc` frees a slice in the order of its own stream. Each guard must
+//! live until the launch, since its drop records the event that other streams wait for.
 
 use std::sync::Arc;
 
@@ -20,9 +20,9 @@ use crate::settings::Backend;
 
 /// With the feature `cudarc`, each operation has an `_async` form for `cudarc`'s slices and views.
 ///
-/// It enqueues the operation on `stream` and returns, as NCCL's calls do. The operation follows
-/// earlier uses of its slices on any stream, and later ones follow it. The stream and the slices
-/// must be of the primary context of this communicator's GPU, which `CudaContext::new` gives.
+/// It enqueues the operation on `stream` and returns, as NCCL's calls do. The slices must have been
+/// allocated on that stream, which must be of the primary context of this communicator's GPU, as
+/// `CudaContext::new` gives it. Uses of the slices on other streams are ordered by `cudarc`'s events.
 ///
 /// An operation that fails on the GPU holds its stream, so that nothing runs on with partial data.
 /// Wait with [`synchronize`](Self::synchronize), which returns the error and releases the stream;
@@ -221,20 +221,25 @@ type Guarded<'a> = (UserBuffer, Option<SyncOnDrop<'a>>);
 
 /// Makes `stream` wait for earlier writes to the slice.
 fn to_read<'a, T>(slice: &'a dyn DevicePtr<T>, stream: &'a CudaStream) -> Guarded<'a> {
-    let (len, usable) = (slice.len(), slice.stream().context() == stream.context());
+    let (len, usable) = (slice.len(), is_same(slice.stream(), stream));
     guarded(len, usable.then(|| slice.device_ptr(stream)))
 }
 
 /// Makes `stream` wait for all earlier uses of the slice.
 fn to_write<'a, T>(slice: &'a mut dyn DevicePtrMut<T>, stream: &'a CudaStream) -> Guarded<'a> {
-    let (len, usable) = (slice.len(), slice.stream().context() == stream.context());
+    let (len, usable) = (slice.len(), is_same(slice.stream(), stream));
     guarded(len, usable.then(|| slice.device_ptr_mut(stream)))
+}
+
+/// Two `CudaContext`s of one GPU compare equal, but each tracks events on its own.
+fn is_same(a: &CudaStream, b: &CudaStream) -> bool {
+    a.cu_stream() == b.cu_stream() && Arc::ptr_eq(a.context(), b.context())
 }
 
 fn guarded(len: usize, pointer: Option<(u64, SyncOnDrop)>) -> Guarded {
     let (address, guard) = pointer.unzip();
     let address = address.ok_or_else(|| {
-        Error::argument("a slice is of another CUDA context than the stream; use one for both")
+        Error::argument("a slice was allocated on another stream than the call's; use one for both")
     });
     (UserBuffer { address, len: len as u64 }, guard)
 }
