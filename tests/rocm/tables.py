@@ -50,7 +50,8 @@ def constants() -> dict[str, int]:
 def structs() -> dict[str, dict[str, str]]:
     """The fields of each generated struct, and of each tuple struct that only holds bytes."""
     named = re.findall(r"pub struct (\w+) \{([^}]*)\}", generated())
-    found = {name: dict(re.findall(r"pub (\w+): (.*),", fields)) for name, fields in named}
+    field = r"pub (?!__bindgen_padding)(\w+): (.*),"
+    found = {name: dict(re.findall(field, fields)) for name, fields in named}
     for name, size in re.findall(r"struct (\w+)\((?:pub )?\[u8; (?:api::)?(\w+)\]\);", source()):
         found[name] = {"bytes": f"[u8; {constants()[size]}]"}
     if "#[repr(C" in re.sub(r"#\[repr\(C.*\s*pub struct \w+\(", "", source()):

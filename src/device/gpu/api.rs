@@ -100,7 +100,7 @@ table!(CommonTable {
     retain_user_object = "hipGraphRetainUserObject" | "cuGraphRetainUserObject" (RawHandle, RawHandle, c_uint, c_uint);
 });
 
-// The structs have the same layout in both runtimes.
+// The structs' fields lie at the same offsets in both runtimes.
 table!(VirtualTable {
     granule = "hipMemGetAllocationGranularity" | "cuMemGetAllocationGranularity" (*mut usize, *const hipMemAllocationProp, c_uint);
     create = "hipMemCreate" | "cuMemCreate" (*mut RawHandle, usize, *const hipMemAllocationProp, u64);

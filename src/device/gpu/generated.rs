@@ -28,6 +28,7 @@ pub struct hipMemAllocationProp {
     pub location: hipMemLocation,
     pub win32HandleMetaData: *mut c_void,
     pub allocFlags: hipMemAllocationProp__bindgen_ty_1,
+    pub __bindgen_padding_0: [u8; 4usize],
 }
 #[repr(C)]
 #[derive(Default, Copy, Clone)]

@@ -32,6 +32,8 @@ impl Gpu {
             location: api::hipMemLocation { type_: api::ON_DEVICE, id: self.info().ordinal },
             win32HandleMetaData: std::ptr::null_mut(),
             allocFlags: Default::default(),
+            // CUDA's struct has reserved bytes here.
+            __bindgen_padding_0: [0; 4],
         }
     }
 

@@ -40,6 +40,8 @@ pub fn hip(builder: Builder) -> Result<String, Box<dyn Error>> {
     let builder = builder
         .clang_arg("-D__HIP_PLATFORM_AMD__")
         .allowlist_type("hipMemAllocationProp|hipMemAccessDesc")
+        // CUDA's structs have reserved bytes where these have padding.
+        .explicit_padding(true)
         .derive_default(true)
         .no_default("hipMemLocation|hipMemAllocationProp|hipMemAccessDesc");
     generate(builder, "tests/bindings/hip.h")
