@@ -69,7 +69,10 @@ impl VirtualMemory for Host {
         // SAFETY: the range lies in a reservation of ours; see `crate::device`.
         unsafe { mm::mmap(at as *mut c_void, bytes as usize, access, flags, &file.0, 0) }
             .map_err(|cause| Error::system("map a peer's buffer", cause))?;
-        // It goes with its reservation.
-        Ok(Region::new(at, || {}))
+        let reserved = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED;
+        // SAFETY: the reservation outlives this, and gets its range back.
+        Ok(Region::new(at, move || unsafe {
+            _ = mm::mmap_anonymous(at as *mut c_void, bytes as usize, ProtFlags::empty(), reserved)
+        }))
     }
 }
