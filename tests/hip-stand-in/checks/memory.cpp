@@ -168,17 +168,10 @@ CHECK(mappings_of_freed_buffers_are_bounded_while_a_peer_waits) {
             usleep(20'000);
         }
         meet(has_registered);
-        // The last buffer's descriptor is closed only once the peer has heard that it is gone.
-        std::string excess;
-        const auto is_bounded = [&] {
-            excess.clear();
-            for (const auto& [kind, count] : footprint(app)) {
-                if (!kind.starts_with("KiB") && count - before[kind] > kMostHeld)
-                    excess += std::to_string(count - before[kind]) + " more " + kind + "; ";
-            }
-            return excess.empty();
-        };
-        if (rank == 1) await(is_bounded, [&] { return excess; });
+        for (const auto& [kind, count] : footprint(app)) {
+            if (rank == 1 && !kind.starts_with("KiB"))
+                EXPECT(count - before[kind] <= kMostHeld, std::to_string(count) + " " + kind);
+        }
         meet(has_looked);
         if (rank == 0) send(waiting.members[0]);
         waiting.wait();

@@ -153,13 +153,14 @@ impl Run {
         let mut failures = Vec::new();
         for rank in (0..plan.ranks()).filter(|&rank| !was_killed || rank != plan.victim) {
             ensure!(ends[rank].success(), "rank {rank} ended with {}", ends[rank]);
-            for failure in RankError::all_of(self.folder.path(), rank) {
+            let errors = RankError::all_of(self.folder.path(), rank);
+            for failure in &errors {
                 ensure!(plan.fault.is_lasting(), "rank {rank} must not fail, but has {failure:?}");
                 let is_named = failure.code == ResultCode::REMOTE_ERROR.0
-                    && (0..plan.ranks()).any(|other| self.names(&failure, other));
+                    && (0..plan.ranks()).any(|other| self.names(failure, other));
                 ensure!(is_named, "rank {rank} does not blame a rank: {failure:?}");
-                failures.push((rank, failure));
             }
+            failures.extend(errors.into_iter().next().map(|first| (rank, first)));
         }
         let had_fault = was_killed || was_stopped;
         let names_culprit = |(rank, failure): &(usize, RankError)| {
