@@ -176,7 +176,7 @@ pub struct Call {
 /// Widths of the collective, type, operator, root and count in a signature, from the top.
 const FIELD_BITS: [u32; 5] = [4, 4, 3, 14, 39];
 /// In place of an operator: the call only copies, so its count is of bytes and any type will do.
-const COUNTS_BYTES: u64 = 7;
+const COPY_OPERATOR: u64 = 7;
 
 impl Call {
     pub fn bytes(&self) -> u64 {
@@ -199,7 +199,7 @@ impl Call {
         let (collective, data_type) = (self.collective as u64 + 1, self.data_type as u64);
         let (operator, count) = match self.collective.reduces() {
             true => (self.operator.code(), self.count),
-            false => (COUNTS_BYTES, self.bytes()),
+            false => (COPY_OPERATOR, self.bytes()),
         };
         let fields = [collective, data_type, operator, self.root as u64, count];
         let pack = |packed: u64, at: usize| {
@@ -227,7 +227,7 @@ pub fn describe_signature(signature: u64) -> String {
     let Some(collective) = collective.checked_sub(1) else {
         return format!("a transfer of {signature} bytes");
     };
-    let counts_bytes = operator as u64 == COUNTS_BYTES;
+    let counts_bytes = operator as u64 == COPY_OPERATOR;
     let (Some(collective), Some(data_type), Some(operator)) = (
         Collective::ALL.get(collective),
         DataType::ALL.get(data_type),

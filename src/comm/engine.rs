@@ -24,8 +24,8 @@ use crate::transport::{self, FifoLayout, LinkConfig, LinkEnd, SavedFifos};
 
 /// Enough for some 1,500 collectives, so that launches hardly ever allocate.
 const FIRST_SPILL_WORDS: usize = 16 << 10;
-const TALLIES_AT: u64 = size_of::<kernel_abi::DeviceComm>() as u64;
-const COUNTERS_AT: u64 = TALLIES_AT + 8 * kernel_abi::CALL_COUNT_WORDS as u64;
+const CALL_COUNTS_AT: u64 = size_of::<kernel_abi::DeviceComm>() as u64;
+const COUNTERS_AT: u64 = CALL_COUNTS_AT + 8 * kernel_abi::CALL_COUNT_WORDS as u64;
 
 pub struct Engine {
     pub device: Arc<dyn Device>,
@@ -290,7 +290,7 @@ fn allocate_device_comm(
     let spill_at = scratch_at + u64::from(SMALL_SLOT_BYTES);
     let bytes = spill_at + 8 * FIRST_SPILL_WORDS as u64;
     let device_comm = memory.keep(Role::Private, pool::coherent(device, bytes)?);
-    device.write(device_comm + TALLIES_AT, &[first_sequence; kernel_abi::CALL_COUNT_WORDS])?;
+    device.write(device_comm + CALL_COUNTS_AT, &[first_sequence; kernel_abi::CALL_COUNT_WORDS])?;
     device.write(device_comm + rings_at, &ring_words)?;
     (context.rings, context.scratch) = (device_comm + rings_at, device_comm + scratch_at);
     Ok((device_comm, device_comm + spill_at))

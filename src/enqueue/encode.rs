@@ -51,7 +51,7 @@ impl Encoder {
         })
     }
 
-    /// Fills the staging area. The journal knows nothing of this launch, so it is not counted.
+    /// Fills the staging area. The flight recorder knows nothing of this launch, so it is not counted.
     fn launch_copies(&mut self, member: &Member, stream: Stream) -> Result<()> {
         let Member { engine, work, .. } = member;
         let Some(area) = &work.staging else { return Ok(()) };

@@ -151,7 +151,7 @@ impl Comm {
     }
 
     /// A send, or a receive. An empty one still pairs up with its counterpart.
-    pub fn transfer(
+    pub fn p2p(
         self: &Arc<Self>,
         sending: bool,
         buffer: Address,

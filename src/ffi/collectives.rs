@@ -127,7 +127,7 @@ macro_rules! p2p {
             guard_grouped(stringify!($name), || on(comm, |comm| {
                 let data_type = data_type(datatype)?;
                 let peer = comm.rank_in_range("peer", peer.into())?;
-                comm.transfer($sending, buffer, count as u64, data_type, peer, Stream(stream))
+                comm.p2p($sending, buffer, count as u64, data_type, peer, Stream(stream))
             }))
         }
     )*};

@@ -55,7 +55,7 @@ impl StatusPage {
     /// On zeroed memory.
     pub fn create(mapping: Arc<Mapping>, first_sequence: u64) -> Self {
         let page = Self { mapping, first_sequence };
-        for tally in [status::COLLECTIVES_BEGUN, status::TRANSFERS_BEGUN, status::DIRECT_CALLS] {
+        for tally in [status::COLLECTIVES_BEGUN, status::P2P_BEGUN, status::DIRECT_CALLS] {
             page.word(tally).store(first_sequence, Relaxed);
         }
         page.heartbeat(None);
@@ -93,7 +93,7 @@ impl StatusPage {
     }
 
     pub fn begun(&self) -> OpCounts {
-        let [collectives, p2p] = [status::COLLECTIVES_BEGUN, status::TRANSFERS_BEGUN]
+        let [collectives, p2p] = [status::COLLECTIVES_BEGUN, status::P2P_BEGUN]
             .map(|index| self.word(index).load(Acquire).wrapping_sub(self.first_sequence));
         OpCounts { collectives, p2p }
     }

@@ -36,7 +36,7 @@ struct Gate {
     ranks: Mutex<Vec<Weak<Launches>>>,
     /// Ranks of one communicator have shared this process. It stays set, since their threads may go
     /// on waiting for each other through other communicators.
-    crowded: AtomicBool,
+    shares_process: AtomicBool,
     /// While frees are overdue: when the busy ranks were last looked at, and what was seen.
     progress: Mutex<Option<(Instant, Vec<RankProgress>)>>,
 }
@@ -49,7 +49,7 @@ static GATE: PerProcess<Gate> = PerProcess::new();
 /// `shares_process` says whether another rank of the communicator is in this process.
 pub fn watch(launches: &Arc<Launches>, shares_process: bool) {
     let gate = GATE.get();
-    gate.crowded.fetch_or(shares_process, Relaxed);
+    gate.shares_process.fetch_or(shares_process, Relaxed);
     let mut ranks = gate.ranks.lock();
     ranks.retain(|rank| rank.strong_count() > 0);
     ranks.push(Arc::downgrade(launches));
@@ -58,7 +58,7 @@ pub fn watch(launches: &Arc<Launches>, shares_process: bool) {
 /// To be held over a launch.
 pub fn pass() -> Option<RwLockReadGuard<'static, ()>> {
     let gate = GATE.get();
-    if gate.crowded.load(Relaxed) {
+    if gate.shares_process.load(Relaxed) {
         return Some(gate.launches.read());
     }
     loop {
@@ -73,7 +73,7 @@ pub fn pass() -> Option<RwLockReadGuard<'static, ()>> {
 /// Runs `map` and returns true, unless that could hold up a launch for which a kernel is waiting.
 pub fn map_if_safe(map: impl FnOnce()) -> bool {
     let gate = GATE.get();
-    if !gate.crowded.load(Relaxed) {
+    if !gate.shares_process.load(Relaxed) {
         map();
         return true;
     }
@@ -111,7 +111,7 @@ impl Gate {
     }
 
     fn may_replay(&self) -> bool {
-        self.crowded.load(Relaxed) && self.ranks().iter().any(|rank| rank.are_in_graphs())
+        self.shares_process.load(Relaxed) && self.ranks().iter().any(|rank| rank.are_in_graphs())
     }
 
     fn closed_for(&self) -> Duration {
@@ -130,7 +130,7 @@ impl Gate {
         }
         // After that long, launches have stopped waiting.
         let mut closed_at = self.closed_at.lock();
-        let has_held = self.crowded.load(Relaxed) || start.elapsed() < LONGEST_WAIT;
+        let has_held = self.shares_process.load(Relaxed) || start.elapsed() < LONGEST_WAIT;
         *closed_at = Some(Instant::now());
         has_held.then_some(closed)
     }
@@ -140,7 +140,7 @@ impl Gate {
     fn is_time_to_drain(&self) -> bool {
         let mut progress = self.progress.lock();
         let is_early = progress.as_ref().is_some_and(|(at, _)| at.elapsed() < DRAIN_PERIOD);
-        if is_early || self.crowded.load(Relaxed) {
+        if is_early || self.shares_process.load(Relaxed) {
             return false;
         }
         let busy = self.ranks().into_iter().filter(is_busy);
