@@ -8,6 +8,8 @@ from families import BARRIER, WIDE_LOAD, WIDE_STORE, Family, family_of
 
 ORDERS_MEMORY = re.compile(r"global_|flat_|buffer_|s_wait|s_barrier")
 ANY_WAITS = r"(s_wait.*\n)*"
+# Where nothing is stored after a barrier, the compiler lets the barrier's own wait do.
+ANY_BARRIER = rf"({BARRIER}\nbuffer_gl0_inv\n{ANY_WAITS})?"
 # The branch that reports a damaged counter, which begins by halting the rank.
 ANY_FAILURE = r"(global_atomic_swap.*\n(.*\n)*)?"
 # Only load_pack and store_pack, which move the bulk data, ask not to be cached.
@@ -72,7 +74,10 @@ def of_library_kernels(code: CodeObject) -> Iterator[str]:
     for name in ("Simple", "Direct", "P2p", "ShortP2p", "Generic"):
         kernel = code.kernels[f"ncclKernel_{name}"]
         yield from in_a_row(kernel, "no release", family.release)
-        yield from in_a_row(kernel, "no flush", family.flush)
+        *drain, flush = family.flush
+        if name == "ShortP2p":
+            flush = ANY_BARRIER + flush
+        yield from in_a_row(kernel, "no flush", [*drain, flush])
         yield from in_a_row(kernel, "no acquire", family.acquire)
         if name != "ShortP2p":
             yield from copies_are_wide(kernel)
