@@ -46,21 +46,26 @@ fn any_calls_are_right_back_to_back_in_any_placement() {
         cluster.choices.rings = [(); 8].map(|()| (random.u8(..4) == 0).then_some(true));
         let mut cases: Vec<_> = (0..4).map(|_| random_case(&mut random, hosts.len())).collect();
         // Selection may never pick an algorithm here, so each is also forced in turn.
-        let (index, context) = (seed as usize % ALGORITHMS.len(), cluster.context(0));
-        let (it, collective) = (ALGORITHMS[index], random.choice(Collective::ALL).unwrap());
-        // Sends that receives overwrite are copied first, which is not the plan's job.
-        let in_place = cases[0].in_place && collective != AllToAll;
-        let case = Case { collective, cells: random.u64(1..20), in_place, ..cases[0] };
-        let call = case.call(0, cluster.cell);
-        if (it.applies)(&call, &context) {
-            let planner = Planner::Forced(it, (it.cost)(&call, &context).protocol);
-            cases.push(Case { planner, ..case });
-            tried[index] = true;
+        let context = cluster.context(0);
+        for (index, &it) in ALGORITHMS.iter().enumerate() {
+            let collective = random.choice(Collective::ALL).unwrap();
+            // Sends that receives overwrite are copied first, which is not the plan's job.
+            let in_place = cases[0].in_place && collective != AllToAll;
+            // One that no small call has suited by then may have a least size.
+            let cells = if tried[index] || seed < 300 { random.u64(1..20) } else { 8192 };
+            let case = Case { collective, cells, in_place, ..cases[0] };
+            let call = case.call(0, cluster.cell);
+            let is_due = index == seed as usize % ALGORITHMS.len() || !tried[index];
+            if is_due && (it.applies)(&call, &context) {
+                let planner = Planner::Forced(it, (it.cost)(&call, &context).protocol);
+                cases.push(Case { planner, ..case });
+                tried[index] = true;
+            }
         }
         assert_eq!(cluster.verify(&cases).err(), None, "seed {seed}: {hosts:?}, {cases:?}");
     }
     let untried = ALGORITHMS.iter().zip(tried).filter(|it| !it.1).map(|it| it.0.name);
-    assert_eq!(Vec::from_iter(untried), [c"local"], "only that of one rank may go untried");
+    assert_eq!(Vec::from_iter(untried), [c"local"], "no call here suited these; add one that does");
 }
 
 fn verify_at_scale(hosts: Vec<usize>, collectives: &[Collective], cell: u64, cells: u64) {
