@@ -241,17 +241,17 @@ CHECK(a_window_is_mapped_once_and_serves_a_peer_that_keeps_it) {
     Ids ids;
     run_processes(2, [&](int rank) {
         {
-            Team team(2, {rank});
-            team.init(ids);
-            const Member& member = team.members[0];
+            App app(2, {rank});
+            app.init(ids);
+            const Member& member = app.members[0];
             const auto sum_in = [&](void* buffer) {
                 std::vector<int> values(kCount, 1 + rank);
                 HIP(hipMemcpyHtoDAsync(buffer, values.data(), kBytes, member.stream));
                 nccl(ncclAllReduce(buffer, buffer, kCount, ncclInt32, ncclSum, member.comm,
                                    member.stream));
-                team.wait();
+                app.wait();
                 HIP(hipMemcpyDtoHAsync(values.data(), buffer, kBytes, member.stream));
-                team.wait();
+                app.wait();
                 EXPECT(values == std::vector<int>(kCount, 3), "the sum is wrong");
             };
             void *buffer, *other, *handle;
@@ -259,23 +259,22 @@ CHECK(a_window_is_mapped_once_and_serves_a_peer_that_keeps_it) {
             nccl(ncclMemAlloc(&other, kBytes));
             nccl(ncclCommRegister(member.comm, other, kBytes, &handle));
             sum_in(other);
-            const long before = footprint(team)["virtual mappings"];
+            const long before = footprint(app)["virtual mappings"];
             ncclWindow_t window;
             nccl(ncclCommWindowRegister(member.comm, buffer, kBytes, &window, 0));
             sum_in(buffer);
-            EXPECT(footprint(team)["virtual mappings"] == before + 2, standInLiveObjects());
+            EXPECT(footprint(app)["virtual mappings"] == before + 2, standInLiveObjects());
             if (rank == 1) nccl(ncclCommWindowDeregister(member.comm, window));
             if (rank == 1) {
-                await([&] { return footprint(team)["virtual mappings"] == before + 1; },
+                await([&] { return footprint(app)["virtual mappings"] == before + 1; },
                       standInLiveObjects);
             }
             sum_in(rank == 0 ? buffer : other);
             if (rank == 0) nccl(ncclCommWindowDeregister(member.comm, window));
-            await([&] { return footprint(team)["virtual mappings"] == before; },
-                  standInLiveObjects);
+            await([&] { return footprint(app)["virtual mappings"] == before; }, standInLiveObjects);
             nccl(ncclMemFree(buffer));
             nccl(ncclMemFree(other));
-            team.destroy();
+            app.destroy();
         }
         await_no_leaks(1);
     });
