@@ -97,8 +97,8 @@ private:
             OX_UNROLL
             for (u32 i = 0; i < kBatch; ++i, rest &= rest - 1) {
                 peers[i] = rest ? __builtin_ctzll(rest) : block.geometry.rank;
-                const bool remote = peers[i] != block.geometry.rank;
-                at[i] = remote ? buffer.inbox(peers[i]) + buffer.line_at(step.stage - 1, byte) : 0;
+                const bool is_peer = peers[i] != block.geometry.rank;
+                at[i] = is_peer ? buffer.inbox(peers[i]) + buffer.line_at(step.stage - 1, byte) : 0;
                 batch.words[i][0] = own[0];
                 batch.words[i][1] = own[1];
                 batch.operands[i] =

@@ -13,7 +13,7 @@ struct alignas(16) Port {
     Address peer_control;
     Address slots;
     u32 slot_gap;
-    // A local peer's number, or kMaxLinks above a remote one's rank.
+    // A local peer's number, or a remote one's rank plus kMaxLinks.
     u16 peer;
     bool sending;
 

@@ -115,8 +115,8 @@ private:
             batch.first = first == 0;
             batch.last = first + kBatch >= sources;
             for_each<kBatch>([&](u32 i) OX_LAMBDA {
-                const bool remote = i < batch.count && first + i != own;
-                tile.load_rounded(remote ? moves.sources[first + i] : 0, batch.words[i]);
+                const bool is_peer = i < batch.count && first + i != own;
+                tile.load_rounded(is_peer ? moves.sources[first + i] : 0, batch.words[i]);
                 batch.operands[i] = operands[first + i];
             });
             put_own(batch, first, input);

@@ -18,10 +18,10 @@ use crate::settings;
 #[derive(Debug)]
 pub struct Algorithm {
     /// What `rcclGetAlgoName` and `rcclGetAlgoInfo` give. RCCL has the numbers up to 6, and a
-    /// new name takes the next free one.
+    /// new name takes one more than the highest in `algorithms/`.
     pub name: &'static CStr,
     pub number: u8,
-    /// Its name in `NCCL_ALGO`, if it has one.
+    /// Its name in `NCCL_ALGO`, if it has one. That variable only asks for rings or rules them out.
     pub nccl_algo: Option<settings::AlgoChoice>,
     /// Whether it reduces in rank order and rounds once, as `OXCCL_REPRODUCIBLE` demands.
     pub keeps_rank_order: bool,

@@ -1,5 +1,8 @@
 //! Templates: algorithms for the ranks of one host, as up to three steps that a rank takes for each
 //! chunk. They run on either protocol. What a step sends at one stage is received at the next.
+//!
+//! Only stages 0 and 1 may send, so a step that reduces also sends its result on. It must read the
+//! input too. A collective with no root has rank 0 for it.
 
 use super::chunks::{self, Cut, P2P_GRAIN, Parts, SIMPLE_GRAIN};
 use super::cost::Cost;

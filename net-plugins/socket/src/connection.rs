@@ -154,9 +154,9 @@ impl Connection for TcpConnection {
 
     unsafe fn test(&mut self, Request(number): Request) -> Result<Option<usize>> {
         let streams = self.drivers.len();
-        let (own, namespace) = (number % streams, number / streams);
-        self.drivers[own].drive(&self.pollers, namespace + 1);
-        let outcome = self.drivers[own].stream.outcome(namespace)?;
+        let (own, index_in_stream) = (number % streams, number / streams);
+        self.drivers[own].drive(&self.pollers, index_in_stream + 1);
+        let outcome = self.drivers[own].stream.outcome(index_in_stream)?;
         if outcome.is_none() {
             // A caller may test just one request, while the peer waits for another.
             self.drive_streams(Some(own));

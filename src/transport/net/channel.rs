@@ -9,6 +9,7 @@ use super::plugin::Pipe;
 use crate::error::{Error, Result};
 use crate::kernel_abi::{RemoteGeometry, SLOTS, remote_control};
 
+/// One channel of one direction of a remote link.
 pub struct Channel {
     pub net_fifo: Arc<NetFifo>,
     pub index: u32,
