@@ -104,7 +104,8 @@ fn wedged_in_the_launch(cx: &mut RankContext) -> Result<()> {
     let caller =
         thread::spawn(move || workspace.enqueue(comm, Op::AllReduce(10)).map(|()| workspace));
     cx.job.barrier()?;
-    cx.await_line(&["WARN", ": rank 0 (job rank 0, pid"])?;
+    // Either rank may report it first.
+    cx.await_line(&["WARN", "rank 0 (job rank 0, pid", "stuck in a call to the GPU runtime"])?;
     ensure!(!caller.is_finished(), "the call did not get stuck");
     comm.check()?;
     promptly("abort", || comm.abort())

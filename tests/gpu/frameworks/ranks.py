@@ -46,7 +46,7 @@ class Rank:
     problems: list[str] = field(default_factory=list)
 
     def check(self, holds: bool, problem: str) -> None:
-        """Record a failure and carry on: raising would leave the peers waiting in their next call."""
+        """Record a failure and carry on: raising would leave the peers waiting."""
         self.checks += 1
         if not holds:
             self.problems.append(problem)
