@@ -316,7 +316,7 @@ fn slow_call(cx: &Context) -> Result<()> {
     // SAFETY: the memory is whole pages, and holds the ranges; the call touches all of the output.
     unsafe {
         if cx.rank() == 0 {
-            stall_on_first_touch(memory.at(0), 2 * bytes, 32, 100)?;
+            stall_on_first_touch(memory.at(0), 2 * bytes, 32, 150)?;
         }
         let (send, recv) = (memory.at(2 * bytes), memory.at(0));
         cx.api
