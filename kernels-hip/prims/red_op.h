@@ -88,7 +88,7 @@ struct Least<Fnuz<Exponent, Fraction>> {
     }
 };
 
-// Sources that are loaded together, so that their latencies overlap.
+// How many sources are loaded together, so that their latencies overlap.
 constexpr u32 kBatch = 4;
 
 // Up to `Sources` consecutive sources of `Words` words each.

@@ -17,7 +17,7 @@ pub enum Fabric {
     NvLink,
 }
 
-/// The time of one call, in microseconds.
+/// How long one call takes, in microseconds.
 #[derive(Clone, Copy, Debug)]
 pub struct Cost {
     /// For its trips, and for the bytes on its busiest link. Algorithms are compared by this.
