@@ -22,7 +22,8 @@ use crate::settings::Backend;
 ///
 /// It enqueues the operation on `stream` and returns, as NCCL's calls do. The slices must have been
 /// allocated on that stream, which must be of the primary context of this communicator's GPU, as
-/// `CudaContext::new` gives it. Uses of the slices on other streams are ordered by `cudarc`'s events.
+/// `CudaContext::new` gives it, and not the per-thread stream. `cudarc`'s events order uses of the
+/// slices on that context's other streams. Before the host touches unified memory, wait.
 ///
 /// An operation that fails on the GPU holds its stream, so that nothing runs on with partial data.
 /// Wait with [`synchronize`](Self::synchronize), which returns the error and releases the stream;
@@ -207,11 +208,16 @@ impl Communicator {
                     own.backend, own.ordinal
                 )));
             }
+            let stream = Stream(stream.cu_stream() as usize);
+            // Another thread could free a slice on its own stream of that name.
+            if stream == Stream::PER_THREAD {
+                return Err(Error::argument("the stream is the per-thread one; use `new_stream`"));
+            }
             // If the stream could not be made to wait for a slice, `cudarc` keeps the error here.
             context
                 .check_err()
                 .map_err(|error| Error::device(format!("cudarc failed: {error}")))?;
-            add(&self.inner, Stream(stream.cu_stream() as usize))
+            add(&self.inner, stream)
         });
         launched.map(drop).map_err(|error| self.inner.blame(error))
     }
