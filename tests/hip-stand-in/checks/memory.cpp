@@ -239,6 +239,7 @@ CHECK(memory_is_freed_in_a_process_that_is_never_idle) {
 CHECK(a_window_is_mapped_once_and_serves_a_peer_that_keeps_it) {
     constexpr size_t kCount = 1 << 20, kBytes = 4 * kCount;
     Ids ids;
+    const Countdown has_counted(2);
     run_processes(2, [&](int rank) {
         {
             App app(2, {rank});
@@ -272,6 +273,9 @@ CHECK(a_window_is_mapped_once_and_serves_a_peer_that_keeps_it) {
             sum_in(rank == 0 ? buffer : other);
             if (rank == 0) nccl(ncclCommWindowDeregister(member.comm, window));
             await([&] { return footprint(app)["virtual mappings"] == before; }, standInLiveObjects);
+            // A free here would take one more mapping from a peer that is still counting.
+            has_counted.arrive();
+            has_counted.wait();
             nccl(ncclMemFree(buffer));
             nccl(ncclMemFree(other));
             app.destroy();
