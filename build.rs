@@ -18,8 +18,8 @@ const DEFAULT_TARGETS: &str = "gfx908,gfx90a,gfx942,gfx950,gfx1030,gfx1034,gfx11
 /// The driver compiles this PTX for any NVIDIA GPU that has no cubin.
 const PTX_TARGET: &str = "sm_70";
 
-/// On these, ptxas spills up to 36 bytes in `ncclKernel_Ll` and `ncclKernel_Generic`.
-const MAY_SPILL: [&str; 1] = ["sm_120"];
+/// ptxas needs more registers for this target, so it gets a PTX of its own with smaller batches.
+const SHORT_OF_REGISTERS: &str = "sm_120";
 
 /// The root of the kernels' includes.
 const KERNELS: &str = "kernels-hip";
@@ -76,7 +76,7 @@ fn build() -> Result<()> {
     let mut images = amd.clone();
     jobs.extend(amd.iter().map(|target| Box::new(|| compiler.amd(target)) as Job));
     if !nvidia.is_empty() {
-        compiler.ptx()?;
+        compiler.ptx("ptx", &[])?;
         images.push("ptx");
         let ptxas = variable("OXCCL_PTXAS").unwrap_or_else(|| "ptxas".into());
         if runs(&ptxas) {
@@ -199,21 +199,23 @@ impl Compiler<'_> {
             .arg(format!("-mcode-object-version={version}")))
     }
 
-    fn ptx(&self) -> Result<()> {
+    fn ptx(&self, image: &str, flags: &[&str]) -> Result<()> {
         run(self
-            .device("ptx")
+            .device(image)
+            .args(flags)
             .args(["-x", "cuda", "--cuda-device-only", "--cuda-feature=+ptx78", "-S"])
             .args(["-nocudainc", "-nocudalib", "-Wno-unknown-cuda-version", "-fno-verbose-asm"])
             .args([&format!("--cuda-gpu-arch={PTX_TARGET}"), "kernels-cuda/kernels.cu"]))
     }
 
     fn cubin(&self, ptxas: &str, target: &str) -> Result<()> {
-        let mut command = Command::new(ptxas);
-        command.arg(format!("-arch={target}")).arg(self.out.join("ptx"));
-        if !MAY_SPILL.contains(&target) {
-            command.args(["--warn-on-spills", "--warn-on-local-memory-usage"]);
-            command.args(self.strict.then_some("--warning-as-error"));
+        let source = if target == SHORT_OF_REGISTERS { "small-batches.ptx" } else { "ptx" };
+        if target == SHORT_OF_REGISTERS {
+            self.ptx(source, &["-DOX_SMALL_BATCHES"])?;
         }
-        run(command.arg("-o").arg(self.out.join(target)))
+        run(Command::new(ptxas)
+            .args([&format!("-arch={target}"), "--warn-on-spills", "--warn-on-local-memory-usage"])
+            .args(self.strict.then_some("--warning-as-error"))
+            .args([self.out.join(source), "-o".into(), self.out.join(target)]))
     }
 }

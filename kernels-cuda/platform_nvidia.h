@@ -13,7 +13,11 @@ namespace ox {
 
 constexpr u32 kWave = 32;
 constexpr u32 kCopyPacks = 8;
-constexpr u32 kReducePacks = 2;
+#ifdef OX_SMALL_BATCHES
+constexpr u32 kReducePacks = 1, kLlSources = 2;
+#else
+constexpr u32 kReducePacks = 2, kLlSources = 4;
+#endif
 constexpr u32 kSpinsPerCheck = 1024;
 constexpr bool kHoldsOnFailure = true;
 constexpr bool kUnalignedPacks = false;

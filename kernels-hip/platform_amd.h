@@ -19,6 +19,7 @@ constexpr u32 kWave = 32;
 constexpr u32 kCopyPacks = 8;
 // With two, the wave32 targets run out of registers and spill to scratch memory.
 constexpr u32 kReducePacks = kWave == 64 ? 2 : 1;
+constexpr u32 kLlSources = 4;
 constexpr u32 kSpinsPerCheck = 1024;
 constexpr bool kHoldsOnFailure = true;
 constexpr bool kUnalignedPacks = false;

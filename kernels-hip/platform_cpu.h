@@ -16,6 +16,8 @@ constexpr u32 kWave = 1;
 // Packs that one thread keeps in flight: in a copy, and for each source of a reduction.
 constexpr u32 kCopyPacks = 16;
 constexpr u32 kReducePacks = 16;
+// Ranks whose lines one thread polls together in a reduction.
+constexpr u32 kLlSources = 4;
 // Polls between two looks at the status page.
 constexpr u32 kSpinsPerCheck = 32;
 // Whether a failed launch keeps running until the host stops it, and so holds its stream.

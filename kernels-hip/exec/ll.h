@@ -89,13 +89,13 @@ private:
         const u32 own[2] = {result.words[0], result.words[1]};
         OX_NO_UNROLL
         for (u64 rest = sources; rest;) {
-            Batch<2> batch;
+            Batch<2, kLlSources> batch;
             batch.first = rest == sources;
-            batch.count = least(kBatch, count_of(rest));
-            Address at[kBatch];
-            u32 peers[kBatch];
+            batch.count = least(kLlSources, count_of(rest));
+            Address at[kLlSources];
+            u32 peers[kLlSources];
             OX_UNROLL
-            for (u32 i = 0; i < kBatch; ++i, rest &= rest - 1) {
+            for (u32 i = 0; i < kLlSources; ++i, rest &= rest - 1) {
                 peers[i] = rest ? __builtin_ctzll(rest) : block.geometry.rank;
                 const bool is_peer = peers[i] != block.geometry.rank;
                 at[i] = is_peer ? buffer.inbox(peers[i]) + buffer.line_at(step.stage - 1, byte) : 0;
