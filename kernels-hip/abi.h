@@ -173,6 +173,12 @@ struct P2pOp {
 constexpr u64 kCountsBytes = u64(7) << 53;
 constexpr u64 kTypeBits = u64(15) << 56;
 
+// The features that a kernel may be built with. Without the last, the only reductions are sums of
+// fp32, bf16 and fp16.
+constexpr u32 kWithLl = 1, kWithSimple = 2, kWithDirect = 4, kWithP2p = 8, kWithAnyRedOp = 16;
+// A registered call turns into a staged one if a peer has not registered.
+constexpr u32 kDirectFeatures = kWithDirect | kWithSimple | kWithLl;
+
 enum Traffic : u32 { kCollectives, kP2p };
 
 // The sizes from which every offset in an inbox follows. `rank` and `ranks` count local ranks;

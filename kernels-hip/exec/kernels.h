@@ -7,15 +7,14 @@
 #include "exec/work_list.h"
 
 // A name, the arguments, the shared memory and the family. Trace tools count a kernel as
-// communication if its name starts with ncclKernel. A registered call turns into a staged one if
-// a peer has not registered, so the direct kernel can run those too.
-#define OX_KERNELS(X)                                                                            \
-    X(ncclKernel_OneShot, SingleArguments, BlockShared, 0)                                       \
-    X(ncclKernel_Ll, SingleArguments, BlockShared, kWithLl | kWithAnyRedOp)                      \
-    X(ncclKernel_ShortP2p, SingleArguments, BlockShared, kWithP2p)                               \
-    X(ncclKernel_Simple, WorkListArguments, WorkListShared, kWithSimple)                         \
-    X(ncclKernel_Direct, WorkListArguments, WorkListShared, kWithDirect | kWithSimple | kWithLl) \
-    X(ncclKernel_P2p, WorkListArguments, WorkListShared, kWithP2p)                               \
-    X(ncclKernel_Generic, WorkListArguments, WorkListShared, kWithAll)                           \
-    X(ncclKernel_AddBias, AddArguments, NothingShared, 0)                                        \
+// communication if its name starts with ncclKernel.
+#define OX_KERNELS(X)                                                        \
+    X(ncclKernel_OneShot, SingleArguments, BlockShared, 0)                   \
+    X(ncclKernel_Ll, SingleArguments, BlockShared, kWithLl | kWithAnyRedOp)  \
+    X(ncclKernel_ShortP2p, SingleArguments, BlockShared, kWithP2p)           \
+    X(ncclKernel_Simple, WorkListArguments, WorkListShared, kWithSimple)     \
+    X(ncclKernel_Direct, WorkListArguments, WorkListShared, kDirectFeatures) \
+    X(ncclKernel_P2p, WorkListArguments, WorkListShared, kWithP2p)           \
+    X(ncclKernel_Generic, WorkListArguments, WorkListShared, ~0u)            \
+    X(ncclKernel_AddBias, AddArguments, NothingShared, 0)                    \
     X(ncclKernel_Store, StoreArguments, NothingShared, 0)

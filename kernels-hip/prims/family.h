@@ -2,19 +2,9 @@
 // that it does not use.
 #pragma once
 
-#include "base.h"
+#include "abi.h"
 
 namespace ox {
-
-enum Feature : u32 {
-    kWithLl = 1,
-    kWithSimple = 2,
-    kWithDirect = 4,
-    kWithP2p = 8,
-    // Without it, the only reductions are sums of fp32, bf16 and fp16.
-    kWithAnyRedOp = 16,
-    kWithAll = 31,
-};
 
 // A GPU kernel passes its family as this type, so no code is made for the other features. The CPU
 // build passes a plain number, so its kernels share their code.

@@ -53,7 +53,7 @@ private:
     OX_FN void run_here() const {
         // A copy, which the stores cannot alias.
         const HostReduction self = *this;
-        with_operator(Family<kWithAll>{}, reduction, [&](auto op) OX_LAMBDA {
+        with_operator(Family<kWithAnyRedOp>{}, reduction, [&](auto op) OX_LAMBDA {
             constexpr u32 kBytes = decltype(op)::kBytes;
             u32 at = 0;
             for (; self.bytes - at >= kStrip * kBytes; at += kStrip * kBytes)

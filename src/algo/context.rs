@@ -60,11 +60,6 @@ impl PlanContext {
         Self { rank, placement, local, remote, choices, costs, rings: 0, scratch: 0 }
     }
 
-    /// For links that turn out to be slower than the devices suggested.
-    pub fn set_fabric(&mut self, fabric: Fabric) {
-        (self.choices.fabric, self.costs) = (fabric, Costs::of(fabric));
-    }
-
     /// The ranks that share memory with this one, itself included, by local rank.
     pub fn ranks_on_host(&self) -> &[u16] {
         self.placement.members(self.placement.local_rank_of(self.rank).0)

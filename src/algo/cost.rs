@@ -44,8 +44,8 @@ pub struct Costs {
     /// On two ranks both all-reduces load the link alike, but one-shot reads and stages more
     /// memory. Past this size that makes it the slower.
     pub one_shot_all_reduce_bytes: u64,
-    /// Below this, staging costs less than the three trips of a direct call.
-    pub least_direct_bytes: u64,
+    /// What staging a byte of a short call adds, as the bytes that a link carries meanwhile.
+    pub staging_bytes_a_byte: f64,
     pub network_microseconds_a_byte: f64,
     /// By `Class`. A trip takes longer on several channels than on one.
     pub network_trip_microseconds: [f64; 3],
@@ -73,7 +73,7 @@ impl Costs {
             fence_bytes,
             ll_bytes_a_channel: LL_BYTES_A_CHANNEL,
             one_shot_all_reduce_bytes: 4 << 20,
-            least_direct_bytes: 64 << 10,
+            staging_bytes_a_byte: if fabric == Fabric::NvLink { 8.0 } else { 1.0 },
             // 400 Gb/s.
             network_microseconds_a_byte: 1e-3 / 50.0,
             network_trip_microseconds: [8.0, 10.0, 10.0],
@@ -89,6 +89,12 @@ impl Costs {
         };
         let transfer = (trips as f64 * self.trip_bytes + bytes) * self.link_microseconds_a_byte;
         Cost { transfer, protocol, signalling: signalling_bytes * self.link_microseconds_a_byte }
+    }
+
+    /// Whether to stage `bytes` costs as much as a direct call's two more trips: the request for
+    /// each read, and the last round.
+    pub fn favours_direct(&self, bytes: u64) -> bool {
+        bytes as f64 * self.staging_bytes_a_byte >= 2.0 * self.trip_bytes
     }
 
     /// Trips between hosts, which together put `bytes` on the busiest port.

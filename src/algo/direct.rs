@@ -7,7 +7,7 @@ use super::chunks::{self, COPY_STEP, Cut, Parts, SIMPLE_GRAIN};
 use super::{Call, Collective, Fabric, PlanContext};
 use crate::kernel_abi::Peers::{All, Nobody, Root};
 use crate::kernel_abi::Place::{Flat, Nowhere, Part};
-use crate::kernel_abi::{self, Access, Protocol, SLOTS, Shape, TemplateStep, Traffic};
+use crate::kernel_abi::{Access, CollectiveOp, Protocol, SLOTS, Shape, TemplateStep, Traffic};
 
 /// Long enough to hide a round. A rank notices between chunks that a peer has given up.
 const CHUNK_BYTES: u32 = 512 << 10;
@@ -51,17 +51,13 @@ fn steps_of(call: &Call, parts: Parts, is_root: bool) -> (TemplateStep, Option<T
 
 /// Whether ranks should ask if all buffers are registered before they run `staged`. It is the same
 /// on every rank.
-pub fn is_worth_asking(
-    call: &Call,
-    staged: &kernel_abi::CollectiveOp,
-    context: &PlanContext,
-) -> bool {
+pub fn is_worth_asking(call: &Call, staged: &CollectiveOp, context: &PlanContext) -> bool {
     let parts = parts_of(call.collective, context.local.ranks);
     let sends_twice = staged.stride != 0 && parts == Parts::Cut && call.collective.reduces();
     let trips = 1 + u64::from(sends_twice);
     let sent = staged.part_bytes.saturating_mul(trips * u64::from(context.local.ranks - 1));
     allows_direct(context)
-        && context.whole_bytes(call) >= context.costs.least_direct_bytes
+        && context.costs.favours_direct(context.whole_bytes(call))
         && (parts != Parts::Counted || call.bytes().is_multiple_of(ALIGNMENT))
         && (staged.protocol == Protocol::Simple
             || sent > u64::from(staged.channels) * context.costs.ll_bytes_a_channel)
@@ -75,11 +71,7 @@ pub fn allows_direct(context: &PlanContext) -> bool {
 
 /// The direct form of a call that is worth asking about, if this rank's buffers allow one.
 /// It keeps the channels of `staged`, on which the ranks ask.
-pub fn descriptor(
-    call: &Call,
-    staged: &kernel_abi::CollectiveOp,
-    context: &PlanContext,
-) -> Option<kernel_abi::CollectiveOp> {
+pub fn form_of(call: &Call, staged: &CollectiveOp, context: &PlanContext) -> Option<CollectiveOp> {
     let ranks = context.placement.ranks();
     let (inputs, outputs) = call.collective.extents(ranks as u64, call.root == context.rank);
     let is_aligned = |buffer: u64, extent| extent == 0 || buffer.is_multiple_of(ALIGNMENT);
@@ -95,7 +87,7 @@ pub fn descriptor(
     let longest = if call.collective == Collective::Reduce { half_a_fifo } else { CHUNK_BYTES };
     let (chunk_bytes, _) =
         chunks::split(cut.part_bytes, staged.channels.into(), SIMPLE_GRAIN, longest);
-    Some(kernel_abi::CollectiveOp {
+    Some(CollectiveOp {
         root: staged.root,
         step_count: 1 + u8::from(second.is_some()),
         steps: [first, second.unwrap_or(first), first],

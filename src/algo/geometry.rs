@@ -63,13 +63,8 @@ pub fn geometry(local_rank: u32, local: u32, needs: Needs) -> Geometry {
     let ll_buffer_payload = (ll as u32).min(collective / 4);
     let left = channel_budget - u64::from(SLOTS * collective + 8 * ll_buffer_payload);
     let p2p = needs.slot(64 * KIB, left / u64::from(SLOTS));
-    Geometry {
-        rank: local_rank,
-        ranks: local,
-        channels,
-        ll_buffer_payload,
-        slot_bytes: [collective, p2p],
-    }
+    let slot_bytes = [collective, p2p];
+    Geometry { rank: local_rank, ranks: local, channels, ll_buffer_payload, slot_bytes }
 }
 
 /// Each class of traffic has its own remote links, so that a small call connects and pins little.

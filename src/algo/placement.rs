@@ -14,8 +14,8 @@ pub const MAX_RINGS: usize = 8;
 pub struct Placement {
     /// Each ring lists every rank. Across hosts there is one, which goes host by host.
     rings: Vec<Vec<u16>>,
-    /// Whether the host is a partial mesh, whose real links the rings follow.
-    prefers_rings: bool,
+    /// Whether the ranks are on one such host, whose real links the rings then follow.
+    is_partial_mesh: bool,
     hosts: Vec<Vec<u16>>,
     /// Each rank's host, and its local rank there.
     local_ranks: Vec<(u16, u16)>,
@@ -44,7 +44,7 @@ impl Placement {
         let local_ranks = local_ranks.collect();
         Self {
             rings: vec![hosts.concat()],
-            prefers_rings: false,
+            is_partial_mesh: false,
             fewest_local: hosts.iter().map(Vec::len).min().unwrap_or(1),
             most_local: hosts.iter().map(Vec::len).max().unwrap_or(1),
             hosts,
@@ -57,7 +57,7 @@ impl Placement {
         if !rings.is_empty() && !self.spans_hosts() {
             let narrow = |ring: &Vec<usize>| ring.iter().map(|&rank| rank as u16).collect();
             self.rings = rings.iter().take(MAX_RINGS).map(narrow).collect();
-            self.prefers_rings = true;
+            self.is_partial_mesh = true;
         }
         self
     }
@@ -79,8 +79,8 @@ impl Placement {
         self.ranks() > 1 && !self.spans_hosts()
     }
 
-    pub fn prefers_rings(&self) -> bool {
-        self.prefers_rings
+    pub fn is_partial_mesh(&self) -> bool {
+        self.is_partial_mesh
     }
 
     pub fn rings(&self) -> &[Vec<u16>] {
@@ -90,7 +90,7 @@ impl Placement {
     /// Where `rank` stands in a ring.
     pub fn position(&self, ring: usize, rank: usize) -> usize {
         let (host, local_rank) = self.local_rank_of(rank);
-        match self.is_even() && !self.prefers_rings {
+        match self.is_even() && !self.is_partial_mesh {
             true => host * self.most_local + local_rank,
             false => {
                 self.rings[ring].iter().take_while(|&&other| usize::from(other) != rank).count()

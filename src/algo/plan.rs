@@ -62,7 +62,7 @@ impl Plan {
     /// Adds the direct form, if there is one. This rank's buffers must be registered.
     pub fn use_registered(&mut self, call: &Call, context: &PlanContext) {
         if self.can_be_direct() {
-            self.direct = direct::descriptor(call, &self.op, context);
+            self.direct = direct::form_of(call, &self.op, context);
             self.op.access = self.direct.map_or(Access::Unregistered, |_| Access::Registered);
         }
     }

@@ -18,43 +18,28 @@ impl Selection {
     }
 }
 
-/// The cheapest algorithm that applies.
-///
-/// Rings are not weighed against the others, since their sums depend on an element's offset. They
-/// run if nothing else applies, if `NCCL_ALGO` allows nothing else, or on a partial mesh. There a
-/// call that is small enough for LL still goes straight to each peer, and the hardware forwards it.
+/// The cheapest algorithm that applies, among those that the settings and the numerics allow.
 #[inline]
 pub fn select(call: &Call, context: &PlanContext) -> Result<Selection> {
-    let rings = context.choices.rings[call.collective as usize];
-    let mut best = cheapest(call, context, rings == Some(true));
-    let is_large = best.is_some_and(|it| it.cost.protocol == Protocol::Simple);
-    if is_large && context.placement.prefers_rings() && rings.is_none() {
-        best = cheapest(call, context, true);
-    }
-    best.ok_or_else(|| Error::internal(format_args!("no algorithm applies to {call:?}")))
-}
-
-fn cheapest(call: &Call, context: &PlanContext, wants_ring: bool) -> Option<Selection> {
     let needs_rank_order = context.choices.reproducible && call.collective.reduces();
-    let (mut best, mut least) = (None, (true, f64::INFINITY));
-    let (mut protocol, mut signalling) = (Protocol::Simple, 0.0);
+    let rings = if needs_rank_order { Some(false) } else { algorithms::needs_rings(call, context) };
+    let (mut best, mut least) = (None, context.costs.local(0, f64::INFINITY, Protocol::Simple));
     algorithms::for_each(
         #[inline(always)]
         |algorithm| {
-            let is_unwanted =
-                (algorithm.nccl_algo == Some(settings::AlgoChoice::Ring)) != wants_ring;
-            let may_win =
-                is_unwanted <= least.0 && (algorithm.keeps_rank_order || !needs_rank_order);
-            if may_win && (algorithm.applies)(call, context) {
+            let is_ring = algorithm.nccl_algo == Some(settings::AlgoChoice::Ring);
+            let is_allowed =
+                rings != Some(!is_ring) && (algorithm.keeps_rank_order || !needs_rank_order);
+            if is_allowed && (algorithm.applies)(call, context) {
                 let cost = (algorithm.cost)(call, context);
-                if (is_unwanted, cost.transfer) < least {
-                    (best, least) = (Some(algorithm), (is_unwanted, cost.transfer));
-                    (protocol, signalling) = (cost.protocol, cost.signalling);
+                if cost.transfer < least.transfer {
+                    (best, least) = (Some(algorithm), cost);
                 }
             }
         },
     );
-    Some(Selection { algorithm: best?, cost: Cost { transfer: least.1, protocol, signalling } })
+    let best = best.map(|algorithm| Selection { algorithm, cost: least });
+    best.ok_or_else(|| Error::internal(format_args!("no algorithm applies to {call:?}")))
 }
 
 #[cfg(test)]

@@ -49,15 +49,32 @@ pub const fn receive_parts(stage: u8) -> TemplateStep {
     TemplateStep { shape: Shape::PerPeer, ..fused(stage, All, Nowhere, Nobody, Part) }
 }
 
-/// The cost of a template that sends `bytes` to each peer in each trip, by the cheaper protocol
-/// unless `NCCL_PROTO` names one.
+/// The cost of a template that sends `bytes` to each peer in each trip. On a partial mesh, all
+/// that passes between two halves of the host shares the links that the rings have between them.
 #[inline]
 pub fn cost(call: &Call, context: &PlanContext, trips: usize, bytes: u64) -> Cost {
+    let (placement, half) = (&context.placement, f64::from(context.local.ranks) / 2.0);
+    let senders = if trips == 1 && call.collective.has_root() { 1.0 } else { half.floor() };
+    let pairs = || senders * half.ceil() / placement.rings().len() as f64;
+    cost_with(call, context, trips, bytes, if placement.is_partial_mesh() { pairs() } else { 1.0 })
+}
+
+/// Whether the call would run by LL on a full mesh.
+pub fn suits_ll(call: &Call, context: &PlanContext) -> bool {
+    let one = cost_with(call, context, 1, call.bytes(), 1.0);
+    let two = cost_with(call, context, 2, call.bytes() / u64::from(context.local.ranks), 1.0);
+    let has_one_trip = call.collective.has_rank_parts() || one.transfer <= two.transfer;
+    (if has_one_trip { one } else { two }).protocol == Protocol::Ll
+}
+
+/// By the cheaper protocol, unless `NCCL_PROTO` names one. `pairs` of ranks share the busiest link.
+#[inline]
+fn cost_with(call: &Call, context: &PlanContext, trips: usize, bytes: u64, pairs: f64) -> Cost {
     let (costs, peers) = (&context.costs, u64::from(context.local.ranks - 1));
-    let sent = bytes.saturating_mul(peers);
-    let load = if costs.shares_port { sent } else { bytes } as f64;
+    let load = bytes as f64 * pairs.max(if costs.shares_port { peers as f64 } else { 1.0 });
     let by = |protocol| costs.local(trips, trips as f64 * load, protocol);
     let is_ll_cheaper = by(Protocol::Ll).signalling <= by(Protocol::Simple).signalling;
+    let sent = bytes.saturating_mul(peers);
     let is_light = sent <= u64::from(context.local.channels) * costs.ll_bytes_a_channel;
     let cheaper = if is_light && is_ll_cheaper { Protocol::Ll } else { Protocol::Simple };
     by(context.choices.protocols[call.collective as usize].unwrap_or(cheaper))

@@ -144,19 +144,16 @@ fn place_on_hosts(all: &[Profile]) -> Placement {
     }))
 }
 
-/// Collective. Returns the placement, and whether only PCIe joins the GPUs. Ranks may see
+/// Collective. Returns the placement, and the slowest links among the ranks. Ranks may see
 /// different parts of sysfs, so all use what rank 0 sees.
-pub fn place(
-    tree: &mut Tree,
-    profiles: &[Profile],
-    settings: &Settings,
-) -> Result<(Placement, bool)> {
-    let placement = place_on_hosts(profiles);
-    let all_amd = profiles.iter().all(|profile| profile.device.backend == Backend::Hip);
-    if placement.spans_hosts() || !all_amd || profiles.len() == 1 {
-        return Ok((placement, false));
+pub fn place(tree: &mut Tree, all: &[Profile], settings: &Settings) -> Result<(Placement, Fabric)> {
+    let placement = place_on_hosts(all);
+    let fabric = all.iter().map(Profile::fabric).fold(Fabric::NvLink, Fabric::min);
+    let all_amd = all.iter().all(|profile| profile.device.backend == Backend::Hip);
+    if placement.spans_hosts() || !all_amd || all.len() == 1 {
+        return Ok((placement, fabric));
     }
-    let gpus: Vec<_> = profiles.iter().map(|profile| GpuId::of(&profile.device)).collect();
+    let gpus: Vec<_> = all.iter().map(|profile| GpuId::of(&profile.device)).collect();
     let own = (tree.rank == 0).then(|| {
         let topology = Topology::read(&settings.sysfs_root);
         let mut pairs = gpus.iter().flat_map(|a| gpus.iter().map(move |b| (a, b)));
@@ -167,7 +164,7 @@ pub fn place(
     if !rings.is_empty() && tree.rank == 0 {
         log::info!(Init, "the GPUs are no full mesh, so large calls take the rings {rings:?}");
     }
-    Ok((placement.with_rings(&rings), only_pcie))
+    Ok((placement.with_rings(&rings), if only_pcie { Fabric::Pcie } else { fabric }))
 }
 
 /// `most_channels` is what the network can use, if there is one.
@@ -175,6 +172,7 @@ pub fn agree(
     rank: usize,
     all: &[Profile],
     placement: Placement,
+    fabric: Fabric,
     most_channels: Option<u32>,
 ) -> Result<Agreement> {
     let first = &all[0];
@@ -210,7 +208,7 @@ pub fn agree(
     let channels = all.iter().map(|profile| profile.channels(share(profile), usual_most));
     let channels = channels.chain(most_channels).min().unwrap_or(1);
     let choices = Choices {
-        fabric: all.iter().map(Profile::fabric).fold(Fabric::NvLink, Fabric::min),
+        fabric,
         ranks_a_gpu: all.iter().map(crowd).fold(1, u32::max),
         shares_buffers: all.iter().all(|profile| {
             let device = &profile.device;

@@ -8,7 +8,7 @@ use zerocopy::IntoBytes;
 
 use super::agree::{self, Agreement, Profile};
 use super::init::Init;
-use crate::algo::{self, Class, Fabric, PlanContext, SMALL_SLOT_BYTES};
+use crate::algo::{self, Class, PlanContext, SMALL_SLOT_BYTES};
 use crate::control::Tree;
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -92,15 +92,12 @@ impl Engine {
         // Fills the pool. After the all-gather, every peer has done so too.
         reaper::retire_now();
         let profiles = tree.all_gather(profile)?;
-        let (placement, only_pcie) = agree::place(tree, &profiles, settings)?;
+        let (placement, fabric) = agree::place(tree, &profiles, settings)?;
         let transport =
             placement.spans_hosts().then(|| NetTransport::agree(tree, &device, settings));
         let transport = transport.transpose()?;
         let most_channels = transport.as_ref().map(NetTransport::most_channels);
-        let mut agreement = agree::agree(tree.rank, &profiles, placement, most_channels)?;
-        if only_pcie {
-            agreement.context.set_fabric(Fabric::Pcie);
-        }
+        let mut agreement = agree::agree(tree.rank, &profiles, placement, fabric, most_channels)?;
         let (name, first_sequence) = (agreement.name, agreement.first_sequence);
         let addresses: Arc<[_]> = profiles.iter().map(|profile| profile.address).collect();
         let local: Vec<usize> =

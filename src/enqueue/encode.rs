@@ -7,7 +7,8 @@ use crate::algo::{self, Class};
 use crate::comm::Engine;
 use crate::device::{self, Arguments, Kernel, Launch, Stream};
 use crate::error::{Error, Result};
-use crate::kernel_abi::{self, Access, P2pOp, Pattern, Protocol, Shortcut, Task, Traffic, single};
+use crate::kernel_abi::{self, BLOCK_THREADS, P2pOp, Shortcut, Task, Traffic, single};
+use crate::kernel_abi::{DIRECT_FEATURES, WITH_DIRECT, WITH_P2P, WITH_SIMPLE};
 
 pub struct Encoder {
     arguments: Box<Arguments>,
@@ -18,11 +19,8 @@ pub struct Encoder {
 
 impl Default for Encoder {
     fn default() -> Self {
-        Self {
-            arguments: Box::new([0; kernel_abi::ARGUMENT_WORDS + 2]),
-            tasks: Vec::new(),
-            words: Vec::new(),
-        }
+        let arguments = Box::new([0; kernel_abi::ARGUMENT_WORDS + 2]);
+        Self { arguments, tasks: Vec::new(), words: Vec::new() }
     }
 }
 
@@ -31,27 +29,24 @@ impl Encoder {
         let engine = &members[0].engine;
         members.iter().try_for_each(|member| self.launch_copies(member, stream))?;
         self.assign_blocks(members)?;
-        let (kernel, used_words, blocks, threads) = match self.put_single(&members[0].work) {
-            Some((kernel, blocks, threads)) => (kernel, single::WORDS, blocks, threads),
-            None => {
-                let blocks = self.tasks.iter().map(|task| task.blocks).sum();
-                let used_words = self.lay_out(members, stream)?;
-                (self.kernel_for(members), used_words, blocks, kernel_abi::BLOCK_THREADS)
-            }
-        };
-        let arguments = &self.arguments;
-        engine.device.launch(&Launch { kernel, arguments, used_words, blocks, threads }, stream)?;
+        if let Some(launch) = self.put_single(&members[0].work) {
+            engine.device.launch(&launch, stream)?;
+        } else {
+            let blocks = self.tasks.iter().map(|task| task.blocks).sum();
+            let words = self.lay_out(members, stream)?;
+            engine.device.launch(&self.launch_of(kernel_for(members), words, blocks), stream)?;
+        }
         members.iter().flat_map(|member| &member.work.additions).try_for_each(|addition| {
-            let (used_words, blocks) = (self.put(0, addition), addition.blocks);
-            let (arguments, threads) = (&self.arguments, kernel_abi::BLOCK_THREADS);
-            engine.device.launch(
-                &Launch { kernel: Kernel::AddBias, arguments, used_words, blocks, threads },
-                stream,
-            )
+            let words = self.put(0, addition);
+            engine.device.launch(&self.launch_of(Kernel::AddBias, words, addition.blocks), stream)
         })
     }
 
-    /// Fills the staging area. The flight recorder knows nothing of this launch, so it is not counted.
+    fn launch_of(&self, kernel: Kernel, used_words: usize, blocks: u32) -> Launch<'_> {
+        Launch { kernel, arguments: &self.arguments, used_words, blocks, threads: BLOCK_THREADS }
+    }
+
+    /// Fills the staging area. The flight recorder does not know this launch, so it is not counted.
     fn launch_copies(&mut self, member: &Member, stream: Stream) -> Result<()> {
         let Member { engine, work, .. } = member;
         let Some(area) = &work.staging else { return Ok(()) };
@@ -72,56 +67,29 @@ impl Encoder {
             let target = area.address() + copy.offset;
             append(&mut self.words, &[algo::local_copy(copy.source, target, copy.bytes, context)]);
         }
-        let (kernel, used_words) = (Kernel::P2p, self.pass_words(engine, stream)?);
-        let (arguments, blocks, threads) =
-            (&self.arguments, task.blocks, kernel_abi::BLOCK_THREADS);
-        engine.device.launch(&Launch { kernel, arguments, used_words, blocks, threads }, stream)
+        let used_words = self.pass_words(engine, stream)?;
+        engine.device.launch(&self.launch_of(Kernel::P2p, used_words, task.blocks), stream)
     }
 
-    /// The smallest kernel that can run the work list.
-    fn kernel_for(&self, members: &[Member]) -> Kernel {
-        let all_are = |traffic| self.tasks.iter().all(|task| task.traffic == traffic);
-        let ops = || members.iter().flat_map(|member| &member.work.collectives);
-        if all_are(Traffic::P2p) {
-            Kernel::P2p
-        } else if !all_are(Traffic::Collectives) || !ops().all(|op| op.reduction.is_common()) {
-            Kernel::Generic
-        } else if ops().any(|op| op.access == Access::Registered) {
-            Kernel::Direct
-        } else if ops().all(|op| op.protocol == Protocol::Simple) {
-            Kernel::Simple
-        } else {
-            Kernel::Generic
-        }
-    }
-
-    /// If the launch needs no work list, writes its arguments, and returns its kernel, blocks and
-    /// threads.
-    fn put_single(&mut self, work: &WorkList) -> Option<(Kernel, u32, u32)> {
+    /// If the work needs no work list, writes its arguments and returns its launch.
+    fn put_single(&mut self, work: &WorkList) -> Option<Launch<'_>> {
         let &[task] = &self.tasks[..] else { return None };
-        let (pattern, launch) = if let [op] = &work.collectives[..] {
-            let (pattern, threads) =
-                work.single.filter(|_| task.blocks == u32::from(op.channels))?;
+        let (kernel, blocks, threads) = if let [op] = &work.collectives[..] {
+            let (pattern, threads) = work.single.filter(|_| task.blocks == op.channels as u32)?;
+            self.put(single::PATTERN, &pattern);
             self.put(single::COLLECTIVE, op);
             let is_one_shot = pattern.shortcut != Shortcut::None;
-            (
-                pattern,
-                (if is_one_shot { Kernel::OneShot } else { Kernel::Ll }, task.blocks, threads),
-            )
+            (if is_one_shot { Kernel::OneShot } else { Kernel::Ll }, task.blocks, threads)
         } else {
             let ops = &work.local_p2p;
             let threads = algo::short_p2p_threads(ops, &task.geometry, task.blocks)?;
             // The first block reports to the host, which would slow a sender's fence.
-            let (receives, sends) = (ops.iter(), ops.iter());
-            let ordered =
-                receives.filter(|it| !it.is_send()).chain(sends.filter(|it| it.is_send()));
-            ordered.fold(single::P2P_OPS, |at, op| self.put(at, op));
-            let blocks = ops.iter().map(|op| u32::from(op.channels)).sum();
-            (Pattern::default(), (Kernel::ShortP2p, blocks, threads))
+            let with = |sends| ops.iter().filter(move |op| op.is_send() == sends);
+            with(false).chain(with(true)).fold(single::P2P_OPS, |at, op| self.put(at, op));
+            (Kernel::ShortP2p, ops.iter().map(|op| u32::from(op.channels)).sum(), threads)
         };
         self.put(0, &task);
-        self.put(single::PATTERN, &pattern);
-        Some(launch)
+        Some(Launch { threads, ..self.launch_of(kernel, single::WORDS, blocks) })
     }
 
     /// Writes to the arguments from word `at`, and returns the word after the last.
@@ -244,6 +212,20 @@ impl Encoder {
         self.arguments[0] = engine.spill_area(length)?;
         device::store(&*engine.device, self.arguments[0], &self.words, stream)?;
         Ok(1)
+    }
+}
+
+/// The smallest kernel that has the features that the members' work needs.
+fn kernel_for(members: &[Member]) -> Kernel {
+    let needs = members.iter().fold(0, |needs, Member { work, .. }| {
+        let p2p = work.p2p_ops().next().map_or(0, |_| WITH_P2P);
+        work.collectives.iter().fold(needs | p2p, |needs, op| needs | op.features())
+    });
+    match needs {
+        WITH_P2P => Kernel::P2p,
+        WITH_SIMPLE => Kernel::Simple,
+        _ if needs & WITH_DIRECT != 0 && needs & !DIRECT_FEATURES == 0 => Kernel::Direct,
+        _ => Kernel::Generic,
     }
 }
 

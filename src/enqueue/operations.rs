@@ -187,13 +187,8 @@ impl Comm {
         let is_in_place = send.buffer == receive.buffer;
         overlap::check_uneven(send.parts(data_type), receive.parts(data_type), is_in_place)?;
         let context = &self.engine_for(stream)?.agreement.context;
-        log::info!(
-            Coll,
-            "rank {}: alltoallv sending {:?} x {}",
-            self.rank,
-            send.counts,
-            data_type.name()
-        );
+        let (rank, name) = (self.rank, data_type.name());
+        log::info!(Coll, "rank {rank}: alltoallv sending {:?} x {name}", send.counts);
         let calls = sides.into_iter().flat_map(|(_, side, sending)| {
             side.parts(data_type).enumerate().map(move |(peer, part)| {
                 let bytes = part.end - part.start;

@@ -125,11 +125,8 @@ impl WorkList {
         }
         self.remote_p2p.sort_by_key(|op| op.port);
         for port in self.remote_p2p.chunk_by(|a, b| a.port == b.port) {
-            self.remote_ends.push(engine.remote_end(
-                port[0].peer(),
-                Class::P2p,
-                port[0].is_send(),
-            )?);
+            let (peer, sending) = (port[0].peer(), port[0].is_send());
+            self.remote_ends.push(engine.remote_end(peer, Class::P2p, sending)?);
         }
         Ok(())
     }

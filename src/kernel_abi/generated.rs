@@ -196,6 +196,12 @@ pub struct P2pOp {
 }
 pub const COUNTS_BYTES: u64 = 63050394783186944;
 pub const TYPE_BITS: u64 = 1080863910568919040;
+pub const WITH_LL: u32 = 1;
+pub const WITH_SIMPLE: u32 = 2;
+pub const WITH_DIRECT: u32 = 4;
+pub const WITH_P2P: u32 = 8;
+pub const WITH_ANY_RED_OP: u32 = 16;
+pub const DIRECT_FEATURES: u32 = 7;
 #[repr(u32)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
 pub enum Traffic {

@@ -46,6 +46,15 @@ impl Reduction {
     }
 }
 
+impl CollectiveOp {
+    /// What a kernel needs to run it.
+    pub fn features(&self) -> u32 {
+        let protocol = if self.protocol == Protocol::Ll { WITH_LL } else { WITH_SIMPLE };
+        let access = if self.access == Access::Registered { WITH_DIRECT } else { 0 };
+        protocol | access | if self.reduction.is_common() { 0 } else { WITH_ANY_RED_OP }
+    }
+}
+
 impl P2pOp {
     pub fn peer(&self) -> usize {
         usize::from(self.port / 2)

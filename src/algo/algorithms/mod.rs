@@ -1,5 +1,6 @@
 //! The algorithms, one in each file. Of two that cost the same, the earlier is chosen.
 
+pub use self::ring::needs_rings;
 use super::plan::Algorithm;
 
 macro_rules! algorithms {

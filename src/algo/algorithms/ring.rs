@@ -7,7 +7,7 @@
 use crate::algo::chunks::{Cut, Parts};
 use crate::algo::cost::Cost;
 use crate::algo::schedule::ScheduleBuilder;
-use crate::algo::{Algorithm, Call, Class, Collective, Plan, PlanContext};
+use crate::algo::{Algorithm, Call, Class, Collective, Plan, PlanContext, template};
 use crate::kernel_abi::Place::{Flat, Nowhere, Part};
 use crate::kernel_abi::Protocol;
 use crate::settings;
@@ -21,6 +21,23 @@ pub const ALGORITHM: Algorithm = Algorithm {
     cost,
     plan,
 };
+
+/// Whether a call must run on rings, or must not; with `None` the costs decide. A ring's sums
+/// depend on an element's offset, so costs never choose between rings and others for a reduction.
+#[inline]
+pub fn needs_rings(call: &Call, context: &PlanContext) -> Option<bool> {
+    let (placement, has_parts) = (&context.placement, call.collective.has_rank_parts());
+    match context.choices.rings[call.collective as usize] {
+        _ if !(ALGORITHM.applies)(call, context) => Some(false),
+        Some(true) => Some(true),
+        // Nothing else can run those.
+        _ if placement.spans_hosts() && has_parts => Some(!super::small_tree::applies(call, context)),
+        None if placement.is_partial_mesh() && !template::suits_ll(call, context) => {
+            call.collective.reduces().then_some(true)
+        }
+        _ => Some(false),
+    }
+}
 
 /// How many ranks form one node.
 fn width(call: &Call, context: &PlanContext) -> usize {

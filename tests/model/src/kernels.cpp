@@ -187,7 +187,7 @@ u64 model_run(Rank* rank, u32 id, u32 count, bool lone, void (*pause)(void*, u32
     const Thread thread = {{id, count, nullptr, pause, barrier, nullptr}};
     WorkListArguments arguments;
     arguments.spilled = Address(&rank->task);
-    lone ? launch_each_chunk(thread, *rank) : run(kWithAll, thread, rank->shared, arguments, 0);
+    lone ? launch_each_chunk(thread, *rank) : run(~0u, thread, rank->shared, arguments, 0);
     return rank->status.fault;
 }
 }
