@@ -2,8 +2,9 @@
 
 use std::ffi::{c_int, c_void};
 
+use super::config::{self, CollConfigPtr};
 use super::handles::CommHandle;
-use super::{Out, array, config, guard_grouped, guard_on, null, on};
+use super::{Out, array, guard_grouped, guard_on, null, on};
 use crate::algo::{Call, Collective, DataType, Scalar};
 use crate::device::Stream;
 use crate::enqueue::{Extents, Extras};
@@ -28,14 +29,12 @@ macro_rules! collectives {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(
             send: Address, receive: Address, count: usize, datatype: c_int, $($op: c_int,)?
-            $($root: c_int,)? comm: CommHandle, stream: usize, $($cfg: *const c_void)?
+            $($root: c_int,)? comm: CommHandle, stream: usize, $($cfg: Option<CollConfigPtr>)?
         ) -> c_int {
             let arguments = CallArguments {
                 send, receive, count, datatype, op: [$($op,)? 0][0], root: [$($root,)? 0][0],
             };
-            let config = [$($cfg,)? std::ptr::null()][0];
-            // SAFETY: see `ffi`.
-            let extras = || unsafe { config::read_for_collective(config) };
+            let extras = || config::read_for_collective(None$(.or($cfg))?);
             collective(stringify!($name), Collective::$kind, arguments, extras, comm, stream)
         }
     };
@@ -175,15 +174,14 @@ uneven!(ncclAlltoAllv ncclAllToAllv);
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclRedOpCreatePreMulSum(
-    op: *mut c_int,
+    op: Out<c_int>,
     scalar: *const c_void,
     datatype: c_int,
     residence: c_int,
     comm: CommHandle,
 ) -> c_int {
     guard_on("ncclRedOpCreatePreMulSum", comm, |comm| {
-        // SAFETY: see `ffi`.
-        let op = unsafe { Out::new("op", op) }?;
+        let op = op.required("op")?;
         let data_type = data_type(datatype)?;
         let bytes = data_type.bytes() as usize;
         let scalar = match residence {

@@ -1,10 +1,11 @@
 //! Making and ending communicators.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::sync::Arc;
 
+use super::config::{self, ConfigPtr};
 use super::handles::{self, CommHandle};
-use super::{Out, array, config, guard, guard_grouped, on, torchrun};
+use super::{Out, array, guard, guard_grouped, on, torchrun};
 use crate::comm::{Comm, CommConfig, Init, Progress};
 use crate::control::{self, BootstrapId};
 use crate::enqueue::group;
@@ -17,15 +18,13 @@ use crate::settings::Settings;
 pub struct Id(pub [u8; 128]);
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclGetUniqueId(id: *mut Id) -> c_int {
-    // SAFETY: see `ffi`.
-    guard("ncclGetUniqueId", || unsafe { make_id(id, BootstrapId::for_job) })
+extern "C" fn ncclGetUniqueId(id: Out<Id>) -> c_int {
+    guard("ncclGetUniqueId", || make_id(id, BootstrapId::for_job))
 }
 
-pub unsafe fn make_id(id: *mut Id, make: fn() -> Result<BootstrapId>) -> Result<()> {
+pub fn make_id(id: Out<Id>, make: fn() -> Result<BootstrapId>) -> Result<()> {
     control::configure(&Settings::read()?);
-    // SAFETY: see `ffi`.
-    unsafe { Out::new("uniqueId", id) }?.set(Id(make()?.to_bytes()?));
+    id.required("uniqueId")?.set(Id(make()?.to_bytes()?));
     Ok(())
 }
 
@@ -68,19 +67,17 @@ pub fn report_refusal(id: &Id, rank: c_int, cause: &Error) {
     }
 }
 
-pub unsafe fn init_rank(
-    comm: *mut CommHandle,
+pub fn init_rank(
+    comm: Out<CommHandle>,
     ranks: c_int,
     id: &Id,
     rank: c_int,
-    config: *const c_void,
+    config: Option<ConfigPtr>,
 ) -> Result<Progress> {
     let prepare = || {
-        // SAFETY: see `ffi`.
-        let out = unsafe { Out::cleared("comm", comm) }?;
+        let out = comm.cleared("comm")?;
         let id = BootstrapId::from_bytes(&id.0)?;
-        // SAFETY: see `ffi`.
-        let config = unsafe { config::read(config) }?.unwrap_or_default();
+        let config = config::read(config)?.unwrap_or_default();
         Ok((publish(&out, rank, ranks, None, config)?, out, id))
     };
     let (comm, out, id) = prepare().inspect_err(|error| report_refusal(id, rank, error))?;
@@ -88,39 +85,30 @@ pub unsafe fn init_rank(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommInitRank(
-    comm: *mut CommHandle,
-    ranks: c_int,
-    id: Id,
-    rank: c_int,
-) -> c_int {
-    // SAFETY: see `ffi`.
-    guard_grouped("ncclCommInitRank", || unsafe {
-        init_rank(comm, ranks, &id, rank, std::ptr::null())
-    })
+extern "C" fn ncclCommInitRank(comm: Out<CommHandle>, ranks: c_int, id: Id, rank: c_int) -> c_int {
+    guard_grouped("ncclCommInitRank", || init_rank(comm, ranks, &id, rank, None))
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommInitRankConfig(
-    comm: *mut CommHandle,
+extern "C" fn ncclCommInitRankConfig(
+    comm: Out<CommHandle>,
     ranks: c_int,
     id: Id,
     rank: c_int,
-    config: *const c_void,
+    config: Option<ConfigPtr>,
 ) -> c_int {
-    // SAFETY: see `ffi`.
-    guard_grouped("ncclCommInitRankConfig", || unsafe { init_rank(comm, ranks, &id, rank, config) })
+    guard_grouped("ncclCommInitRankConfig", || init_rank(comm, ranks, &id, rank, config))
 }
 
 /// One rendezvous server is enough for a job, so the first id serves and the others go unused.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommInitRankScalable(
-    comm: *mut CommHandle,
+    comm: Out<CommHandle>,
     ranks: c_int,
     rank: c_int,
     id_count: c_int,
     ids: *const Id,
-    config: *const c_void,
+    config: Option<ConfigPtr>,
 ) -> c_int {
     guard_grouped("ncclCommInitRankScalable", || {
         // SAFETY: see `ffi`; it is called only if there is an id.
@@ -135,22 +123,21 @@ unsafe extern "C" fn ncclCommInitRankScalable(
             }
             return Err(error);
         }
-        // SAFETY: see `ffi`.
-        unsafe { init_rank(comm, ranks, first()?, rank, config) }
+        init_rank(comm, ranks, first()?, rank, config)
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommInitAll(
-    comms: *mut CommHandle,
+    comms: Out<CommHandle>,
     count: c_int,
     devices: *const c_int,
 ) -> c_int {
     guard_grouped("ncclCommInitAll", || {
         let ranks = Init::check_size(count.into())?;
+        let Out(comms) = comms.required("comm")?;
         // SAFETY: see `ffi`; both arrays have an item for each rank.
         let (outs, devices) = unsafe {
-            Out::new("comm", comms)?;
             let outs: Vec<_> = (0..ranks).map(|rank| Out(comms.add(rank))).collect();
             (outs, (!devices.is_null()).then(|| array("devlist", devices, ranks)).transpose()?)
         };

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::RangeInclusive;
+use std::ptr::NonNull;
 
 use zerocopy::FromBytes;
 
@@ -22,14 +23,14 @@ pub struct Head {
 
 /// A caller's struct, of which only the fields that both its size and its version cover exist.
 pub struct Versioned {
-    start: *const c_void,
+    start: NonNull<c_void>,
     pub head: Head,
 }
 
 impl Versioned {
     /// # Safety
     /// `start` must point to a struct that has this head and is as long as the head says.
-    pub unsafe fn new(start: *const c_void, magic: u32, initializer: &str) -> Result<Self> {
+    pub unsafe fn new(start: NonNull<c_void>, magic: u32, initializer: &str) -> Result<Self> {
         // SAFETY: the caller's promise.
         let head = unsafe { start.cast::<Head>().read_unaligned() };
         if head.magic != magic {
@@ -81,34 +82,31 @@ impl Versioned {
     }
 }
 
-/// Reads an `ncclConfig_t`. The other fields tune features that oxccl does not have.
-///
-/// # Safety
-/// `config` must be NULL or point to one.
-pub unsafe fn read(config: *const c_void) -> Result<Option<CommConfig>> {
-    if config.is_null() {
-        return Ok(None);
-    }
-    // SAFETY: the caller's promise.
-    let config = unsafe { Versioned::new(config, API_MAGIC, "NCCL_CONFIG_INITIALIZER") }?;
+/// An argument that points to an `ncclConfig_t`.
+#[repr(transparent)]
+pub struct ConfigPtr(NonNull<c_void>);
+
+/// The other fields tune features that oxccl does not have.
+pub fn read(config: Option<ConfigPtr>) -> Result<Option<CommConfig>> {
+    let Some(ConfigPtr(start)) = config else { return Ok(None) };
+    // SAFETY: the type's promise.
+    let config = unsafe { Versioned::new(start, API_MAGIC, "NCCL_CONFIG_INITIALIZER") }?;
     let blocking = config.int("blocking", 16, 21400, 0..=1)?.map(|value| value == 1);
     let (min_ctas, max_ctas) = config.cta_bounds(24, 21700)?;
-    // SAFETY: the caller's promise; this field is a C string.
+    // SAFETY: the type's promise; this field is a C string.
     let label = unsafe { config.text(48, 22700) }.map(|text| text.to_string_lossy().into_owned());
     Ok(Some(CommConfig { blocking, min_ctas, max_ctas, label }))
 }
 
-/// Reads an `ncclCollConfig_t`.
-///
-/// # Safety
-/// `config` must be NULL or point to one.
-pub unsafe fn read_for_collective(config: *const c_void) -> Result<Extras> {
-    if config.is_null() {
-        return Ok(Extras::default());
-    }
-    // SAFETY: the caller's promise.
-    let config = unsafe { Versioned::new(config, API_MAGIC, "NCCL_COLLCONFIG_INITIALIZER") }?;
-    // SAFETY: the caller's promise; this field is a C string.
+/// An argument that points to an `ncclCollConfig_t`.
+#[repr(transparent)]
+pub struct CollConfigPtr(NonNull<c_void>);
+
+pub fn read_for_collective(config: Option<CollConfigPtr>) -> Result<Extras> {
+    let Some(CollConfigPtr(start)) = config else { return Ok(Extras::default()) };
+    // SAFETY: the type's promise.
+    let config = unsafe { Versioned::new(start, API_MAGIC, "NCCL_COLLCONFIG_INITIALIZER") }?;
+    // SAFETY: the type's promise; this field is a C string.
     if let Some(selection) = unsafe { config.text(40, 0) }
         && config.get::<c_int>(48, 0) != Some(0)
     {

@@ -1,10 +1,11 @@
 //! New communicators from an old one.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 
 use super::communicator::{Id, init_rank, make_id, report_refusal};
+use super::config::{self, ConfigPtr};
 use super::handles::{self, CommHandle};
-use super::{Out, array, config, guard_grouped, guard_on, null, on};
+use super::{Out, array, guard_grouped, guard_on, null, on};
 use crate::comm::NewComm;
 use crate::control::BootstrapId;
 use crate::enqueue::group;
@@ -14,24 +15,22 @@ const NO_COLOR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
 
 /// Reads the config, and leaves NULL in `new` until the communicator is ready.
-unsafe fn prepare(new: *mut CommHandle, config: *const c_void) -> Result<NewComm> {
-    // SAFETY: see `ffi`.
-    let (out, config) = unsafe { (Out::cleared("newcomm", new)?, config::read(config)?) };
+fn prepare(new: Out<CommHandle>, config: Option<ConfigPtr>) -> Result<NewComm> {
+    let (out, config) = (new.cleared("newcomm")?, config::read(config)?);
     let publish = Box::new(move |comm| handles::insert(&comm).map(|handle| out.set(handle)));
     Ok(NewComm { config, publish })
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommSplit(
+extern "C" fn ncclCommSplit(
     comm: CommHandle,
     color: c_int,
     key: c_int,
-    new: *mut CommHandle,
-    config: *const c_void,
+    new: Out<CommHandle>,
+    config: Option<ConfigPtr>,
 ) -> c_int {
     guard_grouped("ncclCommSplit", || {
-        // SAFETY: see `ffi`.
-        let new = unsafe { prepare(new, config) }?;
+        let new = prepare(new, config)?;
         let color = (color != NO_COLOR).then_some(color as u32);
         on(comm, |comm| group::defer(comm.split(color, key, new)?))
     })
@@ -42,13 +41,12 @@ unsafe extern "C" fn ncclCommShrink(
     comm: CommHandle,
     excluded: *const c_int,
     count: c_int,
-    new: *mut CommHandle,
-    config: *const c_void,
+    new: Out<CommHandle>,
+    config: Option<ConfigPtr>,
     flags: c_int,
 ) -> c_int {
     guard_grouped("ncclCommShrink", || {
-        // SAFETY: see `ffi`.
-        let new = unsafe { prepare(new, config) }?;
+        let new = prepare(new, config)?;
         on(comm, |comm| {
             if count < 1 || flags & !SHRINK_ABORT != 0 {
                 return Err(Error::argument(format!(
@@ -67,30 +65,25 @@ unsafe extern "C" fn ncclCommShrink(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommGetUniqueId(comm: CommHandle, id: *mut Id) -> c_int {
-    // SAFETY: see `ffi`.
-    guard_on("ncclCommGetUniqueId", comm, |_| unsafe { make_id(id, BootstrapId::new) })
+extern "C" fn ncclCommGetUniqueId(comm: CommHandle, id: Out<Id>) -> c_int {
+    guard_on("ncclCommGetUniqueId", comm, |_| make_id(id, BootstrapId::new))
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommGrow(
+extern "C" fn ncclCommGrow(
     comm: CommHandle,
     ranks: c_int,
-    id: *const Id,
+    id: Option<&Id>,
     rank: c_int,
-    new: *mut CommHandle,
-    config: *const c_void,
+    new: Out<CommHandle>,
+    config: Option<ConfigPtr>,
 ) -> c_int {
     guard_grouped("ncclCommGrow", || {
-        // SAFETY: see `ffi`.
-        let id = unsafe { id.as_ref() };
         if comm == handles::NULL {
             let id = id.ok_or_else(|| null("a new rank's uniqueId"))?;
-            // SAFETY: see `ffi`.
-            return unsafe { init_rank(new, ranks, id, rank, config) };
+            return init_rank(new, ranks, id, rank, config);
         }
-        // SAFETY: see `ffi`.
-        let grown = unsafe { prepare(new, config) }.and_then(|new| {
+        let grown = prepare(new, config).and_then(|new| {
             on(comm, |comm| {
                 if rank != -1 {
                     return Err(Error::argument(format!(

@@ -3,10 +3,11 @@
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::panic::catch_unwind;
+use std::ptr::NonNull;
 
 use super::config::Versioned;
 use super::handles::{self, CommHandle};
-use super::{Out, guard, torchrun};
+use super::{Out, guard, null, torchrun};
 use crate::enqueue::group;
 use crate::{health, settings};
 
@@ -14,11 +15,10 @@ use crate::{health, settings};
 const VERSION: c_int = 23004;
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclGetVersion(version: *mut c_int) -> c_int {
+extern "C" fn ncclGetVersion(version: Out<c_int>) -> c_int {
     guard("ncclGetVersion", || {
         torchrun::delete_stale_dump_signal();
-        // SAFETY: see `ffi`.
-        unsafe { Out::new("version", version) }.map(|out| out.set(VERSION))
+        version.required("version").map(|out| out.set(VERSION))
     })
 }
 
@@ -70,19 +70,19 @@ extern "C" fn ncclGroupEnd() -> c_int {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclGroupSimulateEnd(info: *mut c_void) -> c_int {
+unsafe extern "C" fn ncclGroupSimulateEnd(info: Option<NonNull<c_void>>) -> c_int {
     const MAGIC: u32 = 0x7468_5283;
     const TIME_AT: usize = 16;
     guard("ncclGroupSimulateEnd", || {
         // The group ends whatever becomes of the answer.
         let mut microseconds = None;
         let progress = group::simulate_end(&mut microseconds)?;
+        let info = info.ok_or_else(|| null("simInfo"))?;
         // SAFETY: see `ffi`; the time is written only if the struct is long enough.
         unsafe {
-            Out::new("simInfo", info)?;
             let size = Versioned::new(info, MAGIC, "NCCL_SIM_INFO_INITIALIZER")?.head.size;
             if let Some(time) = microseconds.filter(|_| size >= TIME_AT + size_of::<f32>()) {
-                Out::new("simInfo", info.byte_add(TIME_AT).cast())?.set(time as f32);
+                info.byte_add(TIME_AT).cast().write_unaligned(time as f32);
             }
         }
         Ok(progress)

@@ -13,10 +13,9 @@ use crate::mem::allocator;
 const SUSPEND_MEMORY: c_int = 1;
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclMemAlloc(buffer: *mut Address, bytes: usize) -> c_int {
+extern "C" fn ncclMemAlloc(buffer: Out<Address>, bytes: usize) -> c_int {
     guard("ncclMemAlloc", || {
-        // SAFETY: see `ffi`.
-        unsafe { Out::cleared("ptr", buffer) }?.set(allocator::allocate(bytes as u64)?);
+        buffer.cleared("ptr")?.set(allocator::allocate(bytes as u64)?);
         Ok(())
     })
 }
@@ -31,11 +30,10 @@ unsafe extern "C" fn ncclCommRegister(
     comm: CommHandle,
     buffer: Address,
     bytes: usize,
-    handle: *mut Address,
+    handle: Out<Address>,
 ) -> c_int {
     guard("ncclCommRegister", || {
-        // SAFETY: see `ffi`.
-        let out = unsafe { Out::cleared("handle", handle) }?;
+        let out = handle.cleared("handle")?;
         on(comm, |comm| comm.register(buffer, bytes as u64)).map(|handle| out.set(handle))
     })
 }
@@ -51,12 +49,11 @@ unsafe extern "C" fn ncclCommWindowRegister(
     comm: CommHandle,
     buffer: Address,
     bytes: usize,
-    window: *mut Address,
+    window: Out<Address>,
     _flags: c_int,
 ) -> c_int {
     guard_grouped("ncclCommWindowRegister", || {
-        // SAFETY: see `ffi`.
-        let out = unsafe { Out::cleared("win", window) }?;
+        let out = window.cleared("win")?;
         on(comm, |comm| {
             let publish = move |handle| out.set(handle);
             let call = comm.register_window(buffer, bytes as u64, publish)?;
@@ -71,14 +68,9 @@ extern "C" fn ncclCommWindowDeregister(comm: CommHandle, window: Address) -> c_i
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclWinGetUserPtr(
-    comm: CommHandle,
-    window: Address,
-    buffer: *mut Address,
-) -> c_int {
+extern "C" fn ncclWinGetUserPtr(comm: CommHandle, window: Address, buffer: Out<Address>) -> c_int {
     guard("ncclWinGetUserPtr", || {
-        // SAFETY: see `ffi`.
-        let out = unsafe { Out::cleared("outUserPtr", buffer) }?;
+        let out = buffer.cleared("outUserPtr")?;
         on(comm, |comm| comm.window_buffer(window)).map(|buffer| out.set(buffer))
     })
 }
@@ -86,12 +78,11 @@ unsafe extern "C" fn ncclWinGetUserPtr(
 macro_rules! peer_pointers {
     ($($name:ident)*) => {$(
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name(
-            window: Address, offset: usize, rank: c_int, pointer: *mut Address,
+        extern "C" fn $name(
+            window: Address, offset: usize, rank: c_int, pointer: Out<Address>,
         ) -> c_int {
             guard(stringify!($name), || {
-                // SAFETY: see `ffi`.
-                let out = unsafe { Out::cleared("outPtr", pointer) }?;
+                let out = pointer.cleared("outPtr")?;
                 peer_address(window, offset as u64, rank.into()).map(|address| out.set(address))
             })
         }
@@ -117,14 +108,9 @@ extern "C" fn ncclCommResume(comm: CommHandle) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommMemStats(
-    comm: CommHandle,
-    statistic: c_int,
-    value: *mut u64,
-) -> c_int {
+extern "C" fn ncclCommMemStats(comm: CommHandle, statistic: c_int, value: Out<u64>) -> c_int {
     guard_on("ncclCommMemStats", comm, |comm| {
-        // SAFETY: see `ffi`.
-        let out = unsafe { Out::new("value", value) }?;
+        let out = value.required("value")?;
         let used = comm.ready_engine()?.memory_use();
         out.set(match statistic {
             0 => used.suspendable_bytes,

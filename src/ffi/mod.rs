@@ -1,7 +1,8 @@
 //! The C boundary: handles, pointer checks and the panic guard. It holds no logic, but for
 //! `torchrun`, which depends on the order of PyTorch's calls.
 //!
-//! Every entry point trusts its non-NULL pointers and streams to be what the header says.
+//! Every entry point trusts its non-NULL pointers and streams to be what the header says. The types
+//! of its arguments, such as [`Out`], carry that promise to the code that uses them.
 
 mod collectives;
 mod communicator;
@@ -83,34 +84,31 @@ fn refuse(name: &str) -> c_int {
     error.kind() as c_int
 }
 
-/// Where a call returns a value. It may be unaligned.
+/// An argument in which a call returns a value: NULL or writable, and perhaps unaligned.
+#[repr(transparent)]
 struct Out<T>(*mut T);
 
 // SAFETY: the ABI has callers keep the place valid until the call is no longer in progress.
 unsafe impl<T: Send> Send for Out<T> {}
 
 impl<T> Out<T> {
-    /// # Safety
-    /// `pointer` must be NULL, or writable for as long as this is used.
-    unsafe fn new(name: &str, pointer: *mut T) -> Result<Self> {
-        if pointer.is_null() {
-            return Err(null(name));
-        }
-        Ok(Self(pointer))
+    fn required(self, name: &str) -> Result<Self> {
+        if self.0.is_null() { Err(null(name)) } else { Ok(self) }
     }
 
-    /// As [`Self::new`], with the same promise, for a result that is zero until the call succeeds.
-    unsafe fn cleared(name: &str, pointer: *mut T) -> Result<Self>
+    /// As [`Self::required`], for a result that is zero until the call succeeds.
+    fn cleared(self, name: &str) -> Result<Self>
     where
         T: Default,
     {
-        // SAFETY: the caller's promise.
-        unsafe { Self::new(name, pointer) }.inspect(|out| out.set(T::default()))
+        self.required(name).inspect(|out| out.set(T::default()))
     }
 
     fn set(&self, value: T) {
-        // SAFETY: the promise made to `new`.
-        unsafe { self.0.write_unaligned(value) }
+        if !self.0.is_null() {
+            // SAFETY: the type's promise.
+            unsafe { self.0.write_unaligned(value) }
+        }
     }
 }
 

@@ -1,59 +1,49 @@
 //! Questions about a communicator, and about how it would run a call.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::NonNull;
 
 use zerocopy::{Immutable, IntoBytes};
 
 use super::collectives::data_type;
 use super::config::{API_MAGIC, Versioned};
 use super::handles::CommHandle;
-use super::{IN_PROGRESS, Out, SUCCESS, guard, guard_on};
+use super::{IN_PROGRESS, Out, SUCCESS, guard, guard_on, null};
 use crate::algo::{ALGORITHMS, Call, Collective, Operator};
 use crate::comm::Comm;
 use crate::error::{Error, ErrorKind, Result};
 use crate::health;
 use crate::kernel_abi::Protocol;
 
-unsafe fn query(
-    name: &str,
-    comm: CommHandle,
-    answer: *mut c_int,
-    ask: fn(&Comm) -> c_int,
-) -> c_int {
+fn query(name: &str, comm: CommHandle, answer: Out<c_int>, ask: fn(&Comm) -> c_int) -> c_int {
     guard_on(name, comm, |comm| {
-        // SAFETY: see `ffi`.
-        unsafe { Out::new("the result argument", answer) }.map(|out| out.set(ask(comm)))
+        answer.required("the result argument").map(|out| out.set(ask(comm)))
     })
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommGetAsyncError(comm: CommHandle, result: *mut c_int) -> c_int {
-    let ask = |comm: &Comm| {
+extern "C" fn ncclCommGetAsyncError(comm: CommHandle, result: Out<c_int>) -> c_int {
+    query("ncclCommGetAsyncError", comm, result, |comm| {
         if comm.is_in_progress() {
             return IN_PROGRESS;
         }
         comm.status().map_or_else(|error| health::report(error).kind() as c_int, |()| SUCCESS)
-    };
-    // SAFETY: see `ffi`.
-    unsafe { query("ncclCommGetAsyncError", comm, result, ask) }
+    })
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommCount(comm: CommHandle, count: *mut c_int) -> c_int {
-    // SAFETY: see `ffi`.
-    unsafe { query("ncclCommCount", comm, count, |comm| comm.ranks as c_int) }
+extern "C" fn ncclCommCount(comm: CommHandle, count: Out<c_int>) -> c_int {
+    query("ncclCommCount", comm, count, |comm| comm.ranks as c_int)
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommUserRank(comm: CommHandle, rank: *mut c_int) -> c_int {
-    // SAFETY: see `ffi`.
-    unsafe { query("ncclCommUserRank", comm, rank, |comm| comm.rank as c_int) }
+extern "C" fn ncclCommUserRank(comm: CommHandle, rank: Out<c_int>) -> c_int {
+    query("ncclCommUserRank", comm, rank, |comm| comm.rank as c_int)
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommCuDevice(comm: CommHandle, device: *mut c_int) -> c_int {
-    // SAFETY: see `ffi`.
-    unsafe { query("ncclCommCuDevice", comm, device, |comm| comm.init.ordinal) }
+extern "C" fn ncclCommCuDevice(comm: CommHandle, device: Out<c_int>) -> c_int {
+    query("ncclCommCuDevice", comm, device, |comm| comm.init.ordinal)
 }
 
 /// `ncclCommProperties_t` after its head. What stays zero describes features that oxccl lacks.
@@ -75,11 +65,10 @@ struct CommProperties {
 unsafe extern "C" fn ncclCommQueryProperties(comm: CommHandle, properties: *mut c_void) -> c_int {
     const HEAD_BYTES: usize = 16;
     guard_on("ncclCommQueryProperties", comm, |comm| {
+        let start = NonNull::new(properties).ok_or_else(|| null("props"))?;
         // SAFETY: see `ffi`.
-        let versioned = unsafe {
-            Out::new("props", properties)?;
-            Versioned::new(properties, API_MAGIC, "NCCL_COMM_PROPERTIES_INITIALIZER")
-        };
+        let versioned =
+            unsafe { Versioned::new(start, API_MAGIC, "NCCL_COMM_PROPERTIES_INITIALIZER") };
         let as_usage = |error: Error| Error::new(ErrorKind::InvalidUsage, error.to_string());
         let head = versioned.map_err(as_usage)?.head;
         let all = CommProperties {
@@ -127,7 +116,7 @@ fn collective_of(function: c_int) -> Result<Collective> {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rcclGetAlgoInfo(
+extern "C" fn rcclGetAlgoInfo(
     comm: CommHandle,
     function: c_int,
     count: u64,
@@ -135,9 +124,9 @@ unsafe extern "C" fn rcclGetAlgoInfo(
     _collnet: c_int,
     _nvls: c_int,
     _pipelined: c_int,
-    algorithm: *mut c_int,
-    protocol: *mut c_int,
-    max_channels: *mut c_int,
+    algorithm: Out<c_int>,
+    protocol: Out<c_int>,
+    max_channels: Out<c_int>,
 ) -> c_int {
     guard_on("rcclGetAlgoInfo", comm, |comm| {
         let (collective, data_type) = (collective_of(function)?, data_type(datatype)?);
@@ -145,38 +134,32 @@ unsafe extern "C" fn rcclGetAlgoInfo(
         let call = Call { collective, input: 0, output: 0, count, data_type, operator, root };
         let (selection, channels) = comm.selection(&call)?;
         let protocol_number = if selection.cost.protocol == Protocol::Ll { 0 } else { 2 };
-        // SAFETY: see `ffi`.
-        unsafe {
-            Out::new("algo", algorithm)?.set(selection.algorithm.number.into());
-            Out::new("protocol", protocol)?.set(protocol_number);
-            Out::new("maxChannels", max_channels)?.set(channels.into());
-        }
+        algorithm.required("algo")?.set(selection.algorithm.number.into());
+        protocol.required("protocol")?.set(protocol_number);
+        max_channels.required("maxChannels")?.set(channels.into());
         Ok(())
     })
 }
 
-unsafe fn name_of(names: &[&'static CStr], number: c_int, name: *mut *const c_char) -> Result<()> {
+fn name_of(names: &[&'static CStr], number: c_int, name: Out<*const c_char>) -> Result<()> {
     let unknown =
         || Error::argument(format!("unknown number {number}; use 0 to {}", names.len() - 1));
-    // SAFETY: see `ffi`.
-    unsafe { Out::new("the name argument", name) }?
-        .set(names.get(number as usize).ok_or_else(unknown)?.as_ptr());
+    let out = name.required("the name argument")?;
+    out.set(names.get(number as usize).ok_or_else(unknown)?.as_ptr());
     Ok(())
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rcclGetAlgoName(algorithm: c_int, name: *mut *const c_char) -> c_int {
+extern "C" fn rcclGetAlgoName(algorithm: c_int, name: Out<*const c_char>) -> c_int {
     guard("rcclGetAlgoName", || {
         let ours = |number| ALGORITHMS.iter().find(|it| usize::from(it.number) == number);
         let ours = (RCCL_ALGORITHMS.len()..).map_while(ours).map(|it| it.name);
         let names = Vec::from_iter(RCCL_ALGORITHMS.into_iter().chain(ours));
-        // SAFETY: see `ffi`.
-        unsafe { name_of(&names, algorithm, name) }
+        name_of(&names, algorithm, name)
     })
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rcclGetProtocolName(protocol: c_int, name: *mut *const c_char) -> c_int {
-    // SAFETY: see `ffi`.
-    guard("rcclGetProtocolName", || unsafe { name_of(&PROTOCOLS, protocol, name) })
+extern "C" fn rcclGetProtocolName(protocol: c_int, name: Out<*const c_char>) -> c_int {
+    guard("rcclGetProtocolName", || name_of(&PROTOCOLS, protocol, name))
 }
