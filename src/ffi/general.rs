@@ -9,16 +9,13 @@ use super::config::Versioned;
 use super::handles::{self, CommHandle};
 use super::{Out, guard, null, torchrun};
 use crate::enqueue::group;
-use crate::{health, settings};
-
-/// The release of RCCL whose behaviour this library has.
-const VERSION: c_int = 23004;
+use crate::{health, log, settings};
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetVersion(version: Out<c_int>) -> c_int {
     guard("ncclGetVersion", || {
         torchrun::delete_stale_dump_signal();
-        version.required("version").map(|out| out.set(VERSION))
+        version.required("version").map(|out| out.set(log::NCCL_VERSION))
     })
 }
 

@@ -6,8 +6,8 @@ use tracing::level_filters::LevelFilter;
 
 use super::{Level, first_time, line, sink};
 
-/// The NCCL release whose interface this library has.
-const NCCL_VERSION: &str = "2.30.4";
+/// The release of NCCL and RCCL whose interface this library has, as `ncclGetVersion` gives it.
+pub(crate) const NCCL_VERSION: i32 = 23004;
 
 /// Names this library, its path and its back end, once per process.
 pub(crate) fn banner(backend: impl Display) {
@@ -28,9 +28,11 @@ pub(crate) fn banner(backend: impl Display) {
 fn text(backend: &impl Display) -> String {
     let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
     let maps = String::from_utf8_lossy(&maps);
-    let path = mapped_file(&maps, NCCL_VERSION.as_ptr().addr()).unwrap_or("an unknown path");
     let version = env!("CARGO_PKG_VERSION");
-    format!("NCCL version {NCCL_VERSION}+oxccl (oxccl {version} at {path}, {backend} back end)")
+    let path = mapped_file(&maps, version.as_ptr().addr()).unwrap_or("an unknown path");
+    let nccl =
+        format!("{}.{}.{}", NCCL_VERSION / 10_000, NCCL_VERSION / 100 % 100, NCCL_VERSION % 100);
+    format!("NCCL version {nccl}+oxccl (oxccl {version} at {path}, {backend} back end)")
 }
 
 /// The file that `address` is mapped from, given the text of /proc/self/maps.

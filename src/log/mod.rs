@@ -22,7 +22,7 @@ use std::panic::Location;
 
 use tracing::level_filters::LevelFilter;
 
-pub(crate) use banner::banner;
+pub(crate) use banner::{NCCL_VERSION, banner};
 pub(crate) use filter::{Level, Subsystem, Subsystems};
 pub(crate) use once::first_time;
 pub(crate) use ranks::{name_ranks, name_runs};
