@@ -112,9 +112,8 @@ pub struct InitCaller {
 
 impl InitCaller {
     pub fn current() -> Self {
-        // The name of the threads on which `comm` runs non-blocking calls.
-        let is_ours = rustix::thread::name().is_ok_and(|it| it.to_bytes() == b"oxccl-job");
-        let thread = (!is_ours).then(|| rustix::thread::gettid().as_raw_nonzero().get());
+        let thread =
+            (!os::is_own_thread()).then(|| rustix::thread::gettid().as_raw_nonzero().get());
         Self { process: os::host_identity() ^ u64::from(std::process::id()), thread }
     }
 }

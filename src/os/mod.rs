@@ -14,6 +14,6 @@ pub use limits::{allow_descriptors, check_file_size};
 pub use liveness::Liveness;
 #[cfg(test)]
 pub use process::fork_sleeper;
-pub use process::{PerProcess, Token, at_exit, epoch, exit_at_once, spawn};
+pub use process::{PerProcess, Token, at_exit, epoch, exit_at_once, is_own_thread, spawn};
 pub use shared_memory::{Mapping, SharedFile};
 pub use tcp::unanswered_for;

@@ -1,5 +1,6 @@
 //! Living in someone else's process: forks, signals and exit.
 
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
@@ -54,12 +55,23 @@ impl<T: Default + Sync> PerProcess<T> {
     }
 }
 
+thread_local!(static IS_OWN_THREAD: Cell<bool> = const { Cell::new(false) });
+
+/// Whether [`spawn`] started this thread, and not the application.
+pub fn is_own_thread() -> bool {
+    IS_OWN_THREAD.get()
+}
+
 /// Starts a thread that takes none of the application's signals.
 pub fn spawn<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>> {
-    oxccl_net::spawn(name, work)
+    let marked = || {
+        IS_OWN_THREAD.set(true);
+        work()
+    };
+    oxccl_net::spawn(name, marked)
         .map_err(|cause| Error::system(format!("start the {name} thread"), cause))
 }
 
