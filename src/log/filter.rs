@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use enumflags2::{BitFlags, bitflags};
+
 /// How much `NCCL_DEBUG` asks for. Each level includes those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Level {
@@ -12,8 +14,10 @@ pub(crate) enum Level {
     Info,
 }
 
-/// The part of the library that an INFO line is about.
+/// The part of the library that an INFO line is about. Users write its name in capitals.
+#[bitflags(default = Init | Bootstrap | Env)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u16)]
 pub(crate) enum Subsystem {
     Init,
     Bootstrap,
@@ -36,33 +40,7 @@ impl Subsystem {
     }
 }
 
-/// A set of subsystems.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Subsystems(u16);
-
-impl Subsystems {
-    pub(crate) const NONE: Self = Self(0);
-    pub(crate) const ALL: Self = Self(u16::MAX);
-
-    pub(crate) const fn only(subsystem: Subsystem) -> Self {
-        Self(1 << subsystem as u16)
-    }
-
-    pub(crate) const fn union(self, other: Self) -> Self {
-        Self(self.0 | other.0)
-    }
-
-    pub(crate) const fn complement(self) -> Self {
-        Self(!self.0)
-    }
-}
-
-impl Default for Subsystems {
-    fn default() -> Self {
-        use Subsystem::{Bootstrap, Env, Init};
-        Self::only(Init).union(Self::only(Bootstrap)).union(Self::only(Env))
-    }
-}
+pub(crate) type Subsystems = BitFlags<Subsystem>;
 
 /// The subsystems whose INFO lines are printed, and `WARNINGS` above them.
 static PRINTED: AtomicU32 = AtomicU32::new(0);
@@ -72,14 +50,14 @@ pub(super) fn set(level: Level, subsystems: Subsystems) {
     let printed = match level {
         Level::None | Level::Version => 0,
         Level::Warn => WARNINGS,
-        Level::Info => WARNINGS | u32::from(subsystems.0),
+        Level::Info => WARNINGS | u32::from(subsystems.bits()),
     };
     PRINTED.store(printed, Relaxed);
 }
 
 #[inline]
 pub(super) fn prints_info(subsystem: Subsystem) -> bool {
-    PRINTED.load(Relaxed) & u32::from(Subsystems::only(subsystem).0) != 0
+    PRINTED.load(Relaxed) & subsystem as u32 != 0
 }
 
 #[inline]

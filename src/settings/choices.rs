@@ -1,68 +1,54 @@
 //! `NCCL_PROTO` and `NCCL_ALGO`: which protocols and algorithms each collective may use.
 
-use std::marker::PhantomData;
-
-use serde::{Deserialize, Serialize};
+use enumflags2::{BitFlag, BitFlags, bitflags};
 
 use super::grammar::{Grammar, Reading, items, look_up, names, negation};
 use super::text;
 
-/// Choices as bits.
-type Set = u8;
-
 /// Something of which a collective uses one.
-pub(crate) trait Choice: Copy {
-    /// NCCL's names that we have nothing for stand for the empty set.
-    const NAMES: &[(&str, Set)];
-    const ALL: Set;
-
-    fn bit(self) -> Set;
+pub(crate) trait Choice: BitFlag {
+    /// With `None` for NCCL's names that we have nothing for.
+    const NAMES: &[(&str, Option<Self>)];
 }
 
 /// How data and its arrival are signalled.
+#[bitflags]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
 pub(crate) enum ProtoChoice {
     /// Flags travel within the data.
-    Ll = 1,
+    Ll,
     /// Data, then a counter.
-    Simple = 2,
+    Simple,
 }
 
 impl Choice for ProtoChoice {
-    const NAMES: &[(&str, Set)] =
-        &[("LL", Self::Ll as Set), ("LL128", 0), ("Simple", Self::Simple as Set)];
-    const ALL: Set = Self::Ll as Set | Self::Simple as Set;
-
-    fn bit(self) -> Set {
-        self as Set
-    }
+    const NAMES: &[(&str, Option<Self>)] =
+        &[("LL", Some(Self::Ll)), ("LL128", None), ("Simple", Some(Self::Simple))];
 }
 
 /// Which way data flows between the ranks.
+#[bitflags]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
 pub(crate) enum AlgoChoice {
-    Ring = 1,
-    Tree = 2,
+    Ring,
+    Tree,
     /// Every rank straight to every other, in one shot or two.
-    Mesh = 4,
+    Mesh,
 }
 
 impl Choice for AlgoChoice {
-    const NAMES: &[(&str, Set)] = &[
-        ("Ring", Self::Ring as Set),
-        ("Tree", Self::Tree as Set),
-        ("Mesh", Self::Mesh as Set),
-        ("CollnetDirect", 0),
-        ("CollnetChain", 0),
-        ("NVLS", 0),
-        ("NVLSTree", 0),
-        ("PAT", 0),
+    const NAMES: &[(&str, Option<Self>)] = &[
+        ("Ring", Some(Self::Ring)),
+        ("Tree", Some(Self::Tree)),
+        ("Mesh", Some(Self::Mesh)),
+        ("CollnetDirect", None),
+        ("CollnetChain", None),
+        ("NVLS", None),
+        ("NVLSTree", None),
+        ("PAT", None),
     ];
-    const ALL: Set = Self::Ring as Set | Self::Tree as Set | Self::Mesh as Set;
-
-    fn bit(self) -> Set {
-        self as Set
-    }
 }
 
 const FUNCTIONS: [&str; 8] = [
@@ -77,11 +63,10 @@ const FUNCTIONS: [&str; 8] = [
 ];
 
 /// The choices that the user allows. Every function has at least one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Allowed<C> {
-    by_function: [Set; FUNCTIONS.len()],
-    other_functions: Set,
-    choice: PhantomData<C>,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Allowed<C: Choice> {
+    by_function: [BitFlags<C>; FUNCTIONS.len()],
+    other_functions: BitFlags<C>,
 }
 
 pub(crate) type Protocols = Allowed<ProtoChoice>;
@@ -89,20 +74,20 @@ pub(crate) type Algorithms = Allowed<AlgoChoice>;
 
 impl<C: Choice> Default for Allowed<C> {
     fn default() -> Self {
-        Self::everywhere(C::ALL)
+        Self::everywhere(C::all())
     }
 }
 
 impl<C: Choice> Allowed<C> {
-    const fn everywhere(set: Set) -> Self {
-        Self { by_function: [set; FUNCTIONS.len()], other_functions: set, choice: PhantomData }
+    const fn everywhere(set: BitFlags<C>) -> Self {
+        Self { by_function: [set; FUNCTIONS.len()], other_functions: set }
     }
 
     /// `function` is in lower case, such as "allreduce".
     #[inline]
     pub(crate) fn allows(&self, function: &str, choice: C) -> bool {
         let index = FUNCTIONS.iter().position(|&name| name == function);
-        index.map_or(self.other_functions, |index| self.by_function[index]) & choice.bit() != 0
+        index.map_or(self.other_functions, |index| self.by_function[index]).contains(choice)
     }
 
     fn parse(value: &[u8]) -> Option<Self> {
@@ -123,14 +108,14 @@ impl<C: Choice> Allowed<C> {
         Some(allowed)
     }
 
-    fn parse_list(list: &[u8]) -> Option<Set> {
+    fn parse_list(list: &[u8]) -> Option<BitFlags<C>> {
         if list.is_empty() {
             return None;
         }
         let (negated, list) = negation(list);
-        let named =
-            items(list, b',').try_fold(0, |set, name| Some(set | look_up(C::NAMES, name)?))?;
-        Some(if negated { C::ALL & !named } else { named })
+        let named: Option<Vec<_>> = items(list, b',').map(|name| look_up(C::NAMES, name)).collect();
+        let named = BitFlags::from_iter(named?.into_iter().flatten());
+        Some(if negated { !named } else { named })
     }
 }
 
@@ -141,14 +126,14 @@ pub(super) fn choice_list<C: Choice>() -> Grammar<Allowed<C>> {
         FUNCTIONS.join(", ")
     );
     Grammar::new(description, |value| {
-        let Some(mut allowed) = Allowed::parse(value) else { return Reading::Invalid };
-        if allowed.other_functions == 0 {
-            allowed.other_functions = C::ALL;
+        let Some(mut allowed) = Allowed::<C>::parse(value) else { return Reading::Invalid };
+        if allowed.other_functions.is_empty() {
+            allowed.other_functions = C::all();
         }
         let mut emptied = Vec::new();
         for (function, set) in FUNCTIONS.into_iter().zip(&mut allowed.by_function) {
-            if *set == 0 {
-                *set = C::ALL;
+            if set.is_empty() {
+                *set = C::all();
                 emptied.push(function);
             }
         }
@@ -157,7 +142,7 @@ pub(super) fn choice_list<C: Choice>() -> Grammar<Allowed<C>> {
             count if count == FUNCTIONS.len() => "any collective".into(),
             _ => emptied.join(", "),
         };
-        let ours: Vec<_> = C::NAMES.iter().copied().filter(|&(_, set)| set != 0).collect();
+        let ours: Vec<_> = C::NAMES.iter().copied().filter(|name| name.1.is_some()).collect();
         let caveat = format!(
             "leaves none of those that oxccl has ({}) for {functions}; allowing them all",
             names(&ours)

@@ -9,7 +9,7 @@ use std::time::Duration;
 use oxccl_net::variables::integer;
 
 use super::text;
-use crate::log::{Subsystem, Subsystems};
+use crate::log::Subsystems;
 
 /// What became of a value.
 #[derive(Debug, PartialEq, Eq)]
@@ -39,13 +39,13 @@ impl<T> Grammar<T> {
 }
 
 /// The meaning of `word`, in any letter case.
-pub(super) fn look_up<T: Copy>(words: &[(&str, T)], word: &[u8]) -> Option<T> {
-    let found = words.iter().find(|(name, _)| name.as_bytes().eq_ignore_ascii_case(word));
+pub(super) fn look_up<T: Copy>(words: &[(impl AsRef<str>, T)], word: &[u8]) -> Option<T> {
+    let found = words.iter().find(|(name, _)| name.as_ref().as_bytes().eq_ignore_ascii_case(word));
     found.map(|&(_, meaning)| meaning)
 }
 
-pub(super) fn names<T>(words: &[(&str, T)]) -> String {
-    words.iter().map(|&(name, _)| name).collect::<Vec<_>>().join(", ")
+pub(super) fn names<T>(words: &[(impl AsRef<str>, T)]) -> String {
+    words.iter().map(|(name, _)| name.as_ref()).collect::<Vec<_>>().join(", ")
 }
 
 /// The items between `separator`s, without blanks and without the empty ones.
@@ -132,38 +132,21 @@ pub(super) fn optional_path() -> Grammar<Option<PathBuf>> {
     })
 }
 
-const SUBSYSTEMS: [(&str, Subsystems); 19] = [
-    ("INIT", Subsystems::only(Subsystem::Init)),
-    ("BOOTSTRAP", Subsystems::only(Subsystem::Bootstrap)),
-    ("ENV", Subsystems::only(Subsystem::Env)),
-    ("COLL", Subsystems::only(Subsystem::Coll)),
-    ("P2P", Subsystems::only(Subsystem::P2p)),
-    ("SHM", Subsystems::only(Subsystem::Shm)),
-    ("NET", Subsystems::only(Subsystem::Net)),
-    ("GRAPH", Subsystems::only(Subsystem::Graph)),
-    ("TUNING", Subsystems::only(Subsystem::Tuning)),
-    ("ALLOC", Subsystems::only(Subsystem::Alloc)),
-    ("PROXY", Subsystems::only(Subsystem::Proxy)),
-    ("REG", Subsystems::only(Subsystem::Reg)),
-    ("ALL", Subsystems::ALL),
-    // NCCL has these too, and we have nothing to say under them.
-    ("ALLOC_HOST", Subsystems::NONE),
-    ("CALL", Subsystems::NONE),
-    ("DESTROY", Subsystems::NONE),
-    ("NVLS", Subsystems::NONE),
-    ("PROFILE", Subsystems::NONE),
-    ("RAS", Subsystems::NONE),
-];
+/// NCCL has these subsystems too, and we have nothing to say under them.
+const SILENT_SUBSYSTEMS: [&str; 6] = ["ALLOC_HOST", "CALL", "DESTROY", "NVLS", "PROFILE", "RAS"];
 
 pub(super) fn subsystem_list() -> Grammar<Subsystems> {
-    let allowed = format!("a comma list of {}; a leading ^ negates it", names(&SUBSYSTEMS));
+    let ours = Subsystems::ALL.iter().map(|one| (format!("{one:?}").to_uppercase(), one.into()));
+    let mut words: Vec<_> = ours.chain([("ALL".into(), Subsystems::ALL)]).collect();
+    words.extend(SILENT_SUBSYSTEMS.map(|name| (name.into(), Subsystems::EMPTY)));
+    let allowed = format!("a comma list of {}; a leading ^ negates it", names(&words));
     Grammar::new(allowed.clone(), move |value| {
         let (negated, list) = negation(value);
-        let meaning = |name| look_up(&SUBSYSTEMS, name);
-        let Some(named) = items(list, b',').filter_map(meaning).reduce(Subsystems::union) else {
+        let meaning = |name| look_up(&words, name);
+        let Some(named) = items(list, b',').filter_map(meaning).reduce(|all, one| all | one) else {
             return Reading::Ignored;
         };
-        let chosen = if negated { named.complement() } else { named };
+        let chosen = if negated { !named } else { named };
         let Some(unknown) = items(list, b',').find(|&name| meaning(name).is_none()) else {
             return Reading::Valid(chosen);
         };

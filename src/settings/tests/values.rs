@@ -223,12 +223,12 @@ fn debug_settings_follow_nccl() {
     let levels = ["none", "Version", "WARN", "info", "TRACE"].map(level);
     assert_eq!(levels, [Level::None, Level::Version, Level::Warn, Level::Info, Level::Info]);
 
-    let two = Subsystems::only(Subsystem::Coll).union(Subsystems::only(Subsystem::P2p));
+    let two = Subsystem::Coll | Subsystem::P2p;
     for (list, expected, warnings) in [
         ("coll, P2P,", two, 0),
-        ("^COLL,P2P", two.complement(), 0),
+        ("^COLL,P2P", !two, 0),
         ("ALL", Subsystems::ALL, 0),
-        ("NVLS", Subsystems::NONE, 0),
+        ("NVLS", Subsystems::EMPTY, 0),
         ("COLL,GRPAH,P2P", two, 1),
     ] {
         let Outcome { log, warnings: said, .. } = read(&[("NCCL_DEBUG_SUBSYS", list)]);
