@@ -1,6 +1,5 @@
 //! Typed memory on a communicator's device.
 
-use std::fmt;
 use std::marker::PhantomData;
 
 use super::communicator::Communicator;
@@ -26,9 +25,12 @@ const ZEROS_AT_ONCE: usize = 4 << 20;
 /// assert_eq!(buffer.download()?, [1, 2, 3]);
 /// # Ok::<(), oxccl::Error>(())
 /// ```
+#[derive(derive_more::Debug)]
 pub struct Buffer<T> {
+    #[debug(skip)]
     memory: Owned,
     len: usize,
+    #[debug(skip)]
     element: PhantomData<T>,
 }
 
@@ -121,11 +123,5 @@ impl<T: Element> Buffer<T> {
             )));
         }
         Ok(self.memory.address())
-    }
-}
-
-impl<T> fmt::Debug for Buffer<T> {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.debug_struct("Buffer").field("len", &self.len).finish_non_exhaustive()
     }
 }

@@ -1,7 +1,5 @@
 //! The id by which ranks find each other.
 
-use std::fmt;
-
 use crate::control;
 use crate::error::Result;
 use crate::settings::Settings;
@@ -17,7 +15,8 @@ use crate::settings::Settings;
 /// assert_eq!(oxccl::UniqueId::from_bytes(&bytes)?, id);
 /// # Ok::<(), oxccl::Error>(())
 /// ```
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, derive_more::Debug, PartialEq, Eq)]
+#[debug("UniqueId {{ .. }}")] // Keeps the secret out of logs.
 pub struct UniqueId {
     pub(super) bootstrap: control::BootstrapId,
     bytes: [u8; 128],
@@ -42,12 +41,5 @@ impl UniqueId {
 
     fn of(bootstrap: control::BootstrapId) -> Result<Self> {
         Ok(Self { bootstrap, bytes: bootstrap.to_bytes()? })
-    }
-}
-
-/// Keeps the secret out of logs.
-impl fmt::Debug for UniqueId {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.debug_struct("UniqueId").finish_non_exhaustive()
     }
 }

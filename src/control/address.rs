@@ -1,6 +1,5 @@
 //! Where a process listens.
 
-use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
@@ -11,7 +10,8 @@ use crate::os::Token;
 const WORDS: usize = 16;
 
 /// How to reach a control server, and its secret. Equal addresses mean the same process.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, derive_more::Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[debug("{:016x} at {:?}", self.name(), self.sockets())] // Keeps the secret out of logs.
 pub struct ServerAddress {
     pub(super) secret: Token,
     host: [u8; 8],
@@ -91,12 +91,5 @@ impl ServerAddress {
     /// In the abstract namespace, where anyone on the host can list it.
     pub(super) fn unix_path(&self) -> String {
         format!("\0oxccl-{:016x}", self.name())
-    }
-}
-
-/// Keeps the secret out of logs.
-impl fmt::Debug for ServerAddress {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "{:016x} at {:?}", self.name(), self.sockets())
     }
 }

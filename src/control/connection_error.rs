@@ -4,7 +4,7 @@ use super::secure_socket::Broken;
 use super::{Loss, process};
 use crate::error::Error;
 
-#[derive(Debug)]
+#[derive(Debug, derive_more::From)]
 pub enum ConnectionError {
     /// Nothing listens there, or something else does, or it no longer has what was asked for.
     Gone,
@@ -13,13 +13,8 @@ pub enum ConnectionError {
     /// The host stopped answering.
     Silent,
     Unreachable(String),
+    #[from]
     Error(Error),
-}
-
-impl From<Error> for ConnectionError {
-    fn from(error: Error) -> Self {
-        Self::Error(error)
-    }
 }
 
 impl From<Broken> for ConnectionError {

@@ -1,6 +1,5 @@
 //! What a client asks of a control server, and what it is answered.
 
-use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -13,18 +12,13 @@ use crate::os::{self, Token};
 pub const WIRE_VERSION: u32 = 4;
 
 /// A process and the oxccl that it runs.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, derive_more::Display, Serialize, Deserialize)]
+#[display("{library}, pid {pid} on host {host}")]
 pub struct BuildInfo {
     pub version: u32,
     pub host: String,
     pub pid: u32,
     pub library: String,
-}
-
-impl fmt::Display for BuildInfo {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "{}, pid {} on host {}", self.library, self.pid, self.host)
-    }
 }
 
 impl BuildInfo {

@@ -179,7 +179,7 @@ fn ignored_in(sources: &Sources) -> Vec<Ignored> {
         unused::find(sources).filter(|unused| !unused.is_foreign()).map(|unused| Ignored {
             name: unused.name.into(),
             origin: unused.origin.to_string(),
-            reason: unused.why(),
+            reason: unused.reason.to_string(),
         });
     reader.passed_over.into_iter().chain(unused).collect()
 }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::fmt;
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -12,19 +11,12 @@ use super::{file, table, text};
 const PREFIXES: [&str; 3] = ["NCCL_", "RCCL_", "OXCCL_"];
 
 /// Where a value was set.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, derive_more::Display, PartialEq, Eq)]
 pub(super) enum SetBy {
+    #[display("environment")]
     Environment,
+    #[display("{path}:{line}")]
     File { path: String, line: usize },
-}
-
-impl fmt::Display for SetBy {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Environment => f.write_str("environment"),
-            Self::File { path, line } => write!(f, "{path}:{line}"),
-        }
-    }
 }
 
 pub(super) struct RawValue {

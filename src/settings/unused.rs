@@ -3,13 +3,19 @@
 use super::sources::{SetBy, Sources, has_our_prefix};
 use super::{network, table, text};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, derive_more::Display, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum WhyUnused {
-    Misspelt { meant: &'static str },
+    #[display("did you mean {_0}?")]
+    Misspelt(&'static str),
+    #[display("the built-in transports have no such setting")]
     Network,
+    #[display("no such setting here")]
     Unknown,
+    #[display("only read from the environment")]
     OnlyInEnvironment,
+    #[display("lines of a file are not exported to the environment")]
     NotExported,
+    #[display("meant for other software")]
     Foreign,
 }
 
@@ -65,25 +71,13 @@ pub(super) const KNOWN: [(WhyUnused, &[&str]); 2] = [
 pub(super) struct Unused<'a> {
     pub name: &'a str,
     pub origin: &'a SetBy,
-    reason: WhyUnused,
+    pub reason: WhyUnused,
 }
 
 impl Unused<'_> {
     /// Whether it is meant for other software, and so no cause for a warning.
     pub fn is_foreign(&self) -> bool {
         self.reason == WhyUnused::Foreign
-    }
-
-    pub fn why(&self) -> String {
-        match self.reason {
-            WhyUnused::Misspelt { meant } => return format!("did you mean {meant}?"),
-            WhyUnused::Network => "the built-in transports have no such setting",
-            WhyUnused::Unknown => "no such setting here",
-            WhyUnused::OnlyInEnvironment => "only read from the environment",
-            WhyUnused::NotExported => "lines of a file are not exported to the environment",
-            WhyUnused::Foreign => "meant for other software",
-        }
-        .into()
     }
 }
 
@@ -106,7 +100,7 @@ pub(super) fn describe(unused: &[Unused]) -> String {
             SetBy::Environment => name.to_string(),
             file => format!("{name} at {file}"),
         });
-        format!("{} ({})", names.collect::<Vec<_>>().join(", "), group[0].why())
+        format!("{} ({})", names.collect::<Vec<_>>().join(", "), group[0].reason)
     });
     format!("set, but without effect in oxccl: {}", groups.collect::<Vec<_>>().join("; "))
 }
@@ -121,7 +115,7 @@ fn reason(name: &str, origin: &SetBy) -> Option<WhyUnused> {
     if honoured().any(|known| known == name) {
         return (in_file && name == table::CONF_FILE.name).then_some(WhyUnused::OnlyInEnvironment);
     }
-    let misspelt = || nearest(name).map(|meant| WhyUnused::Misspelt { meant });
+    let misspelt = || nearest(name).map(WhyUnused::Misspelt);
     Some(match KNOWN.iter().find(|(_, patterns)| text::matches_any(patterns, name)) {
         Some((WhyUnused::Network, _)) => misspelt().unwrap_or(WhyUnused::Network),
         Some((WhyUnused::Foreign, _)) if in_file => WhyUnused::NotExported,

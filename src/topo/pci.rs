@@ -84,7 +84,8 @@ impl PciDevice {
 }
 
 /// What lies between two devices, by the names that `NCCL_NET_GDR_LEVEL` uses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, derive_more::Display, PartialEq, Eq, PartialOrd, Ord)]
+#[display(rename_all = "UPPERCASE")]
 pub enum Distance {
     /// At most one switch.
     Pix,
@@ -110,11 +111,5 @@ impl Distance {
             None if a.numa == b.numa => Self::Phb,
             None => Self::Sys,
         }
-    }
-}
-
-impl fmt::Display for Distance {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.pad(&format!("{self:?}").to_uppercase())
     }
 }

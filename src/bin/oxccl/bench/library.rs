@@ -1,10 +1,10 @@
 //! The library under test: the one linked into this command, or a file.
 
 use std::ffi::{CStr, c_void};
+use std::fs;
 use std::mem::MaybeUninit;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
-use std::{fmt, fs};
 
 use oxccl as _;
 use oxccl_harness::Result;
@@ -12,10 +12,12 @@ use oxccl_harness::api::Api;
 
 const BUILTIN: &str = "builtin";
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, derive_more::Display)]
 pub enum Library {
+    #[display("{BUILTIN}")]
     Builtin,
     /// A path, or a bare name for the dynamic loader to search for.
+    #[display("{}", _0.display())]
     File(PathBuf),
 }
 
@@ -56,15 +58,6 @@ impl FromStr for Library {
             _ if exists && !text.contains('/') => Ok(Self::File(Path::new(".").join(text))),
             _ if !exists && (text.contains('/') || text.is_empty()) => Err("there is no such file"),
             _ => Ok(Self::File(text.into())),
-        }
-    }
-}
-
-impl fmt::Display for Library {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Builtin => f.write_str(BUILTIN),
-            Self::File(path) => path.display().fmt(f),
         }
     }
 }
