@@ -28,7 +28,7 @@ use crate::log;
 pub(crate) use choices::{AlgoChoice, Algorithms, ProtoChoice, Protocols};
 use launcher::JobTask;
 pub(crate) use network::Variables;
-use reader::{Ignored, Reader};
+use reader::Reader;
 use sources::Sources;
 pub(crate) use table::Backend;
 use table::OnError;
@@ -167,20 +167,16 @@ impl Settings {
 /// Leaves out those meant for other software, and the bad values that make `Settings::read` fail.
 ///
 /// Prints nothing. Call this only on a thread of the application's.
-pub(crate) fn ignored() -> Vec<Ignored> {
+pub(crate) fn ignored() -> Vec<String> {
     ignored_in(&Sources::of_this_process())
 }
 
-fn ignored_in(sources: &Sources) -> Vec<Ignored> {
+fn ignored_in(sources: &Sources) -> Vec<String> {
     let mut reader = Reader::new(sources);
     log_config(&mut reader);
     Settings::from_reader(&mut reader);
-    let unused =
-        unused::find(sources).filter(|unused| !unused.is_foreign()).map(|unused| Ignored {
-            name: unused.name.into(),
-            origin: unused.origin.to_string(),
-            reason: unused.reason.to_string(),
-        });
+    let unused = unused::find(sources).filter(|unused| !unused.is_foreign());
+    let unused = unused.map(|unused| reader::ignored(unused.name, unused.origin, unused.reason));
     reader.passed_over.into_iter().chain(unused).collect()
 }
 

@@ -1,27 +1,18 @@
 //! Turns the sources' text into typed values, and collects what there is to say about them.
 
 use super::grammar::{Grammar, Reading};
-use super::sources::{RawValue, Sources};
+use super::sources::{RawValue, SetBy, Sources};
 use super::table::Variable;
 use super::text;
 use crate::error::{Error, Result};
-
-/// A variable that is set, but does not do what it asks.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Ignored {
-    pub name: String,
-    /// "environment", or a file and a line.
-    pub origin: String,
-    pub reason: String,
-}
 
 pub(super) struct Reader<'a> {
     pub sources: &'a Sources,
     /// One line for each value that took effect.
     pub applied: Vec<String>,
     pub warnings: Vec<String>,
-    /// The values that those warnings are about.
-    pub passed_over: Vec<Ignored>,
+    /// The values that those warnings are about, as [`ignored`] words them.
+    pub passed_over: Vec<String>,
     errors: Vec<String>,
 }
 
@@ -60,11 +51,8 @@ impl<'a> Reader<'a> {
     pub fn warn(&mut self, name: &str, problem: &str) {
         let Some(entry) = self.sources.get(name) else { return };
         self.warnings.push(about(name, entry, problem));
-        self.passed_over.push(Ignored {
-            name: name.into(),
-            origin: entry.origin.to_string(),
-            reason: format!("{} {problem}", text::show(&entry.value)),
-        });
+        let reason = format!("{} {problem}", text::show(&entry.value));
+        self.passed_over.push(ignored(name, &entry.origin, reason));
     }
 
     /// Names every bad value at once, since each try may cost a wait in a job queue.
@@ -76,6 +64,11 @@ impl<'a> Reader<'a> {
         let value = text::show(&entry.value);
         self.applied.push(format!("{name} set by {} to {value}", entry.origin));
     }
+}
+
+/// For a variable that is set, but does not do what it asks.
+pub(super) fn ignored(name: &str, origin: &SetBy, reason: impl std::fmt::Display) -> String {
+    format!("{name} ({origin}) is ignored: {reason}")
 }
 
 fn about(name: &str, entry: &RawValue, problem: &str) -> String {

@@ -65,11 +65,11 @@ fn algorithm_lists_follow_nccl() {
 fn the_ignored_settings_are_listed_with_their_reasons() {
     let mut sources = Sources::default();
     sources.add_lines("f", b"NCCL_MIN_CTAS=0\nNCCL_IB_HCA=a\nNCCL_CROSS_NIC=1\nNCCL_MAX_CTAS=4");
-    let line = |Ignored { name, origin, reason }| format!("{name} {origin} {reason}");
-    let lines: Vec<_> = ignored_in(&sources).into_iter().map(line).collect();
+    let lines = ignored_in(&sources);
     let [passed_over, unused] = &lines[..] else { panic!("{lines:?}") };
-    assert!(passed_over.starts_with("NCCL_MIN_CTAS f:1 0 is not valid"), "{passed_over}");
-    assert_eq!(unused, "NCCL_CROSS_NIC f:3 the built-in transports have no such setting");
+    assert!(passed_over.starts_with("NCCL_MIN_CTAS (f:1) is ignored: 0 is not valid"), "{lines:?}");
+    let reason = "the built-in transports have no such setting";
+    assert_eq!(*unused, format!("NCCL_CROSS_NIC (f:3) is ignored: {reason}"));
 }
 
 #[test]

@@ -27,10 +27,8 @@ pub struct Survey {
 /// Gives `publish` the survey so far after each part, since a driver may hang or crash in the next.
 pub fn survey(mut publish: impl FnMut(&Survey)) {
     let mut survey = Survey::default();
-    survey.problems.extend(settings::ignored().into_iter().map(|ignored| {
-        let what = format!("{} ({}) is ignored: {}", ignored.name, ignored.origin, ignored.reason);
-        Problem::warning("ignored-setting", what, "correct it or unset it")
-    }));
+    let ignored = |what| Problem::warning("ignored-setting", what, "correct it or unset it");
+    survey.problems.extend(settings::ignored().into_iter().map(ignored));
     let settings = match Settings::read() {
         Ok(settings) => settings,
         Err(error) => {
