@@ -14,15 +14,16 @@ use serde::{Deserialize, Serialize};
 
 use self::ClosePhase::{BothSaidBye, HeardBye, Open, SaidBye};
 use self::ConnectionState::{Dialing, Down, GivenUp, Up};
+use super::ServerAddress;
 use super::connection_error::ConnectionError;
 use super::dialer::{Dialer, LONGEST_PAUSE, LostSocket};
 use super::poller::{EventKey, Poller};
 use super::process::{self, LocalProcess};
 use super::requests::ServerRequest;
 use super::router::{Envelope, MESSAGE_BYTES, Router};
-use super::secure_socket::{Broken, SecureSocket};
+use super::secure_socket::SecureSocket;
 use super::sequence::FrameSequence;
-use super::{ServerAddress, wire};
+use super::wire::{self, Broken};
 use crate::log;
 
 /// How often to check whether the other host has gone silent, while bytes are unacknowledged.

@@ -1,6 +1,6 @@
 //! Why another process cannot be talked to.
 
-use super::secure_socket::Broken;
+use super::wire::Broken;
 use super::{Loss, process};
 use crate::error::Error;
 

@@ -12,7 +12,7 @@ use super::requests::{
     Welcome,
 };
 use super::router::{EndpointId, Router};
-use super::wire::{Garbled, Wire, decode, encode};
+use super::wire::{Broken, Wire, decode, encode};
 use super::{BootstrapId, Handler, Loss, ServerAddress, Topic};
 use crate::error::{Error, Result};
 use crate::os::Token;
@@ -22,13 +22,13 @@ fn token(fill: u8) -> Token {
 }
 
 /// Both ends of a connection after step 2 of the handshake, if the client accepts the server.
-pub(super) fn connect(secrets: [Token; 2], nonces: [Token; 2]) -> Result<[Wire; 2], Garbled> {
+pub(super) fn connect(secrets: [Token; 2], nonces: [Token; 2]) -> Result<[Wire; 2], Broken> {
     let mut client = Handshake::client(secrets[0], nonces[0]);
     let mut server = Handshake::server(secrets[1], nonces[1]);
     server.buffers.input.add(&client.buffers.output.drain());
-    let mut server = server.advance()?.ok_or(Garbled)?;
+    let mut server = server.advance()?.ok_or(Broken::Garbled)?;
     client.buffers.input.add(&server.buffers.output.drain());
-    Ok([client.advance()?.ok_or(Garbled)?, server])
+    Ok([client.advance()?.ok_or(Broken::Garbled)?, server])
 }
 
 pub fn run(bytes: &[u8]) {

@@ -7,7 +7,7 @@
 //!
 //! All wire versions share these steps and the outer fields of those two messages.
 
-use super::wire::{Garbled, OVERHEAD_BYTES, Wire, WireBuffers};
+use super::wire::{Broken, OVERHEAD_BYTES, Wire, WireBuffers};
 use crate::os::Token;
 
 /// The limit on a message of the handshake or of a rendezvous.
@@ -36,12 +36,12 @@ impl Handshake {
     }
 
     /// Once the input holds the other end's step, moves the buffers into a wire and returns it.
-    pub fn advance(&mut self) -> Result<Option<Wire>, Garbled> {
+    pub fn advance(&mut self) -> Result<Option<Wire>, Broken> {
         let (before, after) =
             if self.is_client { (&[][..], OVERHEAD_BYTES) } else { (GREETING, 0) };
         let input = self.buffers.input.waiting();
         if input.iter().zip(before).any(|(got, due)| got != due) {
-            return Err(Garbled);
+            return Err(Broken::Garbled);
         }
         let end = before.len() + NONCE_BYTES;
         if input.len() < end + after {

@@ -18,28 +18,12 @@ use serde::de::DeserializeOwned;
 use socket2::TcpKeepalive;
 
 use super::handshake::{Handshake, SHORT_BYTES};
-use super::wire::{self, ByteQueue, Garbled, Wire};
+use super::wire::{self, Broken, ByteQueue, Wire};
 use super::{poller, process};
 use crate::os;
 
 pub const MAX_FILES: usize = 4;
 const READ_BYTES: usize = 16 << 10;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Broken {
-    Closed,
-    /// By the network, or by the kernel of a process that ended with input unread.
-    Reset,
-    Garbled,
-    /// The other host's kernel has stopped answering.
-    Silent,
-}
-
-impl From<Garbled> for Broken {
-    fn from(_: Garbled) -> Self {
-        Self::Garbled
-    }
-}
 
 impl From<Errno> for Broken {
     fn from(cause: Errno) -> Self {

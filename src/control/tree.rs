@@ -8,10 +8,11 @@ use rustix::event::PollFd;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::poller;
 use super::rendezvous::children_of;
-use super::secure_socket::{Broken, SecureSocket};
+use super::secure_socket::SecureSocket;
 use super::wait_deadline::{Cancel, WaitDeadline};
-use super::{poller, wire};
+use super::wire::{self, Broken};
 use crate::error::{Error, ErrorKind, Result};
 
 /// The limit on one all-gather's result: 16 KiB a rank at 16,384 ranks.

@@ -16,9 +16,17 @@ pub const OVERHEAD_BYTES: usize = PREFIX_BYTES + TAG_BYTES;
 /// An emptied buffer keeps no more room than this.
 const RESTING_BYTES: usize = 4096;
 
-/// The other end sent what no rank would.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Garbled;
+/// Why a connection carries no more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Broken {
+    Closed,
+    /// By the network, or by the kernel of a process that ended with input unread.
+    Reset,
+    /// The other end sent what no rank would.
+    Garbled,
+    /// The other host's kernel has stopped answering.
+    Silent,
+}
 
 pub fn encode(message: &impl Serialize) -> Result<Vec<u8>> {
     postcard::to_stdvec(message).map_err(Error::internal)
@@ -82,12 +90,12 @@ impl FrameCipher {
         tag.expect("the cipher takes 256 GiB, and a frame has a 32-bit length").into()
     }
 
-    fn open(&mut self, frame: &[u8]) -> Result<Vec<u8>, Garbled> {
-        let (body, &tag) = frame.split_last_chunk::<TAG_BYTES>().ok_or(Garbled)?;
+    fn open(&mut self, frame: &[u8]) -> Result<Vec<u8>, Broken> {
+        let (body, &tag) = frame.split_last_chunk::<TAG_BYTES>().ok_or(Broken::Garbled)?;
         let mut message = body.to_vec();
         self.cipher
             .decrypt_inout_detached(&self.nonce(), &[], message.as_mut_slice().into(), &tag.into())
-            .map_err(|_| Garbled)?;
+            .map_err(|_| Broken::Garbled)?;
         self.frames += 1;
         Ok(message)
     }
@@ -125,12 +133,12 @@ impl Wire {
     }
 
     /// The next message, if all of it has arrived. No room is set aside for one that has not.
-    pub fn pop(&mut self, most_bytes: usize) -> Result<Option<Vec<u8>>, Garbled> {
+    pub fn pop(&mut self, most_bytes: usize) -> Result<Option<Vec<u8>>, Broken> {
         let input = &mut self.buffers.input;
         let Some((prefix, rest)) = input.waiting().split_first_chunk() else { return Ok(None) };
         let length = u32::from_le_bytes(*prefix) as usize;
         if length > most_bytes {
-            return Err(Garbled);
+            return Err(Broken::Garbled);
         }
         let Some(frame) = rest.get(..length + TAG_BYTES) else { return Ok(None) };
         let message = self.receiving.open(frame)?;

@@ -4,7 +4,8 @@ use std::net::IpAddr;
 
 use crate::control::fuzz::connect;
 use crate::control::handshake::Handshake;
-use crate::control::wire::{Garbled, Wire};
+use crate::control::wire::Broken::{self, Garbled};
+use crate::control::wire::Wire;
 use crate::control::{BootstrapId, ServerAddress};
 use crate::os::Token;
 
@@ -17,7 +18,7 @@ fn frame(wire: &mut Wire, message: &[u8]) -> Vec<u8> {
     wire.buffers.output.drain()
 }
 
-fn receive(wire: &mut Wire, frame: &[u8]) -> Result<Option<Vec<u8>>, Garbled> {
+fn receive(wire: &mut Wire, frame: &[u8]) -> Result<Option<Vec<u8>>, Broken> {
     wire.buffers.input.add(frame);
     wire.pop(100)
 }
