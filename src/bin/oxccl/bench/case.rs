@@ -1,7 +1,5 @@
 //! One row of the table: a collective with all its arguments.
 
-use std::fmt;
-
 use anyhow::{Result, ensure};
 use oxccl_harness::api::DataType;
 use oxccl_harness::reference;
@@ -13,7 +11,8 @@ use super::options::{Root, Selection};
 /// In a sweep, each rank's part is a multiple of this many bytes, as in nccl-tests.
 const PART_ALIGNMENT: usize = 16;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, derive_more::Display, PartialEq, Eq, Serialize, Deserialize)]
+#[display("{collective} of {bytes} bytes of {data_type}{}", self.details())]
 pub struct Case {
     pub collective: Collective,
     /// The size of the larger buffer.
@@ -93,15 +92,11 @@ impl Case {
             _ => self.model(rank, ranks).input_count(rank).unwrap_or(0),
         }
     }
-}
 
-impl fmt::Display for Case {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} of {} bytes of {}", self.collective, self.bytes, self.data_type)?;
-        if let Some(operation) = self.operation {
-            write!(f, ", {operation}")?;
-        }
-        self.root.map_or(Ok(()), |root| write!(f, ", root {root}"))
+    /// The operation and the root, where they apply, each after a comma.
+    pub fn details(&self) -> String {
+        let operation = self.operation.map(|operation| format!(", {operation}"));
+        operation.into_iter().chain(self.root.map(|root| format!(", root {root}"))).collect()
     }
 }
 

@@ -44,7 +44,8 @@ pub fn draw(document: &Document) -> Result<String> {
             let top = HEADING_HEIGHT + SWEEP_HEIGHT * index;
             let area = page.clone().shrink((0, top), (WIDTH, SWEEP_HEIGHT));
             let curves: Vec<_> = document.runs.iter().map(|run| Curve::new(run, sweep)).collect();
-            draw_sweep(&area.titled(&title(sweep), (FONT, 20))?, &curves)?;
+            let title = format!("{} of {}{}", sweep.collective, sweep.data_type, sweep.details());
+            draw_sweep(&area.titled(&title, (FONT, 20))?, &curves)?;
         }
         page.present()?;
     }
@@ -58,13 +59,6 @@ fn drawable_rows(run: &Run) -> impl Iterator<Item = &Row> {
 
 fn sizeless(row: &Row) -> Case {
     Case { bytes: 0, count: 0, ..row.case }
-}
-
-fn title(sweep: &Case) -> String {
-    let operation = sweep.operation.map(|operation| format!(", {operation}"));
-    let root = sweep.root.map(|root| format!(", root {root}"));
-    let details: String = operation.into_iter().chain(root).collect();
-    format!("{} of {}{details}", sweep.collective, sweep.data_type)
 }
 
 impl<'a> Curve<'a> {

@@ -2,7 +2,7 @@
 
 use std::env;
 use std::fs::File;
-use std::io::{self, BufWriter, IsTerminal, Write};
+use std::io::{self, IsTerminal, Write};
 use std::ops::Range;
 use std::path::Path;
 use std::process::ExitCode;
@@ -114,8 +114,9 @@ fn lead(
     // The rows that were measured before a failure are worth keeping.
     let mut document = leader.document;
     document.error = outcome.as_ref().err().map(|error| format!("{error:#}"));
-    if let Some(json) = json {
-        write_json(&document, json).context("cannot write the JSON")?;
+    if let Some(mut json) = json {
+        let text = serde_json::to_string_pretty(&document)?;
+        writeln!(json, "{text}").context("cannot write the JSON")?;
     }
     if let Some(mut svg) = svg {
         svg.write_all(plot::draw(&document)?.as_bytes()).context("cannot write the SVG")?;
@@ -222,13 +223,6 @@ impl Leader<'_> {
             crate::terminal::show_progress(step);
         }
     }
-}
-
-fn write_json(document: &Document, out: impl Write) -> io::Result<()> {
-    let mut out = BufWriter::new(out);
-    serde_json::to_writer_pretty(&mut out, document)?;
-    writeln!(out)?;
-    out.flush()
 }
 
 fn describe_wrong_results(run: &Run) -> Option<String> {
