@@ -83,12 +83,12 @@ impl PciDevice {
     }
 }
 
-/// What lies between two devices, by the names that `NCCL_NET_GDR_LEVEL` uses.
+/// What lies between two devices, by the names and numbers that `NCCL_NET_GDR_LEVEL` uses.
 #[derive(Clone, Copy, Debug, derive_more::Display, PartialEq, Eq, PartialOrd, Ord)]
 #[display(rename_all = "UPPERCASE")]
 pub enum Distance {
     /// At most one switch.
-    Pix,
+    Pix = 1,
     /// Several switches.
     Pxb,
     /// A CPU.

@@ -15,7 +15,7 @@ use crate::transport::net::plugin::{self, NetBuffer};
 /// A multiple of every page size in use.
 const PAGE_BYTES: u64 = 64 << 10;
 /// Past a host bridge, peer traffic on PCIe is slower than staging on most machines.
-const USUAL_LEVEL: u8 = 2;
+const USUAL_LEVEL: u8 = Distance::Pxb as u8;
 
 /// GPU memory that a NIC can reach. It is made at init, since zeroing it waits for the GPU, which
 /// may later be running a kernel that waits for this very link.
@@ -45,13 +45,7 @@ impl Arena {
         if !support.dma_buf && !support.peer_memory {
             return Err(support.reason.clone());
         }
-        let level = match distance {
-            Distance::Pix => 1,
-            Distance::Pxb => 2,
-            Distance::Phb => 3,
-            Distance::Sys => 4,
-        };
-        if level > settings.gdr_level.unwrap_or(USUAL_LEVEL) {
+        if distance as u8 > settings.gdr_level.unwrap_or(USUAL_LEVEL) {
             return Err(format!("the NIC is at {distance}, beyond NCCL_NET_GDR_LEVEL"));
         }
         let bytes = bytes.next_multiple_of(PAGE_BYTES).max(PAGE_BYTES);
