@@ -30,7 +30,6 @@ pub struct FlightRecord {
     pub version: u32,
     pub communicator: String,
     /// What the application calls it.
-    #[serde(default)]
     pub label: Option<String>,
     pub ranks: usize,
     /// Who made it.

@@ -37,7 +37,6 @@ pub enum RankState {
 pub struct RankId {
     pub rank: usize,
     /// The same in all of the process's communicators. Older records lack it.
-    #[serde(default)]
     pub job_rank: Option<usize>,
     pub host: String,
     pub pid: u32,
@@ -108,10 +107,9 @@ pub struct Cause {
     /// The first collective that it is known to have failed.
     pub collective: Option<u64>,
     /// The host call, such as a split, that it prevents; counted from 0.
-    #[serde(default, rename = "meeting")]
+    #[serde(rename = "meeting")]
     pub host_call: Option<u64>,
     /// Where it all began, if that was in another communicator.
-    #[serde(default)]
     pub first: Option<String>,
 }
 
@@ -163,7 +161,6 @@ pub struct Snapshot {
     pub waits: Vec<Waiting>,
     /// Another communicator in which its process is stuck.
     pub waits_elsewhere: Option<u64>,
-    #[serde(default)]
     pub first_cause: Option<FirstCause>,
     /// How many host calls it has begun.
     #[serde(default, rename = "meetings")]
