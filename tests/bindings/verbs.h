@@ -35,6 +35,7 @@ TAKE(int, QP_MIN_RNR_TIMER);
 TAKE(int, QP_SQ_PSN);
 TAKE(int, QP_MAX_DEST_RD_ATOMIC);
 TAKE(int, QP_DEST_QPN);
+TAKE(unsigned, WR_RDMA_WRITE);
 TAKE(unsigned, WR_RDMA_WRITE_WITH_IMM);
 TAKE(unsigned, WR_SEND);
 TAKE(unsigned, WR_RDMA_READ);

@@ -108,6 +108,17 @@ pub trait Connection: Send {
     /// The memory must stay valid until it is deregistered or the connection is dropped.
     unsafe fn register(&mut self, memory: Memory) -> Result<Key>;
 
+    /// Registers GPU memory, and lends its flushes some other bytes of the same GPU to overwrite.
+    /// A transport that has those can let the data cross PCIe with relaxed ordering. Any number of
+    /// registrations may share them.
+    ///
+    /// # Safety
+    /// As for [`Self::register`], for both. Nothing may rely on what the scratch memory holds.
+    unsafe fn register_with_scratch(&mut self, memory: Memory, _scratch: Memory) -> Result<Key> {
+        // SAFETY: as the caller promises.
+        unsafe { self.register(memory) }
+    }
+
     /// # Safety
     /// The key must be live, and no request on its memory in flight.
     unsafe fn deregister(&mut self, key: Key) -> Result<()>;

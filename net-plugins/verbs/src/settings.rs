@@ -24,8 +24,7 @@ pub struct Settings {
     pub timeout: u8,
     pub retries: u8,
     pub queue_pairs: usize,
-    /// `None` leaves it to the kind of memory.
-    pub relaxed_ordering: Option<bool>,
+    pub relaxed_ordering: bool,
     pub dma_buf: bool,
     pub force_peer_memory: Option<bool>,
     pub rails: usize,
@@ -63,9 +62,7 @@ impl Settings {
             retries: byte("NCCL_IB_RETRY_CNT", 0..=7).unwrap_or(7),
             queue_pairs: number("NCCL_IB_QPS_PER_CONNECTION", 1..=MAX_QUEUE_PAIRS as i64)
                 .unwrap_or(1) as usize,
-            relaxed_ordering: number("NCCL_IB_PCI_RELAXED_ORDERING", 0..=2)
-                .filter(|&value| value != 2)
-                .map(|value| value == 1),
+            relaxed_ordering: number("NCCL_IB_PCI_RELAXED_ORDERING", 0..=2) != Some(0),
             dma_buf: number("NCCL_DMABUF_ENABLE", 0..=1) != Some(0),
             force_peer_memory: number("RCCL_FORCE_ENABLE_GDRDMA", -1..=1).map(|n| n == 1),
             rails: number("OXCCL_IB_RAILS", 1..=MAX_RAILS as i64).unwrap_or(2) as usize,

@@ -68,7 +68,10 @@ void complete(Pair& pair, uint64_t id, ibv_wc_status status, ibv_wc details = {}
 }
 
 void end_send(Pair& pair, ibv_wc_status status) {
-    complete(pair, pair.sends.front().request.wr_id, status);
+    const ibv_send_wr& request = pair.sends.front().request;
+    bool reported = request.send_flags & IBV_SEND_SIGNALED || status != IBV_WC_SUCCESS;
+    if (reported) complete(pair, request.wr_id, status);
+    pair.unsignalled = reported ? 0 : pair.unsignalled + 1;
     pair.sends.pop_front();
     pair.bytes_sent = 0;
     if (status != IBV_WC_SUCCESS) enter_error(pair);
@@ -91,8 +94,9 @@ char* place(const Region& region, uint64_t at) {
 
 void tally(Region& region, uint64_t& total, uint32_t bytes, const std::string& what) {
     if (total < kTraffic && total + bytes >= kTraffic) {
+        const char* order = region.access & IBV_ACCESS_RELAXED_ORDERING ? " relaxed" : " strict";
         journal(context_of(region.context),
-                what + " " + region.kind + " offset=" + std::to_string(region.offset));
+                what + " " + region.kind + " offset=" + std::to_string(region.offset) + order);
     }
     total += bytes;
 }
@@ -109,6 +113,20 @@ void store(Pair& pair, Region& region, uint64_t at, uint32_t bytes) {
     }
 }
 
+// A read of GPU memory pushes the strictly ordered writes before it, and each of those pushes all
+// that came before it. Nothing else pushes a relaxed write.
+void push_writes(Context& context) {
+    auto strict = [](const PostedWrite& write) {
+        return !(write.region->access & IBV_ACCESS_RELAXED_ORDERING);
+    };
+    auto& posted = context.posted;
+    auto end = std::find_if(posted.rbegin(), posted.rend(), strict).base();
+    std::for_each(posted.begin(), end, [](const PostedWrite& write) {
+        write.bytes.copy(write.target, write.bytes.size());
+    });
+    posted.erase(posted.begin(), end);
+}
+
 // Acts on a new request, and leaves in the packet what the reply is to carry.
 Kind serve(Pair& pair) {
     const Header& header = packet.header;
@@ -116,14 +134,15 @@ Kind serve(Pair& pair) {
         Region* region =
             find(pair, header.key, true, header.address, header.total, IBV_ACCESS_REMOTE_READ);
         if (!region) return Kind::kRefuse;
-        // Only a read from the GPU pushes earlier writes to it.
         Context& context = context_of(pair.context);
-        if (region->kind != "host" && context.flushes) land(context, [](auto&) { return true; });
+        if (region->kind != "host" && context.flushes) push_writes(context);
         memcpy(packet.payload, place(*region, header.address), header.total);
         return Kind::kAcknowledge;
     }
-    bool last = header.offset + header.bytes == header.total, send = header.opcode == IBV_WR_SEND;
-    if (pair.receives.empty() && (last || send)) return Kind::kNotReady;
+    bool send = header.opcode == IBV_WR_SEND;
+    bool completes =
+        header.opcode != IBV_WR_RDMA_WRITE && header.offset + header.bytes == header.total;
+    if (pair.receives.empty() && (completes || send)) return Kind::kNotReady;
     if (header.total) {
         ibv_sge target =
             send ? pair.receives.front().local : ibv_sge{header.address, header.total, header.key};
@@ -132,7 +151,7 @@ Kind serve(Pair& pair) {
         if (!region || header.total > target.length) return Kind::kRefuse;
         store(pair, *region, target.addr + header.offset, header.bytes);
     }
-    if (last) {
+    if (completes) {
         ibv_wc details{};
         details.opcode = send ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM;
         details.byte_len = header.total;
@@ -245,8 +264,9 @@ void transmit(Pair& pair) {
     const auto& [request, local] = pair.sends.front();
     uint32_t offset = pair.bytes_sent, bytes = std::min(local.length - offset, kPayload);
     bool read = request.opcode == IBV_WR_RDMA_READ;
-    require(read ? bytes == local.length
-                 : request.opcode == IBV_WR_SEND || request.opcode == IBV_WR_RDMA_WRITE_WITH_IMM,
+    bool write =
+        request.opcode == IBV_WR_RDMA_WRITE || request.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+    require(read ? bytes == local.length : write || request.opcode == IBV_WR_SEND,
             "long reads and other operations are not implemented");
     if (bytes && !read) {
         Region* region = find(pair, local.lkey, false, local.addr, local.length, 0);

@@ -71,6 +71,8 @@ struct Pair : ibv_qp {
     ibv_qp_attr set;
     Gid source;
     std::deque<Send> sends;
+    // Finished sends that hold their places in the queue until a later one gives a completion.
+    uint32_t unsignalled = 0;
     std::deque<Receive> receives;
     // Of the first send. One packet is in flight at a time.
     uint32_t bytes_sent = 0;

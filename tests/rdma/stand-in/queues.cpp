@@ -11,7 +11,7 @@ Completions& queue_of(const ibv_qp* pair) { return *static_cast<Completions*>(pa
 
 template <typename Request>
 ibv_sge only_entry(const Request& request) {
-    require(!request.next && request.num_sge <= 1, "lists are not implemented");
+    require(request.num_sge <= 1, "lists of entries are not implemented");
     require(!request.num_sge || request.sg_list->length, "an entry of no bytes may mean 2 GiB");
     return request.num_sge ? *request.sg_list : ibv_sge{};
 }
@@ -72,12 +72,16 @@ int post_sends(ibv_qp* handle, ibv_send_wr* request, ibv_send_wr**) {
     std::lock_guard held(world().lock);
     auto& pair = *static_cast<Pair*>(handle);
     if (pair.state != IBV_QPS_RTS && pair.state != IBV_QPS_ERR) return EINVAL;
-    require(pair.sends.size() < pair.limits.max_send_wr, "the send queue overflows");
-    require(request->send_flags == IBV_SEND_SIGNALED, "other flags are not implemented");
-    pair.sends.push_back({*request, only_entry(*request)});
+    bool idle = pair.sends.empty();
+    for (; request; request = request->next) {
+        require(pair.sends.size() + pair.unsignalled < pair.limits.max_send_wr,
+                "the send queue overflows");
+        require(!(request->send_flags & ~IBV_SEND_SIGNALED), "other flags are not implemented");
+        pair.sends.push_back({*request, only_entry(*request)});
+    }
     if (pair.state == IBV_QPS_ERR) {
         enter_error(pair);
-    } else if (pair.sends.size() == 1) {
+    } else if (idle) {
         transmit(pair);
     }
     return 0;
@@ -87,6 +91,7 @@ int post_receives(ibv_qp* handle, ibv_recv_wr* request, ibv_recv_wr**) {
     std::lock_guard held(world().lock);
     auto& pair = *static_cast<Pair*>(handle);
     require(pair.state != IBV_QPS_RESET, "a receive needs an initialised pair");
+    require(!request->next, "lists of receives are not implemented");
     require(pair.receives.size() < pair.limits.max_recv_wr, "the receive queue overflows");
     pair.receives.push_back({request->wr_id, only_entry(*request)});
     if (pair.state == IBV_QPS_ERR) enter_error(pair);

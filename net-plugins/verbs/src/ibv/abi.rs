@@ -416,6 +416,7 @@ pub const QP_MIN_RNR_TIMER: c_int = 32768;
 pub const QP_SQ_PSN: c_int = 65536;
 pub const QP_MAX_DEST_RD_ATOMIC: c_int = 131072;
 pub const QP_DEST_QPN: c_int = 1048576;
+pub const WR_RDMA_WRITE: c_uint = 0;
 pub const WR_RDMA_WRITE_WITH_IMM: c_uint = 1;
 pub const WR_SEND: c_uint = 2;
 pub const WR_RDMA_READ: c_uint = 4;

@@ -68,7 +68,7 @@ impl Drop for CompletionQueue {
     }
 }
 
-/// A request for the send queue. Every one gives a completion.
+/// A request for the send queue.
 #[derive(Default)]
 pub struct Work {
     pub id: u64,
@@ -77,6 +77,25 @@ pub struct Work {
     pub immediate: u32,
     pub remote_address: u64,
     pub remote_key: u32,
+}
+
+impl Work {
+    /// The request points into `self`.
+    fn request(&mut self, send_flags: u32) -> ibv_send_wr {
+        let mut request = ibv_send_wr {
+            wr_id: self.id,
+            sg_list: &raw mut self.local,
+            // To some devices an entry of no bytes means 2 GiB.
+            num_sge: (self.local.length > 0).into(),
+            opcode: self.opcode,
+            send_flags,
+            ..ibv_send_wr::default()
+        };
+        request.__bindgen_anon_1.imm_data = self.immediate.to_be();
+        request.wr.rdma.remote_addr = self.remote_address;
+        request.wr.rdma.rkey = self.remote_key;
+        request
+    }
 }
 
 pub struct QueuePair {
@@ -126,22 +145,15 @@ impl QueuePair {
         done("ibv_modify_qp", code)
     }
 
-    pub fn send(&self, mut work: Work) -> Result<(), String> {
-        let mut request = ibv_send_wr {
-            wr_id: work.id,
-            sg_list: &raw mut work.local,
-            // To some devices an entry of no bytes means 2 GiB.
-            num_sge: (work.local.length > 0).into(),
-            opcode: work.opcode,
-            send_flags: abi::SEND_SIGNALED,
-            ..ibv_send_wr::default()
-        };
-        request.__bindgen_anon_1.imm_data = work.immediate.to_be();
-        request.wr.rdma.remote_addr = work.remote_address;
-        request.wr.rdma.rkey = work.remote_key;
+    /// Posts `work` behind `first`, which gives a completion only if it fails.
+    pub fn send(&self, mut first: Option<Work>, mut work: Work) -> Result<(), String> {
+        let mut request = work.request(abi::SEND_SIGNALED);
+        let last = &raw mut request;
+        let mut first = first.as_mut().map(|first| ibv_send_wr { next: last, ..first.request(0) });
+        let list = first.as_mut().map_or(last, ptr::from_mut);
         let post = self.completions.device.operations().post_send.ok_or(NO_DATA_PATH)?;
-        // SAFETY: the pair is live, and the call copies the request.
-        let code = unsafe { post(self.pair.as_ptr(), &mut request, &mut ptr::null_mut()) };
+        // SAFETY: the pair is live, and the call copies the requests.
+        let code = unsafe { post(self.pair.as_ptr(), list, &mut ptr::null_mut()) };
         done("ibv_post_send", code)
     }
 

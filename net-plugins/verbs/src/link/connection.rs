@@ -37,6 +37,17 @@ impl VerbsConnection {
         self.0.end.lock().as_mut().map_or_else(closed, act)
     }
 
+    /// # Safety
+    /// The memory and the scratch must outlive the registration.
+    unsafe fn register_on_rails(&self, memory: Memory, scratch: Option<Memory>) -> Result<Key> {
+        self.with(|end| {
+            // SAFETY: as the caller promises.
+            let (key, retired) = unsafe { end.io.register(memory, scratch) }?;
+            retired.into_iter().for_each(|(rail, cause)| end.close(rail, cause));
+            Ok(key)
+        })
+    }
+
     /// The caller services the connection until it is open, and from then on the event thread does.
     pub fn try_open(&self) -> Result<bool> {
         service(&self.0.end, |_, _| ());
@@ -64,12 +75,13 @@ fn ticket(Request(number): Request) -> Ticket {
 
 impl Connection for VerbsConnection {
     unsafe fn register(&mut self, memory: Memory) -> Result<Key> {
-        self.with(|end| {
-            // SAFETY: as the caller promises.
-            let (key, retired) = unsafe { end.io.register(memory) }?;
-            retired.into_iter().for_each(|(rail, cause)| end.close(rail, cause));
-            Ok(key)
-        })
+        // SAFETY: as the caller promises.
+        unsafe { self.register_on_rails(memory, None) }
+    }
+
+    unsafe fn register_with_scratch(&mut self, memory: Memory, scratch: Memory) -> Result<Key> {
+        // SAFETY: as the caller promises.
+        unsafe { self.register_on_rails(memory, Some(scratch)) }
     }
 
     unsafe fn deregister(&mut self, key: Key) -> Result<()> {

@@ -7,9 +7,10 @@ use oxccl_net::{Error, ErrorKind, Key, Level, Memory, MemoryKind};
 
 use super::SideChannel;
 use super::queues::Queues;
+use super::region::Region;
 use crate::fabric::Fabric;
 use crate::ibv::Registration;
-use crate::ibv::abi::{self, ibv_sge};
+use crate::ibv::abi::ibv_sge;
 use crate::protocol::{ControlMessage, Event, Grant, MAX_RAILS, RailIo, Role, Signal, Span};
 
 struct RailResources {
@@ -18,12 +19,6 @@ struct RailResources {
     changes_seen: u64,
     /// Why it is never to be opened again.
     retired: Option<String>,
-}
-
-struct Region {
-    memory: Memory,
-    /// By rail.
-    registrations: Vec<Option<Registration>>,
 }
 
 /// Rails that are to be given up or tested, with the causes.
@@ -65,24 +60,20 @@ impl VerbsIo {
     /// Only the first rail's refusal is an error. A spare that refuses is retired.
     ///
     /// # Safety
-    /// The memory must outlive the registration.
-    pub unsafe fn register(&mut self, memory: Memory) -> Result<(Key, Faults), Error> {
-        let mut access = match (self.role, memory.kind) {
-            (Role::Sender, _) => 0,
-            (_, MemoryKind::Host) => abi::ACCESS_LOCAL_WRITE | abi::ACCESS_REMOTE_WRITE,
-            _ => abi::ACCESS_LOCAL_WRITE | abi::ACCESS_REMOTE_WRITE | abi::ACCESS_REMOTE_READ,
-        };
-        // A flush's read might pass relaxed writes, and AMD's own transports do not risk that.
-        let is_flushed = access & abi::ACCESS_REMOTE_READ != 0;
-        if self.fabric.settings.relaxed_ordering.unwrap_or(!is_flushed) {
-            access |= abi::ACCESS_RELAXED_ORDERING;
-        }
-        let (mut registrations, mut faults) = (Vec::new(), Faults::new());
+    /// The memory and the scratch must outlive the registration.
+    pub unsafe fn register(
+        &mut self,
+        memory: Memory,
+        scratch: Option<Memory>,
+    ) -> Result<(Key, Faults), Error> {
+        let mut region =
+            Region::new(memory, scratch, self.role, self.fabric.settings.relaxed_ordering);
+        let mut faults = Faults::new();
         for (index, rail) in self.rails.iter_mut().enumerate() {
             let port = &self.fabric.ports[rail.port];
             let wanted = memory.bytes > 0 && rail.retired.is_none();
             // SAFETY: as the caller promises.
-            let made = wanted.then(|| unsafe { Registration::new(&port.device, memory, access) });
+            let made = wanted.then(|| unsafe { region.register_on(&port.device) });
             if let Some(Err(cause)) = &made {
                 let kind = if memory.kind == MemoryKind::Host { "host" } else { "GPU" };
                 let (name, bytes) = (port.sysfs.name(), memory.bytes);
@@ -92,11 +83,11 @@ impl VerbsIo {
                 }
                 faults.push((index, rail.retired.insert(text).clone()));
             }
-            registrations.push(made.and_then(Result::ok));
+            region.rails.push(made.and_then(Result::ok));
         }
         let free = self.regions.iter().position(Option::is_none).unwrap_or(self.regions.len());
         self.regions.resize_with(self.regions.len().max(free + 1), || None);
-        self.regions[free] = Some(Region { memory, registrations });
+        self.regions[free] = Some(region);
         Ok((Key(free), faults))
     }
 
@@ -109,8 +100,7 @@ impl VerbsIo {
     }
 
     pub fn needs_flush(&self, key: Key) -> bool {
-        let on_gpu = |region: &Region| region.memory.kind != MemoryKind::Host;
-        self.role == Role::Receiver && self.region(key.0).is_some_and(on_gpu)
+        self.region(key.0).is_some_and(|region| region.needs_flush)
     }
 
     pub fn port_of(&self, rail: usize) -> Option<usize> {
@@ -136,7 +126,7 @@ impl VerbsIo {
     }
 
     fn registration(&self, span: Span, rail: usize) -> Option<&Registration> {
-        self.region(span.region)?.registrations.get(rail)?.as_ref()
+        Some(&self.region(span.region)?.on(rail)?.data)
     }
 
     /// The rails whose ports have gone down, or changed address, since the last call.
@@ -198,8 +188,8 @@ impl RailIo for VerbsIo {
     }
 
     fn read_back(&mut self, rail: usize, flush: u32, span: Span) {
-        let key = self.remote_keys(span)[rail];
-        self.on(rail, |queues| queues.read_back(flush, span.address, key));
+        let target = self.region(span.region).and_then(|it| it.flush_target(rail, span.address));
+        self.on(rail, |queues| queues.read_back(flush, target.unwrap_or_default()));
     }
 
     fn remote_keys(&self, span: Span) -> [u32; MAX_RAILS] {

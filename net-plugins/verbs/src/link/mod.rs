@@ -6,6 +6,7 @@ mod io;
 mod opening;
 mod qp_setup;
 mod queues;
+mod region;
 mod side_channel;
 
 pub use event_thread::EventThread;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::qp_setup::{Address, QpSetup};
+use super::region::FlushTarget;
 use crate::fabric::{Fabric, Source};
 use crate::ibv::abi::{self, ibv_qp_attr, ibv_sge};
 use crate::ibv::{Completion, CompletionQueue, QueuePair, SignalBuffers, Work};
@@ -17,7 +18,7 @@ use crate::protocol::{Event, Grant, LONGEST_SIGNAL, Role, Signal, WINDOW};
 const DEPTH: usize = WINDOW + 16;
 const FLUSHES: usize = 2 * WINDOW;
 /// The signal buffers for receiving come first, then those for sending, then this one for flushes.
-const SCRATCH: usize = 2 * DEPTH;
+const FLUSH_BUFFER: usize = 2 * DEPTH;
 /// A device that has failed may never give its work back.
 const LONGEST_DRAIN: Duration = Duration::from_secs(1);
 
@@ -26,6 +27,8 @@ const RECEIVE: u64 = 0;
 const SIGNAL: u64 = 1;
 const WRITE: u64 = 2;
 const READ: u64 = 3;
+/// A write that gives a completion only if it fails, and so is not counted as in flight.
+const UNSIGNALLED: u64 = 4;
 
 pub struct Queues {
     // The pairs come first, so that they are destroyed before the buffers.
@@ -59,8 +62,8 @@ impl Queues {
         let mut queues = Self {
             pairs: Vec::new(),
             loopback: None,
-            buffers: SignalBuffers::new(device, SCRATCH + 1)?,
-            completions: CompletionQueue::new(device, (pairs + 1) * DEPTH + WINDOW + FLUSHES)?,
+            buffers: SignalBuffers::new(device, FLUSH_BUFFER + 1)?,
+            completions: CompletionQueue::new(device, (pairs + 1) * DEPTH + WINDOW + 2 * FLUSHES)?,
             fabric: fabric.clone(),
             port,
             role,
@@ -159,30 +162,35 @@ impl Queues {
         self.signals_sent += 1;
         let local = self.buffers.entry(buffer, length);
         let work = Work { id: SIGNAL << 32, opcode: abi::WR_SEND, local, ..Work::default() };
-        self.count(self.pairs[0].send(work));
+        self.count(self.pairs[0].send(None, work));
     }
 
     pub fn write(&mut self, immediate: u32, local: ibv_sge, grant: &Grant, remote_key: u32) {
-        self.count(self.pairs[immediate as usize % self.pairs.len()].send(Work {
-            id: WRITE << 32 | u64::from(immediate),
-            opcode: abi::WR_RDMA_WRITE_WITH_IMM,
-            local,
-            immediate,
-            remote_address: grant.address,
-            remote_key,
-        }));
+        self.count(self.pairs[immediate as usize % self.pairs.len()].send(
+            None,
+            Work {
+                id: WRITE << 32 | u64::from(immediate),
+                opcode: abi::WR_RDMA_WRITE_WITH_IMM,
+                local,
+                immediate,
+                remote_address: grant.address,
+                remote_key,
+            },
+        ));
     }
 
-    pub fn read_back(&mut self, flush: u32, remote_address: u64, remote_key: u32) {
-        let work = Work {
-            id: READ << 32 | u64::from(flush),
-            opcode: abi::WR_RDMA_READ,
-            local: self.buffers.entry(SCRATCH, 1),
+    pub fn read_back(&mut self, flush: u32, target: FlushTarget) {
+        let work = |id, opcode| Work {
+            id,
+            opcode,
+            local: self.buffers.entry(FLUSH_BUFFER, 1),
             immediate: 0,
-            remote_address,
-            remote_key,
+            remote_address: target.address,
+            remote_key: target.key,
         };
-        let posted = self.loopback().and_then(|pair| pair.send(work));
+        let write = target.is_scratch.then(|| work(UNSIGNALLED << 32, abi::WR_RDMA_WRITE));
+        let read = work(READ << 32 | u64::from(flush), abi::WR_RDMA_READ);
+        let posted = self.loopback().and_then(|pair| pair.send(write, read));
         self.count(posted);
     }
 
@@ -190,8 +198,8 @@ impl Queues {
         if let Some(pair) = self.loopback.take() {
             return Ok(self.loopback.insert(pair));
         }
-        let pair = QueuePair::new(&self.completions, FLUSHES, 0)?;
-        self.qp_setup().prepare(&pair, abi::ACCESS_REMOTE_READ)?;
+        let pair = QueuePair::new(&self.completions, 2 * FLUSHES, 0)?;
+        self.qp_setup().prepare(&pair, abi::ACCESS_REMOTE_READ | abi::ACCESS_REMOTE_WRITE)?;
         self.qp_setup().connect(&pair, &self.address, &self.address, pair.number)?;
         Ok(self.loopback.insert(pair))
     }
@@ -203,7 +211,8 @@ impl Queues {
         }
         match (self.completions.poll(), self.halted_at) {
             (Ok(Some(completion)), _) => {
-                self.in_flight = self.in_flight.saturating_sub(1);
+                let counted = completion.0.wr_id >> 32 != UNSIGNALLED;
+                self.in_flight = self.in_flight.saturating_sub(counted.into());
                 Some(self.complete(&completion).unwrap_or_else(Event::Failed))
             }
             (_, Some(at)) => {

@@ -39,7 +39,7 @@ pub trait RailIo {
     fn poll(&mut self, rail: usize) -> Option<Event>;
     fn signal(&mut self, rail: usize, signal: Signal);
     fn write(&mut self, rail: usize, immediate: u32, source: Span, grant: &Grant);
-    /// Reads a byte of `span` through the rail's own device.
+    /// Ends once all that the rail's device has written to `span` is in the GPU's memory.
     fn read_back(&mut self, rail: usize, flush: u32, span: Span);
     fn remote_keys(&self, span: Span) -> [u32; MAX_RAILS];
     /// Sends on the side channel, which keeps order but may stall or end.

@@ -3,6 +3,7 @@ use std::time::{Duration, Instant};
 use oxccl_net::{ErrorKind, Key, Level, Memory, MemoryKind};
 
 use crate::fixture::Fixture;
+use crate::traffic::Buffers::Host;
 use crate::traffic::{Traffic, connect, wait_for};
 
 pub fn messages_arrive_in_order_on_one_pair_or_several(fixture: &Fixture) {
@@ -12,7 +13,7 @@ pub fn messages_arrive_in_order_on_one_pair_or_several(fixture: &Fixture) {
         let (_, to) = fixture.host('b', &format!("NCCL_IB_QPS_PER_CONNECTION={to}"));
         assert_eq!((from.name(), from.devices().len()), ("IB", 2));
         let before = fixture.carried(0);
-        let mut traffic = Traffic::new(&*from, &*to, depth, false).unwrap();
+        let mut traffic = Traffic::new(&*from, &*to, depth, Host).unwrap();
         traffic.run(140);
         assert!(fixture.carried(0) - before > 2_000_000);
         assert_eq!(host.said(Level::Warning), "");
@@ -21,13 +22,13 @@ pub fn messages_arrive_in_order_on_one_pair_or_several(fixture: &Fixture) {
 
 pub fn a_host_connects_to_itself(fixture: &Fixture) {
     let (_, net) = fixture.host('a', "");
-    Traffic::new(&*net, &*net, 4, false).unwrap().run(20);
+    Traffic::new(&*net, &*net, 4, Host).unwrap().run(20);
 }
 
 pub fn a_late_receiver_fails_nobody(fixture: &Fixture) {
     let impatient = "NCCL_IB_TIMEOUT=14 OXCCL_IB_PATIENCE=0";
     let ((host, from), (_, to)) = (fixture.host('a', impatient), fixture.host('b', impatient));
-    let mut traffic = Traffic::new(&*from, &*to, 32, false).unwrap();
+    let mut traffic = Traffic::new(&*from, &*to, 32, Host).unwrap();
     let start = Instant::now();
     wait_for("time to pass", || {
         assert!(!traffic.sender.send(40).unwrap());
@@ -39,7 +40,7 @@ pub fn a_late_receiver_fails_nobody(fixture: &Fixture) {
 
 pub fn a_finished_send_outlives_its_sender(fixture: &Fixture) {
     let ((_, from), (_, to)) = (fixture.host('a', ""), fixture.host('b', ""));
-    let Traffic { mut sender, mut receiver } = Traffic::new(&*from, &*to, 8, false).unwrap();
+    let Traffic { mut sender, mut receiver } = Traffic::new(&*from, &*to, 8, Host).unwrap();
     receiver.receive(6).unwrap();
     wait_for("the sends", || sender.send(5).unwrap());
     drop((sender, from));
@@ -81,7 +82,7 @@ pub fn misuse_is_an_error(fixture: &Fixture) {
 
 pub fn a_forked_child_releases_nothing(fixture: &Fixture) {
     let ((_, from), (_, to)) = (fixture.host('a', ""), fixture.host('b', ""));
-    let mut traffic = Traffic::new(&*from, &*to, 4, false).unwrap();
+    let mut traffic = Traffic::new(&*from, &*to, 4, Host).unwrap();
     traffic.run(10);
     // SAFETY: the child only drops what it inherited, and leaves.
     let status = unsafe {
@@ -104,7 +105,7 @@ pub fn nothing_leaks(fixture: &Fixture) {
     let held = || (fixture.objects(), count("/proc/self/fd"), count("/proc/self/task"));
     let before = held();
     let ((_, from), (_, to)) = (fixture.host('a', ""), fixture.host('b', ""));
-    let mut all: Vec<_> = (0..8).map(|_| Traffic::new(&*from, &*to, 1, false).unwrap()).collect();
+    let mut all: Vec<_> = (0..8).map(|_| Traffic::new(&*from, &*to, 1, Host).unwrap()).collect();
     all.iter_mut().for_each(|traffic| traffic.run(2));
     assert!(held().0 > before.0);
     drop((to.listen(1).unwrap(), from, to, all));
@@ -128,7 +129,7 @@ pub fn infiniband_goes_by_lid_and_not_to_roce(fixture: &Fixture) {
         fixture.sysfs().set(device, "lid", lid);
     }
     let ((_, from), (_, to)) = (fixture.host('a', ""), fixture.host('b', ""));
-    Traffic::new(&*from, &*to, 4, false).unwrap().run(10);
+    Traffic::new(&*from, &*to, 4, Host).unwrap().run(10);
     assert!(fixture.journal().contains("rxe0a route global=0 gid=0 lid=12"));
     let error = connect(&*from, &*fixture.host('b', "NCCL_IB_HCA=rxe1b").1).err().unwrap();
     assert!(error.message.contains("is InfiniBand, but rxe1b:1 (198.51.100.6) is RoCE"), "{error}");

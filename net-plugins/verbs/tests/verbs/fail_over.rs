@@ -4,12 +4,13 @@ use oxccl_net::{ErrorKind, Level};
 
 use crate::fake_host::TestHost;
 use crate::fixture::Fixture;
+use crate::traffic::Buffers::Host;
 use crate::traffic::{SLOT, Traffic, wait_for};
 
 /// The sender's host, and traffic that has been flowing.
 fn start(fixture: &Fixture, variables: &str) -> (Arc<TestHost>, Traffic) {
     let ((host, from), (_, to)) = (fixture.host('a', variables), fixture.host('b', variables));
-    let mut traffic = Traffic::new(&*from, &*to, 8, false).unwrap();
+    let mut traffic = Traffic::new(&*from, &*to, 8, Host).unwrap();
     traffic.run(7);
     (host, traffic)
 }
@@ -107,7 +108,7 @@ pub fn a_connection_opens_on_whichever_rail_works(fixture: &Fixture) {
     fixture.silence("1a");
     let [from, to] =
         ['a', 'b'].map(|end| fixture.host(end, "NCCL_IB_TIMEOUT=13 OXCCL_IB_PATIENCE=0").1);
-    let error = Traffic::new(&*from, &*to, 1, false).err().unwrap();
+    let error = Traffic::new(&*from, &*to, 1, Host).err().unwrap();
     assert!(error.message.contains("rxe1b:1 (198.51.100.6) (transport retry"), "{error}");
 }
 

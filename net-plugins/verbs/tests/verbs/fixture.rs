@@ -114,7 +114,7 @@ impl Fixture {
     }
 
     pub fn journal(&self) -> String {
-        std::fs::read_to_string(self.root().join("journal")).unwrap()
+        std::fs::read_to_string(self.root().join("journal")).unwrap_or_default()
     }
 
     pub fn restore(&self) {

@@ -4,18 +4,21 @@ use oxccl_net::{Level, Memory, MemoryKind};
 
 use crate::fail_over::goes_over;
 use crate::fixture::Fixture;
+use crate::traffic::Buffers::{self, Gpu, GpuWithScratch, Host};
 use crate::traffic::Traffic;
 
-fn start(fixture: &Fixture, on_gpu: bool) -> Traffic {
-    Traffic::new(&*fixture.host('a', "").1, &*fixture.host('b', "").1, 8, on_gpu).unwrap()
+fn start(fixture: &Fixture, buffers: Buffers) -> Traffic {
+    Traffic::new(&*fixture.host('a', "").1, &*fixture.host('b', "").1, 8, buffers).unwrap()
 }
 
 pub fn data_is_there_after_the_flush_on_either_rail(fixture: &Fixture) {
-    let mut traffic = start(fixture, true);
-    traffic.run_with(200, || fixture.set_link(0, false)).unwrap();
-    assert!(goes_over(fixture, &mut traffic, 1));
-    fixture.set_link(0, true);
-    crate::traffic::wait_for("the first rail", || goes_over(fixture, &mut traffic, 0));
+    for buffers in [Gpu, GpuWithScratch] {
+        let mut traffic = start(fixture, buffers);
+        traffic.run_with(200, || fixture.set_link(0, false)).unwrap();
+        assert!(goes_over(fixture, &mut traffic, 1));
+        fixture.set_link(0, true);
+        crate::traffic::wait_for("the first rail", || goes_over(fixture, &mut traffic, 0));
+    }
     for words in ["rxe0a read dma-buf", "rxe0b wrote dma-buf", "rxe1b wrote dma-buf"] {
         assert!(fixture.journal().contains(words));
     }
@@ -23,7 +26,7 @@ pub fn data_is_there_after_the_flush_on_either_rail(fixture: &Fixture) {
 
 /// Shows that the stand-in can tell.
 pub fn data_is_not_there_without_the_flush(fixture: &Fixture) {
-    let mut traffic = start(fixture, true);
+    let mut traffic = start(fixture, GpuWithScratch);
     traffic.receiver.flushes = false;
     let hook = std::panic::take_hook();
     std::panic::set_hook(Box::new(|_| ()));
@@ -33,7 +36,7 @@ pub fn data_is_not_there_without_the_flush(fixture: &Fixture) {
 }
 
 fn refusal(fixture: &Fixture) -> String {
-    let mut traffic = start(fixture, false);
+    let mut traffic = start(fixture, Host);
     let kind = MemoryKind::DmaBuf { file: -1, offset: 0 };
     // SAFETY: no device takes a descriptor of -1.
     let refused =
@@ -58,7 +61,7 @@ pub fn a_spare_that_refuses_is_done_without(fixture: &Fixture) {
     fixture.sysfs().set("rxe1b", "refuses_gpu", "");
     let patience = "OXCCL_IB_PATIENCE=1";
     let ((_, from), (host, to)) = (fixture.host('a', patience), fixture.host('b', patience));
-    let mut traffic = Traffic::new(&*from, &*to, 4, true).unwrap();
+    let mut traffic = Traffic::new(&*from, &*to, 4, GpuWithScratch).unwrap();
     traffic.run(20);
     assert!(traffic.run_with(400, || fixture.set_link(0, false)).is_err());
     assert!((host.said(Level::Warning) + &host.said(Level::Info)).contains("rxe1b:1 refuses"));
@@ -69,4 +72,21 @@ pub fn soft_roce_says_that_it_has_none(fixture: &Fixture) {
     let found = &net.devices()[0].gpu_direct;
     assert!(!found.dma_buf && !found.peer_memory, "{found:?}");
     assert!(refusal(fixture).contains("not supported"));
+}
+
+pub fn a_flush_does_not_pass_relaxed_writes(fixture: &Fixture) {
+    for (variables, buffers, order) in [
+        ("", GpuWithScratch, "relaxed"),
+        ("NCCL_IB_PCI_RELAXED_ORDERING=1", GpuWithScratch, "relaxed"),
+        ("NCCL_IB_PCI_RELAXED_ORDERING=0", GpuWithScratch, "strict"),
+        ("", Gpu, "strict"),
+        ("NCCL_IB_PCI_RELAXED_ORDERING=1", Gpu, "strict"),
+    ] {
+        let before = fixture.journal().len();
+        let [from, to] = ['a', 'b'].map(|end| fixture.host(end, variables).1);
+        Traffic::new(&*from, &*to, 32, buffers).unwrap().run(100);
+        let journal = fixture.journal().split_off(before);
+        let written: Vec<_> = journal.lines().filter(|it| it.contains("wrote dma-buf")).collect();
+        assert!(!written.is_empty() && written.iter().all(|it| it.ends_with(order)), "{journal}");
+    }
 }

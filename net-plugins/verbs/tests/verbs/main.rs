@@ -39,6 +39,7 @@ fn main() {
         fail_over::a_connection_opens_on_whichever_rail_works,
         gpu_direct::data_is_there_after_the_flush_on_either_rail,
         gpu_direct::data_is_not_there_without_the_flush,
+        gpu_direct::a_flush_does_not_pass_relaxed_writes,
         gpu_direct::a_refusal_says_why_and_leaves_the_connection_usable,
         gpu_direct::a_spare_that_refuses_is_done_without,
     ];

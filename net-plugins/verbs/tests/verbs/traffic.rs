@@ -1,6 +1,7 @@
 //! Checked messages between two ends in one thread. Every buffer is reused as soon as it is free.
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::sync::LazyLock;
@@ -42,10 +43,30 @@ fn content(number: usize) -> &'static [u8] {
     &PATTERN[number * 31 % 233..][..SIZES[number % SIZES.len()]]
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Buffers {
+    Host,
+    /// As NCCL registers them with a plugin.
+    Gpu,
+    GpuWithScratch,
+}
+
+/// `bytes` as memory of that kind, and the dma-buf that tests/rdma/stand-in/dma_buf.h describes.
+fn describe(bytes: &mut [u8], buffers: Buffers) -> (Memory, File) {
+    let (address, bytes) = (bytes.as_mut_ptr() as usize, bytes.len());
+    let (mut file, offset) = (tempfile::tempfile().unwrap(), 8192 + address % 4096);
+    let words = [address - offset, offset, offset + bytes].map(usize::to_ne_bytes);
+    file.write_all(words.as_flattened()).unwrap();
+    let dma_buf = MemoryKind::DmaBuf { file: file.as_raw_fd(), offset: offset as u64 };
+    let kind = if buffers == Buffers::Host { MemoryKind::Host } else { dma_buf };
+    (Memory { address, bytes, kind }, file)
+}
+
 pub struct End {
     pub connection: Box<dyn Connection>,
     /// Each has a registration of its own.
     slots: Vec<(Vec<u8>, Key)>,
+    _scratch: Vec<u8>,
     /// With the message's length, if the request is its flush.
     requests: VecDeque<(Request, Option<usize>)>,
     pub finished: usize,
@@ -53,23 +74,27 @@ pub struct End {
 }
 
 impl End {
-    pub fn new(mut connection: Box<dyn Connection>, depth: usize, on_gpu: bool) -> Result<Self> {
-        let mut slots = Vec::new();
+    pub fn new(
+        mut connection: Box<dyn Connection>,
+        depth: usize,
+        buffers: Buffers,
+    ) -> Result<Self> {
+        let (mut slots, mut _scratch) = (Vec::new(), vec![0; 1]);
+        let (scratch, _file) = describe(&mut _scratch, buffers);
         for _ in 0..depth {
             let mut slot = vec![0; SLOT];
-            let address = slot.as_mut_ptr() as usize;
-            // As tests/rdma/stand-in/dma_buf.h has it.
-            let (mut file, offset) = (tempfile::tempfile().unwrap(), 8192 + address % 4096);
-            let words = [address - offset, offset, offset + SLOT].map(usize::to_ne_bytes);
-            file.write_all(words.as_flattened()).unwrap();
-            let dma_buf = MemoryKind::DmaBuf { file: file.as_raw_fd(), offset: offset as u64 };
-            let kind = if on_gpu { dma_buf } else { MemoryKind::Host };
-            // SAFETY: the slots are dropped after the connection.
-            slots.push((slot, unsafe {
-                connection.register(Memory { address, bytes: SLOT, kind })
-            }?));
+            let (memory, _file) = describe(&mut slot, buffers);
+            // SAFETY: the slots and the scratch are dropped after the connection.
+            let key = unsafe {
+                match buffers {
+                    Buffers::GpuWithScratch => connection.register_with_scratch(memory, scratch),
+                    _ => connection.register(memory),
+                }
+            };
+            slots.push((slot, key?));
         }
-        Ok(Self { connection, slots, requests: VecDeque::new(), finished: 0, flushes: true })
+        let requests = VecDeque::new();
+        Ok(Self { connection, slots, _scratch, requests, finished: 0, flushes: true })
     }
 
     fn post(&mut self, goal: usize, fill: impl Fn(usize, &mut [u8]) -> usize) -> Result<()> {
@@ -135,8 +160,8 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    pub fn new(from: &dyn Net, to: &dyn Net, depth: usize, on_gpu: bool) -> Result<Self> {
-        let [sender, receiver] = connect(from, to)?.map(|end| End::new(end, depth, on_gpu));
+    pub fn new(from: &dyn Net, to: &dyn Net, depth: usize, buffers: Buffers) -> Result<Self> {
+        let [sender, receiver] = connect(from, to)?.map(|end| End::new(end, depth, buffers));
         Ok(Self { sender: sender?, receiver: receiver? })
     }
 
