@@ -8,7 +8,7 @@ use oxccl_net::{Connection, Error, ErrorKind, Handle, Level, Opening, Result};
 use crate::connection::{Pollers, TcpConnection};
 use crate::context::Context;
 use crate::framing::Direction;
-use crate::handle::{ListenHandle, Secret, Token};
+use crate::handle::{ListenHandle, OpeningId, Secret};
 use crate::listener::{Expected, Listener};
 use crate::sys;
 
@@ -16,7 +16,7 @@ pub struct Accepting {
     context: Arc<Context>,
     pollers: Arc<Pollers>,
     listener: Arc<Listener>,
-    id: Token,
+    id: OpeningId,
     round: u64,
 }
 

@@ -11,31 +11,11 @@ use crate::connection::{Pollers, TcpConnection};
 use crate::context::{Context, Destination};
 use crate::dial::{Dial, RetryPolicy};
 use crate::framing::Direction;
-use crate::handle::{ListenHandle, MAGIC, PartReader, REFUSAL, Secret, Token, send_all};
+use crate::handle::ListenHandle;
+use crate::handshake::SenderHandshake;
 use crate::sys::PrivateSocket;
 
 const WARN_AFTER: Duration = Duration::from_secs(120);
-
-#[derive(Default)]
-struct ClientHandshake {
-    sent: bool,
-    reader: PartReader,
-}
-
-impl ClientHandshake {
-    fn advance(&mut self, socket: &PrivateSocket, secret: &Secret, stream: u8) -> io::Result<bool> {
-        if !self.sent {
-            send_all(socket, &[&MAGIC, &secret.id])?;
-            self.sent = true;
-        }
-        match self.reader.read(socket, size_of::<Token>())? {
-            reply if reply == secret.reply => send_all(socket, &[&secret.confirmation, &[stream]]),
-            reply if reply == REFUSAL => Err(io::Error::other("it expects no such connection")),
-            _ => Err(io::Error::other("another program answered")),
-        }
-        .map(|()| true)
-    }
-}
 
 /// A listener drops silent clients when it is full, so a closed connection is worth another try.
 fn redial_if_hung_up(error: io::Error) -> io::Error {
@@ -54,7 +34,7 @@ pub struct Connecting {
     handle: ListenHandle,
     destination: Destination,
     /// By stream. The first finds the address, and the others then follow it.
-    dials: Vec<(u8, Dial<ClientHandshake>)>,
+    dials: Vec<(u8, Dial<SenderHandshake>)>,
     streams: Vec<Option<PrivateSocket>>,
     began: Instant,
 }
@@ -101,7 +81,7 @@ impl Connecting {
     }
 }
 
-fn dial(context: &Context, addresses: &[SocketAddr]) -> Dial<ClientHandshake> {
+fn dial(context: &Context, addresses: &[SocketAddr]) -> Dial<SenderHandshake> {
     Dial::new(
         addresses,
         RetryPolicy { unreachable: context.settings.patience, retry_refused: false },
@@ -117,8 +97,8 @@ impl Opening for Connecting {
     fn poll(&mut self) -> Result<Option<Box<dyn Connection>>> {
         let secret = self.handle.secret;
         for (stream, mut pending) in std::mem::take(&mut self.dials) {
-            let dialled = pending.poll(|socket, greeting| {
-                greeting.advance(socket, &secret, stream).map_err(redial_if_hung_up)
+            let dialled = pending.poll(|socket, handshake| {
+                handshake.advance(socket, &secret, stream).map(|()| true).map_err(redial_if_hung_up)
             })?;
             let Some(dialled) = dialled else {
                 self.dials.push((stream, pending));

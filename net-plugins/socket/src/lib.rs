@@ -11,6 +11,7 @@ mod context;
 pub mod dial;
 mod framing;
 mod handle;
+mod handshake;
 pub mod interfaces;
 mod listener;
 pub mod names;

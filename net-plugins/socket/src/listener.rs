@@ -8,7 +8,8 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags};
 use rustix_futex_sync::Mutex;
 
-use crate::handle::{MAGIC, PartReader, REFUSAL, Secret, Token, send_all, take};
+use crate::handle::{OpeningId, Secret};
+use crate::handshake::{CONFIRMATION_BYTES, ConnectionKey, GREETING_BYTES, Greeting, PartReader};
 use crate::sys::{self, PrivateSocket};
 use crate::watch::Rounds;
 
@@ -28,7 +29,7 @@ pub struct ListenerState {
     ports: Vec<Port>,
     /// Oldest first.
     clients: VecDeque<Client>,
-    pub expected: HashMap<Token, Expected>,
+    pub expected: HashMap<OpeningId, Expected>,
 }
 
 struct Port {
@@ -39,8 +40,14 @@ struct Port {
 struct Client {
     socket: PrivateSocket,
     reader: PartReader,
-    /// Once it has sent one.
-    id: Option<Token>,
+    /// Once it has named an opening, and has had its reply.
+    greeted: Option<(OpeningId, ConnectionKey)>,
+}
+
+impl Client {
+    fn id(&self) -> Option<OpeningId> {
+        self.greeted.as_ref().map(|&(id, _)| id)
+    }
 }
 
 pub struct Expected {
@@ -77,7 +84,7 @@ impl ListenerState {
         for _ in 0..ACCEPTS_AT_ONCE {
             match self.ports[port].socket.accept_private() {
                 Ok(socket) => {
-                    self.advance(Client { socket, reader: PartReader::default(), id: None })
+                    self.advance(Client { socket, reader: PartReader::default(), greeted: None })
                 }
                 Err(error) if sys::is_transient(&error) => break,
                 Err(error) if sys::is_out_of_descriptors(&error) => {
@@ -100,46 +107,48 @@ impl ListenerState {
     }
 
     fn drop_oldest_silent(&mut self, allowed: usize) -> bool {
-        let silent = |client: &Client| client.id.is_none();
+        let silent = |client: &Client| client.greeted.is_none();
         let too_many = self.clients.iter().filter(|client| silent(client)).count() > allowed;
         let oldest = self.clients.iter().position(silent).filter(|_| too_many);
         oldest.and_then(|oldest| self.clients.remove(oldest)).is_some()
     }
 
     /// Drops an opening, with the clients that are in its handshake.
-    pub fn forget(&mut self, id: Token) {
+    pub fn forget(&mut self, id: OpeningId) {
         self.expected.remove(&id);
-        self.clients.retain(|client| client.id != Some(id));
+        self.clients.retain(|client| client.id() != Some(id));
     }
 
     /// Takes the client's handshake one step on. The client is dropped unless that step keeps it.
     fn advance(&mut self, mut client: Client) {
-        let length = size_of::<Token>() + if client.id.is_none() { MAGIC.len() } else { 1 };
-        match (client.reader.read(&client.socket, length), client.id) {
-            (Ok(greeting), None) => _ = self.reply(client, &greeting),
-            (Ok(last), Some(id)) => _ = self.attach(client.socket, id, &last),
-            (Err(error), _) if sys::is_transient(&error) => self.clients.push_back(client),
-            (Err(_), _) => {}
+        let length = if client.greeted.is_none() { GREETING_BYTES } else { CONFIRMATION_BYTES };
+        match client.reader.read(&client.socket, length) {
+            Ok(greeting) if client.greeted.is_none() => _ = self.reply(client, &greeting),
+            Ok(confirmation) => _ = self.attach(client, &confirmation),
+            Err(error) if sys::is_transient(&error) => self.clients.push_back(client),
+            Err(_) => {}
         }
     }
 
     fn reply(&mut self, mut client: Client, greeting: &[u8]) -> Option<()> {
-        let id = take(&mut greeting.strip_prefix(&MAGIC)?)?;
-        let holders = self.clients.iter().filter(|other| other.id == Some(id)).count();
-        let expected = self.expected.get(&id);
-        let expected = expected.filter(|it| holders < it.streams.len() + SPARE_CLIENTS);
-        send_all(&client.socket, &[expected.map_or(&REFUSAL, |it| &it.secret.reply)]).ok()?;
-        client.id = Some(expected?.secret.id);
+        let greeting = Greeting::decode(greeting)?;
+        let holders = self.clients.iter().filter(|other| other.id() == Some(greeting.id)).count();
+        let expected = self.expected.get(&greeting.id);
+        let Some(expected) = expected.filter(|it| holders < it.streams.len() + SPARE_CLIENTS)
+        else {
+            greeting.refuse(&client.socket);
+            return None;
+        };
+        client.greeted =
+            Some((greeting.id, greeting.reply(&client.socket, &expected.secret).ok()?));
         self.clients.push_back(client);
         Some(())
     }
 
-    fn attach(&mut self, socket: PrivateSocket, id: Token, last: &[u8]) -> Option<()> {
-        let expected = self.expected.get_mut(&id)?;
-        let (confirmation, &stream) = (take(&mut &*last)?, last.last()?);
-        if u64::from_ne_bytes(confirmation) == u64::from_ne_bytes(expected.secret.confirmation) {
-            expected.streams.get_mut(usize::from(stream))?.get_or_insert(socket);
-        }
+    fn attach(&mut self, client: Client, confirmation: &[u8]) -> Option<()> {
+        let (id, key) = client.greeted?;
+        let stream = usize::from(key.confirmed_stream(confirmation)?);
+        self.expected.get_mut(&id)?.streams.get_mut(stream)?.get_or_insert(client.socket);
         Some(())
     }
 }

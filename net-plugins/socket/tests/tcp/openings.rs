@@ -1,13 +1,15 @@
 //! Settings, handles, and who gets a connection.
 
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use oxccl_net::ErrorKind;
+use oxccl_net::{ErrorKind, Handle};
 use oxccl_net_socket::PrivateSocket;
 use oxccl_net_socket::dial::{Dial, RetryPolicy};
 use oxccl_net_socket::names::NameList;
+use socket2::SockRef;
 
 use crate::fixture::*;
 
@@ -17,6 +19,8 @@ tests![
     openings_share_a_listener_and_are_not_confused,
     strangers_delay_nobody_and_do_not_pile_up,
     every_part_of_the_secret_must_be_right,
+    a_handshake_that_is_relayed_opens_nothing,
+    a_handshake_that_is_replayed_opens_nothing,
     a_sender_that_is_crowded_out_dials_again,
     a_late_receiver_is_awaited,
     a_listener_that_has_gone_is_an_error,
@@ -88,7 +92,12 @@ fn strangers_delay_nobody_and_do_not_pile_up() {
     let before = count("/proc/self/fd");
     let stranger = |index: usize| {
         let mut stranger = TcpStream::connect(loopback_port(&handle)).unwrap();
-        let words = [&b""[..], b"ox", b"GET / HTTP/1.1\r\n\r\n", b"ox\x01no ticket"];
+        let words = [
+            &b""[..],
+            b"ox",
+            b"GET /index.html HTTP/1.1\r\n\r\n",
+            b"ox\x02no such opening, a nonce",
+        ];
         stranger.write_all(words[index % 4]).unwrap();
         assert!(receiving.poll().unwrap().is_none());
         stranger
@@ -101,7 +110,11 @@ fn strangers_delay_nobody_and_do_not_pile_up() {
 fn every_part_of_the_secret_must_be_right() {
     let net = loopback(INLINE);
     let (mut receiving, handle) = net.listen(0).unwrap();
-    for (byte, why) in [(12, "expects no such connection"), (20, "another program answered")] {
+    for (byte, why) in [
+        (12, "expects no such connection"),
+        (20, "another program answered"),
+        (35, "another program answered"),
+    ] {
         let mut wrong = handle;
         wrong[byte] ^= 1;
         let mut sending = net.connect(0, &wrong).unwrap();
@@ -110,29 +123,93 @@ fn every_part_of_the_secret_must_be_right() {
     }
     // What a wrong host learns by being dialled does not let it in.
     let mut thief = TcpStream::connect(loopback_port(&handle)).unwrap();
-    thief.write_all(&[&handle[..3], &handle[12..20], &[0; 9]].concat()).unwrap();
+    thief.write_all(&[&handle[..3], &handle[12..20], &[0; 16 + 33]].concat()).unwrap();
     for_a_while(MOMENT, || assert!(receiving.poll().unwrap().is_none()));
-    assert_eq!(thief.read_to_end(&mut Vec::new()).unwrap(), 8);
+    assert_eq!(thief.read_to_end(&mut Vec::new()).unwrap(), 48);
     carry(&mut accept(&*net, (receiving, handle)), 100);
 }
 
-fn a_sender_that_is_crowded_out_dials_again() {
+/// A listener of the test's own, and the handle with its port in place of the true one.
+fn divert(mut handle: Handle) -> (TcpListener, Handle) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    handle[41..43].copy_from_slice(&listener.local_addr().unwrap().port().to_le_bytes());
+    (listener, handle)
+}
+
+/// As when one of the receiver's addresses leads to another host, which passes everything on.
+fn a_handshake_that_is_relayed_opens_nothing() {
     let net = loopback(INLINE);
     let (mut receiving, handle) = net.listen(0).unwrap();
-    // It stands in for a crowded listener, hanging up once and then relaying.
-    let relay = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let mut diverted = handle;
-    diverted[41..43].copy_from_slice(&relay.local_addr().unwrap().port().to_le_bytes());
+    let (relay, diverted) = divert(handle);
     std::thread::spawn(move || {
-        drop(relay.accept());
-        let (near, far) =
-            (relay.accept().unwrap().0, TcpStream::connect(loopback_port(&handle)).unwrap());
+        let near = relay.accept().unwrap().0;
+        let far = TcpStream::connect(loopback_port(&handle)).unwrap();
         std::thread::scope(|scope| {
             scope.spawn(|| std::io::copy(&mut &near, &mut &far));
             scope.spawn(|| std::io::copy(&mut &far, &mut &near));
         });
     });
     let mut sending = net.connect(0, &diverted).unwrap();
+    let error = join(|| sending.poll(), || receiving.poll()).err().expect("the relay got in");
+    assert_mentions(&error.message, &["a relay"]);
+    assert!(receiving.poll().unwrap().is_none());
+    carry(&mut accept(&*net, (receiving, handle)), 100);
+}
+
+/// Takes a connection from under the transport's listener, before that has seen it.
+fn intercept(address: SocketAddr) -> TcpStream {
+    let from = |file| {
+        // SAFETY: this process runs one test, which closes nothing meanwhile.
+        let file = unsafe { BorrowedFd::borrow_raw(file) };
+        let socket = SockRef::from(&file);
+        (socket.local_addr().ok()?.as_socket()? == address).then(|| socket.accept().ok())?
+    };
+    until(|| (3..64).find_map(from)).0.into()
+}
+
+/// What has arrived after `poll` has run for a while.
+fn sent_during(mut stream: &TcpStream, poll: impl FnMut()) -> Vec<u8> {
+    for_a_while(MOMENT, poll);
+    let mut bytes = vec![0; 256];
+    let count = stream.read(&mut bytes).unwrap();
+    bytes[..count].to_vec()
+}
+
+fn a_handshake_that_is_replayed_opens_nothing() {
+    let net = loopback(INLINE);
+    let (mut receiving, handle) = net.listen(0).unwrap();
+    let address = loopback_port(&handle);
+    let mut serve = || assert!(receiving.poll().unwrap().is_none(), "the replay got in");
+    // Record a true handshake, and withhold its last step.
+    let mut sending = net.connect(0, &handle).unwrap();
+    assert!(sending.poll().unwrap().is_none());
+    let (mut near, mut far) = (intercept(address), TcpStream::connect(address).unwrap());
+    let greeting = sent_during(&near, || assert!(sending.poll().unwrap().is_none()));
+    far.write_all(&greeting).unwrap();
+    let reply = sent_during(&far, &mut serve);
+    near.write_all(&reply).unwrap();
+    let _sender = until(|| sending.poll().unwrap());
+    let confirmation = sent_during(&near, || ());
+
+    let mut replay = TcpStream::connect(address).unwrap();
+    replay.write_all(&[greeting, confirmation].concat()).unwrap();
+    for_a_while(MOMENT, serve);
+    let mut sending = net.connect(0, &handle).unwrap();
+    assert!(sending.poll().unwrap().is_none());
+    let mut impostor = intercept(address);
+    impostor.write_all(&reply).unwrap();
+    let error = until(|| sending.poll().transpose()).err().expect("the old reply was believed");
+    assert_mentions(&error.message, &["another program answered"]);
+    carry(&mut accept(&*net, (receiving, handle)), 100);
+}
+
+fn a_sender_that_is_crowded_out_dials_again() {
+    let net = loopback(INLINE);
+    let (mut receiving, handle) = net.listen(0).unwrap();
+    let mut sending = net.connect(0, &handle).unwrap();
+    assert!(sending.poll().unwrap().is_none());
+    // As a crowded listener does.
+    drop(intercept(loopback_port(&handle)));
     carry(&mut join(|| sending.poll(), || receiving.poll()).unwrap(), 100);
 }
 
@@ -158,7 +235,7 @@ fn a_listener_that_has_gone_is_an_error() {
 fn a_damaged_handle_is_refused() {
     let net = loopback(INLINE);
     let (_receiving, handle) = net.listen(0).unwrap();
-    for (byte, value) in [(0, 0), (2, 2), (3, 0), (3, 65), (36, 5)] {
+    for (byte, value) in [(0, 0), (2, 1), (3, 0), (3, 65), (36, 5)] {
         let mut damaged = handle;
         damaged[byte] = value;
         assert_eq!(net.connect(0, &damaged).err().unwrap().kind, ErrorKind::InvalidArgument);

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use oxccl_net::{Connection, Error, ErrorKind, Handle, Net, Opening, Result};
+use oxccl_net::{Connection, Error, ErrorKind, Net, Opening, Result};
 use serde::{Deserialize, Serialize};
 
 use super::connection::VerbsConnection;
@@ -15,14 +15,14 @@ use crate::fork::LeakInChild;
 use crate::protocol::{End, FIRST_SEQUENCE, Limits, Role};
 
 /// The version of every message between the ends.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 /// A message is lost once for each failure of a rail, and a flapping port may fail a few times.
 const ATTEMPTS: u32 = 8;
 
 #[derive(Serialize, Deserialize)]
 struct Hello {
     version: u32,
-    handle: Vec<u8>,
+    masked_handle: Vec<u8>,
     ports: Vec<(String, LinkLayer)>,
     queue_pairs: usize,
 }
@@ -61,7 +61,7 @@ impl VerbsOpening {
         };
         let own = Hello {
             version: VERSION,
-            handle: side.handle.to_vec(),
+            masked_handle: side.masked_handle.clone(),
             ports: ports.iter().map(describe).collect(),
             queue_pairs: fabric.settings.queue_pairs,
         };
@@ -77,8 +77,7 @@ impl Handshake {
         if self.peer.is_none() {
             self.peer = self.side.receive()?;
             if let (Some(peer), Role::Receiver) = (&self.peer, self.role) {
-                let handle = Handle::try_from(&peer.handle[..]).unwrap_or([0; 128]);
-                self.side.connect(&*self.tcp, &handle)?;
+                self.side.connect_back(&*self.tcp, &peer.masked_handle)?;
             }
         }
         let failure = self.side.push().cloned();

@@ -74,9 +74,21 @@ impl Pipe {
     }
 }
 
+/// Hides or reveals the sender's handle, which holds a secret and crosses TCP. Only the two ends know
+/// the receiver's handle, and it serves one connection.
+fn mask(senders: &[u8], receivers: &Handle) -> Handle {
+    let mut masked: Handle = [0; size_of::<Handle>()];
+    let mut hasher = blake3::Hasher::new_derive_key("oxccl IB side channel 2");
+    hasher.update(receivers).finalize_xof().fill(&mut masked);
+    masked.iter_mut().zip(senders).for_each(|(pad, byte)| *pad ^= byte);
+    masked
+}
+
 pub struct SideChannel {
     /// Where the peer is to connect.
     pub handle: Handle,
+    /// This end's handle as the peer is told it, or nothing if the peer has it already.
+    pub masked_handle: Vec<u8>,
     incoming: Pipe,
     outgoing: Pipe,
     outbox: VecDeque<Vec<u8>>,
@@ -93,6 +105,7 @@ impl SideChannel {
         let (opening, handle) = tcp.listen(0)?;
         Ok(Self {
             handle,
+            masked_handle: Vec::new(),
             incoming: Pipe::new(PipeStage::Opening(opening)),
             outgoing: Pipe::new(PipeStage::Unstarted),
             outbox: VecDeque::new(),
@@ -100,8 +113,17 @@ impl SideChannel {
         })
     }
 
+    /// For the sender, which the caller has given the receiver's handle.
     pub fn connect(&mut self, tcp: &dyn Net, handle: &Handle) -> Result<()> {
+        self.masked_handle = mask(&self.handle, handle).into();
         self.outgoing.stage = PipeStage::Opening(tcp.connect(0, handle)?);
+        Ok(())
+    }
+
+    /// For the receiver, once it has the sender's hello.
+    pub fn connect_back(&mut self, tcp: &dyn Net, masked_handle: &[u8]) -> Result<()> {
+        let handle = mask(masked_handle, &self.handle);
+        self.outgoing.stage = PipeStage::Opening(tcp.connect(0, &handle)?);
         Ok(())
     }
 

@@ -2,6 +2,7 @@ use std::time::{Duration, Instant};
 
 use oxccl_net::{ErrorKind, Key, Level, Memory, MemoryKind};
 
+use crate::fake_host::TestHost;
 use crate::fixture::Fixture;
 use crate::traffic::Buffers::Host;
 use crate::traffic::{Traffic, connect, wait_for};
@@ -133,4 +134,27 @@ pub fn infiniband_goes_by_lid_and_not_to_roce(fixture: &Fixture) {
     assert!(fixture.journal().contains("rxe0a route global=0 gid=0 lid=12"));
     let error = connect(&*from, &*fixture.host('b', "NCCL_IB_HCA=rxe1b").1).err().unwrap();
     assert!(error.message.contains("is InfiniBand, but rxe1b:1 (198.51.100.6) is RoCE"), "{error}");
+}
+
+/// The sender's first message says where the receiver is to connect back, with that port's secret.
+pub fn no_secret_crosses_the_side_channel(fixture: &Fixture) {
+    let tcp = oxccl_net_socket::open(TestHost::new("NCCL_SOCKET_NTHREADS=0")).unwrap();
+    let (mut accepting, handle) = tcp.listen(0).unwrap();
+    let mut sending = fixture.host('a', "").1.connect(0, &handle).unwrap();
+    let (mut hello, mut receive) = (vec![0u8; 8 << 10], None);
+    wait_for("the hello", || {
+        assert!(sending.poll().unwrap().is_none());
+        // SAFETY: the buffer outlives the connection, and TCP has one key.
+        unsafe {
+            if receive.is_none()
+                && let Some(mut connection) = accepting.poll().unwrap()
+            {
+                let request = connection.post(Key(0), hello.as_mut_ptr() as usize, hello.len());
+                receive = Some((connection, request.unwrap().unwrap()));
+            }
+            receive.as_mut().is_some_and(|(it, request)| it.test(*request).unwrap().is_some())
+        }
+    });
+    // Every handle of this host begins alike.
+    assert!(!hello.windows(12).any(|bytes| bytes == &handle[..12]), "a handle is readable");
 }

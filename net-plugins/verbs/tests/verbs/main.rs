@@ -32,6 +32,7 @@ fn main() {
         fail_over::with_no_rail_left_the_error_names_the_links,
     ];
     let stand_in = cases![
+        connections::no_secret_crosses_the_side_channel,
         connections::settings_reach_the_queue_pairs,
         connections::infiniband_goes_by_lid_and_not_to_roce,
         fail_over::an_idle_receiver_answers_for_lost_acknowledgements,
