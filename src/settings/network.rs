@@ -6,13 +6,14 @@ use super::reader::Reader;
 use super::text;
 
 /// What a transport may ask for. A final `*` stands for any ending.
-const PATTERNS: [&str; 8] = [
+const PATTERNS: [&str; 9] = [
     "NCCL_NET",
     "NCCL_NET_PLUGIN",
     "NCCL_SOCKET_*",
     "NCCL_NSOCKS_PERTHREAD",
     "NCCL_IB_*",
     "OXCCL_IB_*",
+    "RCCL_IB_QPS_PER_P2P",
     "NCCL_DMABUF_ENABLE",
     "RCCL_FORCE_ENABLE_*",
 ];
@@ -41,6 +42,11 @@ pub(super) const HONOURED: &[&str] = &[
     "NCCL_IB_TIMEOUT",
     "NCCL_IB_RETRY_CNT",
     "NCCL_IB_QPS_PER_CONNECTION",
+    "RCCL_IB_QPS_PER_P2P",
+    "NCCL_IB_SPLIT_DATA_ON_QPS",
+    "NCCL_IB_ADAPTIVE_ROUTING",
+    "NCCL_IB_AR_THRESHOLD",
+    "NCCL_IB_ECE_ENABLE",
     "NCCL_IB_PCI_RELAXED_ORDERING",
     "OXCCL_IB_RAILS",
     "OXCCL_IB_PATIENCE",

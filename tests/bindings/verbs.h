@@ -3,6 +3,9 @@
 
 #define TAKE(type, name) const type name = IBV_##name
 
+// No other struct that we take refers to this one.
+typedef struct ibv_ece Ece;
+
 TAKE(unsigned, ACCESS_LOCAL_WRITE);
 TAKE(unsigned, ACCESS_REMOTE_WRITE);
 TAKE(unsigned, ACCESS_REMOTE_READ);

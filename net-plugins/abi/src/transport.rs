@@ -61,6 +61,10 @@ pub trait Net: Send + Sync {
     fn devices(&self) -> &[Properties];
     /// Begins the receiving end of one connection.
     fn listen(&self, device: usize) -> Result<(Box<dyn Opening>, Handle)>;
+    /// As [`Self::listen`], for a connection that serves sends and receives and no collective.
+    fn listen_for_p2p(&self, device: usize) -> Result<(Box<dyn Opening>, Handle)> {
+        self.listen(device)
+    }
     /// Begins the sending end.
     fn connect(&self, device: usize, handle: &Handle) -> Result<Box<dyn Opening>>;
 }

@@ -41,7 +41,13 @@ impl VerbsNet {
         })
     }
 
-    fn begin(&self, device: usize, role: Role, side: SideChannel) -> Result<Box<dyn Opening>> {
+    fn begin(
+        &self,
+        device: usize,
+        role: Role,
+        side: SideChannel,
+        is_p2p: bool,
+    ) -> Result<Box<dyn Opening>> {
         if self.fabric.is_inherited() {
             let text = "RDMA devices do not survive a fork; start the process with exec or spawn";
             return Err(Error::new(ErrorKind::InvalidUsage, text));
@@ -56,7 +62,13 @@ impl VerbsNet {
         *known = Arc::downgrade(&event_thread);
         let ports: Vec<_> = self.fabric.ports.iter().map(|port| &port.sysfs).collect();
         let rails = discovery::rails(&ports, device, self.fabric.settings.rails);
-        Ok(Box::new(VerbsOpening::new(event_thread, self.tcp.clone(), role, rails, side)))
+        Ok(Box::new(VerbsOpening::new(event_thread, self.tcp.clone(), role, rails, side, is_p2p)))
+    }
+
+    fn begin_receiver(&self, device: usize, is_p2p: bool) -> Result<(Box<dyn Opening>, Handle)> {
+        let side = SideChannel::listen(&*self.tcp)?;
+        let handle = side.handle;
+        Ok((self.begin(device, Role::Receiver, side, is_p2p)?, handle))
     }
 }
 
@@ -70,15 +82,17 @@ impl Net for VerbsNet {
     }
 
     fn listen(&self, device: usize) -> Result<(Box<dyn Opening>, Handle)> {
-        let side = SideChannel::listen(&*self.tcp)?;
-        let handle = side.handle;
-        Ok((self.begin(device, Role::Receiver, side)?, handle))
+        self.begin_receiver(device, false)
+    }
+
+    fn listen_for_p2p(&self, device: usize) -> Result<(Box<dyn Opening>, Handle)> {
+        self.begin_receiver(device, true)
     }
 
     fn connect(&self, device: usize, handle: &Handle) -> Result<Box<dyn Opening>> {
         let mut side = SideChannel::listen(&*self.tcp)?;
         side.connect(&*self.tcp, handle)?;
-        self.begin(device, Role::Sender, side)
+        self.begin(device, Role::Sender, side, false)
     }
 }
 

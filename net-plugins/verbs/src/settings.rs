@@ -23,7 +23,15 @@ pub struct Settings {
     pub partition_index: u16,
     pub timeout: u8,
     pub retries: u8,
-    pub queue_pairs: usize,
+    /// `None` leaves it to the card.
+    pub queue_pairs: Option<usize>,
+    /// `None` means as many as other connections have.
+    pub p2p_queue_pairs: Option<usize>,
+    pub splits_messages: bool,
+    /// `None` leaves it to the link layer.
+    pub adaptive_routing: Option<bool>,
+    pub adaptive_threshold: u32,
+    pub ece: bool,
     pub relaxed_ordering: bool,
     pub dma_buf: bool,
     pub force_peer_memory: Option<bool>,
@@ -61,7 +69,15 @@ impl Settings {
             timeout: byte("NCCL_IB_TIMEOUT", 0..=31).unwrap_or(20),
             retries: byte("NCCL_IB_RETRY_CNT", 0..=7).unwrap_or(7),
             queue_pairs: number("NCCL_IB_QPS_PER_CONNECTION", 1..=MAX_QUEUE_PAIRS as i64)
-                .unwrap_or(1) as usize,
+                .map(|pairs| pairs as usize),
+            p2p_queue_pairs: number("RCCL_IB_QPS_PER_P2P", 0..=MAX_QUEUE_PAIRS as i64)
+                .filter(|&pairs| pairs > 0)
+                .map(|pairs| pairs as usize),
+            splits_messages: number("NCCL_IB_SPLIT_DATA_ON_QPS", 0..=1) == Some(1),
+            adaptive_routing: number("NCCL_IB_ADAPTIVE_ROUTING", -2..=1).map(|n| n == 1),
+            adaptive_threshold: number("NCCL_IB_AR_THRESHOLD", -2..=u32::MAX.into()).unwrap_or(8192)
+                as u32,
+            ece: number("NCCL_IB_ECE_ENABLE", 0..=1) != Some(0),
             relaxed_ordering: number("NCCL_IB_PCI_RELAXED_ORDERING", 0..=2) != Some(0),
             dma_buf: number("NCCL_DMABUF_ENABLE", 0..=1) != Some(0),
             force_peer_memory: number("RCCL_FORCE_ENABLE_GDRDMA", -1..=1).map(|n| n == 1),

@@ -10,6 +10,7 @@
 #include <cstring>
 #include <random>
 #include <thread>
+#include <utility>
 
 #include "objects.h"
 
@@ -105,7 +106,8 @@ void store(Pair& pair, Region& region, uint64_t at, uint32_t bytes) {
     Context& context = context_of(pair.context);
     tally(region, region.written, bytes, "wrote");
     context.bytes_written += bytes;
-    if (region.kind == "host") {
+    bool overtaken = context.reorders && packet.header.opcode == IBV_WR_RDMA_WRITE;
+    if (region.kind == "host" && !overtaken) {
         memcpy(place(region, at), packet.payload, bytes);
     } else {
         context.posted.push_back(
@@ -151,7 +153,16 @@ Kind serve(Pair& pair) {
         if (!region || header.total > target.length) return Kind::kRefuse;
         store(pair, *region, target.addr + header.offset, header.bytes);
     }
+    Context& context = context_of(pair.context);
+    if (context.traces && !send && header.offset == 0) {
+        journal(context, std::string(header.opcode == IBV_WR_RDMA_WRITE ? "plain " : "immediate ") +
+                             std::to_string(header.total) + " " + std::to_string(pair.qp_num));
+    }
     if (completes) {
+        // A completion vouches for the earlier writes of its own pair, and of no other.
+        land(context, [&](const PostedWrite& write) {
+            return write.pair == pair.qp_num && write.region->kind == "host";
+        });
         ibv_wc details{};
         details.opcode = send ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM;
         details.byte_len = header.total;
@@ -160,6 +171,28 @@ Kind serve(Pair& pair) {
         pair.receives.pop_front();
     }
     return Kind::kAcknowledge;
+}
+
+void transmit(Pair& pair) {
+    const auto& [request, local] = pair.sends.front();
+    uint32_t offset = pair.bytes_sent, bytes = std::min(local.length - offset, kPayload);
+    bool read = request.opcode == IBV_WR_RDMA_READ;
+    bool write =
+        request.opcode == IBV_WR_RDMA_WRITE || request.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+    require(read ? bytes == local.length : write || request.opcode == IBV_WR_SEND,
+            "long reads and other operations are not implemented");
+    if (bytes && !read) {
+        Region* region = find(pair, local.lkey, false, local.addr, local.length, 0);
+        if (!region) return end_send(pair, IBV_WC_LOC_PROT_ERR);
+        tally(*region, region->read, bytes, "read");
+        memcpy(packet.payload, place(*region, local.addr + offset), bytes);
+    }
+    const auto& remote = request.wr.rdma;
+    packet.header = {
+        Kind::kRequest, request.opcode, pair.set.sq_psn, remote.rkey,        request.imm_data,
+        local.length,   offset,         bytes,           remote.remote_addr, {}};
+    pair.deadline = Clock::now() + std::chrono::nanoseconds(4096LL << pair.set.timeout);
+    emit(pair, read ? 0 : bytes);
 }
 
 void on_request(Pair& pair) {
@@ -194,7 +227,7 @@ void on_reply(Pair& pair) {
     pair.set.sq_psn = (header.number + 1) % kNumbers;
     pair.bytes_sent += header.bytes;
     if (pair.bytes_sent == local.length) end_send(pair, IBV_WC_SUCCESS);
-    if (!pair.sends.empty()) transmit(pair);
+    if (!pair.sends.empty()) pair.bytes_sent ? transmit(pair) : begin_send(pair);
 }
 
 void receive(Pair& pair) {
@@ -220,8 +253,9 @@ void run(World& all) {
         }
         for (auto [number, pair] : all.pairs) {
             if (pair->sends.empty() || Clock::now() < pair->deadline) continue;
-            ++pair->retries > pair->set.retry_cnt ? end_send(*pair, IBV_WC_RETRY_EXC_ERR)
-                                                  : transmit(*pair);
+            pair->retries += !std::exchange(pair->delayed, false);
+            pair->retries > pair->set.retry_cnt ? end_send(*pair, IBV_WC_RETRY_EXC_ERR)
+                                                : transmit(*pair);
         }
     }
 }
@@ -260,26 +294,11 @@ void detach(Pair& pair) {
     world().pairs.erase(pair.qp_num);
 }
 
-void transmit(Pair& pair) {
-    const auto& [request, local] = pair.sends.front();
-    uint32_t offset = pair.bytes_sent, bytes = std::min(local.length - offset, kPayload);
-    bool read = request.opcode == IBV_WR_RDMA_READ;
-    bool write =
-        request.opcode == IBV_WR_RDMA_WRITE || request.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
-    require(read ? bytes == local.length : write || request.opcode == IBV_WR_SEND,
-            "long reads and other operations are not implemented");
-    if (bytes && !read) {
-        Region* region = find(pair, local.lkey, false, local.addr, local.length, 0);
-        if (!region) return end_send(pair, IBV_WC_LOC_PROT_ERR);
-        tally(*region, region->read, bytes, "read");
-        memcpy(packet.payload, place(*region, local.addr + offset), bytes);
-    }
-    const auto& remote = request.wr.rdma;
-    packet.header = {
-        Kind::kRequest, request.opcode, pair.set.sq_psn, remote.rkey,        request.imm_data,
-        local.length,   offset,         bytes,           remote.remote_addr, {}};
-    pair.deadline = Clock::now() + std::chrono::nanoseconds(4096LL << pair.set.timeout);
-    emit(pair, read ? 0 : bytes);
+void begin_send(Pair& pair) {
+    static std::minstd_rand random;
+    pair.delayed = context_of(pair.context).reorders && random() % 2;
+    pair.deadline = Clock::now() + std::chrono::milliseconds(3);
+    if (!pair.delayed) transmit(pair);
 }
 
 void enter_error(Pair& pair) {

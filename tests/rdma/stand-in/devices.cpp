@@ -48,6 +48,10 @@ void journal(const Context& context, const std::string& line) {
         << std::string(context.where.name) + " " + line + "\n";
 }
 
+bool has_file(const Context& context, const char* name) {
+    return std::filesystem::exists(context.where.folder + "/" + name);
+}
+
 void read_port(Context& context) {
     std::string port = context.where.folder + "/ports/1/";
     std::map<int, Gid> gids;
@@ -96,7 +100,10 @@ ibv_context* ibv_open_device(ibv_device* device) {
     std::lock_guard held(world().lock);
     auto* context = new Context();
     context->where = *static_cast<Device*>(device);
-    context->flushes = !std::filesystem::exists(context->where.folder + "/ignores_flushes");
+    context->flushes = !has_file(*context, "ignores_flushes");
+    context->reorders = has_file(*context, "reorders");
+    context->traces = has_file(*context, "traces");
+    std::ifstream(context->where.folder + "/ece") >> context->ece.vendor_id >> context->ece.options;
     context->ops.poll_cq = poll_completions;
     context->ops.post_send = post_sends;
     context->ops.post_recv = post_receives;

@@ -12,10 +12,6 @@
 
 namespace {
 
-bool has_file(const ibv_pd* domain, const char* name) {
-    return std::filesystem::exists(context_of(domain->context).where.folder + "/" + name);
-}
-
 ibv_mr* refuse(int error) {
     errno = error;
     return nullptr;
@@ -56,13 +52,23 @@ int ibv_dealloc_pd(ibv_pd* domain) {
     return 0;
 }
 
+// The provider's own call, which is in the same library as its data path.
+int ionic_dv_pd_set_udma_mask(ibv_pd* domain, uint8_t mask) {
+    std::lock_guard held(world().lock);
+    Context& context = context_of(domain->context);
+    if (!has_file(context, "ionic")) return EPERM;
+    context.pipelines = mask;
+    return 0;
+}
+
 ibv_mr* ibv_reg_mr_iova2(ibv_pd* domain, void* address, size_t bytes, uint64_t iova,
                          unsigned access) {
     if (!is_in_one_gpu_allocation(address, bytes)) {
         return add(domain, "host", address, bytes, iova, 0, access);
     }
     std::string client = context_of(domain->context).where.root + "/sys/kernel/mm/memory_peers";
-    if (!std::filesystem::exists(client) || has_file(domain, "refuses_gpu")) return refuse(EFAULT);
+    if (!std::filesystem::exists(client) || has_file(context_of(domain->context), "refuses_gpu"))
+        return refuse(EFAULT);
     return add(domain, "peer-memory", address, bytes, iova, 0, access);
 }
 
@@ -73,10 +79,11 @@ ibv_mr* ibv_reg_mr(ibv_pd* domain, void* address, size_t bytes, int access) {
 
 ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* domain, uint64_t offset, size_t bytes, uint64_t iova, int file,
                           int access) {
-    if (has_file(domain, "lacks_dma_buf")) return refuse(EOPNOTSUPP);
+    if (has_file(context_of(domain->context), "lacks_dma_buf")) return refuse(EOPNOTSUPP);
     DmaBuf buffer;
     if (pread(file, &buffer, sizeof buffer, 0) != sizeof buffer) return refuse(EBADF);
-    if (has_file(domain, "refuses_gpu") || (offset ^ iova) % 4096) return refuse(EINVAL);
+    if (has_file(context_of(domain->context), "refuses_gpu") || (offset ^ iova) % 4096)
+        return refuse(EINVAL);
     require(offset >= buffer.begin && offset + bytes <= buffer.end,
             "a dma-buf is registered at the offset that its export gave");
     return add(domain, "dma-buf", reinterpret_cast<void*>(buffer.base + offset), bytes, iova,

@@ -9,6 +9,7 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -27,7 +28,7 @@ struct Region : ibv_mr {
     unsigned access;
 };
 
-// A write to GPU memory that has not yet crossed the bus.
+// A write that is not yet visible: it has not crossed the bus to the GPU, or it has been overtaken.
 struct PostedWrite {
     const Region* region;
     uint32_t pair;
@@ -38,7 +39,11 @@ struct PostedWrite {
 // A device has one port.
 struct Context : ibv_context {
     Device where;
-    bool active = false, flushes = true;
+    bool active = false, flushes = true, reorders = false, traces = false;
+    // The ECE options that it has, if it has a vendor.
+    ibv_ece ece{};
+    // Those that the next pair may use, on an ionic device.
+    unsigned pipelines = 0;
     // What does not leave the port.
     std::string loss;
     std::map<int, Gid> gids;
@@ -70,6 +75,10 @@ struct Pair : ibv_qp {
     ibv_qp_cap limits;
     ibv_qp_attr set;
     Gid source;
+    ibv_ece ece;
+    std::optional<uint32_t> asked_ece;
+    // Whether the first send waits for its deadline before it is transmitted at all.
+    bool delayed = false;
     std::deque<Send> sends;
     // Finished sends that hold their places in the queue until a later one gives a completion.
     uint32_t unsignalled = 0;
@@ -98,12 +107,15 @@ void require(bool holds, const char* rule);
 // Adds a line to the file "journal" in the root.
 void journal(const Context&, const std::string& line);
 
+// In the device's folder.
+bool has_file(const Context&, const char* name);
 void read_port(Context&);
 
 // Gives the pair a number and a socket.
 bool attach(Pair&);
 void detach(Pair&);
-void transmit(Pair&);
+// Begins the first send.
+void begin_send(Pair&);
 void enter_error(Pair&);
 // Makes the posted writes that `which` picks visible.
 template <typename Choice>

@@ -38,6 +38,8 @@ int to_ready_to_receive(Pair& pair, const ibv_qp_attr& asked) {
     pair.set.ah_attr = asked.ah_attr;
     pair.set.dest_qp_num = asked.dest_qp_num;
     pair.set.rq_psn = asked.rq_psn;
+    // As on mlx5, the options are reduced by this transition and not before.
+    if (pair.asked_ece) pair.ece.options &= *pair.asked_ece;
     return 0;
 }
 
@@ -53,6 +55,8 @@ void to_ready_to_send(Pair& pair, const ibv_qp_attr& asked) {
              path.is_global, path.grh.sgid_index, path.dlid, path.grh.traffic_class, path.sl,
              pair.set.pkey_index, asked.timeout, asked.retry_cnt);
     journal(context_of(pair.context), line);
+    if (pair.asked_ece)
+        journal(context_of(pair.context), "ece=" + std::to_string(pair.ece.options));
 }
 
 }  // namespace
@@ -82,7 +86,7 @@ int post_sends(ibv_qp* handle, ibv_send_wr* request, ibv_send_wr**) {
     if (pair.state == IBV_QPS_ERR) {
         enter_error(pair);
     } else if (idle) {
-        transmit(pair);
+        begin_send(pair);
     }
     return 0;
 }
@@ -129,6 +133,9 @@ ibv_qp* ibv_create_qp(ibv_pd* domain, ibv_qp_init_attr* asked) {
     pair->context = domain->context;
     pair->send_cq = asked->send_cq;
     pair->limits = asked->cap;
+    const Context& context = context_of(pair->context);
+    pair->ece = context.ece;
+    if (context.pipelines) journal(context, "pipelines=" + std::to_string(context.pipelines));
     if (!attach(*pair)) {
         delete pair;
         return nullptr;
@@ -165,6 +172,22 @@ int ibv_modify_qp(ibv_qp* handle, ibv_qp_attr* asked, int mask) {
             enter_error(pair);
     }
     pair.state = asked->qp_state;
+    return 0;
+}
+
+int ibv_query_ece(ibv_qp* handle, ibv_ece* ece) {
+    std::lock_guard held(world().lock);
+    *ece = static_cast<Pair*>(handle)->ece;
+    return ece->vendor_id ? 0 : EOPNOTSUPP;
+}
+
+int ibv_set_ece(ibv_qp* handle, ibv_ece* ece) {
+    std::lock_guard held(world().lock);
+    auto& pair = *static_cast<Pair*>(handle);
+    require(pair.state < IBV_QPS_RTR, "ECE is set before the pair is connected");
+    if (!pair.ece.vendor_id) return EOPNOTSUPP;
+    if (ece->vendor_id != pair.ece.vendor_id) return EINVAL;
+    pair.asked_ece = ece->options;
     return 0;
 }
 

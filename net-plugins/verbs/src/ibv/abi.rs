@@ -304,6 +304,13 @@ pub struct ibv_qp {
     pub events_completed: u32,
 }
 #[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_ece {
+    pub vendor_id: u32,
+    pub options: u32,
+    pub comp_mask: u32,
+}
+#[repr(C)]
 #[derive(Debug)]
 pub struct _compat_ibv_port_attr {
     _unused: [u8; 0],
@@ -384,6 +391,7 @@ pub struct ibv_context {
     pub mutex: pthread_mutex_t,
     pub abi_compat: *mut c_void,
 }
+pub type Ece = ibv_ece;
 pub const ACCESS_LOCAL_WRITE: c_uint = 1;
 pub const ACCESS_REMOTE_WRITE: c_uint = 2;
 pub const ACCESS_REMOTE_READ: c_uint = 4;

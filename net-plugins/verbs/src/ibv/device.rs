@@ -14,12 +14,14 @@ use super::abi::{
     self, ibv_async_event, ibv_context, ibv_context_ops, ibv_mr, ibv_port_attr, ibv_sge,
 };
 use super::errors::{done, failure, made, string};
+use super::ionic::Pipelines;
 use super::library::Library;
 
 pub struct Device {
     pub(super) library: &'static Library,
     pub(super) context: NonNull<ibv_context>,
     pub(super) domain: *mut c_void,
+    pub(super) pipelines: Option<Pipelines>,
 }
 
 // SAFETY: libibverbs' calls are thread-safe.
@@ -50,14 +52,22 @@ impl Device {
             "libibverbs does not list it; install its provider, and in a container pass in \
              /dev/infiniband",
         )??;
-        let mut device = Self { library, context, domain: ptr::null_mut() };
+        let mut device = Self { library, context, domain: ptr::null_mut(), pipelines: None };
         // SAFETY: the context is open.
         let domain = unsafe { (library.alloc_pd)(context.as_ptr()) };
         device.domain = made("ibv_alloc_pd", domain)?.as_ptr();
+        if let Some(function) = device.operations().post_send {
+            // SAFETY: the domain has just been made, and the function is its provider's.
+            device.pipelines = unsafe { Pipelines::find(device.domain, function as *const c_void) };
+        }
         fcntl_getfl(&device)
             .and_then(|flags| fcntl_setfl(&device, flags | OFlags::NONBLOCK))
             .map_err(|error| failure("fcntl on its event queue", error.into()))?;
         Ok(Arc::new(device))
+    }
+
+    pub fn is_ionic(&self) -> bool {
+        self.pipelines.is_some()
     }
 
     /// The data path's calls are inline in `verbs.h`, and go through this table.

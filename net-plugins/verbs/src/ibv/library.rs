@@ -6,8 +6,8 @@ use libloading::os::unix::{Library as Handle, RTLD_LOCAL, RTLD_NOW};
 use once_cell::race::OnceBox;
 
 use super::abi::{
-    FORK_UNNEEDED, ibv_async_event, ibv_context, ibv_mr, ibv_port_attr, ibv_qp, ibv_qp_attr,
-    ibv_qp_init_attr,
+    FORK_UNNEEDED, ibv_async_event, ibv_context, ibv_ece, ibv_mr, ibv_port_attr, ibv_qp,
+    ibv_qp_attr, ibv_qp_init_attr,
 };
 
 const NAME: &str = "libibverbs.so.1";
@@ -59,6 +59,8 @@ library! {
     }
     optional {
         is_fork_initialized: fn() -> u32;
+        query_ece: fn(*mut ibv_qp, *mut ibv_ece) -> c_int;
+        set_ece: fn(*mut ibv_qp, *mut ibv_ece) -> c_int;
         reg_mr_iova2: fn(Opaque, usize, usize, u64, u32) -> *mut ibv_mr;
         reg_dmabuf_mr: fn(Opaque, u64, usize, u64, c_int, u32) -> *mut ibv_mr;
     }

@@ -4,12 +4,14 @@
 pub mod abi;
 mod device;
 mod errors;
+mod ionic;
 mod library;
 mod queues;
 
 pub use device::{Device, Registration, SignalBuffers};
+pub use ionic::PairUse;
 pub use library::Library;
-pub use queues::{Completion, CompletionQueue, QueuePair, Work};
+pub use queues::{Completion, CompletionQueue, EceOptions, QueuePair, Work};
 
 /// Callers of libibverbs clear a struct, and then set the fields that matter.
 macro_rules! default_to_zero {
@@ -24,5 +26,5 @@ macro_rules! default_to_zero {
 }
 
 default_to_zero!(
-    ibv_ah_attr ibv_async_event ibv_port_attr ibv_qp_attr ibv_send_wr ibv_sge ibv_wc
+    ibv_ah_attr ibv_async_event ibv_ece ibv_port_attr ibv_qp_attr ibv_send_wr ibv_sge ibv_wc
 );

@@ -7,12 +7,15 @@ use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::abi::{
-    self, ibv_qp, ibv_qp_attr, ibv_qp_cap, ibv_qp_init_attr, ibv_recv_wr, ibv_send_wr, ibv_sge,
-    ibv_wc,
+    self, ibv_ece, ibv_qp, ibv_qp_attr, ibv_qp_cap, ibv_qp_init_attr, ibv_recv_wr, ibv_send_wr,
+    ibv_sge, ibv_wc,
 };
 use super::device::Device;
 use super::errors::{done, made, string};
+use super::ionic::PairUse;
 
 const NO_DATA_PATH: &str = "the device's provider lacks a data path; install a newer rdma-core";
 
@@ -98,6 +101,14 @@ impl Work {
     }
 }
 
+/// Enhanced connection establishment: a vendor's features that both ends must have, such as
+/// adaptive routing on RoCE.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct EceOptions {
+    vendor: u32,
+    options: u32,
+}
+
 pub struct QueuePair {
     completions: Arc<CompletionQueue>,
     pair: NonNull<ibv_qp>,
@@ -110,6 +121,7 @@ unsafe impl Send for QueuePair {}
 impl QueuePair {
     pub fn new(
         queue: &Arc<CompletionQueue>,
+        purpose: PairUse,
         sends: usize,
         receives: usize,
     ) -> Result<Self, String> {
@@ -130,8 +142,15 @@ impl QueuePair {
         };
         let device = &queue.device;
         // SAFETY: the domain and the completion queue are live, and are held from here on.
-        let pair = unsafe { (device.library.create_qp)(device.domain, &mut attributes) };
-        let pair = made("ibv_create_qp", pair)?;
+        let pair = unsafe {
+            let mut create = || {
+                made("ibv_create_qp", (device.library.create_qp)(device.domain, &mut attributes))
+            };
+            match &device.pipelines {
+                Some(pipelines) => pipelines.place(device.domain, purpose, create),
+                None => create(),
+            }
+        }?;
         // SAFETY: it has just been made.
         let number = unsafe { (*pair.as_ptr()).qp_num };
         Ok(Self { completions: queue.clone(), pair, number })
@@ -143,6 +162,21 @@ impl QueuePair {
         // SAFETY: the pair is live.
         let code = unsafe { modify(self.pair.as_ptr(), &mut attributes, mask | abi::QP_STATE) };
         done("ibv_modify_qp", code)
+    }
+
+    /// `None` if the library or the device has none.
+    pub fn ece(&self) -> Option<EceOptions> {
+        let (query, mut ece) = (self.completions.device.library.query_ece?, ibv_ece::default());
+        // SAFETY: the pair is live.
+        let code = unsafe { query(self.pair.as_ptr(), &mut ece) };
+        (code == 0).then_some(EceOptions { vendor: ece.vendor_id, options: ece.options })
+    }
+
+    pub fn set_ece(&self, EceOptions { vendor, options }: EceOptions) -> Result<(), String> {
+        let set = self.completions.device.library.set_ece.ok_or("libibverbs lacks ibv_set_ece")?;
+        let mut ece = ibv_ece { vendor_id: vendor, options, comp_mask: 0 };
+        // SAFETY: the pair is live.
+        done("ibv_set_ece", unsafe { set(self.pair.as_ptr(), &mut ece) })
     }
 
     /// Posts `work` behind `first`, which gives a completion only if it fails.

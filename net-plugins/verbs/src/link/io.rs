@@ -150,11 +150,12 @@ impl VerbsIo {
 }
 
 impl RailIo for VerbsIo {
-    fn open(&mut self, rail: usize) -> Result<Vec<u8>, String> {
+    fn open(&mut self, rail: usize, peer: Option<&[u8]>) -> Result<Vec<u8>, String> {
         let rail = &mut self.rails[rail];
         rail.retired.clone().map_or(Ok(()), Err)?;
         self.fabric.collect_events(&self.fabric.ports[rail.port]);
-        let queues = Queues::new(&self.fabric, rail.port, self.role, self.queue_pairs)?;
+        let mut queues = Queues::new(&self.fabric, rail.port, self.role, self.queue_pairs)?;
+        peer.inspect(|peer| queues.connect(peer));
         let address = postcard::to_stdvec(&queues.address).map_err(|error| error.to_string())?;
         rail.queues = Some(queues);
         Ok(address)
@@ -181,10 +182,10 @@ impl RailIo for VerbsIo {
         self.on(rail, |queues| queues.signal(signal));
     }
 
-    fn write(&mut self, rail: usize, immediate: u32, source: Span, grant: &Grant) {
+    fn write(&mut self, rail: usize, tag: u8, source: Span, grant: &Grant) {
         let lkey = self.registration(source, rail).map_or(0, |it| it.local_key);
         let local = ibv_sge { addr: source.address, length: source.bytes, lkey };
-        self.on(rail, |queues| queues.write(immediate, local, grant, grant.keys[rail]));
+        self.on(rail, |queues| queues.write(tag, local, grant, grant.keys[rail]));
     }
 
     fn read_back(&mut self, rail: usize, flush: u32, span: Span) {

@@ -4,6 +4,7 @@ mod connection;
 mod event_thread;
 mod io;
 mod opening;
+mod pieces;
 mod qp_setup;
 mod queues;
 mod region;

@@ -25,6 +25,9 @@ struct Hello {
     masked_handle: Vec<u8>,
     ports: Vec<(String, LinkLayer)>,
     queue_pairs: usize,
+    p2p_queue_pairs: usize,
+    /// Only the receiver knows.
+    is_p2p: bool,
 }
 
 struct Handshake {
@@ -52,6 +55,7 @@ impl VerbsOpening {
         role: Role,
         ports: Vec<usize>,
         mut side: SideChannel,
+        is_p2p: bool,
     ) -> Self {
         let fabric = event_thread.fabric();
         let describe = |&index: &usize| {
@@ -59,11 +63,16 @@ impl VerbsOpening {
             let address = port.first_gid.address.to_canonical();
             (format!("{} ({address})", port.sysfs.name()), port.layer)
         };
+        // An ionic card needs a pair on each of its pipelines.
+        let usual_pairs = if fabric.ports[ports[0]].device.is_ionic() { 2 } else { 1 };
+        let queue_pairs = fabric.settings.queue_pairs.unwrap_or(usual_pairs);
         let own = Hello {
             version: VERSION,
             masked_handle: side.masked_handle.clone(),
             ports: ports.iter().map(describe).collect(),
-            queue_pairs: fabric.settings.queue_pairs,
+            queue_pairs,
+            p2p_queue_pairs: fabric.settings.p2p_queue_pairs.unwrap_or(queue_pairs),
+            is_p2p,
         };
         side.send(&own);
         let handshake = Handshake { event_thread, tcp, role, ports, side, own, peer: None };
@@ -109,7 +118,8 @@ impl Handshake {
         let fabric = event_thread.fabric().clone();
         let patience = fabric.settings.patience;
         let limits = Limits { first_sequence: FIRST_SEQUENCE, patience, attempts: ATTEMPTS };
-        let queue_pairs = peer.queue_pairs.clamp(1, own.queue_pairs);
+        let wanted = |end: &Hello| if to.is_p2p { end.p2p_queue_pairs } else { end.queue_pairs };
+        let queue_pairs = wanted(&peer).clamp(1, wanted(&own));
         let io = VerbsIo::new(fabric, role, &ports, queue_pairs, side);
         Ok(VerbsConnection::new(End::new(io, role, names, limits), event_thread))
     }

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::discovery::LinkLayer;
 use crate::fabric::{Fabric, Port, Source};
 use crate::ibv::abi::{self, ibv_ah_attr, ibv_global_route, ibv_qp_attr};
-use crate::ibv::{CompletionQueue, QueuePair};
+use crate::ibv::{CompletionQueue, EceOptions, PairUse, QueuePair};
+use crate::protocol::Role;
 use crate::settings::Settings;
 
 /// 0.64 ms.
@@ -24,6 +25,8 @@ pub struct Address {
     /// Random, so that a stray packet for an earlier pair of the same number does not fit.
     pub first_packet: u32,
     pub pairs: Vec<u32>,
+    /// The sender's holds what it offers, and the receiver's what both are to use.
+    pub ece: Option<EceOptions>,
 }
 
 pub struct QpSetup<'a> {
@@ -44,6 +47,27 @@ impl QpSetup<'_> {
             ..ibv_qp_attr::default()
         };
         pair.modify(attributes, abi::QP_PKEY_INDEX | abi::QP_PORT | abi::QP_ACCESS_FLAGS)
+    }
+
+    /// Returns the ECE options that are in force. A device reduces the peer's to those that it has
+    /// too, as it connects. The receiver connects first, and may decline, as with another vendor's.
+    pub fn connect_all(
+        &self,
+        pairs: &[QueuePair],
+        own: &Address,
+        peer: &Address,
+        role: Role,
+    ) -> Result<Option<EceOptions>, String> {
+        let mut ece = own.ece.and(peer.ece);
+        for (index, (pair, &number)) in pairs.iter().zip(&peer.pairs).enumerate() {
+            match ece.map(|options| pair.set_ece(options)) {
+                Some(Err(_)) if role == Role::Receiver && index == 0 => ece = None,
+                Some(Err(cause)) => return Err(format!("{cause}; set NCCL_IB_ECE_ENABLE=0")),
+                _ => {}
+            }
+            self.connect(pair, own, peer, number)?;
+        }
+        Ok(ece.and_then(|_| pairs.first()?.ece()))
     }
 
     pub fn connect(
@@ -103,7 +127,8 @@ pub fn resolve_neighbour(fabric: &Fabric, port: usize, peer: &[u8]) {
     let connect = || {
         let peer: Address = postcard::from_bytes(peer).ok()?;
         let source = port.source(settings).ok()?;
-        let pair = QueuePair::new(&CompletionQueue::new(&port.device, 1).ok()?, 0, 0).ok()?;
+        let queue = CompletionQueue::new(&port.device, 1).ok()?;
+        let pair = QueuePair::new(&queue, PairUse::Other, 0, 0).ok()?;
         let setup = QpSetup { settings, port, source: &source, traffic_class: 0 };
         let own = Address { mtu: source.mtu, ..peer.clone() };
         setup.prepare(&pair, 0).and_then(|()| setup.connect(&pair, &own, &peer, pair.number)).ok()

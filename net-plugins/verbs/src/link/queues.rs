@@ -7,15 +7,19 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::pieces::{Assembly, Layout, Piece};
 use super::qp_setup::{Address, QpSetup};
 use super::region::FlushTarget;
+use crate::discovery::LinkLayer;
 use crate::fabric::{Fabric, Source};
 use crate::ibv::abi::{self, ibv_qp_attr, ibv_sge};
-use crate::ibv::{Completion, CompletionQueue, QueuePair, SignalBuffers, Work};
+use crate::ibv::{Completion, CompletionQueue, PairUse, QueuePair, SignalBuffers, Work};
 use crate::protocol::{Event, Grant, LONGEST_SIGNAL, Role, Signal, WINDOW};
 
 /// Receives on a pair, and signals in flight: a window of messages or grants, and some notices.
 const DEPTH: usize = WINDOW + 16;
+/// On a pair: a plain write and a notice for each message of a window.
+const WRITES: usize = 2 * WINDOW;
 const FLUSHES: usize = 2 * WINDOW;
 /// The signal buffers for receiving come first, then those for sending, then this one for flushes.
 const FLUSH_BUFFER: usize = 2 * DEPTH;
@@ -42,6 +46,10 @@ pub struct Queues {
     role: Role,
     pub source: Source,
     pub address: Address,
+    layout: Layout,
+    /// The pair that took the last piece.
+    turn: usize,
+    assembly: Assembly,
     backlog: VecDeque<Signal>,
     signals_sent: usize,
     signals_done: usize,
@@ -59,11 +67,15 @@ impl Queues {
     ) -> Result<Self, String> {
         let device = &fabric.ports[port].device;
         let source = fabric.ports[port].source(&fabric.settings)?;
+        let settings = &fabric.settings;
+        let adaptive =
+            settings.adaptive_routing.unwrap_or(fabric.ports[port].layer == LinkLayer::InfiniBand);
+        let plain_above = adaptive.then_some(settings.adaptive_threshold);
         let mut queues = Self {
             pairs: Vec::new(),
             loopback: None,
             buffers: SignalBuffers::new(device, FLUSH_BUFFER + 1)?,
-            completions: CompletionQueue::new(device, (pairs + 1) * DEPTH + WINDOW + 2 * FLUSHES)?,
+            completions: CompletionQueue::new(device, pairs * WRITES + 2 * (DEPTH + FLUSHES))?,
             fabric: fabric.clone(),
             port,
             role,
@@ -73,8 +85,12 @@ impl Queues {
                 mtu: source.mtu,
                 first_packet: RandomState::new().hash_one(()) as u32 & 0xff_ffff,
                 pairs: Vec::new(),
+                ece: None,
             },
             source,
+            layout: Layout { pairs, splits: settings.splits_messages, plain_above },
+            turn: 0,
+            assembly: Assembly::default(),
             backlog: VecDeque::new(),
             signals_sent: 0,
             signals_done: 0,
@@ -83,16 +99,19 @@ impl Queues {
             halted_at: None,
         };
         (0..pairs).try_for_each(|index| queues.add_pair(index))?;
+        if settings.ece {
+            queues.address.ece = queues.pairs.first().and_then(QueuePair::ece);
+        }
         Ok(queues)
     }
 
     fn add_pair(&mut self, index: usize) -> Result<(), String> {
         let signals = if index == 0 { DEPTH } else { 0 };
-        let (sends, receives, access) = match self.role {
-            Role::Sender => (signals + WINDOW, signals, 0),
-            Role::Receiver => (signals, DEPTH, abi::ACCESS_REMOTE_WRITE),
+        let (purpose, sends, receives, access) = match self.role {
+            Role::Sender => (PairUse::Sending, signals + WRITES, signals, 0),
+            Role::Receiver => (PairUse::Receiving, signals, DEPTH, abi::ACCESS_REMOTE_WRITE),
         };
-        let pair = QueuePair::new(&self.completions, sends, receives)?;
+        let pair = QueuePair::new(&self.completions, purpose, sends, receives)?;
         self.qp_setup().prepare(&pair, access)?;
         self.address.pairs.push(pair.number);
         self.pairs.push(pair);
@@ -135,11 +154,10 @@ impl Queues {
     pub fn connect(&mut self, peer: &[u8]) {
         let peer = postcard::from_bytes::<Address>(peer).ok();
         let outcome = match peer.filter(|peer| peer.pairs.len() == self.pairs.len()) {
-            Some(peer) => self.pairs.iter().zip(&peer.pairs).try_for_each(|(pair, &number)| {
-                self.qp_setup().connect(pair, &self.address, &peer, number)
-            }),
+            Some(peer) => self.qp_setup().connect_all(&self.pairs, &self.address, &peer, self.role),
             None => Err("the peer's address is malformed".into()),
         };
+        let outcome = outcome.map(|agreed| self.address.ece = agreed);
         self.check(outcome);
     }
 
@@ -165,18 +183,24 @@ impl Queues {
         self.count(self.pairs[0].send(None, work));
     }
 
-    pub fn write(&mut self, immediate: u32, local: ibv_sge, grant: &Grant, remote_key: u32) {
-        self.count(self.pairs[immediate as usize % self.pairs.len()].send(
-            None,
-            Work {
-                id: WRITE << 32 | u64::from(immediate),
-                opcode: abi::WR_RDMA_WRITE_WITH_IMM,
-                local,
-                immediate,
-                remote_address: grant.address,
+    pub fn write(&mut self, tag: u8, source: ibv_sge, grant: &Grant, remote_key: u32) {
+        for piece in self.layout.pieces(tag, source.length) {
+            let work = |id, opcode, offset: u32, length| Work {
+                id,
+                opcode,
+                local: ibv_sge { addr: source.addr + u64::from(offset), length, ..source },
+                immediate: piece.immediate,
+                remote_address: grant.address.wrapping_add(offset.into()),
                 remote_key,
-            },
-        ));
+            };
+            let Piece { offset, plain_bytes, notice_bytes, immediate } = piece;
+            let plain = (plain_bytes > 0)
+                .then(|| work(UNSIGNALLED << 32, abi::WR_RDMA_WRITE, offset, plain_bytes));
+            let id = WRITE << 32 | u64::from(immediate);
+            let notice = work(id, abi::WR_RDMA_WRITE_WITH_IMM, offset + plain_bytes, notice_bytes);
+            self.turn = (self.turn + 1) % self.pairs.len();
+            self.count(self.pairs[self.turn].send(plain, notice));
+        }
     }
 
     pub fn read_back(&mut self, flush: u32, target: FlushTarget) {
@@ -198,7 +222,7 @@ impl Queues {
         if let Some(pair) = self.loopback.take() {
             return Ok(self.loopback.insert(pair));
         }
-        let pair = QueuePair::new(&self.completions, 2 * FLUSHES, 0)?;
+        let pair = QueuePair::new(&self.completions, PairUse::Other, 2 * FLUSHES, 0)?;
         self.qp_setup().prepare(&pair, abi::ACCESS_REMOTE_READ | abi::ACCESS_REMOTE_WRITE)?;
         self.qp_setup().connect(&pair, &self.address, &self.address, pair.number)?;
         Ok(self.loopback.insert(pair))
@@ -228,7 +252,10 @@ impl Queues {
         }
         let (number, live) = (completion.0.wr_id as u32, self.halted_at.is_none());
         match completion.0.wr_id >> 32 {
-            WRITE => Ok(Event::Written { immediate: number }),
+            WRITE => {
+                let whole = self.assembly.add(self.pairs.len(), number, 0);
+                Ok(whole.map_or(Event::Partial, |(tag, _)| Event::Written { tag }))
+            }
             READ => Ok(Event::ReadBack { flush: number }),
             SIGNAL => {
                 self.signals_done += 1;
@@ -248,10 +275,11 @@ impl Queues {
         }
     }
 
-    fn received(&self, slot: usize, completion: &Completion) -> Result<Event, String> {
+    fn received(&mut self, slot: usize, completion: &Completion) -> Result<Event, String> {
         let bytes = completion.0.byte_len;
         if completion.0.opcode == abi::WC_RECV_RDMA_WITH_IMM {
-            return Ok(Event::Arrived { immediate: completion.immediate(), bytes });
+            let whole = self.assembly.add(self.pairs.len(), completion.immediate(), bytes);
+            return Ok(whole.map_or(Event::Partial, |(tag, bytes)| Event::Arrived { tag, bytes }));
         }
         let buffer = (slot < DEPTH).then(|| self.buffers.get(slot));
         let signal = buffer.and_then(|it| postcard::from_bytes(it.get(..bytes as usize)?).ok());

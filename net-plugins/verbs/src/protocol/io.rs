@@ -13,16 +13,18 @@ pub struct Span {
 #[derive(Debug)]
 pub enum Event {
     Arrived {
-        immediate: u32,
+        tag: u8,
         bytes: u32,
     },
     Written {
-        immediate: u32,
+        tag: u8,
     },
     ReadBack {
         flush: u32,
     },
     Received(Signal),
+    /// A part of a message has been written or has arrived, and others are to come.
+    Partial,
     /// The peer has acknowledged a signal.
     Signalled,
     Failed(String),
@@ -32,13 +34,14 @@ pub enum Event {
 
 /// What the machine needs of a network. Work that cannot be started ends in [`Event::Failed`].
 pub trait RailIo {
-    /// Makes this end of a rail, and gives its address.
-    fn open(&mut self, rail: usize) -> Result<Vec<u8>, String>;
+    /// Makes this end of a rail, and gives its address. With the peer's, it connects first, so that
+    /// the address can say what the two have agreed on.
+    fn open(&mut self, rail: usize, peer: Option<&[u8]>) -> Result<Vec<u8>, String>;
     fn connect(&mut self, rail: usize, peer: &[u8]);
     fn halt(&mut self, rail: usize);
     fn poll(&mut self, rail: usize) -> Option<Event>;
     fn signal(&mut self, rail: usize, signal: Signal);
-    fn write(&mut self, rail: usize, immediate: u32, source: Span, grant: &Grant);
+    fn write(&mut self, rail: usize, tag: u8, source: Span, grant: &Grant);
     /// Ends once all that the rail's device has written to `span` is in the GPU's memory.
     fn read_back(&mut self, rail: usize, flush: u32, span: Span);
     fn remote_keys(&self, span: Span) -> [u32; MAX_RAILS];

@@ -5,13 +5,19 @@ use serde::{Deserialize, Serialize};
 pub const MAX_RAILS: usize = 4;
 /// Messages in flight on a connection.
 pub const WINDOW: usize = 32;
-/// Just below the immediate's wrap, so that every connection crosses it at once.
+/// A write names its message by a tag, which is the sequence number modulo this.
+pub const TAGS: usize = 4 * WINDOW;
+/// Just below a wrap of the tags and of 32 bits, so that every connection crosses both at once.
 pub const FIRST_SEQUENCE: u64 = (1 << 32) - 5;
 
-/// The index of the message with this immediate in a window that begins at `base`. A window is far
-/// narrower than 2^32, so the answer is unique, and an old message falls outside it.
-pub fn window_index(base: u64, immediate: u32) -> usize {
-    immediate.wrapping_sub(base as u32) as usize
+pub fn tag_of(sequence: u64) -> u8 {
+    (sequence % TAGS as u64) as u8
+}
+
+/// The index of the message with this tag in a window that begins at `base`. A window is narrower
+/// than the tags, so the answer is unique.
+pub fn window_index(base: u64, tag: u8) -> usize {
+    usize::from(tag.wrapping_sub(base as u8)) % TAGS
 }
 
 /// The encoded size of a signal whose numbers are all at their longest.

@@ -77,8 +77,8 @@ impl Receiver {
         Some(bytes)
     }
 
-    pub fn arrived(&mut self, rail: usize, immediate: u32, bytes: u32) -> Result<()> {
-        let index = window_index(self.base, immediate);
+    pub fn arrived(&mut self, rail: usize, tag: u8, bytes: u32) -> Result<()> {
+        let index = window_index(self.base, tag);
         match self.buffers.get_mut(index) {
             Some(Buffer {
                 span,
@@ -89,7 +89,8 @@ impl Receiver {
                 Ok(())
             }
             _ => {
-                let text = format!("message {immediate}, of {bytes} bytes, came without a grant");
+                let text =
+                    format!("a message of {bytes} bytes, tagged {tag}, came without a grant");
                 Err(Error::new(ErrorKind::Internal, text))
             }
         }

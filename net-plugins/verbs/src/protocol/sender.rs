@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use oxccl_net::{Error, ErrorKind, Result};
 
 use super::io::{RailIo, Span};
-use super::messages::{Arrivals, Grant, MAX_RAILS, RailId, WINDOW, window_index};
+use super::messages::{Arrivals, Grant, MAX_RAILS, RailId, WINDOW, tag_of, window_index};
 use super::rails::Rails;
 
 /// The receiver's window may begin where ours ends.
@@ -74,8 +74,8 @@ impl Sender {
         }
     }
 
-    pub fn written(&mut self, immediate: u32) {
-        let index = window_index(self.base, immediate);
+    pub fn written(&mut self, tag: u8) {
+        let index = window_index(self.base, tag);
         if let Some(message) = self.messages.get_mut(index)
             && let SendState::Sent(rail_id) = message.state
         {
@@ -91,16 +91,16 @@ impl Sender {
         acknowledged.any(|&(rail_id, sequence)| rail_id == fenced && !arrivals.include(sequence))
     }
 
-    /// Ends what has arrived, and queues again what `fenced` has lost.
+    /// Ends what has arrived, and queues again what `fenced` has lost. Messages on other rails are
+    /// left to their own completions, so that no tag is reused while one of those is due.
     pub fn settle(&mut self, arrivals: Arrivals, fenced: Option<RailId>) {
         for (sequence, message) in (self.base..).zip(&mut self.messages) {
             match message.state {
+                SendState::Sent(rail_id) if fenced.is_some_and(|fenced| fenced != rail_id) => {}
                 SendState::Sent(_) if arrivals.include(sequence) => {
                     message.state = SendState::Delivered
                 }
-                SendState::Sent(rail_id) if Some(rail_id) == fenced => {
-                    message.state = SendState::Waiting
-                }
+                SendState::Sent(_) if fenced.is_some() => message.state = SendState::Waiting,
                 _ => {}
             }
         }
@@ -128,7 +128,7 @@ impl Sender {
                 );
                 return Err(Error::new(ErrorKind::Remote, text));
             }
-            io.write(rail_id.rail, sequence as u32, message.source, grant);
+            io.write(rail_id.rail, tag_of(sequence), message.source, grant);
             (message.state, message.attempts) = (SendState::Sent(rail_id), message.attempts + 1);
         }
         Ok(())

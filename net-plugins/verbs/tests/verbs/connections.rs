@@ -125,10 +125,7 @@ pub fn settings_reach_the_queue_pairs(fixture: &Fixture) {
 }
 
 pub fn infiniband_goes_by_lid_and_not_to_roce(fixture: &Fixture) {
-    for (device, lid) in [("rxe0a", "11"), ("rxe0b", "12")] {
-        fixture.sysfs().add(device, "InfiniBand");
-        fixture.sysfs().set(device, "lid", lid);
-    }
+    fixture.make_infiniband(0);
     let ((_, from), (_, to)) = (fixture.host('a', ""), fixture.host('b', ""));
     Traffic::new(&*from, &*to, 4, Host).unwrap().run(10);
     assert!(fixture.journal().contains("rxe0a route global=0 gid=0 lid=12"));

@@ -57,6 +57,15 @@ impl Fixture {
         (host.clone(), oxccl_net_verbs::open(host, self.root()).unwrap())
     }
 
+    /// With the default subnet prefix, and the LIDs 11 and 12.
+    pub fn make_infiniband(&self, rail: usize) {
+        for (end, lid) in [('a', "11"), ('b', "12")] {
+            let device = format!("rxe{rail}{end}");
+            self.sysfs().add(&device, "InfiniBand");
+            self.sysfs().set(&device, "lid", lid);
+        }
+    }
+
     pub fn set_link(&self, rail: usize, up: bool) {
         match self {
             Self::StandIn(sysfs) => ["a", "b"].iter().for_each(|end| {

@@ -7,6 +7,7 @@ mod fail_over;
 mod fake_host;
 mod fixture;
 mod gpu_direct;
+mod spreading;
 mod traffic;
 
 use fixture::Fixture;
@@ -30,6 +31,7 @@ fn main() {
         fail_over::the_only_rail_may_flap,
         fail_over::a_gid_may_move,
         fail_over::with_no_rail_left_the_error_names_the_links,
+        spreading::pieces_survive_a_rail_that_dies,
     ];
     let stand_in = cases![
         connections::no_secret_crosses_the_side_channel,
@@ -43,6 +45,12 @@ fn main() {
         gpu_direct::a_flush_does_not_pass_relaxed_writes,
         gpu_direct::a_refusal_says_why_and_leaves_the_connection_usable,
         gpu_direct::a_spare_that_refuses_is_done_without,
+        spreading::adaptive_routing_sends_plain_writes_and_then_a_notice,
+        spreading::a_message_is_split_over_the_pairs,
+        spreading::pieces_may_arrive_in_any_order,
+        spreading::sends_and_receives_have_their_own_number_of_pairs,
+        spreading::the_ends_use_the_ece_options_that_both_have,
+        spreading::an_ionic_card_uses_both_of_its_pipelines,
     ];
     let soft_roce = cases![gpu_direct::soft_roce_says_that_it_has_none];
 

@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use oxccl_net::{Connection, Key, Memory, MemoryKind, Net, Request, Result};
+use oxccl_net::{Connection, Key, Memory, MemoryKind, Net, Opening, Request, Result};
 
 pub const SLOT: usize = 96 << 10;
 const SIZES: [usize; 7] = [128, 0, SLOT, 1, 4097, 20_000, 8];
@@ -24,7 +24,10 @@ pub fn wait_for(what: &str, mut has_happened: impl FnMut() -> bool) {
 /// The sending end, and the receiving one.
 pub fn connect(from: &dyn Net, to: &dyn Net) -> Result<[Box<dyn Connection>; 2]> {
     let (accepting, handle) = to.listen(0)?;
-    let mut openings = [from.connect(0, &handle)?, accepting];
+    open_both([from.connect(0, &handle)?, accepting])
+}
+
+pub fn open_both(mut openings: [Box<dyn Opening>; 2]) -> Result<[Box<dyn Connection>; 2]> {
     let mut ends = [None, None];
     wait_for("a connection", || {
         for (opening, end) in openings.iter_mut().zip(&mut ends) {

@@ -44,10 +44,9 @@ impl<W: RailIo> End<W> {
         if self.rails.0.get(rail_id.rail).is_none_or(|rail| rail.phase != Phase::Down) {
             return Err("it is still closing".into());
         }
-        let address = self.io.open(rail_id.rail);
+        let address = self.io.open(rail_id.rail, Some(peer));
         match &address {
             Ok(_) => {
-                self.io.connect(rail_id.rail, peer);
                 let rail = &mut self.rails.0[rail_id.rail];
                 (rail.phase, rail.generation) = (Phase::Trial, rail_id.generation);
             }
@@ -101,7 +100,7 @@ impl<W: RailIo> End<W> {
         if !self.rails.is_due(rail, now) {
             return;
         }
-        match self.io.open(rail) {
+        match self.io.open(rail, None) {
             Ok(address) => {
                 self.rails.0[rail].generation += 1;
                 self.rails.0[rail].phase = Phase::Offered;

@@ -162,9 +162,9 @@ impl<W: RailIo> End<W> {
         match (event, &mut self.half) {
             (Event::Received(signal), _) => self.on_signal(signal),
             (Event::Failed(cause), _) => self.close(rail, cause),
-            (Event::Written { immediate }, Half::Sender(sender)) => sender.written(immediate),
-            (Event::Arrived { immediate, bytes }, Half::Receiver(receiver)) => {
-                receiver.arrived(rail, immediate, bytes).unwrap_or_else(|e| self.give_up(e));
+            (Event::Written { tag }, Half::Sender(sender)) => sender.written(tag),
+            (Event::Arrived { tag, bytes }, Half::Receiver(receiver)) => {
+                receiver.arrived(rail, tag, bytes).unwrap_or_else(|e| self.give_up(e));
             }
             (Event::ReadBack { flush }, Half::Receiver(receiver)) => {
                 receiver.read_back(rail, flush);

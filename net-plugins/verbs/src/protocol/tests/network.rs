@@ -19,7 +19,7 @@ pub struct Slot {
 #[derive(Clone, Copy)]
 enum Packet {
     Signal(Signal),
-    Write { immediate: u32, source: Span, slot: usize },
+    Write { tag: u8, source: Span, slot: usize },
 }
 
 #[derive(Default)]
@@ -96,13 +96,13 @@ impl Network {
         self.pairs[index].landed += 1;
         let event = match packet {
             Packet::Signal(signal) => Event::Received(signal),
-            Packet::Write { immediate, source, slot } => {
+            Packet::Write { tag, source, slot } => {
                 let (rail, slot) = (self.pairs[peer].rail, &mut self.slots[slot]);
                 assert_eq!(slot.awaits.take(), Some(source.address), "a stray write has landed");
                 slot.posted = Some((rail, source.address));
                 self.writes[rail] += 1;
                 self.late_writes += usize::from(self.pairs[index].stopped);
-                Event::Arrived { immediate, bytes: source.bytes }
+                Event::Arrived { tag, bytes: source.bytes }
             }
         };
         self.pairs[peer].events.push_back(event);
@@ -114,7 +114,7 @@ impl Network {
             (pair.landed, pair.launched) = (pair.landed - 1, pair.launched - 1);
             pair.events.push_back(match pair.unacknowledged.pop_front().unwrap() {
                 Packet::Signal(_) => Event::Signalled,
-                Packet::Write { immediate, .. } => Event::Written { immediate },
+                Packet::Write { tag, .. } => Event::Written { tag },
             });
         }
     }
@@ -176,11 +176,12 @@ impl Port {
 }
 
 impl RailIo for Port {
-    fn open(&mut self, rail: usize) -> Result<Vec<u8>, String> {
-        let pairs = &mut self.network.borrow_mut().pairs;
-        assert!(self.pairs[rail].replace(pairs.len()).is_none(), "a rail is opened twice");
-        pairs.push(Pair { rail, ..Pair::default() });
-        Ok((pairs.len() - 1).to_le_bytes().into())
+    fn open(&mut self, rail: usize, peer: Option<&[u8]>) -> Result<Vec<u8>, String> {
+        let index = self.network.borrow().pairs.len();
+        assert!(self.pairs[rail].replace(index).is_none(), "a rail is opened twice");
+        self.network.borrow_mut().pairs.push(Pair { rail, ..Pair::default() });
+        peer.inspect(|peer| self.connect(rail, peer));
+        Ok(index.to_le_bytes().into())
     }
 
     fn connect(&mut self, rail: usize, peer: &[u8]) {
@@ -207,8 +208,8 @@ impl RailIo for Port {
         self.with(rail, |pair| pair.unacknowledged.push_back(Packet::Signal(signal)));
     }
 
-    fn write(&mut self, rail: usize, immediate: u32, source: Span, grant: &Grant) {
-        let write = Packet::Write { immediate, source, slot: grant.address as usize };
+    fn write(&mut self, rail: usize, tag: u8, source: Span, grant: &Grant) {
+        let write = Packet::Write { tag, source, slot: grant.address as usize };
         self.with(rail, |pair| pair.unacknowledged.push_back(write));
     }
 
