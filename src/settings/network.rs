@@ -6,11 +6,12 @@ use super::reader::Reader;
 use super::text;
 
 /// What a transport may ask for. A final `*` stands for any ending.
-const PATTERNS: [&str; 9] = [
+const PATTERNS: [&str; 10] = [
     "NCCL_NET",
     "NCCL_NET_PLUGIN",
     "NCCL_SOCKET_*",
     "NCCL_NSOCKS_PERTHREAD",
+    "NCCL_CROSS_NIC",
     "NCCL_IB_*",
     "OXCCL_IB_*",
     "RCCL_IB_QPS_PER_P2P",
@@ -48,6 +49,9 @@ pub(super) const HONOURED: &[&str] = &[
     "NCCL_IB_AR_THRESHOLD",
     "NCCL_IB_ECE_ENABLE",
     "NCCL_IB_PCI_RELAXED_ORDERING",
+    "NCCL_CROSS_NIC",
+    "NCCL_IB_SUBNET_PREFIX_LEN",
+    "NCCL_IB_MERGE_NICS",
     "OXCCL_IB_RAILS",
     "OXCCL_IB_PATIENCE",
     "NCCL_DMABUF_ENABLE",

@@ -41,6 +41,12 @@ impl Address {
     }
 }
 
+/// The length of the subnet's prefix, if an interface in this network namespace has the address.
+pub fn prefix_of(ip: IpAddr) -> Option<u32> {
+    let assigned = crate::sys::assigned_addresses().ok()?;
+    assigned.iter().find(|it| it.ip == ip).map(|it| it.prefix)
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Interface {
     pub name: String,

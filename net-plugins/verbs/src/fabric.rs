@@ -13,6 +13,7 @@ use rustix_futex_sync::Mutex;
 
 use crate::discovery::{self, Gid, LinkLayer, gid, gpu_direct};
 use crate::ibv::{Device, Library, abi};
+use crate::pairing::{MAX_OFFERED, Offer, OfferedPort};
 use crate::settings::Settings;
 
 /// Events announce changes to the table. It is also read again at this age, in case one was missed.
@@ -28,6 +29,8 @@ pub struct Port {
     pub device: Arc<Device>,
     /// As chosen when the transport was opened.
     pub first_gid: Gid,
+    /// The bits of that GID that name its IP subnet.
+    pub prefix: u32,
     pub gpu_direct: GpuDirect,
     pub longest_message: u32,
     /// Counts the events that may have changed its state or its addresses.
@@ -128,6 +131,7 @@ pub fn open_ports(
         Ok(Port {
             sysfs: sysfs.clone(),
             layer,
+            prefix: gid::prefix(first_gid.address, settings.subnet_bits),
             first_gid,
             gpu_direct: gpu_direct::conclude(peers, settings, || device.takes_dma_buf()),
             longest_message: device.port(sysfs.number)?.max_msg_sz,
@@ -151,6 +155,30 @@ pub struct Fabric {
 impl Fabric {
     pub fn new(host: Arc<dyn Host>, settings: Settings, ports: Vec<Port>) -> Self {
         Self { host, settings, ports, opened_at: Instant::now(), warned_at: Mutex::new(None) }
+    }
+
+    /// What an end on the port `own` tells its peer.
+    pub fn offer(&self, own: usize) -> Offer {
+        let all: Vec<_> = self.ports.iter().map(|port| &port.sysfs).collect();
+        let offered = |index: usize| {
+            let Port { sysfs, layer, device, first_gid, prefix, .. } = &self.ports[index];
+            // As in RCCL, an ionic card's ports stay apart unless that is asked for.
+            let merges = self.settings.merges_ports.unwrap_or(!device.is_ionic());
+            let card = all.iter().position(|other| merges && discovery::are_siblings(sysfs, other));
+            OfferedPort {
+                name: sysfs.name(),
+                index,
+                card: card.unwrap_or(index),
+                megabits: sysfs.megabits.unwrap_or(0),
+                layer: *layer,
+                roce_version: first_gid.roce_version,
+                address: first_gid.address,
+                prefix: *prefix,
+            }
+        };
+        let preferred = discovery::preference(&all, own).into_iter().take(MAX_OFFERED);
+        let Settings { cross_nic, rails, .. } = self.settings;
+        Offer { ports: preferred.map(offered).collect(), cross_nic, rails }
     }
 
     /// A warning that closely follows another is lowered to information.

@@ -8,6 +8,7 @@ mod fork;
 mod ibv;
 mod link;
 mod net;
+mod pairing;
 mod protocol;
 mod report;
 mod settings;

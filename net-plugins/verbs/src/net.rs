@@ -60,9 +60,7 @@ impl VerbsNet {
         let event_thread =
             known.upgrade().map_or_else(|| EventThread::start(self.fabric.clone()), Ok)?;
         *known = Arc::downgrade(&event_thread);
-        let ports: Vec<_> = self.fabric.ports.iter().map(|port| &port.sysfs).collect();
-        let rails = discovery::rails(&ports, device, self.fabric.settings.rails);
-        Ok(Box::new(VerbsOpening::new(event_thread, self.tcp.clone(), role, rails, side, is_p2p)))
+        Ok(Box::new(VerbsOpening::new(event_thread, self.tcp.clone(), role, device, side, is_p2p)))
     }
 
     fn begin_receiver(&self, device: usize, is_p2p: bool) -> Result<(Box<dyn Opening>, Handle)> {

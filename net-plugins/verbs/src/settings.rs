@@ -8,6 +8,7 @@ use std::time::Duration;
 use oxccl_net::Host;
 use oxccl_net::variables::{self, parsed};
 use oxccl_net_socket::names::NameList;
+use serde::{Deserialize, Serialize};
 
 use crate::protocol::MAX_RAILS;
 
@@ -35,8 +36,22 @@ pub struct Settings {
     pub relaxed_ordering: bool,
     pub dma_buf: bool,
     pub force_peer_memory: Option<bool>,
+    pub cross_nic: CrossNic,
+    /// `None` leaves it to the card.
+    pub merges_ports: Option<bool>,
+    /// `None` leaves it to the interface.
+    pub subnet_bits: Option<u8>,
     pub rails: usize,
     pub patience: Duration,
+}
+
+/// Whether a port may send to one on another rail. Of two ends' values, the earlier counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum CrossNic {
+    Never,
+    /// The network may not join the rails.
+    Try,
+    Always,
 }
 
 pub struct GidPreference {
@@ -81,6 +96,13 @@ impl Settings {
             relaxed_ordering: number("NCCL_IB_PCI_RELAXED_ORDERING", 0..=2) != Some(0),
             dma_buf: number("NCCL_DMABUF_ENABLE", 0..=1) != Some(0),
             force_peer_memory: number("RCCL_FORCE_ENABLE_GDRDMA", -1..=1).map(|n| n == 1),
+            cross_nic: match number("NCCL_CROSS_NIC", 0..=2) {
+                Some(0) => CrossNic::Never,
+                Some(1) => CrossNic::Always,
+                _ => CrossNic::Try,
+            },
+            merges_ports: number("NCCL_IB_MERGE_NICS", 0..=1).map(|n| n == 1),
+            subnet_bits: byte("NCCL_IB_SUBNET_PREFIX_LEN", 1..=32),
             rails: number("OXCCL_IB_RAILS", 1..=MAX_RAILS as i64).unwrap_or(2) as usize,
             patience: Duration::from_secs(number("OXCCL_IB_PATIENCE", 0..=86_400).unwrap_or(30)),
         }

@@ -28,6 +28,7 @@ struct Header {
     uint32_t number, key, immediate, total, offset, bytes;
     uint64_t address;
     Gid destination;
+    size_t network;
 };
 
 // The lock guards this too.
@@ -53,6 +54,7 @@ void emit(Pair& pair, uint32_t payload) {
         return;
     }
     std::ranges::copy(pair.set.ah_attr.grh.dgid.raw, packet.header.destination.begin());
+    packet.header.network = context.network;
     sockaddr_un to = address_of(pair, pair.set.dest_qp_num);
     sendto(pair.socket, &packet, sizeof(Header) + payload, 0, reinterpret_cast<sockaddr*>(&to),
            sizeof to);
@@ -185,12 +187,21 @@ void transmit(Pair& pair) {
         Region* region = find(pair, local.lkey, false, local.addr, local.length, 0);
         if (!region) return end_send(pair, IBV_WC_LOC_PROT_ERR);
         tally(*region, region->read, bytes, "read");
+        context_of(pair.context).bytes_read += bytes;
         memcpy(packet.payload, place(*region, local.addr + offset), bytes);
     }
     const auto& remote = request.wr.rdma;
-    packet.header = {
-        Kind::kRequest, request.opcode, pair.set.sq_psn, remote.rkey,        request.imm_data,
-        local.length,   offset,         bytes,           remote.remote_addr, {}};
+    packet.header = {Kind::kRequest,
+                     request.opcode,
+                     pair.set.sq_psn,
+                     remote.rkey,
+                     request.imm_data,
+                     local.length,
+                     offset,
+                     bytes,
+                     remote.remote_addr,
+                     {},
+                     0};
     pair.deadline = Clock::now() + std::chrono::nanoseconds(4096LL << pair.set.timeout);
     emit(pair, read ? 0 : bytes);
 }
@@ -236,6 +247,7 @@ void receive(Pair& pair) {
     while (recv(pair.socket, &packet, sizeof packet, 0) > 0) {
         bool ready = pair.state == IBV_QPS_RTR || pair.state == IBV_QPS_RTS;
         if (!ready || !context.active || std::ranges::none_of(context.gids, ours)) continue;
+        if (packet.header.network != context.network) continue;
         packet.header.kind == Kind::kRequest ? on_request(pair) : on_reply(pair);
     }
 }

@@ -35,6 +35,15 @@ void raise(Context& context, ibv_event_type event) {
     eventfd_write(context.async_fd, 1);
 }
 
+uint64_t total(const std::string& device, uint64_t Context::* counter) {
+    std::lock_guard held(world().lock);
+    uint64_t sum = 0;
+    for (const Context* context : world().contexts) {
+        if (device == context->where.name) sum += context->*counter;
+    }
+    return sum;
+}
+
 }  // namespace
 
 void require(bool holds, const char* rule) {
@@ -68,6 +77,7 @@ void read_port(Context& context) {
     context.active = active;
     context.gids = gids;
     context.loss = first_line(port + "loss");
+    context.network = std::hash<std::string>()(first_line(port + "network"));
 }
 
 extern "C" {
@@ -175,11 +185,8 @@ long stand_in_objects() {
 }
 
 uint64_t stand_in_bytes_written(const char* device) {
-    std::lock_guard held(world().lock);
-    uint64_t bytes = 0;
-    for (const Context* context : world().contexts) {
-        if (std::string(device) == context->where.name) bytes += context->bytes_written;
-    }
-    return bytes;
+    return total(device, &Context::bytes_written);
 }
+
+uint64_t stand_in_bytes_read(const char* device) { return total(device, &Context::bytes_read); }
 }

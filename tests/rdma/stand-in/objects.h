@@ -46,11 +46,13 @@ struct Context : ibv_context {
     unsigned pipelines = 0;
     // What does not leave the port.
     std::string loss;
+    // Packets reach only the ports that have the same.
+    size_t network = 0;
     std::map<int, Gid> gids;
     std::deque<ibv_event_type> events;
     std::deque<PostedWrite> posted;
     std::map<uint32_t, Region*> regions;
-    uint64_t bytes_written = 0;
+    uint64_t bytes_written = 0, bytes_read = 0;
     int children = 0;
 };
 

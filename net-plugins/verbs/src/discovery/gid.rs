@@ -1,16 +1,24 @@
 //! Which entry of a port's GID table to send from.
 
 use std::fmt;
+use std::net::Ipv6Addr;
 
 use super::sysfs::{Gid, LinkLayer};
 use crate::settings::GidPreference;
 
-impl Gid {
-    fn is_link_local(&self) -> bool {
-        match self.address.to_ipv4_mapped() {
-            Some(address) => address.is_link_local(),
-            None => self.address.is_unicast_link_local(),
-        }
+pub fn is_link_local(address: Ipv6Addr) -> bool {
+    match address.to_ipv4_mapped() {
+        Some(address) => address.is_link_local(),
+        None => address.is_unicast_link_local(),
+    }
+}
+
+/// How many of a GID's 128 bits name its IP subnet. `ipv4_bits` overrides the interface's mask.
+pub fn prefix(address: Ipv6Addr, ipv4_bits: Option<u8>) -> u32 {
+    let assigned = || oxccl_net_socket::interfaces::prefix_of(address.to_canonical());
+    match address.to_ipv4_mapped() {
+        Some(_) => 96 + ipv4_bits.map(u32::from).or_else(assigned).unwrap_or(24),
+        None => assigned().unwrap_or(64),
     }
 }
 
@@ -52,7 +60,7 @@ pub fn choose(table: &[Gid], layer: LinkLayer, preference: &GidPreference) -> Re
     let rank = |gid: &&Gid| {
         let other_version = gid.roce_version != Some(preference.roce_version);
         let other_family = gid.address.to_ipv4_mapped().is_none() != preference.ipv6;
-        roce.then_some((other_version, gid.is_link_local(), other_family))
+        roce.then_some((other_version, is_link_local(gid.address), other_family))
     };
     let best =
         table.iter().filter(|gid| range.is_none_or(|r| r.holds(gid.address))).min_by_key(rank);

@@ -8,6 +8,8 @@ mod sysfs;
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Reverse;
+
 pub use sysfs::{DEVICES, Gid, LinkLayer, SysfsPort, ports};
 
 use crate::settings::Settings;
@@ -27,18 +29,28 @@ pub fn admit(port: &SysfsPort, settings: &Settings) -> Result<LinkLayer, String>
     Ok(layer)
 }
 
-/// The ports that a connection on `own` holds: that one, then spares of its kind, nearest first.
-/// Identical hosts give identical lists, so both ends' spares lie on the same rail.
-pub fn rails(ports: &[&SysfsPort], own: usize, count: usize) -> Vec<usize> {
+/// Every port, as a connection on `own` prefers them: that one, then those of its kind and speed,
+/// nearest first.
+pub fn preference(ports: &[&SysfsPort], own: usize) -> Vec<usize> {
     let shared_path = |other: &SysfsPort| match (&ports[own].pci_path, &other.pci_path) {
         (Some(a), Some(b)) => a.iter().zip(b).take_while(|(a, b)| a == b).count(),
         _ => 0,
     };
-    let mut spares: Vec<usize> = (own + 1..ports.len()).chain(0..own).collect();
-    spares.retain(|&spare| ports[spare].layer == ports[own].layer);
+    let mut others: Vec<usize> = (own + 1..ports.len()).chain(0..own).collect();
     // A slower port is likely to be on another network.
-    spares.sort_by_key(|&spare| {
-        (ports[spare].megabits != ports[own].megabits, std::cmp::Reverse(shared_path(ports[spare])))
+    others.sort_by_key(|&other| {
+        let (own, other) = (ports[own], ports[other]);
+        (other.layer != own.layer, other.megabits != own.megabits, Reverse(shared_path(other)))
     });
-    std::iter::once(own).chain(spares).take(count).collect()
+    std::iter::once(own).chain(others).collect()
+}
+
+/// Whether they are equal ports of one card: of one PCI function, or of functions of one device.
+pub fn are_siblings(a: &SysfsPort, b: &SysfsPort) -> bool {
+    // The folder is named as 0000:3b:00.1, with the function last.
+    let card = |port: &SysfsPort| {
+        let path = port.pci_path.as_ref()?;
+        path.extension().map(|_| path.with_extension(""))
+    };
+    (a.layer, a.megabits) == (b.layer, b.megabits) && card(a).is_some_and(|it| Some(it) == card(b))
 }

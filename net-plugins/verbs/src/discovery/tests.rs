@@ -129,22 +129,41 @@ fn opening_says_why_each_port_is_of_no_use() {
 }
 
 #[test]
-fn a_spare_is_the_nearest_port_of_the_same_kind() {
+fn the_nearest_port_of_the_same_kind_is_preferred() {
     let sysfs = Sysfs::new();
     let devices = [("a", "0/1"), ("b", "0/2"), ("c", "0/3"), ("d", "1/1"), ("e", "0/4")];
     for (device, place) in devices {
         sysfs.add(device, if device == "b" { "InfiniBand" } else { "Ethernet" });
-        sysfs.write(format!("sys/devices/{place}/vendor"), "0x15b3");
-        let folder = sysfs.root().join("sys/devices").join(place);
-        std::os::unix::fs::symlink(folder, sysfs.device(device).join("device")).unwrap();
+        sysfs.plug(device, place);
     }
     sysfs.set("c", "ports/1/rate", "2.5 Gb/sec (1X SDR)");
     let found = ports(sysfs.root());
     let found: Vec<_> = found.iter().collect();
     assert_eq!(found[2].megabits, Some(2500));
-    assert_eq!(rails(&found, 0, 4), [0, 4, 3, 2]);
-    assert_eq!(rails(&found, 0, 2), [0, 4]);
-    assert_eq!(rails(&found, 1, 2), [1]);
+    assert_eq!(preference(&found, 0), [0, 4, 3, 2, 1]);
+}
+
+#[test]
+fn only_the_functions_of_one_device_are_siblings() {
+    let sysfs = Sysfs::new();
+    ["a", "b", "c", "d", "e"].iter().for_each(|device| sysfs.add(device, "Ethernet"));
+    for (device, place) in [("a", "0000:3b:00.0"), ("b", "0000:3b:00.1"), ("c", "0000:3b:01.0")] {
+        sysfs.plug(device, &format!("pci0000:00/{place}"));
+    }
+    let found = ports(sysfs.root());
+    let siblings = [(0, 1), (0, 2), (3, 4)].map(|(a, b)| are_siblings(&found[a], &found[b]));
+    assert_eq!(siblings, [true, false, false]);
+}
+
+#[test]
+fn a_subnet_is_as_wide_as_its_interface_says() {
+    let prefix = |address: &str, bits| gid::prefix(address.parse().unwrap(), bits);
+    assert_eq!(prefix("::ffff:127.0.0.1", None), 96 + 8);
+    assert_eq!(prefix("::ffff:127.0.0.1", Some(31)), 96 + 31);
+    assert_eq!(
+        [prefix("::ffff:203.0.113.9", None), prefix("2001:db8::9", Some(31))],
+        [96 + 24, 64]
+    );
 }
 
 /// RCCL 2.21.5 ran off the end of its list of `memory_peers` folders on such a machine.

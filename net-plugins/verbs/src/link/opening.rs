@@ -4,15 +4,15 @@
 
 use std::sync::Arc;
 
-use oxccl_net::{Connection, Error, ErrorKind, Net, Opening, Result};
+use oxccl_net::{Connection, Error, ErrorKind, Level, Net, Opening, Result};
 use serde::{Deserialize, Serialize};
 
 use super::connection::VerbsConnection;
 use super::io::VerbsIo;
 use super::{EventThread, SideChannel};
-use crate::discovery::LinkLayer;
 use crate::fork::LeakInChild;
-use crate::protocol::{End, FIRST_SEQUENCE, Limits, Role};
+use crate::pairing::{self, MAX_OFFERED, Offer};
+use crate::protocol::{End, FIRST_SEQUENCE, Limits, RailPlan, Role};
 
 /// The version of every message between the ends.
 const VERSION: u32 = 2;
@@ -23,7 +23,7 @@ const ATTEMPTS: u32 = 8;
 struct Hello {
     version: u32,
     masked_handle: Vec<u8>,
-    ports: Vec<(String, LinkLayer)>,
+    offer: Offer,
     queue_pairs: usize,
     p2p_queue_pairs: usize,
     /// Only the receiver knows.
@@ -34,7 +34,6 @@ struct Handshake {
     event_thread: Arc<EventThread>,
     tcp: Arc<dyn Net>,
     role: Role,
-    ports: Vec<usize>,
     side: SideChannel,
     own: Hello,
     peer: Option<Hello>,
@@ -53,29 +52,24 @@ impl VerbsOpening {
         event_thread: Arc<EventThread>,
         tcp: Arc<dyn Net>,
         role: Role,
-        ports: Vec<usize>,
+        port: usize,
         mut side: SideChannel,
         is_p2p: bool,
     ) -> Self {
         let fabric = event_thread.fabric();
-        let describe = |&index: &usize| {
-            let port = &fabric.ports[index];
-            let address = port.first_gid.address.to_canonical();
-            (format!("{} ({address})", port.sysfs.name()), port.layer)
-        };
         // An ionic card needs a pair on each of its pipelines.
-        let usual_pairs = if fabric.ports[ports[0]].device.is_ionic() { 2 } else { 1 };
+        let usual_pairs = if fabric.ports[port].device.is_ionic() { 2 } else { 1 };
         let queue_pairs = fabric.settings.queue_pairs.unwrap_or(usual_pairs);
         let own = Hello {
             version: VERSION,
             masked_handle: side.masked_handle.clone(),
-            ports: ports.iter().map(describe).collect(),
+            offer: fabric.offer(port),
             queue_pairs,
             p2p_queue_pairs: fabric.settings.p2p_queue_pairs.unwrap_or(queue_pairs),
             is_p2p,
         };
         side.send(&own);
-        let handshake = Handshake { event_thread, tcp, role, ports, side, own, peer: None };
+        let handshake = Handshake { event_thread, tcp, role, side, own, peer: None };
         Self(LeakInChild::new(OpeningStage::Handshake(Box::new(handshake))))
     }
 }
@@ -94,34 +88,41 @@ impl Handshake {
     }
 
     fn agree(self) -> Result<VerbsConnection> {
-        let Self { event_thread, role, mut ports, side, own, peer, .. } = self;
+        let Self { event_thread, role, side, own, peer, .. } = self;
         let refuse = |text: String| Err(Error::new(ErrorKind::InvalidUsage, text));
-        let Some(peer) = peer.filter(|peer| peer.version == VERSION && !peer.ports.is_empty())
-        else {
+        let is_sound = |peer: &Hello| (1..=MAX_OFFERED).contains(&peer.offer.ports.len());
+        let Some(peer) = peer.filter(|peer| peer.version == VERSION && is_sound(peer)) else {
             return refuse("the peer's IB transport is of another version; use one library".into());
         };
         let (from, to) = if role == Role::Sender { (&own, &peer) } else { (&peer, &own) };
-        let pairs = from.ports.iter().zip(&to.ports).take_while(|(from, to)| from.1 == to.1);
-        let names: Vec<_> =
-            pairs.map(|(from, to)| format!("from {} to {}", from.0, to.0)).collect();
-        if names.is_empty() {
-            let [from, to] = [from, to].map(|end| &end.ports[0]);
-            return refuse(format!(
-                "{} is {}, but {} is {}; choose ports of one kind with NCCL_IB_HCA",
-                from.0,
-                from.1.name(),
-                to.0,
-                to.1.name()
-            ));
+        let (mut ports, mut rails) = (Vec::new(), Vec::new());
+        for pair in pairing::pair(&from.offer, &to.offer) {
+            let (from, to) = (&from.offer.ports[pair.from], &to.offer.ports[pair.to]);
+            ports.push(if role == Role::Sender { from.index } else { to.index });
+            let name = format!("from {} to {}", from.describe(), to.describe());
+            rails.push(RailPlan { name, tier: pair.tier, is_guess: pair.is_guess });
         }
-        ports.truncate(names.len());
         let fabric = event_thread.fabric().clone();
+        match (rails.first(), pairing::obstacle(&from.offer, &to.offer)) {
+            (Some(_), None) => {}
+            (Some(RailPlan { name, .. }), Some(obstacle)) => {
+                fabric.log(Level::Warning, &format!("using the link {name}, since {obstacle}"));
+            }
+            (None, Some(obstacle)) => return refuse(format!("no two ports can meet: {obstacle}")),
+            (None, None) => {
+                let [from, to] = [from, to].map(|end| end.offer.ports[0].describe());
+                return refuse(format!(
+                    "{from} and {to} are on different rails, and their hosts have no rail in \
+                     common; unset NCCL_CROSS_NIC"
+                ));
+            }
+        }
         let patience = fabric.settings.patience;
         let limits = Limits { first_sequence: FIRST_SEQUENCE, patience, attempts: ATTEMPTS };
         let wanted = |end: &Hello| if to.is_p2p { end.p2p_queue_pairs } else { end.queue_pairs };
         let queue_pairs = wanted(&peer).clamp(1, wanted(&own));
         let io = VerbsIo::new(fabric, role, &ports, queue_pairs, side);
-        Ok(VerbsConnection::new(End::new(io, role, names, limits), event_thread))
+        Ok(VerbsConnection::new(End::new(io, role, rails, limits), event_thread))
     }
 }
 

@@ -74,8 +74,8 @@ impl Pipe {
     }
 }
 
-/// Hides or reveals the sender's handle, which holds a secret and crosses TCP. Only the two ends know
-/// the receiver's handle, and it serves one connection.
+/// Hides or reveals the sender's handle, which holds a secret and crosses TCP. Only the two ends
+/// know the receiver's handle, and it serves one connection.
 fn mask(senders: &[u8], receivers: &Handle) -> Handle {
     let mut masked: Handle = [0; size_of::<Handle>()];
     let mut hasher = blake3::Hasher::new_derive_key("oxccl IB side channel 2");

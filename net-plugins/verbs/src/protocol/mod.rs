@@ -23,3 +23,4 @@ pub use io::{Event, RailIo, Span};
 pub use messages::{
     ControlMessage, FIRST_SEQUENCE, Grant, LONGEST_SIGNAL, MAX_RAILS, Signal, TAGS, WINDOW,
 };
+pub use rails::RailPlan;

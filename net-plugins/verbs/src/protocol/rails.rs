@@ -23,8 +23,18 @@ pub enum Phase {
     Draining,
 }
 
+pub struct RailPlan {
+    pub name: String,
+    /// Traffic is shared by the rails that are up in the lowest tier that has any.
+    pub tier: usize,
+    /// Nothing says that the network joins its ports.
+    pub is_guess: bool,
+}
+
 pub struct Rail {
     name: String,
+    tier: usize,
+    is_guess: bool,
     pub phase: Phase,
     pub generation: u64,
     /// Why it failed, until it is up again.
@@ -39,9 +49,11 @@ pub struct Rail {
 pub struct Rails(pub Vec<Rail>);
 
 impl Rails {
-    pub fn new(names: Vec<String>) -> Self {
-        let rail = |name| Rail {
+    pub fn new(plans: Vec<RailPlan>) -> Self {
+        let rail = |RailPlan { name, tier, is_guess }| Rail {
             name,
+            tier,
+            is_guess,
             phase: Phase::Down,
             generation: 0,
             cause: None,
@@ -50,7 +62,7 @@ impl Rails {
             retry_at: None,
             notice: None,
         };
-        Self(names.into_iter().map(rail).collect())
+        Self(plans.into_iter().map(rail).collect())
     }
 
     pub fn rail_id(&self, rail: usize) -> RailId {
@@ -70,9 +82,15 @@ impl Rails {
         self.up().next().map(|rail| self.rail_id(rail))
     }
 
-    /// Whether the first rail is up, or has failed and left another.
+    /// The rails that share the traffic while `best` is the best.
+    pub fn sharing_with(&self, best: usize) -> impl Iterator<Item = usize> + '_ {
+        self.up().take_while(move |&rail| self.0[rail].tier == self.0[best].tier)
+    }
+
+    /// Whether the first rail is up, or another is and the first has failed or is only a guess.
     pub fn are_settled(&self) -> bool {
-        self.best().is_some_and(|best| best.rail == 0 || self.0[0].cause.is_some())
+        let first = &self.0[0];
+        self.best().is_some_and(|best| best.rail == 0 || first.cause.is_some() || first.is_guess)
     }
 
     pub fn have_all_failed(&self) -> bool {
@@ -123,8 +141,13 @@ impl Rails {
     pub fn record_failure(&mut self, io: &mut impl RailIo, index: usize, cause: String) {
         let rail = &mut self.0[index];
         if rail.cause.is_none() && !rail.has_worked {
-            let level = if index == 0 { Level::Warning } else { Level::Info };
-            io.log(level, &format!("the link {} does not work: {cause}", rail.name));
+            let level = if rail.tier == 0 { Level::Warning } else { Level::Info };
+            let remedy = if rail.is_guess {
+                "; if no switch joins the rails, set NCCL_CROSS_NIC=0"
+            } else {
+                ""
+            };
+            io.log(level, &format!("the link {} does not work: {cause}{remedy}", rail.name));
         }
         rail.cause.get_or_insert(cause);
     }

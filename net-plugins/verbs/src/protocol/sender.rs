@@ -32,12 +32,14 @@ pub struct Sender {
     grants: Box<[Option<Grant>; GRANTS]>,
     /// The message that each rail acknowledged last.
     acknowledged: [Option<(RailId, u64)>; MAX_RAILS],
+    /// By rail, the bytes that it has been given beyond the least used of its tier.
+    lead: [u64; MAX_RAILS],
 }
 
 impl Sender {
     pub fn new(base: u64) -> Self {
         let (messages, grants) = (VecDeque::with_capacity(WINDOW), Box::new([None; GRANTS]));
-        Self { base, messages, grants, acknowledged: [None; MAX_RAILS] }
+        Self { base, messages, grants, acknowledged: [None; MAX_RAILS], lead: [0; MAX_RAILS] }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -107,7 +109,7 @@ impl Sender {
     }
 
     pub fn dispatch(&mut self, io: &mut impl RailIo, rails: &Rails, attempts: u32) -> Result<()> {
-        let Some(rail_id) = rails.best() else { return Ok(()) };
+        let Some(best) = rails.best() else { return Ok(()) };
         for (sequence, message) in (self.base..).zip(&mut self.messages) {
             let grant = self.grants[sequence as usize % GRANTS].as_ref();
             let (SendState::Waiting, Some(grant)) =
@@ -128,7 +130,13 @@ impl Sender {
                 );
                 return Err(Error::new(ErrorKind::Remote, text));
             }
-            io.write(rail_id.rail, tag_of(sequence), message.source, grant);
+            let sharing = || rails.sharing_with(best.rail);
+            let rail = sharing().min_by_key(|&rail| self.lead[rail]).unwrap_or(best.rail);
+            let least = self.lead[rail];
+            sharing().for_each(|rail| self.lead[rail] -= least);
+            self.lead[rail] = bytes.into();
+            let rail_id = rails.rail_id(rail);
+            io.write(rail, tag_of(sequence), message.source, grant);
             (message.state, message.attempts) = (SendState::Sent(rail_id), message.attempts + 1);
         }
         Ok(())

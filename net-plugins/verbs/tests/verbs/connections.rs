@@ -129,6 +129,7 @@ pub fn infiniband_goes_by_lid_and_not_to_roce(fixture: &Fixture) {
     let ((_, from), (_, to)) = (fixture.host('a', ""), fixture.host('b', ""));
     Traffic::new(&*from, &*to, 4, Host).unwrap().run(10);
     assert!(fixture.journal().contains("rxe0a route global=0 gid=0 lid=12"));
+    let from = fixture.host('a', "NCCL_IB_HCA=rxe0a").1;
     let error = connect(&*from, &*fixture.host('b', "NCCL_IB_HCA=rxe1b").1).err().unwrap();
     assert!(error.message.contains("is InfiniBand, but rxe1b:1 (198.51.100.6) is RoCE"), "{error}");
 }

@@ -76,6 +76,13 @@ impl Sysfs {
         self.set(device, "ports/1/link_layer", link_layer);
     }
 
+    /// `place` is a folder under /sys/devices.
+    pub fn plug(&self, device: &str, place: &str) {
+        self.write(format!("sys/devices/{place}/vendor"), "0x15b3");
+        let folder = self.root().join("sys/devices").join(place);
+        std::os::unix::fs::symlink(folder, self.device(device).join("device")).unwrap();
+    }
+
     pub fn set_gid(&self, device: &str, index: u16, address: &str, version: u8) {
         let kind = if version == 2 { "RoCE v2" } else { "IB/RoCE v1" };
         self.set(device, &format!("ports/1/gid_attrs/types/{index}"), kind);

@@ -66,12 +66,15 @@ impl Fixture {
         }
     }
 
+    pub fn set_port(&self, device: &str, up: bool) {
+        self.sysfs().set(device, "ports/1/state", if up { "4: ACTIVE" } else { "1: DOWN" });
+    }
+
     pub fn set_link(&self, rail: usize, up: bool) {
         match self {
-            Self::StandIn(sysfs) => ["a", "b"].iter().for_each(|end| {
-                let state = if up { "4: ACTIVE" } else { "1: DOWN" };
-                sysfs.set(&format!("rxe{rail}{end}"), "ports/1/state", state);
-            }),
+            Self::StandIn(_) => {
+                ["a", "b"].iter().for_each(|end| self.set_port(&format!("rxe{rail}{end}"), up));
+            }
             Self::SoftRoce => {
                 shell(&format!("ip link set rail{rail}b {}", if up { "up" } else { "down" }));
             }
@@ -110,6 +113,12 @@ impl Fixture {
         }
         let name = CString::new(format!("rxe{rail}b")).unwrap();
         stand_in::<extern "C" fn(*const c_char) -> u64>("stand_in_bytes_written")(name.as_ptr())
+    }
+
+    /// Bytes that have left the `a` end, on the stand-in.
+    pub fn sent(&self, rail: usize) -> u64 {
+        let name = CString::new(format!("rxe{rail}a")).unwrap();
+        stand_in::<extern "C" fn(*const c_char) -> u64>("stand_in_bytes_read")(name.as_ptr())
     }
 
     /// Queue pairs and the like that exist now.

@@ -2,6 +2,7 @@
 //! `make verbs-test` gives `stand-in`, and `make rdma-test` gives `soft-roce`. With neither, all
 //! tests are skipped.
 
+mod cabling;
 mod connections;
 mod fail_over;
 mod fake_host;
@@ -34,6 +35,15 @@ fn main() {
         spreading::pieces_survive_a_rail_that_dies,
     ];
     let stand_in = cases![
+        cabling::rails_on_subnets_of_their_own_need_no_setting,
+        cabling::infiniband_rails_with_one_prefix_need_no_setting,
+        cabling::the_subnet_decides_and_not_the_index,
+        cabling::routed_rails_are_crossed_unless_that_is_forbidden,
+        cabling::a_crossing_that_fails_is_warned_of_with_the_remedy,
+        cabling::ports_of_another_kind_are_passed_over,
+        cabling::ports_that_cannot_meet_are_named,
+        cabling::a_cards_ports_share_the_traffic_and_one_may_die,
+        cabling::ports_are_merged_only_if_equal_and_allowed,
         connections::no_secret_crosses_the_side_channel,
         connections::settings_reach_the_queue_pairs,
         connections::infiniband_goes_by_lid_and_not_to_roce,

@@ -164,7 +164,11 @@ pub struct Traffic {
 
 impl Traffic {
     pub fn new(from: &dyn Net, to: &dyn Net, depth: usize, buffers: Buffers) -> Result<Self> {
-        let [sender, receiver] = connect(from, to)?.map(|end| End::new(end, depth, buffers));
+        Self::over(connect(from, to)?, depth, buffers)
+    }
+
+    pub fn over(ends: [Box<dyn Connection>; 2], depth: usize, buffers: Buffers) -> Result<Self> {
+        let [sender, receiver] = ends.map(|end| End::new(end, depth, buffers));
         Ok(Self { sender: sender?, receiver: receiver? })
     }
 

@@ -8,7 +8,7 @@ use oxccl_net::{Error, ErrorKind, Result};
 
 use super::io::{Event, RailIo, Span};
 use super::messages::{Arrivals, ControlMessage, Signal};
-use super::rails::{Phase, Rails};
+use super::rails::{Phase, RailPlan, Rails};
 use super::receiver::Receiver;
 use super::sender::Sender;
 
@@ -54,11 +54,11 @@ pub struct End<W> {
 }
 
 impl<W: RailIo> End<W> {
-    /// `names` are the rails', best first.
-    pub fn new(io: W, role: Role, names: Vec<String>, limits: Limits) -> Self {
+    /// `plans` are the rails', best first.
+    pub fn new(io: W, role: Role, plans: Vec<RailPlan>, limits: Limits) -> Self {
         Self {
             io,
-            rails: Rails::new(names),
+            rails: Rails::new(plans),
             half: match role {
                 Role::Sender => Half::Sender(Sender::new(limits.first_sequence)),
                 Role::Receiver => Half::Receiver(Receiver::new(limits.first_sequence)),

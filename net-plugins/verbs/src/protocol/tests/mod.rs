@@ -63,6 +63,29 @@ fn every_message_arrives_once_whatever_the_rails_do() {
 }
 
 #[test]
+fn merged_rails_lose_nothing_and_share_again_after_faults() {
+    for seed in 0..100 {
+        let (rails, merged) = [(2, 2), (4, 2), (3, 3), (4, 4)][seed as usize % 4];
+        let (depth, limits) =
+            ([1, 4, WINDOW][seed as usize % 3], Limits { attempts: 99, ..LIMITS });
+        let mut run = Simulation::merged(seed, rails, merged, depth, limits);
+        run.run_for(2).unwrap();
+        inject_faults(&mut run, rails, None);
+        run.network.borrow_mut().cut = [false; MAX_RAILS];
+        run.finish().unwrap();
+
+        run.run_for(10).unwrap();
+        let before = run.network.borrow().writes;
+        (run.sizes, run.goal) = (|_| ROOM, [460; 2]);
+        run.finish().unwrap();
+        for (rail, after) in run.network.borrow().writes.into_iter().enumerate() {
+            let share = if rail < merged { 60 / merged } else { 0 };
+            assert!((after - before[rail]).abs_diff(share) <= 1, "seed {seed}, rail {rail}");
+        }
+    }
+}
+
+#[test]
 fn fail_over_needs_no_side_channel() {
     for seed in 0..100 {
         let rails = 2 + seed as usize % (MAX_RAILS - 1);

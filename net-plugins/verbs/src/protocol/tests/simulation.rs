@@ -8,7 +8,7 @@ use std::time::Duration;
 use oxccl_net::Result;
 
 use super::network::{Network, Port, Slot};
-use crate::protocol::{End, Limits, MAX_RAILS, Role, Span, Ticket};
+use crate::protocol::{End, Limits, MAX_RAILS, RailPlan, Role, Span, Ticket};
 
 pub const STEP: Duration = Duration::from_millis(5);
 pub const ROOM: u32 = 100;
@@ -29,11 +29,18 @@ pub struct Simulation {
 
 impl Simulation {
     pub fn new(seed: u64, rails: usize, depth: usize, limits: Limits) -> Self {
+        Self::merged(seed, rails, 1, depth, limits)
+    }
+
+    /// With `merged` rails in each tier.
+    pub fn merged(seed: u64, rails: usize, merged: usize, depth: usize, limits: Limits) -> Self {
+        let plan =
+            |rail| RailPlan { name: format!("rail{rail}"), tier: rail / merged, is_guess: false };
         let network = Rc::new(RefCell::new(Network::default()));
         network.borrow_mut().slots = vec![Slot::default(); depth];
         let end = |end, role| {
             let port = Port { network: network.clone(), end, pairs: [None; MAX_RAILS] };
-            End::new(port, role, (0..rails).map(|rail| format!("rail{rail}")).collect(), limits)
+            End::new(port, role, (0..rails).map(plan).collect(), limits)
         };
         Self {
             ends: [end(0, Role::Sender), end(1, Role::Receiver)],

@@ -1,0 +1,169 @@
+//! Chooses a connection's rails from the ports of its two ends. Both ends run this on the same
+//! offers, and so agree.
+//!
+//! Two ports are mates if they have the same place on the network that they share: the same name,
+//! or failing that the same position among their hosts' ports on it. Cabling joins mates, and may
+//! join nothing else. So a connection that crosses to another port also holds a pair of mates.
+
+#![forbid(unsafe_code)]
+
+mod reach;
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Reverse;
+
+use serde::{Deserialize, Serialize};
+
+pub use reach::OfferedPort;
+use reach::Reach;
+
+use crate::protocol::MAX_RAILS;
+use crate::settings::CrossNic;
+
+/// As many as surely fit in a hello.
+pub const MAX_OFFERED: usize = 32;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Offer {
+    /// The end's own port, and then the others, best first. There is at least one.
+    pub ports: Vec<OfferedPort>,
+    pub cross_nic: CrossNic,
+    pub rails: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PortPair {
+    /// Places in the sender's offer and in the receiver's.
+    pub from: usize,
+    pub to: usize,
+    /// Pairs of one tier share the traffic, and later tiers are spares.
+    pub tier: usize,
+    /// Nothing says that the network joins them.
+    pub is_guess: bool,
+    are_mates: bool,
+}
+
+/// By the sender's port and then the receiver's.
+struct ReachTable<'a> {
+    from: &'a [OfferedPort],
+    to: &'a [OfferedPort],
+    reach: Vec<Vec<Option<Reach>>>,
+}
+
+impl<'a> ReachTable<'a> {
+    fn new(from: &'a [OfferedPort], to: &'a [OfferedPort]) -> Self {
+        let row = |from: &OfferedPort| to.iter().map(|to| from.reach(to).ok()).collect();
+        Self { from, to, reach: from.iter().map(row).collect() }
+    }
+
+    /// The pairs that share a network. A port with a neighbour on its subnet shares no routed one.
+    fn networks(&self) -> Vec<Vec<bool>> {
+        let is_near = |reach: Option<Reach>| reach.is_some_and(|reach| reach != Reach::Routed);
+        let has_sender = |to: usize| self.reach.iter().any(|row| is_near(row[to]));
+        let has_sender: Vec<_> = (0..self.to.len()).map(has_sender).collect();
+        let row = |row: &Vec<Option<Reach>>| {
+            let has_receiver = row.iter().any(|&reach| is_near(reach));
+            let shares = |(&reach, &has_sender): (&Option<Reach>, &bool)| {
+                is_near(reach) || reach.is_some() && !has_receiver && !has_sender
+            };
+            row.iter().zip(&has_sender).map(shares).collect()
+        };
+        self.reach.iter().map(row).collect()
+    }
+
+    fn are_mates(&self, networks: &[Vec<bool>], from: usize, to: usize) -> bool {
+        let (sender, receiver) = (&self.from[from], &self.to[to]);
+        let senders = || self.from.iter().zip(networks).filter(|it| it.1[to]).map(|it| it.0);
+        let receivers = || self.to.iter().zip(&networks[from]).filter(|it| *it.1).map(|it| it.0);
+        if !networks[from][to] {
+            return false;
+        }
+        if senders().any(|it| it.name == receiver.name)
+            || receivers().any(|it| it.name == sender.name)
+        {
+            return sender.name == receiver.name;
+        }
+        let fewest = senders().count().min(receivers().count());
+        senders().filter(|it| it.index < sender.index).count() % fewest
+            == receivers().filter(|it| it.index < receiver.index).count() % fewest
+    }
+
+    /// The pairs that are worth a try.
+    fn candidates(&self, cross_nic: CrossNic) -> Vec<PortPair> {
+        let (networks, mut pairs) = (self.networks(), Vec::new());
+        for (from, row) in self.reach.iter().enumerate() {
+            for (to, reach) in row.iter().enumerate().filter(|(_, reach)| reach.is_some()) {
+                let are_mates = self.are_mates(&networks, from, to);
+                let is_guess =
+                    !are_mates && *reach != Some(Reach::Subnet) && cross_nic == CrossNic::Try;
+                if are_mates || cross_nic != CrossNic::Never {
+                    pairs.push(PortPair { from, to, tier: 0, is_guess, are_mates });
+                }
+            }
+        }
+        pairs
+    }
+}
+
+impl PortPair {
+    fn overlaps(&self, other: &Self) -> bool {
+        self.from == other.from || self.to == other.to
+    }
+}
+
+/// Why the ends' own ports cannot meet, if their addresses show that.
+pub fn obstacle(sender: &Offer, receiver: &Offer) -> Option<String> {
+    let (from, to) = (&sender.ports[0], &receiver.ports[0]);
+    from.reach(to).err().map(|mismatch| mismatch.explain(from, to))
+}
+
+/// The rails, best first. There are none if no two ports can meet.
+pub fn pair(sender: &Offer, receiver: &Offer) -> Vec<PortPair> {
+    let (from, to) = (&sender.ports[..], &receiver.ports[..]);
+    let candidates = ReachTable::new(from, to).candidates(sender.cross_nic.min(receiver.cross_nic));
+    let cards = |pair: &PortPair| (from[pair.from].card, to[pair.to].card);
+    let own_cards = (from[0].card, to[0].card);
+    let wanted = sender.rails.min(receiver.rails);
+    let mut chosen: Vec<PortPair> = Vec::new();
+    for tier in 0.. {
+        // A rail that shares a port with a guess fails with it, and so is no spare for it.
+        let overlaps_guess = |pair: &PortPair| {
+            chosen.iter().any(|it| it.is_guess && it != pair && it.overlaps(pair))
+        };
+        let independent = chosen.iter().filter(|pair| !overlaps_guess(pair)).count();
+        if independent >= wanted && chosen.iter().any(|pair| !pair.is_guess) {
+            break;
+        }
+        let is_free = |pair: &&PortPair| {
+            chosen.iter().all(|it| !it.overlaps(pair) || it.is_guess && !pair.is_guess)
+                && chosen.first().is_none_or(|it| from[it.from].layer == from[pair.from].layer)
+        };
+        let mut free: Vec<_> = candidates.iter().filter(is_free).copied().collect();
+        free.sort_by_cached_key(|pair| {
+            let (from, to) = (&from[pair.from], &to[pair.to]);
+            // Faster than the ends' own ports is no better, and likely another network.
+            let enough = sender.ports[0].megabits.max(receiver.ports[0].megabits);
+            let speed = from.megabits.min(to.megabits).min(enough);
+            let other_plane = from.index.wrapping_sub(from.card) != to.index.wrapping_sub(to.card);
+            (
+                (tier == 0 && cards(pair) != own_cards, Reverse(speed)),
+                (pair.is_guess, overlaps_guess(pair), !pair.are_mates, other_plane),
+                (to.card != own_cards.1, pair.from + pair.to, pair.to),
+            )
+        });
+        let Some(&best) = free.first() else { break };
+        // Guesses leave room for a pair that is none.
+        let room = MAX_RAILS - usize::from(chosen.iter().chain([&best]).all(|it| it.is_guess));
+        let first = chosen.len();
+        for pair in free.into_iter().filter(|pair| cards(pair) == cards(&best)) {
+            if chosen.len() < room && !chosen[first..].iter().any(|it| it.overlaps(&pair)) {
+                chosen.push(PortPair { tier, ..pair });
+            }
+        }
+        if chosen.len() == first {
+            break;
+        }
+    }
+    chosen
+}

@@ -1,0 +1,99 @@
+use std::net::Ipv4Addr;
+
+use super::*;
+use crate::discovery::LinkLayer;
+
+/// A host with a RoCE port on each of `subnets`, named alike on every host, and `merged` to a card.
+fn host(subnets: &[u8], own: usize, merged: usize, cross_nic: CrossNic) -> Offer {
+    let port = |index: usize| OfferedPort {
+        name: format!("mlx5_{index}:1"),
+        index,
+        card: index / merged * merged,
+        megabits: 400_000,
+        layer: LinkLayer::Roce,
+        roce_version: Some(2),
+        address: Ipv4Addr::new(10, 0, subnets[index], 1).to_ipv6_mapped(),
+        prefix: 96 + 24,
+    };
+    Offer { ports: (own..subnets.len()).chain(0..own).map(port).collect(), cross_nic, rails: 2 }
+}
+
+/// As `sender>receiver` indices, with `?` for a guess, `+` within a tier and a blank between tiers.
+fn plan(sender: &Offer, receiver: &Offer) -> String {
+    let spell = |pair: &PortPair| {
+        let (from, to) = (sender.ports[pair.from].index, receiver.ports[pair.to].index);
+        format!("{from}>{to}{}", if pair.is_guess { "?" } else { "" })
+    };
+    let pairs = pair(sender, receiver);
+    let tiers = pairs.chunk_by(|a, b| a.tier == b.tier);
+    Vec::from_iter(tiers.map(|tier| Vec::from_iter(tier.iter().map(spell)).join("+"))).join(" ")
+}
+
+const RAILS: [u8; 8] = [0, 1, 2, 3, 4, 5, 6, 7];
+
+#[test]
+fn like_hosts_are_paired_as_documented() {
+    use CrossNic::*;
+    for (subnets, owns, merged, cross_nic, expected) in [
+        (&RAILS[..], [3, 3], 1, Try, "3>3 4>4"),
+        (&RAILS, [0, 5], 1, Try, "0>5? 1>1"),
+        (&RAILS, [0, 5], 1, Always, "0>5 1>1"),
+        (&RAILS, [0, 5], 1, Never, "5>5 0>0"),
+        (&RAILS[..2], [0, 1], 1, Try, "0>1? 1>1 0>0"),
+        (&RAILS[..2], [0, 1], 1, Always, "0>1 1>0"),
+        (&[0, 0], [0, 1], 1, Try, "0>1 1>0"),
+        (&[0, 0], [0, 1], 1, Never, "1>1 0>0"),
+        (&RAILS, [2, 3], 2, Try, "3>3+2>2"),
+        (&RAILS[..4], [0, 3], 2, Try, "1>3?+0>2? 3>3+2>2"),
+        (&RAILS, [0, 0], 4, Never, "0>0+1>1+2>2+3>3"),
+    ] {
+        let [sender, receiver] = owns.map(|own| host(subnets, own, merged, cross_nic));
+        assert_eq!(plan(&sender, &receiver), expected, "{owns:?} {cross_nic:?}");
+    }
+}
+
+#[test]
+fn routed_ports_go_by_name_though_one_is_missing() {
+    let sender = host(&[0, 1, 2], 1, 1, CrossNic::Never);
+    let mut receiver = host(&[10, 11, 12], 2, 1, CrossNic::Never);
+    receiver.ports.pop();
+    (receiver.ports[0].index, receiver.ports[0].card) = (1, 1);
+    let first = pair(&sender, &receiver)[0];
+    assert_eq!([&sender.ports[first.from].name, &receiver.ports[first.to].name], ["mlx5_2:1"; 2]);
+}
+
+#[test]
+fn a_spare_is_of_the_same_kind_and_a_slow_one_comes_last() {
+    let mut offer = host(&RAILS[..3], 0, 1, CrossNic::Try);
+    offer.ports[1].megabits = 25_000;
+    assert_eq!(plan(&offer, &offer), "0>0 2>2");
+    offer.ports[2].layer = LinkLayer::InfiniBand;
+    assert_eq!(plan(&offer, &offer), "0>0 1>1");
+    offer.ports[1].layer = LinkLayer::InfiniBand;
+    assert_eq!(plan(&offer, &offer), "0>0");
+}
+
+#[test]
+fn any_two_hosts_get_rails_and_one_works_if_they_are_on_the_same_subnets() {
+    let mut random = fastrand::Rng::with_seed(0);
+    for _ in 0..5000 {
+        let common = random.u8(..5);
+        let [sender, receiver] = [(); 2].map(|()| {
+            let others = if common == 0 { 8 } else { common };
+            let mut subnets = Vec::from_iter(0..common);
+            (0..random.u8(u8::from(common == 0)..5))
+                .for_each(|_| subnets.push(random.u8(..others)));
+            random.shuffle(&mut subnets);
+            let cross_nic = [CrossNic::Never, CrossNic::Try][random.usize(..2)];
+            let offer =
+                host(&subnets, random.usize(..subnets.len()), 1 << random.u8(..3), cross_nic);
+            Offer { rails: random.usize(1..=MAX_RAILS), ..offer }
+        });
+        let pairs = pair(&sender, &receiver);
+        let case = || format!("{sender:?} {receiver:?} {pairs:?}");
+        assert!((1..=MAX_RAILS).contains(&pairs.len()), "{}", case());
+        assert!(pairs.is_sorted_by_key(|pair| pair.tier), "{}", case());
+        let meets = |it: &PortPair| sender.ports[it.from].address == receiver.ports[it.to].address;
+        assert!(common == 0 || pairs.iter().any(meets), "{}", case());
+    }
+}
