@@ -68,6 +68,11 @@ struct Thread {
                      : "memory");
         return line;
     }
+    template <u32 Count>
+    OX_FN void load_lines(const Address (&at)[Count], Line (&lines)[Count]) const {
+        OX_UNROLL
+        for (u32 i = 0; i < Count; ++i) lines[i] = at[i] ? load_line(at[i]) : Line{};
+    }
     OX_FN void store_line(Address at, Line line) const {
         asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(line.low),
                      "l"(line.high)

@@ -328,5 +328,9 @@ static_assert(sizeof(CollectiveOp) == 96 && sizeof(P2pOp) == 40 && sizeof(Task) 
 static_assert(sizeof(ScheduleStep) == 56 && sizeof(RemoteEnd) == 24 &&
               sizeof(ScheduleHeader) == 32);
 static_assert(sizeof(DeviceComm) == 2080 && sizeof(Status) == 1152);
+static_assert((__builtin_offsetof(Status, waits) | __builtin_offsetof(Status, recent) |
+               kControlBytes | kLlBufferHeaderBytes) %
+                  sizeof(Line) ==
+              0);
 
 }  // namespace ox

@@ -26,6 +26,7 @@ typedef u32 Pack __attribute__((vector_size(16)));
 enum Reuse { kSoon, kNotByUs };
 
 // Eight bytes of payload: each half holds four of them below a flag, and arrives whole.
+// GPUs move a line in one access, so it must be aligned to 16 bytes.
 struct Line {
     u64 low;
     u64 high;

@@ -9,6 +9,8 @@
 #define OX_UNROLL_BY(count) OX_PRAGMA(clang loop unroll_count(count))
 #define OX_NO_UNROLL _Pragma("nounroll")
 
+#include "lines_amd.h"
+
 namespace ox {
 
 #if defined(__GFX9__)
@@ -75,10 +77,15 @@ struct Thread {
     // The runtime may order launches for their own device alone.
     OX_FN void fence_launches() const { fence(); }
 
-    OX_FN Line load_line(Address at) const { return {load_relaxed(at), load_relaxed(at + 8)}; }
+    template <u32 Count>
+    OX_FN void load_lines(const Address (&at)[Count], Line (&lines)[Count]) const {
+        Pack packs[Count];
+        load_present(at, packs);
+        OX_UNROLL
+        for (u32 i = 0; i < Count; ++i) lines[i] = __builtin_bit_cast(Line, packs[i]);
+    }
     OX_FN void store_line(Address at, Line line) const {
-        store_relaxed(at, line.low);
-        store_relaxed(at + 8, line.high);
+        store_at_once(at, __builtin_bit_cast(Pack, line));
     }
 
     // Device scope, so that it needs no PCIe atomics.

@@ -89,8 +89,13 @@ struct Thread {
     // A fence for what earlier launches wrote and later ones read, unless launches imply one.
     OX_FN void fence_launches() const {}
 
+    // Has all the lines in flight together. Where an address is 0, the line may hold anything.
+    template <u32 Count>
+    OX_FN void load_lines(const Address (&at)[Count], Line (&lines)[Count]) const {
+        for (u32 i = 0; i < Count; ++i)
+            lines[i] = at[i] ? Line{load_acquire(at[i]), load_acquire(at[i] + 8)} : Line{};
+    }
     // Like store_after_reads, a line is ordered after the loads before the last barrier.
-    OX_FN Line load_line(Address at) const { return {load_acquire(at), load_acquire(at + 8)}; }
     OX_FN void store_line(Address at, Line line) const {
         store_release(at, line.low);
         store_release(at + 8, line.high);

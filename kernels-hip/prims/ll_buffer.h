@@ -62,9 +62,7 @@ public:
                        u32 (&words)[Count][2]) const {
         const auto poll = [&]() OX_LAMBDA {
             Line lines[Count];
-            OX_UNROLL
-            for (u32 i = 0; i < Count; ++i)
-                lines[i] = at[i] ? block.thread.load_line(at[i]) : Line{};
+            block.thread.load_lines(at, lines);
             u64 late = 0;
             OX_UNROLL
             for (u32 i = 0; i < Count; ++i) {

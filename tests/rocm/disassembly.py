@@ -25,7 +25,7 @@ KERNELS = HERE.parents[1] / "kernels-hip"
 
 @dataclass(frozen=True)
 class Fault:
-    """An edit of the platform header, and the complaint that it must cause."""
+    """An edit of the platform headers, and the complaint that it must cause."""
 
     complaint: str
     old: str
@@ -36,12 +36,16 @@ class Fault:
 BARRIER = "__builtin_amdgcn_s_barrier();"
 HOSTCALL_BUFFER = "((const u64*)__builtin_amdgcn_implicitarg_ptr())[10]"
 FLUSH = "__atomic_store_n((OX_GLOBAL u32*)at, 1, __ATOMIC_RELAXED);"
+DRAIN = '("s_waitcnt vmcnt(0)"'
+VOLATILE_LINES = "for (u32 i = 0; i < Count; ++i) packs[i] = *(volatile OX_GLOBAL Pack*)at[i];"
+HALF_LINES = "store_relaxed(at, line.low), store_relaxed(at + 8, line.high);"
 FAULTS = [
     Fault("publish: no release", "write_back();", ""),
     Fault("no flush", FLUSH, ""),
     Fault("no flush", f"write_back();\n        {FLUSH}", FLUSH),
     Fault("consume: no acquire", "(at), __ATOMIC_ACQUIRE", "(at), __ATOMIC_RELAXED"),
-    Fault("in flight", '"s_waitcnt vmcnt(0)"', '""', lambda family: family.targets == "gfx90a"),
+    Fault("in flight", DRAIN, '(""', lambda family: family.targets == "gfx90a"),
+    Fault("a line in flight", DRAIN, '(""', lambda family: family.store_scope == "sc0 sc1"),
     Fault(
         "in flight",
         '__builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");',
@@ -53,6 +57,11 @@ FAULTS = [
         "__builtin_nontemporal_store(pack, (OX_GLOBAL Pack*)at);",
         "for (u32 i = 0; i < 4; ++i) ((volatile OX_GLOBAL u32*)at)[i] = pack[i];",
     ),
+    Fault("not polled together", "load_present(at, packs);", VOLATILE_LINES),
+    Fault("not polled together", 'loads "s_wait', 'loads "; '),
+    Fault("not polled together", '", off ', '", off ; '),
+    Fault("not sent together", "store_at_once(at, __builtin_bit_cast(Pack, line));", HALF_LINES),
+    Fault("overwritten", "s_nop 1", "", lambda family: family.store_scope == "sc0 sc1"),
     Fault("scratch", BARRIER, BARRIER + "volatile u32 words[64]; words[id()] = 0;"),
     Fault("hostcall", BARRIER, BARRIER + f'asm volatile("" :: "s"({HOSTCALL_BUFFER}));'),
     Fault("PCIe", "SCOPE_DEVICE", "SCOPE_SYSTEM", lambda family: bool(family.system_atomic)),
@@ -64,9 +73,9 @@ FAULTS = [
 def compile_probes(like: CodeObject, fault: Fault | None = None) -> CodeObject:
     with tempfile.TemporaryDirectory() as scratch:
         headers, output = Path(shutil.copytree(KERNELS, f"{scratch}/include")), Path(scratch, "out")
-        if fault:
-            platform = headers / "platform_amd.h"
-            platform.write_text(platform.read_text().replace(fault.old, fault.new))
+        for header in headers.glob("*_amd.h"):
+            if fault:
+                header.write_text(header.read_text().replace(fault.old, fault.new))
         code_object.run(
             *(code_object.CLANG, "-x", "hip", "-std=c++20", "-O2", "-fno-strict-aliasing"),
             *("--offload-device-only", "--no-gpu-bundle-output", "-nogpulib", "-nogpuinc"),

@@ -39,6 +39,14 @@ class Family:
         return WORD_STORE + self.store_scope
 
     @property
+    def poll_line(self) -> str:
+        return WIDE_LOAD + self.load_scope
+
+    @property
+    def post_line(self) -> str:
+        return WIDE_STORE + self.store_scope
+
+    @property
     def release(self) -> list[str]:
         return [*self.write_back, self.wait_for_stores, self.post]
 

@@ -1,4 +1,4 @@
-// Each hand-over of the FIFO protocol on its own, so that its instructions can be read in order.
+// Each hand-over of the protocols on its own, so that its instructions can be read in order.
 #include "platform_amd.h"
 
 #include "prims/copy.h"
@@ -50,6 +50,34 @@ OX_KERNEL finish_reading(Address slot, Address output) {
     const Pack pack = load<Pack>(own_pack(slot));
     Thread{}.barrier();
     store<Pack>(own_pack(output), pack);
+}
+
+// Each thread has a line from each of 8 peers, or to each.
+OX_KERNEL poll_lines(Address inbox, Address output) {
+    const Thread thread;
+    const Address first = own_pack(inbox);
+    __builtin_assume(first > 0 && first < u64(1) << 48);
+    Address at[8];
+    for (u32 peer = 0; peer < 8; ++peer) at[peer] = first + (peer << 20);
+    Line lines[8];
+    do thread.load_lines(at, lines);
+    while (!lines[0].low);
+    u64 sum = 0;
+    for (const Line& line : lines) sum += line.low ^ line.high;
+    store<u64>(own_pack(output), sum);
+}
+
+// The last line overwrites the first, which must be sent all the same.
+OX_KERNEL send_lines(Address outbox, u64 word) {
+    const Thread thread;
+    const Address first = own_pack(outbox);
+    for (u32 peer = 0; peer < 8; ++peer) thread.store_line(first + (peer % 7 << 20), {word, peer});
+}
+
+// As when an LL buffer is wiped.
+OX_KERNEL finish_sending(Address outbox) {
+    Thread{}.store_line(own_pack(outbox), {});
+    Thread{}.barrier();
 }
 
 OX_KERNEL copy(u32 copies, u32 slot_count, u32 longest) {

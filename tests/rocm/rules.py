@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 
 from code_object import CodeObject, Kernel
 from families import BARRIER, WIDE_LOAD, WIDE_STORE, Family, family_of
@@ -44,6 +45,18 @@ def copies_are_wide(kernel: Kernel) -> Iterator[str]:
             yield f"{kernel.name}: narrow copies: expected {PACKS_PER_TILE} streaming {wide}"
 
 
+def lines_are_polled(kernel: Kernel, family: Family, peers: int) -> Iterator[str]:
+    """A line is one access that bypasses the caches, and no peer's waits for another's."""
+    polls = f"^({family.poll_line}\n){{{peers}}}{family.wait_for_loads}$"
+    if not re.search(polls, "\n".join(kernel.instructions), re.MULTILINE):
+        yield f"{kernel.name}: lines are not polled together: expected {polls!r}"
+
+
+def lines_are_sent(kernel: Kernel, family: Family, count: int) -> Iterator[str]:
+    if not re.search(f"^({family.post_line}\n){{{count}}}", memory_order(kernel), re.MULTILINE):
+        yield f"{kernel.name}: lines are not sent together: expected {count} of {family.post_line}"
+
+
 def needs_no_help(kernel: Kernel, family: Family) -> Iterator[str]:
     """Scratch is slow to set up, and hostcall and system-scope atomics need PCIe atomics."""
     scratch = kernel.field("private_segment_fixed_size")
@@ -60,10 +73,18 @@ def needs_no_help(kernel: Kernel, family: Family) -> Iterator[str]:
             yield f"{kernel.name}: may need PCIe atomics: {atomic}"
 
 
+def wide_stores_keep_their_data(kernel: Kernel) -> Iterator[str]:
+    """The compiler does not know that assembly stores, so it leaves no gap for the hazard."""
+    for store, after in pairwise(kernel.instructions):
+        if re.fullmatch(WIDE_STORE + "sc0 sc1", store) and after != "s_nop 1":
+            yield f"{kernel.name}: a line's registers may be overwritten by {after}"
+
+
 def of_every_kernel(code: CodeObject, family: Family) -> Iterator[str]:
     for kernel in code.kernels.values():
         yield from needs_no_help(kernel, family)
         yield from write_backs_complete(kernel, family)
+        yield from wide_stores_keep_their_data(kernel)
         if kernel.field("wavefront_size") != str(family.wave):
             yield f"{kernel.name}: wrong wave size: expected {family.wave}"
 
@@ -83,9 +104,9 @@ def of_library_kernels(code: CodeObject) -> Iterator[str]:
             yield from copies_are_wide(kernel)
     for name in ("OneShot", "Ll"):
         kernel = code.kernels[f"ncclKernel_{name}"]
-        # A line is two words, each with its own flag, and must bypass the caches.
-        yield from in_a_row(kernel, "lines are read from a cache", [family.poll] * 2)
-        yield from in_a_row(kernel, "lines are written to a cache", [family.post] * 2)
+        yield from lines_are_polled(kernel, family, 8 if name == "OneShot" else 4)
+        # A header is two lines.
+        yield from lines_are_sent(kernel, family, 2)
     for name in code.kernels:
         if not name.startswith("ncclKernel_"):
             yield f"{name}: trace tools would count it as compute; start its name with ncclKernel_"
@@ -105,6 +126,10 @@ def of_probes(code: CodeObject) -> Iterator[str]:
     yield from in_a_row(
         probes["finish_reading"], early, [WIDE_LOAD, family.wait_for_loads, BARRIER]
     )
+    sent = [family.post_line, family.wait_for_stores, BARRIER]
+    yield from in_a_row(probes["finish_sending"], "the barrier leaves a line in flight", sent)
+    yield from lines_are_polled(probes["poll_lines"], family, 8)
+    yield from lines_are_sent(probes["send_lines"], family, 8)
     yield from copies_are_wide(probes["copy"])
     if any(each.startswith("s_trap") for each in probes["wave_size"].instructions):
         yield "wrong wave size: kWave is not the compiler's"
