@@ -26,7 +26,14 @@ constexpr u32 kSpinsPerCheck = 1024;
 constexpr bool kHoldsOnFailure = true;
 constexpr bool kUnalignedPacks = false;
 constexpr bool kFlushesPorts = true;
-constexpr bool kCheapAcquire = false;
+// On gfx12 the runtime may give cached memory for inboxes, where RCCL saw stale counters and LL
+// lines that never left. So every poll acquires, and every line is released.
+#if defined(__GFX12__)
+constexpr bool kFencesPolls = true;
+#else
+constexpr bool kFencesPolls = false;
+#endif
+constexpr bool kCheapAcquire = kFencesPolls;
 constexpr bool kPrefetches = false;
 // It spares the compiler a quarter of its time, for each target.
 #define OX_EXPANDS_LOOPS
@@ -56,7 +63,9 @@ struct Thread {
     OX_FN void pause(u32) const { __builtin_amdgcn_s_sleep(1); }
     OX_FN void sleep() const { __builtin_amdgcn_s_sleep(127); }
 
-    OX_FN u64 load_relaxed(Address at) const { return __atomic_load_n(word(at), __ATOMIC_RELAXED); }
+    OX_FN u64 load_relaxed(Address at) const {
+        return kFencesPolls ? load_acquire(at) : __atomic_load_n(word(at), __ATOMIC_RELAXED);
+    }
     OX_FN u64 load_acquire(Address at) const { return __atomic_load_n(word(at), __ATOMIC_ACQUIRE); }
     OX_FN void store_relaxed(Address at, u64 value) const {
         __atomic_store_n(word(at), value, __ATOMIC_RELAXED);
@@ -81,10 +90,12 @@ struct Thread {
     OX_FN void load_lines(const Address (&at)[Count], Line (&lines)[Count]) const {
         Pack packs[Count];
         load_present(at, packs);
+        if (kFencesPolls) __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
         OX_UNROLL
         for (u32 i = 0; i < Count; ++i) lines[i] = __builtin_bit_cast(Line, packs[i]);
     }
     OX_FN void store_line(Address at, Line line) const {
+        if (kFencesPolls) write_back();
         store_at_once(at, __builtin_bit_cast(Pack, line));
     }
 

@@ -62,6 +62,14 @@ FAULTS = [
     Fault("not polled together", '", off ', '", off ; '),
     Fault("not sent together", "store_at_once(at, __builtin_bit_cast(Pack, line));", HALF_LINES),
     Fault("overwritten", "s_nop 1", "", lambda family: family.store_scope == "sc0 sc1"),
+    *(
+        Fault(complaint, old, old.replace("kFencesPolls", "0"), lambda family: family.fences_polls)
+        for complaint, old in [
+            ("poll_word: a poll does not acquire", "kFencesPolls ? load_acquire"),
+            ("poll_lines: a poll does not acquire", "(kFencesPolls) __builtin_amdgcn_fence"),
+            ("released", "(kFencesPolls) write_back"),
+        ]
+    ),
     Fault("scratch", BARRIER, BARRIER + "volatile u32 words[64]; words[id()] = 0;"),
     Fault("hostcall", BARRIER, BARRIER + f'asm volatile("" :: "s"({HOSTCALL_BUFFER}));'),
     Fault("PCIe", "SCOPE_DEVICE", "SCOPE_SYSTEM", lambda family: bool(family.system_atomic)),

@@ -29,6 +29,8 @@ class Family:
     wait_for_stores: str = VMCNT
     # What marks an atomic as system-scope, where the encoding says.
     system_atomic: str | None = None
+    # Whether inboxes may be cached, so that every poll must acquire and every line be released.
+    fences_polls: bool = False
 
     @property
     def poll(self) -> str:
@@ -87,6 +89,7 @@ FAMILIES = [
         wait_for_loads=r"s_wait_loadcnt(_dscnt)? 0x0",
         wait_for_stores=r"s_wait_storecnt(_dscnt)? 0x0",
         system_atomic="scope:SCOPE_SYS",
+        fences_polls=True,
     ),
 ]
 

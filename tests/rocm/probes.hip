@@ -74,6 +74,10 @@ OX_KERNEL send_lines(Address outbox, u64 word) {
     for (u32 peer = 0; peer < 8; ++peer) thread.store_line(first + (peer % 7 << 20), {word, peer});
 }
 
+OX_KERNEL poll_word(Address word) {
+    while (!Thread{}.load_relaxed(word)) Thread{}.pause(0);
+}
+
 // As when an LL buffer is wiped.
 OX_KERNEL finish_sending(Address outbox) {
     Thread{}.store_line(own_pack(outbox), {});

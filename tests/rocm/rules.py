@@ -53,8 +53,19 @@ def lines_are_polled(kernel: Kernel, family: Family, peers: int) -> Iterator[str
 
 
 def lines_are_sent(kernel: Kernel, family: Family, count: int) -> Iterator[str]:
-    if not re.search(f"^({family.post_line}\n){{{count}}}", memory_order(kernel), re.MULTILINE):
+    if family.fences_polls:
+        released = [*family.write_back, family.wait_for_stores, family.post_line]
+        yield from in_a_row(kernel, "lines are not sent together, or released", released * count)
+    elif not re.search(f"^({family.post_line}\n){{{count}}}", memory_order(kernel), re.MULTILINE):
         yield f"{kernel.name}: lines are not sent together: expected {count} of {family.post_line}"
+
+
+def polls_acquire(kernel: Kernel, family: Family) -> Iterator[str]:
+    """Branches may lie between a poll and its acquire, and the polls on their other sides too."""
+    poll, (invalidate, *_) = f"({family.poll}|{family.poll_line})", family.invalidate
+    stale = rf"^{poll}\n((s_wait.*|{poll})\n)*(?!s_wait|{poll}|{invalidate})"
+    if family.fences_polls and re.search(stale, memory_order(kernel), re.MULTILINE):
+        yield f"{kernel.name}: a poll does not acquire"
 
 
 def needs_no_help(kernel: Kernel, family: Family) -> Iterator[str]:
@@ -85,6 +96,7 @@ def of_every_kernel(code: CodeObject, family: Family) -> Iterator[str]:
         yield from needs_no_help(kernel, family)
         yield from write_backs_complete(kernel, family)
         yield from wide_stores_keep_their_data(kernel)
+        yield from polls_acquire(kernel, family)
         if kernel.field("wavefront_size") != str(family.wave):
             yield f"{kernel.name}: wrong wave size: expected {family.wave}"
 
