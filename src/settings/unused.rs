@@ -24,7 +24,6 @@ pub(super) const KNOWN: [(WhyUnused, &[&str]); 2] = [
     (
         WhyUnused::Network,
         &[
-            "NCCL_CROSS_NIC",
             "NCCL_IB_*",
             "NCCL_NET_*",
             "NCCL_PXN_*",

@@ -161,10 +161,10 @@ fn odd_and_unused_variables_are_each_named_once() {
         (0..2).for_each(|_| init());
         provoke_notice("OXCCL_BAKEND");
     });
-    let variables = [("NCCL_DEBUG", "loud"), ("NCCL_CROSS_NIC", "1"), ("NCCL_PROTO", "LL128")];
+    let variables = [("NCCL_DEBUG", "loud"), ("NCCL_PXN_C2C", "1"), ("NCCL_PROTO", "LL128")];
     let stderr = child.run(&variables).stderr;
     for said in
-        ["NCCL_DEBUG=loud", "NCCL_CROSS_NIC", "NCCL_PROTO=LL128", "did you mean OXCCL_BACKEND"]
+        ["NCCL_DEBUG=loud", "NCCL_PXN_C2C", "NCCL_PROTO=LL128", "did you mean OXCCL_BACKEND"]
     {
         assert_eq!(stderr.matches(said).count(), 1, "{said} in {stderr}");
     }

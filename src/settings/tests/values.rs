@@ -64,12 +64,12 @@ fn algorithm_lists_follow_nccl() {
 #[test]
 fn the_ignored_settings_are_listed_with_their_reasons() {
     let mut sources = Sources::default();
-    sources.add_lines("f", b"NCCL_MIN_CTAS=0\nNCCL_IB_HCA=a\nNCCL_CROSS_NIC=1\nNCCL_MAX_CTAS=4");
+    sources.add_lines("f", b"NCCL_MIN_CTAS=0\nNCCL_IB_HCA=a\nNCCL_PXN_C2C=1\nNCCL_MAX_CTAS=4");
     let lines = ignored_in(&sources);
     let [passed_over, unused] = &lines[..] else { panic!("{lines:?}") };
     assert!(passed_over.starts_with("NCCL_MIN_CTAS (f:1) is ignored: 0 is not valid"), "{lines:?}");
     let reason = "the built-in transports have no such setting";
-    assert_eq!(*unused, format!("NCCL_CROSS_NIC (f:3) is ignored: {reason}"));
+    assert_eq!(*unused, format!("NCCL_PXN_C2C (f:3) is ignored: {reason}"));
 }
 
 #[test]
@@ -249,7 +249,7 @@ fn bytes_that_are_not_utf8_survive() {
 #[test]
 fn variables_without_effect_are_named_with_the_reason() {
     for (name, reason) in [
-        ("NCCL_IB_MERGE_NICS", "the built-in transports have no such setting"),
+        ("NCCL_IB_USE_INLINE", "the built-in transports have no such setting"),
         ("NCCL_SOCKET_IFNAM", "did you mean NCCL_SOCKET_IFNAME?"),
         ("RCCL_MSCCL_ENABLE", "no such setting here"),
         ("NCCL_NVB_DISABLE", "no such setting here"),

@@ -112,7 +112,8 @@ impl PendingFifo {
         if !sending {
             let mut handles = Vec::new();
             for (_, opening) in &mut self.channels {
-                let (listener, handle) = net.listen(nic)?;
+                let (listener, handle) =
+                    if class == Class::P2p { net.listen_for_p2p(nic) } else { net.listen(nic) }?;
                 *opening = Some(listener);
                 handles.extend(handle);
             }

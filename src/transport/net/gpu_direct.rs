@@ -51,7 +51,8 @@ impl Arena {
         let bytes = bytes.next_multiple_of(PAGE_BYTES).max(PAGE_BYTES);
         let memory = pool::coherent(device, bytes).map_err(|error| error.to_string())?;
         *allocated = Some(memory.clone());
-        let taken = AtomicU64::new(0);
+        // The first page is the scratch memory of every link's flushes.
+        let taken = AtomicU64::new(PAGE_BYTES);
         let mut arena = Self { by_dma_buf: false, bytes, memory, taken };
         let mut refusals = Vec::new();
         let ways = [(support.peer_memory, false), (support.dma_buf, true)];
@@ -92,7 +93,9 @@ impl Arena {
             let (file, start) = access.dma_buf(&self.memory.region, whole)?;
             dma_buf = Some((Arc::new(file), start + offset));
         }
-        Ok(NetBuffer::gpu(self.memory.clone(), self.address() + offset, bytes as usize, dma_buf))
+        let address = self.address() + offset;
+        let buffer = NetBuffer::gpu(self.memory.clone(), address, bytes as usize, dma_buf);
+        Ok(buffer.with_scratch_before(offset))
     }
 }
 

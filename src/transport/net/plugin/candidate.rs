@@ -59,8 +59,9 @@ impl fmt::Display for Candidate {
 /// Refuses a transport that `NCCL_NET` rules out.
 pub(super) fn admit(name: &str, variables: &Variables) -> Result<(), Unusable> {
     let Some(wanted) = variables.get("NCCL_NET") else { return Ok(()) };
-    // RCCL's second verbs transport.
-    let alias = name == VERBS && wanted.eq_ignore_ascii_case("ROCM-IB");
+    // The names of RCCL's second verbs transport.
+    let alias =
+        name == VERBS && ["IB-CAST", "ROCM-IB"].iter().any(|it| wanted.eq_ignore_ascii_case(it));
     if alias || wanted.eq_ignore_ascii_case(name) {
         return Ok(());
     }

@@ -120,4 +120,13 @@ mod tests {
         assert_eq!(["", "0", "0x0", "false", "OFF", "no"].map(admits), [true; 6]);
         assert_eq!(["1", "2", "true"].map(admits), [false; 3]);
     }
+
+    #[test]
+    fn rccls_names_for_verbs_select_it() {
+        for name in ["IB", "IB-CAST", "ib-cast", "ROCM-IB"] {
+            let settings = Settings::parse_file(format!("NCCL_NET={name}").as_bytes()).unwrap();
+            assert_eq!(admit_verbs(&settings.network), Ok(()), "{name}");
+            assert!(admit(TCP, &settings.network).is_err(), "{name}");
+        }
+    }
 }

@@ -18,6 +18,8 @@ const MOST_IN_FLIGHT: usize = 8;
 pub(crate) struct NetBuffer {
     /// `None` for a range outside its mapping, which `Pipe::new` refuses.
     memory: Option<Memory>,
+    /// GPU memory of the same owner that a flush may overwrite.
+    scratch: Option<Memory>,
     _owner: Arc<dyn Any + Send + Sync>,
     _dma_buf: Option<Arc<OwnedFd>>,
 }
@@ -28,7 +30,7 @@ impl NetBuffer {
             let address = mapping.start().expose_provenance() + offset;
             Memory { address, bytes, kind: MemoryKind::Host }
         });
-        Self { memory, _owner: mapping, _dma_buf: None }
+        Self { memory, scratch: None, _owner: mapping, _dma_buf: None }
     }
 
     /// `owner` keeps the range allocated. A dma-buf comes with the offset of `address` in it.
@@ -43,7 +45,18 @@ impl NetBuffer {
             offset: *offset,
         });
         let memory = Some(Memory { address: address as usize, bytes, kind });
-        Self { memory, _owner: owner, _dma_buf: dma_buf.map(|(file, _)| file) }
+        Self { memory, scratch: None, _owner: owner, _dma_buf: dma_buf.map(|(file, _)| file) }
+    }
+
+    /// Lends flushes the byte `distance` before the buffer, in the same allocation and dma-buf.
+    pub fn with_scratch_before(mut self, distance: u64) -> Self {
+        self.scratch = self.memory.map(|Memory { address, mut kind, .. }| {
+            if let MemoryKind::DmaBuf { offset, .. } = &mut kind {
+                *offset -= distance;
+            }
+            Memory { address: address - distance as usize, bytes: 1, kind }
+        });
+        self
     }
 }
 
@@ -74,8 +87,13 @@ impl Pipe {
     pub fn new(mut connection: Box<dyn Connection>, buffer: NetBuffer) -> Result<Self> {
         let memory = buffer.memory;
         let memory = memory.ok_or_else(|| Error::internal("a buffer exceeds its mapping"))?;
-        // SAFETY: the buffer keeps the memory alive, and outlives the connection.
-        let key = unsafe { connection.register(memory) }?;
+        // SAFETY: the buffer keeps the memory and the scratch alive, and outlives the connection.
+        let key = unsafe {
+            match buffer.scratch {
+                Some(scratch) => connection.register_with_scratch(memory, scratch),
+                None => connection.register(memory),
+            }
+        }?;
         let requests = VecDeque::with_capacity(MOST_IN_FLIGHT);
         Ok(Self { connection, _buffer: buffer, memory, key, requests, failure: None })
     }
