@@ -248,6 +248,34 @@ struct AddArguments {
     u32 blocks;
 };
 
+// Where two ranks' probes leave each other a Line: a word that names the link, and a ProbeStage.
+struct ProbeLink {
+    Address inbox;
+    Address outbox;
+    u64 incoming_word;
+    u64 outgoing_word;
+};
+
+enum ProbeStage : u32 { kSilent, kHello, kAnswer, kLeaving };
+
+// The stages are numbers, since a broken link may deliver anything.
+struct ProbeResult {
+    u64 word;
+    u32 received;
+    u32 sent;  // The last stage that was sent while the peer still polled.
+};
+
+struct ProbeArguments {
+    Address results;
+    u32 count;
+    u32 waits;  // 0 where the peers' probes cannot run at the same time.
+    ProbeLink links[kMaxLinks];
+};
+
+struct EmptyArguments {
+    u64 unused;
+};
+
 // A rank reads its inbox and writes its outbox, which is the peer's inbox.
 struct Link {
     Address inbox;
@@ -317,7 +345,7 @@ constexpr u32 kFreedAt = 128;
 constexpr u32 kBrokenAt = 136;
 // Set by a local peer that has failed during a direct call.
 constexpr u32 kWithdrawnAt = 144;
-// A word for the host, which the kernels leave alone.
+// A Line that the protocols leave alone: for the probe, or on a remote link for the proxy.
 constexpr u32 kHostWordAt = 192;
 
 constexpr u32 kRemoteHeaderBytes = 128;

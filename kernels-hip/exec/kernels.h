@@ -3,6 +3,7 @@
 #pragma once
 
 #include "exec/local.h"
+#include "exec/probe.h"
 #include "exec/single.h"
 #include "exec/work_list.h"
 
@@ -17,4 +18,6 @@
     X(ncclKernel_P2p, WorkListArguments, WorkListShared, kWithP2p)           \
     X(ncclKernel_Generic, WorkListArguments, WorkListShared, ~0u)            \
     X(ncclKernel_AddBias, AddArguments, NothingShared, 0)                    \
-    X(ncclKernel_Store, StoreArguments, NothingShared, 0)
+    X(ncclKernel_Store, StoreArguments, NothingShared, 0)                    \
+    X(ncclKernel_Probe, ProbeArguments, ProbeShared, 0)                      \
+    X(ncclKernel_Empty, EmptyArguments, NothingShared, 0)

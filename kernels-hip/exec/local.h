@@ -1,4 +1,4 @@
-// The two kernels that involve no peer.
+// The kernels that involve no peer.
 #pragma once
 
 #include "prims/red_op.h"
@@ -31,5 +31,8 @@ OX_FN void run(u32, Thread thread, NothingShared&, const StoreArguments& argumen
     }
     thread.fence();
 }
+
+// Carries an event, or holds a place in a graph.
+OX_FN void run(u32, Thread, NothingShared&, const EmptyArguments&, u32) {}
 
 }  // namespace ox

@@ -165,7 +165,8 @@ impl Engine {
         };
         let ends: Vec<_> = context.ranks_on_host().iter().map(end).collect();
         let (device, memory) = (&*self.device, &*self.memory);
-        let config = LinkConfig { device, memory, geometry: context.local, ends: &ends };
+        let (geometry, scratch) = (context.local, context.scratch);
+        let config = LinkConfig { device, memory, geometry, scratch, ends: &ends };
         let (links, fell_back) = transport::connect(tree, &config)?;
         self.write_device_comm(0, links)?;
         if *first_sequence != 0 {

@@ -16,10 +16,12 @@ pub enum Kernel {
     Generic,
     AddBias,
     Store,
+    Probe,
+    Empty,
 }
 
 impl Kernel {
-    pub const NAMES: [&CStr; 9] = [
+    pub const NAMES: [&CStr; 11] = [
         c"ncclKernel_OneShot",
         c"ncclKernel_Ll",
         c"ncclKernel_ShortP2p",
@@ -29,6 +31,8 @@ impl Kernel {
         c"ncclKernel_Generic",
         c"ncclKernel_AddBias",
         c"ncclKernel_Store",
+        c"ncclKernel_Probe",
+        c"ncclKernel_Empty",
     ];
 }
 
@@ -43,13 +47,20 @@ pub struct Launch<'a> {
     pub threads: u32,
 }
 
-impl Launch<'_> {
+impl<'a> Launch<'a> {
+    pub fn one_block(kernel: Kernel, arguments: &'a Arguments, used_words: usize) -> Self {
+        Self { kernel, arguments, used_words, blocks: 1, threads: 256 }
+    }
+
+    pub const EMPTY: Launch<'static> =
+        Launch { kernel: Kernel::Empty, arguments: &[0; _], used_words: 1, blocks: 1, threads: 64 };
+
     /// The length of the kernel's whole argument struct.
     pub fn declared_words(&self) -> usize {
         match self.kernel {
-            Kernel::OneShot | Kernel::Ll | Kernel::ShortP2p | Kernel::AddBias => self.used_words,
             Kernel::Simple | Kernel::Direct | Kernel::P2p | Kernel::Generic => 1 + ARGUMENT_WORDS,
             Kernel::Store => 2 + ARGUMENT_WORDS,
+            _ => self.used_words,
         }
     }
 }

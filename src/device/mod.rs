@@ -88,15 +88,18 @@ pub trait Device: Send + Sync {
     /// Lets kernels reach host memory.
     fn attach(&self, mapping: Arc<Mapping>) -> Result<Region>;
 
-    /// Returns when the words have landed. A kernel writes them, so this tries the kernels' path.
+    /// Runs a kernel beside the application's work, and returns when it has ended.
+    fn run(&self, launch: &Launch) -> Result<()>;
+    /// Returns when the words have landed. A kernel writes them, so peers' memory will do.
     fn write(&self, target: Address, words: &[u64]) -> Result<()>;
 
     /// Copies from and to host memory, and returns when that is done.
     fn upload(&self, target: Address, bytes: &[u8]) -> Result<()>;
     fn download(&self, bytes: &mut [u8], source: Address) -> Result<()>;
 
-    /// Enqueues a kernel on a GPU; runs it to its end on the host.
-    fn launch(&self, launch: &Launch, stream: Stream) -> Result<()>;
+    /// Enqueues a kernel on a GPU; runs it to its end on the host. `ended`, which must be from
+    /// [`Streams::launch_event`], then stands for the kernel. A captured launch can have none.
+    fn launch(&self, launch: &Launch, stream: Stream, ended: Option<&Event>) -> Result<()>;
 
     fn peer_memory(&self) -> Option<&dyn PeerMemory>;
     fn streams(&self) -> Option<&dyn Streams>;
@@ -105,6 +108,8 @@ pub trait Device: Send + Sync {
 
 /// Memory that other ranks can map at addresses of their choice.
 pub trait VirtualMemory {
+    /// Whether shared buffers are of this kind unless the user says so. If not, they are plain.
+    fn is_default(&self) -> bool;
     /// Sizes and addresses of mappings are multiples of this.
     fn granule(&self) -> Result<u64>;
     fn allocate_shareable(&self, bytes: u64) -> Result<Region>;
@@ -126,16 +131,22 @@ pub struct Shareable {
     pub hold: Option<Region>,
 }
 
-fn new_serial() -> u64 {
+/// For [`Shareable::serial`].
+pub fn new_serial() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 /// Direct access to other GPUs' memory.
 pub trait PeerMemory {
-    fn export(&self, region: &Region) -> Result<Vec<u8>>;
-    /// Maps what another process exported.
-    fn import(&self, handle: &[u8]) -> Result<Region>;
+    /// `start` is that of a live allocation.
+    fn export(&self, start: Address) -> Result<Vec<u8>>;
+    /// Maps what another process exported. `serial` tells that allocation from the others of its
+    /// process, which handles do not always do.
+    fn import(&self, handle: &[u8], serial: u64) -> Result<Region>;
+    /// Where ending an import would hold up streams until the device's work so far is done, waits
+    /// for that work, and holds up nothing.
+    fn prepare_to_unmap(&self);
     /// Makes the addresses of another device in this process usable.
     fn reach(&self, ordinal: i32) -> Result<()>;
     /// Where this device's kernels must store a 32-bit 1 between the data that they write to `peer`
@@ -151,24 +162,32 @@ pub trait Streams {
     fn stream(&self) -> Result<Region>;
     fn synchronize(&self, stream: Stream) -> Result<()>;
 
-    fn event(&self) -> Result<Event>;
-    fn record(&self, event: &Event, stream: Stream) -> Result<()>;
-    fn wait(&self, stream: Stream, event: &Event) -> Result<()>;
+    /// Makes `later` wait for what `earlier` holds now, by an event that is used for nothing else.
+    fn chain(&self, event: &Event, earlier: Stream, later: Stream) -> Result<()>;
+    fn chain_event(&self) -> Result<Event>;
     /// Records an event of the application's.
     fn record_foreign(&self, event: usize, stream: Stream) -> Result<()>;
+
+    /// An event that stands for launches. No capture can make the calls below fail, or fail by them.
+    fn launch_event(&self) -> Result<Event>;
+    fn record(&self, event: &Event, stream: Stream) -> Result<()>;
+    fn wait(&self, stream: Stream, event: &Event) -> Result<()>;
     fn has_passed(&self, event: &Event) -> Result<bool>;
 
     fn capture(&self, stream: Stream) -> Result<Option<Capture>>;
-    /// The node that a capturing stream added last.
-    fn last_node(&self, stream: Stream) -> Result<Node>;
-    /// Makes the next node that a capturing stream adds follow `node`.
-    fn follow(&self, stream: Stream, node: Node) -> Result<()>;
-    /// Adds nodes that, in each replay, wait for `event` and record it.
-    fn event_nodes(&self, capture: Capture, event: &Event) -> Result<(Node, Node)>;
-    /// Adds a node that, in each replay, waits for `event`.
-    fn wait_node(&self, capture: Capture, event: &Event) -> Result<Node>;
-    /// Makes `node` follow `new`, which itself follows `old`, in place of `old`.
-    fn move_edge(&self, capture: Capture, node: Node, old: Option<Node>, new: Node) -> Result<()>;
+    /// Makes each replay wait for `event` at this point of the capture.
+    fn wait_in_graph(&self, capture: Capture, event: &Event) -> Result<()>;
+    /// Makes the capture's next node follow the launch that `record` does.
+    fn follow(&self, capture: Capture, record: &GraphRecord) -> Result<()>;
+    /// Makes each replay record `event` at this point, and no longer at `earlier`. `after_kernel`
+    /// says that the last node is a kernel of ours, which nobody else has heard of.
+    fn record_in_graph(
+        &self,
+        capture: Capture,
+        event: &Event,
+        earlier: Option<GraphRecord>,
+        after_kernel: bool,
+    ) -> Result<GraphRecord>;
     /// Keeps `owner` until the graph and its copies are gone. Its drop must not call the runtime.
     fn keep(&self, capture: Capture, owner: Arc<dyn Any + Send + Sync>) -> Result<()>;
 }
@@ -183,16 +202,30 @@ impl Stream {
     pub const PER_THREAD: Self = Self(2);
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A capture, as one of its streams sees it.
+#[derive(Clone, Copy, Debug)]
 pub struct Capture {
     pub id: u64,
     graph: usize,
+    stream: Stream,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Node(usize);
+/// The nodes by which a graph records an event after a launch.
+pub struct GraphRecord {
+    record: usize,
+    /// What later launches must follow.
+    end: usize,
+    /// The launch's kernel, if `end` is an empty one that stands in for it.
+    kernel: Option<usize>,
+}
 
 pub struct Event(Region);
+
+impl Event {
+    fn handle(&self) -> usize {
+        self.0.address as usize
+    }
+}
 
 /// Memory, or another object of a runtime. Dropping it may wait for every running kernel.
 pub struct Region {
@@ -226,10 +259,7 @@ pub fn store(device: &dyn Device, target: Address, words: &[u64], stream: Stream
         arguments[0] = target + (8 * index * kernel_abi::ARGUMENT_WORDS) as u64;
         arguments[1] = piece.len() as u64;
         arguments[2..used_words].copy_from_slice(piece);
-        let arguments = &arguments;
-        let launch =
-            Launch { kernel: Kernel::Store, arguments, used_words, blocks: 1, threads: 256 };
-        device.launch(&launch, stream)?;
+        device.launch(&Launch::one_block(Kernel::Store, &arguments, used_words), stream, None)?;
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use zerocopy::{Immutable, IntoBytes};
 use super::work_list::{Member, WorkList, append};
 use crate::algo::{self, Class};
 use crate::comm::Engine;
-use crate::device::{self, Arguments, Kernel, Launch, Stream};
+use crate::device::{self, Arguments, Event, Kernel, Launch, Stream};
 use crate::error::{Error, Result};
 use crate::kernel_abi::{self, BLOCK_THREADS, P2pOp, Shortcut, Task, Traffic, single};
 use crate::kernel_abi::{DIRECT_FEATURES, WITH_DIRECT, WITH_P2P, WITH_SIMPLE};
@@ -25,20 +25,34 @@ impl Default for Encoder {
 }
 
 impl Encoder {
-    pub fn launch(&mut self, members: &[Member], stream: Stream) -> Result<()> {
+    /// For `ended` see [`device::Device::launch`].
+    pub fn launch(
+        &mut self,
+        members: &[Member],
+        stream: Stream,
+        ended: Option<&Event>,
+    ) -> Result<()> {
         let engine = &members[0].engine;
         members.iter().try_for_each(|member| self.launch_copies(member, stream))?;
         self.assign_blocks(members)?;
         if let Some(launch) = self.put_single(&members[0].work) {
-            engine.device.launch(&launch, stream)?;
+            engine.device.launch(&launch, stream, ended)?;
         } else {
             let blocks = self.tasks.iter().map(|task| task.blocks).sum();
             let words = self.lay_out(members, stream)?;
-            engine.device.launch(&self.launch_of(kernel_for(members), words, blocks), stream)?;
+            engine.device.launch(
+                &self.launch_of(kernel_for(members), words, blocks),
+                stream,
+                ended,
+            )?;
         }
         members.iter().flat_map(|member| &member.work.additions).try_for_each(|addition| {
             let words = self.put(0, addition);
-            engine.device.launch(&self.launch_of(Kernel::AddBias, words, addition.blocks), stream)
+            engine.device.launch(
+                &self.launch_of(Kernel::AddBias, words, addition.blocks),
+                stream,
+                ended,
+            )
         })
     }
 
@@ -68,7 +82,7 @@ impl Encoder {
             append(&mut self.words, &[algo::local_copy(copy.source, target, copy.bytes, context)]);
         }
         let used_words = self.pass_words(engine, stream)?;
-        engine.device.launch(&self.launch_of(Kernel::P2p, used_words, task.blocks), stream)
+        engine.device.launch(&self.launch_of(Kernel::P2p, used_words, task.blocks), stream, None)
     }
 
     /// If the work needs no work list, writes its arguments and returns its launch.

@@ -108,7 +108,7 @@ impl Member {
         if let Some(streams) = self.engine.device.streams() {
             self.capture = streams.capture(self.work.streams[0])?;
             for &stream in &self.work.streams[1..] {
-                if streams.capture(stream)? != self.capture {
+                if streams.capture(stream)?.map(|capture| capture.id) != self.capture_id() {
                     return Err(Error::usage(
                         "a group's streams are not all in the same capture; capture all or none",
                     ));
@@ -118,9 +118,14 @@ impl Member {
         Ok(())
     }
 
+    fn capture_id(&self) -> Option<u64> {
+        self.capture.map(|capture| capture.id)
+    }
+
     fn shares_launch_with(&self, other: &Self) -> bool {
         let (own, others) = (self.engine.device.info(), other.engine.device.info());
-        (own.backend, own.ordinal, self.capture) == (others.backend, others.ordinal, other.capture)
+        (own.backend, own.ordinal) == (others.backend, others.ordinal)
+            && self.capture_id() == other.capture_id()
     }
 }
 
@@ -143,7 +148,7 @@ fn launch_together(members: &[Member], encoder: &mut Encoder) -> Result<()> {
     let (Some(streams), Some(order)) =
         (first.engine.device.streams(), &first.engine.memory.launches)
     else {
-        return encoder.launch(members, main);
+        return encoder.launch(members, main, None);
     };
     let orders = || {
         members
@@ -154,7 +159,7 @@ fn launch_together(members: &[Member], encoder: &mut Encoder) -> Result<()> {
         || members.iter().flat_map(|member| &member.work.streams).filter(|&&stream| stream != main);
 
     let _passing = gate::pass();
-    others().try_for_each(|&other| order.chain(streams, other, main))?;
+    others().try_for_each(|&other| streams.chain(&order.events.chain, other, main))?;
     orders().try_for_each(|(engine, order)| order.before_launch(engine, streams, main, capture))?;
     if let Some(capture) = capture {
         let mut registrations = members.iter().flat_map(|member| &member.work.registrations);
@@ -165,7 +170,11 @@ fn launch_together(members: &[Member], encoder: &mut Encoder) -> Result<()> {
     let mut events = members.iter().flat_map(|member| &member.work.events);
     events.try_for_each(|&event| streams.record_foreign(event, main))?;
     // Some kernels may have been enqueued even if this fails, and they keep memory in use.
-    let launched = encoder.launch(members, main);
-    launched.and(orders().try_for_each(|(_, order)| order.after_launch(streams, main, capture)))?;
-    others().try_for_each(|&other| order.chain(streams, main, other))
+    let ended = capture.is_none().then_some(&order.events.latest);
+    let launched = encoder.launch(members, main, ended);
+    let noted = orders().enumerate().try_for_each(|(index, (_, order))| {
+        order.after_launch(streams, main, capture, index == 0 && launched.is_ok())
+    });
+    launched.and(noted)?;
+    others().try_for_each(|&other| streams.chain(&order.events.chain, main, other))
 }

@@ -1,7 +1,7 @@
 //! Generated from kernels-hip/abi.h by `make bindings`. Do not edit.
 
 use serde::{Deserialize, Serialize};
-use zerocopy::{Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub type Address = u64;
 #[repr(C)]
@@ -278,6 +278,29 @@ pub struct AddArguments {
     pub format: Format,
     pub unused: [u8; 3],
     pub blocks: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Default, Immutable, IntoBytes)]
+pub struct ProbeLink {
+    pub inbox: Address,
+    pub outbox: Address,
+    pub incoming_word: u64,
+    pub outgoing_word: u64,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Default, FromBytes, Immutable, IntoBytes)]
+pub struct ProbeResult {
+    pub word: u64,
+    pub received: u32,
+    pub sent: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct ProbeArguments {
+    pub results: Address,
+    pub count: u32,
+    pub waits: u32,
+    pub links: [ProbeLink; 64],
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Default, Immutable, IntoBytes)]

@@ -5,7 +5,7 @@ use super::generated::*;
 pub const ARGUMENT_WORDS: usize = ARGUMENT_BYTES as usize / 8;
 pub const CALL_COUNT_WORDS: usize = size_of::<CallCounts>() / 8;
 pub const CONTROL_COUNTERS_AT: [u64; 2] = [POSTED_AT, FREED_AT];
-/// Where init writes a word across a local link, to see that it arrives.
+/// Where init writes across a local link, to see that it arrives.
 pub const PROBE_AT: u64 = HOST_WORD_AT;
 
 /// Word numbers in [`SingleArguments`].

@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use rustix_futex_sync::Mutex;
 
-use super::registry;
-use crate::device::{self, Device, Region};
+use super::reaper::Deferred;
+use super::{registry, sharing};
+use crate::device::{self, Device};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
 use crate::log;
 use crate::os::PerProcess;
 use crate::settings::Settings;
 
-static ALLOCATED: PerProcess<Mutex<HashMap<Address, Region>>> = PerProcess::new();
+static ALLOCATED: PerProcess<Mutex<HashMap<Address, Arc<Deferred>>>> = PerProcess::new();
 
 /// Allocates on the calling thread's device. An empty buffer is NULL.
 pub fn allocate(bytes: u64) -> Result<Address> {
@@ -21,30 +22,57 @@ pub fn allocate(bytes: u64) -> Result<Address> {
         return Ok(0);
     }
     crate::os::allow_descriptors();
-    let device = current_device()?;
-    let region = device.virtual_memory().allocate_shareable(bytes).or_else(|reason| {
-        log::info!(Alloc, "a buffer of {bytes} bytes cannot become a window: {reason}");
-        device.allocate(bytes)
-    })?;
-    let address = region.address();
-    ALLOCATED.get().lock().insert(address, region);
+    let settings = Settings::read()?;
+    let device = current_device(&settings)?;
+    let (address, memory) = allocate_on(&*device, bytes, settings.virtual_memory)?;
+    ALLOCATED.get().lock().insert(address, memory);
     Ok(address)
+}
+
+fn allocate_on(
+    device: &dyn Device,
+    bytes: u64,
+    asks_for_virtual: bool,
+) -> Result<(Address, Arc<Deferred>)> {
+    let explain =
+        |reason| log::info!(Alloc, "peers cannot map a buffer of {bytes} bytes: {reason}");
+    let virtual_memory = device.virtual_memory();
+    if virtual_memory.is_default() {
+        let region = virtual_memory.allocate_shareable(bytes).or_else(|reason| {
+            explain(reason);
+            device.allocate(bytes)
+        })?;
+        return Ok((region.address(), Deferred::new([region])));
+    }
+    match asks_for_virtual.then(|| virtual_memory.allocate_shareable(bytes)) {
+        Some(Ok(region)) => return Ok((region.address(), Deferred::new([region]))),
+        Some(Err(reason)) if log::first_time("no virtual memory") => log::alert!(
+            "ncclMemAlloc gives plain memory in spite of NCCL_CUMEM_ENABLE=1: {reason}; unset that \
+             variable unless your kernels read windows"
+        ),
+        _ => {}
+    }
+    let (address, memory, shared) = sharing::allocate_plain(device, bytes)?;
+    shared.unwrap_or_else(explain);
+    Ok((address, memory))
 }
 
 pub fn free(address: Address) -> Result<()> {
     registry::forget_allocation(address);
+    sharing::forget(address);
     // The free may wait for the GPU, so it happens after the lock is released.
-    let region = ALLOCATED.get().lock().remove(&address);
-    if region.is_some() || address == 0 {
+    let memory = ALLOCATED.get().lock().remove(&address);
+    if memory.map(Deferred::release_now).is_some() || address == 0 {
         return Ok(());
     }
     // RCCL takes any allocation here, and programs rely on that.
-    current_device().and_then(|device| device.free_foreign(address)).map_err(|_| {
+    let device = Settings::read().and_then(|settings| current_device(&settings));
+    device.and_then(|device| device.free_foreign(address)).map_err(|_| {
         Error::argument(format!("{address:#x} is not a live buffer from ncclMemAlloc"))
     })
 }
 
-fn current_device() -> Result<Arc<dyn Device>> {
-    let runtime = device::runtime(&Settings::read()?)?;
+fn current_device(settings: &Settings) -> Result<Arc<dyn Device>> {
+    let runtime = device::runtime(settings)?;
     runtime.open(runtime.current()?)
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustix_futex_sync::Mutex;
 
-use super::launches::{Events, Launches};
+use super::launches::Launches;
 use super::pool::{self, Piece};
 use super::reaper;
 use crate::device::Device;
@@ -71,8 +71,7 @@ impl RankMemory {
         let mut memory = Self { device, health, launches: None, has_gpus, pieces, uses };
         if let Some(streams) = memory.device.streams() {
             let (device, health) = (memory.device.clone(), memory.health.clone());
-            let (events, history) = (Arc::new(Events::new(streams)?), Mutex::default());
-            memory.launches = Some(Arc::new(Launches { device, health, events, history }));
+            memory.launches = Some(Arc::new(Launches::new(device, streams, health)?));
         }
         Ok(Arc::new(memory))
     }
@@ -80,6 +79,11 @@ impl RankMemory {
     /// Whether every launch so far has ended.
     pub fn is_idle(&self) -> Result<bool> {
         self.launches.as_ref().map_or(Ok(true), |launches| launches.have_ended())
+    }
+
+    /// As [`Self::is_idle`], on the reaper's thread.
+    pub(super) fn is_seen_idle(&self) -> bool {
+        self.launches.as_ref().is_none_or(|launches| launches.are_seen_to_have_ended() == Ok(true))
     }
 
     /// Returns the piece's address.

@@ -13,18 +13,18 @@ use rustix_futex_sync::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
 use super::owner::{RankMemory, Use};
-use super::reaper::Deferred;
+use super::sharing::{Export, Exported, Fetched};
 use super::{gate, reaper};
 use crate::control::{self, ControlEndpoint, Handler, Loss, ServerAddress, SharedFiles, Topic};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
 use crate::log;
-use crate::os::{self, SharedFile, Token};
+use crate::os::{self, Token};
 
 /// `number` names a registration among those of the rank that made it.
 #[derive(Serialize, Deserialize)]
 enum MapMessage {
-    Map { number: u64, file: Token, bytes: u64 },
+    Map { number: u64, export: Export },
     Mapped { number: u64, start: Result<Address> },
     Unmap { number: u64 },
 }
@@ -36,7 +36,7 @@ pub type Starts = Arc<OnceLock<Vec<Address>>>;
 
 /// A request that some peer has yet to answer.
 struct MapRequest {
-    _file: SharedFiles,
+    _file: Option<SharedFiles>,
     starts: Vec<Option<Address>>,
     outcome: Starts,
 }
@@ -83,25 +83,17 @@ impl PeerMapper {
         self.last_number.fetch_add(1, Relaxed) + 1
     }
 
-    pub fn ask_to_map(
-        &self,
-        number: u64,
-        file: SharedFile,
-        start: Address,
-        bytes: u64,
-        outcome: Starts,
-    ) -> Result<()> {
-        let file = SharedFiles::new(vec![file])?;
+    pub fn ask_to_map(&self, number: u64, exported: Exported, outcome: Starts) -> Result<()> {
+        let Exported { export, start, file, .. } = exported;
         let mut requests = self.requests.lock();
         if requests.is_closed {
             return Err(Error::usage("a rank has left the communicator"));
         }
-        let token = file.token();
         let starts = (0..self.addresses.len()).map(|rank| (rank == self.rank).then_some(start));
         let request = MapRequest { _file: file, starts: starts.collect(), outcome };
         requests.pending.insert(number, request);
         drop(requests);
-        self.send_to_all(&MapMessage::Map { number, file: token, bytes });
+        self.send_to_all(&MapMessage::Map { number, export });
         Ok(())
     }
 
@@ -144,7 +136,7 @@ impl PeerMapper {
 
     /// The peer may be slow to hand its file over, so a new thread waits for that. The reaper then
     /// maps it, since no other background thread may call the runtime.
-    fn fetch_and_map(&self, peer: usize, number: u64, file: Token, bytes: u64) {
+    fn fetch_and_map(&self, peer: usize, number: u64, export: Export) {
         let Some(&address) = self.addresses.get(peer) else { return };
         let (this, purpose) = (self.this.clone(), Use::Registration { peer, number });
         let fetch = move || {
@@ -152,10 +144,11 @@ impl PeerMapper {
                 0 => Err(Error::usage("the communicator was destroyed")),
                 _ => Ok(()),
             };
-            let fetched = control::fetch(&format!("rank {peer}"), &address, file, &is_open);
+            let fetched = export.fetch(&format!("rank {peer}"), &address, &is_open);
             Self::later(this, purpose, move |this| {
                 gate::map_if_safe(|| {
-                    let start = fetched.clone().and_then(|[file]| this.map(purpose, &file, bytes));
+                    let fetched = fetched.as_ref().map_err(Error::clone);
+                    let start = fetched.and_then(|fetched| this.map(purpose, &export, fetched));
                     this.send(peer, &MapMessage::Mapped { number, start });
                 })
             });
@@ -166,11 +159,8 @@ impl PeerMapper {
     }
 
     /// Returns where the peer's allocation now begins.
-    fn map(&self, purpose: Use, file: &SharedFile, bytes: u64) -> Result<Address> {
-        let virtual_memory = self.memory.device.virtual_memory();
-        let reservation = virtual_memory.reserve(bytes)?;
-        let start = reservation.address();
-        let mapped = Deferred::new([virtual_memory.map(start, file, bytes)?, reservation]);
+    fn map(&self, purpose: Use, export: &Export, fetched: &Fetched) -> Result<Address> {
+        let (start, mapped) = export.map(fetched, &*self.memory.device)?;
         let is_wanted = self.memory.add_to_use(purpose, mapped);
         is_wanted.then_some(start).ok_or_else(|| Error::usage("it was deregistered meanwhile"))
     }
@@ -201,12 +191,12 @@ impl PeerMapper {
 impl Handler for PeerMapper {
     fn receive(&self, peer: usize, message: &[u8]) {
         match control::decode(message) {
-            Some(MapMessage::Map { number, file, bytes }) => {
+            Some(MapMessage::Map { number, export }) => {
                 // The use begins now, so that a request to unmap can overtake the mapping.
                 let purpose = Use::Registration { peer, number };
                 self.memory.begin_use(purpose, Vec::new());
                 Self::later(self.this.clone(), purpose, move |this| {
-                    this.fetch_and_map(peer, number, file, bytes);
+                    this.fetch_and_map(peer, number, export.clone());
                     true
                 });
             }

@@ -16,6 +16,9 @@ use crate::health::{Claim, MemorySharers};
 use crate::kernel_abi::Address;
 use crate::os::{Mapping, PerProcess, SharedFile, Token};
 
+/// Smaller allocations may be pieces of a block, and a runtime exports the whole block.
+pub const DEDICATED_BYTES: u64 = 2 << 20;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PieceKind {
     Plain,

@@ -73,6 +73,11 @@ impl Deferred {
     pub fn new(regions: impl IntoIterator<Item = Region>) -> Arc<Self> {
         Arc::new(Self(Vec::from_iter(regions)))
     }
+
+    /// Frees them on this thread, unless they have another holder.
+    pub fn release_now(self: Arc<Self>) {
+        Arc::into_inner(self).iter_mut().for_each(|last| last.0.clear());
+    }
 }
 
 impl Drop for Deferred {

@@ -9,9 +9,9 @@ use rustix_futex_sync::Mutex;
 use super::owner::RankMemory;
 use super::peer_mapper::{PeerMapper, Starts};
 use super::reaper::{self, Deferred};
+use super::sharing;
 use crate::control::ServerAddress;
-use crate::device::Shareable;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::kernel_abi::Address;
 use crate::os::Token;
 
@@ -24,7 +24,7 @@ pub struct Registration {
     pub(super) allocation: Address,
     /// Empty until every peer has mapped it.
     pub(super) starts: Starts,
-    /// See [`Shareable::hold`].
+    /// See [`sharing::Exported::hold`].
     _hold: Arc<Deferred>,
 }
 
@@ -46,7 +46,7 @@ impl Drop for Registration {
             // A busy rank may never be seen idle, but the start of a later call proves as much.
             issued = health.collectives_issued().map(|now| issued.unwrap_or(now));
             let has_ended = issued.is_some_and(|issued| health.collectives_begun() > issued)
-                || mapper.memory.is_idle() == Ok(true);
+                || mapper.memory.is_seen_idle();
             // After a failure a peer may still be in the call. It unmaps when it leaves.
             let has_failed = health.has_left() || health.has_fault();
             if has_ended && !has_failed {
@@ -55,15 +55,6 @@ impl Drop for Registration {
             has_ended || has_failed
         });
     }
-}
-
-/// The allocation that holds `buffer`.
-pub(super) fn share(memory: &RankMemory, buffer: &Range<Address>) -> Result<Shareable> {
-    let shareable = memory.device.virtual_memory().share(buffer.start)?;
-    if buffer.end - shareable.start > shareable.bytes {
-        return Err(Error::argument("it spans more than one allocation"));
-    }
-    Ok(shareable)
 }
 
 /// One rank's registrations. Peers map whole allocations, so all buffers in one share it.
@@ -87,13 +78,14 @@ impl RegCache {
 
     /// Has the peers map the allocation that holds `buffer`, unless they have done so.
     pub fn register(&self, buffer: &Range<Address>) -> Result<Arc<Registration>> {
-        let Shareable { file, start, bytes, serial, hold } = share(&self.mapper.memory, buffer)?;
+        let exported = sharing::export(&*self.mapper.memory.device, buffer)?;
+        let (serial, start) = (exported.export.serial, exported.start);
         let mut known = self.known.lock();
         let registration = match known.get(&(serial, start)).and_then(Weak::upgrade) {
             Some(registration) => registration,
             None => {
-                let fresh = self.create(start, Deferred::new(hold));
-                self.mapper.ask_to_map(fresh.number, file, start, bytes, fresh.starts.clone())?;
+                let fresh = self.create(start, exported.hold.clone());
+                self.mapper.ask_to_map(fresh.number, exported, fresh.starts.clone())?;
                 known.retain(|_, registration| registration.strong_count() > 0);
                 known.insert((serial, start), Arc::downgrade(&fresh));
                 fresh

@@ -57,11 +57,11 @@ impl StagingCache {
     /// Moves the unused areas to the pool if it is time, and returns whether it did.
     fn trim(&self) -> bool {
         let seen = *self.dropped_at.lock();
-        if seen.is_some_and(|at| at.elapsed() < KEPT_FOR) || self.memory.is_idle() != Ok(true) {
+        if seen.is_some_and(|at| at.elapsed() < KEPT_FOR) || !self.memory.is_seen_idle() {
             return false;
         }
         let mut dropped_at = self.dropped_at.lock();
-        // A newer drop means a newer launch, which `is_idle` may have missed.
+        // A newer drop means a newer launch, which that check may have missed.
         if *dropped_at != seen {
             return false;
         }

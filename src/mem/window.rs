@@ -1,8 +1,9 @@
-//! Windows: one buffer on each rank, with all of them mapped on every rank at a fixed stride.
+//! Windows: one buffer on each rank, with all of them mapped on every rank.
 //!
 //! A window's handle is the address of a struct on the device, in the layout that callers' kernels
-//! were compiled against. Windows on the same allocations share their mappings, if the buffers
-//! lie at the same distances from each other.
+//! were compiled against. Those need the buffers at a fixed stride, which only virtual memory can
+//! give. Windows on the same allocations share their mappings, if the buffers lie at the same
+//! distances from each other.
 //!
 //! Direct calls use these mappings too. So a rank keeps its mapping of a peer's allocation until
 //! its own window is gone and that peer's registration is too.
@@ -17,12 +18,11 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::owner::{RankMemory, Share, Use};
 use super::reaper::Deferred;
-use super::registration::{self, RegCache, Registration};
-use crate::control::{self, ServerAddress, SharedFiles, Tree};
-use crate::device::Shareable;
+use super::registration::{RegCache, Registration};
+use super::sharing::{self, Export, Fetched};
+use crate::control::{ServerAddress, Tree};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
-use crate::os::Token;
 
 /// Kernels get the stride in this unit.
 const STRIDE_UNIT: u64 = 1 << 32;
@@ -32,6 +32,7 @@ const STRIDE_UNIT: u64 = 1 << 32;
 #[repr(C)]
 struct DeviceWindow {
     host_handle: u64,
+    /// NULL where there is no fixed stride.
     rank_0_buffer: Address,
     local_rank: u32,
     rank: u32,
@@ -45,25 +46,22 @@ pub struct Window {
     pub handle: Address,
     /// This rank's, at the address that the application knows.
     pub buffer: Address,
-    rank_0_buffer: Address,
-    stride: u64,
-    /// By rank.
-    sizes: Vec<u64>,
+    /// Where this rank sees each rank's buffer.
+    buffers: Vec<Range<Address>>,
 }
 
 impl Window {
     /// Where this rank sees byte `offset` of the buffer of `rank`.
     pub fn peer_address(&self, offset: u64, rank: i64) -> Result<Address> {
-        match usize::try_from(rank).ok().and_then(|rank| self.sizes.get(rank)) {
-            Some(&bytes) if offset < bytes => {
-                Ok(self.rank_0_buffer + rank as u64 * self.stride + offset)
-            }
-            Some(bytes) => Err(Error::argument(format!(
-                "offset {offset} is beyond rank {rank}'s {bytes} bytes"
+        match usize::try_from(rank).ok().and_then(|rank| self.buffers.get(rank)) {
+            Some(buffer) if offset < buffer.end - buffer.start => Ok(buffer.start + offset),
+            Some(buffer) => Err(Error::argument(format!(
+                "offset {offset} is beyond rank {rank}'s {} bytes",
+                buffer.end - buffer.start
             ))),
             None => Err(Error::argument(format!(
                 "rank {rank} is out of range; use 0 to {}",
-                self.sizes.len() - 1
+                self.buffers.len() - 1
             ))),
         }
     }
@@ -76,23 +74,20 @@ impl Drop for Window {
 }
 
 /// One rank's buffer, as it describes it to the others.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct WindowPart {
-    /// Fetches the allocation's file.
-    file: Token,
-    serial: u64,
-    allocation_bytes: u64,
+    export: Export,
     offset: u64,
     bytes: u64,
     /// The number of its registration, if direct calls may use it.
     registration: Option<u64>,
 }
 
-/// Every rank's allocation, side by side.
 struct WindowMappings {
-    base: Address,
-    stride: u64,
-    by_rank: Vec<Share>,
+    /// Between the ranks' buffers, if it is fixed.
+    stride: Option<u64>,
+    /// Where each rank's allocation begins.
+    by_rank: Vec<(Address, Share)>,
     /// Keeps this rank's serial number valid, by which later windows find these mappings.
     _hold: Arc<Deferred>,
 }
@@ -122,30 +117,33 @@ impl WindowMapper {
         reg_cache: Option<&RegCache>,
         name_rank: impl Fn(Error) -> Error,
     ) -> Result<Result<(Window, Option<Arc<Registration>>)>> {
-        let (mut shared_file, mut hold, mut registration) = (None, Deferred::new(None), None);
-        let own = registration::share(&self.memory, buffer).and_then(|shareable| {
-            let Shareable { file, start, bytes: allocation_bytes, serial, .. } = shareable;
-            hold = Deferred::new(shareable.hold);
-            let file = shared_file.insert(SharedFiles::new(vec![file])?).token();
-            registration = reg_cache.map(|cache| cache.create(start, hold.clone()));
-            let (offset, bytes) = (buffer.start - start, buffer.end - buffer.start);
-            let registration = registration.as_ref().map(|it| it.number);
-            Ok(WindowPart { file, serial, allocation_bytes, offset, bytes, registration })
+        let exported = sharing::export(&*self.memory.device, buffer)
+            .map_err(|error| name_rank(error.within("the buffer cannot be shared")));
+        let exported = exported.as_ref().map_err(Error::clone);
+        let registration = reg_cache.zip(exported.clone().ok());
+        let registration = registration.map(|(cache, it)| cache.create(it.start, it.hold.clone()));
+        let own = exported.clone().map(|exported| WindowPart {
+            export: exported.export.clone(),
+            offset: buffer.start - exported.start,
+            bytes: buffer.end - buffer.start,
+            registration: registration.as_ref().map(|it| it.number),
         });
-        let own = own.map_err(|error| name_rank(error.within("the buffer cannot be shared")));
-        let parts: Result<Vec<_>> = tree.all_gather(own.clone())?.into_iter().collect();
-        let window =
-            parts.and_then(|parts| self.make(tree, buffer.start, &parts, hold).map_err(name_rank));
-        let rank_0_buffer = window.as_ref().map(|it| it.rank_0_buffer).map_err(Error::clone);
-        let everywhere: Result<Vec<_>> = tree.all_gather(rank_0_buffer)?.into_iter().collect();
-        Ok(everywhere.and_then(|mut starts| {
-            let (window, own) = (window?, own?);
+        let parts: Result<Vec<_>> = tree.all_gather(own)?.into_iter().collect();
+        let window = parts.and_then(|parts| {
+            let hold = exported.clone()?.hold.clone();
+            self.make(tree, buffer.start, &parts, hold).map_err(name_rank)
+        });
+        let seen = window.as_ref().map(|it| it.buffers.clone()).map_err(Error::clone);
+        let seen: Result<Vec<_>> = tree.all_gather(seen)?.into_iter().collect();
+        Ok(seen.and_then(|seen| {
+            let (window, exported) = (window?, exported?);
             if let Some((cache, registration)) = reg_cache.zip(registration.as_ref()) {
-                let shift = tree.rank as u64 * window.stride;
-                starts.iter_mut().for_each(|start| *start = *start + shift - own.offset);
-                starts[tree.rank] = registration.allocation;
+                let offset = buffer.start - exported.start;
+                let mut starts: Vec<_> =
+                    seen.iter().map(|it| it[tree.rank].start - offset).collect();
+                starts[tree.rank] = exported.start;
                 registration.starts.get_or_init(|| starts);
-                cache.remember(own.serial, registration);
+                cache.remember(exported.export.serial, registration);
             }
             Ok((window, registration))
         }))
@@ -159,39 +157,45 @@ impl WindowMapper {
         hold: Arc<Deferred>,
     ) -> Result<Window> {
         let device = &self.memory.device;
-        let granule = device.virtual_memory().granule()?;
-        let lead = parts.iter().map(|part| part.offset).max().unwrap_or(0);
-        if parts.iter().any(|part| part.offset % granule != lead % granule) {
-            return Err(Error::argument(format!(
-                "the buffers' offsets in their allocations differ modulo {granule}"
-            )));
+        let is_virtual = parts.iter().all(|part| part.export.is_virtual());
+        let lead = parts.iter().map(|part| part.offset).max().filter(|_| is_virtual);
+        if let Some(lead) = lead {
+            let granule = device.virtual_memory().granule()?;
+            if parts.iter().any(|part| part.offset % granule != lead % granule) {
+                return Err(Error::argument(format!(
+                    "the buffers' offsets in their allocations differ modulo {granule}"
+                )));
+            }
         }
-        let layout = parts.iter().map(|it| [it.serial, it.allocation_bytes, lead - it.offset]);
+        let shift = |part: &WindowPart| lead.map_or(0, |lead| lead - part.offset);
+        let layout = parts.iter().map(|it| [it.export.serial, it.export.bytes, shift(it)]);
         let mappings = self.mappings_for(layout.collect());
         let mapped = mappings.get_or_init(|| self.map(tree, parts, lead, hold));
-        let &WindowMappings { base, stride, ref by_rank, .. } =
-            mapped.as_ref().map_err(Error::clone)?;
+        let WindowMappings { stride, by_rank, .. } = mapped.as_ref().map_err(Error::clone)?;
+        let buffers = parts
+            .iter()
+            .zip(by_rank)
+            .map(|(part, (start, _))| start + part.offset..start + part.offset + part.bytes);
 
         let on_device = device.allocate(size_of::<DeviceWindow>() as u64)?;
-        let (handle, rank_0_buffer, rank) = (on_device.address(), base + lead, tree.rank as u32);
+        let (handle, rank) = (on_device.address(), tree.rank as u32);
         // In this order: the struct's free waits for the kernels that may still use the mappings.
         let shares: Vec<Share> = vec![Deferred::new([on_device]), mappings.clone()];
         self.memory.begin_use(Use::Window(handle), shares);
-        let (memory, sizes) = (Arc::downgrade(&self.memory), parts.iter().map(|part| part.bytes));
-        let window =
-            Window { memory, handle, buffer, rank_0_buffer, stride, sizes: sizes.collect() };
+        let memory = Arc::downgrade(&self.memory);
+        let window = Window { memory, handle, buffer, buffers: buffers.collect() };
         let contents = DeviceWindow {
             host_handle: handle,
-            rank_0_buffer,
+            rank_0_buffer: stride.map_or(0, |_| window.buffers[0].start),
             local_rank: rank,
             rank,
-            stride_units: (stride / STRIDE_UNIT) as u32,
+            stride_units: stride.map_or(0, |stride| (stride / STRIDE_UNIT) as u32),
             rest: [0; 57],
         };
         device.upload(handle, contents.as_bytes())?;
         for (peer, part) in parts.iter().enumerate().filter(|(peer, _)| *peer != tree.rank) {
             if let Some(number) = part.registration {
-                let shares = vec![by_rank[peer].clone()];
+                let shares = vec![by_rank[peer].1.clone()];
                 self.memory.begin_use(Use::Registration { peer, number }, shares);
             }
         }
@@ -208,27 +212,35 @@ impl WindowMapper {
         })
     }
 
-    /// Allocations are mapped whole, each shifted so that its buffer begins at `lead`.
+    /// Allocations are mapped whole. With a `lead` they lie side by side, each shifted so that its
+    /// buffer begins there.
     fn map(
         &self,
         tree: &Tree,
         parts: &[WindowPart],
-        lead: u64,
+        lead: Option<u64>,
         _hold: Arc<Deferred>,
     ) -> Result<WindowMappings> {
-        let virtual_memory = self.memory.device.virtual_memory();
-        let span = parts.iter().map(|part| lead - part.offset + part.allocation_bytes).max();
-        let stride = span.unwrap_or(1).next_multiple_of(STRIDE_UNIT);
-        let reservation = virtual_memory.reserve(stride * parts.len() as u64)?;
-        let (base, reservation) = (reservation.address(), Deferred::new([reservation]));
-        let by_rank = parts.iter().enumerate().map(|(rank, part)| {
-            let [file] =
-                control::fetch(&tree.names()(rank), &self.addresses[rank], part.file, tree.cancel)?;
-            let at = base + rank as u64 * stride + lead - part.offset;
-            let mapping = Deferred::new([virtual_memory.map(at, &file, part.allocation_bytes)?]);
+        let device = &*self.memory.device;
+        let reserve = |lead: u64| -> Result<_> {
+            let span = parts.iter().map(|part| lead - part.offset + part.export.bytes).max();
+            let stride = span.unwrap_or(1).next_multiple_of(STRIDE_UNIT);
+            let reservation = device.virtual_memory().reserve(stride * parts.len() as u64)?;
+            Ok((stride, reservation.address() + lead, Deferred::new([reservation])))
+        };
+        let reserved = lead.map(reserve).transpose()?;
+        let by_rank = parts.iter().enumerate().map(|(rank, WindowPart { export, offset, .. })| {
+            let fetched = export.fetch(&tree.names()(rank), &self.addresses[rank], tree.cancel)?;
+            let (Fetched::File(file), Some((stride, first, reservation))) = (&fetched, &reserved)
+            else {
+                return export.map(&fetched, device);
+            };
+            let at = first + rank as u64 * stride - offset;
+            let mapping = Deferred::new([device.virtual_memory().map(at, file, export.bytes)?]);
             // The reservation goes after the last of the mappings in it.
-            Ok(Arc::new((mapping, reservation.clone())) as Share)
+            Ok((at, Arc::new((mapping, reservation.clone())) as Share))
         });
-        Ok(WindowMappings { base, stride, by_rank: by_rank.collect::<Result<_>>()?, _hold })
+        let by_rank = by_rank.collect::<Result<_>>()?;
+        Ok(WindowMappings { stride: reserved.map(|(stride, ..)| stride), by_rank, _hold })
     }
 }

@@ -43,6 +43,8 @@ pub(crate) struct Settings {
     pub shm_disable: bool,
     /// Whether registered buffers may spare collectives their staging.
     pub local_register: bool,
+    /// Whether `ncclMemAlloc` should give virtual memory where that is not the default.
+    pub virtual_memory: bool,
     pub host_id: Option<String>,
     /// `NCCL_COMM_ID`, as it was written.
     pub comm_id: Option<String>,
@@ -131,6 +133,7 @@ impl Settings {
             p2p_disable: p2p_off.contains(&Some(true)),
             shm_disable: reader.get(&table::SHM_DISABLE).unwrap_or(false),
             local_register: reader.get(&table::LOCAL_REGISTER).unwrap_or(true),
+            virtual_memory: reader.get(&table::CUMEM_ENABLE).unwrap_or(false),
             host_id: reader.get(&table::HOSTID),
             comm_id: reader.get(&table::COMM_ID),
             network: Variables::read(reader),

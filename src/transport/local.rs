@@ -1,13 +1,12 @@
 //! Links every pair of local ranks: by peer memory, or else by host memory.
 //!
-//! A rank owns one inbox for each peer, and that peer maps it as its outbox. Mapping can succeed
-//! where writes then go astray, so every link is tested before it is used: a kernel on each side
-//! writes a known word to its outbox, and the other side reads it back from its inbox.
+//! A rank owns one inbox for each peer, and that peer maps it as its outbox.
 
 use std::collections::HashSet;
 
 use super::medium::{LinkConfig, Medium};
 use super::p2p::{self, GpuMemory};
+use super::probe;
 use super::shm::HostMemory;
 use crate::control::Tree;
 use crate::error::{Error, Result};
@@ -94,39 +93,32 @@ fn link_pairs<M: Medium>(
 
     // Map each outbox, and write the test word to it.
     let mut failures = Vec::new();
-    let mut opened = Vec::new();
     for (index, &peer) in peers.iter().enumerate() {
         let offset = peers_of(peer, local, pairs).take_while(|&other| other != own).count() as u64;
         let open = || {
             export_of(own)?;
             let link = medium.open(&config.ends[peer], export_of(peer)?, offset * inbox_bytes)?;
-            config.device.write(link.outbox + kernel_abi::PROBE_AT, &[test_word(own, peer)])?;
+            probe::write(config, peer, &link)?;
             Ok(Link { inbox: inboxes + index as u64 * inbox_bytes, ..link })
         };
         match open() {
-            Ok(link) => {
-                links[peer] = link;
-                opened.push(peer);
-            }
+            Ok(link) => links[peer] = link,
             Err(cause) => failures.push((rank_at(own), rank_at(peer), cause)),
         }
     }
     let mut failures = tree.all_gather(failures)?.concat();
 
-    // After that all-gather every peer has written, so its word must be in the inbox.
-    let mut lost = Vec::new();
-    for peer in opened {
-        let mut word = [0; 8];
-        config.device.download(&mut word, links[peer].inbox + kernel_abi::PROBE_AT)?;
-        if u64::from_ne_bytes(word) != test_word(peer, own) {
-            lost.push((rank_at(peer), rank_at(own), Error::device("a test write was lost")));
-        }
-    }
-    // These come last, since a rank that could not map its outbox also wrote nothing.
-    failures.extend(tree.all_gather(lost)?.concat());
+    // After that all-gather every peer has written, and all start to poll together.
+    let has_failed = |&peer: &usize| {
+        let pair = (rank_at(own), rank_at(peer));
+        failures.iter().any(|&(a, b, _)| [(a, b), (b, a)].contains(&pair))
+    };
+    let opened: Vec<_> = peers.into_iter().filter(|peer| !has_failed(peer)).collect();
+    let reports = tree.all_gather(probe::poll(config, &opened, links)?)?;
+    let lost = reports[rank_at(own)].iter().filter_map(|report| {
+        let peers = reports[rank_at(report.peer)].iter().find(|it| it.peer == own)?;
+        Some((rank_at(report.peer), rank_at(own), report.check(peers).err()?))
+    });
+    failures.extend(tree.all_gather(Vec::from_iter(lost))?.concat());
     Ok(failures)
-}
-
-fn test_word(from: usize, to: usize) -> u64 {
-    u64::from_be_bytes([b'p', b'r', b'o', b'b', b'e', 0xff, from as u8, to as u8])
 }

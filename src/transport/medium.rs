@@ -23,6 +23,8 @@ pub struct LinkConfig<'a> {
     pub device: &'a dyn Device,
     pub memory: &'a RankMemory,
     pub geometry: Geometry,
+    /// Device memory that nothing else uses meanwhile.
+    pub scratch: Address,
     /// By local rank.
     pub ends: &'a [LinkEnd<'a>],
 }

@@ -6,6 +6,7 @@ mod local;
 mod medium;
 pub mod net;
 mod p2p;
+mod probe;
 mod saved_fifos;
 mod shm;
 

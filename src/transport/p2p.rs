@@ -9,12 +9,9 @@ use crate::device;
 use crate::error::{Error, Result};
 use crate::kernel_abi::{Address, Link};
 use crate::mem::Role;
-use crate::mem::pool::{self, Piece, PieceKind};
+use crate::mem::pool::{self, DEDICATED_BYTES, Piece, PieceKind};
 use crate::os::Token;
 use crate::settings::Backend;
-
-/// Smaller allocations may be pieces of a block, and a runtime exports the whole block.
-pub const DEDICATED_BYTES: u64 = 2 << 20;
 
 pub struct GpuMemory<'a>(pub &'a LinkConfig<'a>);
 
@@ -43,7 +40,7 @@ impl Medium for GpuMemory<'_> {
         let (config, bytes) = (self.0, bytes.next_multiple_of(DEDICATED_BYTES));
         let piece = pool::coherent(config.device, bytes)?;
         config.memory.keep(Role::Inbox, piece.clone());
-        let handle = access(config)?.export(&piece.region);
+        let handle = access(config)?.export(piece.address());
         let export = IpcExport { address: piece.address(), handle, id: piece.id, bytes };
         Ok((export.address, export))
     }
@@ -55,7 +52,8 @@ impl Medium for GpuMemory<'_> {
             export.address
         } else {
             let kind = PieceKind::Import { id: export.id, offset: 0 };
-            let import = || access(config)?.import(export.handle.as_ref().map_err(Error::clone)?);
+            let handle = export.handle.as_ref().map_err(Error::clone);
+            let import = || access(config)?.import(handle?, export.id.short());
             let piece = match pool::spare_import(config.device, kind, export.bytes) {
                 Some(spare) => spare,
                 None => Arc::new(Piece::new(kind, export.bytes, import)?),

@@ -19,6 +19,7 @@ CACHE = tables.FOLDER.parents[2] / ".tools/headers"
 VALUES = tables.FOLDER.parents[2] / "tests/bindings/hip.h"
 API = "hip/hip_runtime_api.h"
 HSA = "hsa/hsa_ext_amd.h"
+EXT_LAUNCH = "hipExtModuleLaunchKernel"
 # Each release's wheel, and the headers in it that declare functions of ours.
 RELEASES = {
     (6, 0): (Wheel("tensorflow-rocm==2.14.0.600", API), [API, HSA, "hip/hiprtc.h"]),
@@ -85,14 +86,23 @@ def data_tests() -> Iterator[tuple[str, str]]:
                 yield name, f"offsetof(struct our_{name}, {field}) == offsetof({name}, {theirs})"
 
 
+def launch_with_event(wheel: Wheel) -> str:
+    """Its header is C++, so this is its declaration without the default arguments."""
+    text = (wheel.include_directory(CACHE) / "hip/hip_ext.h").read_text()
+    (declaration,) = re.findall(rf"^hipError_t {EXT_LAUNCH}\([^;]*;\n", text, re.MULTILINE)
+    return re.sub(r" = \w+", "", declaration)
+
+
 def check(release: tuple[int, int], wheel: Wheel, headers: list[str]) -> None:
     header = Header(wheel.include_directory(CACHE), wheel.header)
     code = "".join(f"#include <{name}>\n" for name in ["stddef.h", *headers])
+    if release == min(RELEASES):
+        code += launch_with_event(wheel)
     declared = declarations(header, code)
     tests = [("release", f"HIP_VERSION / 100000 == {100 * release[0] + release[1]}"), *data_tests()]
     functions = tables.functions()
     if "hip/hiprtc.h" not in headers:
-        functions = [each for each in functions if not each.name.startswith("hiprtc")]
+        functions = [each for each in functions if not each.name.startswith(("hiprtc", EXT_LAUNCH))]
     for function in functions:
         if function.name not in declared:
             raise SystemExit(f"{wheel.requirement} does not declare {function.name}")

@@ -23,7 +23,7 @@ def source() -> str:
 
 
 def functions() -> list[Function]:
-    rows = re.findall(rf'= {NAME}(?: \| "\w+")?\s*\((.*?)\)(?: -> ([^;]+))?;\n', source(), re.S)
+    rows = re.findall(rf'= {NAME}(?:\s+\| "\w+")?\s*\((.*?)\)(?: -> ([^;]+))?;\n', source(), re.S)
     if sorted(row[0] for row in rows) != sorted(re.findall(NAME, source())) or not rows:
         raise SystemExit(f"the tables in {FOLDER} were misread")
     return [

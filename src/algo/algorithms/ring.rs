@@ -31,7 +31,9 @@ pub fn needs_rings(call: &Call, context: &PlanContext) -> Option<bool> {
         _ if !(ALGORITHM.applies)(call, context) => Some(false),
         Some(true) => Some(true),
         // Nothing else can run those.
-        _ if placement.spans_hosts() && has_parts => Some(!super::small_tree::applies(call, context)),
+        _ if placement.spans_hosts() && has_parts => {
+            Some(!super::small_tree::applies(call, context))
+        }
         None if placement.is_partial_mesh() && !template::suits_ll(call, context) => {
             call.collective.reduces().then_some(true)
         }

@@ -12,6 +12,10 @@ pub type RawHandle = usize;
 #[repr(C)]
 pub struct IpcHandle(pub [u8; IPC_HANDLE_BYTES]);
 
+/// `hipKernelNodeParams`, which we only pass from one node to another.
+#[repr(C, align(8))]
+pub struct KernelParameters(pub [u8; HIP_KERNEL_PARAMETERS_BYTES]);
+
 /// A function with its name, for error messages.
 #[derive(Clone, Copy)]
 pub struct Function<F> {
@@ -72,14 +76,13 @@ table!(CommonTable {
     launch = "hipModuleLaunchKernel" | "cuLaunchKernel"
         (RawHandle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, RawHandle, *mut *mut c_void, *mut usize);
 
-    create_stream = "hipStreamCreateWithFlags" | "cuStreamCreate" (*mut RawHandle, c_uint);
+    create_stream = "hipStreamCreateWithPriority" | "cuStreamCreateWithPriority" (*mut RawHandle, c_uint, c_int);
     destroy_stream = "hipStreamDestroy" | "cuStreamDestroy_v2" (RawHandle);
     synchronize = "hipStreamSynchronize" | "cuStreamSynchronize" (RawHandle);
     wait_event = "hipStreamWaitEvent" | "cuStreamWaitEvent" (RawHandle, RawHandle, c_uint);
     create_event = "hipEventCreateWithFlags" | "cuEventCreate" (*mut RawHandle, c_uint);
     destroy_event = "hipEventDestroy" | "cuEventDestroy_v2" (RawHandle);
     record_event = "hipEventRecord" | "cuEventRecord" (RawHandle, RawHandle);
-    await_event = "hipEventSynchronize" | "cuEventSynchronize" (RawHandle);
     query_event = "hipEventQuery" | "cuEventQuery" (RawHandle);
 
     exchange_capture_mode = "hipThreadExchangeStreamCaptureMode" | "cuThreadExchangeStreamCaptureMode" (*mut c_int);
@@ -98,6 +101,21 @@ table!(CommonTable {
         (*mut RawHandle, *mut c_void, unsafe extern "C" fn(*mut c_void), c_uint, c_uint);
     release_user_object = "hipUserObjectRelease" | "cuUserObjectRelease" (RawHandle, c_uint);
     retain_user_object = "hipGraphRetainUserObject" | "cuGraphRetainUserObject" (RawHandle, RawHandle, c_uint, c_uint);
+});
+
+// What keeps a graph linear. Only HIP needs that, and only HIP lets a capture lose a node.
+table!(LinearTable {
+    dependencies = "hipGraphNodeGetDependencies" (RawHandle, *mut RawHandle, *mut usize);
+    get_kernel = "hipGraphKernelNodeGetParams" (RawHandle, *mut KernelParameters);
+    set_kernel = "hipGraphKernelNodeSetParams" (RawHandle, *const KernelParameters);
+    destroy_node = "hipGraphDestroyNode" (RawHandle);
+});
+
+// The first releases of ROCm 6 have this under its C++ name alone.
+table!(LaunchWithEventTable {
+    launch = "hipExtModuleLaunchKernel"
+        | "_Z24hipExtModuleLaunchKernelP18ihipModuleSymbol_tjjjjjjmP12ihipStream_tPPvS4_P11ihipEvent_tS6_j"
+        (RawHandle, u32, u32, u32, u32, u32, u32, usize, RawHandle, *mut *mut c_void, *mut usize, RawHandle, RawHandle, u32);
 });
 
 // The structs' fields lie at the same offsets in both runtimes.

@@ -42,6 +42,7 @@ pub static INFO: VendorInfo = VendorInfo {
     vendor: |library| Ok(Box::new(Cuda::load(library, 0)?)),
     multiprocessor_attribute: MULTIPROCESSOR_COUNT,
     launch_end_marker: 0,
+    set_up_priority: 0,
     takes_short_arguments: true,
     fp8_encoding: |_| Fp8Encoding::Ocp,
     peering,
@@ -167,7 +168,7 @@ impl Vendor for Cuda {
         }
     }
 
-    fn imports_by_pointer(&self) -> Result<bool> {
-        Ok(false)
+    fn check_virtual_memory(&self) -> Result<()> {
+        Ok(())
     }
 }

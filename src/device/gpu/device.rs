@@ -1,16 +1,16 @@
 //! A GPU's memory and kernels.
 
 use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
 use std::ptr::null_mut;
 use std::sync::{Arc, Weak};
 
 use rustix_futex_sync::Mutex;
 
-use super::api::{self, IpcHandle, RawHandle, call, get};
-use super::driver::{Api, Binding, Driver};
+use super::api::{self, RawHandle, call, get};
+use super::driver::{Api, Binding, Driver, HipApi};
 use crate::device::{
-    self, Device, DeviceInfo, Kernel, Launch, PeerMemory, Region, Stream, Streams, VirtualMemory,
+    self, Device, DeviceInfo, Event, Kernel, Launch, PeerMemory, Region, Stream, Streams,
+    VirtualMemory,
 };
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
@@ -47,13 +47,14 @@ impl Gpu {
             // SAFETY: the runtime checks the ordinal.
             let units = unsafe { get!(api.attribute(attribute, ordinal)) }?;
             let module = api.vendor.load_module(api, ordinal, driver.cache_dir.as_deref())?;
+            let priority = driver.info.set_up_priority;
             let mut kernels = [0; Kernel::NAMES.len()];
             let mut named = kernels.iter_mut().zip(Kernel::NAMES);
             // SAFETY: the module outlives its use, and the pointers are to locals.
             let stream = unsafe {
                 named
                     .try_for_each(|(at, name)| call!(api.function(at, module, name.as_ptr())))
-                    .and_then(|()| get!(api.create_stream(api::STREAM_NON_BLOCKING)))
+                    .and_then(|()| get!(api.create_stream(api::STREAM_NON_BLOCKING, priority)))
                     .inspect_err(|_| drop(call!(api.unload_module(module))))
             }?;
             let info = DeviceInfo {
@@ -162,6 +163,10 @@ impl Device for Gpu {
         })
     }
 
+    fn run(&self, launch: &Launch) -> Result<()> {
+        self.complete(|_| self.launch(launch, Stream(self.stream), None))
+    }
+
     fn write(&self, target: Address, words: &[u64]) -> Result<()> {
         self.complete(|_| device::store(self, target, words, Stream(self.stream)))
     }
@@ -178,8 +183,8 @@ impl Device for Gpu {
         self.complete(|api| unsafe { call!(api.download(target, source, length, self.stream)) })
     }
 
-    fn launch(&self, launch: &Launch, stream: Stream) -> Result<()> {
-        let info = self.binding.driver.info;
+    fn launch(&self, launch: &Launch, stream: Stream, ended: Option<&Event>) -> Result<()> {
+        let Driver { info, hip, .. } = self.binding.driver;
         let words =
             if info.takes_short_arguments { launch.used_words } else { launch.declared_words() };
         let bytes = 8 * words;
@@ -191,10 +196,19 @@ impl Device for Gpu {
             info.launch_end_marker,
         ];
         let (kernel, extra) = (self.kernels[launch.kernel as usize], extra.as_mut_ptr());
-        let (blocks, threads) = (launch.blocks, launch.threads);
+        let (blocks, threads, stream, none) = (launch.blocks, launch.threads, stream.0, null_mut());
+        let ended = ended.map(Event::handle);
         // SAFETY: the runtime copies the arguments now; for their addresses see `crate::device`.
         self.binding.with(|api| unsafe {
-            call!(api.launch(kernel, blocks, 1, 1, threads, 1, 1, 0, stream.0, null_mut(), extra))
+            // On HIP the kernel's own completion signal serves, where a record would be a barrier.
+            if let Some((HipApi { with_event, .. }, event)) = hip.as_ref().zip(ended) {
+                let all = blocks * threads;
+                return call!(with_event.launch(
+                    kernel, all, 1, 1, threads, 1, 1, 0, stream, none, extra, 0, event, 0
+                ));
+            }
+            call!(api.launch(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, none, extra))?;
+            ended.map_or(Ok(()), |event| call!(api.record_event(event, stream)))
         })
     }
 
@@ -208,47 +222,5 @@ impl Device for Gpu {
 
     fn virtual_memory(&self) -> &dyn VirtualMemory {
         self
-    }
-}
-
-impl PeerMemory for Gpu {
-    fn export(&self, region: &Region) -> Result<Vec<u8>> {
-        let (mut handle, address) = (IpcHandle([0; 64]), region.address);
-        // SAFETY: the pointer is to a local, and the region is a live allocation.
-        self.binding.with_relaxed(|api| unsafe { call!(api.ipc_export(&mut handle, address)) })?;
-        Ok(handle.0.to_vec())
-    }
-
-    fn import(&self, handle: &[u8]) -> Result<Region> {
-        let handle = IpcHandle(handle.try_into().map_err(|_| Error::internal("a bad IPC handle"))?);
-        // SAFETY: the runtime checks the handle, and the region closes the mapping once.
-        unsafe {
-            let open = |api: &Api| get!(api.ipc_open(handle, api::IPC_LAZY_PEER_ACCESS));
-            let address = self.binding.with_relaxed(open)?;
-            Ok(self.region(address, move |api| call!(api.ipc_close(address))))
-        }
-    }
-
-    fn reach(&self, ordinal: i32) -> Result<()> {
-        if ordinal == self.info.ordinal {
-            return Ok(());
-        }
-        self.binding.with_relaxed(|api| {
-            let (name, code) = api.vendor.enable_peer(api.vendor.context(ordinal)?);
-            let result = api.check(name, code);
-            if code == api::PEER_ACCESS_ALREADY_ENABLED { Ok(()) } else { result }
-        })
-    }
-
-    fn flush_register(&self, peer: &DeviceInfo) -> Result<Option<Address>> {
-        if peer.identity == self.info.identity {
-            return Ok(None);
-        }
-        let (driver, own) = (self.binding.driver, self.info.ordinal);
-        self.binding.with_relaxed(|api| api.vendor.flush_register(driver, own, peer))
-    }
-
-    fn dma_buf(&self, region: &Region, bytes: u64) -> Result<(OwnedFd, u64)> {
-        self.binding.with_relaxed(|api| api.vendor.dma_buf(region.address, bytes as usize))
     }
 }

@@ -5,7 +5,9 @@ use std::ops::Deref;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use super::api::{self, Code, CommonTable, RawHandle, VirtualTable, call};
+use super::api::{
+    self, Code, CommonTable, LaunchWithEventTable, LinearTable, RawHandle, VirtualTable, call,
+};
 use super::helper_thread;
 use crate::device::{DeviceInfo, Fp8Encoding, Peering};
 use crate::error::{Error, Result};
@@ -30,6 +32,8 @@ pub struct VendorInfo {
     pub vendor: fn(Library) -> Result<Box<dyn Vendor>>,
     pub multiprocessor_attribute: c_int,
     pub launch_end_marker: usize,
+    /// Of the set-up stream.
+    pub set_up_priority: c_int,
     /// Whether a launch may pass less than the kernel's whole argument struct.
     pub takes_short_arguments: bool,
     /// Both are by target.
@@ -62,8 +66,8 @@ pub trait Vendor: Send + Sync {
         peer: &DeviceInfo,
     ) -> Result<Option<Address>>;
     fn dma_buf(&self, address: Address, bytes: usize) -> Result<(OwnedFd, u64)>;
-    /// Whether importing memory takes a pointer to the descriptor, and not its value.
-    fn imports_by_pointer(&self) -> Result<bool>;
+    /// Fails if this release's virtual memory is not safe to use.
+    fn check_virtual_memory(&self) -> Result<()>;
 
     /// Turns the code that the function `name` returned into a result.
     fn check(&self, name: &str, code: Code) -> Result<()> {
@@ -97,11 +101,25 @@ impl<Table> Deref for Api<Table> {
     }
 }
 
+/// The calls that have no use on CUDA.
+pub struct HipApi {
+    pub with_event: Api<LaunchWithEventTable>,
+    pub linear: Api<LinearTable>,
+}
+
+impl HipApi {
+    pub fn load(library: Library, vendor: &'static dyn Vendor) -> Result<Self> {
+        let load = |column| LaunchWithEventTable::load(library, column);
+        let with_event = Api { table: load(0).or_else(|error| load(1).or(Err(error)))?, vendor };
+        Ok(Self { with_event, linear: Api { table: LinearTable::load(library, 0)?, vendor } })
+    }
+}
+
 pub struct Driver {
     pub backend: Backend,
     pub info: &'static VendorInfo,
     pub api: Api,
-    /// Optional: without it there are no windows.
+    pub hip: Option<HipApi>,
     pub virtual_api: Result<Api<VirtualTable>>,
     pub devices: i32,
     pub cache_dir: Option<PathBuf>,

@@ -13,7 +13,8 @@ use crate::kernel_abi::Address;
 use crate::os::{Library, loaded_path};
 
 const PREFIX: &str = "libamdhip64";
-const VERSION_7_1: c_int = 70_100_000;
+const VERSION_7_15: c_int = 71_500_000;
+const LOW_PRIORITY: c_int = 1;
 
 /// `hipDeviceProp_t` of ROCm 6 and later.
 #[repr(C, align(8))]
@@ -39,6 +40,9 @@ pub static INFO: VendorInfo = VendorInfo {
     vendor: |library| Ok(Box::new(Hip::load(library, 0)?)),
     multiprocessor_attribute: api::HIP_MULTIPROCESSOR_COUNT,
     launch_end_marker: api::HIP_LAUNCH_END,
+    // Each priority has hardware queues of its own. Frameworks use the normal and the high one,
+    // where a kernel that waits for a peer would hold up whatever shares its queue.
+    set_up_priority: LOW_PRIORITY,
     takes_short_arguments: false,
     fp8_encoding: hip_targets::fp8_encoding,
     peering: hip_targets::peering,
@@ -169,7 +173,12 @@ impl Vendor for Hip {
         hsa::dma_buf(address, bytes)
     }
 
-    fn imports_by_pointer(&self) -> Result<bool> {
-        Ok(self.release()? < VERSION_7_1)
+    /// Before, maps ran on the NULL stream and hid their failures, which crashed the unmap.
+    fn check_virtual_memory(&self) -> Result<()> {
+        if self.release()? >= VERSION_7_15 {
+            return Ok(());
+        }
+        let version = self.version()?;
+        Err(Error::device(format!("virtual memory needs HIP 7.15 or later, and this is {version}")))
     }
 }

@@ -5,6 +5,7 @@ mod cuda;
 mod device;
 mod driver;
 mod generated;
+mod graphs;
 mod helper_thread;
 mod hip;
 mod hip_kernels;
@@ -13,6 +14,7 @@ mod hiprtc;
 mod hsa;
 mod images;
 mod kernel_cache;
+mod peer_memory;
 mod streams;
 mod virtual_memory;
 
@@ -23,7 +25,7 @@ use rustix_futex_sync::Mutex;
 
 use self::api::{Code, CommonTable, StartTable, VirtualTable};
 use self::device::Gpu;
-use self::driver::{Api, Driver, VendorInfo};
+use self::driver::{Api, Driver, HipApi, VendorInfo};
 use super::{Device, Runtime};
 use crate::error::{Error, Result};
 use crate::settings::{Backend, Settings};
@@ -68,7 +70,6 @@ pub fn load(backend: Backend, settings: &Settings) -> Result<Arc<dyn Runtime>, A
     let vendor = (info.vendor)(library).map_err(too_old)?;
     let start = start.as_ref().map_err(|error| too_old(error.clone()))?;
     let table = CommonTable::load(library, info.column).map_err(too_old)?;
-    let virtual_table = VirtualTable::load(library, info.column);
 
     let (started, counted, devices) = start_and_count(start);
     if [started, counted].contains(&api::NO_DEVICE) || (counted == api::SUCCESS && devices == 0) {
@@ -81,9 +82,13 @@ pub fn load(backend: Backend, settings: &Settings) -> Result<Arc<dyn Runtime>, A
     vendor.check(start.device_count.name, counted).map_err(broken)?;
     let (vendor, cache_dir) = (&*Box::leak(vendor), settings.cache_dir.clone());
     let api = Api { table, vendor };
-    let virtual_api = virtual_table.map(|table| Api { table, vendor });
+    let hip = (backend == Backend::Hip).then(|| HipApi::load(library, vendor));
+    let hip = hip.transpose().map_err(broken)?;
+    let virtual_api = vendor
+        .check_virtual_memory()
+        .and_then(|()| Ok(Api { table: VirtualTable::load(library, info.column)?, vendor }));
     let driver =
-        Box::leak(Box::new(Driver { backend, info, api, virtual_api, devices, cache_dir }));
+        Box::leak(Box::new(Driver { backend, info, api, hip, virtual_api, devices, cache_dir }));
     Ok(Arc::new(GpuRuntime { driver, opened: Mutex::default() }))
 }
 

@@ -44,7 +44,7 @@ impl Gpu {
         Ok(self.region(0, move |_| unsafe { call!(api.release(memory)) }))
     }
 
-    fn export(&self, memory: RawHandle) -> Result<SharedFile> {
+    fn export_handle(&self, memory: RawHandle) -> Result<SharedFile> {
         let mut descriptor = -1;
         // SAFETY: the caller holds the handle, and the exported descriptor is ours to close.
         self.with_virtual(|api| unsafe {
@@ -70,7 +70,7 @@ impl Gpu {
         let known = foreign.get(&memory).and_then(Weak::upgrade).unwrap_or_else(|| fresh.clone());
         foreign.insert(memory, Arc::downgrade(&known));
         drop(foreign);
-        let (file, serial) = (self.export(memory)?, known.0);
+        let (file, serial) = (self.export_handle(memory)?, known.0);
         let hold = Some(Region::new(start, move || drop(known)));
         Ok(Shareable { file, start, bytes: bytes as u64, serial, hold })
     }
@@ -94,6 +94,11 @@ impl Gpu {
 }
 
 impl VirtualMemory for Gpu {
+    /// As in RCCL and in NCCL.
+    fn is_default(&self) -> bool {
+        self.info().backend == Backend::Cuda
+    }
+
     fn granule(&self) -> Result<u64> {
         // SAFETY: the properties outlive the call.
         let bytes = self.with_virtual(|api| unsafe {
@@ -132,7 +137,7 @@ impl VirtualMemory for Gpu {
         let allocations = self.allocations.lock();
         match allocations.range(..=address).next_back() {
             Some((&start, &(memory, bytes, serial))) if address - start < bytes as u64 => {
-                let file = self.export(memory)?;
+                let file = self.export_handle(memory)?;
                 Ok(Shareable { file, start, bytes: bytes as u64, serial, hold: None })
             }
             _ => self.share_foreign(address),
@@ -149,15 +154,11 @@ impl VirtualMemory for Gpu {
     }
 
     fn map(&self, at: Address, file: &SharedFile, bytes: u64) -> Result<Region> {
-        let descriptor = file.0.as_raw_fd();
-        let memory = self.with_virtual(|api| {
-            let argument = match api.vendor.imports_by_pointer()? {
-                true => (&raw const descriptor).cast(),
-                false => descriptor as usize as *const c_void,
-            };
-            // SAFETY: the argument has the form that this runtime takes.
-            unsafe { get!(api.import(argument, api::FILE_DESCRIPTOR)) }
-        })?;
+        let descriptor = file.0.as_raw_fd() as usize as *const c_void;
+        // SAFETY: both runtimes take the descriptor in place of a pointer.
+        let import =
+            |api: VirtualApi| unsafe { get!(api.import(descriptor, api::FILE_DESCRIPTOR)) };
+        let memory = self.with_virtual(import)?;
         let _handle = self.own_handle(memory)?;
         self.map_handle(at, memory, bytes as usize)
     }

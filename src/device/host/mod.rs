@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use self::scheduler::Interleaving;
 use super::{
-    Device, DeviceInfo, Fp8Encoding, Launch, PeerMemory, Peering, Region, Runtime, Stream, Streams,
-    VirtualMemory,
+    Device, DeviceInfo, Event, Fp8Encoding, Launch, PeerMemory, Peering, Region, Runtime, Stream,
+    Streams, VirtualMemory,
 };
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel_abi::Address;
@@ -111,6 +111,10 @@ impl Device for Host {
         Ok(Region::new(mapping.start() as Address, move || drop(mapping)))
     }
 
+    fn run(&self, launch: &Launch) -> Result<()> {
+        self.launch(launch, Stream::NULL, None)
+    }
+
     fn write(&self, target: Address, words: &[u64]) -> Result<()> {
         super::store(self, target, words, Stream::NULL)
     }
@@ -127,7 +131,7 @@ impl Device for Host {
         Ok(())
     }
 
-    fn launch(&self, launch: &Launch, _: Stream) -> Result<()> {
+    fn launch(&self, launch: &Launch, _: Stream, _: Option<&Event>) -> Result<()> {
         match self.interleaving {
             Some(interleaving) => scheduler::run(launch, interleaving),
             None => threads::run(launch),

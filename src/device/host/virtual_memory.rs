@@ -19,6 +19,10 @@ use crate::os::{PerProcess, SharedFile};
 static SHAREABLE: PerProcess<Mutex<BTreeMap<Address, Shareable>>> = PerProcess::new();
 
 impl VirtualMemory for Host {
+    fn is_default(&self) -> bool {
+        true
+    }
+
     fn granule(&self) -> Result<u64> {
         Ok(rustix::param::page_size() as u64)
     }

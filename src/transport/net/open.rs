@@ -14,11 +14,11 @@ use crate::control::{self, ControlEndpoint, Topic};
 use crate::error::Result;
 use crate::kernel_abi::RemoteEnd;
 use crate::log;
+use crate::mem::pool::DEDICATED_BYTES;
 use crate::mem::{RankMemory, Role, reaper};
 use crate::os::Token;
 use crate::settings::Settings;
 use crate::topo::{GpuId, Topology};
-use crate::transport::p2p::DEDICATED_BYTES;
 
 /// With a rank's inboxes, remote links take at most this much of its GPU. The rest use host memory.
 const DEVICE_BUDGET: u64 = 62 << 20;

@@ -12,7 +12,8 @@ use crate::rustfmt;
 
 pub const HEADER: &str = "kernels-hip/abi.h";
 
-const IMPORTS: &str = "use serde::{Deserialize, Serialize};\nuse zerocopy::{Immutable, IntoBytes};";
+const IMPORTS: &str =
+    "use serde::{Deserialize, Serialize};\nuse zerocopy::{FromBytes, Immutable, IntoBytes};";
 
 /// The kernels count in 32 bits, but Rust uses these as lengths.
 const LENGTHS: [&str; 6] = [
@@ -75,6 +76,8 @@ impl ParseCallbacks for RustNames {
     fn add_derives(&self, item: &DeriveInfo) -> Vec<String> {
         let own: &[&str] = match (item.kind, item.name) {
             (_, "Link" | "Pattern" | "RemoteEnd" | "Shortcut") => &["Default"],
+            (_, "ProbeLink") => &["Default"],
+            (_, "ProbeResult") => &["Default", "FromBytes"],
             (_, "Protocol") => &["Serialize", "Deserialize"],
             (TypeKind::Struct, "TemplateStep") => &["PartialEq", "Eq"],
             _ => &[],
@@ -88,7 +91,7 @@ pub fn generate(builder: Builder) -> Result<String, Box<dyn Error>> {
         .header(HEADER)
         .clang_args(["-xc++", "-std=c++20", "-Wno-pragma-once-outside-header"])
         .allowlist_file(HEADER)
-        .blocklist_type("ox::(Header|PeerBits)")
+        .blocklist_type("ox::(EmptyArguments|Header|PeerBits|ProbeStage)")
         .disable_name_namespacing()
         .default_enum_style(EnumVariation::Rust { non_exhaustive: false })
         .parse_callbacks(Box::new(RustNames))

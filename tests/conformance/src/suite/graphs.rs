@@ -11,11 +11,12 @@ use crate::catalog::{Body, Catalog};
 use crate::fixture::{Batch, Comm, Context, group};
 
 pub fn register(catalog: &mut Catalog) {
-    let tests: [(&str, Body); 4] = [
+    let tests: [(&str, Body); 5] = [
         ("the_very_first_call", first_call),
         ("a_huge_group", huge_group),
         ("a_capture_over_two_streams", forked_capture),
         ("replays_from_different_streams", replays_from_different_streams),
+        ("the_next_call_waits_for_a_replays_last", next_call_waits_for_the_last),
     ];
     for ranks in rank_counts(catalog) {
         for (name, body) in tests {
@@ -148,6 +149,31 @@ fn replays_from_different_streams(cx: &Context) -> Result<()> {
                 })
             };
             if is_held { blocker.hold(&streams[first_stream], enqueue) } else { enqueue() }?;
+            chain.verify(&streams)?;
+            chain.renew_inputs()?;
+        }
+    }
+    Ok(())
+}
+
+/// A graph of several calls, and then an eager one that reads what the last wrote.
+fn next_call_waits_for_the_last(cx: &Context) -> Result<()> {
+    use Link::{AllReduce, Copy};
+    let (comm, blocker, streams) = (Comm::new(cx)?, StreamBlocker::new(cx)?, new_streams(cx, 2)?);
+    let links = [Copy, AllReduce, AllReduce, Copy, AllReduce, Copy, AllReduce, AllReduce];
+    let last = links.len() - 1;
+    for bytes in SLOT_SIZES {
+        cx.case(format_args!("all-reduces of {bytes} bytes between copies"));
+        let mut chain = Chain::new(&comm, &links, bytes)?;
+        chain.warm_up()?;
+        let graph =
+            capture(cx, || (0..last).try_for_each(|link| chain.enqueue(link, cx.stream())))?;
+        for is_held in [false, true] {
+            let enqueue = || {
+                graph.launch(&streams[0])?;
+                chain.enqueue(last, &streams[1])
+            };
+            if is_held { blocker.hold(&streams[0], enqueue) } else { enqueue() }?;
             chain.verify(&streams)?;
             chain.renew_inputs()?;
         }

@@ -7,7 +7,7 @@ use std::{fs, ptr, thread};
 use anyhow::{Context as _, Result, ensure};
 use oxccl_harness::api::{DataType, RawWindow, RedOp, WindowHead};
 use oxccl_harness::reference::{Operator, reduce};
-use oxccl_harness::runtime::Buffer;
+use oxccl_harness::runtime::{Backend, Buffer};
 
 use super::pools::{Pool, Way};
 use super::registered::{eligible_pair, run};
@@ -103,6 +103,18 @@ pub fn expect_bytes(cx: &Context, buffer: &Buffer, offset: usize, want: &[u8]) -
     compare(DataType::Uint8, &got, want, offset)
 }
 
+/// Where a kernel finds the buffer of `rank`. On HIP it can only with `NCCL_CUMEM_ENABLE=1`, and
+/// otherwise the host must tell it.
+fn buffer_of(cx: &Context, window: RawWindow, rank: usize) -> Result<*mut c_void> {
+    let head = read_head(cx, window)?;
+    let is_asked_for = std::env::var("NCCL_CUMEM_ENABLE").is_ok_and(|value| value == "1");
+    if cx.runtime.backend() != Backend::Hip || is_asked_for {
+        return Ok(head.buffer_of(rank));
+    }
+    ensure!(head.buffer_of(rank).is_null(), "{head:?} has a stride that plain memory cannot have");
+    peer_pointer(cx, window, 0, rank as c_int)
+}
+
 /// Checks that the host's accessors agree with the struct on the device.
 fn check_accessors(comm: &Comm, window: RawWindow, own: *mut c_void, len: usize) -> Result<()> {
     let (cx, head, mut got) = (comm.cx, read_head(comm.cx, window)?, ptr::null_mut());
@@ -113,8 +125,10 @@ fn check_accessors(comm: &Comm, window: RawWindow, own: *mut c_void, len: usize)
     cx.api.check("ncclWinGetUserPtr", code)?;
     ensure!(got == own, "ncclWinGetUserPtr: got {got:?}, want {own:?}");
     for peer in 0..cx.ranks {
-        let (want, get) =
-            (head.buffer_of(peer).wrapping_byte_add(len - 1), cx.api.get_lsa_device_pointer);
+        let (want, get) = (
+            buffer_of(cx, window, peer)?.wrapping_byte_add(len - 1),
+            cx.api.get_lsa_device_pointer,
+        );
         // SAFETY: as above.
         let code = unsafe { exported(get)?(window, len - 1, peer as c_int, &mut got) };
         cx.api.check("ncclGetLsaDevicePointer", code)?;
@@ -136,7 +150,7 @@ fn exchange(
     let cx = comm.cx;
     cx.case(format_args!("using a window of {len} bytes at offset {offset}"));
     check_accessors(comm, window, memory.at(offset), len)?;
-    let (head, rank) = (read_head(cx, window)?, cx.own_members(&comm.members)[0].rank);
+    let rank = cx.own_members(&comm.members)[0].rank;
     let contents = |rank: usize| noise(hash(len as u64, rank as u64), 0..len);
     let note = |from: usize, to: usize| noise(hash(from as u64, to as u64), 0..NOTE_BYTES);
     let note_at = |from: usize| len - (from + 1) * NOTE_BYTES;
@@ -144,7 +158,7 @@ fn exchange(
     cx.barrier()?;
     for peer in 0..cx.ranks {
         // SAFETY: the window maps so many bytes of each rank there.
-        let theirs = unsafe { cx.runtime.view(head.buffer_of(peer), len) };
+        let theirs = unsafe { cx.runtime.view(buffer_of(cx, window, peer)?, len) };
         expect_bytes(cx, &theirs, 0, &contents(peer)).with_context(|| format!("reading {peer}"))?;
     }
     cx.barrier()?;
@@ -274,7 +288,7 @@ fn deregistration(cx: &Context) -> Result<()> {
     for round in 0..2 {
         let window = register_window(&comm, memory.at(0), memory.len())?.get();
         exchange(&comm, window, &memory, 0, memory.len())?;
-        let peer = read_head(cx, window)?.buffer_of((cx.rank() + 1) % cx.ranks).addr();
+        let peer = buffer_of(cx, window, (cx.rank() + 1) % cx.ranks)?.addr();
         let is_mapped = || anyhow::Ok(shared_mappings()?.iter().any(|range| range.contains(&peer)));
         ensure!(cx.runtime.is_gpu() || is_mapped()?, "the peer's buffer is not a shared mapping");
         deregister_window(&comm, window)?;

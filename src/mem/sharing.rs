@@ -1,0 +1,157 @@
+//! How a buffer of the application's reaches a peer: virtual memory as a file, and plain memory by
+//! an IPC handle or, within one process, as it is.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use rustix_futex_sync::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::owner::Share;
+use super::pool::DEDICATED_BYTES;
+use super::reaper::Deferred;
+use crate::control::{self, Cancel, ServerAddress, SharedFiles};
+use crate::device::{self, Device, PeerMemory, Shareable};
+use crate::error::{Error, Result};
+use crate::kernel_abi::Address;
+use crate::os::{PerProcess, SharedFile, Token};
+
+/// What a peer needs in order to map an allocation.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Export {
+    source: ExportSource,
+    /// See [`Shareable::serial`].
+    pub serial: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+enum ExportSource {
+    /// Fetches the file.
+    File(Token),
+    Plain(PlainExport),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PlainExport {
+    handle: Vec<u8>,
+    start: Address,
+    ordinal: i32,
+}
+
+/// An allocation of this rank's that peers may map.
+pub struct Exported {
+    pub export: Export,
+    pub start: Address,
+    /// Peers can fetch the file while this lives.
+    pub file: Option<SharedFiles>,
+    /// See [`Shareable::hold`].
+    pub hold: Arc<Deferred>,
+}
+
+/// A peer's allocation, ready to be mapped without waiting for that peer.
+pub enum Fetched {
+    File(SharedFile),
+    OtherProcess(PlainExport),
+    ThisProcess(PlainExport),
+}
+
+/// The plain allocations that may be shared, by start.
+static PLAIN: PerProcess<Mutex<BTreeMap<Address, (Export, Weak<Deferred>)>>> = PerProcess::new();
+
+fn peer_memory(device: &dyn Device) -> Result<&dyn PeerMemory> {
+    device.peer_memory().ok_or_else(|| Error::internal("this back end has no peer memory"))
+}
+
+/// Plain memory that peers can map until [`forget`]. The error says why they cannot after all.
+pub fn allocate_plain(
+    device: &dyn Device,
+    bytes: u64,
+) -> Result<(Address, Arc<Deferred>, Result<()>)> {
+    let bytes = bytes.checked_next_multiple_of(DEDICATED_BYTES);
+    let bytes = bytes.ok_or_else(|| Error::argument("the size overflows; pass a real one"))?;
+    let region = device.allocate(bytes)?;
+    let (start, memory) = (region.address(), Deferred::new([region]));
+    let shared = peer_memory(device).and_then(|it| it.export(start)).map(|handle| {
+        let source =
+            ExportSource::Plain(PlainExport { handle, start, ordinal: device.info().ordinal });
+        let export = Export { source, serial: device::new_serial(), bytes };
+        PLAIN.get().lock().insert(start, (export, Arc::downgrade(&memory)));
+    });
+    Ok((start, memory, shared))
+}
+
+pub fn forget(start: Address) {
+    PLAIN.get().lock().remove(&start);
+}
+
+/// The allocation that holds `buffer`.
+pub fn export(device: &dyn Device, buffer: &Range<Address>) -> Result<Exported> {
+    let exported = match find_plain(device, buffer.start) {
+        Some((start, export)) => Exported { export, start, file: None, hold: Deferred::new(None) },
+        None => {
+            let Shareable { file, start, bytes, serial, hold } =
+                device.virtual_memory().share(buffer.start)?;
+            let hold = Deferred::new(hold);
+            let file = SharedFiles::new(vec![file])?;
+            let export = Export { source: ExportSource::File(file.token()), serial, bytes };
+            Exported { export, start, file: Some(file), hold }
+        }
+    };
+    if buffer.end - exported.start > exported.export.bytes {
+        return Err(Error::argument("it spans more than one allocation"));
+    }
+    Ok(exported)
+}
+
+fn find_plain(device: &dyn Device, address: Address) -> Option<(Address, Export)> {
+    let plain = PLAIN.get().lock();
+    let (&start, (export, _)) = plain.range(..=address).next_back()?;
+    let ordinal = device.info().ordinal;
+    let is_here = matches!(&export.source, ExportSource::Plain(it) if it.ordinal == ordinal);
+    (is_here && address - start < export.bytes).then(|| (start, export.clone()))
+}
+
+impl Export {
+    /// Whether a peer can choose where to map it.
+    pub fn is_virtual(&self) -> bool {
+        matches!(self.source, ExportSource::File(_))
+    }
+
+    /// May wait for the process at `address`, which is that of `owner`.
+    pub fn fetch(&self, owner: &str, address: &ServerAddress, cancel: Cancel) -> Result<Fetched> {
+        match &self.source {
+            ExportSource::File(token) => {
+                control::fetch(owner, address, *token, cancel).map(|[file]| Fetched::File(file))
+            }
+            ExportSource::Plain(plain) if *address == control::own_address()? => {
+                Ok(Fetched::ThisProcess(plain.clone()))
+            }
+            ExportSource::Plain(plain) => Ok(Fetched::OtherProcess(plain.clone())),
+        }
+    }
+
+    /// Returns where the allocation begins for `device`, for as long as the share lives.
+    pub fn map(&self, fetched: &Fetched, device: &dyn Device) -> Result<(Address, Share)> {
+        match fetched {
+            Fetched::File(file) => {
+                let reservation = device.virtual_memory().reserve(self.bytes)?;
+                let start = reservation.address();
+                let mapping = device.virtual_memory().map(start, file, self.bytes)?;
+                Ok((start, Deferred::new([mapping, reservation])))
+            }
+            Fetched::OtherProcess(plain) => {
+                let mapping = peer_memory(device)?.import(&plain.handle, self.serial)?;
+                Ok((mapping.address(), Deferred::new([mapping])))
+            }
+            Fetched::ThisProcess(plain) => {
+                peer_memory(device)?.reach(plain.ordinal)?;
+                let all = PLAIN.get().lock();
+                let own = all.get(&plain.start).filter(|(export, _)| export.serial == self.serial);
+                let memory = own.and_then(|(_, memory)| memory.upgrade());
+                Ok((plain.start, memory.ok_or_else(|| Error::usage("it was freed meanwhile"))?))
+            }
+        }
+    }
+}
