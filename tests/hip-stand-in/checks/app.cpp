@@ -1,6 +1,7 @@
 #include "app.h"
 
 #include <numeric>
+#include <sstream>
 #include <utility>
 
 void nccl(ncclResult_t result) {
@@ -113,6 +114,28 @@ void App::sum_both_sizes() {
 void App::destroy() {
     each([](Member& member) { nccl(ncclCommFinalize(member.comm)); });
     for (Member& member : members) nccl(ncclCommDestroy(std::exchange(member.comm, nullptr)));
+}
+
+void receive(const Member& member) {
+    nccl(ncclRecv(member.output, kSmall, ncclInt32, 1 - member.rank, member.comm, member.stream));
+}
+
+void send(const Member& member) {
+    nccl(ncclSend(member.input, kSmall, ncclInt32, 1 - member.rank, member.comm, member.stream));
+}
+
+long live_count(const std::string& wanted) {
+    std::istringstream list(standInLiveObjects());
+    std::string kind;
+    for (long count; list >> count >> std::ws && std::getline(list, kind, ',');) {
+        if (kind == wanted) return count;
+    }
+    return 0;
+}
+
+void use_virtual_memory() {
+    set("OXCCL_TEST_HIP_VERSION", "71500000");
+    set("NCCL_CUMEM_ENABLE", "1");
 }
 
 void await_no_leaks(int devices) {

@@ -41,6 +41,7 @@ class Countdown {
 public:
     explicit Countdown(int count) { *left = count; }
     void arrive() const { --*left; }
+    void arrive_and_wait() const { arrive(), wait(); }
     void wait() const {
         await([&] { return *left == 0; }, [] { return "another process is stuck"; });
     }
@@ -91,6 +92,16 @@ public:
     const int ranks;
     std::deque<Member> members;
 };
+
+// A small message between ranks 0 and 1, on the member's stream.
+void receive(const Member& member);
+void send(const Member& member);
+
+// How many objects of a kind the process holds, as standInLiveObjects names them.
+long live_count(const std::string& kind);
+
+// For the processes that start later: the only HIP and setting with which the library maps memory.
+void use_virtual_memory();
 
 // Waits until the process holds only what the library keeps for good on each of `devices`.
 void await_no_leaks(int devices);

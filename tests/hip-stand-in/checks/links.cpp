@@ -81,6 +81,17 @@ CHECK(a_peer_that_cannot_be_flushed_is_reached_through_host_memory) {
     EXPECT(occurrences(output, "no HDP flush register") == 1, output);
 }
 
+// A copy would find the peer's word there, but a kernel that polls never does.
+CHECK(inboxes_in_cached_memory_are_found_out) {
+    use_radeons();
+    set("OXCCL_TEST_HIP_ARCH", "gfx1201");
+    std::string output = expect_flushes(none);
+    EXPECT(occurrences(output, "a running kernel does not see") == 1, output);
+    set("OXCCL_TEST_HIP_VERSION", "70200000");
+    output = expect_flushes([](int rank) { return std::set{1 - rank}; });
+    EXPECT(output.empty(), output);
+}
+
 CHECK(rings_carry_a_life_on_four_mi250x) { live_on("mi250x", 8); }
 
 // The flushes show where each GPU really wrote.

@@ -48,14 +48,6 @@ void expect_bounded_lives(App& app, Ids& ids) {
     }
 }
 
-void receive(const Member& member) {
-    nccl(ncclRecv(member.output, kSmall, ncclInt32, 1 - member.rank, member.comm, member.stream));
-}
-
-void send(const Member& member) {
-    nccl(ncclSend(member.input, kSmall, ncclInt32, 1 - member.rank, member.comm, member.stream));
-}
-
 // Rank 1's receive waits all the while.
 void live_beside_a_receive(const std::vector<int>& own, Ids& ids, const Countdown& has_lived) {
     {
@@ -151,14 +143,13 @@ CHECK(mappings_of_freed_buffers_are_bounded_while_a_peer_waits) {
     constexpr long kBuffers = 12, kMostHeld = 9;
     Ids ids;
     const Countdown is_waiting(2), has_registered(2), has_looked(2);
-    const auto meet = [](const Countdown& countdown) { countdown.arrive(), countdown.wait(); };
     run_processes(2, [&](int rank) {
         App waiting(2, {rank}), app(2, {rank});
         waiting.init(ids);
         app.init(ids);
         Footprint before = footprint(app);
         if (rank == 1) receive(waiting.members[0]);
-        meet(is_waiting);
+        is_waiting.arrive_and_wait();
         for (long count = 0; rank == 0 && count < kBuffers; ++count) {
             void *buffer, *handle;
             nccl(ncclMemAlloc(&buffer, 1 << 20));
@@ -167,12 +158,12 @@ CHECK(mappings_of_freed_buffers_are_bounded_while_a_peer_waits) {
             nccl(ncclMemFree(buffer));
             usleep(20'000);
         }
-        meet(has_registered);
+        has_registered.arrive_and_wait();
         for (const auto& [kind, count] : footprint(app)) {
             if (rank == 1 && !kind.starts_with("KiB"))
                 EXPECT(count - before[kind] <= kMostHeld, std::to_string(count) + " " + kind);
         }
-        meet(has_looked);
+        has_looked.arrive_and_wait();
         if (rank == 0) send(waiting.members[0]);
         waiting.wait();
     });
@@ -232,54 +223,5 @@ CHECK(memory_is_freed_in_a_process_that_is_never_idle) {
         }
         busy.wait();
         busy.destroy();
-    });
-}
-
-// Direct calls use a window's mappings, so a peer keeps one for as long as its owner needs it.
-CHECK(a_window_is_mapped_once_and_serves_a_peer_that_keeps_it) {
-    constexpr size_t kCount = 1 << 20, kBytes = 4 * kCount;
-    Ids ids;
-    const Countdown has_counted(2);
-    run_processes(2, [&](int rank) {
-        {
-            App app(2, {rank});
-            app.init(ids);
-            const Member& member = app.members[0];
-            const auto sum_in = [&](void* buffer) {
-                std::vector<int> values(kCount, 1 + rank);
-                HIP(hipMemcpyHtoDAsync(buffer, values.data(), kBytes, member.stream));
-                nccl(ncclAllReduce(buffer, buffer, kCount, ncclInt32, ncclSum, member.comm,
-                                   member.stream));
-                app.wait();
-                HIP(hipMemcpyDtoHAsync(values.data(), buffer, kBytes, member.stream));
-                app.wait();
-                EXPECT(values == std::vector<int>(kCount, 3), "the sum is wrong");
-            };
-            void *buffer, *other, *handle;
-            nccl(ncclMemAlloc(&buffer, kBytes));
-            nccl(ncclMemAlloc(&other, kBytes));
-            nccl(ncclCommRegister(member.comm, other, kBytes, &handle));
-            sum_in(other);
-            const long before = footprint(app)["virtual mappings"];
-            ncclWindow_t window;
-            nccl(ncclCommWindowRegister(member.comm, buffer, kBytes, &window, 0));
-            sum_in(buffer);
-            EXPECT(footprint(app)["virtual mappings"] == before + 2, standInLiveObjects());
-            if (rank == 1) nccl(ncclCommWindowDeregister(member.comm, window));
-            if (rank == 1) {
-                await([&] { return footprint(app)["virtual mappings"] == before + 1; },
-                      standInLiveObjects);
-            }
-            sum_in(rank == 0 ? buffer : other);
-            if (rank == 0) nccl(ncclCommWindowDeregister(member.comm, window));
-            await([&] { return footprint(app)["virtual mappings"] == before; }, standInLiveObjects);
-            // A free here would take one more mapping from a peer that is still counting.
-            has_counted.arrive();
-            has_counted.wait();
-            nccl(ncclMemFree(buffer));
-            nccl(ncclMemFree(other));
-            app.destroy();
-        }
-        await_no_leaks(1);
     });
 }

@@ -30,6 +30,48 @@ CHECK(three_communicators_on_three_streams_share_one_hardware_queue) {
     });
 }
 
+// With one hardware queue for each priority, any stream of those two would be stuck.
+CHECK(init_does_not_queue_behind_a_receive) {
+    set("OXCCL_TEST_HIP_QUEUES", "1");
+    for (const int priority : {0, -1}) {
+        Ids ids;
+        run_processes(2, [&](int rank) {
+            App waiting(2, {rank}), late(2, {rank});
+            Member& own = waiting.members[0];
+            waiting.init(ids);
+            HIP(hipStreamDestroy(own.stream));
+            HIP(hipStreamCreateWithPriority(&own.stream, hipStreamNonBlocking, priority));
+            if (rank == 1) receive(own);
+            late.init(ids);
+            if (rank == 0) send(own);
+            waiting.wait();
+            late.sum_both_sizes();
+        });
+    }
+}
+
+CHECK(launches_record_no_event_and_flush_no_cache) {
+    Ids ids;
+    run_processes(2, [&](int rank) {
+        App app(2, {rank}), other(2, {rank});
+        Member& own = app.members[0];
+        app.init(ids);
+        other.init(ids);
+        for (int round = 0; round < 4; ++round) {
+            app.sum_both_sizes();
+            nccl(ncclGroupStart());
+            app.enqueue_sum(kSmall);
+            nccl(ncclAllReduce(own.input, other.members[0].output, 1, ncclInt32, ncclSum,
+                               other.members[0].comm, own.stream));
+            nccl(ncclGroupEnd());
+            app.finish_sum(kSmall);
+            HIP(hipStreamSynchronize(own.stream));
+            std::swap(own.stream, own.side_stream);
+        }
+        EXPECT(standInCostlyRecords() == 0, std::to_string(standInCostlyRecords()));
+    });
+}
+
 // HIP refuses to wait for an event whose stream has begun a capture since the event was recorded.
 CHECK(an_eager_call_works_while_the_last_calls_stream_is_captured) {
     Ids ids;
@@ -111,7 +153,7 @@ CHECK(the_applications_last_error_survives_our_calls) {
             EXPECT(ncclAllReduce(own.input, own.output, kSmall, ncclInt32, ncclSum, own.comm,
                                  stream) == ncclSuccess);
         };
-        // HIP then refuses our wait for the first call.
+        // HIP would refuse a wait for an event that had been recorded after the first call.
         hipGraph_t graph;
         sum_on(own.side_stream);
         HIP(hipStreamBeginCapture(own.side_stream, hipStreamCaptureModeRelaxed));

@@ -36,7 +36,7 @@ struct Range {
     const size_t bytes;
     Device& device;
     std::shared_ptr<Storage> storage;
-    // Whether a running kernel sees what another GPU writes there.
+    // Whether a running kernel sees what another GPU writes there. Copies and later kernels do.
     bool is_coherent = true;
     // Of a registration.
     char* host = nullptr;

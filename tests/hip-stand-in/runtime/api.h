@@ -48,6 +48,7 @@ enum hipStreamCaptureStatus : int {
 
 constexpr unsigned hipStreamNonBlocking = 1;
 constexpr unsigned hipEventDisableTiming = 2;
+constexpr unsigned hipEventDisableSystemFence = 0x2000'0000;
 constexpr unsigned hipDeviceMallocUncached = 3;
 constexpr unsigned hipIpcMemLazyEnablePeerAccess = 1;
 
@@ -82,6 +83,23 @@ struct hipMemAccessDesc {
     int flags;
 };
 
+// The stand-in fills in `extra` alone.
+struct hipKernelNodeParams {
+    unsigned blockDim[3];
+    void* extra;
+    void* func;
+    unsigned gridDim[3];
+    void** kernelParams;
+    unsigned sharedMemBytes;
+};
+
+struct StandInGraphShape {
+    // Whether it is one chain. HIP launches the kernels of any other graph one by one.
+    bool is_linear;
+    int work_nodes;
+    int event_nodes;
+};
+
 enum hipMemoryType : int { hipMemoryTypeUnregistered, hipMemoryTypeHost, hipMemoryTypeDevice };
 
 struct hipPointerAttribute_t {
@@ -108,6 +126,11 @@ const char* standInLiveObjects();
 void standInDelayFrees(bool is_on);
 // What this process has stored in a device's HDP flush register since it last asked, or 0.
 uint32_t standInTakeFlush(int device);
+// How often this process has recorded an event by a call of its own, or with a flush of the caches.
+long standInCostlyRecords();
+StandInGraphShape standInGraphShape(hipGraph_t graph);
+// Enqueues work of the application's own, which lasts until `is_over` returns true.
+hipError_t standInEnqueueWait(hipStream_t stream, bool (*is_over)());
 
 hipError_t hipGetLastError();
 hipError_t hipPeekAtLastError();
@@ -173,8 +196,14 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned blocks, unsign
                                  unsigned blocks_z, unsigned threads, unsigned threads_y,
                                  unsigned threads_z, unsigned shared_bytes, hipStream_t stream,
                                  void** parameters, void** extra);
+hipError_t hipExtModuleLaunchKernel(hipFunction_t function, unsigned all_threads, unsigned all_y,
+                                    unsigned all_z, unsigned threads, unsigned threads_y,
+                                    unsigned threads_z, size_t shared_bytes, hipStream_t stream,
+                                    void** parameters, void** extra, hipEvent_t start,
+                                    hipEvent_t stop, unsigned flags);
 
 hipError_t hipStreamCreateWithFlags(hipStream_t* stream, unsigned flags);
+hipError_t hipStreamCreateWithPriority(hipStream_t* stream, unsigned flags, int priority);
 hipError_t hipStreamDestroy(hipStream_t stream);
 hipError_t hipStreamSynchronize(hipStream_t stream);
 hipError_t hipStreamQuery(hipStream_t stream);
@@ -203,6 +232,10 @@ hipError_t hipGraphAddDependencies(hipGraph_t graph, const hipGraphNode_t* from,
                                    const hipGraphNode_t* to, size_t count);
 hipError_t hipGraphRemoveDependencies(hipGraph_t graph, const hipGraphNode_t* from,
                                       const hipGraphNode_t* to, size_t count);
+hipError_t hipGraphNodeGetDependencies(hipGraphNode_t node, hipGraphNode_t* nodes, size_t* count);
+hipError_t hipGraphKernelNodeGetParams(hipGraphNode_t node, hipKernelNodeParams* parameters);
+hipError_t hipGraphKernelNodeSetParams(hipGraphNode_t node, const hipKernelNodeParams* parameters);
+hipError_t hipGraphDestroyNode(hipGraphNode_t node);
 hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* executable, hipGraph_t graph,
                                         uint64_t flags);
 hipError_t hipGraphLaunch(hipGraphExec_t executable, hipStream_t stream);

@@ -17,7 +17,8 @@ struct Device {
     void synchronize() const;
 
     const int ordinal;
-    std::vector<Queue> queues = std::vector<Queue>(options().queues);
+    // Each of the three priorities has its own, highest first.
+    std::vector<Queue> queues = std::vector<Queue>(3 * options().queues);
     // A block takes a whole compute unit until it ends.
     std::counting_semaphore<> free_units{options().compute_units};
     std::set<int> enabled_peers;

@@ -8,11 +8,17 @@ namespace {
 constexpr unsigned kBlockingSync = 1;
 
 auto& events = Table<hipEvent_t, Event>::make("events");
+std::atomic<long> costly_records = 0;
 
 Ticket ticket_for_host(hipEvent_t handle) {
     const auto event = event_at(handle);
     if (const auto capture = event->capture.lock()) {
         capture->invalidate("the event was recorded in a capture", hipErrorCapturedEvent);
+    }
+    const auto source = event->stream.lock();
+    if (source && source->capture && options().is_before(7, 13)) {
+        source->capture->invalidate("the event's stream has since begun a capture",
+                                    hipErrorCapturedEvent);
     }
     refuse_if_unsafe_for_capture();
     return event->ticket;
@@ -22,15 +28,25 @@ Ticket ticket_for_host(hipEvent_t handle) {
 
 std::shared_ptr<Event> event_at(hipEvent_t handle) { return events.at(handle); }
 
+void bind_event(Event& event, Ticket ticket) {
+    event.ticket = std::move(ticket);
+    costly_records += event.flushes_caches;
+}
+
 }  // namespace stand_in
 
 using namespace stand_in;
 
+long standInCostlyRecords() { return costly_records; }
+
 hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned flags) {
     return serve([&] {
-        require((flags & ~(kBlockingSync | hipEventDisableTiming)) == 0, "bad flags");
+        constexpr unsigned kKnown =
+            kBlockingSync | hipEventDisableTiming | hipEventDisableSystemFence;
+        require((flags & ~kKnown) == 0, "bad flags");
+        const bool flushes = !(flags & hipEventDisableSystemFence);
         const bool has_timing = !(flags & hipEventDisableTiming);
-        *event = events.add(std::make_shared<Event>(current_device(), has_timing));
+        *event = events.add(std::make_shared<Event>(current_device(), has_timing, flushes));
     });
 }
 
@@ -48,6 +64,7 @@ hipError_t hipEventRecord(hipEvent_t event_handle, hipStream_t stream_handle) {
             require(&event->device == &stream->device, "the event is of another device",
                     hipErrorInvalidHandle);
             event->ticket = stream->submit({});
+            ++costly_records;
         }
         event->was_on_a_stream = true;
         event->stream = stream;

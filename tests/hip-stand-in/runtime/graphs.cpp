@@ -28,6 +28,18 @@ struct Executable {
 auto& graphs = Table<hipGraph_t, Graph>::make("graphs");
 auto& executables = Table<hipGraphExec_t, Executable>::make("executable graphs");
 auto& user_objects = Table<hipUserObject_t, UserObject>::make("user objects");
+auto& graphs_by_node = *new std::map<hipGraphNode_t, Graph*>;
+
+Graph& graph_of(hipGraphNode_t node) {
+    require(graphs_by_node.contains(node), "it is not a live node");
+    return *graphs_by_node.at(node);
+}
+
+Work& work_of(hipGraphNode_t handle) {
+    Node& node = graph_of(handle).at(handle);
+    require(node.kind == Node::kWork, "it is not a kernel's node");
+    return node.work;
+}
 
 // Takes the newest node that is free to run, so that a missing edge shows as a wrong order.
 std::vector<Node> in_running_order(const Graph& graph) {
@@ -59,7 +71,7 @@ void submit(Stream& stream, const Node& node) {
             stream.submit({}, event_at(node.event)->ticket);
             break;
         case Node::kRecord:
-            event_at(node.event)->ticket = stream.submit({});
+            bind_event(*event_at(node.event), stream.submit({}));
             break;
     }
 }
@@ -77,7 +89,13 @@ hipGraphNode_t Graph::add(Node node, std::span<const hipGraphNode_t> after) {
         at(earlier);
         require(node.after.insert(earlier).second, "a dependency is given twice");
     }
-    return nodes.emplace(hipGraphNode_t(new_handle()), std::move(node)).first->first;
+    const auto handle = nodes.emplace(hipGraphNode_t(new_handle()), std::move(node)).first->first;
+    graphs_by_node[handle] = this;
+    return handle;
+}
+
+Graph::~Graph() {
+    for (const auto& [handle, node] : nodes) graphs_by_node.erase(handle);
 }
 
 Node& Graph::at(hipGraphNode_t node) {
@@ -129,6 +147,45 @@ hipError_t hipGraphRemoveDependencies(hipGraph_t graph, const hipGraphNode_t* fr
             require(graph_at(graph)->at(to[edge]).after.erase(from[edge]), "there is no such edge");
         }
     });
+}
+
+hipError_t hipGraphNodeGetDependencies(hipGraphNode_t node, hipGraphNode_t* nodes, size_t* count) {
+    return serve([&] {
+        const auto& after = graph_of(node).at(node).after;
+        *count = nodes ? std::min(*count, after.size()) : after.size();
+        if (nodes) std::copy_n(after.begin(), *count, nodes);
+    });
+}
+
+// As in HIP, the result points into the node.
+hipError_t hipGraphKernelNodeGetParams(hipGraphNode_t node, hipKernelNodeParams* parameters) {
+    return serve([&] { (*parameters = {}).extra = &work_of(node); });
+}
+
+hipError_t hipGraphKernelNodeSetParams(hipGraphNode_t node, const hipKernelNodeParams* parameters) {
+    return serve([&] { work_of(node) = *static_cast<Work*>(parameters->extra); });
+}
+
+// Its edges go with it. Streams and events that still name it are not told.
+hipError_t hipGraphDestroyNode(hipGraphNode_t handle) {
+    return serve([&] {
+        Graph& graph = graph_of(handle);
+        graph.nodes.erase(handle);
+        graphs_by_node.erase(handle);
+        for (auto& [other, node] : graph.nodes) node.after.erase(handle);
+    });
+}
+
+StandInGraphShape standInGraphShape(hipGraph_t handle) {
+    const std::lock_guard guard(big_lock);
+    StandInGraphShape shape = {true, 0, 0};
+    // In one chain no two nodes follow the same ones, and only the first follows none.
+    std::set<std::set<hipGraphNode_t>> seen;
+    for (const auto& [unused, node] : graph_at(handle)->nodes) {
+        ++(node.kind == Node::kWork ? shape.work_nodes : shape.event_nodes);
+        shape.is_linear &= node.after.size() <= 1 && seen.insert(node.after).second;
+    }
+    return shape;
 }
 
 hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* executable, hipGraph_t handle,

@@ -19,6 +19,8 @@ struct Node {
 struct UserObject;
 
 struct Graph {
+    ~Graph();
+
     hipGraphNode_t add(Node node, std::span<const hipGraphNode_t> after);
     Node& at(hipGraphNode_t node);
 

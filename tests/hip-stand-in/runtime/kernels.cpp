@@ -1,6 +1,7 @@
 #include "kernels.h"
 
 #include <cstring>
+#include <span>
 #include <thread>
 
 #include "abi.h"
@@ -59,7 +60,19 @@ bool store_arrives(const ox::StoreArguments& store, const Device& device) {
     const Range* range = find_range(reinterpret_cast<void*>(store.target));
     if (!range || !range->is_reachable_from(device)) crash("a kernel wrote where it has no access");
     if (range->kind != Range::kAllocation || &range->device == &device) return true;
-    return range->is_coherent && !options().loses_peer_writes;
+    return !options().loses_peer_writes;
+}
+
+// The probe is the first kernel to poll any inbox. In ordinary memory it goes on seeing what it
+// found at its start, which `cache` holds.
+void poll_cached_lines(ox::ProbeArguments& probe, std::vector<ox::Line>& cache) {
+    const std::lock_guard guard(big_lock);
+    cache.reserve(probe.count);
+    for (ox::ProbeLink& link : std::span(probe.links, probe.count)) {
+        const auto* line = reinterpret_cast<const ox::Line*>(link.inbox);
+        const Range* range = find_range(line);
+        if (range && !range->is_coherent) link.inbox = ox::Address(&cache.emplace_back(*line));
+    }
 }
 
 }  // namespace
@@ -78,6 +91,10 @@ Work kernel_work(const Kernel& kernel, Device& device, unsigned blocks, const vo
         if (&kernel == find_kernel("ncclKernel_Store") &&
             !store_arrives(*reinterpret_cast<ox::StoreArguments*>(copy.get()), device)) {
             return;
+        }
+        std::vector<ox::Line> cache;
+        if (&kernel == find_kernel("ncclKernel_Probe")) {
+            poll_cached_lines(*reinterpret_cast<ox::ProbeArguments*>(copy.get()), cache);
         }
         run_blocks(kernel, device, blocks, copy.get());
     };

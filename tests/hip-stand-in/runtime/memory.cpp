@@ -22,7 +22,7 @@ constexpr size_t kSpoiltBytes = 64 << 10;
 constexpr size_t kUnshareableBytes = 1 << 30;
 
 struct Export {
-    uint64_t process, file, inode, device, is_coherent, unused[3];
+    uint64_t process, file, inode, device, unused[4];
 };
 
 // The device's address of each registration, by the host's.
@@ -75,7 +75,10 @@ hipError_t hipExtMallocWithFlags(void** address, size_t bytes, unsigned flags) {
     return serve([&] {
         refuse_if_unsafe_for_capture();
         require(flags <= kFineGrained || flags == hipDeviceMallocUncached, "bad flags");
-        *address = allocate(bytes, flags != 0);
+        // There HIP gives ordinary memory instead, and no error.
+        const bool has_none =
+            options().architecture.starts_with("gfx120") && options().is_before(7, 2);
+        *address = allocate(bytes, flags != 0 && !has_none);
     });
 }
 
@@ -154,7 +157,6 @@ hipError_t hipIpcGetMemHandle(hipIpcMemHandle_t* handle, void* address) {
                                                           uint64_t(file),
                                                           inode_of(file),
                                                           uint64_t(range.device.ordinal),
-                                                          range.is_coherent,
                                                           {}});
     });
 }
@@ -177,13 +179,15 @@ hipError_t hipIpcOpenMemHandle(void** address, hipIpcMemHandle_t handle, unsigne
         require(storage.file >= 0, "the exporter is gone", hipErrorInvalidDevicePointer);
 
         char* start = reserve_addresses(storage.bytes);
-        const bool is_lossy = options().loses_peer_writes || !exported.is_coherent;
         map_file(start, storage.bytes, storage.file, PROT_READ | PROT_WRITE,
-                 is_lossy ? MAP_PRIVATE : MAP_SHARED);
+                 options().loses_peer_writes ? MAP_PRIVATE : MAP_SHARED);
         *address = add_range(Range::kImport, start, storage.bytes, current_device()).start;
     });
 }
 
 hipError_t hipIpcCloseMemHandle(void* address) {
-    return serve_release([&] { remove_range(range_at(address, Range::kImport)); });
+    return serve_release([&] {
+        run_on_null_stream();
+        remove_range(range_at(address, Range::kImport));
+    });
 }

@@ -15,6 +15,7 @@ constexpr unsigned kMostThreads = 512;
 constexpr uintptr_t kBufferPointer = 1;
 constexpr uintptr_t kBufferSize = 2;
 constexpr uintptr_t kEndMarker = 3;
+constexpr const char* kPlainLaunches = "the stand-in has one dimension and no dynamic local memory";
 
 struct Module {
     Device& device;
@@ -61,6 +62,22 @@ const void* arguments_of(const Kernel& kernel, void** parameters, void** extra) 
     return extra[1];
 }
 
+Ticket launch(hipFunction_t handle, unsigned blocks, unsigned threads, hipStream_t stream_handle,
+              void** parameters, void** extra) {
+    wait_for_frees();
+    require(functions.contains(handle), "it is not a function", hipErrorInvalidHandle);
+    const auto& [module, kernel] = functions.at(handle);
+    const auto stream = stream_at(stream_handle);
+    Device& device = stream->device;
+    require(&device == &current_device(), "the stream is of another device", hipErrorInvalidHandle);
+    require(&device == &modules.at(module)->device, "the kernel is of another device",
+            hipErrorInvalidDevice);
+    require(blocks > 0 && threads > 0, "the launch is empty");
+    require(threads <= kMostThreads, "the block is too large", hipErrorLaunchFailure);
+    const void* arguments = arguments_of(kernel, parameters, extra);
+    return enqueue(*stream, kernel_work(kernel, device, blocks, arguments));
+}
+
 }  // namespace
 
 hipError_t hipModuleLoadData(hipModule_t* module, const void* image) {
@@ -91,25 +108,29 @@ hipError_t hipModuleGetFunction(hipFunction_t* function, hipModule_t module, con
     });
 }
 
-hipError_t hipModuleLaunchKernel(hipFunction_t handle, unsigned blocks, unsigned blocks_y,
+hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned blocks, unsigned blocks_y,
                                  unsigned blocks_z, unsigned threads, unsigned threads_y,
-                                 unsigned threads_z, unsigned shared_bytes,
-                                 hipStream_t stream_handle, void** parameters, void** extra) {
+                                 unsigned threads_z, unsigned shared_bytes, hipStream_t stream,
+                                 void** parameters, void** extra) {
     return serve([&] {
-        wait_for_frees();
-        require(functions.contains(handle), "it is not a function", hipErrorInvalidHandle);
-        const auto& [module, kernel] = functions.at(handle);
-        const auto stream = stream_at(stream_handle);
-        Device& device = stream->device;
-        require(&device == &current_device(), "the stream is of another device",
-                hipErrorInvalidHandle);
-        require(&device == &modules.at(module)->device, "the kernel is of another device",
-                hipErrorInvalidDevice);
-        require(blocks > 0 && threads > 0, "the launch is empty");
-        require(blocks_y == 1 && blocks_z == 1 && threads_y == 1 && threads_z == 1 && !shared_bytes,
-                "the stand-in has one dimension and no dynamic shared memory");
-        require(threads <= kMostThreads, "the block is too large", hipErrorLaunchFailure);
-        const void* arguments = arguments_of(kernel, parameters, extra);
-        enqueue(*stream, kernel_work(kernel, device, blocks, arguments));
+        require(blocks_y * blocks_z * threads_y * threads_z == 1 && !shared_bytes, kPlainLaunches);
+        launch(function, blocks, threads, stream, parameters, extra);
+    });
+}
+
+hipError_t hipExtModuleLaunchKernel(hipFunction_t function, unsigned all_threads, unsigned all_y,
+                                    unsigned all_z, unsigned threads, unsigned threads_y,
+                                    unsigned threads_z, size_t shared_bytes, hipStream_t stream,
+                                    void** parameters, void** extra, hipEvent_t start,
+                                    hipEvent_t stop, unsigned flags) {
+    return serve([&] {
+        require(all_y * all_z * threads_y * threads_z == 1 && !shared_bytes, kPlainLaunches);
+        require(threads > 0 && all_threads % threads == 0, "the grid is not whole blocks");
+        require(!start && stop && !flags && !stream_at(stream)->capture,
+                "the stand-in has this call only for an eager launch with a stop event");
+        const auto event = event_at(stop);
+        require(&event->device == &current_device(), "the event is of another device");
+        bind_event(*event,
+                   launch(function, all_threads / threads, threads, stream, parameters, extra));
     });
 }

@@ -44,8 +44,11 @@ struct Options {
     bool refuses_ipc = number_option("REFUSE_IPC", 0);
     bool refuses_peers = number_option("REFUSE_PEERS", 0);
     bool loses_peer_writes = number_option("LOSE_PEER_WRITES", 0);
+    bool fails_maps = number_option("FAIL_MAPS", 0);
     int spoilt_download = number_option("SPOIL_DOWNLOAD", 0);
     bool traces = number_option("TRACE", 0);
+
+    bool is_before(int major, int minor) const { return version / 100'000 < 100 * major + minor; }
 };
 
 // Read at first use, so that a test may set the variables after it has forked.

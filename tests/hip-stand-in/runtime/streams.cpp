@@ -1,6 +1,7 @@
 #include "streams.h"
 
 #include <algorithm>
+#include <span>
 
 #include "capture.h"
 #include "objects.h"
@@ -14,8 +15,10 @@ constexpr uintptr_t kPerThreadStream = 2;
 auto& streams = Table<hipStream_t, Stream>::make("streams");
 auto& blocking_streams = *new std::set<Stream*>;
 
-Queue& least_used_queue(Device& device) {
-    return *std::ranges::min_element(device.queues, {}, &Queue::streams);
+Queue& least_used_queue(Device& device, int priority) {
+    const size_t count = options().queues, level = 1 + std::clamp(priority, -1, 1);
+    const std::span queues(&device.queues[level * count], count);
+    return *std::ranges::min_element(queues, {}, &Queue::streams);
 }
 
 // The streams that nobody creates, by device and by thread; the NULL stream has thread 0.
@@ -54,8 +57,8 @@ std::vector<Ticket> outstanding(const Stream& stream) {
 
 }  // namespace
 
-Stream::Stream(Device& device, bool is_blocking)
-    : device(device), queue(least_used_queue(device)), is_blocking(is_blocking) {
+Stream::Stream(Device& device, bool is_blocking, int priority)
+    : device(device), queue(least_used_queue(device, priority)), is_blocking(is_blocking) {
     ++queue.streams;
     if (is_blocking) blocking_streams.insert(this);
 }
@@ -76,6 +79,15 @@ std::shared_ptr<Stream> stream_at(hipStream_t handle) {
     return implicit_stream(uintptr_t(handle) > kLegacyStream);
 }
 
+void run_on_null_stream() {
+    const auto null_stream = implicit_stream(false);
+    std::vector<Ticket> tickets;
+    for (const Stream* other : blocking_streams) {
+        if (&other->device == &null_stream->device) tickets.push_back(other->latest);
+    }
+    wait_for(null_stream->latest = null_stream->queue.submit(std::move(tickets), {}));
+}
+
 Ticket enqueue(Stream& stream, Work work) {
     if (!stream.capture) return stream.submit(std::move(work));
     capture_work(stream, std::move(work));
@@ -90,6 +102,21 @@ hipError_t hipStreamCreateWithFlags(hipStream_t* stream, unsigned flags) {
     return serve([&] {
         require(flags <= hipStreamNonBlocking, "bad flags");
         *stream = streams.add(std::make_shared<Stream>(current_device(), flags == 0));
+    });
+}
+
+hipError_t hipStreamCreateWithPriority(hipStream_t* stream, unsigned flags, int priority) {
+    return serve([&] {
+        require(flags <= hipStreamNonBlocking, "bad flags");
+        *stream = streams.add(std::make_shared<Stream>(current_device(), flags == 0, priority));
+    });
+}
+
+hipError_t standInEnqueueWait(hipStream_t stream, bool (*is_over)()) {
+    return serve([&] {
+        enqueue(*stream_at(stream), [=] {
+            while (!is_over()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        });
     });
 }
 

@@ -11,7 +11,7 @@ namespace stand_in {
 struct Capture;
 
 struct Stream {
-    Stream(Device& device, bool is_blocking);
+    Stream(Device& device, bool is_blocking, int priority = 0);
     Stream(const Stream&) = delete;
     ~Stream();
 
@@ -33,9 +33,10 @@ struct Stream {
 struct Event {
     Device& device;
     bool has_timing;
+    bool flushes_caches;
     Ticket ticket = {};
     bool was_on_a_stream = false;
-    // Where it was last recorded, other than by a graph.
+    // Where it was last recorded, other than by a graph or with a kernel.
     std::weak_ptr<Stream> stream = {};
     // Set if that was in a capture that still lasts.
     std::weak_ptr<Capture> capture = {};
@@ -44,6 +45,12 @@ struct Event {
 
 std::shared_ptr<Stream> stream_at(hipStream_t handle);
 std::shared_ptr<Event> event_at(hipEvent_t handle);
+
+// Makes `event` stand for a command that has been submitted anyway, or for a node of a graph.
+void bind_event(Event& event, Ticket ticket);
+
+// Waits for all blocking streams of the current device, and holds up their later work meanwhile.
+void run_on_null_stream();
 
 // Submits `work`, or makes it a node if the stream is being captured.
 Ticket enqueue(Stream& stream, Work work);

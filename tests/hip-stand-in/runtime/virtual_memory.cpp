@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "address_space.h"
+#include "streams.h"
 
 using namespace stand_in;
 
@@ -47,6 +48,9 @@ bool is_reserved(char* start, size_t bytes) {
     if (next == reservations.begin()) return false;
     return start + bytes <= std::prev(next)->first + std::prev(next)->second.bytes;
 }
+
+// Such a HIP maps and unmaps by a command on the NULL stream, and ignores its outcome.
+bool maps_on_null_stream() { return options().is_before(7, 14); }
 
 // The mappings that make up exactly these bytes.
 std::vector<Range*> mappings_of(void* address, size_t bytes) {
@@ -148,6 +152,9 @@ hipError_t hipMemMap(void* address, size_t bytes, size_t offset,
         require(uintptr_t(start) % kGranule == 0 && is_reserved(start, bytes) &&
                     is_unmapped(start, bytes),
                 "the addresses are not reserved and free");
+        if (maps_on_null_stream()) run_on_null_stream();
+        if (options().fails_maps && maps_on_null_stream()) return;
+        require(!options().fails_maps, "the driver cannot map it", hipErrorOutOfMemory);
         map_file(start, bytes, memory->storage->file, PROT_NONE, MAP_SHARED);
         add_range(Range::kMapping, start, bytes, memory->device).storage = memory->storage;
     });
@@ -155,6 +162,8 @@ hipError_t hipMemMap(void* address, size_t bytes, size_t offset,
 
 hipError_t hipMemUnmap(void* address, size_t bytes) {
     return serve_release([&] {
+        if (maps_on_null_stream() && !find_range(address)) crash("nothing is mapped there");
+        if (maps_on_null_stream()) run_on_null_stream();
         for (Range* mapping : mappings_of(address, bytes)) remove_range(*mapping);
     });
 }
