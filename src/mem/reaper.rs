@@ -37,7 +37,8 @@ struct ReaperQueue {
     tasks: Vec<Attempt>,
     /// Tasks that never wait, so that any thread may run them.
     retiring: Vec<Attempt>,
-    regions: VecDeque<Region>,
+    /// An entry is one allocation or mapping, with whatever goes right after it.
+    regions: VecDeque<Vec<Region>>,
 }
 
 static REAPER: PerProcess<Reaper> = PerProcess::new();
@@ -62,7 +63,7 @@ pub fn retire_now() {
 /// Frees `regions` in order, on the reaper's thread. They are never reused.
 pub fn release_later(regions: Vec<Region>) {
     if !regions.is_empty() {
-        submit(|queue| queue.regions.extend(regions));
+        submit(|queue| queue.regions.push_back(regions));
     }
 }
 
@@ -86,10 +87,10 @@ impl Drop for Deferred {
     }
 }
 
-/// Whether so many regions wait to be freed that optional mappings should be put off.
+/// Whether so much waits to be freed that optional mappings should be put off.
 pub fn is_backlogged() -> bool {
-    const MOST_REGIONS: usize = 16;
-    REAPER.get().queue.lock().regions.len() >= MOST_REGIONS
+    const MOST_WAITING: usize = 8;
+    REAPER.get().queue.lock().regions.len() >= MOST_WAITING
 }
 
 /// Puts pieces that no kernel uses in the pool, and sees that they are freed in the end.

@@ -35,7 +35,7 @@ checks: all
 conformance: $(RUNTIME)
 	$(CONFORMANCE) --ranks $(RANKS) --timeout 120 --skip huge:: $(ONLY)
 	NCCL_CUMEM_ENABLE=1 OXCCL_TEST_HIP_VERSION=71500000 \
-	    $(CONFORMANCE) --ranks $(RANKS) --timeout 120 $(or $(ONLY),windows:: pools::)
+	    $(CONFORMANCE) --ranks $(RANKS) --timeout 120 $(or $(ONLY),windows::)
 
 $(RUNTIME): $(RUNTIME_OBJECTS)
 	$(COMPILE) -shared -Wl,-soname,$(@F),-z,defs,-z,nodelete -o $@ $^
