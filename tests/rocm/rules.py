@@ -9,6 +9,8 @@ from families import BARRIER, WIDE_LOAD, WIDE_STORE, Family, family_of
 
 ORDERS_MEMORY = re.compile(r"global_|flat_|buffer_|s_wait|s_barrier")
 ANY_WAITS = r"(s_wait.*\n)*"
+# For constants and shared memory alone.
+SCALAR_WAITS = r"(s_waitcnt lgkmcnt\(\d+\)\n)*"
 # Where nothing is stored after a barrier, the compiler lets the barrier's own wait do.
 ANY_BARRIER = rf"({BARRIER}\nbuffer_gl0_inv\n{ANY_WAITS})?"
 # The branch that reports a damaged counter, which begins by halting the rank.
@@ -56,7 +58,9 @@ def lines_are_sent(kernel: Kernel, family: Family, count: int) -> Iterator[str]:
     if family.fences_polls:
         released = [*family.write_back, family.wait_for_stores, family.post_line]
         yield from in_a_row(kernel, "lines are not sent together, or released", released * count)
-    elif not re.search(f"^({family.post_line}\n){{{count}}}", memory_order(kernel), re.MULTILINE):
+        return
+    lines = f"^({family.post_line}\n{SCALAR_WAITS}){{{count}}}"
+    if not re.search(lines, memory_order(kernel), re.MULTILINE):
         yield f"{kernel.name}: lines are not sent together: expected {count} of {family.post_line}"
 
 
