@@ -23,6 +23,7 @@ constexpr bool kHoldsOnFailure = true;
 constexpr bool kUnalignedPacks = false;
 constexpr bool kFlushesPorts = false;
 constexpr bool kCheapAcquire = true;
+constexpr bool kBarrierAwaitsStores = false;
 constexpr bool kPrefetches = true;
 // No OX_EXPANDS_LOOPS: ptxas would then spill between two steps, at a tenth of the bandwidth.
 #define OX_NATIVE_HALF

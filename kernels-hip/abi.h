@@ -11,7 +11,7 @@ constexpr u32 kMaxRanks = 1 << 14;
 // Ranks that share memory are local to each other; all others are remote, and reached by the
 // network. This bounds the local ranks plus the remote ones that one collective uses.
 constexpr u32 kMaxLinks = 64;
-constexpr u32 kMaxChannels = 64;
+constexpr u32 kMaxChannels = 128;
 // Slots in a FIFO.
 constexpr u32 kSlots = 4;
 constexpr u32 kMaxTemplateSteps = 3;
@@ -189,6 +189,9 @@ struct Geometry {
     u32 channels;
     u32 ll_buffer_payload;  // The largest chunk of the LL protocol.
     u32 slot_bytes[2];      // By Traffic.
+    // A power of two. Only that many channels have slots for sends and receives. Each link uses no
+    // more channels for those, all in a row, and so can use the slots of `channel % p2p_channels`.
+    u32 p2p_channels;
 };
 
 // One rank's collectives in a launch, or its sends and receives.
@@ -199,8 +202,8 @@ struct Task {
     u32 offset;  // Bytes from the first task to this one's list of operations.
     u32 count;
     u32 blocks;
-    u32 remote_ports;   // How many RemoteEnds follow a list of remote P2pOps: one for each port.
-    u32 counts_launch;  // 1 in the first of a rank's tasks that has P2pOps.
+    u16 remote_ports;   // How many RemoteEnds follow a list of remote P2pOps: one for each port.
+    u16 counts_launch;  // 1 in the first of a rank's tasks that has P2pOps.
 };
 
 struct WorkListArguments {
@@ -355,7 +358,7 @@ constexpr u32 kLlBufferHeaderBytes = 128;
 static_assert(sizeof(CollectiveOp) == 96 && sizeof(P2pOp) == 40 && sizeof(Task) == 56);
 static_assert(sizeof(ScheduleStep) == 56 && sizeof(RemoteEnd) == 24 &&
               sizeof(ScheduleHeader) == 32);
-static_assert(sizeof(DeviceComm) == 2080 && sizeof(Status) == 1152);
+static_assert(sizeof(DeviceComm) == 2592 && sizeof(Status) == 1152);
 static_assert((__builtin_offsetof(Status, waits) | __builtin_offsetof(Status, recent) |
                kControlBytes | kLlBufferHeaderBytes) %
                   sizeof(Line) ==

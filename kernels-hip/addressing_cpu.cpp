@@ -159,6 +159,19 @@ bool oxccl_trace_direct(StepTrace& trace, const View* views, const Address* rela
     trace.add_all(moves, data_op.sources, data_op.targets);
     return true;
 }
+
+u32 oxccl_bookkeeper(u32 threads, u32 wave) {
+    return threads - 1 - bookkeeper_from_end(threads, wave);
+}
+
+// Where a channel's control blocks, its collectives' slots and its sends' slots lie in an inbox.
+void oxccl_channel_layout(const Geometry& geometry, u32 channel, u64 (&at)[3]) {
+    BlockShared common;
+    const Block block{{}, common, 0, geometry};
+    at[0] = block.channel_at(channel);
+    at[1] = block.fifo_at(kCollectives, channel);
+    at[2] = block.fifo_at(kP2p, channel);
+}
 }
 
 }  // namespace ox

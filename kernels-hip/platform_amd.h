@@ -13,6 +13,7 @@
 
 namespace ox {
 
+// src/algo/hardware.rs must agree.
 #if defined(__GFX9__)
 constexpr u32 kWave = 64;
 #else
@@ -34,6 +35,7 @@ constexpr bool kFencesPolls = true;
 constexpr bool kFencesPolls = false;
 #endif
 constexpr bool kCheapAcquire = kFencesPolls;
+constexpr bool kBarrierAwaitsStores = true;
 constexpr bool kPrefetches = false;
 // It spares the compiler a quarter of its time, for each target.
 #define OX_EXPANDS_LOOPS

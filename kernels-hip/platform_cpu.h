@@ -31,6 +31,8 @@ constexpr bool kUnalignedPacks = true;
 constexpr bool kFlushesPorts = true;
 // Whether polling with an acquire costs no more than polling without.
 constexpr bool kCheapAcquire = false;
+// Whether a barrier holds the block until every store before it has landed.
+constexpr bool kBarrierAwaitsStores = true;
 // Whether prefetch does anything.
 constexpr bool kPrefetches = false;
 // If OX_EXPANDS_LOOPS is defined, for_each is unrolled by templates and not by the optimiser.

@@ -187,7 +187,7 @@ private:
     }
 
     OX_FN Address relay_in(Address end, u32 chunk) const {
-        return end + block.channel_at(channel) + block.slots_at(kCollectives) +
+        return end + block.fifo_at(kCollectives, channel) +
                relay_offset(block.fifo_bytes(kCollectives), chunk);
     }
 

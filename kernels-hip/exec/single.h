@@ -17,8 +17,11 @@ OX_FN void run(auto family, Thread thread, BlockShared& common, const SingleArgu
     if (family & kWithP2p) {
         done = run_short_p2p(block, arguments.p2p_ops, channel);
     } else if (family & kWithLl) {
-        block.begin_single(channel, op.signature);
-        done = block.start() && Ll(block, op, channel).run(family);
+        // The first sends must not wait for the writes to the host.
+        if (!kBarrierAwaitsStores) block.begin_single(channel, op.signature);
+        const bool may_run = block.start();
+        if (kBarrierAwaitsStores) block.begin_single(channel, op.signature);
+        done = may_run && Ll(block, op, channel).run(family);
     } else if (OX_LIKELY(pattern.shortcut == kAllReduceShortcut)) {
         done = run_one_shot<true>(block, op, pattern, channel);
     } else {

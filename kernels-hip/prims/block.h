@@ -22,6 +22,10 @@ OX_FN bool differ_in_type_alone(u64 ours, u64 theirs) {
     return (ours & kCountsBytes) == kCountsBytes && ((ours ^ theirs) & ~kTypeBits) == 0;
 }
 
+// Which thread tells the host of a small call, counted from the last. Its wave then waits for host
+// memory, so src/algo/shortcut.rs adds one for it between those of the data and of the headers.
+OX_FN u32 bookkeeper_from_end(u32 threads, u32 wave) { return least(threads - 1, wave); }
+
 // What a thread waits for, in the form that the watchdog reads.
 struct Awaited {
     u64 word;
@@ -30,6 +34,7 @@ struct Awaited {
     // Where the proxy tells that nothing more will cross a remote link; 0 for a local one.
     Address broken;
 
+    static_assert(kMaxChannels <= 256);
     OX_FN static u64 word_for(u32 peer, bool sending, u32 channel, u64 position) {
         return position << 32 | channel << 24 | 1u << 17 | u32(sending) << 16 | peer;
     }
@@ -96,9 +101,9 @@ struct Block {
         return number;
     }
 
-    // The same, in a launch of one small call. If it can, it uses a wave that no peer waits for.
+    // The same, in a launch of one small call.
     OX_FN void begin_single(u32 channel, u64 signature) const {
-        if (channel == 0 && reverse_id() == least(last_thread(), kWave))
+        if (channel == 0 && reverse_id() == bookkeeper_from_end(thread.count(), kWave))
             begin_collective(0, signature);
     }
 
@@ -143,9 +148,14 @@ struct Block {
         return kLlBufferHeaderBytes + 4 * geometry.ll_buffer_payload;
     }
 
-    // A channel of an inbox: two control blocks, two LL buffers, and the slots of two FIFOs.
+    // A channel of an inbox: two control blocks, two LL buffers, and the slots of one FIFO or two.
     OX_FN u32 channel_at(u32 channel) const {
-        return channel * (slots_at(kP2p) + fifo_bytes(kP2p));
+        return channel * slots_at(kP2p) + least(channel, geometry.p2p_channels) * fifo_bytes(kP2p);
+    }
+    // From the start of an inbox.
+    OX_FN u32 fifo_at(Traffic traffic, u32 channel) const {
+        const u32 owner = traffic == kP2p ? channel & (geometry.p2p_channels - 1) : channel;
+        return channel_at(owner) + slots_at(traffic);
     }
     OX_FN u32 ll_buffer_at(u32 half) const { return 2 * kControlBytes + half * ll_buffer_bytes(); }
     OX_FN u32 slots_at(Traffic traffic) const {

@@ -18,11 +18,12 @@ struct alignas(16) Port {
     bool sending;
 
     OX_FN static Port local(const Block& block, Traffic traffic, u32 channel, u32 port) {
-        const Address inbox = block.common.links[peer_of(port)].inbox + block.channel_at(channel);
-        const Address outbox = block.common.links[peer_of(port)].outbox + block.channel_at(channel);
-        return {inbox + traffic * kControlBytes,
-                outbox + traffic * kControlBytes,
-                (is_sending(port) ? outbox : inbox) + block.slots_at(traffic),
+        const Address inbox = block.common.links[peer_of(port)].inbox;
+        const Address outbox = block.common.links[peer_of(port)].outbox;
+        const u32 control = block.channel_at(channel) + traffic * kControlBytes;
+        return {inbox + control,
+                outbox + control,
+                (is_sending(port) ? outbox : inbox) + block.fifo_at(traffic, channel),
                 block.geometry.slot_bytes[traffic],
                 u16(peer_of(port)),
                 is_sending(port)};

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cost::Costs;
 use super::geometry::{self, Needs};
-use super::{Call, Collective, Fabric, Placement};
+use super::{Call, Collective, Fabric, Hardware, Placement};
 use crate::kernel_abi::{Address, Geometry, Protocol, RemoteGeometry};
 
 /// The settings and the facts about the devices that bear on a plan. All ranks have the same.
@@ -20,6 +20,9 @@ pub struct Choices {
     pub reproducible: bool,
     /// The slowest among the ranks'.
     pub fabric: Fabric,
+    pub hardware: Hardware,
+    /// Whether calls run on Simple unless the user asks for LL.
+    pub avoids_ll: bool,
     /// The most ranks on any one GPU, which then share its cache.
     pub ranks_a_gpu: u32,
     /// Whether every rank's kernels can work on every other's plain memory.
@@ -52,12 +55,18 @@ impl PlanContext {
     ) -> Self {
         let (ranks, most_local) = (placement.ranks() as u32, placement.most_local() as u32);
         let (on_cpus, costs) = (choices.fabric == Fabric::Cpu, Costs::of(choices.fabric));
-        let needs = Needs { ranks, most_local, channels, on_cpus, fifo_bytes };
+        let hardware = choices.hardware;
+        let needs = Needs { ranks, most_local, channels, on_cpus, hardware, fifo_bytes };
         let (host, local_rank) = placement.local_rank_of(rank);
         let local =
             geometry::geometry(local_rank as u32, placement.members(host).len() as u32, needs);
         let remote = geometry::remote_geometries(&local, needs);
         Self { rank, placement, local, remote, choices, costs, rings: 0, scratch: 0 }
+    }
+
+    /// All ranks call this, once they know that some two are linked through host memory.
+    pub fn use_host_memory(&mut self) {
+        self.choices.avoids_ll = self.choices.hardware.has_slow_host_lines;
     }
 
     /// The ranks that share memory with this one, itself included, by local rank.

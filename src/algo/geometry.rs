@@ -2,11 +2,23 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Hardware;
+use super::hardware::BLOCK_BYTES_A_MICROSECOND;
 use crate::kernel_abi::{Geometry, MAX_CHANNELS, RemoteGeometry, SLOTS, Traffic};
 
 const KIB: u64 = 1 << 10;
 /// For all of a rank's inboxes; with their rounding to pages they stay within 64 MiB.
 const MEMORY_BUDGET: u64 = 59 << 20;
+/// The same with that rounding, for large Instinct GPUs on one host.
+const LARGE_MEMORY_BUDGET: u64 = 256 << 20;
+/// On xGMI, a step ends with a write-back of the L2 cache and a counter.
+const WRITE_BACK_MICROSECONDS: f64 = 3.0;
+/// A step there should last as long as this many of those.
+const WRITE_BACKS_A_STEP: f64 = 40.0;
+/// The blocks that fill one xGMI link. Where memory is short, sends get no more channels.
+const LEAST_P2P_CHANNELS: u32 = 8;
+/// Without xGMI no more blocks would help.
+const MOST_PLAIN_CHANNELS: u32 = 64;
 /// A channel holds the collectives' FIFO, LL buffers no larger than two of its slots, and the
 /// p2p FIFO, which may be half as large.
 const SLOTS_A_CHANNEL: u64 = SLOTS as u64 + 2 + SLOTS as u64 / 2;
@@ -31,11 +43,20 @@ pub struct Needs {
     pub channels: u32,
     /// A core's cache sets the size of a slot there.
     pub on_cpus: bool,
+    pub hardware: Hardware,
     /// The size of one FIFO, if the user chose it.
     pub fifo_bytes: Option<u64>,
 }
 
 impl Needs {
+    fn peers(&self) -> u64 {
+        u64::from(self.most_local.max(2) - 1)
+    }
+
+    fn spans_hosts(&self) -> bool {
+        self.most_local < self.ranks
+    }
+
     fn slot(&self, default: u64, most: u64) -> u32 {
         let wanted = self.fifo_bytes.map_or(default, |bytes| bytes / u64::from(SLOTS));
         1 << wanted.min(most).clamp(KIB, 1024 * KIB).ilog2()
@@ -43,14 +64,60 @@ impl Needs {
 }
 
 /// For the rank at `local_rank` among `local` ranks on a host.
+///
+/// On xGMI the slots follow from the usual number of channels. More channels take nothing from
+/// them or from sends, and are had only as far as memory allows.
 pub fn geometry(local_rank: u32, local: u32, needs: Needs) -> Geometry {
-    let peers = u64::from(needs.most_local.max(2) - 1);
+    let usual = needs.channels.clamp(1, needs.hardware.usual_channels(needs.spans_hosts()));
+    let sizes = if needs.hardware.has_xgmi() {
+        let is_large = needs.hardware.is_large() && !needs.spans_hosts();
+        let slots = if is_large { large(usual, needs) } else { plain(usual, needs) };
+        let small_budget = MEMORY_BUDGET.max(needs.peers() * slots.inbox_bytes());
+        let inbox_bytes = if is_large { LARGE_MEMORY_BUDGET } else { small_budget } / needs.peers();
+        let usual = widest(slots, usual, LEAST_P2P_CHANNELS, inbox_bytes);
+        widest(slots, needs.channels, usual.p2p_fifos(), inbox_bytes)
+    } else {
+        plain(needs.channels, needs)
+    };
+    Geometry { rank: local_rank, ranks: local, ..sizes }
+}
+
+/// With these slots, the most channels that fit in an inbox, and then the most FIFOs for sends.
+fn widest(slots: Geometry, channels: u32, least_p2p: u32, inbox_bytes: u64) -> Geometry {
+    let p2p = (0..=MAX_CHANNELS.ilog2()).rev().map(|it| 1 << it).filter(|&it| it >= least_p2p);
+    let with = |channels| {
+        p2p.clone().map(move |p2p_channels| Geometry { channels, p2p_channels, ..slots })
+    };
+    let mut all = (1..=channels.min(MAX_CHANNELS)).rev().flat_map(with);
+    all.find(|it| it.inbox_bytes() <= inbox_bytes).unwrap_or(Geometry { channels: 1, ..slots })
+}
+
+/// Slots that hide the write-back. `NCCL_BUFFSIZE` makes them larger only while `channels` fit.
+fn large(channels: u32, needs: Needs) -> Geometry {
+    let step = (BLOCK_BYTES_A_MICROSECOND * WRITE_BACK_MICROSECONDS * WRITE_BACKS_A_STEP) as u64;
+    let usual = (step / needs.peers()).next_power_of_two().clamp(128 * KIB, 512 * KIB);
+    // Each channel has a FIFO and LL buffers, but only some have a p2p FIFO.
+    let slots = u64::from((SLOTS + 2) * channels + SLOTS * LEAST_P2P_CHANNELS);
+    let collective = needs.slot(usual, usual.max(LARGE_MEMORY_BUDGET / needs.peers() / slots));
+    let slot_bytes = [collective, collective.min(256 << 10)];
+    let ll_buffer_payload = ll_buffer_payload(collective, needs);
+    Geometry { ll_buffer_payload, slot_bytes, ..plain(channels, needs) }
+}
+
+fn ll_buffer_payload(slot_bytes: u32, needs: Needs) -> u32 {
+    let bytes = (LL_BYTES_A_CHANNEL / needs.peers()).next_multiple_of(KIB) as u32;
+    // Across hosts the LL buffers carry headers alone.
+    if needs.spans_hosts() { 0 } else { bytes.min(slot_bytes / 4) }
+}
+
+/// Shares the memory among the channels.
+fn plain(channels: u32, needs: Needs) -> Geometry {
+    let peers = needs.peers();
     let affordable_channels = MEMORY_BUDGET / (peers * (SLOTS_A_CHANNEL + 2) * 4 * KIB);
-    let channels = needs.channels.clamp(1, MAX_CHANNELS).min(affordable_channels as u32);
+    let channels = channels.clamp(1, MOST_PLAIN_CHANNELS).min(affordable_channels as u32);
     let channel_budget = MEMORY_BUDGET / (peers * u64::from(channels));
-    let spans_hosts = needs.most_local < needs.ranks;
     let least = (STEP_BYTES / peers).min(64 * KIB);
-    let usual = match (spans_hosts, needs.on_cpus) {
+    let usual = match (needs.spans_hosts(), needs.on_cpus) {
         (true, _) => (2 * STEP_BYTES / peers).min(REMOTE_SLOT_BYTES),
         (false, true) => least,
         (false, false) => {
@@ -58,13 +125,11 @@ pub fn geometry(local_rank: u32, local: u32, needs: Needs) -> Geometry {
         }
     };
     let collective = needs.slot(usual, channel_budget / SLOTS_A_CHANNEL);
-    // Across hosts the LL buffers carry headers alone.
-    let ll = if spans_hosts { 0 } else { (LL_BYTES_A_CHANNEL / peers).next_multiple_of(KIB) };
-    let ll_buffer_payload = (ll as u32).min(collective / 4);
+    let ll_buffer_payload = ll_buffer_payload(collective, needs);
     let left = channel_budget - u64::from(SLOTS * collective + 8 * ll_buffer_payload);
     let p2p = needs.slot(64 * KIB, left / u64::from(SLOTS));
-    let slot_bytes = [collective, p2p];
-    Geometry { rank: local_rank, ranks: local, channels, ll_buffer_payload, slot_bytes }
+    let (slot_bytes, p2p_channels) = ([collective, p2p], MAX_CHANNELS);
+    Geometry { rank: 0, ranks: 0, channels, ll_buffer_payload, slot_bytes, p2p_channels }
 }
 
 /// Each class of traffic has its own remote links, so that a small call connects and pins little.
@@ -92,19 +157,79 @@ pub fn remote_geometries(local: &Geometry, needs: Needs) -> [RemoteGeometry; 3] 
 mod tests {
     use super::*;
 
+    const FIFO_BYTES: [Option<u64>; 5] = [None, Some(0), Some(5000), Some(4 << 20), Some(u64::MAX)];
+
+    /// Of GPUs that have a link to each other.
+    fn needs(target: &str, units: u32, ranks: u32, channels: Option<u32>) -> Needs {
+        let hardware = Hardware::of(Some(target), units, ranks - 1);
+        let channels = channels.unwrap_or(hardware.usual_channels(false)).min(units);
+        Needs { ranks, most_local: ranks, channels, on_cpus: false, hardware, fifo_bytes: None }
+    }
+
+    /// The channels, those of them that one send may use, the two slots in KiB, and all in MiB.
+    fn sizes(needs: Needs) -> [u32; 5] {
+        let it = geometry(0, needs.most_local, needs);
+        let total = (needs.peers() * it.inbox_bytes()).div_ceil(1 << 20) as u32;
+        [it.channels, it.p2p_fifos(), it.slot_bytes[0] >> 10, it.slot_bytes[1] >> 10, total]
+    }
+
     #[test]
-    fn inboxes_stay_within_64_mib() {
-        for ranks in 1..=64 {
-            for channels in 0..=70 {
-                for fifo_bytes in [None, Some(0), Some(5000), Some(4 << 20), Some(u64::MAX)] {
-                    for all in [ranks, 2 * ranks] {
-                        let (most_local, on_cpus) = (ranks, false);
-                        let needs = Needs { ranks: all, most_local, channels, on_cpus, fifo_bytes };
-                        let geometry = geometry(0, ranks, needs);
+    fn inboxes_stay_within_64_mib_or_256_on_large_instinct_gpus() {
+        for (target, units, mib) in [("sm_90", 132, 64), ("gfx942", 76, 64), ("gfx942", 304, 256)] {
+            for (ranks, channels) in (1..=64).flat_map(|n| (0..=132).map(move |it| (n, it))) {
+                for fifo_bytes in FIFO_BYTES {
+                    for (all, mib) in [(ranks, mib), (2 * ranks, 64)] {
+                        let needs = needs(target, units, ranks, Some(channels));
+                        let geometry =
+                            geometry(0, ranks, Needs { ranks: all, fifo_bytes, ..needs });
                         let total = geometry.inbox_bytes() * u64::from(ranks - 1);
-                        assert!(geometry.channels >= 1 && total <= 64 << 20, "{geometry:?}");
+                        assert!(geometry.channels >= 1 && total <= mib << 20, "{geometry:?}");
                     }
                 }
+            }
+        }
+    }
+
+    #[test]
+    fn each_kind_of_gpu_gets_the_documented_sizes() {
+        for (target, units, ranks, channels, wanted) in [
+            ("gfx942", 304, 8, None, [56, 8, 128, 128, 240]),
+            ("gfx942", 304, 8, Some(112), [60, 8, 128, 128, 256]),
+            ("gfx942", 304, 4, None, [32, 32, 256, 256, 201]),
+            ("gfx942", 304, 4, Some(112), [49, 32, 256, 256, 256]),
+            ("gfx942", 304, 2, None, [32, 32, 512, 256, 105]),
+            ("gfx942", 304, 2, Some(112), [99, 32, 512, 256, 255]),
+            ("gfx950", 256, 8, None, [60, 8, 128, 128, 256]),
+            ("gfx90a", 110, 8, None, [27, 27, 128, 128, 197]),
+            ("gfx942", 38, 8, None, [9, 9, 64, 64, 35]),
+            ("gfx942", 38, 8, Some(112), [15, 15, 64, 64, 57]),
+            ("gfx942", 38, 64, None, [9, 9, 4, 16, 52]),
+            ("gfx942", 8, 2, None, [2, 2, 256, 64, 4]),
+            ("gfx1100", 48, 4, None, [12, 12, 64, 64, 22]),
+            ("sm_90", 132, 8, None, [32, 32, 32, 16, 52]),
+            ("sm_90", 132, 8, Some(112), [64, 64, 16, 8, 57]),
+        ] {
+            let needs = needs(target, units, ranks, channels);
+            assert_eq!(sizes(needs), wanted, "{needs:?}");
+        }
+    }
+
+    #[test]
+    fn more_channels_never_shrink_the_slots_on_xgmi() {
+        for (units, ranks) in
+            [8, 38, 110, 304].into_iter().flat_map(|n| (2..=64).map(move |it| (n, it)))
+        {
+            for (all, fifo_bytes) in
+                [ranks, 2 * ranks].into_iter().flat_map(|n| FIFO_BYTES.map(|it| (n, it)))
+            {
+                let needs = Needs { ranks: all, fifo_bytes, ..needs("gfx942", units, ranks, None) };
+                let channels = needs.hardware.usual_channels(needs.spans_hosts());
+                let [usual, more] =
+                    [channels, 112].map(|channels| sizes(Needs { channels, ..needs }));
+                assert!(
+                    more[0] >= usual[0] && more[1] >= usual[1] && more[2..4] == usual[2..4],
+                    "{needs:?}"
+                );
             }
         }
     }

@@ -51,9 +51,14 @@ pub fn p2p_op(call: P2pCall, context: &PlanContext) -> (Reach, P2pOp) {
             let (own, other) = (local.rank, local_rank as u32);
             let (from, to) = if sending { (own, other) } else { (other, own) };
             let distance = (to + local.ranks - from) % local.ranks;
-            let longest = local.slot_bytes[Traffic::P2p as usize];
-            let chunks = split(bytes, local.channels, P2P_GRAIN, longest);
-            (Reach::Local, local_rank, (distance * local.channels / local.ranks) as u8, chunks)
+            // A copy within the rank needs no FIFO.
+            let most = if distance == 0 { local.channels } else { local.p2p_fifos() };
+            let first = match most == local.channels {
+                true => distance * local.channels / local.ranks,
+                false => (distance - 1) % (local.channels / most) * most,
+            };
+            let chunks = split(bytes, most, P2P_GRAIN, local.slot_bytes[Traffic::P2p as usize]);
+            (Reach::Local, local_rank, first as u8, chunks)
         }
         None => {
             let chunks = split(bytes, remote.channels, 4 * P2P_GRAIN, remote.slot_bytes);

@@ -71,7 +71,8 @@ impl Plan {
     /// may be none, and its threads.
     pub fn single(&self, context: &PlanContext) -> Option<(Pattern, u32)> {
         let is_small = self.op.protocol == Protocol::Ll && self.direct.is_none();
-        is_small.then(|| shortcut::pattern_and_threads(&self.op, &context.local))
+        let wave = context.choices.hardware.wave;
+        is_small.then(|| shortcut::pattern_and_threads(&self.op, &context.local, wave))
     }
 
     pub fn p2p_calls(&self) -> impl Iterator<Item = P2pCall> {

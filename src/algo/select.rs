@@ -60,6 +60,24 @@ mod tests {
     }
 
     #[test]
+    fn on_a_partial_mesh_costs_move_a_copy_to_rings_but_never_a_reduction() {
+        let takes_rings = |collective, kib: u64, slower: f64| {
+            let placement =
+                Placement::new([0; 8].into_iter()).with_rings(&vec![Vec::from_iter(0..8); 4]);
+            let mut context = PlanContext::new(0, placement.into(), 32, None, Choices::default());
+            context.costs.trip_bytes *= slower;
+            let (count, data_type, operator) = (kib << 10, DataType::U8, Operator::Sum);
+            let call =
+                Call { collective, input: 0, output: 0, count, data_type, operator, root: 0 };
+            select(&call, &context).unwrap().algorithm.name == c"RING"
+        };
+        let sizes = [(64, 1.0), (1024, 1.0), (1024, 100.0)];
+        let choices = |collective| sizes.map(|(kib, trip)| takes_rings(collective, kib, trip));
+        assert_eq!(choices(Collective::AllGather), [false, true, false]);
+        assert_eq!(choices(Collective::ReduceScatter), [false, true, true]);
+    }
+
+    #[test]
     fn slower_links_leave_one_shot_and_ll_sooner() {
         let choose = |fabric, ranks, kib: u64| {
             let placement = Placement::new(std::iter::repeat_n(0, ranks)).into();

@@ -7,14 +7,15 @@ use crate::kernel_abi::{
 /// `kernels-hip/exec/one_shot.h` keeps every link in registers.
 const MOST_RANKS: u32 = 8;
 
-/// The call's pattern, and its threads: one for each word, and a wave more for the headers. Fewer
-/// threads start sooner.
-pub fn pattern_and_threads(op: &CollectiveOp, local: &Geometry) -> (Pattern, u32) {
+/// The call's pattern, and its threads: one for each word, a wave that tells the host of the call,
+/// and a wave for the headers. Fewer threads start sooner.
+pub fn pattern_and_threads(op: &CollectiveOp, local: &Geometry, wave: u32) -> (Pattern, u32) {
     let pattern = pattern(op, local);
     let per_peer = pattern.is_none() && op.steps.iter().any(|step| step.shape == Shape::PerPeer);
     let copies = if per_peer { local.ranks - 1 } else { 1 };
     let words = (op.part_bytes.min(op.chunk_bytes.into()) as u32).div_ceil(8) * copies;
-    (pattern.unwrap_or_default(), (words.next_multiple_of(64) + 64).min(kernel_abi::BLOCK_THREADS))
+    let threads = words.next_multiple_of(64) + 2 * wave;
+    (pattern.unwrap_or_default(), threads.min(kernel_abi::BLOCK_THREADS))
 }
 
 fn pattern(op: &CollectiveOp, local: &Geometry) -> Option<Pattern> {

@@ -15,7 +15,7 @@ use crate::kernel_abi::{self, Access, MAX_TEMPLATE_STEPS, Protocol, Shape, Templ
 const LL_GRAIN: u64 = 1 << 10;
 /// Lagging hides a link's latency, and keeps a chunk in flight for each stage. Past this many bytes
 /// on one GPU they leave its cache before they are read, and the many channels hide the latency
-/// anyway.
+/// anyway. Inboxes on xGMI are not cached.
 const CACHED_BYTES: u64 = 24 << 20;
 /// With no FIFO to fit, a chunk only has to be long enough to hide a barrier.
 const LOCAL_CHUNK: u32 = 1 << 20;
@@ -53,30 +53,45 @@ pub const fn receive_parts(stage: u8) -> TemplateStep {
 /// that passes between two halves of the host shares the links that the rings have between them.
 #[inline]
 pub fn cost(call: &Call, context: &PlanContext, trips: usize, bytes: u64) -> Cost {
-    let (placement, half) = (&context.placement, f64::from(context.local.ranks) / 2.0);
-    let senders = if trips == 1 && call.collective.has_root() { 1.0 } else { half.floor() };
-    let pairs = || senders * half.ceil() / placement.rings().len() as f64;
-    cost_with(call, context, trips, bytes, if placement.is_partial_mesh() { pairs() } else { 1.0 })
+    let placement = &context.placement;
+    let pairs = || {
+        let (half, rest) = (placement.ranks() / 2, placement.ranks().div_ceil(2));
+        // In one trip of a call with a root, only the root sends or receives.
+        let senders =
+            if call.collective.has_root() { 1 + (trips - 1) * half } else { trips * half };
+        (senders * rest) as f64 / (trips * placement.rings().len()) as f64
+    };
+    let pairs = if placement.is_partial_mesh() { pairs() } else { 1.0 };
+    cost_with(call, context, trips, bytes, pairs, context.choices.avoids_ll)
 }
 
-/// Whether the call would run by LL on a full mesh.
+/// Whether the call would run by LL on a full mesh in GPU memory.
 pub fn suits_ll(call: &Call, context: &PlanContext) -> bool {
-    let one = cost_with(call, context, 1, call.bytes(), 1.0);
-    let two = cost_with(call, context, 2, call.bytes() / u64::from(context.local.ranks), 1.0);
+    let one = cost_with(call, context, 1, call.bytes(), 1.0, false);
+    let part = call.bytes() / u64::from(context.local.ranks);
+    let two = cost_with(call, context, 2, part, 1.0, false);
     let has_one_trip = call.collective.has_rank_parts() || one.transfer <= two.transfer;
     (if has_one_trip { one } else { two }).protocol == Protocol::Ll
 }
 
 /// By the cheaper protocol, unless `NCCL_PROTO` names one. `pairs` of ranks share the busiest link.
 #[inline]
-fn cost_with(call: &Call, context: &PlanContext, trips: usize, bytes: u64, pairs: f64) -> Cost {
+fn cost_with(
+    call: &Call,
+    context: &PlanContext,
+    trips: usize,
+    bytes: u64,
+    pairs: f64,
+    avoids_ll: bool,
+) -> Cost {
     let (costs, peers) = (&context.costs, u64::from(context.local.ranks - 1));
     let load = bytes as f64 * pairs.max(if costs.shares_port { peers as f64 } else { 1.0 });
     let by = |protocol| costs.local(trips, trips as f64 * load, protocol);
     let is_ll_cheaper = by(Protocol::Ll).signalling <= by(Protocol::Simple).signalling;
     let sent = bytes.saturating_mul(peers);
     let is_light = sent <= u64::from(context.local.channels) * costs.ll_bytes_a_channel;
-    let cheaper = if is_light && is_ll_cheaper { Protocol::Ll } else { Protocol::Simple };
+    let cheaper =
+        if is_light && is_ll_cheaper && !avoids_ll { Protocol::Ll } else { Protocol::Simple };
     by(context.choices.protocols[call.collective as usize].unwrap_or(cheaper))
 }
 
@@ -101,7 +116,7 @@ impl Template {
             root: call.root as u8,
             step_count: own.len() as u8,
             steps: std::array::from_fn(|index| own[index.min(own.len() - 1)]),
-            lag: (in_flight < CACHED_BYTES).into(),
+            lag: (in_flight < CACHED_BYTES || context.choices.hardware.has_xgmi()).into(),
             ..op
         };
         Plan { op, schedule: None, direct: None, p2p: None }

@@ -6,21 +6,15 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::init::CommConfig;
-use crate::algo::{Choices, Collective, DataType, Fabric, Placement, PlanContext};
+use crate::algo::{Choices, Collective, DataType, Fabric, Hardware, Placement, PlanContext};
 use crate::control::{self, ServerAddress, Tree};
 use crate::device::{DeviceInfo, Fp8Encoding, Peering};
 use crate::error::{Error, Result};
-use crate::kernel_abi::Protocol;
+use crate::kernel_abi::{Geometry, Protocol};
 use crate::log;
 use crate::os::{self, Token};
 use crate::settings::{self, Backend, Settings};
 use crate::topo::{GpuId, Topology};
-
-/// By default a communicator takes a quarter of its share of the GPU, so that several fit at once.
-const COMMUNICATORS_AT_ONCE: u32 = 4;
-const DEFAULT_MAX_CHANNELS: u32 = 32;
-/// Across hosts each channel costs a connection and pinned memory for every remote link.
-const DEFAULT_MAX_REMOTE_CHANNELS: u32 = 8;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Profile {
@@ -57,6 +51,15 @@ pub struct Agreement {
     pub share: u32,
     /// An FNUZ rank and an OCP one, which would read the same fp8 bits as different numbers.
     fp8_conflict: Option<(usize, usize)>,
+}
+
+/// What joins the devices of a host.
+#[derive(Clone, Copy, Debug)]
+pub struct Interconnect {
+    /// The slowest among the ranks'.
+    fabric: Fabric,
+    /// The most xGMI links from one rank's GPU to the others', where sysfs tells.
+    xgmi_links: Option<u32>,
 }
 
 impl Agreement {
@@ -124,15 +127,31 @@ impl Profile {
         Some((self.machine, self.device.identity.as_deref()?))
     }
 
-    fn channels(&self, share: u32, usual_most: u32) -> u32 {
+    fn channels(&self, share: u32, usual: u32) -> u32 {
         let least = self.min_ctas.unwrap_or(1);
         let wanted = match self.device.identity {
             // Each channel would cost the host a thread for every call.
             None => least,
-            Some(_) => (share / COMMUNICATORS_AT_ONCE).min(usual_most).max(least),
+            Some(_) => usual.max(least),
         };
         let budget = self.max_ctas.filter(|&most| self.device.identity.is_some() || most < wanted);
         budget.unwrap_or(wanted).min(share)
+    }
+
+    /// `allowed` is what the GPUs, the network and the other ranks' settings allow.
+    fn note_shortfall(&self, allowed: u32, geometry: &Geometry) {
+        let got = geometry.channels;
+        let Some(asked) = self.min_ctas.filter(|&asked| asked > got) else { return };
+        let cause = match got < allowed {
+            true => "its inboxes have room for no more",
+            false => "the GPUs, the network or an upper bound allow no more",
+        };
+        if log::first_time("fewer channels") {
+            log::warning!(
+                "NCCL_MIN_NCHANNELS or NCCL_MIN_CTAS asks for {asked} channels, and a communicator \
+                 has {got}: {cause}"
+            );
+        }
     }
 }
 
@@ -144,27 +163,31 @@ fn place_on_hosts(all: &[Profile]) -> Placement {
     }))
 }
 
-/// Collective. Returns the placement, and the slowest links among the ranks. Ranks may see
-/// different parts of sysfs, so all use what rank 0 sees.
-pub fn place(tree: &mut Tree, all: &[Profile], settings: &Settings) -> Result<(Placement, Fabric)> {
+/// Collective. Ranks may see different parts of sysfs, so all use what rank 0 sees.
+pub fn place(
+    tree: &mut Tree,
+    all: &[Profile],
+    settings: &Settings,
+) -> Result<(Placement, Interconnect)> {
     let placement = place_on_hosts(all);
     let fabric = all.iter().map(Profile::fabric).fold(Fabric::NvLink, Fabric::min);
     let all_amd = all.iter().all(|profile| profile.device.backend == Backend::Hip);
     if placement.spans_hosts() || !all_amd || all.len() == 1 {
-        return Ok((placement, fabric));
+        return Ok((placement, Interconnect { fabric, xgmi_links: None }));
     }
     let gpus: Vec<_> = all.iter().map(|profile| GpuId::of(&profile.device)).collect();
     let own = (tree.rank == 0).then(|| {
         let topology = Topology::read(&settings.sysfs_root);
-        let mut pairs = gpus.iter().flat_map(|a| gpus.iter().map(move |b| (a, b)));
+        let links_of = |a| gpus.iter().map(|b| topology.links(a, b)).fold(0, u32::saturating_add);
         let is_known = gpus[0] != gpus[1] && topology.path(&gpus[0], &gpus[1]).is_some();
-        (topology.rings(&gpus), is_known && pairs.all(|(a, b)| topology.links(a, b) == 0))
+        (topology.rings(&gpus), gpus.iter().map(links_of).max().filter(|_| is_known))
     });
-    let (rings, only_pcie) = tree.all_gather(own)?.swap_remove(0).unwrap_or_default();
+    let (rings, xgmi_links) = tree.all_gather(own)?.swap_remove(0).unwrap_or_default();
     if !rings.is_empty() && tree.rank == 0 {
         log::info!(Init, "the GPUs are no full mesh, so large calls take the rings {rings:?}");
     }
-    Ok((placement.with_rings(&rings), if only_pcie { Fabric::Pcie } else { fabric }))
+    let fabric = if xgmi_links == Some(0) { Fabric::Pcie } else { fabric };
+    Ok((placement.with_rings(&rings), Interconnect { fabric, xgmi_links }))
 }
 
 /// `most_channels` is what the network can use, if there is one.
@@ -172,7 +195,7 @@ pub fn agree(
     rank: usize,
     all: &[Profile],
     placement: Placement,
-    fabric: Fabric,
+    Interconnect { fabric, xgmi_links }: Interconnect,
     most_channels: Option<u32>,
 ) -> Result<Agreement> {
     let first = &all[0];
@@ -204,12 +227,20 @@ pub fn agree(
     if rank == 0 {
         warn_of_surprises(all, sharers.values().filter(|ranks| ranks.len() > 1).min());
     }
-    let usual_most = most_channels.map_or(DEFAULT_MAX_CHANNELS, |_| DEFAULT_MAX_REMOTE_CHANNELS);
-    let channels = all.iter().map(|profile| profile.channels(share(profile), usual_most));
+    let ranks_a_gpu = all.iter().map(crowd).fold(1, u32::max);
+    let uses_xgmi = fabric == Fabric::Xgmi && ranks_a_gpu == 1 && all.len() > 1;
+    let full_mesh = placement.most_local().max(2) as u32 - 1;
+    let xgmi_links = if uses_xgmi { xgmi_links.unwrap_or(full_mesh) } else { 0 };
+    let hardware =
+        all.iter().map(|it| Hardware::of(it.device.target.as_deref(), share(it), xgmi_links));
+    let hardware = hardware.reduce(Hardware::and).unwrap_or_default();
+    let usual = hardware.usual_channels(placement.spans_hosts());
+    let channels = all.iter().map(|profile| profile.channels(share(profile), usual));
     let channels = channels.chain(most_channels).min().unwrap_or(1);
     let choices = Choices {
         fabric,
-        ranks_a_gpu: all.iter().map(crowd).fold(1, u32::max),
+        hardware,
+        ranks_a_gpu,
         shares_buffers: all.iter().all(|profile| {
             let device = &profile.device;
             profile.registers
@@ -217,8 +248,14 @@ pub fn agree(
         }),
         ..first.tuning.choices
     };
-    let context =
+    let mut context =
         PlanContext::new(rank, Arc::new(placement), channels, first.tuning.fifo_bytes, choices);
+    if all.iter().any(|it| it.p2p_disable || it.device.backend != first.device.backend) {
+        context.use_host_memory();
+    }
+    if rank == 0 {
+        first.note_shortfall(channels, &context.local);
+    }
     let first_with = |encoding| all.iter().position(|profile| profile.device.fp8 == encoding);
     Ok(Agreement {
         name: first.name,

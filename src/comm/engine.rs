@@ -56,7 +56,7 @@ struct LocalLinks {
     saved: Option<SavedFifos>,
     /// What the inboxes take while they exist.
     device_bytes: u64,
-    /// Whether peer memory failed between any two ranks.
+    /// Whether peer memory failed between any two ranks. All ranks know the same.
     fell_back: bool,
 }
 
@@ -74,8 +74,12 @@ impl Engine {
     pub(super) fn connect(tree: Tree, init: &Init) -> Result<Self> {
         log::set_device(init.ordinal);
         let engine = tree.together(|tree| {
-            let engine = Self::new(tree, init)?;
+            let mut engine = Self::new(tree, init)?;
             engine.link(tree)?;
+            // Either protocol is right on any link, so a resume need not choose again.
+            if engine.local.get_mut().fell_back {
+                engine.agreement.context.use_host_memory();
+            }
             init.config.label.iter().for_each(|label| engine.health.set_label(label));
             Ok(engine)
         })?;
@@ -92,12 +96,12 @@ impl Engine {
         // Fills the pool. After the all-gather, every peer has done so too.
         reaper::retire_now();
         let profiles = tree.all_gather(profile)?;
-        let (placement, fabric) = agree::place(tree, &profiles, settings)?;
+        let (placement, links) = agree::place(tree, &profiles, settings)?;
         let transport =
             placement.spans_hosts().then(|| NetTransport::agree(tree, &device, settings));
         let transport = transport.transpose()?;
         let most_channels = transport.as_ref().map(NetTransport::most_channels);
-        let mut agreement = agree::agree(tree.rank, &profiles, placement, fabric, most_channels)?;
+        let mut agreement = agree::agree(tree.rank, &profiles, placement, links, most_channels)?;
         let (name, first_sequence) = (agreement.name, agreement.first_sequence);
         let addresses: Arc<[_]> = profiles.iter().map(|profile| profile.address).collect();
         let local: Vec<usize> =
@@ -252,8 +256,8 @@ impl Engine {
             control[(kernel_abi::CONTROL_BYTES + at) as usize / 8] = first;
         }
         for link in links.iter().filter(|link| link.inbox != 0) {
-            for channel in 0..u64::from(geometry.channels) {
-                self.device.write(link.inbox + channel * geometry.channel_bytes(), &control)?;
+            for channel in 0..geometry.channels {
+                self.device.write(link.inbox + geometry.channel_at(channel), &control)?;
             }
         }
         Ok(())

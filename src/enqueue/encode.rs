@@ -178,7 +178,9 @@ impl Encoder {
                 task.counts_launch = std::mem::take(&mut counts_launch);
             }
             if kind == 2 {
-                (task.remote_ports, task.geometry.channels) = (remote_ports, remote.channels);
+                // There are two ports for each rank at most.
+                (task.remote_ports, task.geometry.channels) =
+                    (remote_ports as u16, remote.channels);
                 task.geometry.slot_bytes[Traffic::P2p as usize] = remote.slot_bytes;
             }
             self.tasks.push(task);

@@ -12,7 +12,7 @@ pub struct Line {
 }
 pub const MAX_RANKS: usize = 16384;
 pub const MAX_LINKS: usize = 64;
-pub const MAX_CHANNELS: u32 = 64;
+pub const MAX_CHANNELS: u32 = 128;
 pub const SLOTS: u32 = 4;
 pub const MAX_TEMPLATE_STEPS: usize = 3;
 pub const MAX_SCHEDULE_STEPS: usize = 8;
@@ -216,6 +216,7 @@ pub struct Geometry {
     pub channels: u32,
     pub ll_buffer_payload: u32,
     pub slot_bytes: [u32; 2],
+    pub p2p_channels: u32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
@@ -226,8 +227,8 @@ pub struct Task {
     pub offset: u32,
     pub count: u32,
     pub blocks: u32,
-    pub remote_ports: u32,
-    pub counts_launch: u32,
+    pub remote_ports: u16,
+    pub counts_launch: u16,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
@@ -320,7 +321,7 @@ pub struct DeviceComm {
 pub struct CallCounts {
     pub direct_calls: u64,
     pub p2p_begun: u64,
-    pub collectives_begun: [u64; 64],
+    pub collectives_begun: [u64; 128],
 }
 #[repr(u64)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]

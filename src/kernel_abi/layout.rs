@@ -66,15 +66,28 @@ impl P2pOp {
 }
 
 impl Geometry {
+    /// Of a channel that has both FIFOs.
     pub fn channel_bytes(&self) -> u64 {
         let ll_buffer = LL_BUFFER_HEADER_BYTES + 4 * u64::from(self.ll_buffer_payload);
         let slots = u64::from(SLOTS * (self.slot_bytes[0] + self.slot_bytes[1]));
         2 * CONTROL_BYTES + 2 * ll_buffer + slots
     }
 
+    /// How many channels have a FIFO for sends and receives.
+    pub fn p2p_fifos(&self) -> u32 {
+        self.channels.min(self.p2p_channels)
+    }
+
+    /// Where a channel begins in an inbox, as in `Block::channel_at`.
+    pub fn channel_at(&self, channel: u32) -> u64 {
+        let p2p_fifo = u64::from(SLOTS * self.slot_bytes[Traffic::P2p as usize]);
+        let without = u64::from(channel.saturating_sub(self.p2p_channels));
+        u64::from(channel) * self.channel_bytes() - without * p2p_fifo
+    }
+
     /// All that one peer writes for this rank, in whole pages of any size in use.
     pub fn inbox_bytes(&self) -> u64 {
-        (u64::from(self.channels) * self.channel_bytes()).next_multiple_of(64 << 10)
+        self.channel_at(self.channels).next_multiple_of(64 << 10)
     }
 
     /// The channels' counters, which follow [`CallCounts`].

@@ -11,4 +11,5 @@ mod model;
 mod one_host;
 mod program;
 mod simulator;
+mod sizes;
 mod steps;

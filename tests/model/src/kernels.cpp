@@ -56,7 +56,7 @@ using namespace ox;
 
 // A slot is just over one thread's tile, so that two waves share each copy.
 constexpr u32 kSlotBytes = Tile<kCopyPacks>::kBytes + sizeof(Pack);
-constexpr Geometry kGeometry = {0, 2, 1, 8, {kSlotBytes, kSlotBytes}};
+constexpr Geometry kGeometry = {0, 2, 1, 8, {kSlotBytes, kSlotBytes}, 1};
 constexpr u64 kSignature = 0x5157;
 
 struct DirectCall {
