@@ -251,12 +251,16 @@ struct AddArguments {
     u32 blocks;
 };
 
-// Where two ranks' probes leave each other a Line: a word that names the link, and a ProbeStage.
+// Where two ranks' probes leave each other a Line: a word that names the link, and then the
+// attempt's number above a ProbeStage.
 struct ProbeLink {
     Address inbox;
     Address outbox;
     u64 incoming_word;
     u64 outgoing_word;
+    // In units of kSpinsPerCheck; 0 where the peer's probe cannot run at the same time.
+    u32 patience;
+    u32 attempt;
 };
 
 enum ProbeStage : u32 { kSilent, kHello, kAnswer, kLeaving };
@@ -271,7 +275,7 @@ struct ProbeResult {
 struct ProbeArguments {
     Address results;
     u32 count;
-    u32 waits;  // 0 where the peers' probes cannot run at the same time.
+    u32 unused;
     ProbeLink links[kMaxLinks];
 };
 

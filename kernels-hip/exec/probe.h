@@ -17,35 +17,38 @@ struct ProbeShared {
 };
 
 // Polls one link, and sends its next stage. Returns whether there is nothing more to learn.
-OX_FN bool probe_link(Thread thread, const ProbeLink& link, bool is_tired, ProbeResult& result,
+OX_FN bool probe_link(Thread thread, const ProbeLink& link, u32 spins, ProbeResult& result,
                       u32& stage) {
     Line lines[1];
     thread.load_lines({link.inbox}, lines);
     const Line& line = lines[0];
     result.word = line.low;
-    result.received = u32(line.high);
+    result.received = line.high >> 32 == link.attempt ? u32(line.high) : kSilent;
     if (result.received != kLeaving && stage != kLeaving) result.sent = stage;
     const bool is_lost = line.low != link.incoming_word;
     if (stage >= kAnswer && (is_lost || result.received >= kAnswer)) return true;
 
+    const u32 patience = link.patience * kSpinsPerCheck;
     const bool answers = stage != kSilent && result.received != kSilent;
-    const u32 next = is_tired || is_lost ? kLeaving : answers ? kAnswer : kHello;
-    if (next > stage) thread.store_line(link.outbox, {link.outgoing_word, stage = next});
-    return false;
+    const u32 next = spins >= patience || is_lost ? kLeaving : answers ? kAnswer : kHello;
+    if (next > stage) {
+        stage = next;
+        thread.store_line(link.outbox, {link.outgoing_word, u64(link.attempt) << 32 | stage});
+    }
+    return spins >= 2 * patience;
 }
 
 OX_FN void run(u32, Thread thread, ProbeShared& shared, const ProbeArguments& arguments, u32) {
     if (thread.id() != 0) return;
-    const u32 patience = arguments.waits ? 16 * kSpinsPerCheck : 0;
     for (u32 link = 0; link < arguments.count; ++link) {
         shared.results[link] = {};
         shared.stages[link] = kSilent;
     }
-    for (u32 spins = 0; spins <= 2 * patience; ++spins) {
+    for (u32 spins = 0;; ++spins) {
         bool is_done = true;
         for (u32 link = 0; link < arguments.count; ++link) {
-            is_done &= probe_link(thread, arguments.links[link], spins >= patience,
-                                  shared.results[link], shared.stages[link]);
+            is_done &= probe_link(thread, arguments.links[link], spins, shared.results[link],
+                                  shared.stages[link]);
         }
         if (is_done) break;
         thread.pause(spins);

@@ -194,7 +194,8 @@ impl Comm {
         engine.health.note_caller(Caller::Outside);
         waited?;
         self.status().inspect_err(|_| engine.health.leave(RankState::Failed))?;
-        self.check_open()
+        self.check_open()?;
+        engine.device.streams().map_or(Ok(()), |streams| streams.write_back())
     }
 
     fn wait_until_idle(&self, is_worthwhile: impl Fn() -> bool) -> Result<()> {

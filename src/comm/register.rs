@@ -91,16 +91,15 @@ impl Comm {
     }
 
     pub fn window_buffer(&self, handle: Address) -> Result<Address> {
-        let found = registry::read_window(handle, |window, comm| (window.buffer, comm));
-        let own = found.filter(|(_, comm)| *comm == self.identity());
-        own.map(|(buffer, _)| buffer).ok_or_else(|| unknown_window(handle))
+        let own = registry::window(handle).filter(|(_, comm)| *comm == self.identity());
+        own.map(|(window, _)| window.buffer).ok_or_else(|| unknown_window(handle))
     }
 }
 
 /// Where this rank sees byte `offset` of the buffer of `rank` in a window.
 pub fn peer_address(handle: Address, offset: u64, rank: i64) -> Result<Address> {
-    registry::read_window(handle, |window, _| window.peer_address(offset, rank))
-        .ok_or_else(|| unknown_window(handle))?
+    let (window, _) = registry::window(handle).ok_or_else(|| unknown_window(handle))?;
+    window.peer_address(offset, rank)
 }
 
 fn unknown_window(handle: Address) -> Error {

@@ -137,16 +137,22 @@ pub fn new_serial() -> u64 {
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
+/// Who will use a mapping of another process's memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum IpcUser {
+    /// The runtime may not know the addresses. Ending it may not wait for those kernels.
+    OurKernels,
+    /// The runtime's copies work on it too. Ending it may hold up the application's streams, so only
+    /// a call of the application's that frees may do that.
+    Application,
+}
+
 /// Direct access to other GPUs' memory.
 pub trait PeerMemory {
-    /// `start` is that of a live allocation.
-    fn export(&self, start: Address) -> Result<Vec<u8>>;
-    /// Maps what another process exported. `serial` tells that allocation from the others of its
-    /// process, which handles do not always do.
-    fn import(&self, handle: &[u8], serial: u64) -> Result<Region>;
-    /// Where ending an import would hold up streams until the device's work so far is done, waits
-    /// for that work, and holds up nothing.
-    fn prepare_to_unmap(&self);
+    /// Of a whole allocation.
+    fn export(&self, start: Address, bytes: u64, user: IpcUser) -> Result<Vec<u8>>;
+    /// Maps what another process exported for the same `user`.
+    fn import(&self, handle: &[u8], user: IpcUser) -> Result<Region>;
     /// Makes the addresses of another device in this process usable.
     fn reach(&self, ordinal: i32) -> Result<()>;
     /// Where this device's kernels must store a 32-bit 1 between the data that they write to `peer`
@@ -173,6 +179,10 @@ pub trait Streams {
     fn record(&self, event: &Event, stream: Stream) -> Result<()>;
     fn wait(&self, stream: Stream, event: &Event) -> Result<()>;
     fn has_passed(&self, event: &Event) -> Result<bool>;
+    /// Whether `has_passed` is safe while another thread replays a graph that records the event.
+    fn can_query_beside_replays(&self) -> bool;
+    /// Makes what the launches of passed events wrote visible to copies and to the host.
+    fn write_back(&self) -> Result<()>;
 
     fn capture(&self, stream: Stream) -> Result<Option<Capture>>;
     /// Makes each replay wait for `event` at this point of the capture.

@@ -170,7 +170,7 @@ fn launch_together(members: &[Member], encoder: &mut Encoder) -> Result<()> {
     let mut events = members.iter().flat_map(|member| &member.work.events);
     events.try_for_each(|&event| streams.record_foreign(event, main))?;
     // Some kernels may have been enqueued even if this fails, and they keep memory in use.
-    let ended = capture.is_none().then_some(&order.events.latest);
+    let ended = capture.is_none().then_some(&order.events.finished);
     let launched = encoder.launch(members, main, ended);
     let noted = orders().enumerate().try_for_each(|(index, (_, order))| {
         order.after_launch(streams, main, capture, index == 0 && launched.is_ok())

@@ -1,8 +1,8 @@
 //! Keeps a communicator's launches in the order of issue, across streams and graph replays.
 //!
-//! One event stands for all launches so far. An eager launch waits for it, unless its stream does
-//! so anyway, and records it anew. A graph does both once in each replay, around its launches;
-//! inside the graph, each launch follows the one before.
+//! Two events stand for all launches so far. An eager launch waits for both, unless its stream does
+//! so anyway, and records one anew. In each replay a graph waits for both before its first launch,
+//! and records the other after its last; inside the graph, each launch follows the one before.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use std::sync::Arc;
 use crate::comm::Engine;
 use crate::device::{Capture, Stream, Streams};
 use crate::error::Result;
-use crate::mem::launches::{Graph, Launches};
+use crate::mem::launches::{Events, Graph, Launches};
 
 impl Launches {
     /// Makes `stream` wait for the launches so far. A capturing graph keeps `engine` alive.
@@ -21,17 +21,18 @@ impl Launches {
         stream: Stream,
         capture: Option<Capture>,
     ) -> Result<()> {
-        let mut history = self.history.lock();
+        let (mut history, Events { finished, replayed, .. }) = (self.history.lock(), &*self.events);
         let Some(capture) = capture else {
             let same = history.stream == Some(stream) && stream != Stream::PER_THREAD;
-            let follows = same && !history.ever_captured;
-            return if follows { Ok(()) } else { streams.wait(stream, &self.events.latest) };
+            if history.ever_captured {
+                streams.wait(stream, replayed)?;
+            }
+            return if same { Ok(()) } else { streams.wait(stream, finished) };
         };
+        let wait =
+            || [finished, replayed].iter().try_for_each(|it| streams.wait_in_graph(capture, it));
         if let Some(graph) = history.graph_of(capture) {
-            return match &graph.record {
-                Some(record) => streams.follow(capture, record),
-                None => streams.wait_in_graph(capture, &self.events.latest),
-            };
+            return graph.record.as_ref().map_or_else(wait, |it| streams.follow(capture, it));
         }
         let kept: Arc<dyn Any + Send + Sync> = Arc::new(engine.clone());
         streams.keep(capture, kept.clone())?;
@@ -39,7 +40,7 @@ impl Launches {
         history.graphs.retain(|graph| graph.alive.strong_count() > 0);
         let alive = Arc::downgrade(&kept);
         history.graphs.push(Graph { capture: capture.id, alive, record: None });
-        streams.wait_in_graph(capture, &self.events.latest)
+        wait()
     }
 
     /// `led` says that the launch succeeded with this rank as its first member. An eager one has
@@ -51,13 +52,13 @@ impl Launches {
         capture: Option<Capture>,
         led: bool,
     ) -> Result<()> {
-        let (mut history, event) = (self.history.lock(), &self.events.latest);
+        let (mut history, Events { finished, replayed, .. }) = (self.history.lock(), &*self.events);
         let Some(capture) = capture else {
             history.stream = Some(stream);
-            return if led { Ok(()) } else { streams.record(event, stream) };
+            return if led { Ok(()) } else { streams.record(finished, stream) };
         };
         if let Some(Graph { record, .. }) = history.graph_of(capture) {
-            *record = Some(streams.record_in_graph(capture, event, record.take(), led)?);
+            *record = Some(streams.record_in_graph(capture, replayed, record.take(), led)?);
         }
         Ok(())
     }

@@ -287,6 +287,16 @@ pub struct ProbeLink {
     pub outbox: Address,
     pub incoming_word: u64,
     pub outgoing_word: u64,
+    pub patience: u32,
+    pub attempt: u32,
+}
+#[repr(u32)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
+pub enum ProbeStage {
+    Silent = 0,
+    Hello = 1,
+    Answer = 2,
+    Leaving = 3,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Default, FromBytes, Immutable, IntoBytes)]
@@ -300,7 +310,7 @@ pub struct ProbeResult {
 pub struct ProbeArguments {
     pub results: Address,
     pub count: u32,
-    pub waits: u32,
+    pub unused: u32,
     pub links: [ProbeLink; 64],
 }
 #[repr(C)]

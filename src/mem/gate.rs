@@ -17,7 +17,6 @@ use std::time::{Duration, Instant};
 use rustix_futex_sync::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use super::launches::Launches;
-use crate::device::{Device, PeerMemory};
 use crate::os::PerProcess;
 
 /// How long a launch waits, unless ranks share the process. A free waits only for kernels that
@@ -35,8 +34,6 @@ struct Gate {
     launches: RwLock<()>,
     closed_at: Mutex<Option<Instant>>,
     ranks: Mutex<Vec<Weak<Launches>>>,
-    /// Of all ranks so far.
-    devices: Mutex<Vec<Arc<dyn Device>>>,
     /// Ranks of one communicator have shared this process. It stays set, since their threads may go
     /// on waiting for each other through other communicators.
     shares_process: AtomicBool,
@@ -53,10 +50,6 @@ static GATE: PerProcess<Gate> = PerProcess::new();
 pub fn watch(launches: &Arc<Launches>, shares_process: bool) {
     let gate = GATE.get();
     gate.shares_process.fetch_or(shares_process, Relaxed);
-    let mut devices = gate.devices.lock();
-    if !devices.iter().any(|device| Arc::ptr_eq(device, &launches.device)) {
-        devices.push(launches.device.clone());
-    }
     let mut ranks = gate.ranks.lock();
     ranks.retain(|rank| rank.strong_count() > 0);
     ranks.push(Arc::downgrade(launches));
@@ -100,11 +93,7 @@ pub fn free_while_safe(mut free_one: impl FnMut() -> bool) -> bool {
         false if gate.is_time_to_drain() => LONGEST_DRAIN,
         false => return false,
     };
-    let close = |patience| gate.close_when_idle(patience).filter(|_| !gate.may_replay());
-    let Some(closed) = close(patience) else { return false };
-    let devices = gate.devices.lock().clone();
-    devices.iter().filter_map(|it| it.peer_memory()).for_each(PeerMemory::prepare_to_unmap);
-    let Some(_closed) = gate.if_held(closed).or_else(|| close(Duration::ZERO)) else {
+    let Some(_closed) = gate.close_when_idle(patience).filter(|_| !gate.may_replay()) else {
         return false;
     };
     *gate.progress.lock() = None;
@@ -139,13 +128,11 @@ impl Gate {
             }
             sleep(POLL_PERIOD);
         }
-        self.if_held(closed)
-    }
-
-    /// Makes launches wait anew, unless they have stopped waiting by now.
-    fn if_held<T>(&self, closed: T) -> Option<T> {
-        let waited = self.closed_at.lock().replace(Instant::now())?.elapsed();
-        (self.shares_process.load(Relaxed) || waited < LONGEST_WAIT).then_some(closed)
+        // After that long, launches have stopped waiting.
+        let mut closed_at = self.closed_at.lock();
+        let has_held = self.shares_process.load(Relaxed) || start.elapsed() < LONGEST_WAIT;
+        *closed_at = Some(Instant::now());
+        has_held.then_some(closed)
     }
 
     /// True now and then, if every busy rank is making progress. Holding launches back would not

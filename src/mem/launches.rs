@@ -11,7 +11,7 @@ use crate::device::{Capture, Device, Event, GraphRecord, Stream, Streams};
 use crate::error::Result;
 use crate::health::Health;
 
-/// For how long a rank with graphs must have begun no call before the reaper asks for its event.
+/// For how long a rank with graphs must have begun no call to count as idle, where only that can tell.
 const QUIET_FOR: Duration = Duration::from_millis(2);
 
 pub struct Launches {
@@ -24,8 +24,10 @@ pub struct Launches {
 }
 
 pub struct Events {
-    /// Recorded by each eager launch, and after the last launch of each replay.
-    pub latest: Event,
+    /// Recorded by each eager launch.
+    pub finished: Event,
+    /// Recorded after the last launch of each replay. It is not always safe to query.
+    pub replayed: Event,
     /// For [`Streams::chain`].
     pub chain: Event,
 }
@@ -56,7 +58,8 @@ impl History {
 
 impl Events {
     pub(super) fn have_passed(&self, device: &dyn Device) -> Result<bool> {
-        device.streams().map_or(Ok(true), |streams| streams.has_passed(&self.latest))
+        let Some(streams) = device.streams() else { return Ok(true) };
+        Ok(streams.has_passed(&self.finished)? && streams.has_passed(&self.replayed)?)
     }
 }
 
@@ -66,8 +69,8 @@ impl Launches {
         streams: &dyn Streams,
         health: Arc<Health>,
     ) -> Result<Self> {
-        let events =
-            Arc::new(Events { latest: streams.launch_event()?, chain: streams.chain_event()? });
+        let (finished, replayed) = (streams.launch_event()?, streams.launch_event()?);
+        let events = Arc::new(Events { finished, replayed, chain: streams.chain_event()? });
         let (history, begun) = (Mutex::default(), Mutex::new((0, Instant::now())));
         Ok(Self { device, health, events, history, begun })
     }
@@ -76,19 +79,20 @@ impl Launches {
         self.events.have_passed(&*self.device)
     }
 
-    /// The same for the reaper, which may be told no for a moment longer. Up to HIP 7.2 a replay
-    /// records an event without its lock, so a rank that is replaying is judged by its kernels' count.
+    /// The same for the reaper, beside which a graph may be replayed at any time. Where the runtime
+    /// cannot then be asked, replays are judged by the words that their kernels write. That may miss
+    /// one, but a graph holds all that its replays use, and on such a runtime a free holds up nothing.
     pub(super) fn are_seen_to_have_ended(&self) -> Result<bool> {
-        if self.are_in_graphs() {
-            let (now, mut begun) = (self.health.activity().begun, self.begun.lock());
-            if begun.0 != now {
-                *begun = (now, Instant::now());
-            }
-            if begun.1.elapsed() < QUIET_FOR {
-                return Ok(false);
-            }
+        let streams = self.device.streams().filter(|it| !it.can_query_beside_replays());
+        let Some(streams) = streams.filter(|_| self.are_in_graphs()) else {
+            return self.have_ended();
+        };
+        let (activity, mut begun) = (self.health.activity(), self.begun.lock());
+        if begun.0 != activity.begun {
+            *begun = (activity.begun, Instant::now());
         }
-        self.have_ended()
+        let is_quiet = begun.1.elapsed() >= QUIET_FOR && !activity.expecting;
+        Ok(is_quiet && streams.has_passed(&self.events.finished)?)
     }
 
     /// Whether a graph that holds one of them is alive, or is being captured.

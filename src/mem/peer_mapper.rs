@@ -146,11 +146,17 @@ impl PeerMapper {
             };
             let fetched = export.fetch(&format!("rank {peer}"), &address, &is_open);
             Self::later(this, purpose, move |this| {
-                gate::map_if_safe(|| {
+                let map = || {
                     let fetched = fetched.as_ref().map_err(Error::clone);
                     let start = fetched.and_then(|fetched| this.map(purpose, &export, fetched));
                     this.send(peer, &MapMessage::Mapped { number, start });
-                })
+                };
+                if export.is_virtual() {
+                    return gate::map_if_safe(map);
+                }
+                // This holds up no launch, but it may wait for the peer.
+                map();
+                true
             });
         };
         if let Err(error) = os::spawn("mapper", fetch) {

@@ -22,7 +22,7 @@ struct Registry {
 struct RegistryEntry {
     comm: usize,
     buffer: Address,
-    window: Option<Window>,
+    window: Option<Arc<Window>>,
 }
 
 static REGISTRY: PerProcess<RwLock<Registry>> = PerProcess::new();
@@ -34,7 +34,7 @@ pub fn add(
     window: Option<Window>,
     registration: Option<Arc<Registration>>,
 ) {
-    let mut registry = REGISTRY.get().write();
+    let (mut registry, window) = (REGISTRY.get().write(), window.map(Arc::new));
     registry.handles.insert(handle, RegistryEntry { comm, buffer: buffer.start, window });
     registry.shared.extend(registration.map(|it| ((comm, buffer.start, handle), (buffer.end, it))));
 }
@@ -59,11 +59,11 @@ pub(super) fn forget_allocation(start: Address) {
     REGISTRY.get().write().shared.retain(|_, (_, registration)| registration.allocation != start);
 }
 
-/// Reads the window with this handle, and its communicator.
-pub fn read_window<T>(handle: Address, read: impl FnOnce(&Window, usize) -> T) -> Option<T> {
+/// The window with this handle, and its communicator.
+pub fn window(handle: Address) -> Option<(Arc<Window>, usize)> {
     let registry = REGISTRY.get().read();
     let RegistryEntry { comm, window, .. } = registry.handles.get(&handle)?;
-    Some(read(window.as_ref()?, *comm))
+    Some((window.clone()?, *comm))
 }
 
 /// A call's input and its output, where this rank has one, each with its registration.

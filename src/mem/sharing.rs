@@ -12,7 +12,7 @@ use super::owner::Share;
 use super::pool::DEDICATED_BYTES;
 use super::reaper::Deferred;
 use crate::control::{self, Cancel, ServerAddress, SharedFiles};
-use crate::device::{self, Device, PeerMemory, Shareable};
+use crate::device::{self, Device, IpcUser, PeerMemory, Region, Shareable};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
 use crate::os::{PerProcess, SharedFile, Token};
@@ -35,7 +35,8 @@ enum ExportSource {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PlainExport {
-    handle: Vec<u8>,
+    kernels_handle: Vec<u8>,
+    applications_handle: Vec<u8>,
     start: Address,
     ordinal: i32,
 }
@@ -50,15 +51,35 @@ pub struct Exported {
     pub hold: Arc<Deferred>,
 }
 
-/// A peer's allocation, ready to be mapped without waiting for that peer.
+/// A peer's allocation, ready to be mapped.
 pub enum Fetched {
     File(SharedFile),
     OtherProcess(PlainExport),
     ThisProcess(PlainExport),
 }
 
+type PlainAllocation = (Export, Weak<Deferred>);
+
 /// The plain allocations that may be shared, by start.
-static PLAIN: PerProcess<Mutex<BTreeMap<Address, (Export, Weak<Deferred>)>>> = PerProcess::new();
+static PLAIN: PerProcess<Mutex<BTreeMap<Address, PlainAllocation>>> = PerProcess::new();
+
+/// A mapping of a peer's plain allocation, whose addresses the application has been given.
+struct ApplicationMapping {
+    /// The start of this process's allocation in the same window, with whose free it ends.
+    partner: Address,
+    handle: Vec<u8>,
+    serial: u64,
+    region: Region,
+}
+
+static APPLICATION_MAPPINGS: PerProcess<Mutex<Vec<ApplicationMapping>>> = PerProcess::new();
+
+/// May hold up the application's streams, so it is for the application's thread.
+fn end_application_mappings(is_ended: impl Fn(&ApplicationMapping) -> bool) {
+    let ended: Vec<_> =
+        APPLICATION_MAPPINGS.get().lock().extract_if(.., |it| is_ended(it)).collect();
+    drop(ended);
+}
 
 fn peer_memory(device: &dyn Device) -> Result<&dyn PeerMemory> {
     device.peer_memory().ok_or_else(|| Error::internal("this back end has no peer memory"))
@@ -73,17 +94,22 @@ pub fn allocate_plain(
     let bytes = bytes.ok_or_else(|| Error::argument("the size overflows; pass a real one"))?;
     let region = device.allocate(bytes)?;
     let (start, memory) = (region.address(), Deferred::new([region]));
-    let shared = peer_memory(device).and_then(|it| it.export(start)).map(|handle| {
-        let source =
-            ExportSource::Plain(PlainExport { handle, start, ordinal: device.info().ordinal });
-        let export = Export { source, serial: device::new_serial(), bytes };
+    let handle = |user| peer_memory(device)?.export(start, bytes, user);
+    let shared = handle(IpcUser::OurKernels).and_then(|kernels_handle| {
+        let (applications_handle, ordinal) = (handle(IpcUser::Application)?, device.info().ordinal);
+        let plain = PlainExport { kernels_handle, applications_handle, start, ordinal };
+        let export =
+            Export { source: ExportSource::Plain(plain), serial: device::new_serial(), bytes };
         PLAIN.get().lock().insert(start, (export, Arc::downgrade(&memory)));
+        Ok(())
     });
     Ok((start, memory, shared))
 }
 
+/// As the application frees the allocation at `start`.
 pub fn forget(start: Address) {
     PLAIN.get().lock().remove(&start);
+    end_application_mappings(|mapping| mapping.partner == start);
 }
 
 /// The allocation that holds `buffer`.
@@ -132,7 +158,39 @@ impl Export {
         }
     }
 
-    /// Returns where the allocation begins for `device`, for as long as the share lives.
+    /// Where the application can use another process's plain allocation, until it frees `partner`.
+    /// Any other kind it can use where `map` put it.
+    pub fn map_for_application(
+        &self,
+        owner: &ServerAddress,
+        partner: Address,
+        device: &dyn Device,
+    ) -> Result<Option<Address>> {
+        let ExportSource::Plain(PlainExport { applications_handle: handle, .. }) = &self.source
+        else {
+            return Ok(None);
+        };
+        if *owner == control::own_address()? {
+            return Ok(None);
+        }
+        // A freed allocation may have had the same handle, for which HIP would give the old mapping.
+        end_application_mappings(|it| it.handle == *handle && it.serial != self.serial);
+        let mut all = APPLICATION_MAPPINGS.get().lock();
+        if let Some(known) = all.iter().find(|it| it.handle == *handle && it.partner == partner) {
+            return Ok(Some(known.region.address()));
+        }
+        let region = peer_memory(device)?.import(handle, IpcUser::Application)?;
+        let start = region.address();
+        all.push(ApplicationMapping {
+            partner,
+            handle: handle.clone(),
+            serial: self.serial,
+            region,
+        });
+        Ok(Some(start))
+    }
+
+    /// Returns where the allocation begins for our kernels, for as long as the share lives.
     pub fn map(&self, fetched: &Fetched, device: &dyn Device) -> Result<(Address, Share)> {
         match fetched {
             Fetched::File(file) => {
@@ -142,7 +200,8 @@ impl Export {
                 Ok((start, Deferred::new([mapping, reservation])))
             }
             Fetched::OtherProcess(plain) => {
-                let mapping = peer_memory(device)?.import(&plain.handle, self.serial)?;
+                let mapping =
+                    peer_memory(device)?.import(&plain.kernels_handle, IpcUser::OurKernels)?;
                 Ok((mapping.address(), Deferred::new([mapping])))
             }
             Fetched::ThisProcess(plain) => {

@@ -21,8 +21,10 @@ use super::reaper::Deferred;
 use super::registration::{RegCache, Registration};
 use super::sharing::{self, Export, Fetched};
 use crate::control::{ServerAddress, Tree};
+use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
+use crate::log;
 
 /// Kernels get the stride in this unit.
 const STRIDE_UNIT: u64 = 1 << 32;
@@ -43,27 +45,35 @@ struct DeviceWindow {
 /// Dropping it calls no runtime and never waits.
 pub struct Window {
     memory: Weak<RankMemory>,
+    device: Arc<dyn Device>,
     pub handle: Address,
     /// This rank's, at the address that the application knows.
     pub buffer: Address,
-    /// Where this rank sees each rank's buffer.
-    buffers: Vec<Range<Address>>,
+    /// Where this rank's allocation begins.
+    allocation: Address,
+    // The rest is by rank.
+    parts: Vec<WindowPart>,
+    addresses: Arc<[ServerAddress]>,
+    /// Where our kernels see each allocation.
+    starts: Vec<Address>,
 }
 
 impl Window {
-    /// Where this rank sees byte `offset` of the buffer of `rank`.
+    /// Where the application sees byte `offset` of the buffer of `rank`.
     pub fn peer_address(&self, offset: u64, rank: i64) -> Result<Address> {
-        match usize::try_from(rank).ok().and_then(|rank| self.buffers.get(rank)) {
-            Some(buffer) if offset < buffer.end - buffer.start => Ok(buffer.start + offset),
-            Some(buffer) => Err(Error::argument(format!(
-                "offset {offset} is beyond rank {rank}'s {} bytes",
-                buffer.end - buffer.start
-            ))),
-            None => Err(Error::argument(format!(
-                "rank {rank} is out of range; use 0 to {}",
-                self.buffers.len() - 1
-            ))),
+        let last = self.parts.len() - 1;
+        let rank = usize::try_from(rank).ok().filter(|&rank| rank <= last).ok_or_else(|| {
+            Error::argument(format!("rank {rank} is out of range; use 0 to {last}"))
+        })?;
+        let WindowPart { export, offset: buffer_at, bytes, .. } = &self.parts[rank];
+        if offset >= *bytes {
+            return Err(Error::argument(format!(
+                "offset {offset} is beyond rank {rank}'s {bytes} bytes"
+            )));
         }
+        let start =
+            export.map_for_application(&self.addresses[rank], self.allocation, &*self.device)?;
+        Ok(start.unwrap_or(self.starts[rank]) + buffer_at + offset)
     }
 }
 
@@ -133,14 +143,12 @@ impl WindowMapper {
             let hold = exported.clone()?.hold.clone();
             self.make(tree, buffer.start, &parts, hold).map_err(name_rank)
         });
-        let seen = window.as_ref().map(|it| it.buffers.clone()).map_err(Error::clone);
+        let seen = window.as_ref().map(|it| it.starts.clone()).map_err(Error::clone);
         let seen: Result<Vec<_>> = tree.all_gather(seen)?.into_iter().collect();
         Ok(seen.and_then(|seen| {
             let (window, exported) = (window?, exported?);
             if let Some((cache, registration)) = reg_cache.zip(registration.as_ref()) {
-                let offset = buffer.start - exported.start;
-                let mut starts: Vec<_> =
-                    seen.iter().map(|it| it[tree.rank].start - offset).collect();
+                let mut starts: Vec<_> = seen.iter().map(|it| it[tree.rank]).collect();
                 starts[tree.rank] = exported.start;
                 registration.starts.get_or_init(|| starts);
                 cache.remember(exported.export.serial, registration);
@@ -172,21 +180,31 @@ impl WindowMapper {
         let mappings = self.mappings_for(layout.collect());
         let mapped = mappings.get_or_init(|| self.map(tree, parts, lead, hold));
         let WindowMappings { stride, by_rank, .. } = mapped.as_ref().map_err(Error::clone)?;
-        let buffers = parts
-            .iter()
-            .zip(by_rank)
-            .map(|(part, (start, _))| start + part.offset..start + part.offset + part.bytes);
+        if stride.is_none() && log::first_time("a window with no stride") {
+            log::warning!(
+                "kernels cannot find the buffers of a window on plain memory; pass them the results \
+                 of ncclGetPeerDevicePointer, or set NCCL_CUMEM_ENABLE=1"
+            );
+        }
 
         let on_device = device.allocate(size_of::<DeviceWindow>() as u64)?;
         let (handle, rank) = (on_device.address(), tree.rank as u32);
         // In this order: the struct's free waits for the kernels that may still use the mappings.
         let shares: Vec<Share> = vec![Deferred::new([on_device]), mappings.clone()];
         self.memory.begin_use(Use::Window(handle), shares);
-        let memory = Arc::downgrade(&self.memory);
-        let window = Window { memory, handle, buffer, buffers: buffers.collect() };
+        let window = Window {
+            memory: Arc::downgrade(&self.memory),
+            device: device.clone(),
+            handle,
+            buffer,
+            allocation: buffer - parts[tree.rank].offset,
+            parts: parts.to_vec(),
+            addresses: self.addresses.clone(),
+            starts: by_rank.iter().map(|(start, _)| *start).collect(),
+        };
         let contents = DeviceWindow {
             host_handle: handle,
-            rank_0_buffer: stride.map_or(0, |_| window.buffers[0].start),
+            rank_0_buffer: stride.map_or(0, |_| window.starts[0] + parts[0].offset),
             local_rank: rank,
             rank,
             stride_units: stride.map_or(0, |stride| (stride / STRIDE_UNIT) as u32),

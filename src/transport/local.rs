@@ -4,7 +4,7 @@
 
 use std::collections::HashSet;
 
-use super::medium::{LinkConfig, Medium};
+use super::medium::{LinkConfig, LinkFailure, Medium};
 use super::p2p::{self, GpuMemory};
 use super::probe;
 use super::shm::HostMemory;
@@ -12,9 +12,6 @@ use crate::control::Tree;
 use crate::error::{Error, Result};
 use crate::kernel_abi::{self, Link};
 use crate::log;
-
-/// Two ranks that a medium cannot link, and why.
-type LinkFailure = (usize, usize, Error);
 
 /// Collective over all hosts. Returns the link to each local rank, and whether any pair had to
 /// fall back from peer memory to host memory.
@@ -113,12 +110,7 @@ fn link_pairs<M: Medium>(
         let pair = (rank_at(own), rank_at(peer));
         failures.iter().any(|&(a, b, _)| [(a, b), (b, a)].contains(&pair))
     };
-    let opened: Vec<_> = peers.into_iter().filter(|peer| !has_failed(peer)).collect();
-    let reports = tree.all_gather(probe::poll(config, &opened, links)?)?;
-    let lost = reports[rank_at(own)].iter().filter_map(|report| {
-        let peers = reports[rank_at(report.peer)].iter().find(|it| it.peer == own)?;
-        Some((rank_at(report.peer), rank_at(own), report.check(peers).err()?))
-    });
-    failures.extend(tree.all_gather(Vec::from_iter(lost))?.concat());
+    let opened = peers.into_iter().filter(|peer| !has_failed(peer)).collect();
+    failures.extend(probe::prove(tree, config, opened, links)?);
     Ok(failures)
 }

@@ -5,9 +5,12 @@ use serde::de::DeserializeOwned;
 
 use crate::control::ServerAddress;
 use crate::device::{Device, DeviceInfo};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::kernel_abi::{Address, Geometry, Link};
 use crate::mem::RankMemory;
+
+/// Two ranks that a medium cannot link, and why.
+pub type LinkFailure = (usize, usize, Error);
 
 /// What a link needs to know of a rank.
 pub struct LinkEnd<'a> {

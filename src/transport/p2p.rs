@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::medium::{LinkConfig, LinkEnd, Medium};
-use crate::device;
+use crate::device::{self, IpcUser};
 use crate::error::{Error, Result};
 use crate::kernel_abi::{Address, Link};
 use crate::mem::Role;
@@ -40,7 +40,7 @@ impl Medium for GpuMemory<'_> {
         let (config, bytes) = (self.0, bytes.next_multiple_of(DEDICATED_BYTES));
         let piece = pool::coherent(config.device, bytes)?;
         config.memory.keep(Role::Inbox, piece.clone());
-        let handle = access(config)?.export(piece.address());
+        let handle = access(config)?.export(piece.address(), bytes, IpcUser::OurKernels);
         let export = IpcExport { address: piece.address(), handle, id: piece.id, bytes };
         Ok((export.address, export))
     }
@@ -53,7 +53,7 @@ impl Medium for GpuMemory<'_> {
         } else {
             let kind = PieceKind::Import { id: export.id, offset: 0 };
             let handle = export.handle.as_ref().map_err(Error::clone);
-            let import = || access(config)?.import(handle?, export.id.short());
+            let import = || access(config)?.import(handle?, IpcUser::OurKernels);
             let piece = match pool::spare_import(config.device, kind, export.bytes) {
                 Some(spare) => spare,
                 None => Arc::new(Piece::new(kind, export.bytes, import)?),

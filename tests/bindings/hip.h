@@ -38,6 +38,11 @@ const size_t HIP_KERNEL_PARAMETERS_BYTES = sizeof(hipKernelNodeParams);
 const int HIP_MULTIPROCESSOR_COUNT = hipDeviceAttributeMultiprocessorCount;
 const int HIP_HDP_FLUSH_REGISTER = hipDeviceAttributeHdpMemFlushCntl;
 const unsigned HIP_LINK_XGMI = HSA_AMD_LINK_INFO_TYPE_XGMI;
+const size_t HSA_IPC_HANDLE_BYTES = sizeof(hsa_amd_ipc_memory_t);
+const unsigned HSA_AGENT_KIND = HSA_AGENT_INFO_DEVICE;
+const unsigned HSA_GPU = HSA_DEVICE_TYPE_GPU;
+const unsigned HSA_AGENT_DOMAIN = HSA_AMD_AGENT_INFO_DOMAIN;
+const unsigned HSA_AGENT_PLACE = HSA_AMD_AGENT_INFO_BDFID;
 // We read one of this struct's hundred fields.
 const size_t HIP_PROPERTIES_BYTES = sizeof(hipDeviceProp_t);
 const size_t HIP_ARCHITECTURE_AT = offsetof(hipDeviceProp_t, gcnArchName);

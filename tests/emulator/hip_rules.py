@@ -110,7 +110,7 @@ def a_linear_capture_stays_linear(own: Rank) -> None:
     own.call("hipGraphGetNodes", graph, None, byref(counts[1]))
     own.call("hipGraphGetEdges", graph, None, None, byref(counts[2]))
     roots, nodes, edges = (count.value for count in counts)
-    assert (roots, nodes, edges) == (1, 2 * calls + 4, nodes - 1), (roots, nodes, edges)
+    assert (roots, nodes, edges) == (1, 2 * calls + 5, nodes - 1), (roots, nodes, edges)
     sources = (c_void_p * edges)()
     own.call("hipGraphGetEdges", graph, sources, (c_void_p * edges)(), byref(counts[2]))
     assert len(set(sources)) == edges, "the graph forks"

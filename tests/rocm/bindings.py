@@ -32,6 +32,7 @@ SCALARS = {
     "c_ushort": "short",
     **dict.fromkeys(["c_int", "c_uint", "Code", "i32", "u32"], "int"),
     **dict.fromkeys(["u64", "usize", "RawHandle"], "long"),
+    "AgentVisitor": "void*",
 }
 # By the result of __builtin_classify_type: which registers carry a value.
 PRELUDE = """
@@ -67,8 +68,11 @@ def declarations(header: Header, prelude: str) -> dict[str, tuple[str, list[str]
 def function_tests(ours: tables.Function, result: str, types: list[str]) -> Iterator[str]:
     yield f"{len(ours.arguments)} == {len(types)} /* arguments */"
     for rust, theirs in zip([ours.result, *ours.arguments], [result, *types], strict=False):
+        # A struct of one word is passed as that word.
+        theirs = "__typeof__(((hsa_agent_t*)0)->handle)" if theirs == "hsa_agent_t" else theirs
+        theirs = f"__typeof__({theirs})"
         yield f"SAME({in_c(rust)}, {theirs})"
-        is_untyped = re.fullmatch(r"\*\w+ c_void", rust) or theirs == "void *"
+        is_untyped = re.fullmatch(r"\*\w+ c_void", rust) or theirs == "__typeof__(void *)"
         if rust.startswith("*") and not is_untyped:
             yield f"sizeof(*({in_c(rust)})0) == sizeof(*({theirs})0)"
 

@@ -168,6 +168,10 @@ impl Vendor for Cuda {
         }
     }
 
+    fn locks_events_in_replays(&self) -> bool {
+        true
+    }
+
     fn check_virtual_memory(&self) -> Result<()> {
         Ok(())
     }

@@ -9,6 +9,7 @@ use super::api::{
     self, Code, CommonTable, LaunchWithEventTable, LinearTable, RawHandle, VirtualTable, call,
 };
 use super::helper_thread;
+use super::hsa::Ipc;
 use crate::device::{DeviceInfo, Fp8Encoding, Peering};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
@@ -68,6 +69,8 @@ pub trait Vendor: Send + Sync {
     fn dma_buf(&self, address: Address, bytes: usize) -> Result<(OwnedFd, u64)>;
     /// Fails if this release's virtual memory is not safe to use.
     fn check_virtual_memory(&self) -> Result<()>;
+    /// See [`crate::device::Streams::can_query_beside_replays`].
+    fn locks_events_in_replays(&self) -> bool;
 
     /// Turns the code that the function `name` returned into a result.
     fn check(&self, name: &str, code: Code) -> Result<()> {
@@ -105,13 +108,16 @@ impl<Table> Deref for Api<Table> {
 pub struct HipApi {
     pub with_event: Api<LaunchWithEventTable>,
     pub linear: Api<LinearTable>,
+    pub ipc: Ipc,
 }
 
 impl HipApi {
     pub fn load(library: Library, vendor: &'static dyn Vendor) -> Result<Self> {
         let load = |column| LaunchWithEventTable::load(library, column);
         let with_event = Api { table: load(0).or_else(|error| load(1).or(Err(error)))?, vendor };
-        Ok(Self { with_event, linear: Api { table: LinearTable::load(library, 0)?, vendor } })
+        let linear = Api { table: LinearTable::load(library, 0)?, vendor };
+        // A lookup in HIP also searches the very HSA runtime that it uses.
+        Ok(Self { with_event, linear, ipc: Ipc::load(library, 0)? })
     }
 }
 

@@ -1,6 +1,6 @@
 //! The nodes that order a captured graph's launches with those outside it.
 //!
-//! A graph waits for an event before its first launch, and records it after its last. But nobody
+//! A graph waits for events before its first launch, and records one after its last. But nobody
 //! says which launch is the last, so the record has to move on with each one.
 //!
 //! On CUDA it is a leaf beside the application's nodes. HIP would launch the kernels of such a graph

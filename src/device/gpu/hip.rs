@@ -173,6 +173,10 @@ impl Vendor for Hip {
         hsa::dma_buf(address, bytes)
     }
 
+    fn locks_events_in_replays(&self) -> bool {
+        self.release().is_ok_and(|release| release >= VERSION_7_15)
+    }
+
     /// Before, maps ran on the NULL stream and hid their failures, which crashed the unmap.
     fn check_virtual_memory(&self) -> Result<()> {
         if self.release()? >= VERSION_7_15 {

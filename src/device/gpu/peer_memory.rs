@@ -2,75 +2,46 @@
 
 use std::os::fd::OwnedFd;
 
-use rustix_futex_sync::Mutex;
-
 use super::api::{self, IpcHandle, call, get};
 use super::device::Gpu;
 use super::driver::Api;
-use crate::device::{Device, DeviceInfo, PeerMemory, Region};
+use super::hsa::Ipc;
+use crate::device::{Device, DeviceInfo, IpcUser, PeerMemory, Region};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
-use crate::os::PerProcess;
 
-#[derive(Clone, Copy, PartialEq)]
-struct Import {
-    handle: [u8; api::IPC_HANDLE_BYTES],
-    serial: u64,
-    ordinal: i32,
-}
-
-/// Until each is closed.
-static IMPORTS: PerProcess<Mutex<Vec<Import>>> = PerProcess::new();
-
-impl Import {
-    /// A new allocation at a freed one's address may get the same handle, for which HIP would give
-    /// the old mapping again.
-    fn begin(self) -> Result<()> {
-        let mut imports = IMPORTS.get().lock();
-        if imports.iter().any(|it| it.handle == self.handle && it.serial != self.serial) {
-            return Err(Error::device("a freed buffer with the same IPC handle is still mapped"));
-        }
-        imports.push(self);
-        Ok(())
-    }
-
-    fn end(self) {
-        let mut imports = IMPORTS.get().lock();
-        imports.iter().position(|it| *it == self).map(|index| imports.swap_remove(index));
+impl Gpu {
+    /// HIP closes an import on the NULL stream, where it holds up every blocking stream. HSA, on
+    /// which its handles rest, involves no stream.
+    fn hsa_for(&self, user: IpcUser) -> Option<&'static Ipc> {
+        let hip = self.binding.driver.hip.as_ref();
+        hip.filter(|_| user == IpcUser::OurKernels).map(|hip| &hip.ipc)
     }
 }
 
 impl PeerMemory for Gpu {
-    fn export(&self, start: Address) -> Result<Vec<u8>> {
+    fn export(&self, start: Address, bytes: u64, user: IpcUser) -> Result<Vec<u8>> {
+        if let Some(hsa) = self.hsa_for(user) {
+            return hsa.export(start, bytes);
+        }
         let mut handle = IpcHandle([0; _]);
         // SAFETY: the pointer is to a local, and the runtime checks the address.
         self.binding.with_relaxed(|api| unsafe { call!(api.ipc_export(&mut handle, start)) })?;
         Ok(handle.0.to_vec())
     }
 
-    fn import(&self, handle: &[u8], serial: u64) -> Result<Region> {
-        let handle = handle.try_into().map_err(|_| Error::internal("a bad IPC handle"))?;
-        let import = Import { handle, serial, ordinal: self.info().ordinal };
-        import.begin()?;
+    fn import(&self, handle: &[u8], user: IpcUser) -> Result<Region> {
+        if let Some(hsa) = self.hsa_for(user) {
+            let address = hsa.attach(handle, self.info().bus.as_deref().unwrap_or_default())?;
+            // SAFETY: the region detaches the mapping once.
+            return Ok(self.region(address, move |_| unsafe { hsa.detach(address) }));
+        }
+        let handle = IpcHandle(handle.try_into().map_err(|_| Error::internal("a bad IPC handle"))?);
         // SAFETY: the runtime checks the handle, and the region closes the mapping once.
         unsafe {
-            let open = |api: &Api| get!(api.ipc_open(IpcHandle(handle), api::IPC_LAZY_PEER_ACCESS));
-            let address = self.binding.with_relaxed(open).inspect_err(|_| import.end())?;
-            Ok(self.region(address, move |api| {
-                let closed = call!(api.ipc_close(address));
-                import.end();
-                closed
-            }))
-        }
-    }
-
-    /// HIP closes an import on the NULL stream, behind every blocking stream and ahead of their
-    /// later work. A free only waits, and unlike a synchronisation spoils no capture.
-    fn prepare_to_unmap(&self) {
-        let has_imports =
-            || IMPORTS.get().lock().iter().any(|it| it.ordinal == self.info().ordinal);
-        if self.binding.driver.hip.is_some() && has_imports() {
-            drop(self.allocate(1));
+            let open = |api: &Api| get!(api.ipc_open(handle, api::IPC_LAZY_PEER_ACCESS));
+            let address = self.binding.with_relaxed(open)?;
+            Ok(self.region(address, move |api| call!(api.ipc_close(address))))
         }
     }
 

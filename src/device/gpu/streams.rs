@@ -66,7 +66,7 @@ impl Streams for Gpu {
         self.binding.with(|api| unsafe { call!(api.record_event(event, stream.0)) })
     }
 
-    /// Only kernels of this device depend on it, so HIP need not flush the caches for the host.
+    /// Later kernels on this device need no flush of the caches, and the host has `write_back`.
     fn launch_event(&self) -> Result<Event> {
         self.event(self.binding.driver.hip.as_ref().map_or(0, |_| api::HIP_EVENT_WITHOUT_FLUSH))
     }
@@ -94,6 +94,15 @@ impl Streams for Gpu {
                 code => api.check(api.query_event.name, code).map(|()| true),
             }
         })
+    }
+
+    fn can_query_beside_replays(&self) -> bool {
+        self.binding.driver.api.vendor.locks_events_in_replays()
+    }
+
+    /// Waiting for a kernel makes HIP write back the whole device's cache.
+    fn write_back(&self) -> Result<()> {
+        self.binding.driver.hip.as_ref().map_or(Ok(()), |_| self.run(&Launch::EMPTY))
     }
 
     fn capture(&self, stream: Stream) -> Result<Option<Capture>> {

@@ -91,7 +91,7 @@ pub fn generate(builder: Builder) -> Result<String, Box<dyn Error>> {
         .header(HEADER)
         .clang_args(["-xc++", "-std=c++20", "-Wno-pragma-once-outside-header"])
         .allowlist_file(HEADER)
-        .blocklist_type("ox::(EmptyArguments|Header|PeerBits|ProbeStage)")
+        .blocklist_type("ox::(EmptyArguments|Header|PeerBits)")
         .disable_name_namespacing()
         .default_enum_style(EnumVariation::Rust { non_exhaustive: false })
         .parse_callbacks(Box::new(RustNames))

@@ -51,7 +51,7 @@ CHECK(a_linear_capture_stays_linear_and_grows_by_a_constant) {
             });
             const StandInGraphShape shape = standInGraphShape(graph);
             EXPECT(shape.is_linear);
-            EXPECT(shape.event_nodes == 2 * communicators, std::to_string(shape.event_nodes));
+            EXPECT(shape.event_nodes == 3 * communicators, std::to_string(shape.event_nodes));
             EXPECT(shape.work_nodes == 4 + kCalls + communicators);
             replay(graph, own.stream);
             own.expect_output(3, [](int index) { return 4 << 3 * index; });
@@ -131,5 +131,23 @@ CHECK(a_capture_on_the_last_calls_stream_survives_the_librarys_queries) {
             double_first(own, own.comm, own.side_stream);
             nccl(ncclCommFinalize(own.comm));
         });
+    });
+}
+
+CHECK(memory_is_freed_beside_a_live_graph_without_a_query_of_its_event) {
+    Ids ids;
+    run_processes(2, [&](int rank) {
+        App app(2, {rank}), other(2, {rank});
+        const Member& own = app.members[0];
+        app.init(ids);
+        const long allocations = live_count("allocations");
+        other.init(ids);
+        hipGraphExec_t executable;
+        const hipGraph_t graph = capture(own.stream, [&] { app.enqueue_sum(kSmall); });
+        HIP(hipGraphInstantiateWithFlags(&executable, graph, 0));
+        HIP(hipGraphLaunch(executable, own.stream));
+        other.destroy();
+        await([&] { return live_count("allocations") == allocations; }, standInLiveObjects);
+        app.finish_sum(kSmall);
     });
 }

@@ -47,7 +47,7 @@ CHECK(a_healthy_life_breaks_no_rule_and_prints_nothing) {
 
 CHECK(refused_ipc_falls_back_to_host_memory) {
     set("OXCCL_TEST_HIP_REFUSE_IPC", "1");
-    expect_one_warning(live_in_processes(3), "hipIpcOpenMemHandle");
+    expect_one_warning(live_in_processes(3), "hsa_amd_ipc_memory_attach");
 }
 
 CHECK(refused_peer_access_falls_back_to_host_memory) {
@@ -61,15 +61,25 @@ CHECK(lost_writes_fall_back_to_host_memory) {
     expect_one_warning(live_in_one_process(), "lost");
 }
 
-// Rank 0 cannot open a handle that names device 1, though rank 1 can open rank 0's.
-CHECK(ranks_that_see_different_devices_fall_back_to_host_memory) {
+CHECK(ipc_that_fails_on_one_side_falls_back_to_host_memory) {
+    Ids ids;
+    const std::string output = run_processes(2, [&](int rank) {
+        set("OXCCL_TEST_HIP_REFUSE_IPC", rank == 0 ? "1" : "0");
+        run_life_cycle(2, {rank}, ids);
+        await_no_leaks(1);
+    });
+    expect_one_warning(output, "hsa_amd_ipc_memory_attach");
+}
+
+// HIP itself would refuse rank 0 a handle that names device 1.
+CHECK(ranks_that_see_different_devices_use_peer_memory) {
     Ids ids;
     const std::string output = run_processes(2, [&](int rank) {
         set("OXCCL_TEST_HIP_DEVICES", rank == 0 ? "1" : "2");
         run_life_cycle(2, {rank}, ids);
         await_no_leaks(1);
     });
-    expect_one_warning(output, "hipIpcOpenMemHandle");
+    EXPECT(output.empty(), output);
 }
 
 CHECK(a_hung_call_holds_up_every_other) {

@@ -1,6 +1,8 @@
 // Registered buffers and windows: how peers map them, and that doing so holds up no stream.
 #include <unistd.h>
 
+#include <optional>
+
 #include "app.h"
 
 namespace {
@@ -98,11 +100,12 @@ void register_and_deregister_beside_a_receive() {
     });
 }
 
-std::atomic<bool> is_released = false;
+std::atomic<int> released = 0;
 
 // A registration and a window on each rank that this process drives.
 void share_in_every_way(const std::vector<int>& own, Ids& ids) {
-    App app(2, own);
+    std::optional<App> kept(std::in_place, 2, own);
+    App& app = *kept;
     app.init(ids);
     void *buffers[2], *handles[2];
     ncclWindow_t windows[2];
@@ -115,11 +118,17 @@ void share_in_every_way(const std::vector<int>& own, Ids& ids) {
         nccl(ncclCommWindowRegister(member.comm, buffers[member.rank], kBufferBytes,
                                     &windows[member.rank], 0));
     });
-    for (const Member& member : app.members) EXPECT(windows[member.rank] != nullptr);
+    for (const Member& member : app.members) {
+        void* peers;
+        nccl(ncclGetPeerDevicePointer(windows[member.rank], 0, 1 - member.rank, &peers));
+        HIP(hipMemsetD8Async(peers, 0, kBufferBytes, member.stream));
+    }
     EXPECT(live_count("address reservations") == 0, standInLiveObjects());
     app.sum_both_sizes();
     app.destroy();
     for (const int rank : own) nccl(ncclMemFree(buffers[rank]));
+    kept.reset();
+    await_no_leaks(int(own.size()));
 }
 
 }  // namespace
@@ -136,7 +145,7 @@ CHECK(a_peers_registration_holds_up_no_stream_while_a_receive_waits) {
     register_and_deregister_beside_a_receive();
 }
 
-// Closing an IPC mapping goes through the NULL stream, and here no kernel of the library runs.
+// HIP closes an IPC mapping on the NULL stream, and here no kernel of the library runs.
 CHECK(unmapping_holds_up_no_stream_while_the_applications_own_work_waits) {
     set("OXCCL_TEST_HIP_QUEUES", "16");
     Ids ids;
@@ -151,11 +160,15 @@ CHECK(unmapping_holds_up_no_stream_while_the_applications_own_work_waits) {
         nccl(ncclMemAlloc(&buffer, kBufferBytes));
         nccl(ncclCommRegister(own.comm, buffer, kBufferBytes, &handle));
         has_registered.arrive_and_wait();
-        HIP(standInEnqueueWait(own.stream, [] { return is_released.load(); }));
+        HIP(standInEnqueueWait(own.stream, [] { return released >= 1; }));
         is_waiting.arrive_and_wait();
         nccl(ncclCommDeregister(own.comm, handle));
         expect_progress_on(unrelated, own);
-        is_released = true;
+        // One stream is never idle, so there is no safe moment.
+        HIP(standInEnqueueWait(own.stream, [] { return released >= 2; }));
+        released = 1;
+        expect_progress_on(unrelated, own);
+        released = 2;
         await([&] { return live_count("IPC mappings") == before; }, standInLiveObjects);
         is_done.arrive_and_wait();
     });

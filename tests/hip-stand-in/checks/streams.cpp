@@ -69,6 +69,11 @@ CHECK(launches_record_no_event_and_flush_no_cache) {
             std::swap(own.stream, own.side_stream);
         }
         EXPECT(standInCostlyRecords() == 0, std::to_string(standInCostlyRecords()));
+        // After a wait of the library's own, the application may copy on any stream.
+        app.enqueue_sum(kSmall);
+        EXPECT(standInHasDirtyCaches());
+        nccl(ncclCommFinalize(own.comm));
+        EXPECT(!standInHasDirtyCaches());
     });
 }
 

@@ -92,6 +92,10 @@ void remove_range(Range& range) {
     if (!ranges.erase(start)) crash("another thread released the same memory");
 }
 
+void remove_range_at_once(const Range& range) {
+    ranges.erase(static_cast<const char*>(range.start));
+}
+
 void wait_for_frees() {
     frees_changed.wait(big_lock, [] { return frees_in_progress == 0; });
 }

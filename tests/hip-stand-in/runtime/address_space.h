@@ -6,6 +6,9 @@
 
 namespace stand_in {
 
+// From here on a memory file's small pages would take most of a test's time.
+constexpr size_t kUnshareableBytes = 1 << 30;
+
 // Memory of a GPU. It counts against the device's capacity only in the process that made it.
 class Storage {
 public:
@@ -38,6 +41,8 @@ struct Range {
     std::shared_ptr<Storage> storage;
     // Whether a running kernel sees what another GPU writes there. Copies and later kernels do.
     bool is_coherent = true;
+    // HIP takes what HSA mapped behind its back for host memory.
+    bool is_known_to_hip = true;
     // Of a registration.
     char* host = nullptr;
     // Of a mapping: the devices that were given access.
@@ -59,6 +64,7 @@ bool is_unmapped(const char* start, size_t bytes);
 Range& range_at(const void* address, Range::Kind kind);
 // First waits for the devices that may use it, as HIP does.
 void remove_range(Range& range);
+void remove_range_at_once(const Range& range);
 // Every launch begins with this, since a runtime may hold a lock while a free waits.
 void wait_for_frees();
 

@@ -66,6 +66,10 @@ struct hipIpcMemHandle_t {
     char reserved[64];
 };
 
+struct HsaIpcHandle {
+    char bytes[32];
+};
+
 struct hipMemLocation {
     int type;
     int id;
@@ -128,6 +132,8 @@ void standInDelayFrees(bool is_on);
 uint32_t standInTakeFlush(int device);
 // How often this process has recorded an event by a call of its own, or with a flush of the caches.
 long standInCostlyRecords();
+// Whether a kernel has ended with no flush of the caches, and no stream was waited for since.
+bool standInHasDirtyCaches();
 StandInGraphShape standInGraphShape(hipGraph_t graph);
 // Enqueues work of the application's own, which lasts until `is_over` returns true.
 hipError_t standInEnqueueWait(hipStream_t stream, bool (*is_over)());
@@ -165,6 +171,15 @@ hipError_t hipHostGetDevicePointer(void** address, void* host, unsigned flags);
 hipError_t hipIpcGetMemHandle(hipIpcMemHandle_t* handle, void* address);
 hipError_t hipIpcOpenMemHandle(void** address, hipIpcMemHandle_t handle, unsigned flags);
 hipError_t hipIpcCloseMemHandle(void* address);
+
+// Real HIP has these from the HSA runtime that it needs. An agent is a word, and 0 is success.
+int hsa_status_string(int status, const char** text);
+int hsa_iterate_agents(int (*visit)(uint64_t agent, void* context), void* context);
+int hsa_agent_get_info(uint64_t agent, int attribute, uint32_t* value);
+int hsa_amd_ipc_memory_create(void* address, size_t bytes, HsaIpcHandle* handle);
+int hsa_amd_ipc_memory_attach(const HsaIpcHandle* handle, size_t bytes, uint32_t count,
+                              const uint64_t* agents, void** address);
+int hsa_amd_ipc_memory_detach(void* address);
 
 hipError_t hipMemsetD8Async(void* target, unsigned char value, size_t bytes, hipStream_t stream);
 hipError_t hipMemcpyHtoDAsync(void* target, const void* source, size_t bytes, hipStream_t stream);

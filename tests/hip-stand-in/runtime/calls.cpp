@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <cstdio>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -61,7 +62,8 @@ hipError_t run_call(Call call, Injection injection, const std::function<void()>&
     const hipError_t error = outcome(call, injection, body);
     run_deferred();
     // As in ROCm 7, a later success does not clear it.
-    if (error != hipSuccess && error != hipErrorNotReady) last_error = error;
+    const bool is_hips = std::string_view(call.name).starts_with("hip");
+    if (is_hips && error != hipSuccess && error != hipErrorNotReady) last_error = error;
     return error;
 }
 

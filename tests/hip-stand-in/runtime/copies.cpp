@@ -16,7 +16,7 @@ void require_device_memory(const void* address, size_t bytes) {
     // Virtual mappings may lie side by side.
     for (const char* next = static_cast<const char*>(address); next < end;) {
         const Range* range = find_range(next);
-        require(range, "the bytes are not all in device memory");
+        require(range && range->is_known_to_hip, "the bytes are not all in device memory");
         next = range->start + range->bytes;
     }
 }

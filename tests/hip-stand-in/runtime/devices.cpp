@@ -56,6 +56,11 @@ uint32_t standInTakeFlush(int device) {
     return device_at(device).flush_register.exchange(0);
 }
 
+bool standInHasDirtyCaches() {
+    const std::lock_guard guard(big_lock);
+    return current_device().has_dirty_caches;
+}
+
 hipError_t hipInit(unsigned flags) {
     // HIP brings HSA into the process. Only some tests supply one.
     dlopen("libhsa-runtime64.so.1", RTLD_LAZY);
@@ -99,9 +104,8 @@ hipError_t hipDeviceGetName(char* name, int room, int device) {
 hipError_t hipDeviceGetPCIBusId(char* text, int room, int device) {
     return serve([&] {
         require(room >= 13, "there is no room");
-        // As in the machines of src/topo/fixtures. No real one has these domains.
-        const int gpu = gpu_number(device);
-        std::snprintf(text, room, "%04x:%02x:00.0", 0xf000 + gpu / 8, gpu % 8 * 0x20 + 8);
+        const Device& gpu = device_at(device);
+        std::snprintf(text, room, "%04x:%02x:00.0", gpu.pci_domain(), gpu.pci_bus());
     });
 }
 

@@ -15,6 +15,10 @@ Ticket ticket_for_host(hipEvent_t handle) {
     if (const auto capture = event->capture.lock()) {
         capture->invalidate("the event was recorded in a capture", hipErrorCapturedEvent);
     }
+    if (!event->graph.expired() && event->replaying_thread != std::this_thread::get_id() &&
+        options().is_before(7, 15)) {
+        crash("another thread may replay the graph that records this event, which takes no lock");
+    }
     const auto source = event->stream.lock();
     if (source && source->capture && options().is_before(7, 13)) {
         source->capture->invalidate("the event's stream has since begun a capture",
@@ -31,6 +35,7 @@ std::shared_ptr<Event> event_at(hipEvent_t handle) { return events.at(handle); }
 void bind_event(Event& event, Ticket ticket) {
     event.ticket = std::move(ticket);
     costly_records += event.flushes_caches;
+    event.device.has_dirty_caches = !event.flushes_caches;
 }
 
 }  // namespace stand_in

@@ -205,7 +205,12 @@ hipError_t hipGraphLaunch(hipGraphExec_t handle, hipStream_t stream_handle) {
         const auto stream = stream_at(stream_handle);
         require(!stream->capture, "it is being captured", hipErrorStreamCaptureUnsupported);
         stream->submit({}, executable->latest_launch);
-        for (const Node& node : executable->nodes) submit(*stream, node);
+        for (const Node& node : executable->nodes) {
+            submit(*stream, node);
+            if (node.kind != Node::kRecord) continue;
+            event_at(node.event)->graph = executable;
+            event_at(node.event)->replaying_thread = std::this_thread::get_id();
+        }
         // A launch in flight keeps the user objects alive.
         executable->latest_launch = stream->submit([objects = executable->objects] {});
     });

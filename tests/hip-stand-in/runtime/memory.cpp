@@ -1,10 +1,6 @@
-// Device allocations, host registration and IPC.
-#include <fcntl.h>
+// Device allocations and host registration.
 #include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
-#include <bit>
 #include <cstring>
 
 #include "address_space.h"
@@ -18,12 +14,6 @@ constexpr unsigned kFineGrained = 1;
 constexpr unsigned kPortableAndMapped = 3;
 // New memory is not zero on a GPU. Spoiling its start shows that, and costs few page faults.
 constexpr size_t kSpoiltBytes = 64 << 10;
-// From here on a memory file's small pages would take most of a test's time.
-constexpr size_t kUnshareableBytes = 1 << 30;
-
-struct Export {
-    uint64_t process, file, inode, device, unused[4];
-};
 
 // The device's address of each registration, by the host's.
 auto& registrations = *new std::map<char*, Range*>;
@@ -55,11 +45,6 @@ Range* registration_overlapping(char* host, size_t bytes) {
 char* second_address(char* host, size_t bytes) {
     void* twin = mremap(host, 0, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, reserve_addresses(bytes));
     return twin == MAP_FAILED ? host : static_cast<char*>(twin);
-}
-
-uint64_t inode_of(int file) {
-    struct stat status;
-    return fstat(file, &status) == 0 ? status.st_ino : 0;
 }
 
 }  // namespace
@@ -143,51 +128,5 @@ hipError_t hipHostGetDevicePointer(void** address, void* host, unsigned flags) {
         const Range* range = registration_overlapping(static_cast<char*>(host), 1);
         require(range && flags == 0, "it is not registered, or the flags are bad");
         *address = range->start + (static_cast<char*>(host) - range->host);
-    });
-}
-
-hipError_t hipIpcGetMemHandle(hipIpcMemHandle_t* handle, void* address) {
-    return serve([&] {
-        const Range& range = range_at(address, Range::kAllocation);
-        // HIP would put the current device in the handle, whoever owns the memory.
-        require(&range.device == &current_device(), "the memory is of another device");
-        require(range.bytes < kUnshareableBytes, "the stand-in cannot share so much");
-        const int file = range.storage->file;
-        *handle = std::bit_cast<hipIpcMemHandle_t>(Export{uint64_t(getpid()),
-                                                          uint64_t(file),
-                                                          inode_of(file),
-                                                          uint64_t(range.device.ordinal),
-                                                          {}});
-    });
-}
-
-hipError_t hipIpcOpenMemHandle(void** address, hipIpcMemHandle_t handle, unsigned flags) {
-    return serve([&] {
-        const auto exported = std::bit_cast<Export>(handle);
-        require(flags == hipIpcMemLazyEnablePeerAccess, "bad flags");
-        require(exported.process != uint64_t(getpid()), "this process exported it",
-                hipErrorInvalidContext);
-        require(exported.device < uint64_t(options().devices), "its device is not visible here");
-        require(!options().refuses_ipc, "IPC is off", hipErrorInvalidDevicePointer);
-
-        const std::string path =
-            "/proc/" + std::to_string(exported.process) + "/fd/" + std::to_string(exported.file);
-        struct stat status;
-        require(stat(path.c_str(), &status) == 0 && status.st_ino == exported.inode,
-                "the exporter has freed it, or is gone", hipErrorInvalidDevicePointer);
-        const Storage storage(open(path.c_str(), O_RDWR | O_CLOEXEC));
-        require(storage.file >= 0, "the exporter is gone", hipErrorInvalidDevicePointer);
-
-        char* start = reserve_addresses(storage.bytes);
-        map_file(start, storage.bytes, storage.file, PROT_READ | PROT_WRITE,
-                 options().loses_peer_writes ? MAP_PRIVATE : MAP_SHARED);
-        *address = add_range(Range::kImport, start, storage.bytes, current_device()).start;
-    });
-}
-
-hipError_t hipIpcCloseMemHandle(void* address) {
-    return serve_release([&] {
-        run_on_null_stream();
-        remove_range(range_at(address, Range::kImport));
     });
 }

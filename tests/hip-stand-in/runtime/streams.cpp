@@ -129,8 +129,12 @@ hipError_t hipStreamDestroy(hipStream_t handle) {
     });
 }
 
-hipError_t hipStreamSynchronize(hipStream_t stream) {
-    return serve([&] { std::ranges::for_each(outstanding(*stream_at(stream)), wait_for); });
+hipError_t hipStreamSynchronize(hipStream_t handle) {
+    return serve([&] {
+        const auto stream = stream_at(handle);
+        std::ranges::for_each(outstanding(*stream), wait_for);
+        stream->device.has_dirty_caches = false;
+    });
 }
 
 hipError_t hipStreamQuery(hipStream_t stream) {

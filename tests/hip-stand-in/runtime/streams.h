@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <thread>
 
 #include "api.h"
 #include "devices.h"
@@ -35,6 +36,9 @@ struct Event {
     bool has_timing;
     bool flushes_caches;
     Ticket ticket = {};
+    // The graph that recorded it last, and the thread that replayed that.
+    std::weak_ptr<void> graph = {};
+    std::thread::id replaying_thread = {};
     bool was_on_a_stream = false;
     // Where it was last recorded, other than by a graph or with a kernel.
     std::weak_ptr<Stream> stream = {};
