@@ -103,7 +103,9 @@ impl Gpu {
         self.binding.with_relaxed(|api| {
             enqueue(api)?;
             // SAFETY: the stream is ours.
-            unsafe { call!(api.synchronize(self.stream)) }
+            let wait = || unsafe { call!(api.synchronize(self.stream)) };
+            // After a failure the caller unmaps memory, which the work must have left by then.
+            wait().inspect_err(|_| drop(wait()))
         })
     }
 }

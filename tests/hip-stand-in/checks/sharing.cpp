@@ -5,6 +5,9 @@
 
 #include "app.h"
 
+// Of the device API, whose header we lack.
+extern "C" ncclResult_t ncclGetPeerDevicePointer(ncclWindow_t, size_t offset, int peer, void** out);
+
 namespace {
 
 constexpr size_t kBufferBytes = 1 << 20;
