@@ -26,18 +26,20 @@ impl FifoLayout<'_> {
     }
 
     fn channel(&self, fifo: &SavedFifo) -> Address {
-        self.links[fifo.local_rank].inbox + u64::from(fifo.channel) * self.geometry.channel_bytes()
+        self.links[fifo.local_rank].inbox + self.geometry.channel_at(fifo.channel)
     }
 
     fn control(&self, fifo: &SavedFifo) -> Address {
         self.channel(fifo) + Traffic::P2p as u64 * CONTROL_BYTES
     }
 
-    /// The slot of the `index`th chunk that has yet to be received. These slots end a channel.
+    /// The slot of the `index`th chunk that has yet to be received. These slots end a channel,
+    /// which need not be the FIFO's own.
     fn slot(&self, fifo: &SavedFifo, index: u64) -> Address {
         let slots = u64::from(SLOTS);
         let from_end = slots - fifo.received.wrapping_add(index) % slots;
-        self.channel(fifo) + self.geometry.channel_bytes() - from_end * self.slot_bytes()
+        let end = self.geometry.channel_at(fifo.channel % self.geometry.p2p_channels + 1);
+        self.links[fifo.local_rank].inbox + end - from_end * self.slot_bytes()
     }
 
     /// Which counter has the chunks received; the next has those sent. See `Block::counter_at`.

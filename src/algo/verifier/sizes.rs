@@ -14,6 +14,7 @@ unsafe extern "C" {
 fn gpus(target: &str, ranks: usize, channels: u32) -> Cluster {
     let mut cluster = Cluster { fifo_bytes: None, ..Cluster::new(vec![0; ranks], channels) };
     cluster.choices.hardware = Hardware::of(Some(target), 304, ranks as u32 - 1);
+    cluster.choices.ranks_a_gpu = 1;
     cluster
 }
 

@@ -121,6 +121,8 @@ CHECK(eight_mi300x_keep_their_slots_when_asked_for_112_channels) {
 // The kernels that run are the CPU's, whatever the architecture.
 CHECK(gfx12_takes_ll_only_through_gpu_memory) {
     set("OXCCL_TEST_HIP_ARCH", "gfx1201");
+    // The first release with uncached memory there. Before, the stand-in's polls never see a peer.
+    set("OXCCL_TEST_HIP_VERSION", "70200000");
     const auto runs_by = [](const char* protocol) {
         const std::string log = run_on(2, [](App& app) {
             app.enqueue_sum(kSmall);
