@@ -17,7 +17,7 @@ const WRITE_BACK_MICROSECONDS: f64 = 3.0;
 const WRITE_BACKS_A_STEP: f64 = 40.0;
 /// The blocks that fill one xGMI link. Where memory is short, sends get no more channels.
 const LEAST_P2P_CHANNELS: u32 = 8;
-/// Without xGMI no more blocks would help.
+/// The limit where more channels mean smaller slots.
 const MOST_PLAIN_CHANNELS: u32 = 64;
 /// A channel holds the collectives' FIFO, LL buffers no larger than two of its slots, and the
 /// p2p FIFO, which may be half as large.

@@ -4,6 +4,7 @@
 //! they are whole hosts, whose ranks each work on their own rail and share with each other. In each
 //! round a node works on the parts of the node one further back.
 
+use super::small_tree;
 use crate::algo::chunks::{Cut, Parts};
 use crate::algo::cost::Cost;
 use crate::algo::schedule::ScheduleBuilder;
@@ -31,9 +32,7 @@ pub fn needs_rings(call: &Call, context: &PlanContext) -> Option<bool> {
         _ if !(ALGORITHM.applies)(call, context) => Some(false),
         Some(true) => Some(true),
         // Nothing else can run those.
-        _ if placement.spans_hosts() && has_parts => {
-            Some(!super::small_tree::applies(call, context))
-        }
+        _ if placement.spans_hosts() && has_parts => Some(!small_tree::applies(call, context)),
         None if placement.is_partial_mesh() && !template::suits_ll(call, context) => {
             call.collective.reduces().then_some(true)
         }
