@@ -149,6 +149,12 @@ pub enum IpcUser {
 
 /// Direct access to other GPUs' memory.
 pub trait PeerMemory {
+    /// Plain memory that the application may free behind our back, with its `identity`. The region
+    /// then frees nothing.
+    fn allocate_for_application(&self, bytes: u64) -> Result<(Region, u64)>;
+    /// A number that no other allocation has had. `None` if `address` is in none.
+    fn identity(&self, address: Address) -> Result<Option<u64>>;
+
     /// Of a whole allocation.
     fn export(&self, start: Address, bytes: u64, user: IpcUser) -> Result<Vec<u8>>;
     /// Maps what another process exported for the same `user`.

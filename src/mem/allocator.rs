@@ -24,13 +24,13 @@ pub fn allocate(bytes: u64) -> Result<Address> {
     crate::os::allow_descriptors();
     let settings = Settings::read()?;
     let device = current_device(&settings)?;
-    let (address, memory) = allocate_on(&*device, bytes, settings.virtual_memory)?;
+    let (address, memory) = allocate_on(&device, bytes, settings.virtual_memory)?;
     ALLOCATED.get().lock().insert(address, memory);
     Ok(address)
 }
 
 fn allocate_on(
-    device: &dyn Device,
+    device: &Arc<dyn Device>,
     bytes: u64,
     asks_for_virtual: bool,
 ) -> Result<(Address, Arc<Deferred>)> {
@@ -59,10 +59,10 @@ fn allocate_on(
 
 pub fn free(address: Address) -> Result<()> {
     registry::forget_allocation(address);
-    sharing::forget(address);
+    let is_another = sharing::forget(address);
     // The free may wait for the GPU, so it happens after the lock is released.
     let memory = ALLOCATED.get().lock().remove(&address);
-    if memory.map(Deferred::release_now).is_some() || address == 0 {
+    if (memory.map(Deferred::release_now).is_some() && !is_another) || address == 0 {
         return Ok(());
     }
     // RCCL takes any allocation here, and programs rely on that.

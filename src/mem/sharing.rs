@@ -58,7 +58,20 @@ pub enum Fetched {
     ThisProcess(PlainExport),
 }
 
-type PlainAllocation = (Export, Weak<Deferred>);
+#[derive(Clone)]
+struct PlainAllocation {
+    export: Export,
+    memory: Weak<Deferred>,
+    device: Arc<dyn Device>,
+    identity: u64,
+}
+
+impl PlainAllocation {
+    /// As under RCCL, the application may have freed it with `hipFree`.
+    fn is_live(&self, start: Address) -> Result<bool> {
+        Ok(peer_memory(&*self.device)?.identity(start)? == Some(self.identity))
+    }
+}
 
 /// The plain allocations that may be shared, by start.
 static PLAIN: PerProcess<Mutex<BTreeMap<Address, PlainAllocation>>> = PerProcess::new();
@@ -74,47 +87,47 @@ struct ApplicationMapping {
 
 static APPLICATION_MAPPINGS: PerProcess<Mutex<Vec<ApplicationMapping>>> = PerProcess::new();
 
-/// May hold up the application's streams, so it is for the application's thread.
-fn end_application_mappings(is_ended: impl Fn(&ApplicationMapping) -> bool) {
-    let ended: Vec<_> =
-        APPLICATION_MAPPINGS.get().lock().extract_if(.., |it| is_ended(it)).collect();
-    drop(ended);
-}
-
 fn peer_memory(device: &dyn Device) -> Result<&dyn PeerMemory> {
     device.peer_memory().ok_or_else(|| Error::internal("this back end has no peer memory"))
 }
 
 /// Plain memory that peers can map until [`forget`]. The error says why they cannot after all.
 pub fn allocate_plain(
-    device: &dyn Device,
+    device: &Arc<dyn Device>,
     bytes: u64,
 ) -> Result<(Address, Arc<Deferred>, Result<()>)> {
     let bytes = bytes.checked_next_multiple_of(DEDICATED_BYTES);
     let bytes = bytes.ok_or_else(|| Error::argument("the size overflows; pass a real one"))?;
-    let region = device.allocate(bytes)?;
+    let peers = peer_memory(&**device)?;
+    let (region, identity) = peers.allocate_for_application(bytes)?;
     let (start, memory) = (region.address(), Deferred::new([region]));
-    let handle = |user| peer_memory(device)?.export(start, bytes, user);
+    let handle = |user| peers.export(start, bytes, user);
     let shared = handle(IpcUser::OurKernels).and_then(|kernels_handle| {
         let (applications_handle, ordinal) = (handle(IpcUser::Application)?, device.info().ordinal);
         let plain = PlainExport { kernels_handle, applications_handle, start, ordinal };
         let export =
             Export { source: ExportSource::Plain(plain), serial: device::new_serial(), bytes };
-        PLAIN.get().lock().insert(start, (export, Arc::downgrade(&memory)));
+        let (memory, device) = (Arc::downgrade(&memory), device.clone());
+        PLAIN.get().lock().insert(start, PlainAllocation { export, memory, device, identity });
         Ok(())
     });
     Ok((start, memory, shared))
 }
 
-/// As the application frees the allocation at `start`.
-pub fn forget(start: Address) {
-    PLAIN.get().lock().remove(&start);
-    end_application_mappings(|mapping| mapping.partner == start);
+/// As the application frees the memory at `start`. Returns whether an allocation of ours that began
+/// there had been freed already, so that this is another.
+pub fn forget(start: Address) -> bool {
+    // That may hold up the application's streams, so it is done on this thread and not by the reaper.
+    let ended: Vec<_> =
+        APPLICATION_MAPPINGS.get().lock().extract_if(.., |it| it.partner == start).collect();
+    drop(ended);
+    let plain = PLAIN.get().lock().remove(&start);
+    plain.is_some_and(|plain| plain.is_live(start) == Ok(false))
 }
 
 /// The allocation that holds `buffer`.
 pub fn export(device: &dyn Device, buffer: &Range<Address>) -> Result<Exported> {
-    let exported = match find_plain(device, buffer.start) {
+    let exported = match find_plain(device, buffer.start)? {
         Some((start, export)) => Exported { export, start, file: None, hold: Deferred::new(None) },
         None => {
             let Shareable { file, start, bytes, serial, hold } =
@@ -131,12 +144,19 @@ pub fn export(device: &dyn Device, buffer: &Range<Address>) -> Result<Exported> 
     Ok(exported)
 }
 
-fn find_plain(device: &dyn Device, address: Address) -> Option<(Address, Export)> {
-    let plain = PLAIN.get().lock();
-    let (&start, (export, _)) = plain.range(..=address).next_back()?;
-    let ordinal = device.info().ordinal;
-    let is_here = matches!(&export.source, ExportSource::Plain(it) if it.ordinal == ordinal);
-    (is_here && address - start < export.bytes).then(|| (start, export.clone()))
+fn find_plain(device: &dyn Device, address: Address) -> Result<Option<(Address, Export)>> {
+    loop {
+        let found =
+            PLAIN.get().lock().range(..=address).next_back().map(|(&at, it)| (at, it.clone()));
+        let Some((start, plain)) = found else { return Ok(None) };
+        if plain.is_live(start)? {
+            let is_here = plain.device.info().ordinal == device.info().ordinal;
+            return Ok(
+                (is_here && address - start < plain.export.bytes).then_some((start, plain.export))
+            );
+        }
+        PLAIN.get().lock().retain(|_, it| it.export.serial != plain.export.serial);
+    }
 }
 
 impl Export {
@@ -173,9 +193,14 @@ impl Export {
         if *owner == control::own_address()? {
             return Ok(None);
         }
-        // A freed allocation may have had the same handle, for which HIP would give the old mapping.
-        end_application_mappings(|it| it.handle == *handle && it.serial != self.serial);
         let mut all = APPLICATION_MAPPINGS.get().lock();
+        // HIP would give the old mapping again.
+        if all.iter().any(|it| it.handle == *handle && it.serial != self.serial) {
+            return Err(Error::usage(
+                "a peer's freed buffer with the same IPC handle is still mapped; free this rank's \
+                 buffer of the earlier window first",
+            ));
+        }
         if let Some(known) = all.iter().find(|it| it.handle == *handle && it.partner == partner) {
             return Ok(Some(known.region.address()));
         }
@@ -207,8 +232,8 @@ impl Export {
             Fetched::ThisProcess(plain) => {
                 peer_memory(device)?.reach(plain.ordinal)?;
                 let all = PLAIN.get().lock();
-                let own = all.get(&plain.start).filter(|(export, _)| export.serial == self.serial);
-                let memory = own.and_then(|(_, memory)| memory.upgrade());
+                let own = all.get(&plain.start).filter(|it| it.export.serial == self.serial);
+                let memory = own.and_then(|it| it.memory.upgrade());
                 Ok((plain.start, memory.ok_or_else(|| Error::usage("it was freed meanwhile"))?))
             }
         }

@@ -6,12 +6,14 @@
 
 // CUDA's driver has the same values for these, so both back ends use them.
 const int SUCCESS = hipSuccess;
+const int INVALID_VALUE = hipErrorInvalidValue;
 const int OUT_OF_MEMORY = hipErrorOutOfMemory;
 const int NO_DEVICE = hipErrorNoDevice;
 const int NOT_READY = hipErrorNotReady;
 const int PEER_ACCESS_ALREADY_ENABLED = hipErrorPeerAccessAlreadyEnabled;
 const unsigned STREAM_NON_BLOCKING = hipStreamNonBlocking;
 const unsigned EVENT_DISABLE_TIMING = hipEventDisableTiming;
+const unsigned BUFFER_ID = HIP_POINTER_ATTRIBUTE_BUFFER_ID;
 const unsigned HOST_PORTABLE_AND_MAPPED = hipHostRegisterPortable | hipHostRegisterMapped;
 const unsigned IPC_LAZY_PEER_ACCESS = hipIpcMemLazyEnablePeerAccess;
 const size_t IPC_HANDLE_BYTES = sizeof(hipIpcMemHandle_t);

@@ -60,6 +60,7 @@ table!(CommonTable {
 
     allocate = "hipMalloc" | "cuMemAlloc_v2" (*mut u64, usize);
     free = "hipFree" | "cuMemFree_v2" (u64);
+    pointer_attribute = "hipPointerGetAttribute" | "cuPointerGetAttribute" (*mut u64, c_uint, u64);
     fill = "hipMemsetD8Async" | "cuMemsetD8Async" (u64, u8, usize, RawHandle);
     download = "hipMemcpyDtoHAsync" | "cuMemcpyDtoHAsync_v2" (*mut c_void, u64, usize, RawHandle);
     upload = "hipMemcpyHtoDAsync" | "cuMemcpyHtoDAsync_v2" (u64, *const c_void, usize, RawHandle);

@@ -38,12 +38,14 @@ pub struct hipMemAllocationProp__bindgen_ty_1 {
     pub usage: c_ushort,
 }
 pub const SUCCESS: c_int = 0;
+pub const INVALID_VALUE: c_int = 1;
 pub const OUT_OF_MEMORY: c_int = 2;
 pub const NO_DEVICE: c_int = 100;
 pub const NOT_READY: c_int = 600;
 pub const PEER_ACCESS_ALREADY_ENABLED: c_int = 704;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const EVENT_DISABLE_TIMING: c_uint = 2;
+pub const BUFFER_ID: c_uint = 7;
 pub const HOST_PORTABLE_AND_MAPPED: c_uint = 3;
 pub const IPC_LAZY_PEER_ACCESS: c_uint = 1;
 pub const IPC_HANDLE_BYTES: usize = 64;

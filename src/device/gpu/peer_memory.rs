@@ -19,7 +19,32 @@ impl Gpu {
     }
 }
 
+fn identity(api: &Api, address: Address) -> Result<Option<u64>> {
+    let (mut id, function) = (0, api.pointer_attribute);
+    // SAFETY: the runtime checks the address, and writes at most 64 bits.
+    let code = unsafe { (function.call)(&mut id, api::BUFFER_ID, address) };
+    let outcome = api.check(function.name, code);
+    if code == api::INVALID_VALUE { Ok(None) } else { outcome.map(|()| Some(id)) }
+}
+
 impl PeerMemory for Gpu {
+    fn allocate_for_application(&self, bytes: u64) -> Result<(Region, u64)> {
+        // SAFETY: the allocation is freed once, and only while it is the same one.
+        self.binding.with_relaxed(|api| unsafe {
+            let address = get!(api.allocate(bytes as usize))?;
+            let id = identity(api, address).inspect_err(|_| drop(call!(api.free(address))))?;
+            let free = move |api: &Api| match identity(api, address) {
+                Ok(now) if now != id => Ok(()),
+                _ => call!(api.free(address)),
+            };
+            Ok((self.region(address, free), id.unwrap_or(0)))
+        })
+    }
+
+    fn identity(&self, address: Address) -> Result<Option<u64>> {
+        self.binding.with_relaxed(|api| identity(api, address))
+    }
+
     fn export(&self, start: Address, bytes: u64, user: IpcUser) -> Result<Vec<u8>> {
         if let Some(hsa) = self.hsa_for(user) {
             return hsa.export(start, bytes);

@@ -219,3 +219,33 @@ CHECK(memory_outlives_its_free_while_a_rank_in_the_process_may_read_it) {
         await_no_leaks(2);
     });
 }
+
+// RCCL's ncclMemAlloc is hipMalloc, so programs free its memory either way.
+CHECK(a_buffer_that_hip_has_freed_is_not_taken_for_the_next_at_its_address) {
+    constexpr size_t kBytes = 2 << 20;
+    Ids ids;
+    const Countdown has_registered(2), has_counted(2);
+    run_processes(2, [&](int rank) {
+        App app(2, {rank});
+        app.init(ids);
+        const long allocations = live_count("allocations"), mappings = live_count("IPC mappings");
+        void *first, *buffer, *handle;
+        nccl(ncclMemAlloc(&first, kBytes));
+        HIP(hipFree(first));
+        standInReuseAddress(first);
+        nccl(ncclMemAlloc(&buffer, kBytes));
+        usleep(300'000);
+        HIP(hipMemGetAddressRange(nullptr, nullptr, buffer));
+
+        HIP(hipFree(buffer));
+        standInReuseAddress(first);
+        HIP(hipMalloc(&buffer, kBytes));
+        // Ordinary memory is not shared, let alone under the last buffer's handle.
+        if (rank == 0) nccl(ncclCommRegister(app.members[0].comm, buffer, kBytes, &handle));
+        has_registered.arrive_and_wait();
+        EXPECT(live_count("IPC mappings") == mappings, standInLiveObjects());
+        has_counted.arrive_and_wait();
+        nccl(ncclMemFree(buffer));
+        EXPECT(live_count("allocations") == allocations, standInLiveObjects());
+    });
+}

@@ -38,6 +38,7 @@ struct Range {
     char* const start;
     const size_t bytes;
     Device& device;
+    const uint64_t id = new_handle();
     std::shared_ptr<Storage> storage;
     // Whether a running kernel sees what another GPU writes there. Copies and later kernels do.
     bool is_coherent = true;

@@ -128,6 +128,8 @@ const char* standInFailedCall();
 const char* standInLiveObjects();
 // While this is on, a thread that is about to free memory pauses, as if it were descheduled.
 void standInDelayFrees(bool is_on);
+// Makes the next allocation take the address of one that has been freed, as HIP often does.
+void standInReuseAddress(void* address);
 // What this process has stored in a device's HDP flush register since it last asked, or 0.
 uint32_t standInTakeFlush(int device);
 // How often this process has recorded an event by a call of its own, or with a flush of the caches.
@@ -165,6 +167,7 @@ hipError_t hipFree(void* address);
 hipError_t hipMemGetInfo(size_t* free, size_t* total);
 hipError_t hipMemGetAddressRange(void** start, size_t* bytes, void* address);
 hipError_t hipPointerGetAttributes(hipPointerAttribute_t* attributes, const void* address);
+hipError_t hipPointerGetAttribute(uint64_t* value, int attribute, void* address);
 hipError_t hipHostRegister(void* host, size_t bytes, unsigned flags);
 hipError_t hipHostUnregister(void* host);
 hipError_t hipHostGetDevicePointer(void** address, void* host, unsigned flags);

@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include <cstring>
+#include <utility>
 
 #include "address_space.h"
 #include "capture.h"
@@ -11,6 +12,7 @@ using namespace stand_in;
 namespace {
 
 constexpr unsigned kFineGrained = 1;
+constexpr int kBufferId = 7;
 constexpr unsigned kPortableAndMapped = 3;
 // New memory is not zero on a GPU. Spoiling its start shows that, and costs few page faults.
 constexpr size_t kSpoiltBytes = 64 << 10;
@@ -18,10 +20,13 @@ constexpr size_t kSpoiltBytes = 64 << 10;
 // The device's address of each registration, by the host's.
 auto& registrations = *new std::map<char*, Range*>;
 
+char* next_address = nullptr;
+
 void* allocate(size_t bytes, bool is_coherent) {
     if (bytes == 0) return nullptr;
     const auto storage = std::make_shared<Storage>(current_device(), bytes);
-    Range& range = add_range(Range::kAllocation, reserve_addresses(bytes), bytes, current_device());
+    char* start = next_address ? std::exchange(next_address, nullptr) : reserve_addresses(bytes);
+    Range& range = add_range(Range::kAllocation, start, bytes, current_device());
     range.storage = storage;
     range.is_coherent = is_coherent;
     if (bytes < kUnshareableBytes) {
@@ -99,6 +104,20 @@ hipError_t hipPointerGetAttributes(hipPointerAttribute_t* attributes, const void
         attributes->device = range->device.ordinal;
         attributes->devicePointer = const_cast<void*>(address);
     });
+}
+
+hipError_t hipPointerGetAttribute(uint64_t* value, int attribute, void* address) {
+    return serve([&] {
+        if (attribute != kBufferId) crash("the stand-in lacks that attribute");
+        const Range* range = find_range(address);
+        require(range, "it is not a device address");
+        *value = range->id;
+    });
+}
+
+void standInReuseAddress(void* address) {
+    const std::lock_guard guard(big_lock);
+    next_address = static_cast<char*>(address);
 }
 
 hipError_t hipHostRegister(void* address, size_t bytes, unsigned flags) {
