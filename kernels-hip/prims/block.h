@@ -23,7 +23,8 @@ OX_FN bool differ_in_type_alone(u64 ours, u64 theirs) {
 }
 
 // Which thread tells the host of a small call, counted from the last. Its wave then waits for host
-// memory, so src/algo/shortcut.rs adds one for it between those of the data and of the headers.
+// memory, so src/algo/shortcut.rs adds one for it between those of the data and of the headers,
+// unless the data fills the largest block.
 OX_FN u32 bookkeeper_from_end(u32 threads, u32 wave) { return least(threads - 1, wave); }
 
 // What a thread waits for, in the form that the watchdog reads.

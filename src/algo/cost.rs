@@ -44,8 +44,9 @@ pub struct Costs {
     /// On two ranks both all-reduces load the link alike, but one-shot reads and stages more
     /// memory. Past this size that makes it the slower.
     pub one_shot_all_reduce_bytes: u64,
-    /// What staging a byte of a short call adds, as the bytes that a link carries meanwhile.
-    pub staging_bytes_a_byte: f64,
+    /// How much longer a short call's byte takes to stage than to cross a link. It is not measured,
+    /// but set so that calls are direct from 64 KiB.
+    pub staging_factor: f64,
     pub network_microseconds_a_byte: f64,
     /// By `Class`. A trip takes longer on several channels than on one.
     pub network_trip_microseconds: [f64; 3],
@@ -73,7 +74,7 @@ impl Costs {
             fence_bytes,
             ll_bytes_a_channel: LL_BYTES_A_CHANNEL,
             one_shot_all_reduce_bytes: 4 << 20,
-            staging_bytes_a_byte: if fabric == Fabric::NvLink { 8.0 } else { 1.0 },
+            staging_factor: if fabric == Fabric::NvLink { 8.0 } else { 1.0 },
             // 400 Gb/s.
             network_microseconds_a_byte: 1e-3 / 50.0,
             network_trip_microseconds: [8.0, 10.0, 10.0],
@@ -94,7 +95,7 @@ impl Costs {
     /// Whether to stage `bytes` costs as much as a direct call's two more trips: the request for
     /// each read, and the last round.
     pub fn favours_direct(&self, bytes: u64) -> bool {
-        bytes as f64 * self.staging_bytes_a_byte >= 2.0 * self.trip_bytes
+        bytes as f64 * self.staging_factor >= 2.0 * self.trip_bytes
     }
 
     /// Trips between hosts, which together put `bytes` on the busiest port.

@@ -21,8 +21,15 @@ impl Selection {
 /// The cheapest algorithm that applies, among those that the settings and the numerics allow.
 #[inline]
 pub fn select(call: &Call, context: &PlanContext) -> Result<Selection> {
+    // If no algorithm of the wanted kind may run, one of the other kind does.
+    cheapest(call, context, algorithms::needs_rings(call, context))
+        .or_else(|| cheapest(call, context, None))
+        .ok_or_else(|| Error::internal(format_args!("no algorithm applies to {call:?}")))
+}
+
+#[inline]
+fn cheapest(call: &Call, context: &PlanContext, rings: Option<bool>) -> Option<Selection> {
     let needs_rank_order = context.choices.reproducible && call.collective.reduces();
-    let rings = if needs_rank_order { Some(false) } else { algorithms::needs_rings(call, context) };
     let (mut best, mut least) = (None, context.costs.local(0, f64::INFINITY, Protocol::Simple));
     algorithms::for_each(
         #[inline(always)]
@@ -38,8 +45,7 @@ pub fn select(call: &Call, context: &PlanContext) -> Result<Selection> {
             }
         },
     );
-    let best = best.map(|algorithm| Selection { algorithm, cost: least });
-    best.ok_or_else(|| Error::internal(format_args!("no algorithm applies to {call:?}")))
+    best.map(|algorithm| Selection { algorithm, cost: least })
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicU64;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::param::page_size;
 
 use super::limits;
 use crate::error::{Error, Result};
@@ -34,8 +35,8 @@ impl SharedFile {
     pub fn map(&self, offset: u64, bytes: u64) -> Result<Mapping> {
         let failed = |cause| Error::system(format!("map {bytes} bytes of shared memory"), cause);
         let status = fs::fstat(&self.0).map_err(std::io::Error::from).map_err(failed)?;
-        if (status.st_size as u64) < offset + bytes {
-            return Err(Error::internal("a peer's shared memory is too short"));
+        if (status.st_size as u64) < offset + bytes || !offset.is_multiple_of(page_size() as u64) {
+            return Err(Error::internal("a peer's shared memory has no such pages"));
         }
         let mapping = MmapOptions::new().offset(offset).len(bytes as usize).map_raw(&self.0);
         let mapping = mapping.map_err(failed)?;

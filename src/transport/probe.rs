@@ -78,8 +78,9 @@ pub fn prove(
         peers.retain(|&peer| unproved.contains(&(own, config.ends[peer].rank)));
     }
     for peer in peers.iter().map(|&peer| config.ends[peer].rank) {
-        log::warning!(
-            "rank {own}: rank {peer}'s writes arrive, but its probe never ran beside ours"
+        log::alert!(
+            "rank {own}: rank {peer}'s writes arrive, but its test kernel never ran beside ours, so the \
+             link is not proved; if calls hang, set NCCL_P2P_DISABLE=1"
         );
     }
     Ok(failures)

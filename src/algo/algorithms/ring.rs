@@ -4,7 +4,6 @@
 //! they are whole hosts, whose ranks each work on their own rail and share with each other. In each
 //! round a node works on the parts of the node one further back.
 
-use super::small_tree;
 use crate::algo::chunks::{Cut, Parts};
 use crate::algo::cost::Cost;
 use crate::algo::schedule::ScheduleBuilder;
@@ -23,17 +22,14 @@ pub const ALGORITHM: Algorithm = Algorithm {
     plan,
 };
 
-/// Whether a call must run on rings, or must not; with `None` the costs decide. A ring's sums
-/// depend on an element's offset, so costs never choose between rings and others for a reduction.
+/// Whether a call must run on rings, or only if nothing else applies; with `None` the costs decide.
+/// A ring's sums depend on an element's offset, so a reduction never takes one for its cost.
 #[inline]
 pub fn needs_rings(call: &Call, context: &PlanContext) -> Option<bool> {
-    let (placement, has_parts) = (&context.placement, call.collective.has_rank_parts());
     match context.choices.rings[call.collective as usize] {
         _ if !(ALGORITHM.applies)(call, context) => Some(false),
         Some(true) => Some(true),
-        // Nothing else can run those.
-        _ if placement.spans_hosts() && has_parts => Some(!small_tree::applies(call, context)),
-        None if placement.is_partial_mesh() && !template::suits_ll(call, context) => {
+        None if context.placement.is_partial_mesh() && !template::suits_ll(call, context) => {
             call.collective.reduces().then_some(true)
         }
         _ => Some(false),

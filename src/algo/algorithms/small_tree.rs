@@ -25,7 +25,7 @@ pub const ALGORITHM: Algorithm = Algorithm {
 /// A small message costs trips and not bytes, so the tree is wide.
 const RADIX: usize = 8;
 
-pub fn applies(call: &Call, context: &PlanContext) -> bool {
+fn applies(call: &Call, context: &PlanContext) -> bool {
     context.placement.spans_hosts()
         && !call.collective.is_pairwise()
         && context.whole_bytes(call) <= context.remote[Class::Small as usize].slot_bytes.into()

@@ -94,7 +94,7 @@ impl Cluster {
             let scratch = if scatters { context.remote[0].slot_bytes.into() } else { 0 };
             (context.scratch, context.rings) =
                 (memory.allocate(rank, scratch), rings.as_ptr() as u64);
-            (context.choices.shares_buffers, context.costs.staging_bytes_a_byte) = (registers, 1e9);
+            (context.choices.shares_buffers, context.costs.staging_factor) = (registers, 1e9);
             let slots = context.local.channels * SLOTS * context.local.slot_bytes[0];
             relays.push(memory.allocate(rank, if registers { slots.into() } else { 0 }));
             let program = |(case, judge)| self.program(case, &context, &mut memory, judge);
