@@ -43,7 +43,7 @@ pub fn add_collective<T: Element>(
     let (input, output) = (address("input", input, inputs)?, address("output", output, outputs)?);
     let (data_type, operator) = (T::DATA_TYPE, op.operator());
     let call = Call { collective, input, output, count, data_type, operator, root };
-    comm.collective(call, Extras::default(), stream)
+    comm.collective(call, Extras::default(), stream).map(drop)
 }
 
 pub fn add_p2p<T: Element>(
@@ -54,7 +54,7 @@ pub fn add_p2p<T: Element>(
     stream: Stream,
 ) -> Result<()> {
     let peer = comm.rank_in_range("peer", signed(peer))?;
-    comm.p2p(sending, buffer.address.clone()?, buffer.len, T::DATA_TYPE, peer, stream)
+    comm.p2p(sending, buffer.address.clone()?, buffer.len, T::DATA_TYPE, peer, stream).map(drop)
 }
 
 fn signed(rank: usize) -> i64 {

@@ -1,9 +1,9 @@
 //! One rank of a communicator: what its state allows, and the ways in which it ends.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix_futex_sync::Mutex;
 
@@ -27,7 +27,9 @@ pub struct Comm {
     pub(super) state: AtomicState,
     /// How many host calls are going on in the background.
     pub(super) in_progress: AtomicU32,
-    /// The first failure of such a call.
+    /// Whether a launch is, once its links have connected.
+    is_launch_deferred: AtomicBool,
+    /// The first failure of a host call in the background.
     pub(super) late_failure: OnceLock<Error>,
     /// Numbers the host calls that all ranks make together.
     pub(super) host_calls: AtomicU64,
@@ -56,6 +58,7 @@ impl Comm {
             operations: AtomicU64::new(0),
             state: AtomicState::default(),
             in_progress: AtomicU32::new(0),
+            is_launch_deferred: AtomicBool::new(false),
             late_failure: OnceLock::new(),
             host_calls: AtomicU64::new(0),
             epoch: os::epoch(),
@@ -92,7 +95,23 @@ impl Comm {
     }
 
     pub fn is_in_progress(&self) -> bool {
-        self.engine.get().is_none() || self.in_progress.load(Acquire) > 0
+        self.engine.get().is_none()
+            || self.in_progress.load(Acquire) > 0
+            || self.is_launch_deferred.load(Acquire)
+    }
+
+    /// The communicator is in progress until the result is dropped.
+    pub fn defer_launch(self: &Arc<Self>) -> impl Send + use<> {
+        struct DeferredLaunch(Arc<Comm>);
+
+        impl Drop for DeferredLaunch {
+            fn drop(&mut self) {
+                self.0.is_launch_deferred.store(false, Release);
+            }
+        }
+
+        self.is_launch_deferred.store(true, Relaxed);
+        DeferredLaunch(self.clone())
     }
 
     /// Names this rank in an error of its own.
@@ -200,7 +219,10 @@ impl Comm {
 
     fn wait_until_idle(&self, is_worthwhile: impl Fn() -> bool) -> Result<()> {
         let mut pause = Duration::from_micros(10);
-        while !self.engine()?.memory.is_idle()? && is_worthwhile() && self.check_open().is_ok() {
+        let memory = &self.engine()?.memory;
+        let is_deferred = || self.is_launch_deferred.load(Acquire);
+        while (is_deferred() || !memory.is_idle()?) && is_worthwhile() && self.check_open().is_ok()
+        {
             std::thread::sleep(pause);
             pause = (2 * pause).min(Duration::from_millis(2));
         }
@@ -270,6 +292,11 @@ impl Comm {
         if let Ok(engine) = self.engine() {
             engine.health.leave(state);
             engine.health.flush_updates();
+        }
+        // The caller may free the stream and buffers next. Only a stuck runtime takes this long.
+        let deadline = Instant::now() + Duration::from_millis(300);
+        while self.is_launch_deferred.load(Acquire) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_micros(100));
         }
         registry::remove_all(self.identity());
         let (rank, operations) = (self.rank, self.operations.load(Relaxed));

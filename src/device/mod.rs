@@ -5,6 +5,7 @@
 
 mod choose;
 mod gpu;
+mod hdp;
 mod host;
 mod kernel;
 
@@ -16,6 +17,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use serde::{Deserialize, Serialize};
 
 pub use choose::{absences, runtime};
+pub use hdp::HdpRegister;
 pub use kernel::{Arguments, Kernel, Launch};
 
 use crate::error::Result;
@@ -164,6 +166,10 @@ pub trait PeerMemory {
     /// Where this device's kernels must store a 32-bit 1 between the data that they write to `peer`
     /// and its counter, if anywhere. After an error the peer's memory is not safe to use.
     fn flush_register(&self, peer: &DeviceInfo) -> Result<Option<Address>>;
+    /// What to flush before a NIC reads this memory, if anything. After an error no NIC may.
+    fn own_hdp_register(&self) -> Result<Option<HdpRegister>>;
+    /// As [`Device::allocate_coherent`], but with any contents, so it waits for no kernel.
+    fn allocate_for_nic(&self, bytes: u64) -> Result<Region>;
     /// The first `bytes` of an allocation as a dma-buf, and their offset in it.
     fn dma_buf(&self, region: &Region, bytes: u64) -> Result<(OwnedFd, u64)>;
 }

@@ -17,6 +17,8 @@ struct Group {
     error: Option<Error>,
     /// Whether its communicators are blocking ones.
     blocking: Option<bool>,
+    /// The Rust API's groups have launched when they end, whatever the communicators.
+    is_separate: bool,
     host_calls: Vec<HostCall>,
     launcher: Launcher,
     calling: Vec<Calling>,
@@ -65,8 +67,9 @@ pub fn end() -> Result<Progress> {
 pub fn simulate_end(microseconds: &mut Option<f64>) -> Result<Progress> {
     with_group(|group| {
         group.leave()?;
-        group.finish_if_outermost(|launcher| {
-            launcher.estimate().map(|time| *microseconds = Some(time))
+        group.finish_if_outermost(|launcher, _| {
+            *microseconds = Some(launcher.estimate()?);
+            Ok(Progress::Done)
         })
     })
 }
@@ -96,7 +99,7 @@ pub fn run_separately(fill: impl FnOnce() -> Result<()>) -> Result<Progress> {
     }
 
     let spare = SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default();
-    let mut swapped = SwappedGroup(Some(Group { depth: 1, ..spare }));
+    let mut swapped = SwappedGroup(Some(Group { depth: 1, is_separate: true, ..spare }));
     let progress = swapped.swap().and_then(|()| fill()).and_then(|()| end())?;
     swapped.swap()?;
     let ended = swapped.0.take();
@@ -119,7 +122,7 @@ pub(super) fn add(
     comm: &Arc<Comm>,
     stream: Stream,
     fill: impl FnOnce(&mut WorkList),
-) -> Result<()> {
+) -> Result<Progress> {
     with_group(|group| {
         group.admit(comm)?;
         fill(group.launcher.work_of(comm, stream)?);
@@ -131,7 +134,9 @@ pub(super) fn add(
                 if engine.has_streams() { Caller::Launching } else { Caller::Synchronizing };
             group.calling.push(Calling { health: health.clone(), at_launch });
         }
-        group.finish_if_outermost(Launcher::launch).map(drop)
+        // A bare call is a group too.
+        group.blocking = Some(comm.init.is_blocking());
+        group.finish_if_outermost(Launcher::launch)
     })
 }
 
@@ -172,20 +177,22 @@ impl Group {
 
     fn finish_if_outermost(
         &mut self,
-        launch: impl FnOnce(&mut Launcher) -> Result<()>,
+        launch: impl FnOnce(&mut Launcher, bool) -> Result<Progress>,
     ) -> Result<Progress> {
         if self.depth > 0 {
             return Ok(Progress::Done);
         }
-        self.blocking = None;
         let host_calls = std::mem::take(&mut self.host_calls);
+        // Host calls must follow the launch.
+        let may_defer =
+            self.blocking.take() == Some(false) && !self.is_separate && host_calls.is_empty();
         self.calling.iter().for_each(|calling| calling.health.note_caller(calling.at_launch));
-        let launched = self.error.take().map_or_else(|| launch(&mut self.launcher), Err);
+        let launched = self.error.take().map_or_else(|| launch(&mut self.launcher, may_defer), Err);
         self.calling.clear();
         self.launcher.clear();
         match launched {
-            Ok(()) if host_calls.is_empty() => Ok(Progress::Done),
-            Ok(()) => host_call::run(host_calls),
+            Ok(progress) if host_calls.is_empty() => Ok(progress),
+            Ok(_) => host_call::run(host_calls),
             Err(error) => {
                 host_calls.into_iter().for_each(|call| _ = call.give_up(&error));
                 Err(error)

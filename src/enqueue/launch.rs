@@ -1,15 +1,21 @@
 //! Launches a group: one kernel for each GPU, whatever communicators and streams it spans.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use super::connect::{is_connecting, wait_for_links};
 use super::encode::Encoder;
 use super::overlap::Ranges;
 use super::work_list::{Member, WorkList};
-use crate::comm::Comm;
+use crate::comm::{Comm, Progress};
 use crate::device::Stream;
 use crate::error::{Error, Result};
-use crate::health;
+use crate::health::{self, Caller};
 use crate::mem::gate;
+use crate::os;
+
+/// How long a non-blocking call waits for its links. Most connect long before.
+const NON_BLOCKING_WAIT: Duration = Duration::from_secs(1);
 
 /// Keeps its buffers between groups, so that a call allocates nothing.
 #[derive(Default)]
@@ -60,8 +66,39 @@ impl Launcher {
     }
 
     /// Nothing runs unless every member is in order.
-    pub fn launch(&mut self) -> Result<()> {
+    /// With `may_defer`, one that must wait long for its links goes on in the background.
+    pub fn launch(&mut self, may_defer: bool) -> Result<Progress> {
         self.prepare()?;
+        if self.members.iter().any(is_connecting) {
+            let is_per_thread = |it: &Member| it.work.streams.contains(&Stream::PER_THREAD);
+            let may_defer = may_defer && !self.members.iter().any(is_per_thread);
+            let patience = if may_defer { NON_BLOCKING_WAIT } else { Duration::MAX };
+            if !wait_for_links(&self.members, patience)? {
+                return std::mem::take(self).launch_in_background().map(|()| Progress::Started);
+            }
+        }
+        self.launch_prepared().map(|()| Progress::Done)
+    }
+
+    #[cold]
+    fn launch_in_background(mut self) -> Result<()> {
+        let in_progress = Vec::from_iter(self.members.iter().map(|it| it.comm.defer_launch()));
+        let launch = move || {
+            let outcome =
+                wait_for_links(&self.members, Duration::MAX).and_then(|_| self.launch_prepared());
+            for Member { engine, .. } in self.members.drain(..) {
+                engine.health.note_caller(Caller::Outside);
+                // No call is left to return it.
+                if let (Err(error), false) = (&outcome, engine.health.has_left()) {
+                    engine.health.fail(error.clone());
+                }
+            }
+            drop(in_progress);
+        };
+        os::spawn("launch", launch).map(drop)
+    }
+
+    fn launch_prepared(&mut self) -> Result<()> {
         self.written.set_to_targets(self.members.iter().flat_map(|it| it.work.p2p_ops()));
         for member in &mut self.members {
             let staged = member.work.stage_overlaps(&member.engine, &self.written);

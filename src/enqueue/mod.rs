@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod connect;
 mod encode;
 pub mod group;
 mod launch;

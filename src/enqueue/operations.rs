@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::work_list::{self, RemoteEnds};
 use super::{group, overlap};
 use crate::algo::{self, Call, DataType, P2pCall, Selection};
-use crate::comm::{Comm, Engine};
+use crate::comm::{Comm, Engine, Progress};
 use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
@@ -79,7 +79,12 @@ impl Comm {
         Ok(engine)
     }
 
-    pub fn collective(self: &Arc<Self>, call: Call, extras: Extras, stream: Stream) -> Result<()> {
+    pub fn collective(
+        self: &Arc<Self>,
+        call: Call,
+        extras: Extras,
+        stream: Stream,
+    ) -> Result<Progress> {
         let (inputs, outputs) = call.collective.extents(self.ranks as u64, call.root == self.rank);
         let input_bytes = span("send", call.input, call.count, inputs, call.data_type)?;
         let output_bytes = span("receive", call.output, call.count, outputs, call.data_type)?;
@@ -112,7 +117,7 @@ impl Comm {
         }
         log::info!(Coll, "rank {}: {}", self.rank, algo::describe_signature(call.signature()));
         if call.count == 0 && self.ranks == 1 {
-            return Ok(());
+            return Ok(Progress::Done);
         }
         let context = &agreement.context;
         let selection = algo::select(&call, context)?;
@@ -159,7 +164,7 @@ impl Comm {
         data_type: DataType,
         peer: usize,
         stream: Stream,
-    ) -> Result<()> {
+    ) -> Result<Progress> {
         let name = if sending { "send" } else { "receive" };
         let bytes = span(name, buffer, count, 1, data_type)?;
         let context = &self.engine_for(stream)?.agreement.context;
@@ -175,7 +180,7 @@ impl Comm {
         receive: Extents,
         data_type: DataType,
         stream: Stream,
-    ) -> Result<()> {
+    ) -> Result<Progress> {
         let sides = [("send", send, true), ("receive", receive, false)];
         for (name, side, _) in sides {
             for (&count, &offset) in

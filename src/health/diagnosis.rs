@@ -124,6 +124,9 @@ fn why_not_begun(rank: &Snapshot) -> &'static str {
              with earlier work"
         }
         Caller::Launching => "is stuck in a call to the GPU runtime",
+        Caller::Connecting => {
+            "waits for the net plugin to connect it to a peer, which its own log names"
+        }
         Caller::Synchronizing => "is still at work on an earlier call",
         Caller::HostCall => "is in a split, a shrink or a like call that needs the other ranks",
         Caller::Grouping => "has a group open, and never called ncclGroupEnd",

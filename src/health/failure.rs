@@ -53,6 +53,16 @@ impl Health {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
+    /// The failure of a rank that has left by one. It leaves before it has worded the failure.
+    pub fn await_failure(&self) -> Option<Error> {
+        let deadline = Instant::now() + LONGEST_WAIT_FOR_NEWS;
+        let is_unworded = || self.own.state() == RankState::Failed && self.failure.get().is_none();
+        while is_unworded() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        self.check().err()
+    }
+
     /// Whether the application has learnt of a failure, or has given the communicator up.
     pub fn is_acknowledged(&self) -> bool {
         self.is_acknowledged.load(Relaxed)

@@ -120,8 +120,9 @@ impl Recorder<'_> {
     }
 
     pub fn caller(self) -> Caller {
-        let all = [Caller::Outside, Caller::Grouping, Caller::Launching, Caller::Synchronizing];
-        all.get(self.get(CALLER) as usize).copied().unwrap_or_default()
+        use Caller::*;
+        let (all, word) = ([Grouping, Launching, Synchronizing, Connecting], self.get(CALLER));
+        all.into_iter().find(|&caller| caller as u64 == word).unwrap_or(Outside)
     }
 
     /// Rises with every launch, captured or not.

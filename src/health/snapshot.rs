@@ -70,6 +70,15 @@ pub enum Caller {
     /// It is in a host call, such as a split, which waits for the peers.
     #[serde(rename = "meeting")]
     HostCall,
+    /// Its launch waits for a plugin to connect its links.
+    Connecting,
+}
+
+impl Caller {
+    /// Whether it has work that it cannot hand to the device yet.
+    pub fn is_before_launch(self) -> bool {
+        matches!(self, Self::Launching | Self::Connecting)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use super::diagnosis::{Diagnosis, diagnose};
 use super::failure::FailedOp;
 use super::messages::{HealthMsg, Relayed};
 use super::relay::TreeRelay;
-use super::snapshot::{Caller, Cause, Snapshot, Waiting, name_time};
+use super::snapshot::{Cause, Snapshot, Waiting, name_time};
 use super::{Health, cause, record, report};
 use crate::error::Error;
 
@@ -75,7 +75,7 @@ impl StallDetector {
     fn blocked_ms(&mut self, health: &Health, may_be_blocked: bool, now: u64) -> Option<u64> {
         let (begun, recorder) = (health.own.begun(), health.own.recorder());
         let has_backlog = recorder.issued(begun) != begun;
-        if !may_be_blocked || !(has_backlog || recorder.caller() == Caller::Launching) {
+        if !may_be_blocked || !(has_backlog || recorder.caller().is_before_launch()) {
             self.blocked = None;
             return None;
         }
@@ -106,7 +106,7 @@ impl StallTimer {
         let own = health.snapshot();
         // A wait stays listed for a while after it has ended.
         let is_blocked =
-            own.waits.is_empty() && (own.has_backlog() || own.caller == Caller::Launching);
+            own.waits.is_empty() && (own.has_backlog() || own.caller.is_before_launch());
         if !is_blocked && !own.waits.iter().any(Waiting::is_fresh) {
             return None;
         }

@@ -166,9 +166,9 @@ pub fn shared_host(
     Ok((Arc::new(Piece { file: kept, ..piece }), file))
 }
 
-/// An earlier mapping of a peer's piece. Its claim is dropped: the peer is reusing the piece, so
-/// will not free it.
-pub fn spare_import(device: &dyn Device, kind: PieceKind, bytes: u64) -> Option<Arc<Piece>> {
+/// A spare piece as it is. For an earlier mapping of a peer's piece, the claim is dropped: the peer
+/// is reusing the piece, so will not free it.
+pub fn spare(device: &dyn Device, kind: PieceKind, bytes: u64) -> Option<Arc<Piece>> {
     find(device, kind, bytes).map(|spare| spare.piece)
 }
 

@@ -1,7 +1,8 @@
 //! The thread that frees GPU memory.
 //!
 //! A free waits for every running kernel, so it never happens in destroy or abort. This thread also
-//! retires the ranks that have left, and maps the buffers that peers register.
+//! retires the ranks that have left, maps the buffers that peers register, allocates for the
+//! remote links that they open, and has plugins' connections closed.
 
 use std::collections::VecDeque;
 use std::mem::take;
@@ -39,6 +40,13 @@ struct ReaperQueue {
     retiring: Vec<Attempt>,
     /// An entry is one allocation or mapping, with whatever goes right after it.
     regions: VecDeque<Vec<Region>>,
+    closes: VecDeque<Box<dyn FnOnce() + Send>>,
+}
+
+impl ReaperQueue {
+    fn has_frees(&self) -> bool {
+        !self.regions.is_empty() || !self.closes.is_empty()
+    }
 }
 
 static REAPER: PerProcess<Reaper> = PerProcess::new();
@@ -65,6 +73,11 @@ pub fn release_later(regions: Vec<Region>) {
     if !regions.is_empty() {
         submit(|queue| queue.regions.push_back(regions));
     }
+}
+
+/// Runs `close`, in which a plugin may free, on the reaper's thread when a free is safe.
+pub fn close_later(close: impl FnOnce() + Send + 'static) {
+    submit(|queue| queue.closes.push_back(Box::new(close)));
 }
 
 /// Regions that go to [`release_later`] when their last holder lets go.
@@ -131,12 +144,17 @@ fn attempt_all(list: fn(&mut ReaperQueue) -> &mut Vec<Attempt>) -> bool {
 /// Frees for as long as the gate allows. Returns whether it freed anything.
 fn free_some() -> bool {
     let queue = &REAPER.get().queue;
-    let has_regions = !queue.lock().regions.is_empty();
+    let has_frees = queue.lock().has_frees();
     let free_one = || {
+        let close = queue.lock().closes.pop_front();
+        if let Some(close) = close {
+            close();
+            return true;
+        }
         let region = queue.lock().regions.pop_front();
         region.is_some() || pool::free_one()
     };
-    (has_regions || pool::can_free()) && gate::free_while_safe(free_one)
+    (has_frees || pool::can_free()) && gate::free_while_safe(free_one)
 }
 
 fn reap() {
@@ -145,7 +163,7 @@ fn reap() {
     loop {
         let mut queue = reaper.queue.lock();
         let is_done = queue.tasks.is_empty() && queue.retiring.is_empty();
-        if is_done && queue.regions.is_empty() && pool::is_empty() {
+        if is_done && !queue.has_frees() && pool::is_empty() {
             queue = reaper.has_work.wait_while(queue, |queue| !queue.has_news);
         } else if !queue.has_news {
             (queue, _) = reaper.has_work.wait_timeout(queue, pause);

@@ -54,7 +54,7 @@ impl Medium for GpuMemory<'_> {
             let kind = PieceKind::Import { id: export.id, offset: 0 };
             let handle = export.handle.as_ref().map_err(Error::clone);
             let import = || access(config)?.import(handle?, IpcUser::OurKernels);
-            let piece = match pool::spare_import(config.device, kind, export.bytes) {
+            let piece = match pool::spare(config.device, kind, export.bytes) {
                 Some(spare) => spare,
                 None => Arc::new(Piece::new(kind, export.bytes, import)?),
             };

@@ -67,7 +67,7 @@ impl Medium for HostMemory<'_> {
         let own = OWN.get().lock().get(&export.file).and_then(Weak::upgrade);
         let (piece, offset) = if let Some(whole) = own.filter(|_| is_on_host(config)) {
             (attach(whole)?, offset)
-        } else if let Some(spare) = pool::spare_import(config.device, kind, bytes) {
+        } else if let Some(spare) = pool::spare(config.device, kind, bytes) {
             (spare, 0)
         } else {
             let [fetched] =

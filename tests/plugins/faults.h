@@ -4,6 +4,8 @@
 //   retry         most calls that may answer "not yet" do so
 //   block         accept waits for the peer's connect, and that for the accept
 //   gpu           takes "GPU" memory, in which a receive shows only once it has been flushed
+//   direct        refuses host memory, unless it is as short as the slots of small calls
+//   hip           waits for the GPU when it connects and closes, as vendors' plugins do: see hip.h
 //   anp           has the name of AMD's plugin, and wants channel numbers as that does
 //   impostor      has the name of the built-in TCP transport
 //   fragile       a close under requests breaks every comm that the same thread made

@@ -8,7 +8,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include "faults.h"
+#include "hip.h"
 
 // Listeners, comms and regions that are open. Tests read it.
 atomic_int open_objects;
@@ -45,6 +45,7 @@ typedef struct Comm {
     // Shared by the comms that one thread made.
     atomic_bool* broken;
     Queue messages, flushes;
+    void* on_gpu;
 } Comm;
 
 static void* make(size_t bytes) {
@@ -71,6 +72,12 @@ static Comm* make_comm(int socket, bool sends) {
     static _Thread_local atomic_bool* endpoint;
     if (endpoint == NULL) endpoint = &endpoints[threads++ % 4096];
     comm->broken = endpoint;
+    return comm;
+}
+
+static Comm* make_connection(int socket, bool sends) {
+    Comm* comm = make_comm(socket, sends);
+    comm->on_gpu = allocate_zeroed();
     return comm;
 }
 
@@ -140,6 +147,9 @@ static void check_offload(void** offload) {
     channels_seen |= 1u << channel;
 }
 
+// While a test has this set, connect answers "not yet".
+atomic_int holds_connects;
+
 static int connect_(SINCE_11(void* context, ) int device, ONLY_10(Config* config, ) void* opaque,
                     void** comm SINCE_7(, void** offload)) {
     Handle* handle = opaque;
@@ -150,6 +160,7 @@ static int connect_(SINCE_11(void* context, ) int device, ONLY_10(Config* config
     if (handle->first_seen_at == NULL) handle->first_seen_at = handle;
     REQUIRE(handle->first_seen_at == handle);
     MAY_FAIL("connect");
+    if (holds_connects) return SUCCESS;
     MAY_STALL();
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     memcpy(address.sun_path, handle->name, sizeof handle->name);
@@ -160,7 +171,7 @@ static int connect_(SINCE_11(void* context, ) int device, ONLY_10(Config* config
     }
     char welcome;
     if (has("block")) recv(file, &welcome, 1, 0);
-    *comm = make_comm(file, true);
+    *comm = make_connection(file, true);
     return SUCCESS;
 }
 
@@ -172,12 +183,15 @@ static int accept_(void* listener, void** comm SINCE_7(, void** offload)) {
     int file = accept4(((Comm*)listener)->socket, NULL, NULL, SOCK_CLOEXEC);
     if (file < 0) return SUCCESS;
     if (has("block")) send(file, "", 1, MSG_NOSIGNAL);
-    *comm = make_comm(file, false);
+    *comm = make_connection(file, false);
     return SUCCESS;
 }
 
 static int add_region(Comm* comm, void* data, size_t bytes, int kind, void** made) {
     if (kind != HOST && !has("gpu")) return complain(INVALID_USAGE, "this NIC cannot reach a GPU");
+    if (kind == HOST && has("direct") && bytes > 256 << 10) {
+        return complain(INVALID_USAGE, "a large buffer is in host memory");
+    }
     Region* region = *made = make(sizeof *region);
     *region = (Region){comm, data, kind == GPU && !comm->sends ? malloc(bytes) : data, bytes};
     comm->regions++;
@@ -230,6 +244,8 @@ static int isend(void* opaque, void* data, MessageSize size, int tag, void* regi
     size_t bytes = (size_t)size;
     REQUIRE(comm->sends && tag == 0 && *request == NULL && !(has("small") && bytes > 64));
     MAY_FAIL("isend");
+    current_gpu();
+    check_hdp_flush();
     MAY_STALL();
     data = locate(comm, region, data, bytes);
     *request = push(&comm->messages, (Request){comm, data, .room = bytes, .length = bytes});
@@ -315,6 +331,7 @@ static int close_any(Comm* comm, bool sends, const char* member) {
     REQUIRE(comm->regions == 0 && comm->sends == sends);
     if (has("fragile") && comm->messages.ended != comm->messages.posted) *comm->broken = true;
     close(comm->socket);
+    free_on_gpu(comm->on_gpu);
     unmake(comm);
     MAY_FAIL(member);
     return SUCCESS;

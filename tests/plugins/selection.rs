@@ -23,6 +23,24 @@ fn an_absent_plugin_is_one_line_of_info() {
 }
 
 #[test]
+fn a_named_plugin_that_is_missing_is_one_warning_for_the_job() {
+    job::enter_with(|mut first| {
+        let reversed = -(first.rank() as i32);
+        job::check(&mut first.split(Some(0), reversed)?.unwrap())
+    });
+    let warnings = |named| {
+        let logs = job::run([&[("NCCL_NET_PLUGIN", named), ("NCCL_DEBUG", "")][..]; 2]);
+        logs.iter().for_each(Log::assert_right);
+        Log(logs.map(|log| log.0).concat())
+    };
+    let log = warnings("absent");
+    let line = log.only_line_with("NCCL_NET_PLUGIN=absent");
+    assert!(line.contains("WARN") && line.contains("the network is Socket"), "{line}");
+    assert!(line.contains("absent, librccl-net-absent.so, libnccl-net-absent.so"), "{line}");
+    assert_eq!(warnings("none").lines_with("WARN"), [""; 0]);
+}
+
+#[test]
 fn plugins_are_found_by_both_libraries_names() {
     job::enter();
     let kit = Kit::new();

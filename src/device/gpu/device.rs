@@ -93,7 +93,7 @@ impl Gpu {
         })
     }
 
-    fn allocation(&self, address: Address) -> Region {
+    pub(super) fn allocation(&self, address: Address) -> Region {
         // SAFETY: the address is an allocation, and this frees it once.
         self.region(address, move |api| unsafe { call!(api.free(address)) })
     }
@@ -133,10 +133,8 @@ impl Device for Gpu {
     }
 
     fn allocate_coherent(&self, bytes: u64) -> Result<Region> {
-        let address =
-            self.binding.with_relaxed(|api| api.vendor.allocate_coherent(api, bytes as usize))?;
-        let region = self.allocation(address);
-        self.zero(address, bytes).map(|()| region)
+        let region = self.allocate_for_nic(bytes)?;
+        self.zero(region.address, bytes).map(|()| region)
     }
 
     fn zero(&self, target: Address, bytes: u64) -> Result<()> {

@@ -61,6 +61,15 @@ fn library() -> Result<Library> {
     }
 }
 
+/// 0 if the driver offers none.
+pub fn hdp_register(api: &Api, ordinal: i32) -> Result<Address> {
+    let mut register = 0_u64;
+    let value = (&raw mut register).cast();
+    // SAFETY: the pointer is to a local. This attribute is a pointer, and fills 8 bytes.
+    unsafe { call!(api.attribute(value, api::HIP_HDP_FLUSH_REGISTER, ordinal)) }?;
+    Ok(register)
+}
+
 impl Hip {
     fn release(&self) -> Result<c_int> {
         // SAFETY: the call has no preconditions.
@@ -152,15 +161,13 @@ impl Vendor for Hip {
                  rank see all the GPUs, through the *_VISIBLE_DEVICES variables"
             ))
         })?;
-        let (api, mut link, mut hops, mut register) = (&driver.api, 0, 0, 0_u64);
-        // SAFETY: the pointers are to locals. This attribute is a pointer, and fills 8 bytes.
-        unsafe {
-            call!(self.link_type(own, peer, &mut link, &mut hops))?;
-            if link == api::HIP_LINK_XGMI {
-                return Ok(None);
-            }
-            call!(api.attribute((&raw mut register).cast(), api::HIP_HDP_FLUSH_REGISTER, peer))?;
+        let (mut link, mut hops) = (0, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe { call!(self.link_type(own, peer, &mut link, &mut hops)) }?;
+        if link == api::HIP_LINK_XGMI {
+            return Ok(None);
         }
+        let register = hdp_register(&driver.api, peer)?;
         if register == 0 {
             return Err(Error::device(format!(
                 "the driver offers no HDP flush register for GPU {name}, which writes over PCIe need"

@@ -6,7 +6,8 @@ use super::api::{self, IpcHandle, call, get};
 use super::device::Gpu;
 use super::driver::Api;
 use super::hsa::Ipc;
-use crate::device::{Device, DeviceInfo, IpcUser, PeerMemory, Region};
+use super::{hip, hip_targets};
+use crate::device::{Device, DeviceInfo, HdpRegister, IpcUser, PeerMemory, Region};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
 
@@ -87,6 +88,24 @@ impl PeerMemory for Gpu {
         }
         let (driver, own) = (self.binding.driver, self.info().ordinal);
         self.binding.with_relaxed(|api| api.vendor.flush_register(driver, own, peer))
+    }
+
+    fn own_hdp_register(&self) -> Result<Option<HdpRegister>> {
+        let DeviceInfo { ordinal, target, .. } = self.info();
+        let has_hdp = target.as_deref().is_none_or(hip_targets::buffers_pcie_writes);
+        if self.binding.driver.hip.is_none() || !has_hdp {
+            return Ok(None);
+        }
+        match self.binding.with_relaxed(|api| hip::hdp_register(api, *ordinal))? {
+            0 => Err(Error::device("the driver offers no HDP flush register, which a NIC needs")),
+            // SAFETY: the runtime gave the address.
+            address => Ok(Some(unsafe { HdpRegister::at(address) })),
+        }
+    }
+
+    fn allocate_for_nic(&self, bytes: u64) -> Result<Region> {
+        let allocate = |api: &Api| api.vendor.allocate_coherent(api, bytes as usize);
+        Ok(self.allocation(self.binding.with_relaxed(allocate)?))
     }
 
     fn dma_buf(&self, region: &Region, bytes: u64) -> Result<(OwnedFd, u64)> {

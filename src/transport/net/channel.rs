@@ -18,6 +18,8 @@ pub struct Channel {
     started: u64,
     finished: u64,
     first_sequence: u64,
+    /// The chunks that the NIC can read.
+    flushed: u64,
     /// The peer will take nothing more, though the connection might.
     pub is_refused: bool,
     /// Runs once the peer has gone, while its last chunks may still arrive.
@@ -34,6 +36,7 @@ impl Channel {
             started,
             finished,
             first_sequence,
+            flushed: first_sequence,
             is_refused: false,
             drain: DrainTimer::default(),
         }
@@ -76,6 +79,9 @@ impl Channel {
         while self.finished != self.started && self.pipe.poll()?.is_some() {
             self.finished = self.finished.wrapping_add(1);
             control[signal].store(self.finished, Release);
+        }
+        if sending && std::mem::replace(&mut self.flushed, limit) != limit {
+            self.net_fifo.flush_for_nic();
         }
         while self.started != limit && !self.is_refused {
             let slot = (self.started % u64::from(SLOTS)) as usize;

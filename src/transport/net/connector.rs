@@ -1,17 +1,21 @@
-//! The process's thread that connects, registers and closes, all of which may be slow.
+//! A device's thread that connects, registers and closes, all of which may be slow.
 //!
 //! The receiver listens and writes its handles to the sender, who connects. A sender that comes
 //! first asks for them, so a receiver need not have made any call.
 
+use std::collections::HashMap;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Weak};
+use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 use oxccl_net::{Handle, Opening};
 use rustix_futex_sync::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::affinity::Affinity;
 use super::channel::Channel;
+use super::close::close;
 use super::drain_timer::DrainTimer;
 use super::links::RemoteLinks;
 use super::net_fifo::{FifoKey, NetFifo};
@@ -21,8 +25,10 @@ use crate::control::{self, Handler, Loss};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log;
-use crate::os::{self, PerProcess};
-use crate::transport::net::plugin::{Kind, Pipe};
+use crate::mem::{gate, reaper};
+use crate::os::PerProcess;
+use crate::settings::Backend;
+use crate::transport::net::plugin::Pipe;
 
 #[derive(Serialize, Deserialize)]
 enum LinkMessage {
@@ -34,30 +40,46 @@ enum LinkMessage {
 enum ConnectorTask {
     Open(Arc<RemoteLinks>, Arc<NetFifo>),
     Deliver(Arc<RemoteLinks>, usize, LinkMessage),
-    Close(Vec<Channel>),
+    Close(Affinity, Vec<Channel>),
 }
 
-static TASKS: PerProcess<Mutex<Option<Sender<ConnectorTask>>>> = PerProcess::new();
+#[derive(Clone)]
+struct NetThreads {
+    connector: Sender<ConnectorTask>,
+    proxy: Proxy,
+}
 
-pub fn start() -> Result<()> {
-    let mut tasks = TASKS.get().lock();
-    if tasks.is_none() {
-        let (sender, receiver) = mpsc::channel();
-        os::spawn("connector", move || Connector::default().run(&receiver))?;
-        *tasks = Some(sender);
+/// A plugin has threads of its own: it may wait for a kernel that needs a built-in transport's.
+type ThreadKey = (Backend, i32, bool);
+
+static THREADS: PerProcess<Mutex<HashMap<ThreadKey, NetThreads>>> = PerProcess::new();
+
+fn thread_key(device: &dyn Device, affinity: &Affinity) -> ThreadKey {
+    (device.info().backend, device.info().ordinal, affinity.may_wait_for_kernels())
+}
+
+/// Starts the device's connector and proxy if need be, and returns the proxy.
+pub fn start(device: &dyn Device, affinity: &Affinity) -> Result<Thread> {
+    let (mut all, key) = (THREADS.get().lock(), thread_key(device, affinity));
+    if let Some(threads) = all.get(&key) {
+        return Ok(threads.proxy.thread.clone());
     }
-    Ok(())
+    let (connector, tasks) = mpsc::channel();
+    affinity.spawn("connector", move || Connector::default().run(&tasks))?;
+    let proxy = Proxy::start(affinity, |links, channels| {
+        send(links, ConnectorTask::Close(links.affinity.clone(), channels));
+    })?;
+    Ok(all.entry(key).or_insert(NetThreads { connector, proxy }).proxy.thread.clone())
 }
 
-fn send(task: ConnectorTask) {
-    if let Some(tasks) = &*TASKS.get().lock() {
-        let _ = tasks.send(task);
+fn threads_of(links: &RemoteLinks) -> Option<NetThreads> {
+    THREADS.get().lock().get(&thread_key(&*links.device, &links.affinity)).cloned()
+}
+
+fn send(links: &RemoteLinks, task: ConnectorTask) {
+    if let Some(threads) = threads_of(links) {
+        let _ = threads.connector.send(task);
     }
-}
-
-/// The device's proxy, which is started if need be.
-pub fn proxy_of(device: &dyn Device) -> Result<Arc<Proxy>> {
-    Proxy::of(device.info(), |channels| send(ConnectorTask::Close(channels)))
 }
 
 /// Finds a FIFO, or makes it and begins to connect it. That makes the peer open its end too.
@@ -65,14 +87,47 @@ pub fn fifo(links: &Arc<RemoteLinks>, key: FifoKey) -> Result<Arc<NetFifo>> {
     if let Some(known) = links.fifos.lock().get(&key) {
         return Ok(known.clone());
     }
-    // Made with no lock held, since that may take long.
-    let fresh = Arc::new(links.new_fifo(key)?);
+    let _turn = links.arena_for(key).map(|_| links.arena_turn.lock());
+    find_or_make(links, key, true)?.ok_or_else(|| Error::internal("a link got no memory"))
+}
+
+fn find_or_make(
+    links: &Arc<RemoteLinks>,
+    key: FifoKey,
+    may_allocate: bool,
+) -> Result<Option<Arc<NetFifo>>> {
+    if let Some(known) = links.fifos.lock().get(&key) {
+        return Ok(Some(known.clone()));
+    }
+    // Made with the list unlocked, since that may take long.
+    let Some(fresh) = links.new_fifo(key, may_allocate)?.map(Arc::new) else { return Ok(None) };
     let known = links.fifos.lock().entry(key).or_insert_with(|| fresh.clone()).clone();
     if Arc::ptr_eq(&known, &fresh) {
         links.health.follow(key.peer);
-        send(ConnectorTask::Open(links.clone(), fresh));
+        send(links, ConnectorTask::Open(links.clone(), fresh));
     }
-    Ok(known)
+    Ok(Some(known))
+}
+
+/// Makes the FIFO that a peer asks for. An allocation may wait for a kernel that needs the
+/// connector, so that is left to the reaper, or to the rank's own call if it comes first.
+fn open_for_peer(links: &Arc<RemoteLinks>, key: FifoKey) -> Result<()> {
+    let turn = links.arena_for(key).map(|_| links.arena_turn.try_lock());
+    if !matches!(turn, Some(None)) && find_or_make(links, key, false)?.is_some() {
+        return Ok(());
+    }
+    let links = Arc::downgrade(links);
+    reaper::do_later(move || {
+        let Some(links) = links.upgrade() else { return true };
+        let open = || {
+            if let Err(cause) = fifo(&links, key) {
+                fail_to_link(&links, key.peer, cause);
+            }
+        };
+        let is_made = links.fifos.lock().contains_key(&key);
+        is_made || links.health.has_left() || gate::map_if_safe(open)
+    });
+    Ok(())
 }
 
 impl Handler for RemoteLinks {
@@ -80,7 +135,7 @@ impl Handler for RemoteLinks {
         if let (Some(links), Some(message)) = (self.this.upgrade(), control::decode(message))
             && from < self.ranks
         {
-            send(ConnectorTask::Deliver(links, from, message));
+            send(self, ConnectorTask::Deliver(links, from, message));
         }
     }
 
@@ -144,8 +199,10 @@ impl PendingFifo {
             let Some(connection) = opening.poll()? else { continue };
             let pipe = Pipe::new(connection, self.net_fifo.buffer(*index, &*links.device)?)?;
             let channel = Channel::new(self.net_fifo.clone(), *index, pipe, links.first_sequence);
-            proxy_of(&*links.device)?.adopt(links.clone(), channel);
+            let threads = threads_of(links).ok_or_else(|| Error::internal("there is no proxy"))?;
+            threads.proxy.adopt(links.clone(), channel);
             self.channels.swap_remove(at);
+            self.net_fifo.set_connecting(self.channels.len());
             if self.channels.is_empty() {
                 log::info!(Net, "connected {:?}", self.net_fifo.key);
             }
@@ -157,19 +214,11 @@ impl PendingFifo {
     }
 
     fn attempt(&mut self, work: impl Fn(&mut Self) -> Result<()>) {
-        let (links, mut outcome) = (self.links.clone(), Ok(()));
-        let mut run = || outcome = work(self);
-        // A plugin may ask the thread's current GPU about the memory that it registers.
-        if links.transport.kind == Kind::Plugin {
-            links.device.bind_thread(&mut run);
-        } else {
-            run();
-        }
-        if let Err(cause) = outcome {
-            let peer = self.net_fifo.key.peer;
+        if let Err(cause) = work(self) {
+            let (links, peer) = (&self.links, self.net_fifo.key.peer);
             match cause.kind() {
                 // The fault is on this rank, so the peer must not be blamed.
-                ErrorKind::System => fail_to_link(&links, peer, cause),
+                ErrorKind::System => fail_to_link(links, peer, cause),
                 _ => links.health.link_failed(peer, cause.within("cannot connect")),
             }
             self.give_up();
@@ -177,15 +226,17 @@ impl PendingFifo {
     }
 
     fn give_up(&mut self) {
-        self.channels.drain(..).for_each(|(channel, _)| self.net_fifo.give_up(channel));
+        self.channels.iter().for_each(|(channel, _)| self.net_fifo.give_up(*channel));
+        self.net_fifo.set_connecting(0);
+        close(&self.links.affinity, self.channels.drain(..).filter_map(|(_, opening)| opening));
     }
 }
 
 #[derive(Default)]
 struct Connector {
     pending: Vec<PendingFifo>,
-    /// Handles for FIFOs whose own task is still in the queue.
-    early: Vec<(Weak<NetFifo>, Vec<u8>)>,
+    /// Handles for FIFOs that have yet to be made, or whose own task is still in the queue.
+    early: Vec<(Weak<RemoteLinks>, FifoKey, Vec<u8>)>,
 }
 
 impl Connector {
@@ -195,7 +246,11 @@ impl Connector {
             let pause = (last_task.elapsed() / 8)
                 .clamp(Duration::from_micros(50), Duration::from_millis(20));
             let first = match self.pending.is_empty() {
-                true => tasks.recv().ok(),
+                true => match tasks.recv() {
+                    Ok(task) => Some(task),
+                    // The proxy could not be started.
+                    Err(_) => return,
+                },
                 false => tasks.recv_timeout(pause).ok(),
             };
             for task in first.into_iter().chain(tasks.try_iter()) {
@@ -211,8 +266,10 @@ impl Connector {
         match task {
             ConnectorTask::Open(links, net_fifo) => {
                 self.early.retain(|early| early.0.strong_count() > 0);
-                let early = self.early.extract_if(.., |early| early.0.as_ptr() == &*net_fifo);
-                let handles = early.last().map(|early| early.1);
+                let early = self.early.extract_if(.., |(owner, key, _)| {
+                    owner.as_ptr() == &*links && *key == net_fifo.key
+                });
+                let handles = early.last().map(|early| early.2);
                 let channels =
                     (0..net_fifo.geometry.channels).map(|channel| (channel, None)).collect();
                 let mut pending =
@@ -225,21 +282,24 @@ impl Connector {
                     LinkMessage::Wanted(class) => (class, None),
                     LinkMessage::Listening(class, handles) => (class, Some(handles)),
                 };
-                match fifo(&links, FifoKey { peer, class, sending: handles.is_some() }) {
-                    Ok(net_fifo) => handles.into_iter().for_each(|each| self.dial(&net_fifo, each)),
+                let key = FifoKey { peer, class, sending: handles.is_some() };
+                match open_for_peer(&links, key) {
+                    Ok(()) => handles.into_iter().for_each(|each| self.dial(&links, key, each)),
                     // Handles come only once, so the link could never be made.
                     Err(cause) => fail_to_link(&links, peer, cause),
                 }
             }
             ConnectorTask::Deliver(..) => {}
-            ConnectorTask::Close(channels) => drop(channels),
+            ConnectorTask::Close(affinity, channels) => close(&affinity, channels),
         }
     }
 
-    fn dial(&mut self, net_fifo: &Arc<NetFifo>, handles: Vec<u8>) {
-        match self.pending.iter_mut().find(|pending| Arc::ptr_eq(&pending.net_fifo, net_fifo)) {
+    fn dial(&mut self, links: &Arc<RemoteLinks>, key: FifoKey, handles: Vec<u8>) {
+        let is_wanted =
+            |it: &&mut PendingFifo| Arc::ptr_eq(&it.links, links) && it.net_fifo.key == key;
+        match self.pending.iter_mut().find(is_wanted) {
             Some(pending) => pending.attempt(|pending| pending.begin(Some(&handles))),
-            None => self.early.push((Arc::downgrade(net_fifo), handles)),
+            None => self.early.push((Arc::downgrade(links), key, handles)),
         }
     }
 }

@@ -6,21 +6,28 @@ use std::thread::Thread;
 
 use rustix_futex_sync::Mutex;
 
-use super::gpu_direct::Arena;
+use super::affinity::Affinity;
+use super::arena::{Arena, GpuSlots};
+use super::awaited::AwaitedLinks;
 use super::net_fifo::{FifoKey, NetFifo};
 use super::transport::NetTransport;
 use crate::algo::Class;
 use crate::control::ControlEndpoint;
 use crate::device::Device;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::health::{FlowCounts, FlowSource, Health};
 use crate::kernel_abi::{RemoteGeometry, Traffic, remote_control};
+use crate::log;
 use crate::mem::RankMemory;
 
 pub struct RemoteLinks {
     pub(super) transport: NetTransport,
     pub(super) nic: usize,
-    pub(super) arena: Option<Arc<Arena>>,
+    pub(super) affinity: Affinity,
+    pub(super) arena: Option<Arena>,
+    /// Held while a FIFO is made from the arena, so that none takes its share twice.
+    pub(super) arena_turn: Mutex<()>,
+    pub(super) rank: usize,
     pub(super) ranks: usize,
     /// By class.
     pub(super) geometries: [RemoteGeometry; 3],
@@ -30,6 +37,7 @@ pub struct RemoteLinks {
     pub(super) endpoint: OnceLock<ControlEndpoint>,
     pub(super) proxy: Thread,
     pub(super) fifos: Mutex<HashMap<FifoKey, Arc<NetFifo>>>,
+    pub(super) awaited: AwaitedLinks,
     /// Weak, since the proxy holds the links until dropping the memory has ended the rank.
     pub(super) memory: Weak<RankMemory>,
     pub(super) this: Weak<Self>,
@@ -41,11 +49,45 @@ impl RemoteLinks {
         self.proxy.unpark();
     }
 
-    pub(super) fn new_fifo(&self, key: FifoKey) -> Result<NetFifo> {
+    /// Whether a launch must wait for links that it has asked for.
+    pub fn is_connecting(&self) -> bool {
+        self.awaited.is_any_connecting(self.rank, &self.health)
+    }
+
+    pub(super) fn arena_for(&self, key: FifoKey) -> Option<&Arena> {
         // A small message would lose more to the flush than it gains.
-        let arena = self.arena.clone().filter(|_| key.class != Class::Small);
+        self.arena.as_ref().filter(|_| key.class != Class::Small)
+    }
+
+    /// `None` if that needs more GPU memory, and this thread may not allocate.
+    pub(super) fn new_fifo(&self, key: FifoKey, may_allocate: bool) -> Result<Option<NetFifo>> {
         let (geometry, memory) = (self.geometries[key.class as usize], self.memory.upgrade());
-        NetFifo::new(key, geometry, arena, memory.as_deref(), self.first_sequence)
+        let bytes = u64::from(geometry.channels) * geometry.channel_bytes();
+        let mut slots: Option<GpuSlots> = None;
+        if let Some((arena, memory)) = self.arena_for(key).zip(memory.as_deref()) {
+            let taken = match arena.take(key.class, bytes) {
+                Ok(None) if !may_allocate => return Ok(None),
+                Ok(None) => arena.grow(bytes, memory).and_then(|()| arena.take(key.class, bytes)),
+                taken => taken,
+            };
+            slots = taken.inspect_err(|why| self.warn_of_staging(key, why)).ok().flatten();
+        }
+        NetFifo::new(key, geometry, slots, memory.as_deref(), self.first_sequence).map(Some)
+    }
+
+    fn warn_of_staging(&self, key: FifoKey, why: &Error) {
+        let line = format!(
+            "rank {}: a link with rank {} is staged through host memory, which is slower, and \
+             later ones may be: {why}",
+            self.rank, key.peer
+        );
+        // An all-to-all brings every rank to the limit at once.
+        let is_limit = why.kind() == ErrorKind::InvalidUsage;
+        match log::first_time(if is_limit { "p2p links are staged" } else { "links are staged" }) {
+            true if is_limit && self.rank != 0 => log::warning!("{line}"),
+            true => log::alert!("{line}"),
+            false => log::info!(Net, "{line}"),
+        }
     }
 }
 

@@ -4,8 +4,13 @@
 //!
 //! A link is made on first use and involves its two ranks alone. The caller only allocates its own
 //! end; the connector thread does the rest, while the kernel waits as it would for a late peer.
+//! But a plugin may wait for that kernel while it connects, so there the launch waits instead.
 
+mod affinity;
+mod arena;
+mod awaited;
 mod channel;
+mod close;
 mod connector;
 mod drain_timer;
 mod gpu_direct;

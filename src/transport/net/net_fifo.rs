@@ -1,11 +1,11 @@
 //! The memory of one direction of a remote link: a control block and a FIFO's slots for each
 //! channel.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
-use super::gpu_direct::Arena;
+use super::arena::GpuSlots;
 use crate::algo::Class;
 use crate::device::Device;
 use crate::error::Result;
@@ -27,8 +27,9 @@ pub struct NetFifo {
     pub geometry: RemoteGeometry,
     /// The control blocks, and then the slots unless they are on the GPU.
     host: Arc<Mapping>,
-    /// The arena, and where the slots begin in it.
-    gpu: Option<(Arc<Arena>, u64)>,
+    gpu: Option<GpuSlots>,
+    /// How many channels the connector has yet to connect or give up.
+    connecting: AtomicU32,
     /// Where kernels see `host`.
     attached: OnceLock<Address>,
 }
@@ -38,12 +39,11 @@ impl NetFifo {
     pub fn new(
         key: FifoKey,
         geometry: RemoteGeometry,
-        arena: Option<Arc<Arena>>,
+        gpu: Option<GpuSlots>,
         memory: Option<&RankMemory>,
         first_sequence: u64,
     ) -> Result<Self> {
         let slot_bytes = u64::from(geometry.channels) * geometry.channel_bytes();
-        let gpu = arena.and_then(|arena| arena.take(slot_bytes).map(|start| (arena, start)));
         let bytes = geometry.control_bytes() + if gpu.is_some() { 0 } else { slot_bytes };
         let spare = memory.and_then(|memory| {
             let piece = pool::spare_host(&*memory.device, PieceKind::RemoteLink, bytes)?;
@@ -56,7 +56,8 @@ impl NetFifo {
                 (Arc::new(file.map(0, bytes)?), OnceLock::new())
             }
         };
-        let fifo = Self { key, geometry, host, gpu, attached };
+        let fifo =
+            Self { key, geometry, host, gpu, connecting: geometry.channels.into(), attached };
         for channel in 0..geometry.channels {
             fifo.control(channel)[remote_control::POSTED].store(first_sequence, Relaxed);
             fifo.control(channel)[remote_control::FREED].store(first_sequence, Relaxed);
@@ -75,7 +76,7 @@ impl NetFifo {
                 *self.attached.get_or_init(|| control)
             }
         };
-        let on_gpu = self.gpu.as_ref().map(|(arena, start)| arena.address() + start);
+        let on_gpu = self.gpu.as_ref().map(GpuSlots::address);
         Ok(RemoteEnd {
             control,
             slots: on_gpu.unwrap_or(control + self.geometry.control_bytes()),
@@ -101,12 +102,27 @@ impl NetFifo {
         let bytes = self.geometry.channel_bytes();
         let offset = u64::from(channel) * bytes;
         match &self.gpu {
-            Some((arena, start)) => arena.buffer(device, start + offset, bytes),
+            Some(slots) => slots.buffer(device, offset, bytes),
             None => {
                 let offset = self.geometry.control_bytes() + offset;
                 Ok(NetBuffer::host(self.host.clone(), offset as usize, bytes as usize))
             }
         }
+    }
+
+    /// Makes what kernels have written to the slots visible to the NIC.
+    pub fn flush_for_nic(&self) {
+        if let Some(register) = self.gpu.as_ref().and_then(|slots| slots.access.hdp) {
+            register.flush();
+        }
+    }
+
+    pub fn is_connecting(&self) -> bool {
+        self.connecting.load(Acquire) > 0
+    }
+
+    pub fn set_connecting(&self, channels: usize) {
+        self.connecting.store(channels as u32, Release);
     }
 
     /// A kernel that waits on this channel, now or later, gives up.

@@ -4,11 +4,13 @@ use std::sync::{Arc, OnceLock};
 
 use rustix_futex_sync::Mutex;
 
-use super::connector;
-use super::gpu_direct::Arena;
+use super::affinity::Affinity;
+use super::awaited::AwaitedLinks;
 use super::links::RemoteLinks;
 use super::net_fifo::FifoKey;
+use super::plugin::{self, Kind};
 use super::transport::NetTransport;
+use super::{connector, gpu_direct};
 use crate::algo::PlanContext;
 use crate::control::{self, ControlEndpoint, Topic};
 use crate::error::Result;
@@ -20,7 +22,7 @@ use crate::os::Token;
 use crate::settings::Settings;
 use crate::topo::{GpuId, Topology};
 
-/// With a rank's inboxes, remote links take at most this much of its GPU. The rest use host memory.
+/// With a rank's inboxes, the first block for remote links takes this much of its GPU.
 const DEVICE_BUDGET: u64 = 62 << 20;
 
 /// What the network needs to know of a rank.
@@ -54,25 +56,30 @@ impl RemoteLinks {
         let inboxes = inboxes.next_multiple_of(DEDICATED_BYTES);
         let (mut allocated, room) = (None, DEVICE_BUDGET.saturating_sub(inboxes));
         let distance = topology.distance(&gpus[local_rank], paths[nic].as_deref());
+        let affinity = Affinity::new(&device, transport.kind == Kind::Plugin, settings);
+        let block = (&mut allocated, room);
         let probe =
-            Arena::probe(&transport, nic, &*device, (&mut allocated, room), distance, settings);
+            gpu_direct::probe((&transport, &affinity), nic, &*device, block, distance, settings);
         match allocated {
             Some(piece) if probe.is_ok() => _ = memory.keep(Role::Private, piece),
             unused => reaper::give_back(&device, Vec::from_iter(unused)),
         }
         let how = match &probe {
-            Ok(arena) => format!("GPUDirect by {}", arena.way()),
+            Ok(arena) => format!("GPUDirect by {}", arena.access.way()),
             Err(reason) => format!("staged through host memory: {reason}"),
         };
         let (net_name, nic_name) = (transport.net.name(), &nics[nic].name);
         log::info!(Init, "rank {rank}: network {net_name} on {nic_name}, {how}");
+        plugin::warn_if_missing(&*transport.net, rank, settings);
 
-        connector::start()?;
-        let proxy = connector::proxy_of(&*device)?.thread.clone();
+        let proxy = connector::start(&*device, &affinity)?;
         let links = Arc::new_cyclic(|this| Self {
             transport,
             nic,
-            arena: probe.ok().map(Arc::new),
+            affinity,
+            arena: probe.ok(),
+            arena_turn: Mutex::default(),
+            rank,
             ranks: addresses.len(),
             geometries: context.remote,
             first_sequence,
@@ -81,6 +88,7 @@ impl RemoteLinks {
             endpoint: OnceLock::new(),
             proxy,
             fifos: Mutex::default(),
+            awaited: AwaitedLinks::new(settings),
             memory: Arc::downgrade(memory),
             this: this.clone(),
         });
@@ -91,8 +99,12 @@ impl RemoteLinks {
         Ok(links)
     }
 
-    /// Never waits for the peer.
+    /// Never waits for the peer. Before the launch, see [`Self::is_connecting`].
     pub fn end(self: &Arc<Self>, key: FifoKey, memory: &RankMemory) -> Result<RemoteEnd> {
-        connector::fifo(self, key)?.end(memory)
+        let fifo = connector::fifo(self, key)?;
+        if self.affinity.may_wait_for_kernels() {
+            self.awaited.add(&fifo);
+        }
+        fifo.end(memory)
     }
 }

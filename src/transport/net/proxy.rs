@@ -1,42 +1,29 @@
 //! The thread that polls the remote channels of all communicators on one device.
 
-use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use rustix_futex_sync::Mutex;
-
+use super::affinity::Affinity;
 use super::channel::Channel;
 use super::links::RemoteLinks;
 use super::plugin::Kind;
-use crate::device::DeviceInfo;
 use crate::error::Result;
-use crate::os::{self, PerProcess};
-use crate::settings::Backend;
 
-type ByDevice = HashMap<(Backend, i32), Arc<Proxy>>;
-
-static PROXIES: PerProcess<Mutex<ByDevice>> = PerProcess::new();
-
+#[derive(Clone)]
 pub struct Proxy {
     arrivals: mpsc::Sender<(Arc<RemoteLinks>, Channel)>,
     pub thread: Thread,
 }
 
 /// Closes connections on another thread, since that may be slow.
-type Closer = fn(Vec<Channel>);
+type Closer = fn(&RemoteLinks, Vec<Channel>);
 
 impl Proxy {
-    pub fn of(device: &DeviceInfo, close: Closer) -> Result<Arc<Self>> {
-        let mut proxies = PROXIES.get().lock();
-        let key = (device.backend, device.ordinal);
-        if let Some(proxy) = proxies.get(&key) {
-            return Ok(proxy.clone());
-        }
+    pub fn start(affinity: &Affinity, close: Closer) -> Result<Self> {
         let (arrivals, receiver) = mpsc::channel();
-        let thread = os::spawn("proxy", move || run(&receiver, close))?.thread().clone();
-        Ok(proxies.entry(key).or_insert(Arc::new(Self { arrivals, thread })).clone())
+        let thread = affinity.spawn("proxy", move || run(&receiver, close))?.thread().clone();
+        Ok(Self { arrivals, thread })
     }
 
     pub fn adopt(&self, links: Arc<RemoteLinks>, channel: Channel) {
@@ -125,7 +112,7 @@ impl ProxyClient {
         if links.transport.kind == Kind::Plugin {
             self.retired.extend(ended.inspect(|channel| channel.net_fifo.give_up(channel.index)));
         } else {
-            give_up(ended.collect(), close);
+            give_up(links, ended.collect(), close);
         }
         match () {
             () if moved => Demand::Busy,
@@ -136,10 +123,10 @@ impl ProxyClient {
     }
 }
 
-fn give_up(channels: Vec<Channel>, close: Closer) {
+fn give_up(links: &RemoteLinks, channels: Vec<Channel>, close: Closer) {
     if !channels.is_empty() {
         channels.iter().for_each(|channel| channel.net_fifo.give_up(channel.index));
-        close(channels);
+        close(links, channels);
     }
 }
 
@@ -159,8 +146,8 @@ fn run(arrivals: &mpsc::Receiver<(Arc<RemoteLinks>, Channel)>, close: Closer) {
             clients[index].departures = u64::MAX;
         }
         for client in clients.extract_if(.., |client| client.links.health.has_ended()) {
-            give_up(client.channels, close);
-            close(client.retired);
+            give_up(&client.links, client.channels, close);
+            close(&client.links, client.retired);
         }
         let start = Instant::now();
         let Some(demand) = clients.iter_mut().map(|client| client.serve(close)).max() else {

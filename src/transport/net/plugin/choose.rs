@@ -15,6 +15,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::log;
 use crate::os::PerProcess;
 use crate::settings::{Settings, Variables};
+use crate::transport::net::affinity::Affinity;
 
 type Surveys = Vec<((Variables, PathBuf), Arc<[Candidate]>)>;
 
@@ -39,7 +40,7 @@ pub(crate) fn survey(settings: &Settings) -> Arc<[Candidate]> {
 pub(crate) fn open(settings: &Settings, device: &Arc<dyn Device>) -> Result<Vec<Arc<dyn Net>>> {
     let candidates = survey(settings);
     let own = |net: Arc<dyn Net>| match Kind::named(net.name()) {
-        Kind::Plugin => threads::wrap(net, Some(device.clone())),
+        Kind::Plugin => threads::wrap(net, Affinity::new(device, true, settings)),
         Kind::Verbs | Kind::Tcp => net,
     };
     let usable: Vec<_> = candidates.iter().flat_map(|it| it.net.clone()).map(own).collect();
@@ -64,6 +65,25 @@ pub(crate) fn open(settings: &Settings, device: &Arc<dyn Device>) -> Result<Vec<
         }
     }
     Ok(usable)
+}
+
+/// Says so if `NCCL_NET_PLUGIN` names nothing that this host has. Only the first communicator's
+/// rank 0 does: if that has the plugin, it has warned of the ranks that lack it.
+pub(crate) fn warn_if_missing(chosen: &dyn Net, rank: usize, settings: &Settings) {
+    let variables = &settings.network;
+    let Some(named) = variables.get("NCCL_NET_PLUGIN") else { return };
+    let candidates = survey(settings);
+    let plugins = || candidates.iter().filter(|it| ![VERBS, TCP].contains(&it.name.as_str()));
+    let is_wanted = loader::names_any(&named) && variables.get("NCCL_NET").is_none();
+    let is_missing = plugins().all(|plugin| matches!(plugin.net, Err(Unusable::Absent(_))));
+    if is_wanted && is_missing && log::first_time("the plugin is missing") && rank == 0 {
+        log::alert!(
+            "NCCL_NET_PLUGIN={named} cannot be used ({}), so the network is {}; install the plugin \
+             where the dynamic loader finds it, or set NCCL_NET_PLUGIN=none",
+            Vec::from_iter(plugins().map(Candidate::to_string)).join("; "),
+            chosen.name()
+        );
+    }
 }
 
 /// Says so, once, if a host with RDMA ports is about to use TCP.

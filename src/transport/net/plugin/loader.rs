@@ -53,6 +53,10 @@ fn files(setting: Option<&str>, prefixes: [&str; 2]) -> Vec<String> {
     files
 }
 
+pub(super) fn names_any(setting: &str) -> bool {
+    !files(Some(setting), [""; 2]).is_empty()
+}
+
 /// Tries files until one works, since plugins do not expect to share a process with each other.
 pub(super) fn consider(variables: &Variables) -> Vec<Candidate> {
     let mut prefixes = ["librccl-net", "libnccl-net"];

@@ -11,16 +11,19 @@ use crate::error::{Error, ErrorKind, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Registers `buffer` on both ends of a connection from `device` to itself.
-pub(crate) fn try_registration(net: &dyn Net, device: usize, buffer: NetBuffer) -> Result<()> {
+/// Registers `buffer` on both ends of a connection from `device` to itself, and returns them.
+pub(crate) fn try_registration(
+    net: &dyn Net,
+    device: usize,
+    buffer: NetBuffer,
+) -> Result<[Pipe; 2]> {
     let name = net.devices().get(device).map_or("?", |device| &device.name);
     let [sender, receiver] = connect_to_self(net, device)
         .map_err(|error| error.within(format_args!("{name} cannot connect to itself")))?;
     // Both ends stay open to the last, so that neither sees its peer go.
     let both =
-        Pipe::new(sender, buffer.clone()).and_then(|a| Ok((a, Pipe::new(receiver, buffer)?)));
-    both.map(drop)
-        .map_err(|error| error.within(format_args!("{name} refused a trial registration")))
+        Pipe::new(sender, buffer.clone()).and_then(|a| Ok([a, Pipe::new(receiver, buffer)?]));
+    both.map_err(|error| error.within(format_args!("{name} refused a trial registration")))
 }
 
 /// The sending end and the receiving end.

@@ -14,6 +14,7 @@ use super::probe::connect_to_self;
 use super::{NetBuffer, Pipe, Unusable, loader, threads, try_registration};
 use crate::error::{ErrorKind, Result};
 use crate::os::{Library, Mapping, SharedFile};
+use crate::transport::net::affinity::Affinity;
 
 const SLOTS: usize = 12;
 /// More than a Unix socket holds, so that messages move in parts.
@@ -215,7 +216,7 @@ fn optional_members_may_be_null() {
     let kit = Kit::new();
     let net = load(&kit.plugin(11, "gpu+null=regMrDmaBuf+null=iflush+null=finalize")).ok().unwrap();
     assert!(!net.devices()[0].gpu_direct.dma_buf);
-    let error = try_registration(&*net, 0, memory(Kind::DmaBuf).1).unwrap_err();
+    let error = try_registration(&*net, 0, memory(Kind::DmaBuf).1).err().unwrap();
     assert!(error.to_string().ends_with("it has no regMrDmaBuf"), "{error}");
     let [(mut sender, _), (mut receiver, _)] = pipes(&*net, Kind::Gpu).unwrap();
     assert!(receiver.post(0, 8).unwrap() && sender.post(0, 8).unwrap());
@@ -226,7 +227,7 @@ fn optional_members_may_be_null() {
 fn connect_and_accept_may_wait_for_each_other() {
     let kit = Kit::new();
     let file = kit.plugin(6, "block");
-    traffic(&*threads::wrap(load(&file).ok().unwrap(), None), Kind::Host).unwrap();
+    traffic(&*threads::wrap(load(&file).ok().unwrap(), Affinity::default()), Kind::Host).unwrap();
     assert_eq!(counter(&file, "open_objects"), 0);
 }
 
@@ -234,7 +235,7 @@ fn connect_and_accept_may_wait_for_each_other() {
 fn each_communicator_listens_on_one_thread_of_its_own() {
     let kit = Kit::new();
     let file = kit.plugin(12, "plain");
-    let nets = [(); 2].map(|()| threads::wrap(load(&file).ok().unwrap(), None));
+    let nets = [(); 2].map(|()| threads::wrap(load(&file).ok().unwrap(), Affinity::default()));
     nets.iter().cycle().take(6).for_each(|net| drop(net.listen(0).unwrap()));
     assert_eq!(counter(&file, "listening_threads"), 2);
 }
@@ -253,7 +254,8 @@ fn a_trial_registration_gives_its_reason() {
     let kit = Kit::new();
     let trial = |options| {
         let file = kit.plugin(8, options);
-        let outcome = try_registration(&*load(&file).ok().unwrap(), 1, memory(Kind::Gpu).1);
+        let outcome =
+            try_registration(&*load(&file).ok().unwrap(), 1, memory(Kind::Gpu).1).map(drop);
         assert_eq!(counter(&file, "open_objects"), 0);
         outcome.map_err(|error| error.to_string())
     };

@@ -14,8 +14,7 @@ use std::time::Duration;
 use oxccl_net::{Connection, Error, ErrorKind, Handle, Net, Opening, Properties, Result};
 use rustix_futex_sync::Mutex;
 
-use crate::device::Device;
-use crate::os;
+use crate::transport::net::affinity::Affinity;
 
 /// How long the connector waits for a call before it moves on. This halves after each overrun.
 const FIRST_TIMEOUT: Duration = Duration::from_millis(512);
@@ -28,8 +27,7 @@ struct Worker {
 /// There is one worker, unless calls block. Each ends once this is dropped and its call returns.
 #[derive(Default)]
 struct PluginThreads {
-    /// Plugins allocate on their thread's current GPU.
-    device: Option<Arc<dyn Device>>,
+    affinity: Affinity,
     workers: Mutex<Vec<Worker>>,
     overruns: AtomicU32,
 }
@@ -44,13 +42,8 @@ impl PluginThreads {
         let index = workers.iter().position(claim).unwrap_or(workers.len());
         if index == workers.len() {
             let (calls, queue) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
-            let device = self.device.clone();
-            let mut work = move || queue.iter().for_each(|call| call());
-            let bound = move || match device {
-                Some(device) => device.bind_thread(&mut work),
-                None => work(),
-            };
-            os::spawn("plugin", bound)
+            self.affinity
+                .spawn("plugin", move || queue.iter().for_each(|call| call()))
                 .map_err(|error| Error::new(ErrorKind::System, error.to_string()))?;
             workers.push(Worker { calls, busy: Arc::new(true.into()) });
         }
@@ -79,8 +72,8 @@ struct ThreadedNet {
 }
 
 /// `net`, with threads of its own. None starts until it is needed.
-pub(super) fn wrap(net: Arc<dyn Net>, device: Option<Arc<dyn Device>>) -> Arc<dyn Net> {
-    let threads = Arc::new(PluginThreads { device, ..PluginThreads::default() });
+pub(super) fn wrap(net: Arc<dyn Net>, affinity: Affinity) -> Arc<dyn Net> {
+    let threads = Arc::new(PluginThreads { affinity, ..PluginThreads::default() });
     Arc::new(ThreadedNet { net, threads })
 }
 
