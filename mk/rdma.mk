@@ -33,3 +33,4 @@ gpudirect-test: ready rdma-stand-ins
 	$(MAKE) -C tests/hip-stand-in BUILD="$(abspath $(BUILD))" \
 	    "$(abspath $(BUILD))/hip-stand-in/libamdhip64.so.7"
 	tests/rdma/gpudirect "$(BUILD)"
+	tests/rdma/topology-file "$(BUILD)"

@@ -177,7 +177,7 @@ pub fn place(
     }
     let gpus: Vec<_> = all.iter().map(|profile| GpuId::of(&profile.device)).collect();
     let own = (tree.rank == 0).then(|| {
-        let topology = Topology::read(&settings.sysfs_root);
+        let topology = Topology::read(settings);
         let links_of = |a| gpus.iter().map(|b| topology.links(a, b)).fold(0, u32::saturating_add);
         let is_known = gpus[0] != gpus[1] && topology.path(&gpus[0], &gpus[1]).is_some();
         (topology.rings(&gpus), gpus.iter().map(links_of).max().filter(|_| is_known))

@@ -107,6 +107,9 @@ impl Engine {
         let local: Vec<usize> =
             agreement.context.ranks_on_host().iter().map(|&r| r.into()).collect();
         let gpus: Vec<_> = local.iter().map(|&rank| GpuId::of(&profiles[rank].device)).collect();
+        if tree.rank == 0 {
+            NetTransport::dump_topology(transport.as_ref(), device.info().backend, &gpus, settings);
+        }
         let (status, file) =
             pool::shared_host(&*device, PieceKind::StatusPage, "oxccl-status", PAGE_BYTES)?;
         let page = (status.mapping.clone().ok_or_else(|| Error::internal("no page"))?, file);

@@ -23,6 +23,12 @@ pub(super) fn read(path: &Path) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// The whole of a file that a setting names.
+pub(crate) fn read_text(path: &Path) -> io::Result<String> {
+    let bytes = read(path)?;
+    Ok(decode_utf16(&bytes).unwrap_or_else(|| String::from_utf8_lossy(&bytes).into_owned()))
+}
+
 /// The lines that are neither blank nor a comment, each with its number.
 pub(super) fn lines(bytes: &[u8]) -> Vec<(usize, Vec<u8>)> {
     let decoded = decode_utf16(bytes);

@@ -26,6 +26,7 @@ use std::time::Duration;
 use crate::error::Result;
 use crate::log;
 pub(crate) use choices::{AlgoChoice, Algorithms, ProtoChoice, Protocols};
+pub(crate) use file::read_text;
 use launcher::JobTask;
 pub(crate) use network::Variables;
 use reader::Reader;
@@ -51,6 +52,8 @@ pub(crate) struct Settings {
     pub network: Variables,
     /// The greatest distance for GPUDirect: 0 none, 1 PIX, 2 PXB, 3 PHB, 4 SYS.
     pub gdr_level: Option<u8>,
+    pub topo_file: Option<PathBuf>,
+    pub topo_dump_file: Option<PathBuf>,
     /// At least 1, and no more than `max_ctas`.
     pub min_ctas: Option<u32>,
     /// At least 1.
@@ -138,6 +141,8 @@ impl Settings {
             comm_id: reader.get(&table::COMM_ID),
             network: Variables::read(reader),
             gdr_level: reader.get(&table::NET_GDR_LEVEL),
+            topo_file: reader.get(&table::TOPO_FILE),
+            topo_dump_file: reader.get(&table::TOPO_DUMP_FILE),
             min_ctas,
             max_ctas,
             buffsize: reader.get(&table::BUFFSIZE),
@@ -181,6 +186,13 @@ fn ignored_in(sources: &Sources) -> Vec<String> {
     let unused = unused::find(sources).filter(|unused| !unused.is_foreign());
     let unused = unused.map(|unused| reader::ignored(unused.name, unused.origin, unused.reason));
     reader.passed_over.into_iter().chain(unused).collect()
+}
+
+/// `NCCL_TOPO_FILE` as it is now, since a plugin such as aws-ofi-nccl sets it as it starts.
+///
+/// Call this only where a plugin has just started: that has used the environment too.
+pub(crate) fn topo_file_of_plugin() -> Option<PathBuf> {
+    Reader::new(&Sources::of_this_process()).get(&table::TOPO_FILE)
 }
 
 /// Reads the debug settings alone. Call this only on a thread of the application's.

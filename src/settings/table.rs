@@ -118,6 +118,10 @@ variables! {
     COMM_ID: String = "NCCL_COMM_ID", any_text(), default "none";
     /// The greatest distance from a GPU to a NIC for GPUDirect. LOC or 0 rules it out; PIX is 1, PXB 2, PHB 3 and SYS 4.
     NET_GDR_LEVEL: u8 = "NCCL_NET_GDR_LEVEL", gdr_level(), default "automatic";
+    /// NCCL's XML file that says where GPUs and NICs sit on PCIe.
+    TOPO_FILE: PathBuf = "NCCL_TOPO_FILE", path(), default "/var/run/nvidia-topologyd/virtualTopology.xml, if it exists";
+    /// Where rank 0 writes its host's topology in that format.
+    TOPO_DUMP_FILE: PathBuf = "NCCL_TOPO_DUMP_FILE", path(), default "none";
 
     /// The lower bound on a communicator's thread blocks, as far as they fit.
     MIN_CTAS: u32 = "NCCL_MIN_CTAS", positive(u32::MAX), default "automatic";

@@ -1,28 +1,38 @@
-//! The machine as sysfs shows it: the links between its GPUs, and how near its NICs are.
+//! The machine as sysfs and a topology file show it: the links between its GPUs, and their NICs.
 
 #![forbid(unsafe_code)]
 
+mod dump;
+mod file;
 #[cfg(test)]
 pub mod fixtures;
 mod kfd;
 mod nics;
 mod pci;
+mod place;
 mod rings;
 pub mod sysfs;
 #[cfg(test)]
 mod tests;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use oxccl_net::Properties;
 use rustix_futex_sync::Mutex;
 use serde::{Deserialize, Serialize};
 
+use self::file::TopologyFile;
 use self::kfd::KfdGpus;
-pub use self::pci::{Distance, PciDevice};
+use self::nics::NicFacts;
+use self::pci::PciAddress;
+pub use self::pci::PciDevice;
+pub use self::place::Distance;
+use self::place::Place;
 use crate::device::DeviceInfo;
 use crate::log;
 use crate::os::PerProcess;
+use crate::settings::{Backend, Settings};
 
 /// A rank's GPU, the same in every process of a host. Ranks on the host back end have the default.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,30 +48,40 @@ impl GpuId {
 
 pub struct Topology {
     root: PathBuf,
+    topo_file: Option<PathBuf>,
+    file: TopologyFile,
     /// The error says why the topology is flat.
     kfd: Result<KfdGpus, String>,
 }
 
 static KNOWN: PerProcess<Mutex<Vec<Arc<Topology>>>> = PerProcess::new();
 
+/// A warning, if there is a topology file and it cannot be used.
+pub fn file_warning(settings: &Settings) -> Option<String> {
+    TopologyFile::read(settings).err()
+}
+
 impl Topology {
-    /// `root` holds `sys`. A process reads each root once.
-    pub fn read(root: &Path) -> Arc<Self> {
+    /// A process reads each root and file once. It passes over a file that has a [`file_warning`].
+    pub fn read(settings: &Settings) -> Arc<Self> {
         let mut known = KNOWN.get().lock();
-        if let Some(topology) = known.iter().find(|topology| topology.root == root) {
+        let fits =
+            |it: &&Arc<Self>| it.root == settings.sysfs_root && it.topo_file == settings.topo_file;
+        if let Some(topology) = known.iter().find(fits) {
             return topology.clone();
         }
-        let topology = Arc::new(Self::read_afresh(root));
+        let topology = Arc::new(Self::read_afresh(settings));
         known.push(topology.clone());
         topology
     }
 
-    fn read_afresh(root: &Path) -> Self {
-        let kfd = KfdGpus::read(root);
+    fn read_afresh(settings: &Settings) -> Self {
+        let (root, topo_file) = (settings.sysfs_root.clone(), settings.topo_file.clone());
+        let kfd = KfdGpus::read(&root);
         if let Err(cause) = &kfd {
             log::info!(Init, "the topology is taken to be flat: {cause}");
         }
-        Self { root: root.into(), kfd }
+        Self { root, topo_file, file: TopologyFile::read(settings).unwrap_or_default(), kfd }
     }
 
     /// Why nothing is known of the links between GPUs, if so.
@@ -100,35 +120,75 @@ impl Topology {
         }
         // In this order a ring enters each switch and each NUMA node once.
         let mut order: Vec<_> = (0..gpus.len()).collect();
-        order.sort_by_cached_key(|&index| (self.place(&gpus[index]), found[index]));
+        order.sort_by_cached_key(|&index| (self.gpu_place(&gpus[index]), found[index]));
         if pairs().all(|(a, b)| widths[a][b] == 0) {
             return vec![order];
         }
         rings::along(&widths, &order)
     }
 
-    /// The index in `nics`, which are sysfs paths, for rank `own` of a host whose ranks have
-    /// `gpus`. It is 0 if there are none.
-    pub fn nearest_nic(&self, gpus: &[GpuId], own: usize, nics: &[Option<PathBuf>]) -> usize {
+    /// An index in `nics` for each of a host's ranks, which have `gpus`. It is 0 if there are none.
+    pub fn choose_nics(&self, gpus: &[GpuId], nics: &[Properties]) -> Vec<usize> {
         if nics.len() < 2 {
-            return 0;
+            return vec![0; gpus.len()];
         }
-        let nics: Vec<_> = nics.iter().map(|nic| nic.as_deref().and_then(PciDevice::at)).collect();
-        let gpus: Vec<_> = gpus.iter().map(|gpu| self.place(gpu)).collect();
-        let all = gpus.iter().flatten().next().map(|gpu| gpu.all_of_driver(&self.root));
-        nics::assign(&gpus, &all.unwrap_or_default(), &nics).get(own).copied().unwrap_or(0)
+        let facts = |nic: &Properties| {
+            let port = format!("sys/class/infiniband/{}/ports/{}", nic.name, nic.port);
+            let layer = sysfs::value::<String>(&self.root.join(port).join("link_layer"));
+            NicFacts {
+                place: self.nic_place(nic),
+                megabits: self.file.net(nic).and_then(|net| net.megabits).unwrap_or(nic.megabits),
+                is_infiniband: layer.is_some_and(|layer| layer == "InfiniBand"),
+            }
+        };
+        let ranks: Vec<_> = gpus.iter().map(|gpu| self.gpu_place(gpu)).collect();
+        nics::assign(&ranks, &self.all_gpus(gpus), &Vec::from_iter(nics.iter().map(facts)))
     }
 
     /// `Sys` where either device is unknown.
-    pub fn distance(&self, gpu: &GpuId, nic: Option<&Path>) -> Distance {
-        Distance::between(self.place(gpu).as_ref(), nic.and_then(PciDevice::at).as_ref())
+    pub fn distance(&self, gpu: &GpuId, nic: &Properties) -> Distance {
+        Distance::between(self.gpu_place(gpu).as_ref(), self.nic_place(nic).as_ref())
     }
 
+    /// A topology file with `nics`, and with `gpus` and the machine's others of their kind.
+    pub fn to_xml(&self, backend: Backend, gpus: &[GpuId], nics: &[Properties]) -> String {
+        let nics: Vec<_> = nics.iter().filter_map(|it| Some((self.nic_place(it)?, it))).collect();
+        dump::xml(if backend == Backend::Hip { 2 } else { 1 }, &self.all_gpus(gpus), &nics)
+    }
+
+    /// The GPU in sysfs, on the NUMA node that the file gives it.
     pub fn place(&self, gpu: &GpuId) -> Option<PciDevice> {
-        PciDevice::of_gpu(&self.root, self.address(gpu)?)
+        let mut device = PciDevice::of_gpu(&self.root, self.address(gpu)?)?;
+        device.numa = self.file.correct(device.place()).numa;
+        Some(device)
     }
 
-    fn address(&self, gpu: &GpuId) -> Option<pci::PciAddress> {
-        Some(pci::PciAddress::parse(gpu.bus.as_deref()?)?.of_whole_device(&self.root))
+    /// `gpus` and all others of their driver, in the order of the bus.
+    fn all_gpus(&self, gpus: &[GpuId]) -> Vec<Place> {
+        let first = gpus.iter().find_map(|gpu| self.place(gpu));
+        let mut all = first.map(|gpu| gpu.all_of_driver()).unwrap_or_default();
+        all.extend(gpus.iter().filter_map(|gpu| self.address(gpu)));
+        all.sort();
+        all.dedup();
+        all.into_iter().filter_map(|address| self.place_at(address)).collect()
+    }
+
+    fn gpu_place(&self, gpu: &GpuId) -> Option<Place> {
+        self.place_at(self.address(gpu)?)
+    }
+
+    fn place_at(&self, gpu: PciAddress) -> Option<Place> {
+        let seen = || Some(self.file.correct(PciDevice::of_gpu(&self.root, gpu)?.place()));
+        self.file.device(gpu).cloned().or_else(seen)
+    }
+
+    /// As in NCCL, a file's `<net>` of the same name counts before its bus id.
+    fn nic_place(&self, nic: &Properties) -> Option<Place> {
+        let seen = || Some(self.file.correct(PciDevice::at(nic.pci_path.as_deref()?)?.place()));
+        self.file.net(nic).map(|net| net.place.clone()).or_else(seen)
+    }
+
+    fn address(&self, gpu: &GpuId) -> Option<PciAddress> {
+        Some(PciAddress::parse(gpu.bus.as_deref()?)?.of_whole_device(&self.root))
     }
 }

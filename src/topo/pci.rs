@@ -1,8 +1,9 @@
-//! Where devices sit in the PCI tree, and how far apart they are.
+//! PCI devices, as sysfs shows them.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use super::place::Place;
 use super::sysfs;
 
 const DEVICES: &str = "sys/bus/pci/devices";
@@ -43,8 +44,7 @@ impl fmt::Display for PciAddress {
     }
 }
 
-/// A PCI device. Their order keeps NUMA nodes together, and switches within them.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug)]
 pub struct PciDevice {
     pub numa: Option<u32>,
     /// Its path holds the host bridge, the root port, two ports for each switch, and the device.
@@ -53,15 +53,15 @@ pub struct PciDevice {
     own_ports: usize,
 }
 
-fn is_pci(folder: &Path) -> bool {
-    folder.file_name().and_then(|name| PciAddress::parse(name.to_str()?)).is_some()
+fn address_of(folder: &Path) -> Option<PciAddress> {
+    PciAddress::parse(folder.file_name()?.to_str()?)
 }
 
 impl PciDevice {
     /// The device that `path` is, or is part of.
     pub(super) fn at(path: &Path) -> Option<Self> {
         let path = path.canonicalize().ok()?;
-        let folder = path.ancestors().find(|folder| is_pci(folder))?;
+        let folder = path.ancestors().find(|folder| address_of(folder).is_some())?;
         // The kernel writes -1 if it knows of no node.
         let numa = sysfs::value(&folder.join("numa_node"));
         Some(Self { numa, folder: folder.into(), own_ports: 0 })
@@ -76,40 +76,17 @@ impl PciDevice {
         Some(Self { own_ports, ..place })
     }
 
-    /// All the GPUs that this one's driver has, in order.
-    pub(super) fn all_of_driver(&self, root: &Path) -> Vec<Self> {
-        let addresses = sysfs::entries(&self.folder.join("driver"), PciAddress::parse);
-        addresses.into_iter().flatten().filter_map(|address| Self::of_gpu(root, address)).collect()
+    /// All the devices that this one's driver has, in order.
+    pub(super) fn all_of_driver(&self) -> Vec<PciAddress> {
+        sysfs::entries(&self.folder.join("driver"), PciAddress::parse).unwrap_or_default()
     }
-}
 
-/// What lies between two devices, by the names and numbers that `NCCL_NET_GDR_LEVEL` uses.
-#[derive(Clone, Copy, Debug, derive_more::Display, PartialEq, Eq, PartialOrd, Ord)]
-#[display(rename_all = "UPPERCASE")]
-pub enum Distance {
-    /// At most one switch.
-    Pix = 1,
-    /// Several switches.
-    Pxb,
-    /// A CPU.
-    Phb,
-    /// The link between NUMA nodes, or nobody knows.
-    Sys,
-}
-
-impl Distance {
-    pub(super) fn between(a: Option<&PciDevice>, b: Option<&PciDevice>) -> Self {
-        let (Some(a), Some(b)) = (a, b) else { return Self::Sys };
-        let shared = a.folder.ancestors().find(|folder| b.folder.starts_with(folder));
-        match shared.filter(|folder| is_pci(folder)) {
-            Some(switch) => {
-                let depth = |place: &PciDevice| place.folder.iter().count() - place.own_ports;
-                // Under a switch come one of its ports and the device.
-                let is_direct = depth(a).max(depth(b)) <= switch.iter().count() + 2;
-                if is_direct { Self::Pix } else { Self::Pxb }
-            }
-            None if a.numa == b.numa => Self::Phb,
-            None => Self::Sys,
-        }
+    pub(super) fn place(&self) -> Place {
+        let mut path = self.folder.ancestors().map_while(address_of).map(|it| it.to_string());
+        let bus = path.next();
+        // Going up, a switch has a downstream port and then an upstream one. A root port is alone.
+        let mut switches: Vec<_> = path.skip(1).step_by(2).skip(self.own_ports / 2).collect();
+        switches.reverse();
+        Place { numa: self.numa, switches, bus }
     }
 }

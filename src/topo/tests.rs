@@ -1,10 +1,15 @@
+mod files;
+mod nics;
+mod virtual_machine;
+
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::Path;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::fixtures::{self, Fixture, Machine, mi250x, mi300x, put, radeons};
+use super::fixtures::{self, Fixture, Machine, mi250x, mi300x, nic_at, put, radeons, settings_at};
 use super::*;
 
 const NODES: &str = "sys/class/kfd/kfd/topology/nodes";
@@ -125,28 +130,29 @@ fn shared_unknown_and_missing_gpus_get_no_rings() {
 fn a_missing_link_file_makes_the_topology_flat_and_says_which() {
     let fixture = Fixture::new(&mi250x());
     fs::remove_file(fixture.root.path().join(NODES).join("6/io_links/3/properties")).unwrap();
-    let topology = Topology::read(fixture.root.path());
+    let topology = Topology::read(&settings_at(fixture.root.path()));
     assert!(topology.why_flat().unwrap().contains("6/io_links/3/properties"));
     assert!(topology.rings(&fixture.gpus).is_empty());
-    assert!(Arc::ptr_eq(&topology, &Topology::read(fixture.root.path())));
+    assert!(Arc::ptr_eq(&topology, &Topology::read(&settings_at(fixture.root.path()))));
 }
 
-fn choices(fixture: &Fixture, gpus: &[GpuId], nics: &[Option<PathBuf>]) -> Vec<usize> {
-    (0..gpus.len()).map(|own| fixture.topology.nearest_nic(gpus, own, nics)).collect()
+fn choices(fixture: &Fixture, gpus: &[GpuId], nics: &[Properties]) -> Vec<usize> {
+    fixture.topology.choose_nics(gpus, nics)
 }
 
 #[test]
 fn each_gpu_gets_the_nic_on_its_switch() {
     let fixture = Fixture::new(&mi300x());
     assert_eq!(choices(&fixture, &pick(&fixture, &[5, 0, 7]), &fixture.nics), [5, 0, 7]);
-    let distance =
-        |nic: &Option<PathBuf>| fixture.topology.distance(&fixture.gpus[0], nic.as_deref());
-    let distances = [&fixture.nics[0], &fixture.nics[3], &fixture.nics[4], &None].map(distance);
+    let distance = |nic: &Properties| fixture.topology.distance(&fixture.gpus[0], nic);
+    let unknown = Properties::default();
+    let distances = [&fixture.nics[0], &fixture.nics[3], &fixture.nics[4], &unknown].map(distance);
     assert_eq!(distances, [Distance::Pix, Distance::Phb, Distance::Sys, Distance::Sys]);
 
-    let cascaded = fixture.nics[0].as_ref().unwrap().join("f000:11:00.0/f000:12:00.0/net/eth0");
+    let cascaded =
+        fixture.nics[0].pci_path.as_ref().unwrap().join("f000:11:00.0/f000:12:00.0/net/eth0");
     fs::create_dir_all(&cascaded).unwrap();
-    assert_eq!(distance(&Some(cascaded)), Distance::Pxb);
+    assert_eq!(distance(&nic_at(cascaded)), Distance::Pxb);
 }
 
 #[test]
@@ -156,7 +162,7 @@ fn equally_near_nics_are_shared_evenly() {
     // Alone in its communicator, a GPU still keeps to its own rail.
     assert_eq!(choices(&fixture, &pick(&fixture, &[3]), &fixture.nics), [3]);
     assert_eq!(choices(&fixture, &pick(&fixture, &[3, 3]), &fixture.nics), [3, 2]);
-    let one_a_node = [fixture.nics[7].clone(), None, fixture.nics[0].clone()];
+    let one_a_node = [fixture.nics[7].clone(), Properties::default(), fixture.nics[0].clone()];
     assert_eq!(choices(&fixture, &fixture.gpus, &one_a_node), [2, 2, 2, 2, 0, 0, 0, 0]);
     assert_eq!(choices(&fixture, &vec![GpuId::default(); 5], &one_a_node), [0, 1, 2, 0, 1]);
     assert_eq!(choices(&fixture, &fixture.gpus[..1], &[]), [0]);
@@ -199,9 +205,9 @@ fn damaged_files_never_give_a_wrong_link_or_a_broken_ring() {
     proptest!(seeded, |(faults in proptest::collection::vec(fault, 1..4))| {
         let saved: Vec<_> = faults.iter().map(|fault| fs::read(&files[fault.0]).unwrap()).collect();
         faults.iter().for_each(|(file, kind, noise)| damage(&files[*file], *kind, noise));
-        let topology = Topology::read_afresh(fixture.root.path());
+        let topology = Topology::read_afresh(&settings_at(fixture.root.path()));
         let rings = topology.rings(&fixture.gpus);
-        let nic = topology.nearest_nic(&fixture.gpus, 5, &fixture.nics);
+        let nic = topology.choose_nics(&fixture.gpus, &fixture.nics)[5];
         faults.iter().zip(saved).for_each(|(fault, text)| put(&files[fault.0], text));
 
         loads(&rings, 8);

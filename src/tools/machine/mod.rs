@@ -14,7 +14,7 @@ pub use self::network::{Network, Nic, RdmaPort, TransportInfo};
 pub use self::problem::{Problem, Severity};
 pub use self::system::System;
 use crate::settings::{self, Settings};
-use crate::topo::Topology;
+use crate::topo::{self, Topology};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Survey {
@@ -36,12 +36,14 @@ pub fn survey(mut publish: impl FnMut(&Survey)) {
             return publish(&survey);
         }
     };
-    let topology = Topology::read(&settings.sysfs_root);
+    let unusable = |what| Problem::warning("ignored-setting", what, "see docs/topology.md");
+    survey.problems.extend(topo::file_warning(&settings).map(unusable));
+    let topology = Topology::read(&settings);
     survey.system = Some(system::survey(&settings, &mut survey.problems));
     publish(&survey);
     let (gpus, devices) = gpus::survey(&settings, &topology, &mut survey.problems);
     survey.gpus = Some(gpus);
     publish(&survey);
-    survey.network = Some(network::survey(&settings, &topology, &devices, &mut survey.problems));
+    survey.network = Some(network::survey(&settings, &devices, &mut survey.problems));
     publish(&survey);
 }

@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::Problem;
 use super::gpus::Devices;
 use crate::settings::Settings;
-use crate::topo::{GpuId, Topology};
+use crate::topo::GpuId;
+use crate::transport::net::NetTransport;
 use crate::transport::net::plugin::{self, Candidate, Kind, Unusable};
 use crate::transport::try_gpu_direct;
 
@@ -49,17 +50,12 @@ pub struct RdmaPort {
     pub unusable: Option<String>,
 }
 
-pub fn survey(
-    settings: &Settings,
-    topology: &Topology,
-    gpus: &Devices,
-    problems: &mut Vec<Problem>,
-) -> Network {
+pub fn survey(settings: &Settings, gpus: &Devices, problems: &mut Vec<Problem>) -> Network {
     let candidates = plugin::survey(settings);
     let describe = |candidate: &Candidate| TransportInfo {
         name: candidate.name.clone(),
         unusable: candidate.net.as_ref().err().map(Unusable::to_string),
-        nics: candidate.net.iter().flat_map(|net| nics(net, settings, topology, gpus)).collect(),
+        nics: candidate.net.iter().flat_map(|net| nics(net, settings, gpus)).collect(),
     };
     let ports = oxccl_net_verbs::describe(Arc::new(settings.network.clone()), &settings.sysfs_root);
     let network = Network {
@@ -115,13 +111,12 @@ fn rdma_port(port: PortReport) -> RdmaPort {
     }
 }
 
-fn nics(net: &Arc<dyn Net>, settings: &Settings, topology: &Topology, gpus: &Devices) -> Vec<Nic> {
+fn nics(net: &Arc<dyn Net>, settings: &Settings, gpus: &Devices) -> Vec<Nic> {
     let ids: Vec<_> = gpus.iter().map(|gpu| GpuId::of(gpu.info())).collect();
-    let paths: Vec<_> = net.devices().iter().map(|nic| nic.pci_path.clone()).collect();
-    let chosen: Vec<_> =
-        (0..ids.len()).map(|gpu| topology.nearest_nic(&ids, gpu, &paths)).collect();
+    let topology = NetTransport::new(net.clone()).topology(settings);
+    let chosen = topology.choose_nics(&ids, net.devices());
     let describe = |(index, nic): (usize, &oxccl_net::Properties)| {
-        let distance = |gpu: usize| topology.distance(&ids[gpu], nic.pci_path.as_deref());
+        let distance = |gpu: usize| topology.distance(&ids[gpu], nic);
         let nearest = (0..gpus.len()).min_by_key(|&gpu| distance(gpu));
         let trial = match nearest {
             Some(gpu) => try_gpu_direct(net.clone(), index, &*gpus[gpu], distance(gpu), settings),

@@ -21,7 +21,7 @@ pub struct Affinity {
 impl Affinity {
     /// The CPUs near the device, of those that the calling thread may use.
     pub fn new(device: &Arc<dyn Device>, is_plugin: bool, settings: &Settings) -> Self {
-        let place = Topology::read(&settings.sysfs_root).place(&GpuId::of(device.info()));
+        let place = Topology::read(settings).place(&GpuId::of(device.info()));
         let list = place.and_then(|place| sysfs::text(&place.folder.join("local_cpulist")).ok());
         let cpus = list.and_then(|list| among(&list, &sched_getaffinity(None).ok()?));
         Self { cpus, gpu: (is_plugin && device.streams().is_some()).then(|| device.clone()) }

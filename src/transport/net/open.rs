@@ -20,7 +20,7 @@ use crate::mem::pool::DEDICATED_BYTES;
 use crate::mem::{RankMemory, Role, reaper};
 use crate::os::Token;
 use crate::settings::Settings;
-use crate::topo::{GpuId, Topology};
+use crate::topo::GpuId;
 
 /// With a rank's inboxes, the first block for remote links takes this much of its GPU.
 const DEVICE_BUDGET: u64 = 62 << 20;
@@ -47,15 +47,14 @@ impl RemoteLinks {
         let NetConfig { name, addresses, context, gpus, first_sequence } = config;
         let (device, health) = (memory.device.clone(), memory.health.clone());
         let (rank, local_rank) = (context.rank, context.local.rank as usize);
-        let topology = Topology::read(&settings.sysfs_root);
+        let topology = transport.topology(settings);
         let nics = transport.net.devices();
-        let paths: Vec<_> = nics.iter().map(|nic| nic.pci_path.clone()).collect();
-        let nic = topology.nearest_nic(&gpus, local_rank, &paths);
+        let nic = topology.choose_nics(&gpus, nics)[local_rank];
 
         let inboxes = context.local.inbox_bytes() * u64::from(context.local.ranks - 1);
         let inboxes = inboxes.next_multiple_of(DEDICATED_BYTES);
         let (mut allocated, room) = (None, DEVICE_BUDGET.saturating_sub(inboxes));
-        let distance = topology.distance(&gpus[local_rank], paths[nic].as_deref());
+        let distance = topology.distance(&gpus[local_rank], &nics[nic]);
         let affinity = Affinity::new(&device, transport.kind == Kind::Plugin, settings);
         let block = (&mut allocated, room);
         let probe =

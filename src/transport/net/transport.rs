@@ -1,5 +1,8 @@
 //! The one transport that all of a communicator's ranks use.
 
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 
 use oxccl_net::Net;
@@ -7,9 +10,10 @@ use oxccl_net::Net;
 use crate::control::Tree;
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::log;
-use crate::settings::Settings;
+use crate::settings::{self, Backend, Settings};
+use crate::topo::{self, GpuId, Topology};
 use crate::transport::net::plugin::{self, Kind};
+use crate::{log, os};
 
 pub struct NetTransport {
     pub(super) net: Arc<dyn Net>,
@@ -17,7 +21,7 @@ pub struct NetTransport {
 }
 
 impl NetTransport {
-    pub(super) fn new(net: Arc<dyn Net>) -> Self {
+    pub fn new(net: Arc<dyn Net>) -> Self {
         Self { kind: Kind::named(net.name()), net }
     }
 
@@ -50,6 +54,44 @@ impl NetTransport {
         }
         plugin::warn_if_slow(&*net, settings);
         Ok(Self::new(net))
+    }
+
+    /// The machine, with the topology file that a plugin has set for itself.
+    pub fn topology(&self, settings: &Settings) -> Arc<Topology> {
+        if self.kind != Kind::Plugin || settings.topo_file.is_some() {
+            return Topology::read(settings);
+        }
+        let settings = Settings { topo_file: settings::topo_file_of_plugin(), ..settings.clone() };
+        let warning = settings.topo_file.as_ref().and_then(|_| topo::file_warning(&settings));
+        if let Some(warning) = warning.filter(|warning| log::first_time(warning)) {
+            log::alert!("{warning}");
+        }
+        Topology::read(&settings)
+    }
+
+    /// Writes `NCCL_TOPO_DUMP_FILE`, if that is set. A communicator on one host has no `transport`,
+    /// and lists the NICs of the one that it would prefer.
+    pub fn dump_topology(
+        transport: Option<&Self>,
+        backend: Backend,
+        gpus: &[GpuId],
+        settings: &Settings,
+    ) {
+        let Some(path) = &settings.topo_dump_file else { return };
+        let preferred = || plugin::survey(settings).iter().find_map(|it| it.net.clone().ok());
+        let transport = transport.map(|it| it.net.clone()).or_else(preferred).map(Self::new);
+        let text = match transport {
+            Some(it) => it.topology(settings).to_xml(backend, gpus, it.net.devices()),
+            None => Topology::read(settings).to_xml(backend, gpus, &[]),
+        };
+        let mut options = File::options();
+        // Opening a FIFO would wait for a reader.
+        options.write(true).create(true).truncate(true).custom_flags(libc::O_NONBLOCK);
+        let written = os::check_file_size(text.len() as u64)
+            .and_then(|()| options.open(path)?.write_all(text.as_bytes()));
+        if let Some(cause) = written.err().filter(|_| log::first_time("topology dump")) {
+            log::alert!("cannot write NCCL_TOPO_DUMP_FILE={}: {cause}", path.display());
+        }
     }
 
     /// A few channels keep TCP busy, and each is a connection for the proxy to poll.
