@@ -155,6 +155,37 @@ impl Profile {
     }
 }
 
+/// Collective. Every rank's profile, by rank.
+pub fn gather(tree: &mut Tree, own: Profile) -> Result<Vec<Profile>> {
+    let mut all = tree.all_gather(own)?;
+    separate_machines(tree, &mut all)?;
+    Ok(all)
+}
+
+/// Collective. Gives machines that were restored from one snapshot different identities. Among the
+/// ranks with its identity, each rank finds the first that really listens on its machine.
+fn separate_machines(tree: &mut Tree, all: &mut [Profile]) -> Result<()> {
+    let mut known = HashMap::new();
+    let first_alike = |(rank, profile): (usize, &Profile)| {
+        *known.entry((profile.machine, profile.namespace)).or_insert(rank)
+    };
+    let firsts: Vec<_> = all.iter().enumerate().map(first_alike).collect();
+    if all.iter().zip(&firsts).all(|(profile, &first)| profile.address == all[first].address) {
+        return Ok(());
+    }
+    let (own, mut found) = (tree.rank, tree.rank);
+    for rank in (0..own).filter(|&rank| firsts[rank] == firsts[own]) {
+        if all[rank].address == all[own].address || control::listens_here(&all[rank].address)? {
+            found = rank;
+            break;
+        }
+    }
+    for ((profile, first), found) in all.iter_mut().zip(firsts).zip(tree.all_gather(found)?) {
+        profile.machine ^= (first ^ found) as u64;
+    }
+    Ok(())
+}
+
 fn place_on_hosts(all: &[Profile]) -> Placement {
     Placement::new(all.iter().enumerate().map(|(rank, profile)| {
         let has_peer_memory = profile.device.backend != Backend::Host && !profile.p2p_disable;

@@ -95,7 +95,7 @@ impl Engine {
         let profile = Profile::new(device.info(), settings, &init.config)?;
         // Fills the pool. After the all-gather, every peer has done so too.
         reaper::retire_now();
-        let profiles = tree.all_gather(profile)?;
+        let profiles = agree::gather(tree, profile)?;
         let (placement, links) = agree::place(tree, &profiles, settings)?;
         let transport =
             placement.spans_hosts().then(|| NetTransport::agree(tree, &device, settings));

@@ -72,7 +72,8 @@ impl ServerAddress {
         (0..usize::from(self.count).min(WORDS)).map_while(next).collect()
     }
 
-    /// Whether the two processes talk over Unix sockets, and so can pass descriptors.
+    /// Whether the two processes talk over Unix sockets, and so can pass descriptors, as far as
+    /// their identities tell.
     pub fn is_local(&self, other: &Self) -> bool {
         self.host == other.host && self.shares_loopback_with(other)
     }

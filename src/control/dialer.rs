@@ -41,6 +41,11 @@ pub struct LostSocket {
 }
 
 impl LostSocket {
+    fn was_local(&self, local: &LocalProcess, peer: &ServerAddress) -> bool {
+        peer.shares_loopback_with(&local.address)
+            && self.address.is_none_or(|address| address.ip().is_loopback())
+    }
+
     fn used(&self, mut address: SocketAddr) -> bool {
         address.set_port(self.address.map_or(0, |own| own.port()));
         self.address == Some(address)
@@ -159,7 +164,9 @@ impl Dialer {
     fn begin(&mut self) -> Result<DialStep, ConnectionError> {
         os::allow_descriptors();
         let began = Instant::now();
-        if self.peer.is_local(&self.local.address) {
+        let was_here = self.previous.is_some_and(|it| it.was_local(&self.local, &self.peer));
+        let is_here = was_here || self.local.is_here(&self.peer)?;
+        if is_here && self.peer.is_local(&self.local.address) {
             let failed = |cause| Error::system("connect to another rank", cause);
             let (socket, path) = process::unix_socket(&self.peer).map_err(failed)?;
             return match socket.connect(&path) {
@@ -172,7 +179,7 @@ impl Dialer {
                 },
             };
         }
-        let mut addresses = self.local.addresses_of(&self.peer);
+        let mut addresses = self.local.addresses_of(&self.peer, is_here);
         // All hosts may have a bridge at one address, and a refusal by ours would look like death.
         if !self.may_be_early && !addresses.iter().all(|address| self.local.has(address.ip())) {
             addresses.retain(|address| !self.local.has(address.ip()));

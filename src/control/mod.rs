@@ -39,7 +39,7 @@ mod wire;
 pub use address::ServerAddress;
 pub use endpoint::ControlEndpoint;
 pub use id::BootstrapId;
-pub use process::configure;
+pub use process::{configure, listens_here};
 pub use rendezvous_client::report_refusal;
 pub use router::{Handler, Loss, Topic};
 pub use server::own_address;

@@ -62,6 +62,19 @@ pub fn unix_socket(address: &ServerAddress) -> io::Result<(PrivateSocket, SockAd
     Ok((socket?, SockAddr::unix(address.unix_path())?))
 }
 
+/// Whether a live process shares this one's abstract Unix sockets. Its socket is named after its
+/// random secret, so no other machine has one of that name.
+pub fn listens_here(peer: &ServerAddress) -> Result<bool> {
+    let failed = |cause| Error::system("look for another rank on this host", cause);
+    let (socket, path) = unix_socket(peer).map_err(failed)?;
+    match socket.connect(&path) {
+        Err(cause) if cause.kind() == io::ErrorKind::ConnectionRefused => Ok(false),
+        // `WouldBlock` means that the listener's backlog is full.
+        Err(cause) if cause.kind() != io::ErrorKind::WouldBlock => Err(failed(cause)),
+        _ => Ok(true),
+    }
+}
+
 impl LocalProcess {
     /// For a process that only dials.
     pub fn without_listeners() -> Result<Self> {
@@ -89,11 +102,18 @@ impl LocalProcess {
         Ok((Self { address, build, interfaces }, listeners))
     }
 
+    /// Whether to look for a process in this network namespace. Machines restored from one snapshot
+    /// have equal identities, so one with an address that is not ours must also be found here.
+    pub fn is_here(&self, peer: &ServerAddress) -> Result<bool> {
+        let has_addresses = || peer.sockets().iter().all(|socket| self.has(socket.ip()));
+        Ok(peer.shares_loopback_with(&self.address) && (has_addresses() || listens_here(peer)?))
+    }
+
     /// The TCP addresses at which to look for a process, best first.
-    pub fn addresses_of(&self, peer: &ServerAddress) -> Vec<SocketAddr> {
+    pub fn addresses_of(&self, peer: &ServerAddress, is_here: bool) -> Vec<SocketAddr> {
         match &self.interfaces {
             _ if peer.port() == 0 => Vec::new(),
-            _ if peer.shares_loopback_with(&self.address) => {
+            _ if is_here => {
                 vec![
                     (Ipv4Addr::LOCALHOST, peer.port()).into(),
                     (Ipv6Addr::LOCALHOST, peer.port()).into(),
@@ -111,7 +131,7 @@ impl LocalProcess {
     /// Listens where `NCCL_COMM_ID` says.
     pub fn listen_at(&self, address: &ServerAddress) -> Result<Vec<PrivateSocket>> {
         let (mut listeners, mut problem) = (Vec::new(), None);
-        for socket in self.addresses_of(address) {
+        for socket in self.addresses_of(address, false) {
             match PrivateSocket::listen_on(socket) {
                 Ok(listener) => listeners.push(listener),
                 Err(cause) if is_unusable(&cause) => problem = Some(cause),

@@ -1,4 +1,5 @@
-//! Which machine this process runs on.
+//! Which machine this process runs on. Different identities prove that machines differ. Equal ones
+//! prove nothing, since machines restored from one snapshot have those too.
 
 use std::os::unix::fs::MetadataExt;
 

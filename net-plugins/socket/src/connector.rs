@@ -49,8 +49,12 @@ impl Connecting {
         let (interfaces, namespace) = (&context.interfaces, handle.namespace);
         let mut advertised = handle.addresses.clone();
         if namespace != 0 && interfaces.namespace != 0 {
-            advertised
-                .retain(|address| address.ip().is_loopback() == interfaces.is_here(namespace));
+            // Machines restored from one snapshot look like one, but have addresses of their own.
+            let is_here = interfaces.is_here(namespace);
+            advertised.retain(|address| match address.ip() {
+                ip if ip.is_loopback() => is_here,
+                ip => !(is_here && interfaces.owns(ip)),
+            });
         }
         let mut order = interfaces.dialling_order(&advertised);
         let Some(first) = order.first() else {

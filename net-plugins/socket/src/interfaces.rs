@@ -189,6 +189,11 @@ impl Interfaces {
         namespace != 0 && namespace == self.namespace
     }
 
+    /// Whether any interface has `ip`, usable or not.
+    pub(crate) fn owns(&self, ip: IpAddr) -> bool {
+        self.own.contains(&ip)
+    }
+
     /// The order in which to dial the addresses of a peer elsewhere. It is the peer's, but subnets
     /// of chosen interfaces go first, and addresses that this host has too go last. An IPv6
     /// link-local address is dialled through each interface that may lead to it.
