@@ -4,3 +4,4 @@
 bootstrap-test:
 	@scripts/setup --packages iproute2 util-linux hostname
 	$(CARGO_TEST) --lib -- --ignored control::tests --skip ::test_rank:: --test-threads 4
+	$(CARGO_TEST) --test settings -- --ignored

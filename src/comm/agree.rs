@@ -155,9 +155,11 @@ impl Profile {
     }
 }
 
-/// Collective. Every rank's profile, by rank.
-pub fn gather(tree: &mut Tree, own: Profile) -> Result<Vec<Profile>> {
-    let mut all = tree.all_gather(own)?;
+/// Collective. Every rank's profile, by rank. The ranks also settle who gives which warning.
+pub fn gather(tree: &mut Tree, own: Profile, settings: &Settings) -> Result<Vec<Profile>> {
+    let gathered = tree.all_gather((own, settings.notices.digests()))?;
+    let (mut all, digests): (Vec<_>, Vec<_>) = gathered.into_iter().unzip();
+    settings.notices.give_once(tree.rank, &digests);
     separate_machines(tree, &mut all)?;
     Ok(all)
 }

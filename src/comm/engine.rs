@@ -20,7 +20,7 @@ use crate::mem::{RankMemory, RegCache, Role, StagingCache, WindowMapper, gate, r
 use crate::settings::Backend;
 use crate::topo::GpuId;
 use crate::transport::net::{FifoKey, NetConfig, NetTransport, RemoteLinks};
-use crate::transport::{self, FifoLayout, LinkConfig, LinkEnd, SavedFifos};
+use crate::transport::{self, FifoLayout, LinkConfig, LinkEnd, Linked, SavedFifos};
 
 /// Enough for some 1,500 collectives, so that launches hardly ever allocate.
 const FIRST_SPILL_WORDS: usize = 16 << 10;
@@ -75,7 +75,12 @@ impl Engine {
         log::set_device(init.ordinal);
         let engine = tree.together(|tree| {
             let mut engine = Self::new(tree, init)?;
-            engine.link(tree)?;
+            if let Some(cut_off) = engine.try_link(tree)? {
+                // Such ranks are then placed as hosts of their own.
+                drop(engine);
+                engine = Self::new(tree, &init.without_peer_memory(cut_off.contains(&tree.rank)))?;
+                engine.link(tree)?;
+            }
             // Either protocol is right on any link, so a resume need not choose again.
             if engine.local.get_mut().fell_back {
                 engine.agreement.context.use_host_memory();
@@ -95,7 +100,7 @@ impl Engine {
         let profile = Profile::new(device.info(), settings, &init.config)?;
         // Fills the pool. After the all-gather, every peer has done so too.
         reaper::retire_now();
-        let profiles = agree::gather(tree, profile)?;
+        let profiles = agree::gather(tree, profile, settings)?;
         let (placement, links) = agree::place(tree, &profiles, settings)?;
         let transport =
             placement.spans_hosts().then(|| NetTransport::agree(tree, &device, settings));
@@ -164,6 +169,16 @@ impl Engine {
 
     /// Collective. Makes the local links, with the sends that a suspension found in them.
     pub(super) fn link(&self, tree: &mut Tree) -> Result<()> {
+        let Some(cut_off) = self.try_link(tree)? else { return Ok(()) };
+        Err(Error::usage(format!(
+            "only host memory reaches the peers of {}, and NCCL_SHM_DISABLE forbids it; unset that \
+             variable, since oxccl does not use /dev/shm",
+            log::name_ranks(&cut_off)
+        )))
+    }
+
+    /// Collective. Makes no link if some ranks are cut off from a local peer, and returns those.
+    fn try_link(&self, tree: &mut Tree) -> Result<Option<Vec<usize>>> {
         let Agreement { context, first_sequence, .. } = &self.agreement;
         let end = |&rank: &u16| {
             let rank = usize::from(rank);
@@ -174,7 +189,11 @@ impl Engine {
         let (device, memory) = (&*self.device, &*self.memory);
         let (geometry, scratch) = (context.local, context.scratch);
         let config = LinkConfig { device, memory, geometry, scratch, ends: &ends };
-        let (links, fell_back) = transport::connect(tree, &config)?;
+        let any_shm_disable = self.profiles.iter().any(|profile| profile.shm_disable);
+        let (links, fell_back) = match transport::connect(tree, &config, any_shm_disable)? {
+            Linked::All(links, fell_back) => (*links, fell_back),
+            Linked::CutOff(ranks) => return Ok(Some(ranks)),
+        };
         self.write_device_comm(0, links)?;
         if *first_sequence != 0 {
             self.start_fifos_at(*first_sequence, &links)?;
@@ -186,7 +205,7 @@ impl Engine {
         let (links, device_bytes) =
             (links[..ends.len()].to_vec(), memory.device_bytes(Role::Inbox));
         *self.local.lock() = LocalLinks { links, saved: None, device_bytes, fell_back };
-        Ok(())
+        Ok(None)
     }
 
     fn fifo_layout<'a>(&'a self, links: &'a [Link]) -> FifoLayout<'a> {

@@ -6,7 +6,7 @@ use crate::device::{self, Device, Runtime};
 use crate::error::{Error, Result};
 use crate::kernel_abi::MAX_RANKS;
 use crate::settings::Settings;
-use crate::{control, log};
+use crate::{control, log, topo};
 
 /// The caller's wishes. Variables override them.
 #[derive(Clone, Debug, Default)]
@@ -16,6 +16,10 @@ pub struct CommConfig {
     pub max_ctas: Option<u32>,
     /// What reports call the communicator.
     pub label: Option<String>,
+    pub net_name: Option<String>,
+    pub traffic_class: Option<u8>,
+    /// The fields that ask for something which oxccl does not do.
+    pub unused: Vec<&'static str>,
 }
 
 #[derive(Clone)]
@@ -26,15 +30,20 @@ pub struct Init {
     pub ordinal: i32,
 }
 
-fn read_settings() -> Result<Settings> {
-    Settings::read().inspect(control::configure)
+fn read_settings(config: &CommConfig) -> Result<Settings> {
+    let mut settings = Settings::read().inspect(control::configure)?;
+    settings.add_config(config.net_name.as_deref(), config.traffic_class);
+    config.unused.iter().for_each(|field| settings.notices.add_unused_field(field));
+    topo::file_warning(&settings).into_iter().for_each(|it| settings.notices.add_warning(it));
+    Ok(settings)
 }
 
 impl Init {
     /// For device `ordinal`, or for the thread's current one.
     pub fn new(ordinal: Option<i32>, config: CommConfig) -> Result<Self> {
-        let settings = read_settings()?;
-        let runtime = device::runtime(&settings)?;
+        let settings = read_settings(&config)?;
+        // A misspelt variable may be the cause.
+        let runtime = device::runtime(&settings).inspect_err(|_| settings.notices.give())?;
         let ordinal = ordinal.map_or_else(|| runtime.current(), Ok)?;
         log::set_device(ordinal);
         Ok(Self { runtime, settings, config, ordinal })
@@ -44,7 +53,14 @@ impl Init {
     /// but for the label.
     pub(super) fn child(&self, config: Option<CommConfig>) -> Result<Self> {
         let config = config.unwrap_or_else(|| CommConfig { label: None, ..self.config.clone() });
-        Ok(Self { settings: read_settings()?, config, ..self.clone() })
+        Ok(Self { settings: read_settings(&config)?, config, ..self.clone() })
+    }
+
+    /// For a rank that must reach the others of its host by the network, if it `is_cut_off`.
+    pub(super) fn without_peer_memory(&self, is_cut_off: bool) -> Self {
+        let mut init = self.clone();
+        init.settings.p2p_disable |= is_cut_off;
+        init
     }
 
     pub fn device(&self) -> Result<Arc<dyn Device>> {

@@ -29,7 +29,13 @@ impl BootstrapId {
 
     /// The id that `ncclGetUniqueId` gives: under `NCCL_COMM_ID`, the same in every process.
     pub fn for_job() -> Result<Self> {
-        process::settings().comm_id.as_deref().map_or_else(Self::new, Self::at)
+        let settings = process::settings();
+        if let Some(text) = &settings.comm_id {
+            return Self::at(text);
+        }
+        // One process makes the id, and a wrong setting may keep the others from ever joining it.
+        settings.notices.give();
+        Self::new()
     }
 
     /// It may resolve a name, and so read the environment.

@@ -86,16 +86,46 @@ impl Versioned {
 #[repr(transparent)]
 pub struct ConfigPtr(NonNull<c_void>);
 
-/// The other fields tune features that oxccl does not have.
+/// The fields that tune what oxccl does not have: each one's name, its offset, the version that
+/// brought it, and the value that asks for what oxccl does anyway.
+const UNUSED_FIELDS: [(&str, usize, u32, Option<c_int>); 17] = [
+    ("cgaClusterSize", 20, 21700, Some(0)),
+    ("splitShare", 40, 21800, Some(0)),
+    ("collnetEnable", 56, 22700, Some(0)),
+    ("CTAPolicy", 60, 22700, Some(0)),
+    ("shrinkShare", 64, 22700, Some(0)),
+    ("nvlsCTAs", 68, 22700, None),
+    ("nChannelsPerNetPeer", 72, 22800, None),
+    ("nvlinkCentricSched", 76, 22800, Some(0)),
+    ("graphUsageMode", 80, 22900, Some(2)),
+    ("numRmaCtx", 84, 22900, Some(0)),
+    ("maxP2pPeers", 88, 23000, None),
+    ("graphStreamOrdering", 92, 23005, Some(1)),
+    ("launchOrderImplicit", 96, 23100, Some(0)),
+    ("numRmaSig", 100, 23100, Some(0)),
+    ("rmaEagerInit", 104, 23100, Some(0)),
+    ("hostCftMode", 108, 23100, None),
+    ("nvlsHostMode", 112, 23200, None),
+];
+
 pub fn read(config: Option<ConfigPtr>) -> Result<Option<CommConfig>> {
     let Some(ConfigPtr(start)) = config else { return Ok(None) };
     // SAFETY: the type's promise.
     let config = unsafe { Versioned::new(start, API_MAGIC, "NCCL_CONFIG_INITIALIZER") }?;
     let blocking = config.int("blocking", 16, 21400, 0..=1)?.map(|value| value == 1);
     let (min_ctas, max_ctas) = config.cta_bounds(24, 21700)?;
-    // SAFETY: the type's promise; this field is a C string.
-    let label = unsafe { config.text(48, 22700) }.map(|text| text.to_string_lossy().into_owned());
-    Ok(Some(CommConfig { blocking, min_ctas, max_ctas, label }))
+    // SAFETY: the type's promise; these fields are C strings.
+    let texts = unsafe { [config.text(32, 21700), config.text(48, 22700)] };
+    let [net_name, label] = texts.map(|text| Some(text?.to_string_lossy().into_owned()));
+    let asks = |&(_, offset, since, usual): &(_, _, _, _)| {
+        config.get(offset, since).is_some_and(|value| value != UNSET && Some(value) != usual)
+    };
+    let mut unused: Vec<_> = UNUSED_FIELDS.into_iter().filter(asks).map(|field| field.0).collect();
+    // NCCL takes -1 for unset too.
+    let class = config.get::<c_int>(44, 22500).filter(|&class| class != UNSET && class != -1);
+    let traffic_class = class.and_then(|class| class.try_into().ok());
+    unused.extend((class.is_some() && traffic_class.is_none()).then_some("trafficClass"));
+    Ok(Some(CommConfig { blocking, min_ctas, max_ctas, label, net_name, traffic_class, unused }))
 }
 
 /// An argument that points to an `ncclCollConfig_t`.

@@ -24,7 +24,7 @@ use tracing::level_filters::LevelFilter;
 
 pub(crate) use banner::{NCCL_VERSION, banner};
 pub(crate) use filter::{Level, Subsystem, Subsystems};
-pub(crate) use once::first_time;
+pub(crate) use once::{first_time, was_said};
 pub(crate) use ranks::{name_ranks, name_runs};
 pub(crate) use sink::{LogConfig, configure, set_device};
 

@@ -20,6 +20,11 @@ pub(crate) fn first_time(topic: &str) -> bool {
         }))
 }
 
+/// Whether [`first_time`] has been called with this `topic`.
+pub(crate) fn was_said(topic: &str) -> bool {
+    SAID.load().as_ref().is_some_and(|said| said.contains(&(std::process::id(), topic.to_owned())))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

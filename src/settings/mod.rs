@@ -11,6 +11,7 @@ mod file;
 mod grammar;
 mod launcher;
 mod network;
+mod notices;
 mod reader;
 mod run;
 mod sources;
@@ -29,6 +30,7 @@ pub(crate) use choices::{AlgoChoice, Algorithms, ProtoChoice, Protocols};
 pub(crate) use file::read_text;
 use launcher::JobTask;
 pub(crate) use network::Variables;
+pub(crate) use notices::Notices;
 use reader::Reader;
 use sources::Sources;
 pub(crate) use table::Backend;
@@ -50,6 +52,10 @@ pub(crate) struct Settings {
     /// `NCCL_COMM_ID`, as it was written.
     pub comm_id: Option<String>,
     pub network: Variables,
+    /// Whether `NCCL_NET` in `network` is really `config.netName`.
+    pub net_is_from_config: bool,
+    /// `config.trafficClass`, which only the built-in RDMA transport gets.
+    pub traffic_class: Option<u8>,
     /// The greatest distance for GPUDirect: 0 none, 1 PIX, 2 PXB, 3 PHB, 4 SYS.
     pub gdr_level: Option<u8>,
     pub topo_file: Option<PathBuf>,
@@ -85,6 +91,8 @@ pub(crate) struct Settings {
     pub host_seed: u64,
     /// Where protocol counters start.
     pub first_sequence: u64,
+    /// What the user is yet to be warned of.
+    pub notices: Notices,
 }
 
 impl Default for Settings {
@@ -94,7 +102,8 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// Reads the environment and the files, configures logging, and reports what is new in them.
+    /// Reads the environment and the files, configures logging, and logs what is new in them.
+    /// Warnings are left in `notices`, unless this fails.
     ///
     /// Call this only on a thread of the application's.
     pub(crate) fn read() -> Result<Self> {
@@ -104,12 +113,25 @@ impl Settings {
         let mut settings = Self::from_reader(&mut reader);
         settings.cache_dir = settings.cache_dir.or_else(|| sources.default_cache_dir());
         settings.launchers = JobTask::all();
-        report(&reader);
-        report_unused(&sources);
+        log_applied(&reader);
+        let (warnings, unused) = (reader.warnings.clone(), find_unused(&sources));
+        settings.notices = Notices { warnings, unused };
         if let Some(name) = &settings.run_socket {
             _ = run::report_use(name);
         }
-        reader.finish().map(|()| settings)
+        reader.finish().inspect_err(|_| settings.notices.give()).map(|()| settings)
+    }
+
+    /// Takes the network fields of an `ncclConfig_t`, where no variable overrides them.
+    pub(crate) fn add_config(&mut self, net_name: Option<&str>, traffic_class: Option<u8>) {
+        self.net_is_from_config = net_name.is_some_and(|name| self.network.add("NCCL_NET", name));
+        self.traffic_class = traffic_class;
+        let Some(class) = traffic_class else { return };
+        // As in NCCL, it is RoCE's traffic class and InfiniBand's service level, which has 4 bits.
+        self.network.add("NCCL_IB_TC", &class.to_string());
+        if class < 16 {
+            self.network.add("NCCL_IB_SL", &class.to_string());
+        }
     }
 
     /// What `bytes` would set as the only configuration file. Reads, prints and changes nothing.
@@ -140,6 +162,8 @@ impl Settings {
             host_id: reader.get(&table::HOSTID),
             comm_id: reader.get(&table::COMM_ID),
             network: Variables::read(reader),
+            net_is_from_config: false,
+            traffic_class: None,
             gdr_level: reader.get(&table::NET_GDR_LEVEL),
             topo_file: reader.get(&table::TOPO_FILE),
             topo_dump_file: reader.get(&table::TOPO_DUMP_FILE),
@@ -167,6 +191,7 @@ impl Settings {
             host_threads: reader.get(&table::HOST_THREADS),
             host_seed: reader.get(&table::HOST_SEED).unwrap_or(0),
             first_sequence: reader.get(&table::FIRST_SEQUENCE).unwrap_or(0),
+            notices: Notices::default(),
         }
     }
 }
@@ -184,7 +209,7 @@ fn ignored_in(sources: &Sources) -> Vec<String> {
     log_config(&mut reader);
     Settings::from_reader(&mut reader);
     let unused = unused::find(sources).filter(|unused| !unused.is_foreign());
-    let unused = unused.map(|unused| reader::ignored(unused.name, unused.origin, unused.reason));
+    let unused = unused.map(|unused| reader::ignored(&unused.name, &unused.origin, unused.reason));
     reader.passed_over.into_iter().chain(unused).collect()
 }
 
@@ -200,7 +225,8 @@ pub(crate) fn reread_debug() {
     let sources = Sources::of_this_process();
     let mut reader = Reader::new(&sources);
     configure_log(&mut reader);
-    report(&reader);
+    log_applied(&reader);
+    Notices { warnings: reader.warnings, unused: Vec::new() }.give();
 }
 
 fn log_config(reader: &mut Reader) -> log::LogConfig {
@@ -215,28 +241,26 @@ fn log_config(reader: &mut Reader) -> log::LogConfig {
 fn configure_log(reader: &mut Reader) {
     if let Err(cause) = log::configure(log_config(reader)) {
         reader.warn(table::DEBUG_FILE.name, &format!("cannot be opened: {cause}; using stdout"));
+        // Only the first reading tries to open it, and the cause may be this process's own.
+        Notices { warnings: Vec::from_iter(reader.warnings.pop()), unused: Vec::new() }.give();
     }
 }
 
-fn report(reader: &Reader) {
+fn log_applied(reader: &Reader) {
     for line in &reader.applied {
         // Checked first, so that a line is not used up while nobody listens.
         if log::wants_info(log::Subsystem::Env) && log::first_time(line) {
             log::info!(Env, "{line}");
         }
     }
-    for warning in reader.warnings.iter().filter(|warning| log::first_time(warning)) {
-        log::alert!("{warning}");
-    }
 }
 
-fn report_unused(sources: &Sources) {
-    let new = unused::find(sources).filter(|unused| log::first_time(unused.name));
-    let (foreign, ours): (Vec<_>, Vec<_>) = new.partition(unused::Unused::is_foreign);
+/// Those that are meant for other software are only logged.
+fn find_unused(sources: &Sources) -> Vec<unused::Unused> {
+    let (mut foreign, ours): (Vec<_>, _) = unused::find(sources).partition(|it| it.is_foreign());
+    foreign.retain(|unused| log::first_time(&unused.name));
     if !foreign.is_empty() {
         log::info!(Env, "{}", unused::describe(&foreign));
     }
-    if !ours.is_empty() {
-        log::alert!("{}", unused::describe(&ours));
-    }
+    ours
 }

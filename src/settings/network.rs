@@ -75,6 +75,15 @@ impl Variables {
         Self(values)
     }
 
+    /// Sets a variable unless the user has, and says whether it did. NCCL takes -1 for unset.
+    pub(super) fn add(&mut self, name: &str, value: &str) -> bool {
+        let is_unset = self.0.get(name).is_none_or(|old| old == "-1");
+        if is_unset {
+            self.0.insert(name.into(), value.into());
+        }
+        is_unset
+    }
+
     /// `None` for a variable that is unset or empty.
     pub(crate) fn get(&self, name: &str) -> Option<String> {
         self.0.get(name).cloned()

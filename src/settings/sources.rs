@@ -17,6 +17,8 @@ pub(super) enum SetBy {
     Environment,
     #[display("{path}:{line}")]
     File { path: String, line: usize },
+    #[display("ncclConfig_t")]
+    Config,
 }
 
 pub(super) struct RawValue {

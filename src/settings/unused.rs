@@ -67,13 +67,14 @@ pub(super) const KNOWN: [(WhyUnused, &[&str]); 2] = [
     ),
 ];
 
-pub(super) struct Unused<'a> {
-    pub name: &'a str,
-    pub origin: &'a SetBy,
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Unused {
+    pub name: String,
+    pub origin: SetBy,
     pub reason: WhyUnused,
 }
 
-impl Unused<'_> {
+impl Unused {
     /// Whether it is meant for other software, and so no cause for a warning.
     pub fn is_foreign(&self) -> bool {
         self.reason == WhyUnused::Foreign
@@ -83,9 +84,10 @@ impl Unused<'_> {
 /// A wrong file can hold any number of names; more than this many help nobody.
 const LIMIT: usize = 256;
 
-pub(super) fn find(sources: &Sources) -> impl Iterator<Item = Unused<'_>> {
+pub(super) fn find(sources: &Sources) -> impl Iterator<Item = Unused> {
     let unused = sources.iter().filter_map(|(name, entry)| {
-        Some(Unused { name, origin: &entry.origin, reason: reason(name, &entry.origin)? })
+        let reason = reason(name, &entry.origin)?;
+        Some(Unused { name: name.into(), origin: entry.origin.clone(), reason })
     });
     unused.take(LIMIT)
 }
@@ -96,7 +98,7 @@ pub(super) fn describe(unused: &[Unused]) -> String {
     sorted.sort_by_key(|unused| unused.reason);
     let groups = sorted.chunk_by(|a, b| a.reason == b.reason).map(|group| {
         let names = group.iter().map(|Unused { name, origin, .. }| match origin {
-            SetBy::Environment => name.to_string(),
+            SetBy::Environment | SetBy::Config => name.clone(),
             file => format!("{name} at {file}"),
         });
         format!("{} ({})", names.collect::<Vec<_>>().join(", "), group[0].reason)

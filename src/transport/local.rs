@@ -13,15 +13,33 @@ use crate::error::{Error, Result};
 use crate::kernel_abi::{self, Link};
 use crate::log;
 
-/// Collective over all hosts. Returns the link to each local rank, and whether any pair had to
-/// fall back from peer memory to host memory.
-pub fn connect(
-    tree: &mut Tree,
-    config: &LinkConfig,
-) -> Result<([Link; kernel_abi::MAX_LINKS], bool)> {
+/// What comes of linking. All ranks get the same kind.
+pub enum Linked {
+    /// The link to each local rank, and whether any pair had to fall back to host memory.
+    All(Box<[Link; kernel_abi::MAX_LINKS]>, bool),
+    /// The ranks that need host memory for some peer, and have `NCCL_SHM_DISABLE=1`.
+    CutOff(Vec<usize>),
+}
+
+/// Collective over all hosts. `any_shm_disable` says whether any rank has `NCCL_SHM_DISABLE=1`.
+pub fn connect(tree: &mut Tree, config: &LinkConfig, any_shm_disable: bool) -> Result<Linked> {
     let mut links = [Link::default(); kernel_abi::MAX_LINKS];
     let by_peer_memory = |a: usize, b: usize| p2p::suits(&config.ends[a], &config.ends[b]);
     let failures = link_pairs(tree, config, GpuMemory(config), &by_peer_memory, &mut links)?;
+    let failed: HashSet<_> = failures.iter().flat_map(|&(a, b, _)| [(a, b), (b, a)]).collect();
+    let by_host_memory = |a: usize, b: usize| {
+        !by_peer_memory(a, b) || failed.contains(&(config.ends[a].rank, config.ends[b].rank))
+    };
+    let (own, local) = (config.local_rank(), config.ends.len());
+    if any_shm_disable {
+        let needs_host = peers_of(own, local, &by_host_memory).next().is_some();
+        let all = tree.all_gather(needs_host && config.ends[own].shm_disable)?;
+        let cut_off: Vec<_> = (0..all.len()).filter(|&rank| all[rank]).collect();
+        if !cut_off.is_empty() {
+            warn_of_network(tree.rank, &cut_off, failures.first());
+            return Ok(Linked::CutOff(cut_off));
+        }
+    }
     if let Some((a, b, cause)) = failures.first().filter(|_| tree.rank == 0)
         && log::first_time("host memory fallback")
     {
@@ -30,21 +48,6 @@ pub fn connect(
              host memory, which is slower; check peer access and the IOMMU, or set \
              NCCL_P2P_DISABLE=1 to accept it"
         );
-    }
-
-    let failed: HashSet<_> = failures.iter().flat_map(|&(a, b, _)| [(a, b), (b, a)]).collect();
-    let by_host_memory = |a: usize, b: usize| {
-        !by_peer_memory(a, b) || failed.contains(&(config.ends[a].rank, config.ends[b].rank))
-    };
-    let (own, local) = (config.local_rank(), config.ends.len());
-    if let Some(peer) =
-        peers_of(own, local, &by_host_memory).next().filter(|_| config.ends[own].shm_disable)
-    {
-        return Err(Error::usage(format!(
-            "only host memory reaches rank {}, and NCCL_SHM_DISABLE forbids it; unset that \
-             variable, since oxccl does not use /dev/shm",
-            config.ends[peer].rank
-        )));
     }
     let medium = HostMemory::new(config, tree.cancel, tree.names());
     if let Some((a, b, cause)) =
@@ -55,7 +58,20 @@ pub fn connect(
     let by_host = peers_of(own, local, &by_host_memory).count();
     let (rank, by_peer) = (tree.rank, local - 1 - by_host);
     log::info!(Init, "rank {rank}: {by_peer} links by peer memory, {by_host} by host memory");
-    Ok((links, !failures.is_empty()))
+    Ok(Linked::All(Box::new(links), !failures.is_empty()))
+}
+
+fn warn_of_network(rank: usize, cut_off: &[usize], failure: Option<&LinkFailure>) {
+    if rank == 0 && log::first_time("network fallback") {
+        let cause = failure.map(|(a, b, cause)| format!(" (ranks {a} and {b}: {cause})"));
+        log::alert!(
+            "peer memory does not reach every local peer of {}{}, and NCCL_SHM_DISABLE forbids \
+             host memory, which leaves the slower network; unset that variable, since oxccl does \
+             not use /dev/shm",
+            log::name_ranks(cut_off),
+            cause.unwrap_or_default()
+        );
+    }
 }
 
 /// Says whether a pair of local ranks is among those meant.

@@ -10,7 +10,7 @@ mod probe;
 mod saved_fifos;
 mod shm;
 
-pub use local::connect;
+pub use local::{Linked, connect};
 pub use medium::{LinkConfig, LinkEnd};
 pub use net::try_gpu_direct;
 pub use saved_fifos::{FifoLayout, SavedFifos};

@@ -29,8 +29,20 @@ impl Child {
     }
 
     pub fn run_with_stdout(&self, variables: &[(&str, &str)], stdout: Stdio) -> Output {
-        let child = Command::new(env::current_exe().unwrap())
+        self.run_command(Command::new(env::current_exe().unwrap()), variables, stdout)
+    }
+
+    /// `wrapper` gets the child's command line as its last arguments.
+    pub fn run_under(&self, wrapper: &[&str], variables: &[(&str, &str)]) -> Output {
+        let mut command = Command::new(wrapper[0]);
+        command.args(&wrapper[1..]).arg(env::current_exe().unwrap());
+        self.run_command(command, variables, Stdio::piped())
+    }
+
+    fn run_command(&self, mut command: Command, variables: &[(&str, &str)], out: Stdio) -> Output {
+        let child = command
             .args(["--exact", std::thread::current().name().unwrap(), "--nocapture", "--quiet"])
+            .arg("--include-ignored")
             .current_dir(&self.home)
             .env_clear()
             .envs([
@@ -40,7 +52,7 @@ impl Child {
             ])
             .env("HOME", self.home.path())
             .envs(variables.iter().copied())
-            .stdout(stdout)
+            .stdout(out)
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();

@@ -3,6 +3,8 @@
 //! Both belong to the process, so each test runs its calls in a child with a clean environment.
 
 mod child;
+mod jobs;
+mod snapshots;
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::os::fd::{AsRawFd, OwnedFd};

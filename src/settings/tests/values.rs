@@ -296,3 +296,15 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_configs_traffic_class_stands_in_for_the_variables_that_are_unset() {
+    let classes = |environment, class| {
+        let mut settings = read(environment).clean();
+        settings.add_config(None, Some(class));
+        ["NCCL_IB_TC", "NCCL_IB_SL"].map(|name| settings.network.get(name).unwrap_or_default())
+    };
+    assert_eq!(classes(&[], 3), ["3", "3"]);
+    assert_eq!(classes(&[], 106), ["106", ""]);
+    assert_eq!(classes(&[("NCCL_IB_TC", "41"), ("NCCL_IB_SL", "-1")], 3), ["41", "3"]);
+}

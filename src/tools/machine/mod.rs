@@ -36,6 +36,7 @@ pub fn survey(mut publish: impl FnMut(&Survey)) {
             return publish(&survey);
         }
     };
+    settings.notices.give();
     let unusable = |what| Problem::warning("ignored-setting", what, "see docs/topology.md");
     survey.problems.extend(topo::file_warning(&settings).map(unusable));
     let topology = Topology::read(&settings);

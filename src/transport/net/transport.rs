@@ -27,7 +27,10 @@ impl NetTransport {
 
     /// Collective. Takes the first of rank 0's transports that every rank has.
     pub fn agree(tree: &mut Tree, device: &Arc<dyn Device>, settings: &Settings) -> Result<Self> {
-        let own = plugin::open(settings, device)?;
+        let own = plugin::open(settings, device).map_err(|error| {
+            let is_config = settings.net_is_from_config;
+            if is_config { error.within("config.netName acts as NCCL_NET") } else { error }
+        })?;
         let all =
             tree.all_gather(own.iter().map(|net| net.name().to_owned()).collect::<Vec<_>>())?;
         let rank_without = |name: &String| all.iter().position(|names| !names.contains(name));
@@ -37,7 +40,8 @@ impl NetTransport {
             let other = all[0].first().and_then(rank_without).unwrap_or(0);
             return Err(Error::usage(format!(
                 "the ranks have no network transport in common: rank 0 has {:?} and rank {other} \
-                 has {:?}; set NCCL_NET, NCCL_NET_PLUGIN and NCCL_IB_DISABLE alike on every rank",
+                 has {:?}; set NCCL_NET or config.netName, NCCL_NET_PLUGIN and NCCL_IB_DISABLE \
+                 alike on every rank",
                 all[0], all[other]
             )));
         };
@@ -49,6 +53,15 @@ impl NetTransport {
             log::alert!(
                 "rank {rank} could use the {best} network but rank {other} cannot, so all use {}; \
                  check NCCL_IB_DISABLE, NCCL_NET_PLUGIN and the ports on that rank's host",
+                net.name()
+            );
+        }
+        let drops_class =
+            settings.traffic_class.is_some() && Kind::named(net.name()) != Kind::Verbs;
+        if drops_class && tree.rank == 0 && log::first_time("traffic class") {
+            log::alert!(
+                "set, but without effect in oxccl: config.trafficClass (the {} network does not \
+                 get it)",
                 net.name()
             );
         }

@@ -55,6 +55,27 @@ CHECK(refused_peer_access_falls_back_to_host_memory) {
     expect_one_warning(live_in_one_process(), "hipDeviceEnablePeerAccess");
 }
 
+CHECK(without_peer_memory_or_host_memory_ranks_use_the_network) {
+    set("OXCCL_TEST_HIP_REFUSE_IPC", "1");
+    set("OXCCL_TEST_HIP_REFUSE_PEERS", "1");
+    set("NCCL_SHM_DISABLE", "1");
+    for (const std::vector<std::vector<int>>& processes :
+         {std::vector<std::vector<int>>{{0}, {1}, {2}}, {{0, 1, 2}}}) {
+        Ids ids;
+        const std::string output = run_processes(processes.size(), [&](int index) {
+            {
+                App app(3, processes[index]);
+                app.init(ids);
+                app.sum_both_sizes();
+                app.destroy();
+            }
+            await_no_leaks(processes[index].size());
+        });
+        EXPECT(occurrences(output, "NCCL WARN") == 1, output);
+        EXPECT(occurrences(output, "which leaves the slower network") == 1, output);
+    }
+}
+
 CHECK(lost_writes_fall_back_to_host_memory) {
     set("OXCCL_TEST_HIP_LOSE_PEER_WRITES", "1");
     expect_one_warning(live_in_processes(3), "lost");
