@@ -119,7 +119,8 @@ variables! {
     /// The greatest distance from a GPU to a NIC for GPUDirect. LOC or 0 rules it out; PIX is 1, PXB 2, PHB 3 and SYS 4.
     NET_GDR_LEVEL: u8 = "NCCL_NET_GDR_LEVEL", gdr_level(), default "automatic";
     /// NCCL's XML file that says where GPUs and NICs sit on PCIe.
-    TOPO_FILE: PathBuf = "NCCL_TOPO_FILE", path(), default "/var/run/nvidia-topologyd/virtualTopology.xml, if it exists";
+    TOPO_FILE: PathBuf = "NCCL_TOPO_FILE", path(),
+        default "/var/run/nvidia-topologyd/virtualTopology.xml, if it exists";
     /// Where rank 0 writes its host's topology in that format.
     TOPO_DUMP_FILE: PathBuf = "NCCL_TOPO_DUMP_FILE", path(), default "none";
 

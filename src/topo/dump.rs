@@ -2,13 +2,13 @@
 
 use oxccl_net::Properties;
 
-use super::place::Place;
+use super::place::PciPlace;
 
 /// An element's name, and its attributes as they are written.
 type Tag = (&'static str, String);
 
 /// NCCL reads only `version` 1, and RCCL only 2.
-pub fn xml(version: u32, gpus: &[Place], nics: &[(Place, &Properties)]) -> String {
+pub fn xml(version: u32, gpus: &[PciPlace], nics: &[(PciPlace, &Properties)]) -> String {
     let gpus = gpus.iter().map(|place| path(place, [("gpu", String::new())]));
     let nics = nics.iter().map(|(place, Properties { name, port, megabits, .. })| {
         let name = name.replace('&', "&amp;").replace('<', "&lt;").replace('"', "&quot;");
@@ -24,7 +24,7 @@ pub fn xml(version: u32, gpus: &[Place], nics: &[(Place, &Properties)]) -> Strin
 }
 
 /// The elements from a `<cpu>` down to `inner`.
-fn path(place: &Place, inner: impl IntoIterator<Item = Tag>) -> Vec<Tag> {
+fn path(place: &PciPlace, inner: impl IntoIterator<Item = Tag>) -> Vec<Tag> {
     let cpu = ("cpu", format!(r#" numaid="{}""#, place.numa.map_or(-1, i64::from)));
     let switch = |bus| ("pci", format!(r#" busid="{bus}" class="0x060400""#));
     let device = place.bus.iter().map(|bus| ("pci", format!(r#" busid="{bus}""#)));

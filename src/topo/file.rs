@@ -8,7 +8,7 @@ use oxccl_net::variables::integer;
 use roxmltree::{Document, Node};
 
 use super::pci::PciAddress;
-use super::place::Place;
+use super::place::PciPlace;
 use crate::settings::{self, Settings};
 
 /// Where NCCL and RCCL look if `NCCL_TOPO_FILE` is unset.
@@ -20,7 +20,7 @@ const MOST_SWITCHES: usize = 16;
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct TopologyFile {
     /// Devices and switches, by bus id.
-    pci: BTreeMap<String, Place>,
+    pci: BTreeMap<String, PciPlace>,
     nets: Vec<ListedNet>,
 }
 
@@ -28,7 +28,7 @@ pub struct TopologyFile {
 pub struct ListedNet {
     name: String,
     port: Option<u32>,
-    pub place: Place,
+    pub place: PciPlace,
     pub megabits: Option<u32>,
 }
 
@@ -77,7 +77,10 @@ impl TopologyFile {
                     let numa =
                         number(node, "numaid")?.ok_or_else(|| fault(node, "has no numaid"))?;
                     // -1 stands for an unknown node.
-                    file.add(node, &Place { numa: numa.try_into().ok(), ..Place::default() })?;
+                    file.add(
+                        node,
+                        &PciPlace { numa: numa.try_into().ok(), ..PciPlace::default() },
+                    )?;
                 }
                 "pci" | "nic" => return Err(fault(node, "must be inside a <cpu>")),
                 _ => {}
@@ -91,14 +94,14 @@ impl TopologyFile {
 
     /// Adds what is inside `parent`, which is at `place`. As in NCCL, unknown elements are passed
     /// over, and a device's first mention counts.
-    fn add(&mut self, parent: Node, place: &Place) -> Result<(), Fault> {
+    fn add(&mut self, parent: Node, place: &PciPlace) -> Result<(), Fault> {
         for node in parent.children().filter(|node| node.has_tag_name("pci")) {
             if place.switches.len() >= MOST_SWITCHES {
                 return Err(fault(node, &format!("is under more than {MOST_SWITCHES} switches")));
             }
             let bus = bus_id(node)?;
             let switches = place.switches.iter().chain(&place.bus).cloned().collect();
-            let place = Place { numa: place.numa, switches, bus: Some(bus.clone()) };
+            let place = PciPlace { numa: place.numa, switches, bus: Some(bus.clone()) };
             self.pci.entry(bus).or_insert_with(|| place.clone());
             self.add(node, &place)?;
         }
@@ -115,15 +118,15 @@ impl TopologyFile {
 
     /// Where a device sits that sysfs shows at `seen`. The file speaks for the device if it lists
     /// it, and else for the nearest switch above it that it lists.
-    pub fn correct(&self, seen: Place) -> Place {
+    pub fn correct(&self, seen: PciPlace) -> PciPlace {
         let path: Vec<_> = seen.switches.iter().chain(&seen.bus).collect();
         let listed = (0..path.len()).rev().find_map(|at| Some((at, self.pci.get(path[at])?)));
         let Some((at, listed)) = listed else { return seen };
         let switches = listed.switches.iter().chain(&seen.switches[at..]).cloned().collect();
-        Place { numa: listed.numa, switches, bus: seen.bus }
+        PciPlace { numa: listed.numa, switches, bus: seen.bus }
     }
 
-    pub fn device(&self, address: PciAddress) -> Option<&Place> {
+    pub fn device(&self, address: PciAddress) -> Option<&PciPlace> {
         self.pci.get(&address.to_string())
     }
 

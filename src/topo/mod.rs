@@ -28,7 +28,7 @@ use self::nics::NicFacts;
 use self::pci::PciAddress;
 pub use self::pci::PciDevice;
 pub use self::place::Distance;
-use self::place::Place;
+use self::place::PciPlace;
 use crate::device::DeviceInfo;
 use crate::log;
 use crate::os::PerProcess;
@@ -164,7 +164,7 @@ impl Topology {
     }
 
     /// `gpus` and all others of their driver, in the order of the bus.
-    fn all_gpus(&self, gpus: &[GpuId]) -> Vec<Place> {
+    fn all_gpus(&self, gpus: &[GpuId]) -> Vec<PciPlace> {
         let first = gpus.iter().find_map(|gpu| self.place(gpu));
         let mut all = first.map(|gpu| gpu.all_of_driver()).unwrap_or_default();
         all.extend(gpus.iter().filter_map(|gpu| self.address(gpu)));
@@ -173,17 +173,17 @@ impl Topology {
         all.into_iter().filter_map(|address| self.place_at(address)).collect()
     }
 
-    fn gpu_place(&self, gpu: &GpuId) -> Option<Place> {
+    fn gpu_place(&self, gpu: &GpuId) -> Option<PciPlace> {
         self.place_at(self.address(gpu)?)
     }
 
-    fn place_at(&self, gpu: PciAddress) -> Option<Place> {
+    fn place_at(&self, gpu: PciAddress) -> Option<PciPlace> {
         let seen = || Some(self.file.correct(PciDevice::of_gpu(&self.root, gpu)?.place()));
         self.file.device(gpu).cloned().or_else(seen)
     }
 
     /// As in NCCL, a file's `<net>` of the same name counts before its bus id.
-    fn nic_place(&self, nic: &Properties) -> Option<Place> {
+    fn nic_place(&self, nic: &Properties) -> Option<PciPlace> {
         let seen = || Some(self.file.correct(PciDevice::at(nic.pci_path.as_deref()?)?.place()));
         self.file.net(nic).map(|net| net.place.clone()).or_else(seen)
     }

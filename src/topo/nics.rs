@@ -3,24 +3,24 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::place::{Distance, Place};
+use super::place::{Distance, PciPlace};
 
 /// What the choice needs to know of a port or an interface.
 pub struct NicFacts {
-    pub place: Option<Place>,
+    pub place: Option<PciPlace>,
     pub megabits: u32,
     pub is_infiniband: bool,
 }
 
 /// A NIC for each of `ranks`: one of its best, and of those the least used. `machine` has every
 /// GPU, so that communicators with one rank a host do not all crowd onto the first NIC.
-pub fn assign(ranks: &[Option<Place>], machine: &[Place], nics: &[NicFacts]) -> Vec<usize> {
+pub fn assign(ranks: &[Option<PciPlace>], machine: &[PciPlace], nics: &[NicFacts]) -> Vec<usize> {
     let Some((is_infiniband, megabits)) = main_network(nics) else { return vec![0; ranks.len()] };
     // A port that has come up at half its speed still serves its GPU better than a far one.
     let suits = |nic: &NicFacts| nic.is_infiniband == is_infiniband && nic.megabits >= megabits / 2;
     let listed: Vec<_> = (0..nics.len()).filter(|&nic| suits(&nics[nic])).collect();
     let by_bus = in_bus_order(&listed, nics);
-    let best = |gpu: Option<&Place>| -> Vec<usize> {
+    let best = |gpu: Option<&PciPlace>| -> Vec<usize> {
         let cost = |&nic: &usize| {
             let distance = Distance::between(gpu, nics[nic].place.as_ref());
             (distance > Distance::Pxb, nics[nic].megabits != megabits, distance)

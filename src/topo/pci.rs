@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use super::place::Place;
+use super::place::PciPlace;
 use super::sysfs;
 
 const DEVICES: &str = "sys/bus/pci/devices";
@@ -81,12 +81,12 @@ impl PciDevice {
         sysfs::entries(&self.folder.join("driver"), PciAddress::parse).unwrap_or_default()
     }
 
-    pub(super) fn place(&self) -> Place {
+    pub(super) fn place(&self) -> PciPlace {
         let mut path = self.folder.ancestors().map_while(address_of).map(|it| it.to_string());
         let bus = path.next();
         // Going up, a switch has a downstream port and then an upstream one. A root port is alone.
         let mut switches: Vec<_> = path.skip(1).step_by(2).skip(self.own_ports / 2).collect();
         switches.reverse();
-        Place { numa: self.numa, switches, bus }
+        PciPlace { numa: self.numa, switches, bus }
     }
 }

@@ -2,7 +2,7 @@
 
 /// The order keeps NUMA nodes together, and switches within them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
+pub struct PciPlace {
     pub numa: Option<u32>,
     /// The PCI switches from the CPU down, by the bus ids of their upstream ports.
     pub switches: Vec<String>,
@@ -25,18 +25,16 @@ pub enum Distance {
 }
 
 impl Distance {
-    pub(super) fn between(a: Option<&Place>, b: Option<&Place>) -> Self {
-        match (a, b) {
-            (Some(a), Some(b)) if a.numa == b.numa => {
-                if a.switches.is_empty() || a.switches.first() != b.switches.first() {
-                    Self::Phb
-                } else if a.switches == b.switches {
-                    Self::Pix
-                } else {
-                    Self::Pxb
-                }
-            }
-            _ => Self::Sys,
+    pub(super) fn between(a: Option<&PciPlace>, b: Option<&PciPlace>) -> Self {
+        let (Some(a), Some(b)) = (a, b) else { return Self::Sys };
+        // A file may give the made-up switches of two nodes one bus id.
+        let are_apart = a.numa.zip(b.numa).is_some_and(|(a, b)| a != b);
+        let top = a.switches.first().filter(|_| !are_apart);
+        match top.is_some() && top == b.switches.first() {
+            true if a.switches == b.switches => Self::Pix,
+            true => Self::Pxb,
+            false if a.numa == b.numa => Self::Phb,
+            false => Self::Sys,
         }
     }
 }

@@ -3,17 +3,22 @@
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
-use std::sync::Arc;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 
 use oxccl_net::Net;
 
 use crate::control::Tree;
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::log;
+use crate::os::{self, PerProcess};
 use crate::settings::{self, Backend, Settings};
 use crate::topo::{self, GpuId, Topology};
 use crate::transport::net::plugin::{self, Kind};
-use crate::{log, os};
+
+/// Read once, after the first plugin has started, since later inits may be on threads of ours.
+static PLUGINS_FILE: PerProcess<OnceLock<Option<PathBuf>>> = PerProcess::new();
 
 pub struct NetTransport {
     pub(super) net: Arc<dyn Net>,
@@ -74,7 +79,8 @@ impl NetTransport {
         if self.kind != Kind::Plugin || settings.topo_file.is_some() {
             return Topology::read(settings);
         }
-        let settings = Settings { topo_file: settings::topo_file_of_plugin(), ..settings.clone() };
+        let topo_file = PLUGINS_FILE.get().get_or_init(settings::topo_file_of_plugin).clone();
+        let settings = Settings { topo_file, ..settings.clone() };
         let warning = settings.topo_file.as_ref().and_then(|_| topo::file_warning(&settings));
         if let Some(warning) = warning.filter(|warning| log::first_time(warning)) {
             log::alert!("{warning}");
