@@ -111,10 +111,10 @@ def memory_in_use(daemon: int) -> int:
         with contextlib.suppress(OSError):
             pages = Path(f"/proc/{pid}/statm").read_text().split()
             total += (int(pages[1]) - int(pages[2])) * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(OSError), os.scandir(f"/proc/{daemon}/fd") as descriptors:
-        for descriptor in descriptors:
+    with contextlib.suppress(OSError):
+        for descriptor in Path(f"/proc/{daemon}/fd").iterdir():
             with contextlib.suppress(OSError):
-                if os.readlink(descriptor).startswith("/memfd:"):
+                if str(descriptor.readlink()).startswith("/memfd:"):
                     status = descriptor.stat()
                     files[status.st_ino] = status.st_blocks * 512
     return total + sum(files.values())
