@@ -9,6 +9,7 @@ network-test: ready plugins
 	@scripts/setup --packages iproute2
 	$(MAKE) -C tests/hip-stand-in BUILD="$(abspath $(BUILD))" "$(STAND_IN_RUNTIME)"
 	tests/network/run "$(BUILD)" $(ONLY)
+	$(if $(ONLY),,$(CARGO_TEST) --test doctor -- --ignored namespaces::)
 
 network-bench: ready
 	python3 tests/network/scale.py "$(BUILD)/bin/oxccl"

@@ -23,6 +23,7 @@ rdma-stand-ins:
 
 verbs-test: rdma-stand-ins
 	OXCCL_TEST_RDMA=stand-in LD_LIBRARY_PATH="$(RDMA_OUT)" $(CARGO_TEST) --test verbs
+	LD_LIBRARY_PATH="$(RDMA_OUT)" $(CARGO_TEST) --test doctor -- --ignored verbs::
 
 rdma-test: ready
 	@scripts/setup --packages iproute2 kmod cpio xz-utils ibverbs-providers libibverbs-dev \

@@ -3,4 +3,5 @@
 
 pub mod fuzz;
 pub mod machine;
+pub mod ports;
 pub mod status;

@@ -20,7 +20,7 @@ enum Command {
     Run(run::RunOptions),
     /// Measure collectives and check their results, with this library or any other
     Bench(Box<bench::BenchOptions>),
-    /// Describe this machine, test its GPUs, and say how to fix what is wrong
+    /// Describe this machine, test its GPUs and its network, and say how to fix what is wrong
     Doctor(doctor::DoctorOptions),
     /// Show the ranks of running jobs and who lags, or explain flight records
     Status(status::StatusOptions),

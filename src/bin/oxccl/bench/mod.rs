@@ -27,6 +27,7 @@ use std::process::ExitCode;
 
 pub use library::Library;
 pub use options::BenchOptions;
+pub use placement::{Launched, RENDEZVOUS_ADVICE};
 
 pub fn run(options: &BenchOptions) -> anyhow::Result<ExitCode> {
     match options.worker {

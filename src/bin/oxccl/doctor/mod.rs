@@ -4,6 +4,10 @@
 //! deadline, so that there is a report even if they hang or crash.
 
 mod exercise;
+mod host;
+mod job;
+mod matrix;
+mod options;
 mod privacy;
 mod report;
 mod text;
@@ -12,86 +16,45 @@ mod workers;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
-use std::time::Duration;
 
-use anyhow::{Context, Result};
-use clap::{Args, ValueEnum, value_parser};
-use oxccl::tools::machine::{self, Problem, Severity};
+use anyhow::{Context, Result, ensure};
+use oxccl::tools::machine::{self, Severity};
 use oxccl_harness::job::Job;
 
+pub use self::options::DoctorOptions;
+use self::options::WorkerKind;
 use self::privacy::Mask;
 use self::report::Report;
-use self::workers::Workers;
-use crate::terminal::show_progress;
-
-const EXAMPLES: &str = "\
-The exit status is 0 if there is no error, 1 if there is one, and 2 for a bad command line.
-
-Examples:
-  oxccl doctor > report.txt
-  oxccl doctor --seconds 60
-  oxccl doctor --no-test --strict --json";
-
-#[derive(Args, Debug)]
-#[command(after_help = EXAMPLES)]
-pub struct DoctorOptions {
-    /// Print JSON in place of the text
-    #[arg(long)]
-    json: bool,
-
-    /// Exit with 1 after a warning too
-    #[arg(long)]
-    strict: bool,
-
-    /// Describe the machine, and leave the self-test out
-    #[arg(long)]
-    no_test: bool,
-
-    /// Test with this many ranks [default: one a GPU, at least 2]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(2..=1024))]
-    ranks: Option<u32>,
-
-    /// How long each trial repeats its calls; 0 makes the briefest test
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    seconds: u32,
-
-    /// Take a step for hung once it has overrun by this long
-    #[arg(short = 'T', long, value_name = "SECONDS", default_value_t = 90)]
-    #[arg(value_parser = value_parser!(u32).range(1..))]
-    timeout: u32,
-
-    /// Show the host's name, its network addresses and the home folder
-    #[arg(long)]
-    unmasked: bool,
-
-    #[arg(long, hide = true)]
-    worker: Option<WorkerKind>,
-}
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-enum WorkerKind {
-    Survey,
-    Exercise,
-}
+use crate::bench::Launched;
 
 pub fn run(options: &DoctorOptions) -> Result<ExitCode> {
     if let Some(work) = options.worker {
-        return work_for_supervisor(work, options);
+        return work_for_supervisor(work, options).map(|()| ExitCode::SUCCESS);
     }
-    let mut workers = Workers::new(Duration::from_secs(options.timeout.into()));
-    let mut report = Report::new();
-    show_progress("looking at the machine");
-    survey(&mut workers, &mut report);
-    if !options.no_test {
-        trials::run(options.ranks, options.seconds, &mut workers, &mut report);
-    }
-    show_progress("");
-    report.messages = workers.into_messages();
+    let launched = if options.is_for_one_host() { None } else { Launched::detect()? };
+    let passed = match launched {
+        Some(launched) => {
+            job::run(options, &launched, |report, mask| present(options, report, mask))?
+        }
+        None => {
+            ensure!(
+                options.rendezvous.is_none() && !options.pairs_only,
+                "--rendezvous and --pairs-only need two or more ranks from a launcher; without \
+                 one, set RANK and WORLD_SIZE"
+            );
+            present(options, host::examine(options), Mask::of_this_host())?
+        }
+    };
+    Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Prints the report, and says whether it passes.
+fn present(options: &DoctorOptions, mut report: Report, mask: Mask) -> Result<bool> {
     report.machine.problems.sort_by_key(|problem| problem.severity);
     let limit = if options.strict { Severity::Warning } else { Severity::Error };
     report.passed = report.machine.problems.iter().all(|problem| problem.severity > limit);
 
-    let mask = (!options.unmasked).then(Mask::of_this_host);
+    let mask = (!options.unmasked).then_some(mask);
     let output = if options.json {
         let mut json = serde_json::to_value(&report)?;
         mask.inspect(|mask| mask.json(&mut json));
@@ -100,33 +63,24 @@ pub fn run(options: &DoctorOptions) -> Result<ExitCode> {
         mask.map_or_else(|| report.to_string(), |mask| mask.text(&report.to_string()))
     };
     io::stdout().write_all(output.as_bytes())?;
-    Ok(if report.passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(report.passed)
 }
 
-fn survey(workers: &mut Workers, report: &mut Report) {
-    let survey = &mut report.machine;
-    let outcome = workers.run(1, Duration::ZERO, &["--worker=survey"], &[], |part| *survey = part);
-    if let Err(error) = outcome {
-        let (part, remedy) = match (&survey.system, &survey.gpus) {
-            (None, _) => ("the system", "check the limits on processes and files"),
-            (_, None) => {
-                ("the GPUs", "see what dmesg says of the GPU driver; a reboot may be needed")
-            }
-            _ => ("the network", "try NCCL_NET_PLUGIN=none, and then NCCL_IB_DISABLE=1"),
-        };
-        let what = format!("while looking at {part}: {error}");
-        survey.problems.push(Problem::error("survey", what, remedy));
-    }
-}
-
-fn work_for_supervisor(work: WorkerKind, options: &DoctorOptions) -> Result<ExitCode> {
-    let job = Job::inherited()?.context("--worker is for the command's own use")?;
-    let ranks = options.ranks.map_or(job.size(), |ranks| ranks as usize);
+fn work_for_supervisor(work: WorkerKind, options: &DoctorOptions) -> Result<()> {
+    let join = || Job::inherited()?.context("--worker is for the command's own use");
     match work {
-        // A report fails only once the supervisor has given up.
-        WorkerKind::Survey => machine::survey(|survey| _ = job.report(survey)),
-        WorkerKind::Exercise => exercise::run(&job, ranks, options.seconds),
+        WorkerKind::Survey => {
+            let job = join()?;
+            // A report fails only once the supervisor has given up.
+            machine::survey(|survey| _ = job.report(survey));
+            Ok(job.finish()?)
+        }
+        WorkerKind::Exercise => {
+            let job = join()?;
+            let ranks = options.ranks.map_or(job.size(), |ranks| ranks as usize);
+            exercise::run(&job, ranks, options.seconds);
+            Ok(job.finish()?)
+        }
+        WorkerKind::Ports => job::serve_ports(),
     }
-    job.finish()?;
-    Ok(ExitCode::SUCCESS)
 }

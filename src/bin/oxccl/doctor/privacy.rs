@@ -1,19 +1,36 @@
 //! Takes out of a report what would tell a stranger whose machine it is.
 
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::env;
 use std::net::{IpAddr, SocketAddr};
 
 use serde_json::Value;
 
+#[derive(Default)]
 pub struct Mask {
-    host: String,
-    home: String,
+    /// Each with its replacement. The longest come first, since one may hold another.
+    words: BTreeSet<(Reverse<usize>, String, &'static str)>,
+}
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+pub fn home() -> String {
+    env::var("HOME").unwrap_or_default()
 }
 
 impl Mask {
     pub fn of_this_host() -> Self {
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        Self { host, home: env::var("HOME").unwrap_or_default() }
+        let mut mask = Self::default();
+        mask.add(&host_name(), &home());
+        mask
+    }
+
+    pub fn add(&mut self, host: &str, home: &str) {
+        let words = [(host, "<host>"), (home.trim_end_matches('/'), "~")];
+        self.words.extend(words.map(|(word, by)| (Reverse(word.len()), word.into(), by)));
     }
 
     pub fn json(&self, value: &mut Value) {
@@ -29,8 +46,8 @@ impl Mask {
     }
 
     pub fn text(&self, text: &str) -> String {
-        let text = replace_word(text, self.home.trim_end_matches('/'), "~");
-        let text = replace_word(&text, &self.host, "<host>");
+        let words = self.words.iter().filter(|(_, word, _)| text.contains(word));
+        let text = words.fold(text.to_owned(), |text, (_, word, by)| replace_word(&text, word, by));
         let is_apart = |character: char| !is_in_word(character) && !matches!(character, '.' | ':');
         let hide = |piece: &str| {
             let word = piece.trim_end_matches(is_apart);
@@ -75,7 +92,8 @@ mod tests {
 
     #[test]
     fn names_and_addresses_go_and_the_rest_stays() {
-        let mask = Mask { host: "gpu7".into(), home: "/home/ann/".into() };
+        let mut mask = Mask::default();
+        mask.add("gpu7", "/home/ann/");
         assert_eq!(
             mask.text(
                 "gpu7:12 at 192.0.2.7:99, 3 (fe80::1, v2) [2001:db8::]:1 /home/ann/x 192.0.2.8."
@@ -85,5 +103,7 @@ mod tests {
         let kept =
             "gpu70 /home/anna 0000:c1:00.0 127.0.0.1 5.15.167.4-microsoft mlx5_0:1 6.4.43482";
         assert_eq!(mask.text(kept), kept);
+        mask.add("gpu7.rack2.example", "/home/ann/jobs");
+        assert_eq!(mask.text("gpu7.rack2.example /home/ann/jobs/x gpu7"), "<host> ~/x <host>");
     }
 }

@@ -6,6 +6,8 @@ use std::env;
 use oxccl::tools::machine::Survey;
 use serde::Serialize;
 
+use super::matrix::Matrix;
+
 /// Raised when a field changes its meaning or goes away, but not when one is added.
 const FORMAT_VERSION: u32 = 1;
 
@@ -45,6 +47,8 @@ pub struct Report {
     pub machine: Survey,
     /// `None` if it did not run.
     pub self_test: Option<SelfTest>,
+    /// `None` unless a launcher started the command.
+    pub pairs: Option<Matrix>,
     /// What the library and the runtimes printed.
     pub messages: Vec<String>,
 }

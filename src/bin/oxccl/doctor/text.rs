@@ -8,7 +8,9 @@ use super::report::{Report, SelfTest, Verdict};
 
 impl Display for Report {
     fn fmt(&self, out: &mut Formatter) -> Result {
-        writeln!(out, "oxccl {}", self.oxccl_version)?;
+        let is_one_of_many = self.pairs.as_ref().is_some_and(|pairs| pairs.hosts.len() > 1);
+        let place = if is_one_of_many { ", on host 0" } else { "" };
+        writeln!(out, "oxccl {}{place}", self.oxccl_version)?;
         self.machine.system.iter().try_for_each(|part| system(out, part))?;
         self.environment.iter().try_for_each(|(name, value)| writeln!(out, "  {name}={value}"))?;
         self.machine.gpus.iter().try_for_each(|part| gpus(out, part))?;
@@ -17,6 +19,7 @@ impl Display for Report {
             Some(part) => self_test(out, part)?,
             None => writeln!(out, "\nSelf-test: not run")?,
         }
+        self.pairs.iter().try_for_each(|part| write!(out, "{part}"))?;
         if !self.messages.is_empty() {
             writeln!(out, "\nMessages")?;
             self.messages.iter().try_for_each(|message| writeln!(out, "  {message}"))?;

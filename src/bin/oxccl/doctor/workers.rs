@@ -36,6 +36,11 @@ impl Workers {
         Self { patience, messages: Vec::new(), latest: Vec::new() }
     }
 
+    /// The most that a step of `length` can take.
+    pub fn longest(&self, length: Duration) -> Duration {
+        length + self.patience + 2 * TIME_TO_END
+    }
+
     /// Runs `size` workers of this command, which should take `length`.
     pub fn run<T: DeserializeOwned>(
         &mut self,
@@ -89,10 +94,7 @@ impl Workers {
         }
         let outcome = watch(&mut launcher);
         launcher.let_exit(TIME_TO_END);
-        // A process that is stuck in a driver outlives even SIGKILL, and must not hold us too.
-        let (done, ended) = mpsc::channel();
-        thread::Builder::new().spawn(move || (drop(launcher), done.send(())))?;
-        _ = ended.recv_timeout(TIME_TO_END);
+        kill(launcher)?;
         self.note(&contents(&stderr)?);
         Ok(outcome?)
     }
@@ -117,6 +119,14 @@ impl Workers {
         }
         self.messages
     }
+}
+
+/// A process that is stuck in a driver outlives even SIGKILL, and must not hold us too.
+pub fn kill(launcher: Launcher) -> io::Result<()> {
+    let (done, ended) = mpsc::channel();
+    thread::Builder::new().spawn(move || (drop(launcher), done.send(())))?;
+    _ = ended.recv_timeout(TIME_TO_END);
+    Ok(())
 }
 
 fn deadline(limit: Duration) -> impl Fn() -> Result<(), Error> {

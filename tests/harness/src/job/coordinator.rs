@@ -142,6 +142,11 @@ impl Coordinator {
             match message {
                 Some(ToCoordinator::Contribute(bytes)) => member.contributions.push_back(bytes),
                 Some(ToCoordinator::Report(bytes)) => observe(Some(Report { rank, bytes }))?,
+                Some(ToCoordinator::Forward { to, bytes }) => {
+                    if let Some(Some(target)) = members.0.get(to) {
+                        _ = wire::send(&target.socket, &ToRank::Forwarded { from: rank, bytes });
+                    }
+                }
                 Some(ToCoordinator::Finish) => member.finished = true,
                 Some(ToCoordinator::Fail(why)) => {
                     return Err(Error::Rank { rank, reason: format!("failed: {why}") });

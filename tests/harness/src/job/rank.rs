@@ -16,12 +16,16 @@ use super::wire::{self, Hello, ToCoordinator, ToRank};
 use crate::api::{Api, UniqueId};
 use crate::error::{Error, Result};
 
+/// The sending rank, and its value.
+type Forwarded = (usize, Vec<u8>);
+
 /// This process's membership of a job. Dropping it without [`Job::finish`] fails the job.
 pub struct Job {
     rank: usize,
     size: usize,
     sender: Mutex<Socket>,
     gathered: Mutex<mpsc::Receiver<Vec<Vec<u8>>>>,
+    forwarded: Mutex<mpsc::Receiver<Forwarded>>,
     failure: Arc<OnceLock<Error>>,
     finished: Arc<AtomicBool>,
 }
@@ -42,10 +46,11 @@ impl Job {
 
         let incoming = socket.try_clone().map_err(unreachable)?;
         let (deliver, gathered) = mpsc::channel();
+        let (forward, forwarded) = mpsc::channel();
         let failure = Arc::new(OnceLock::new());
         let shared_failure = failure.clone();
         let listen = move || {
-            _ = shared_failure.set(relay(&incoming, &deliver));
+            _ = shared_failure.set(relay(&incoming, &deliver, &forward));
         };
         thread::Builder::new().spawn(listen).map_err(unreachable)?;
         Ok(Self {
@@ -53,6 +58,7 @@ impl Job {
             size,
             sender: Mutex::new(socket),
             gathered: Mutex::new(gathered),
+            forwarded: Mutex::new(forwarded),
             failure,
             finished: Arc::default(),
         })
@@ -77,6 +83,21 @@ impl Job {
 
     pub fn barrier(&self) -> Result<()> {
         self.all_gather(&()).map(drop)
+    }
+
+    /// Sends a value to one rank, which a barrier must have shown to be there.
+    pub fn send_to(&self, to: usize, value: &impl Serialize) -> Result<()> {
+        self.send(&ToCoordinator::Forward { to, bytes: wire::encode(value)? })
+    }
+
+    /// The next value that was sent to this rank, and its sender. `None` after `patience`.
+    pub fn receive<T: DeserializeOwned>(&self, patience: Duration) -> Result<Option<(usize, T)>> {
+        let forwarded = self.forwarded.lock().unwrap_or_else(PoisonError::into_inner);
+        match forwarded.recv_timeout(patience) {
+            Ok((from, bytes)) => Ok(Some((from, wire::decode(&bytes)?))),
+            Err(mpsc::RecvTimeoutError::Timeout) => Ok(None),
+            Err(mpsc::RecvTimeoutError::Disconnected) => Err(self.failure.wait().clone()),
+        }
     }
 
     /// A new communicator id, made by rank 0 and given to all.
@@ -143,10 +164,15 @@ impl Drop for Job {
 }
 
 /// Passes on each round's values until the job fails, and returns why it did.
-fn relay(socket: &Socket, deliver: &mpsc::Sender<Vec<Vec<u8>>>) -> Error {
+fn relay(
+    socket: &Socket,
+    deliver: &mpsc::Sender<Vec<Vec<u8>>>,
+    forward: &mpsc::Sender<Forwarded>,
+) -> Error {
     loop {
         match wire::receive(socket) {
             Ok(ToRank::Gathered(values)) => _ = deliver.send(values),
+            Ok(ToRank::Forwarded { from, bytes }) => _ = forward.send((from, bytes)),
             Ok(ToRank::Failed { rank: Some(rank), reason }) => return Error::Rank { rank, reason },
             Ok(ToRank::Failed { rank: None, reason }) => return Error::Job(reason),
             Err(_) => return Error::Job("the process that leads the job has gone".into()),

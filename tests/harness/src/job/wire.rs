@@ -21,12 +21,14 @@ pub(super) enum ToCoordinator {
     Report(Vec<u8>),
     Fail(String),
     Finish,
+    Forward { to: usize, bytes: Vec<u8> },
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum ToRank {
     Gathered(Vec<Vec<u8>>),
     Failed { rank: Option<usize>, reason: String },
+    Forwarded { from: usize, bytes: Vec<u8> },
 }
 
 pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {

@@ -2,9 +2,14 @@
 
 #![cfg(feature = "cli")]
 
+mod job;
+mod launchers;
+mod namespaces;
+mod verbs;
+
 use std::path::Path;
 use std::process::Command;
-use std::{env, fs};
+use std::{env, fs, mem};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -33,7 +38,7 @@ impl Machine {
     }
 
     /// `before` is for the shell, as in `ulimit -n 99;` or `NAME=value`.
-    fn doctor(&self, before: &str, flags: &str) -> Outcome {
+    fn command(&self, before: &str, flags: &str) -> Command {
         let mut command = Command::new("sh");
         command.args(["-c", &format!("{before} exec \"$0\" doctor {flags}")]);
         command.arg(env!("CARGO_BIN_EXE_oxccl")).env_clear();
@@ -41,7 +46,11 @@ impl Machine {
         command.envs([("HOME", self.root()), ("OXCCL_SYSFS_ROOT", self.root())]);
         command.envs([("OXCCL_BACKEND", "host"), ("NCCL_SOCKET_IFNAME", "lo")]);
         command.envs([("HIP_VISIBLE_DEVICES", "-1"), ("CUDA_VISIBLE_DEVICES", "-1")]);
-        let output = command.output().unwrap();
+        command
+    }
+
+    fn doctor(&self, before: &str, flags: &str) -> Outcome {
+        let output = self.command(before, flags).output().unwrap();
         assert_eq!(String::from_utf8_lossy(&output.stderr), "", "a pipe gets no progress");
         Outcome { code: output.status.code(), stdout: String::from_utf8(output.stdout).unwrap() }
     }
@@ -84,6 +93,32 @@ fn the_self_test_passes_apart_from_the_job_that_it_runs_in() {
     assert_eq!(Vec::from_iter(verdicts), ["passed"; 5]);
     assert_eq!(test["ranks"], 3);
     assert!(test["all_reduce"][1]["busbw_gb_s"].as_f64().unwrap() > 0.0);
+}
+
+/// Every field of `old` is in `new`, with its type.
+fn assert_keeps(old: &Value, new: &Value, path: &str) {
+    match (old, new) {
+        (Value::Object(old), Value::Object(new)) => old.iter().for_each(|(name, old)| {
+            let path = format!("{path}.{name}");
+            assert_keeps(old, new.get(name).unwrap_or_else(|| panic!("{path} is gone")), &path);
+        }),
+        (Value::Array(old), Value::Array(new)) => {
+            old.iter().zip(new).for_each(|(old, new)| assert_keeps(old, new, path));
+        }
+        // Limits are null where there are none.
+        (Value::Null, _) | (Value::Number(_), Value::Null) => {}
+        _ => assert_eq!(mem::discriminant(old), mem::discriminant(new), "{path}"),
+    }
+}
+
+#[test]
+fn the_json_keeps_every_field_of_the_first_release() {
+    let old = serde_json::from_str(include_str!("report-1.json")).unwrap();
+    let machine = Machine::new();
+    machine.put("sys/class/infiniband/mlx5_0/ports/1/state", "1: DOWN\n");
+    let new = machine.doctor("", "--seconds 0 --json").json(0);
+    assert_keeps(&old, &new, "");
+    assert_eq!(old["format_version"], new["format_version"]);
 }
 
 #[test]
