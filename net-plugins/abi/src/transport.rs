@@ -67,6 +67,21 @@ pub trait Net: Send + Sync {
     }
     /// Begins the sending end.
     fn connect(&self, device: usize, handle: &Handle) -> Result<Box<dyn Opening>>;
+
+    /// For a transport that may put a connection of `device` on another device, to reach a peer on
+    /// another rail: whether those take the GPU's `memory`. One that is sure to be used must also
+    /// be near enough, which `is_near` says. The error says why such connections need host memory.
+    ///
+    /// # Safety
+    /// The memory must be valid during the call.
+    unsafe fn check_other_rails(
+        &self,
+        _device: usize,
+        _memory: Memory,
+        _is_near: &dyn Fn(usize) -> bool,
+    ) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// One end of a connection that is being made. Both ends must be polled.

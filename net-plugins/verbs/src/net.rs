@@ -1,19 +1,17 @@
 //! The transport itself.
 
-#![forbid(unsafe_code)]
-
 use std::path::Path;
 use std::sync::{Arc, Weak};
 
-use oxccl_net::{Error, ErrorKind, Handle, Host, Level, Net, Opening, Properties, Result};
+use oxccl_net::{Error, ErrorKind, Handle, Host, Level, Memory, Net, Opening, Properties, Result};
 use rustix_futex_sync::Mutex;
 
 use crate::discovery;
 use crate::fabric::{self, Fabric, Port};
 use crate::fork::LeakInChild;
-use crate::link::{EventThread, SideChannel, VerbsOpening};
+use crate::link::{EventThread, Region, SideChannel, VerbsOpening};
 use crate::protocol::Role;
-use crate::settings::Settings;
+use crate::settings::{CrossNic, Settings};
 
 /// The slowest that InfiniBand has been, for a port that does not say.
 const UNKNOWN_MEGABITS: u32 = 2500;
@@ -91,6 +89,40 @@ impl Net for VerbsNet {
         let mut side = SideChannel::listen(&*self.tcp)?;
         side.connect(&*self.tcp, handle)?;
         self.begin(device, Role::Sender, side, false)
+    }
+
+    unsafe fn check_other_rails(
+        &self,
+        device: usize,
+        memory: Memory,
+        is_near: &dyn Fn(usize) -> bool,
+    ) -> Result<()> {
+        let Fabric { ports, settings, .. } = &**self.fabric;
+        let Some(own) = ports.get(device).filter(|_| settings.cross_nic != CrossNic::Always) else {
+            return Ok(());
+        };
+        // Pairing takes a slower port only as a last resort, and it is likely to be for management.
+        let is_equal =
+            |port: &Port| port.layer == own.layer && port.sysfs.megabits >= own.sysfs.megabits;
+        let region = Region::new(memory, None, Role::Receiver, false);
+        for (index, port) in ports.iter().enumerate().filter(|it| it.0 != device && is_equal(it.1))
+        {
+            let refusal = if settings.cross_nic == CrossNic::Never && !is_near(index) {
+                Some("is beyond NCCL_NET_GDR_LEVEL".into())
+            } else {
+                // SAFETY: as the caller promises, and the registration ends at once.
+                let made = unsafe { region.register_on(&port.device) };
+                made.err().map(|cause| format!("refuses GPU memory ({cause})"))
+            };
+            if let Some(refusal) = refusal {
+                let name = port.sysfs.name();
+                let text = format!(
+                    "{name} {refusal}; if all ports reach each other, set NCCL_CROSS_NIC=1"
+                );
+                return Err(Error::new(ErrorKind::System, text));
+            }
+        }
+        Ok(())
     }
 }
 

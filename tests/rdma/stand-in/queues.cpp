@@ -187,7 +187,9 @@ int ibv_set_ece(ibv_qp* handle, ibv_ece* ece) {
     require(pair.state < IBV_QPS_RTR, "ECE is set before the pair is connected");
     if (!pair.ece.vendor_id) return EOPNOTSUPP;
     if (ece->vendor_id != pair.ece.vendor_id) return EINVAL;
-    pair.asked_ece = ece->options;
+    // As on mlx5, a card without ECE answers the query, and no options is the state at creation.
+    if (!context_of(pair.context).ece.options) return EOPNOTSUPP;
+    pair.asked_ece = ece->options ? std::optional(ece->options) : std::nullopt;
     return 0;
 }
 

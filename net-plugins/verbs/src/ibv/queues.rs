@@ -105,8 +105,8 @@ impl Work {
 /// adaptive routing on RoCE.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct EceOptions {
-    vendor: u32,
-    options: u32,
+    pub vendor: u32,
+    pub options: u32,
 }
 
 pub struct QueuePair {

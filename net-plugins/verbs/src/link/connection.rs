@@ -50,8 +50,15 @@ impl VerbsConnection {
 
     /// The caller services the connection until it is open, and from then on the event thread does.
     pub fn try_open(&self) -> Result<bool> {
-        service(&self.0.end, |_, _| ());
-        let open = self.with(|end| end.is_open())?;
+        // Once a rail is up, the offers of deferred rails are left for the event thread to read.
+        let mut open = self.with(|end| {
+            end.tick(end.io.fabric.opened_at.elapsed());
+            end.is_open()
+        })?;
+        if !open {
+            service(&self.0.end, |_, _| ());
+            open = self.with(|end| end.is_open())?;
+        }
         if open {
             self.0.event_thread.adopt(&self.0.end);
         }

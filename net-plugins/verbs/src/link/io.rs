@@ -31,6 +31,8 @@ pub struct VerbsIo {
     pub side: Option<SideChannel>,
     pub fabric: Arc<Fabric>,
     role: Role,
+    /// The port that the caller asked for.
+    own_port: usize,
     queue_pairs: usize,
     longest_message: u32,
 }
@@ -39,6 +41,7 @@ impl VerbsIo {
     pub fn new(
         fabric: Arc<Fabric>,
         role: Role,
+        own_port: usize,
         ports: &[usize],
         queue_pairs: usize,
         side: SideChannel,
@@ -53,11 +56,13 @@ impl VerbsIo {
             longest_message: limits.min().unwrap_or(0),
             fabric,
             role,
+            own_port,
             queue_pairs,
         }
     }
 
-    /// Only the first rail's refusal is an error. A spare that refuses is retired.
+    /// A rail that refuses is retired. It is an error instead if none would be left, or if that is
+    /// the first rail and on the caller's own port.
     ///
     /// # Safety
     /// The memory and the scratch must outlive the registration.
@@ -69,7 +74,7 @@ impl VerbsIo {
         let mut region =
             Region::new(memory, scratch, self.role, self.fabric.settings.relaxed_ordering);
         let mut faults = Faults::new();
-        for (index, rail) in self.rails.iter_mut().enumerate() {
+        for (index, rail) in self.rails.iter().enumerate() {
             let port = &self.fabric.ports[rail.port];
             let wanted = memory.bytes > 0 && rail.retired.is_none();
             // SAFETY: as the caller promises.
@@ -78,13 +83,18 @@ impl VerbsIo {
                 let kind = if memory.kind == MemoryKind::Host { "host" } else { "GPU" };
                 let (name, bytes) = (port.sysfs.name(), memory.bytes);
                 let text = format!("{name} refuses {bytes} bytes of {kind} memory: {cause}");
-                if index == 0 {
+                if index == 0 && rail.port == self.own_port {
                     return Err(Error::new(ErrorKind::System, text));
                 }
-                faults.push((index, rail.retired.insert(text).clone()));
+                faults.push((index, text));
             }
             region.rails.push(made.and_then(Result::ok));
         }
+        if let Some((_, text)) = faults.first().filter(|_| region.rails.iter().all(Option::is_none))
+        {
+            return Err(Error::new(ErrorKind::System, text));
+        }
+        faults.iter().for_each(|(rail, text)| self.rails[*rail].retired = Some(text.clone()));
         let free = self.regions.iter().position(Option::is_none).unwrap_or(self.regions.len());
         self.regions.resize_with(self.regions.len().max(free + 1), || None);
         self.regions[free] = Some(region);

@@ -12,4 +12,5 @@ mod side_channel;
 
 pub use event_thread::EventThread;
 pub use opening::VerbsOpening;
+pub use region::Region;
 pub use side_channel::SideChannel;

@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::connection::VerbsConnection;
 use super::io::VerbsIo;
 use super::{EventThread, SideChannel};
+use crate::discovery::LinkLayer;
 use crate::fork::LeakInChild;
-use crate::pairing::{self, MAX_OFFERED, Offer};
+use crate::pairing::{self, MAX_OFFERED, Offer, PortPair};
 use crate::protocol::{End, FIRST_SEQUENCE, Limits, RailPlan, Role};
 
 /// The version of every message between the ends.
@@ -100,7 +101,10 @@ impl Handshake {
             let (from, to) = (&from.offer.ports[pair.from], &to.offer.ports[pair.to]);
             ports.push(if role == Role::Sender { from.index } else { to.index });
             let name = format!("from {} to {}", from.describe(), to.describe());
-            rails.push(RailPlan { name, tier: pair.tier, is_guess: pair.is_guess });
+            let PortPair { tier, is_route_unknown, .. } = pair;
+            // On RoCE, connecting to an address that does not answer blocks for a second.
+            let is_deferred = is_route_unknown && from.layer == LinkLayer::Roce;
+            rails.push(RailPlan { name, tier, is_route_unknown, is_deferred });
         }
         let fabric = event_thread.fabric().clone();
         match (rails.first(), pairing::obstacle(&from.offer, &to.offer)) {
@@ -121,7 +125,8 @@ impl Handshake {
         let limits = Limits { first_sequence: FIRST_SEQUENCE, patience, attempts: ATTEMPTS };
         let wanted = |end: &Hello| if to.is_p2p { end.p2p_queue_pairs } else { end.queue_pairs };
         let queue_pairs = wanted(&peer).clamp(1, wanted(&own));
-        let io = VerbsIo::new(fabric, role, &ports, queue_pairs, side);
+        let own_port = own.offer.ports[0].index;
+        let io = VerbsIo::new(fabric, role, own_port, &ports, queue_pairs, side);
         Ok(VerbsConnection::new(End::new(io, role, rails, limits), event_thread))
     }
 }

@@ -49,6 +49,13 @@ impl QpSetup<'_> {
         pair.modify(attributes, abi::QP_PKEY_INDEX | abi::QP_PORT | abi::QP_ACCESS_FLAGS)
     }
 
+    /// The ECE options that `pair` can use. mlx5 answers a query even if the card or the kernel
+    /// lacks ECE, and refuses only to set options. The sender must learn that before it offers any,
+    /// since the receiver has them in force by the time it answers. Setting none changes nothing.
+    pub fn usable_ece(pair: &QueuePair) -> Option<EceOptions> {
+        pair.ece().filter(|&ece| pair.set_ece(EceOptions { options: 0, ..ece }).is_ok())
+    }
+
     /// Returns the ECE options that are in force. A device reduces the peer's to those that it has
     /// too, as it connects. The receiver connects first, and may decline, as with another vendor's.
     pub fn connect_all(

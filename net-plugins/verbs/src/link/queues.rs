@@ -16,7 +16,7 @@ use crate::ibv::abi::{self, ibv_qp_attr, ibv_sge};
 use crate::ibv::{Completion, CompletionQueue, PairUse, QueuePair, SignalBuffers, Work};
 use crate::protocol::{Event, Grant, LONGEST_SIGNAL, Role, Signal, WINDOW};
 
-/// Receives on a pair, and signals in flight: a window of messages or grants, and some notices.
+/// Receives on a pair, and signals in flight: a window of messages or grants, and a few others.
 const DEPTH: usize = WINDOW + 16;
 /// On a pair: a plain write and a notice for each message of a window.
 const WRITES: usize = 2 * WINDOW;
@@ -100,7 +100,7 @@ impl Queues {
         };
         (0..pairs).try_for_each(|index| queues.add_pair(index))?;
         if settings.ece {
-            queues.address.ece = queues.pairs.first().and_then(QueuePair::ece);
+            queues.address.ece = queues.pairs.first().and_then(QpSetup::usable_ece);
         }
         Ok(queues)
     }

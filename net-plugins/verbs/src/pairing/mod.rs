@@ -1,9 +1,10 @@
 //! Chooses a connection's rails from the ports of its two ends. Both ends run this on the same
 //! offers, and so agree.
 //!
-//! Two ports are mates if they have the same place on the network that they share: the same name,
-//! or failing that the same position among their hosts' ports on it. Cabling joins mates, and may
-//! join nothing else. So a connection that crosses to another port also holds a pair of mates.
+//! Two ports correspond if they have the same place on the network that they share: the same name
+//! where the hosts name their ports alike, or else the same position among their hosts' ports on
+//! it. Cabling joins corresponding ports, and may join nothing else. So a connection whose ports
+//! have no known route also holds a pair that has one.
 
 #![forbid(unsafe_code)]
 
@@ -40,8 +41,8 @@ pub struct PortPair {
     /// Pairs of one tier share the traffic, and later tiers are spares.
     pub tier: usize,
     /// Nothing says that the network joins them.
-    pub is_guess: bool,
-    are_mates: bool,
+    pub is_route_unknown: bool,
+    ports_correspond: bool,
 }
 
 /// By the sender's port and then the receiver's.
@@ -72,15 +73,16 @@ impl<'a> ReachTable<'a> {
         self.reach.iter().map(row).collect()
     }
 
-    fn are_mates(&self, networks: &[Vec<bool>], from: usize, to: usize) -> bool {
+    fn correspond(&self, networks: &[Vec<bool>], from: usize, to: usize) -> bool {
         let (sender, receiver) = (&self.from[from], &self.to[to]);
         let senders = || self.from.iter().zip(networks).filter(|it| it.1[to]).map(|it| it.0);
         let receivers = || self.to.iter().zip(&networks[from]).filter(|it| *it.1).map(|it| it.0);
         if !networks[from][to] {
             return false;
         }
-        if senders().any(|it| it.name == receiver.name)
-            || receivers().any(|it| it.name == sender.name)
+        // Containers get arbitrary names, of which some may match by chance.
+        if senders().all(|from| receivers().any(|to| to.name == from.name))
+            || receivers().all(|to| senders().any(|from| from.name == to.name))
         {
             return sender.name == receiver.name;
         }
@@ -94,11 +96,12 @@ impl<'a> ReachTable<'a> {
         let (networks, mut pairs) = (self.networks(), Vec::new());
         for (from, row) in self.reach.iter().enumerate() {
             for (to, reach) in row.iter().enumerate().filter(|(_, reach)| reach.is_some()) {
-                let are_mates = self.are_mates(&networks, from, to);
-                let is_guess =
-                    !are_mates && *reach != Some(Reach::Subnet) && cross_nic == CrossNic::Try;
-                if are_mates || cross_nic != CrossNic::Never {
-                    pairs.push(PortPair { from, to, tier: 0, is_guess, are_mates });
+                let ports_correspond = self.correspond(&networks, from, to);
+                let is_route_unknown = !ports_correspond
+                    && *reach != Some(Reach::Subnet)
+                    && cross_nic == CrossNic::Try;
+                if ports_correspond || cross_nic != CrossNic::Never {
+                    pairs.push(PortPair { from, to, tier: 0, is_route_unknown, ports_correspond });
                 }
             }
         }
@@ -127,16 +130,18 @@ pub fn pair(sender: &Offer, receiver: &Offer) -> Vec<PortPair> {
     let wanted = sender.rails.min(receiver.rails);
     let mut chosen: Vec<PortPair> = Vec::new();
     for tier in 0.. {
-        // A rail that shares a port with a guess fails with it, and so is no spare for it.
-        let overlaps_guess = |pair: &PortPair| {
-            chosen.iter().any(|it| it.is_guess && it != pair && it.overlaps(pair))
+        // A rail that shares a port with one of unknown route fails with it, and is no spare.
+        let overlaps_unknown = |pair: &PortPair| {
+            chosen.iter().any(|it| it.is_route_unknown && it != pair && it.overlaps(pair))
         };
-        let independent = chosen.iter().filter(|pair| !overlaps_guess(pair)).count();
-        if independent >= wanted && chosen.iter().any(|pair| !pair.is_guess) {
+        let independent = chosen.iter().filter(|pair| !overlaps_unknown(pair)).count();
+        if independent >= wanted && chosen.iter().any(|pair| !pair.is_route_unknown) {
             break;
         }
         let is_free = |pair: &&PortPair| {
-            chosen.iter().all(|it| !it.overlaps(pair) || it.is_guess && !pair.is_guess)
+            chosen
+                .iter()
+                .all(|it| !it.overlaps(pair) || it.is_route_unknown && !pair.is_route_unknown)
                 && chosen.first().is_none_or(|it| from[it.from].layer == from[pair.from].layer)
         };
         let mut free: Vec<_> = candidates.iter().filter(is_free).copied().collect();
@@ -148,13 +153,19 @@ pub fn pair(sender: &Offer, receiver: &Offer) -> Vec<PortPair> {
             let other_plane = from.index.wrapping_sub(from.card) != to.index.wrapping_sub(to.card);
             (
                 (tier == 0 && cards(pair) != own_cards, Reverse(speed)),
-                (pair.is_guess, overlaps_guess(pair), !pair.are_mates, other_plane),
+                (
+                    pair.is_route_unknown,
+                    overlaps_unknown(pair),
+                    !pair.ports_correspond,
+                    other_plane,
+                ),
                 (to.card != own_cards.1, pair.from + pair.to, pair.to),
             )
         });
         let Some(&best) = free.first() else { break };
-        // Guesses leave room for a pair that is none.
-        let room = MAX_RAILS - usize::from(chosen.iter().chain([&best]).all(|it| it.is_guess));
+        // The last place is kept for a pair with a known route.
+        let room =
+            MAX_RAILS - usize::from(chosen.iter().chain([&best]).all(|it| it.is_route_unknown));
         let first = chosen.len();
         for pair in free.into_iter().filter(|pair| cards(pair) == cards(&best)) {
             if chosen.len() < room && !chosen[first..].iter().any(|it| it.overlaps(&pair)) {

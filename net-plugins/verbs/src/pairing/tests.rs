@@ -18,11 +18,12 @@ fn host(subnets: &[u8], own: usize, merged: usize, cross_nic: CrossNic) -> Offer
     Offer { ports: (own..subnets.len()).chain(0..own).map(port).collect(), cross_nic, rails: 2 }
 }
 
-/// As `sender>receiver` indices, with `?` for a guess, `+` within a tier and a blank between tiers.
+/// As `sender>receiver` indices, with `?` for an unknown route, `+` within a tier and a blank
+/// between tiers.
 fn plan(sender: &Offer, receiver: &Offer) -> String {
     let spell = |pair: &PortPair| {
         let (from, to) = (sender.ports[pair.from].index, receiver.ports[pair.to].index);
-        format!("{from}>{to}{}", if pair.is_guess { "?" } else { "" })
+        format!("{from}>{to}{}", if pair.is_route_unknown { "?" } else { "" })
     };
     let pairs = pair(sender, receiver);
     let tiers = pairs.chunk_by(|a, b| a.tier == b.tier);
@@ -60,6 +61,35 @@ fn routed_ports_go_by_name_though_one_is_missing() {
     (receiver.ports[0].index, receiver.ports[0].card) = (1, 1);
     let first = pair(&sender, &receiver)[0];
     assert_eq!([&sender.ports[first.from].name, &receiver.ports[first.to].name], ["mlx5_2:1"; 2]);
+}
+
+#[test]
+fn a_name_that_matches_by_chance_is_ignored() {
+    let named = |subnets, names: [u8; 2]| {
+        let mut offer = host(subnets, 0, 1, CrossNic::Never);
+        offer.ports.iter_mut().for_each(|it| it.name = format!("mlx5_{}:1", names[it.index]));
+        offer
+    };
+    assert_eq!(plan(&named(&[0, 1], [2, 7]), &named(&[10, 11], [7, 9])), "0>0 1>1");
+}
+
+#[test]
+fn a_management_port_comes_after_every_fast_pair_that_is_needed() {
+    // The management ports share a subnet, and so look surer than routed fast ones.
+    for subnets in [[9, 0, 1], [9, 10, 11]] {
+        for cross_nic in [CrossNic::Never, CrossNic::Try, CrossNic::Always] {
+            for (from, to) in [(1, 1), (1, 2), (2, 1), (2, 2)] {
+                let mut ends =
+                    [host(&[9, 0, 1], from, 1, cross_nic), host(&subnets, to, 1, cross_nic)];
+                for port in ends.iter_mut().flat_map(|end| &mut end.ports) {
+                    port.megabits = if port.index == 0 { 25_000 } else { 400_000 };
+                }
+                let plan = plan(&ends[0], &ends[1]);
+                let mut fast = plan.split(' ').take_while(|rail| !rail.contains('0'));
+                assert!(fast.any(|rail| !rail.ends_with('?')), "{plan}");
+            }
+        }
+    }
 }
 
 #[test]

@@ -28,13 +28,16 @@ pub struct RailPlan {
     /// Traffic is shared by the rails that are up in the lowest tier that has any.
     pub tier: usize,
     /// Nothing says that the network joins its ports.
-    pub is_guess: bool,
+    pub is_route_unknown: bool,
+    /// Trying it may block for long, so it waits until the connection is open on another rail.
+    pub is_deferred: bool,
 }
 
 pub struct Rail {
     name: String,
     tier: usize,
-    is_guess: bool,
+    is_route_unknown: bool,
+    pub is_deferred: bool,
     pub phase: Phase,
     pub generation: u64,
     /// Why it failed, until it is up again.
@@ -43,24 +46,25 @@ pub struct Rail {
     pause: Duration,
     retry_at: Option<Duration>,
     /// The latest signal about its failure, to repeat on rails that come up afterwards.
-    notice: Option<Signal>,
+    failure_signal: Option<Signal>,
 }
 
 pub struct Rails(pub Vec<Rail>);
 
 impl Rails {
     pub fn new(plans: Vec<RailPlan>) -> Self {
-        let rail = |RailPlan { name, tier, is_guess }| Rail {
+        let rail = |RailPlan { name, tier, is_route_unknown, is_deferred }| Rail {
             name,
             tier,
-            is_guess,
+            is_route_unknown,
+            is_deferred,
             phase: Phase::Down,
             generation: 0,
             cause: None,
             has_worked: false,
             pause: Duration::ZERO,
             retry_at: None,
-            notice: None,
+            failure_signal: None,
         };
         Self(plans.into_iter().map(rail).collect())
     }
@@ -87,14 +91,19 @@ impl Rails {
         self.up().take_while(move |&rail| self.0[rail].tier == self.0[best].tier)
     }
 
-    /// Whether the first rail is up, or another is and the first has failed or is only a guess.
+    /// Whether the first rail is up, or another is and the first has failed or has no known route.
     pub fn are_settled(&self) -> bool {
         let first = &self.0[0];
-        self.best().is_some_and(|best| best.rail == 0 || first.cause.is_some() || first.is_guess)
+        self.best()
+            .is_some_and(|best| best.rail == 0 || first.cause.is_some() || first.is_route_unknown)
     }
 
     pub fn have_all_failed(&self) -> bool {
         self.0.iter().all(|rail| rail.cause.is_some())
+    }
+
+    pub fn are_only_deferred_left(&self) -> bool {
+        self.0.iter().all(|rail| rail.is_deferred || rail.cause.is_some())
     }
 
     pub fn describe(&self) -> String {
@@ -112,8 +121,8 @@ impl Rails {
             io.log(Level::Info, &format!("the link {} is up again", rail.name));
         }
         (rail.has_worked, rail.pause) = (true, Duration::ZERO);
-        for notice in self.0.iter().filter_map(|rail| rail.notice) {
-            io.signal(index, notice);
+        for signal in self.0.iter().filter_map(|rail| rail.failure_signal) {
+            io.signal(index, signal);
         }
     }
 
@@ -142,7 +151,7 @@ impl Rails {
         let rail = &mut self.0[index];
         if rail.cause.is_none() && !rail.has_worked {
             let level = if rail.tier == 0 { Level::Warning } else { Level::Info };
-            let remedy = if rail.is_guess {
+            let remedy = if rail.is_route_unknown {
                 "; if no switch joins the rails, set NCCL_CROSS_NIC=0"
             } else {
                 ""
@@ -152,13 +161,13 @@ impl Rails {
         rail.cause.get_or_insert(cause);
     }
 
-    /// Sends `notice` about the rail `about` on every rail that is up, and on the side channel.
-    pub fn announce(&mut self, io: &mut impl RailIo, about: usize, notice: Signal) {
-        self.0[about].notice = Some(notice);
+    /// Sends `signal` about the rail `about` on every rail that is up, and on the side channel.
+    pub fn announce(&mut self, io: &mut impl RailIo, about: usize, signal: Signal) {
+        self.0[about].failure_signal = Some(signal);
         for rail in self.up() {
-            io.signal(rail, notice);
+            io.signal(rail, signal);
         }
-        io.send_control(ControlMessage::Signal(notice));
+        io.send_control(ControlMessage::Signal(signal));
     }
 
     /// Whether it is time to try a rail that is down. Each try lengthens the pause before the next.

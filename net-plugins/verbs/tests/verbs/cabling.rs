@@ -5,7 +5,7 @@ use oxccl_net::{ErrorKind, Level, Net};
 use crate::fail_over::goes_over;
 use crate::fixture::Fixture;
 use crate::traffic::Buffers::{GpuWithScratch, Host};
-use crate::traffic::{Traffic, connect, open_both, wait_for};
+use crate::traffic::{Traffic, connect, describe, open_both, wait_for};
 
 /// A connection that waited for a rail's retries would not open in time.
 const NO_TIME_OUT: &str = "NCCL_IB_TIMEOUT=25";
@@ -76,6 +76,53 @@ pub fn a_crossing_that_fails_is_warned_of_with_the_remedy(fixture: &Fixture) {
     let _traffic = between((&*from, 0), (&*to, 1));
     wait_for("the warning", || host.said(Level::Warning).contains("NCCL_CROSS_NIC=0"));
     assert!(host.said(Level::Warning).contains("from rxe0a:1 (10.0.0.1) to rxe1b:1 (10.0.1.4)"));
+}
+
+pub fn a_connection_opens_before_an_unknown_route_is_tried(fixture: &Fixture) {
+    cable(fixture, STRAIGHT);
+    fixture.sysfs().set("rxe0a", "ports/1/loss", "neighbours");
+    let [from, to] = ['a', 'b'].map(|end| fixture.host(end, "OXCCL_IB_RAILS=1").1);
+    let mut traffic = between((&*from, 0), (&*to, 1));
+    wait_for("the look-up", || fixture.journal().contains("rxe0a awaits a neighbour"));
+    assert!(goes_over(fixture, &mut traffic, 1));
+    assert!(!fixture.journal().contains("gives up"), "the opening waited for the look-up");
+    fixture.sysfs().set("rxe0a", "ports/1/loss", "");
+}
+
+pub fn an_unknown_route_is_tried_though_the_known_one_is_silent(fixture: &Fixture) {
+    cable(fixture, STRAIGHT);
+    fixture.sysfs().set("rxe1b", "ports/1/network", "0");
+    let variables = format!("{NO_TIME_OUT} OXCCL_IB_RAILS=1");
+    let [from, to] = ['a', 'b'].map(|end| fixture.host(end, &variables).1);
+    assert!(goes_over(fixture, &mut between((&*from, 0), (&*to, 1)), 1));
+}
+
+pub fn another_rails_port_that_refuses_gpu_memory_is_passed_over(fixture: &Fixture) {
+    cable(fixture, STRAIGHT);
+    fixture.sysfs().set("rxe1a", "refuses_gpu", "");
+    let [from, to] = ['a', 'b'].map(|end| fixture.host(end, "NCCL_CROSS_NIC=0").1);
+    let (accepting, handle) = to.listen(1).unwrap();
+    let ends = open_both([from.connect(0, &handle).unwrap(), accepting]).unwrap();
+    assert!(goes_over(fixture, &mut Traffic::over(ends, 8, GpuWithScratch).unwrap(), 0));
+}
+
+pub fn the_other_rails_ports_are_checked_for_gpu_memory(fixture: &Fixture) {
+    let mut bytes = [0; 64];
+    let (memory, _file) = describe(&mut bytes, GpuWithScratch);
+    let refusal = |variables, is_near| {
+        let net = fixture.host('a', variables).1;
+        // SAFETY: the bytes outlive the call.
+        let checked = unsafe { net.check_other_rails(0, memory, &|_| is_near) };
+        checked.err().map(|error| error.message).unwrap_or_default()
+    };
+    assert_eq!(refusal("", false), "");
+    assert_eq!(refusal("NCCL_CROSS_NIC=0", true), "");
+    assert!(refusal("NCCL_CROSS_NIC=0", false).contains("rxe1a:1 is beyond NCCL_NET_GDR_LEVEL"));
+    fixture.sysfs().set("rxe1a", "refuses_gpu", "");
+    assert!(refusal("", true).contains("rxe1a:1 refuses GPU memory"));
+    assert_eq!(refusal("NCCL_CROSS_NIC=1", true), "");
+    fixture.sysfs().set("rxe1a", "ports/1/rate", "2.5 Gb/sec (1X SDR)");
+    assert_eq!(refusal("", true), "");
 }
 
 pub fn ports_of_another_kind_are_passed_over(fixture: &Fixture) {

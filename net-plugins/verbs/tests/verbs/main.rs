@@ -40,6 +40,10 @@ fn main() {
         cabling::the_subnet_decides_and_not_the_index,
         cabling::routed_rails_are_crossed_unless_that_is_forbidden,
         cabling::a_crossing_that_fails_is_warned_of_with_the_remedy,
+        cabling::a_connection_opens_before_an_unknown_route_is_tried,
+        cabling::an_unknown_route_is_tried_though_the_known_one_is_silent,
+        cabling::another_rails_port_that_refuses_gpu_memory_is_passed_over,
+        cabling::the_other_rails_ports_are_checked_for_gpu_memory,
         cabling::ports_of_another_kind_are_passed_over,
         cabling::ports_that_cannot_meet_are_named,
         cabling::a_cards_ports_share_the_traffic_and_one_may_die,
@@ -60,6 +64,7 @@ fn main() {
         spreading::pieces_may_arrive_in_any_order,
         spreading::sends_and_receives_have_their_own_number_of_pairs,
         spreading::the_ends_use_the_ece_options_that_both_have,
+        spreading::a_sender_that_cannot_set_ece_offers_none,
         spreading::an_ionic_card_uses_both_of_its_pipelines,
     ];
     let soft_roce = cases![gpu_direct::soft_roce_says_that_it_has_none];

@@ -90,6 +90,7 @@ pub fn the_ends_use_the_ece_options_that_both_have(fixture: &Fixture) {
         ("5555 7", ["", "NCCL_IB_ECE_ENABLE=0"], &[]),
         ("4444 7", ["", ""], &[]),
         ("", ["", ""], &[]),
+        ("5555 0", ["", ""], &[]),
     ] {
         fixture.sysfs().set("rxe0b", "ece", receivers);
         let before = fixture.journal().len();
@@ -100,6 +101,14 @@ pub fn the_ends_use_the_ece_options_that_both_have(fixture: &Fixture) {
             assert_eq!(lines(fixture, before, words), expected, "{receivers} {variables:?}");
         }
     }
+}
+
+pub fn a_sender_that_cannot_set_ece_offers_none(fixture: &Fixture) {
+    fixture.sysfs().set("rxe0a", "ece", "5555 0");
+    fixture.sysfs().set("rxe0b", "ece", "5555 7");
+    let (from, to) = (fixture.host('a', "").1, fixture.host('b', "").1);
+    assert!(goes_over(fixture, &mut Traffic::new(&*from, &*to, 4, Host).unwrap(), 0));
+    assert!(!fixture.journal().contains("ece="));
 }
 
 pub fn an_ionic_card_uses_both_of_its_pipelines(fixture: &Fixture) {

@@ -55,7 +55,7 @@ pub enum Buffers {
 }
 
 /// `bytes` as memory of that kind, and the dma-buf that tests/rdma/stand-in/dma_buf.h describes.
-fn describe(bytes: &mut [u8], buffers: Buffers) -> (Memory, File) {
+pub fn describe(bytes: &mut [u8], buffers: Buffers) -> (Memory, File) {
     let (address, bytes) = (bytes.as_mut_ptr() as usize, bytes.len());
     let (mut file, offset) = (tempfile::tempfile().unwrap(), 8192 + address % 4096);
     let words = [address - offset, offset, offset + bytes].map(usize::to_ne_bytes);

@@ -11,6 +11,8 @@ use crate::protocol::rails::Phase;
 
 /// A disconnect may overtake the completions of what was delivered before it.
 const GRACE: Duration = Duration::from_millis(50);
+/// The rail that a deferred one waits for may be silent, and take minutes to fail.
+const LONGEST_DEFERRAL: Duration = Duration::from_secs(5);
 
 impl<W: RailIo> End<W> {
     pub fn read(&mut self, control: ControlMessage, now: Duration) {
@@ -79,6 +81,7 @@ impl<W: RailIo> End<W> {
 
     /// Does the work that no request drives: draining and reopening rails, and deadlines.
     pub fn tick(&mut self, now: Duration) {
+        let was_open = self.opened;
         self.advance();
         self.opened |= self.rails.are_settled();
         if self.error.is_some() {
@@ -89,7 +92,13 @@ impl<W: RailIo> End<W> {
             return;
         }
         if matches!(self.half, Half::Sender(_)) && self.side_channel_lost.is_none() {
-            (0..self.rails.0.len()).for_each(|rail| self.reopen(rail, now));
+            let is_late = now >= *self.first_tick.get_or_insert(now) + LONGEST_DEFERRAL;
+            let tries_all = was_open || is_late || self.rails.are_only_deferred_left();
+            for rail in 0..self.rails.0.len() {
+                if tries_all || !self.rails.0[rail].is_deferred {
+                    self.reopen(rail, now);
+                }
+            }
         }
         if let Some(text) = self.reason_to_give_up(now) {
             self.give_up(Error::new(ErrorKind::Remote, text));

@@ -46,6 +46,7 @@ pub struct End<W> {
     half: Half,
     limits: Limits,
     opened: bool,
+    first_tick: Option<Duration>,
     cut_off_since: Option<Duration>,
     side_channel_lost: Option<String>,
     /// When the peer left, and the error that follows.
@@ -65,6 +66,7 @@ impl<W: RailIo> End<W> {
             },
             limits,
             opened: false,
+            first_tick: None,
             cut_off_since: None,
             side_channel_lost: None,
             disconnect: None,

@@ -34,8 +34,12 @@ impl Simulation {
 
     /// With `merged` rails in each tier.
     pub fn merged(seed: u64, rails: usize, merged: usize, depth: usize, limits: Limits) -> Self {
-        let plan =
-            |rail| RailPlan { name: format!("rail{rail}"), tier: rail / merged, is_guess: false };
+        let plan = |rail| RailPlan {
+            name: format!("rail{rail}"),
+            tier: rail / merged,
+            is_route_unknown: false,
+            is_deferred: false,
+        };
         let network = Rc::new(RefCell::new(Network::default()));
         network.borrow_mut().slots = vec![Slot::default(); depth];
         let end = |end, role| {
