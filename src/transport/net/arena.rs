@@ -79,6 +79,10 @@ impl Arena {
         Self { access, blocks }
     }
 
+    pub fn scratch_page(&self) -> GpuSlots {
+        GpuSlots { access: self.access, block: self.blocks.lock().all[0].0.clone(), start: 0 }
+    }
+
     /// `None` if another block is needed. This calls no runtime.
     pub fn take(&self, class: Class, bytes: u64) -> Result<Option<GpuSlots>> {
         let (mut blocks, bytes) = (self.blocks.lock(), bytes.next_multiple_of(PAGE_BYTES));

@@ -8,9 +8,10 @@ use rustix_futex_sync::Mutex;
 use super::affinity::Affinity;
 use super::arena::{Arena, GpuSlots, NicAccess, PAGE_BYTES};
 use super::close::close;
-use super::plugin;
+use super::plugin::{self, Kind};
 use super::transport::NetTransport;
 use crate::device::Device;
+use crate::log;
 use crate::mem::pool::{self, Piece};
 use crate::os::PerProcess;
 use crate::settings::Settings;
@@ -40,7 +41,7 @@ pub fn probe(
     if !support.dma_buf && !support.peer_memory {
         return Err(support.reason.clone());
     }
-    if distance as u8 > settings.gdr_level.unwrap_or(USUAL_LEVEL) {
+    if !is_near(distance, settings) {
         return Err(format!("the NIC is at {distance}, beyond NCCL_NET_GDR_LEVEL"));
     }
     let hdp = gpu.own_hdp_register().map_err(|error| error.to_string())?;
@@ -71,6 +72,43 @@ pub fn probe(
         TRIALS.get().lock().insert(key, access.clone());
     }
     Ok(Arena::new(access?, block))
+}
+
+fn is_near(distance: Distance, settings: &Settings) -> bool {
+    distance as u8 <= settings.gdr_level.unwrap_or(USUAL_LEVEL)
+}
+
+/// Which directions of a link with a rank of another rail may be in GPU memory. The transport may
+/// put such a link on another NIC, and kernels have its address by then.
+#[derive(Clone, Copy, Default)]
+pub struct CrossRail {
+    pub sends: bool,
+    pub receives: bool,
+}
+
+impl CrossRail {
+    /// `distance` is that of each NIC.
+    pub fn probe(
+        (transport, nic): (&NetTransport, usize),
+        (device, arena): (&dyn Device, &Arena),
+        distance: impl Fn(usize) -> Distance,
+        rank: usize,
+        settings: &Settings,
+    ) -> Self {
+        let check = |direction: &str, is_near: &dyn Fn(usize) -> bool| {
+            let page = arena.scratch_page().buffer(device, 0, PAGE_BYTES);
+            let checked =
+                page.and_then(|page| page.check_other_rails(&*transport.net, nic, is_near));
+            if let Err(why) = &checked {
+                log::info!(Init, "rank {rank}: {direction} other rails are staged: {why}");
+            }
+            checked.is_ok()
+        };
+        let sends = transport.kind != Kind::Verbs
+            || check("sends to", &|other| is_near(distance(other), settings));
+        // It is the sender that leaves its NIC where rails must not be crossed.
+        Self { sends, receives: sends || check("receives from", &|_| true) }
+    }
 }
 
 /// What a rank on `device` would find, in words.

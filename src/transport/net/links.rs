@@ -9,9 +9,10 @@ use rustix_futex_sync::Mutex;
 use super::affinity::Affinity;
 use super::arena::{Arena, GpuSlots};
 use super::awaited::AwaitedLinks;
+use super::gpu_direct::CrossRail;
 use super::net_fifo::{FifoKey, NetFifo};
 use super::transport::NetTransport;
-use crate::algo::Class;
+use crate::algo::{Class, Placement};
 use crate::control::ControlEndpoint;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
@@ -27,6 +28,8 @@ pub struct RemoteLinks {
     pub(super) arena: Option<Arena>,
     /// Held while a FIFO is made from the arena, so that none takes its share twice.
     pub(super) arena_turn: Mutex<()>,
+    pub(super) cross_rail: CrossRail,
+    pub(super) placement: Arc<Placement>,
     pub(super) rank: usize,
     pub(super) ranks: usize,
     /// By class.
@@ -55,8 +58,11 @@ impl RemoteLinks {
     }
 
     pub(super) fn arena_for(&self, key: FifoKey) -> Option<&Arena> {
+        let rail = |rank| self.placement.local_rank_of(rank).1;
+        let may_cross = if key.sending { self.cross_rail.sends } else { self.cross_rail.receives };
+        let is_reachable = may_cross || rail(key.peer) == rail(self.rank);
         // A small message would lose more to the flush than it gains.
-        self.arena.as_ref().filter(|_| key.class != Class::Small)
+        self.arena.as_ref().filter(|_| is_reachable && key.class != Class::Small)
     }
 
     /// `None` if that needs more GPU memory, and this thread may not allocate.

@@ -6,6 +6,7 @@ use rustix_futex_sync::Mutex;
 
 use super::affinity::Affinity;
 use super::awaited::AwaitedLinks;
+use super::gpu_direct::CrossRail;
 use super::links::RemoteLinks;
 use super::net_fifo::FifoKey;
 use super::plugin::{self, Kind};
@@ -69,6 +70,10 @@ impl RemoteLinks {
         };
         let (net_name, nic_name) = (transport.net.name(), &nics[nic].name);
         log::info!(Init, "rank {rank}: network {net_name} on {nic_name}, {how}");
+        let cross_rail = probe.as_ref().map_or(CrossRail::default(), |arena| {
+            let distance = |other| topology.distance(&gpus[local_rank], &nics[other]);
+            CrossRail::probe((&transport, nic), (&*device, arena), distance, rank, settings)
+        });
         plugin::warn_if_missing(&*transport.net, rank, settings);
 
         let proxy = connector::start(&*device, &affinity)?;
@@ -78,6 +83,8 @@ impl RemoteLinks {
             affinity,
             arena: probe.ok(),
             arena_turn: Mutex::default(),
+            cross_rail,
+            placement: context.placement.clone(),
             rank,
             ranks: addresses.len(),
             geometries: context.remote,

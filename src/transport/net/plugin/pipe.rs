@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 
-use oxccl_net::{Connection, Key, Memory, MemoryKind, Request};
+use oxccl_net::{Connection, Key, Memory, MemoryKind, Net, Request};
 
 use crate::error::{Error, Result};
 use crate::os::Mapping;
@@ -58,6 +58,21 @@ impl NetBuffer {
         });
         self
     }
+
+    /// See [`Net::check_other_rails`].
+    pub fn check_other_rails(
+        &self,
+        net: &dyn Net,
+        nic: usize,
+        is_near: &dyn Fn(usize) -> bool,
+    ) -> Result<()> {
+        // SAFETY: this keeps the memory alive.
+        Ok(unsafe { net.check_other_rails(nic, self.memory()?, is_near) }?)
+    }
+
+    fn memory(&self) -> Result<Memory> {
+        self.memory.ok_or_else(|| Error::internal("a buffer exceeds its mapping"))
+    }
 }
 
 fn fits(offset: usize, bytes: usize, within: usize) -> bool {
@@ -85,8 +100,7 @@ pub(crate) struct Pipe {
 
 impl Pipe {
     pub fn new(mut connection: Box<dyn Connection>, buffer: NetBuffer) -> Result<Self> {
-        let memory = buffer.memory;
-        let memory = memory.ok_or_else(|| Error::internal("a buffer exceeds its mapping"))?;
+        let memory = buffer.memory()?;
         // SAFETY: the buffer keeps the memory and the scratch alive, and outlives the connection.
         let key = unsafe {
             match buffer.scratch {
