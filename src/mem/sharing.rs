@@ -144,19 +144,20 @@ pub fn export(device: &dyn Device, buffer: &Range<Address>) -> Result<Exported> 
     Ok(exported)
 }
 
+/// Passes over those that were freed in another way, which [`forget`] must still recognise.
 fn find_plain(device: &dyn Device, address: Address) -> Result<Option<(Address, Export)>> {
-    loop {
-        let found =
-            PLAIN.get().lock().range(..=address).next_back().map(|(&at, it)| (at, it.clone()));
-        let Some((start, plain)) = found else { return Ok(None) };
+    let before =
+        |end| PLAIN.get().lock().range(..end).next_back().map(|(&at, it)| (at, it.clone()));
+    let mut end = address + 1;
+    while let Some((start, plain)) = before(end) {
         if plain.is_live(start)? {
             let is_here = plain.device.info().ordinal == device.info().ordinal;
-            return Ok(
-                (is_here && address - start < plain.export.bytes).then_some((start, plain.export))
-            );
+            let holds = is_here && address - start < plain.export.bytes;
+            return Ok(holds.then_some((start, plain.export)));
         }
-        PLAIN.get().lock().retain(|_, it| it.export.serial != plain.export.serial);
+        end = start;
     }
+    Ok(None)
 }
 
 impl Export {

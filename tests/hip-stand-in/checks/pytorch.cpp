@@ -53,6 +53,14 @@ public:
         unfinished.push_back(end);
     }
 
+    // The watchdog's own query of a call's event would spoil a capture of that call's stream.
+    void await_watchdog() {
+        await([&] {
+            const std::lock_guard guard(lock);
+            return unfinished.empty();
+        });
+    }
+
     void shutdown() {
         const ncclResult_t result = ncclCommFinalize(comm);
         settle(result == ncclSuccess ? ncclInProgress : result);
@@ -179,6 +187,7 @@ void run_in_a_graph(ProcessGroup& group, const Member& own, bool is_async) {
     hipGraphExec_t executable;
     own.clear_output();
     HIP(hipDeviceSynchronize());
+    group.await_watchdog();
     HIP(hipStreamBeginCapture(own.side_stream, hipStreamCaptureModeGlobal));
     group.run(own.side_stream, is_async, all_reduce(own, kSmall));
     group.run(own.side_stream, is_async, all_reduce(own, kLarge));
