@@ -248,6 +248,7 @@ impl Comm {
 
     /// Stops the operations in flight and refuses new ones. It needs no peer.
     pub fn revoke(&self) -> Result<()> {
+        self.cancel_deferred_launch()?;
         self.mark_finalized()?;
         self.stop()?;
         self.wait_until_idle(|| true)
@@ -267,6 +268,23 @@ impl Comm {
     pub(super) fn stop(&self) -> Result<()> {
         self.state.apply(Transition::Stop);
         self.engine().map(|engine| engine.health.leave(RankState::Revoked))
+    }
+
+    /// So that a call which stops the operations in flight is not refused because of one.
+    pub(super) fn cancel_deferred_launch(&self) -> Result<()> {
+        if self.is_launch_deferred.load(Acquire) {
+            self.stop()?;
+            self.await_deferred_launch();
+        }
+        Ok(())
+    }
+
+    /// Once the rank has left. Only a stuck runtime keeps this waiting until its deadline.
+    fn await_deferred_launch(&self) {
+        let deadline = Instant::now() + Duration::from_millis(300);
+        while self.is_launch_deferred.load(Acquire) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_micros(100));
+        }
     }
 
     /// Delivers what was sent, and closes even if that fails. It returns only a failure that no
@@ -293,11 +311,8 @@ impl Comm {
             engine.health.leave(state);
             engine.health.flush_updates();
         }
-        // The caller may free the stream and buffers next. Only a stuck runtime takes this long.
-        let deadline = Instant::now() + Duration::from_millis(300);
-        while self.is_launch_deferred.load(Acquire) && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_micros(100));
-        }
+        // The caller may free the stream and buffers next.
+        self.await_deferred_launch();
         registry::remove_all(self.identity());
         let (rank, operations) = (self.rank, self.operations.load(Relaxed));
         let direct = self.engine().map_or(0, |engine| engine.health.direct_calls());

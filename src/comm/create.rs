@@ -135,6 +135,9 @@ impl Comm {
         stop_first: bool,
         new: NewComm,
     ) -> Result<HostCall> {
+        if stop_first && !excluded.contains(&self.rank) {
+            self.cancel_deferred_launch()?;
+        }
         let engine = self.ready_engine()?;
         if excluded.contains(&self.rank) {
             return Err(Error::argument(

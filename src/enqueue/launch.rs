@@ -70,8 +70,10 @@ impl Launcher {
     pub fn launch(&mut self, may_defer: bool) -> Result<Progress> {
         self.prepare()?;
         if self.members.iter().any(is_connecting) {
-            let is_per_thread = |it: &Member| it.work.streams.contains(&Stream::PER_THREAD);
-            let may_defer = may_defer && !self.members.iter().any(is_per_thread);
+            // Another thread has another per-thread stream, and may find a capture ended.
+            let is_bound =
+                |it: &Member| it.capture.is_some() || it.work.streams.contains(&Stream::PER_THREAD);
+            let may_defer = may_defer && !self.members.iter().any(is_bound);
             let patience = if may_defer { NON_BLOCKING_WAIT } else { Duration::MAX };
             if !wait_for_links(&self.members, patience)? {
                 return std::mem::take(self).launch_in_background().map(|()| Progress::Started);

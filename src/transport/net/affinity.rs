@@ -32,6 +32,11 @@ impl Affinity {
         self.gpu.is_some()
     }
 
+    pub fn has_gpu_of(&self, other: &Self) -> bool {
+        let place = |it: &Self| it.gpu.as_ref().map(|gpu| (gpu.info().backend, gpu.info().ordinal));
+        place(self) == place(other)
+    }
+
     pub fn spawn(
         &self,
         name: &str,

@@ -17,7 +17,7 @@ use super::affinity::Affinity;
 use super::channel::Channel;
 use super::close::close;
 use super::drain_timer::DrainTimer;
-use super::links::RemoteLinks;
+use super::links::{RemoteLinks, WhenFull};
 use super::net_fifo::{FifoKey, NetFifo};
 use super::proxy::Proxy;
 use crate::algo::Class;
@@ -88,19 +88,19 @@ pub fn fifo(links: &Arc<RemoteLinks>, key: FifoKey) -> Result<Arc<NetFifo>> {
         return Ok(known.clone());
     }
     let _turn = links.arena_for(key).map(|_| links.arena_turn.lock());
-    find_or_make(links, key, true)?.ok_or_else(|| Error::internal("a link got no memory"))
+    find_or_make(links, key, WhenFull::Grow)?.ok_or_else(|| Error::internal("a link got no memory"))
 }
 
 fn find_or_make(
     links: &Arc<RemoteLinks>,
     key: FifoKey,
-    may_allocate: bool,
+    when_full: WhenFull,
 ) -> Result<Option<Arc<NetFifo>>> {
     if let Some(known) = links.fifos.lock().get(&key) {
         return Ok(Some(known.clone()));
     }
     // Made with the list unlocked, since that may take long.
-    let Some(fresh) = links.new_fifo(key, may_allocate)?.map(Arc::new) else { return Ok(None) };
+    let Some(fresh) = links.new_fifo(key, when_full)?.map(Arc::new) else { return Ok(None) };
     let known = links.fifos.lock().entry(key).or_insert_with(|| fresh.clone()).clone();
     if Arc::ptr_eq(&known, &fresh) {
         links.health.follow(key.peer);
@@ -110,22 +110,29 @@ fn find_or_make(
 }
 
 /// Makes the FIFO that a peer asks for. An allocation may wait for a kernel that needs the
-/// connector, so that is left to the reaper, or to the rank's own call if it comes first.
+/// connector, so that is left to the reaper, or to the rank's own call if it comes first. The peer's
+/// call waits meanwhile, so if there is no safe moment soon, the link gets host memory.
 fn open_for_peer(links: &Arc<RemoteLinks>, key: FifoKey) -> Result<()> {
-    let turn = links.arena_for(key).map(|_| links.arena_turn.try_lock());
-    if !matches!(turn, Some(None)) && find_or_make(links, key, false)?.is_some() {
+    const LONGEST_WAIT: Duration = Duration::from_millis(200);
+    let without_growing = move |links: &Arc<RemoteLinks>, when_full| {
+        let turn = links.arena_for(key).map(|_| links.arena_turn.try_lock());
+        Ok(!matches!(turn, Some(None)) && find_or_make(links, key, when_full)?.is_some())
+    };
+    if without_growing(links, WhenFull::Refuse)? {
         return Ok(());
     }
-    let links = Arc::downgrade(links);
+    let (links, asked) = (Arc::downgrade(links), Instant::now());
     reaper::do_later(move || {
-        let Some(links) = links.upgrade() else { return true };
-        let open = || {
-            if let Err(cause) = fifo(&links, key) {
-                fail_to_link(&links, key.peer, cause);
-            }
-        };
-        let is_made = links.fifos.lock().contains_key(&key);
-        is_made || links.health.has_left() || gate::map_if_safe(open)
+        let Some(links) = links.upgrade().filter(|it| !it.health.has_left()) else { return true };
+        let mut made = Ok(true);
+        if !gate::map_if_safe(|| made = fifo(&links, key).map(|_| true)) {
+            let is_overdue = asked.elapsed() > LONGEST_WAIT;
+            made = without_growing(
+                &links,
+                if is_overdue { WhenFull::Stage } else { WhenFull::Refuse },
+            );
+        }
+        made.map_err(|cause| fail_to_link(&links, key.peer, cause)).unwrap_or(true)
     });
     Ok(())
 }

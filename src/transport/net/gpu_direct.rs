@@ -21,9 +21,9 @@ use crate::topo::Distance;
 const USUAL_LEVEL: u8 = Distance::Pxb as u8;
 
 /// By the plugin's name, its NIC and the GPU's ordinal.
-type Trials = HashMap<(String, usize, i32), Result<NicAccess, String>>;
+type Trials = HashMap<(String, usize, i32), NicAccess>;
 
-/// A plugin's trial may wait for the kernels of other communicators, so it is made only once.
+/// A plugin's trial may wait for the kernels of other communicators, so a success is kept.
 static TRIALS: PerProcess<Mutex<Trials>> = PerProcess::new();
 
 /// Ends in a trial registration. The error says why GPUDirect cannot be used. Even then,
@@ -66,12 +66,12 @@ pub fn probe(
         Err(refusals.join("; "))
     };
     let key = (transport.net.name().to_owned(), nic, device.info().ordinal);
-    let known = TRIALS.get().lock().get(&key).cloned();
-    let access = known.unwrap_or_else(trial);
+    let known = TRIALS.get().lock().get(&key).copied();
+    let access = known.map_or_else(trial, Ok)?;
     if affinity.may_wait_for_kernels() {
-        TRIALS.get().lock().insert(key, access.clone());
+        TRIALS.get().lock().insert(key, access);
     }
-    Ok(Arena::new(access?, block))
+    Ok(Arena::new(access, block))
 }
 
 fn is_near(distance: Distance, settings: &Settings) -> bool {

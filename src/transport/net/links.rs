@@ -46,6 +46,16 @@ pub struct RemoteLinks {
     pub(super) this: Weak<Self>,
 }
 
+/// What to do for a link that finds no room in the GPU memory that the rank has.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum WhenFull {
+    Grow,
+    /// Make no FIFO for now.
+    Refuse,
+    /// Use host memory, with a warning.
+    Stage,
+}
+
 impl RemoteLinks {
     /// Tells the proxy that a kernel is on its way.
     pub fn wake(&self) {
@@ -65,14 +75,17 @@ impl RemoteLinks {
         self.arena.as_ref().filter(|_| is_reachable && key.class != Class::Small)
     }
 
-    /// `None` if that needs more GPU memory, and this thread may not allocate.
-    pub(super) fn new_fifo(&self, key: FifoKey, may_allocate: bool) -> Result<Option<NetFifo>> {
+    pub(super) fn new_fifo(&self, key: FifoKey, when_full: WhenFull) -> Result<Option<NetFifo>> {
         let (geometry, memory) = (self.geometries[key.class as usize], self.memory.upgrade());
         let bytes = u64::from(geometry.channels) * geometry.channel_bytes();
         let mut slots: Option<GpuSlots> = None;
         if let Some((arena, memory)) = self.arena_for(key).zip(memory.as_deref()) {
             let taken = match arena.take(key.class, bytes) {
-                Ok(None) if !may_allocate => return Ok(None),
+                Ok(None) if when_full == WhenFull::Refuse => return Ok(None),
+                Ok(None) if when_full == WhenFull::Stage => Err(Error::device(
+                    "ranks that share a busy process, or one with graphs, cannot allocate for a peer; \
+                     make each kind of call once beforehand",
+                )),
                 Ok(None) => arena.grow(bytes, memory).and_then(|()| arena.take(key.class, bytes)),
                 taken => taken,
             };

@@ -196,7 +196,9 @@ CHECK(network_plugin_that_never_connects_ends_in_an_abort_or_a_timeout) {
 CHECK(network_plugin_leaves_a_non_blocking_call_in_progress) {
     set("NCCL_COMM_BLOCKING", "0");
     const Cluster cluster("hip");
-    for (const bool aborts : {false, true}) {
+    enum End { kConnects, kAbort, kRevoke };
+    for (const End end : {kConnects, kAbort, kRevoke}) {
+        const bool aborts = end != kConnects;
         const Countdown is_done(1);
         cluster.run(2, [&](int host, Ids& ids) {
             App app(2, {host});
@@ -210,6 +212,7 @@ CHECK(network_plugin_leaves_a_non_blocking_call_in_progress) {
             }
             plugin_variable("holds_connects") = 1;
             EXPECT(try_send(member) == ncclInProgress && state_of(member) == ncclInProgress);
+            if (end == kRevoke) nccl(ncclCommRevoke(member.comm, 0));
             if (aborts) {
                 nccl(ncclCommAbort(std::exchange(member.comm, nullptr)));
                 return is_done.arrive();
@@ -292,4 +295,35 @@ CHECK(network_links_on_a_full_gpu_get_host_memory_and_a_warning) {
     set("OXCCL_TEST_HIP_MEMORY_MIB", "70");
     const std::string output = Cluster("gpu").run(4, all_to_all_and_sum);
     EXPECT(occurrences(output, "is staged through host memory") == 4, output);
+}
+
+// Host 0's ranks share a process with a graph, so it never allocates for a peer, whose call waits.
+CHECK(network_links_that_a_peer_asks_for_open_beside_a_graph) {
+    set("NCCL_BUFFSIZE", "4194304");
+    const Countdown has_captured(2), has_called(1), is_done(2);
+    const std::string output = Cluster("hip+gpu").run(2, [&](int host, Ids& ids) {
+        App app(4, {2 * host, 2 * host + 1});
+        app.init(ids);
+        hipGraph_t graph;
+        for (const Member& member : app.members) {
+            HIP(hipStreamBeginCapture(member.stream, hipStreamCaptureModeGlobal));
+        }
+        app.enqueue_sum(kLarge);
+        for (const Member& member : app.members) HIP(hipStreamEndCapture(member.stream, &graph));
+        has_captured.arrive_and_wait();
+        if (host == 0) has_called.wait();
+        app.each([&](Member& own) {
+            for (const int peer : {2 - 2 * host, 3 - 2 * host}) {
+                nccl(ncclSend(own.input, 1, ncclInt32, peer, own.comm, own.stream));
+                nccl(ncclRecv(own.output + peer % 2, 1, ncclInt32, peer, own.comm, own.stream));
+            }
+        });
+        if (host == 1) has_called.arrive();
+        app.wait();
+        for (const Member& member : app.members) {
+            member.expect_output(2, [&](int index) { return 1000 * (2 - 2 * host + index); });
+        }
+        is_done.arrive_and_wait();
+    });
+    EXPECT(occurrences(output, "cannot allocate for a peer") == 1, output);
 }

@@ -77,6 +77,9 @@ impl NetFifo {
     pub fn control(&self, _channel: u32) -> &[ControlWord] {
         &self.control
     }
+
+    /// The model has no host data path in which writes could wait.
+    pub fn flush_for_nic(&self) {}
 }
 
 #[derive(Default)]
