@@ -73,7 +73,7 @@ fn the_launchers_number_is_the_job_rank_if_it_started_every_rank() {
 fn a_rank_that_dies_inside_a_split_that_reverses_the_ranks_keeps_its_name() {
     // With two ranks, the second export is that of the new communicator's inboxes.
     let mut job = Job::start_with(2, Layout::OneHost, |rank, command| {
-        command.envs((rank == 1).then_some(("OXCCL_TEST_HIP_HANG", "hipIpcGetMemHandle:2")));
+        command.envs((rank == 1).then_some(("OXCCL_TEST_HIP_HANG", "hsa_amd_ipc_memory_create:2")));
     });
     job.request_all(|rank| Request::SplitBy(0, -(rank as i32), "reversed".into()));
     sleep(2 * SETTLE);
