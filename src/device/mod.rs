@@ -144,8 +144,8 @@ pub fn new_serial() -> u64 {
 pub enum IpcUser {
     /// The runtime may not know the addresses. Ending it may not wait for those kernels.
     OurKernels,
-    /// The runtime's copies work on it too. Ending it may hold up the application's streams, so only
-    /// a call of the application's that frees may do that.
+    /// The runtime's copies work on it too. Ending it may hold up the application's streams, so
+    /// only a call of the application's that frees may do that.
     Application,
 }
 
@@ -186,7 +186,8 @@ pub trait Streams {
     /// Records an event of the application's.
     fn record_foreign(&self, event: usize, stream: Stream) -> Result<()>;
 
-    /// An event that stands for launches. No capture can make the calls below fail, or fail by them.
+    /// An event that stands for launches. No capture can make the calls below fail, or fail by
+    /// them.
     fn launch_event(&self) -> Result<Event>;
     fn record(&self, event: &Event, stream: Stream) -> Result<()>;
     fn wait(&self, stream: Stream, event: &Event) -> Result<()>;

@@ -11,7 +11,8 @@ use crate::device::{Capture, Device, Event, GraphRecord, Stream, Streams};
 use crate::error::Result;
 use crate::health::Health;
 
-/// For how long a rank with graphs must have begun no call to count as idle, where only that can tell.
+/// For how long a rank with graphs must have begun no call to count as idle, where only that can
+/// tell.
 const QUIET_FOR: Duration = Duration::from_millis(2);
 
 pub struct Launches {
@@ -80,8 +81,9 @@ impl Launches {
     }
 
     /// The same for the reaper, beside which a graph may be replayed at any time. Where the runtime
-    /// cannot then be asked, replays are judged by the words that their kernels write. That may miss
-    /// one, but a graph holds all that its replays use, and on such a runtime a free holds up nothing.
+    /// cannot then be asked, replays are judged by the words that their kernels write. That may
+    /// miss one, but a graph holds all that its replays use, and on such a runtime a free holds up
+    /// nothing.
     pub(super) fn are_seen_to_have_ended(&self) -> Result<bool> {
         let streams = self.device.streams().filter(|it| !it.can_query_beside_replays());
         let Some(streams) = streams.filter(|_| self.are_in_graphs()) else {

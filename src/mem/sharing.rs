@@ -117,7 +117,8 @@ pub fn allocate_plain(
 /// As the application frees the memory at `start`. Returns whether an allocation of ours that began
 /// there had been freed already, so that this is another.
 pub fn forget(start: Address) -> bool {
-    // That may hold up the application's streams, so it is done on this thread and not by the reaper.
+    // That may hold up the application's streams, so it is done on this thread and not by the
+    // reaper.
     let ended: Vec<_> =
         APPLICATION_MAPPINGS.get().lock().extract_if(.., |it| it.partner == start).collect();
     drop(ended);

@@ -49,7 +49,8 @@ pub fn write(config: &LinkConfig, peer: usize, link: &Link) -> Result<()> {
     config.device.write(link.outbox + PROBE_AT, &[test_word(config.local_rank(), peer)])
 }
 
-/// Collective. Tries the links with `peers`, which are local ranks, and returns every rank's failures.
+/// Collective. Tries the links with `peers`, which are local ranks, and returns every rank's
+/// failures.
 pub fn prove(
     tree: &mut Tree,
     config: &LinkConfig,
@@ -130,8 +131,8 @@ fn poll(
     Ok(reports.collect())
 }
 
-/// Ranks that share a process and a GPU take turns on its set-up stream, so one of the pair must have
-/// its own. Two CPUs need no such proof.
+/// Ranks that share a process and a GPU take turns on its set-up stream, so one of the pair must
+/// have its own. Two CPUs need no such proof.
 fn can_poll_together(config: &LinkConfig, pair: [usize; 2]) -> bool {
     let gpu = |end: &LinkEnd| Some((*end.address, end.device.identity.clone()?));
     let places = pair.map(|index| gpu(&config.ends[index]));

@@ -3,10 +3,10 @@
 //! A graph waits for events before its first launch, and records one after its last. But nobody
 //! says which launch is the last, so the record has to move on with each one.
 //!
-//! On CUDA it is a leaf beside the application's nodes. HIP would launch the kernels of such a graph
-//! one by one, so there it lies in line. The application's streams and events remember the node
-//! that a launch ends with, so that node must stay: it is an empty kernel behind the record, and
-//! takes the launch's place once the record moves on.
+//! On CUDA it is a leaf beside the application's nodes. HIP would launch the kernels of such a
+//! graph one by one, so there it lies in line. The application's streams and events remember the
+//! node that a launch ends with, so that node must stay: it is an empty kernel behind the record,
+//! and takes the launch's place once the record moves on.
 //!
 //! ```text
 //! wait -> launch 1 -> record -> empty
@@ -96,7 +96,8 @@ impl GraphEditor<'_> {
         empty: RawHandle,
     ) -> Result<()> {
         self.add_edge(kernel, empty)?;
-        // SAFETY: see the module. The parameters point into `kernel`, and are copied before it goes.
+        // SAFETY: see the module. The parameters point into `kernel`, and are copied before it
+        // goes.
         unsafe {
             // Should HIP come to refuse this during a capture, one more record only costs time.
             if call!(linear.destroy_node(record)).is_err() {

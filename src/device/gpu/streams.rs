@@ -142,7 +142,8 @@ impl Streams for Gpu {
     }
 
     fn keep(&self, capture: Capture, owner: GraphPayload) -> Result<()> {
-        // SAFETY: the capture keeps its graph valid. The object takes the box, and the graph takes the object.
+        // SAFETY: the capture keeps its graph valid. The object takes the box, and the graph takes
+        // the object.
         self.binding.with(|api| unsafe {
             let owner = Box::into_raw(Box::new(owner)).cast();
             let object =

@@ -39,7 +39,8 @@ pub fn close<T: Send + 'static>(affinity: &Affinity, objects: impl IntoIterator<
     }
 }
 
-/// Closes all that wait, with a thread for each GPU. The result is disconnected once they are closed.
+/// Closes all that wait, with a thread for each GPU. The result is disconnected once they are
+/// closed.
 fn start_closing() -> mpsc::Receiver<()> {
     let (mut waiting, (closing, closed)) = (take(&mut *WAITING.get().lock()), mpsc::channel());
     while let Some((affinity, _)) = waiting.first() {

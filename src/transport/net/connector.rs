@@ -110,8 +110,8 @@ fn find_or_make(
 }
 
 /// Makes the FIFO that a peer asks for. An allocation may wait for a kernel that needs the
-/// connector, so that is left to the reaper, or to the rank's own call if it comes first. The peer's
-/// call waits meanwhile, so if there is no safe moment soon, the link gets host memory.
+/// connector, so that is left to the reaper, or to the rank's own call if it comes first. The
+/// peer's call waits meanwhile, so if there is no safe moment soon, the link gets host memory.
 fn open_for_peer(links: &Arc<RemoteLinks>, key: FifoKey) -> Result<()> {
     const LONGEST_WAIT: Duration = Duration::from_millis(200);
     let without_growing = move |links: &Arc<RemoteLinks>, when_full| {
