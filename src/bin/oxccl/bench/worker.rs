@@ -67,15 +67,19 @@ fn take_part(job: &Job, options: &BenchOptions, library: &Library) -> Result<()>
     let cases = Case::list(&options.selection, job.size())?;
     let worker = Worker::start(job, options, library, &cases)?;
     if let Err(error) = worker.measure_all(&cases) {
-        // The cause goes out first, or the peers' reaction to the abort would pass for it. Then
-        // kernels are stopped, since exiting under them can harm others who share the GPU.
-        job.fail(format_args!("{error:#}"));
-        job.await_failure();
-        worker.comm.abort();
-        return Err(error);
+        return Err(give_up(worker.comm, error));
     }
     worker.buffers.release(&worker.comm)?;
     Ok(worker.comm.destroy()?)
+}
+
+/// The cause goes out first, or the peers' reaction to the abort would pass for it. Then kernels
+/// are stopped: a free would wait for them, and exiting under them can harm others on the GPU.
+fn give_up(comm: Communicator, error: anyhow::Error) -> anyhow::Error {
+    comm.job.fail(format_args!("{error:#}"));
+    comm.job.await_failure();
+    comm.abort();
+    error
 }
 
 struct Worker<'a> {
@@ -116,31 +120,37 @@ impl<'a> Worker<'a> {
         let id = job.unique_id(&api).map_err(advise)?;
         let start = Instant::now();
         let comm = Communicator::new(api, &runtime, job, id).map_err(advise)?;
-        comm.align()?;
-        let (time, cost) = (start.elapsed(), Footprint::of_this_process()?.since(before));
-        let sharers = devices.iter().filter(|other| other.is_same(&devices[job.rank()])).count();
-        let gpu_bytes = free_before
-            .zip(free_gpu_bytes(job, &runtime)?)
-            .map(|(before, after)| (before.saturating_sub(after) / sharers) as u64);
-        let split_time = method.split.then(|| comm.time_split()).transpose()?;
-        let (times, init_costs, gpu_bytes, split_times): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
-            job.all_gather(&(time, cost, gpu_bytes, split_time))?.into_iter().collect();
-        let milliseconds = |time: Duration| time.as_secs_f64() * 1e3;
+        let prepare = || {
+            comm.align()?;
+            let (time, cost) = (start.elapsed(), Footprint::of_this_process()?.since(before));
+            let sharers =
+                devices.iter().filter(|other| other.is_same(&devices[job.rank()])).count();
+            let gpu_bytes = free_before
+                .zip(free_gpu_bytes(job, &runtime)?)
+                .map(|(before, after)| (before.saturating_sub(after) / sharers) as u64);
+            let split_time = method.split.then(|| comm.time_split()).transpose()?;
+            let (times, init_costs, gpu_bytes, split_times): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
+                job.all_gather(&(time, cost, gpu_bytes, split_time))?.into_iter().collect();
+            let milliseconds = |time: Duration| time.as_secs_f64() * 1e3;
 
-        let setup = Setup {
-            library: library.to_string(),
-            path,
-            version: format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100),
-            backend: runtime.backend(),
-            devices,
-            init_ms: times.into_iter().max().map_or(0.0, milliseconds),
-            init_costs,
-            init_gpu_bytes: gpu_bytes.into_iter().max().flatten(),
-            split_ms: split_times.into_iter().max().flatten().map(milliseconds),
+            let setup = Setup {
+                library: library.to_string(),
+                path,
+                version: format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100),
+                backend: runtime.backend(),
+                devices,
+                init_ms: times.into_iter().max().map_or(0.0, milliseconds),
+                init_costs,
+                init_gpu_bytes: gpu_bytes.into_iter().max().flatten(),
+                split_ms: split_times.into_iter().max().flatten().map(milliseconds),
+            };
+            // Last, so that neither the library's allocator nor registration counts in the above.
+            anyhow::Ok((setup, Buffers::new(&comm, &runtime, cases, method)?))
         };
-        // Last, so that neither the library's allocator nor registration counts in the above.
-        let buffers = Buffers::new(&comm, &runtime, cases, method)?;
-        Ok(Self { job, method, runtime, comm, buffers, setup })
+        match prepare() {
+            Ok((setup, buffers)) => Ok(Self { job, method, runtime, comm, buffers, setup }),
+            Err(error) => Err(give_up(comm, error)),
+        }
     }
 
     fn measure_all(&self, cases: &[Case]) -> Result<()> {
