@@ -88,6 +88,10 @@ struct Thread {
                      : "memory");
         return old;
     }
+    // The device's scope will do: the block that posts then releases for the system.
+    OX_FN void add_release(Address at, u64 value) const {
+        asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
+    }
     OX_FN u32 fetch_increment(u32& shared) const {
         return __atomic_fetch_add(&shared, 1u, __ATOMIC_RELAXED);
     }

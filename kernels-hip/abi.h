@@ -15,13 +15,15 @@ constexpr u32 kMaxChannels = 128;
 // Slots in a FIFO.
 constexpr u32 kSlots = 4;
 constexpr u32 kMaxTemplateSteps = 3;
-constexpr u32 kMaxScheduleSteps = 8;
+constexpr u32 kMaxScheduleSteps = 28;
 // The most FIFOs (ports times channels) that one block can serve in sends and receives.
 constexpr u32 kMaxQueues = 256;
 // The payload that fits in a kernel's arguments.
 constexpr u32 kArgumentBytes = 4000;
 // The most sends and receives that fit in SingleArguments.
 constexpr u32 kMaxShortOps = 4;
+// The most blocks that share one channel of a schedule.
+constexpr u32 kMaxChannelBlocks = 64;
 // The most threads in a block.
 constexpr u32 kBlockThreads = 512;
 
@@ -39,9 +41,10 @@ using PeerBits = u8;
 // Where a rank's part of the data lies in a user buffer.
 enum Place : u8 {
     kNowhere,
-    kFlat,   // The buffer holds that part alone.
-    kPart,   // The buffer holds every rank's part.
-    kZeros,  // There is no buffer: the input is all zeros.
+    kFlat,     // The buffer holds that part alone.
+    kPart,     // The buffer holds every rank's part.
+    kZeros,    // There is no buffer: the input is all zeros.
+    kScratch,  // A ScratchRing holds the chunk. The step's address is the ring's offset.
 };
 
 // What a step sends at one stage is received at the next.
@@ -57,6 +60,23 @@ struct TemplateStep {
 // A step only moves data, makes a partial result for a later step, or makes the final result.
 enum ReducePhase : u8 { kMove, kMerge, kFinish };
 
+// Chunks that wait in a channel's scratch memory for a later step. Each `unit` positions of each
+// of the channel's chunks take the next entry.
+struct ScratchRing {
+    u16 unit;
+    u16 entries;
+};
+
+// Which bytes of a chunk a step works on: piece `n` is the `n`th run of `bytes` in `start..end`.
+struct Pieces {
+    u32 start;
+    u32 bytes;
+    u32 end;
+};
+
+// What says which piece a step takes.
+enum PieceBy : u8 { kFirstPiece, kRoundPiece, kLinkPiece };
+
 // A step of a ring, a tree or a chain, with its links and buffers spelled out.
 struct ScheduleStep {
     // A bit for each link: first the local ranks, then the schedule's remote links.
@@ -64,17 +84,29 @@ struct ScheduleStep {
     u64 to;
     Address input;
     Address output;
-    u64 total_bytes;  // Where the buffers' last part ends.
-    u32 position;     // Which part the step works on. kPerPeer adds each link's number.
+    // The step keeps within this range of the whole buffer. Only one with no link may start late.
+    u64 first_byte;
+    u64 total_bytes;
+    Pieces pieces;
+    ScratchRing input_ring;
+    ScratchRing output_ring;
+    // Which part the step works on. kPerPeer adds `spacing` for each step in the link's index.
+    u16 position;
+    u16 spacing;
+    // It is due in the rounds of this range that are a multiple of `period`.
     u16 first_round;
     u16 end_round;
+    u16 period;
     u16 stage;
     Shape shape;
     ReducePhase phase;
     Place input_place;
     Place output_place;
-    u8 own_position;       // How many of the links' chunks are reduced before the input.
+    PieceBy piece_by;
+    // How many of the links come before this rank: in a reduction, or in the remote links' indices.
+    u8 own_position;
     bool input_is_merged;  // The input is an earlier step's result, and so is already scaled.
+    u8 unused;
 };
 
 // One direction of a remote link. It is all zeros if that direction is not in use.
@@ -91,6 +123,8 @@ struct RemoteEnd {
 struct ScheduleHeader {
     Address order;       // For each variant, a u16 part number for each position. 0: no reordering.
     u64 merged_operand;  // The operand that goes with a partial result.
+    Address scratch;
+    u32 scratch_bytes;  // For each channel.
     u16 parts;
     u16 rotation;  // What each round adds to a step's position, modulo `parts`.
     u16 rounds;
@@ -100,6 +134,7 @@ struct ScheduleHeader {
     u8 variants;
     u8 step_count;
     u32 remote_links;
+    u32 unused;
 };
 
 enum Protocol : u8 { kLl, kSimple };
@@ -173,9 +208,11 @@ struct P2pOp {
 constexpr u64 kCountsBytes = u64(7) << 53;
 constexpr u64 kTypeBits = u64(15) << 56;
 
-// The features that a kernel may be built with. Without the last, the only reductions are sums of
-// fp32, bf16 and fp16.
+// The features that a kernel may be built with. Without kWithAnyRedOp, the only reductions are sums
+// of fp32, bf16 and fp16.
 constexpr u32 kWithLl = 1, kWithSimple = 2, kWithDirect = 4, kWithP2p = 8, kWithAnyRedOp = 16;
+constexpr u32 kWithSchedule = 32;
+constexpr u32 kScheduleFeatures = kWithSchedule | kWithSimple;
 // A registered call turns into a staged one if a peer has not registered.
 constexpr u32 kDirectFeatures = kWithDirect | kWithSimple | kWithLl;
 
@@ -202,8 +239,11 @@ struct Task {
     u32 offset;  // Bytes from the first task to this one's list of operations.
     u32 count;
     u32 blocks;
-    u16 remote_ports;   // How many RemoteEnds follow a list of remote P2pOps: one for each port.
-    u16 counts_launch;  // 1 in the first of a rank's tasks that has P2pOps.
+    u16 remote_ports;  // How many RemoteEnds follow a list of remote P2pOps: one for each port.
+    u8 counts_launch;  // 1 in the first of a rank's tasks that has P2pOps.
+    // It divides `blocks`. Above 1, every operation has a schedule with steps, and none is
+    // kChained.
+    u8 blocks_a_channel;
 };
 
 struct WorkListArguments {
@@ -300,6 +340,8 @@ struct DeviceComm {
     u64 p2p_begun;
     // By channel. Every collective runs on channel 0, so that channel's count numbers them.
     u64 collectives_begun[kMaxChannels];
+    // By channel; see prims/channel_barrier.h. They start at a multiple of kMaxChannelBlocks.
+    u64 arrivals[kMaxChannels];
 };
 
 enum FaultKind : u64 {
@@ -360,9 +402,9 @@ constexpr u32 kLlBufferHeaderBytes = 128;
 
 // The bindings are made for the host. These sizes must hold on every GPU target too.
 static_assert(sizeof(CollectiveOp) == 96 && sizeof(P2pOp) == 40 && sizeof(Task) == 56);
-static_assert(sizeof(ScheduleStep) == 56 && sizeof(RemoteEnd) == 24 &&
-              sizeof(ScheduleHeader) == 32);
-static_assert(sizeof(DeviceComm) == 2592 && sizeof(Status) == 1152);
+static_assert(sizeof(ScheduleStep) == 88 && sizeof(RemoteEnd) == 24 &&
+              sizeof(ScheduleHeader) == 48);
+static_assert(sizeof(DeviceComm) == 3616 && sizeof(Status) == 1152);
 static_assert((__builtin_offsetof(Status, waits) | __builtin_offsetof(Status, recent) |
                kControlBytes | kLlBufferHeaderBytes) %
                   sizeof(Line) ==

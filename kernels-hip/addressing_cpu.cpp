@@ -5,8 +5,7 @@
 #include "exec/direct.h"
 #include "exec/ll.h"
 #include "exec/one_shot.h"
-#include "exec/role.h"
-#include "exec/step_order.h"
+#include "exec/schedule.h"
 
 namespace ox {
 
@@ -77,21 +76,25 @@ void oxccl_expand_template(const CollectiveOp& op, const Geometry& geometry, Sch
 }
 
 bool oxccl_trace_simple(StepTrace& trace, ScheduleHeader header, const ScheduleStep* steps) {
-    const u32 variant = variant_of(header, trace.channel);
-    if (header.order) header.order = order_of(header, variant);
-    steps += variant * header.step_count;
-    StepOrder order{trace.op, header, steps, trace.channel, trace.tick, trace.next};
+    const CollectiveOp& op = trace.op;
+    const Geometry& geometry = trace.geometry;
+    const bool is_schedule = op.step_count == 0;
+    steps += variant_of(header, trace.channel) * header.step_count;
+    header = header_for(header, trace.channel);
+    StepOrder order{op, header, steps, trace.channel, trace.tick, trace.next};
     u32 index;
     Item item;
-    if (!order.advance(index, item)) return false;
+    if (!order.advance(index, item, is_schedule)) return false;
     const ScheduleStep& step = steps[index];
+    const Slice slice = is_schedule ? Slice(step, 0, 1) : Slice(op);
     Moves moves = {};
-    for (u32 port = 0; port < 2 * (trace.geometry.ranks + header.remote_links); ++port) {
-        const Role role = role_at(trace.op, header, step, item.round, trace.geometry.rank, port);
-        fill_moves(moves, role, Chunk(trace.op, role.part, item.offset), trace.link(peer_of(port)),
-                   is_sending(port));
+    for (u32 port = 0; port < 2 * (geometry.ranks + header.remote_links); ++port) {
+        const Role role = is_schedule ? ScheduleTurn{op, header, step, geometry, item}.role(port)
+                                      : template_role(op, step, geometry.rank, port);
+        const Chunk chunk(role.part, is_schedule ? 0 : item.offset, slice.bytes);
+        fill_moves(moves, role, chunk, trace.link(peer_of(port)), is_sending(port));
     }
-    const auto data_op = data_op_of(trace.op, step);
+    const auto data_op = data_op_of(step, slice.bytes);
     trace.tick = order.tick;
     trace.next = order.next;
     trace.phase = data_op.phase;

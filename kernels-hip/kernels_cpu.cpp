@@ -32,7 +32,7 @@ public:
 template <class Arguments, class Shared>
 __attribute__((noinline)) void run_thread(u32 family, const Hooks* hooks, void* shared,
                                           const void* arguments, u32 block) {
-    static_assert(sizeof(Shared) <= 24576 && alignof(Shared) <= 16,
+    static_assert(sizeof(Shared) <= 28672 && alignof(Shared) <= 16,
                   "src/device/host/kernels.rs sets this much aside");
     ox::run(family, {*hooks}, *(Shared*)shared, *(const Arguments*)arguments, block);
 }

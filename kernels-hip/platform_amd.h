@@ -105,6 +105,10 @@ struct Thread {
     OX_FN u64 exchange_local(Address at, u64 value) const {
         return __scoped_atomic_exchange_n(word(at), value, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
     }
+    OX_FN void add_release(Address at, u64 value) const {
+        write_back();
+        __scoped_atomic_fetch_add(word(at), value, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
+    }
     OX_FN u32 fetch_increment(u32& shared) const {
         return __scoped_atomic_fetch_add(&shared, 1u, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);
     }

@@ -107,6 +107,10 @@ struct Thread {
     OX_FN u64 exchange_local(Address at, u64 value) const {
         return __atomic_exchange_n(word(at), value, __ATOMIC_RELAXED);
     }
+    // The same, and it publishes what the block did before the last barrier, as store_release does.
+    OX_FN void add_release(Address at, u64 value) const {
+        __atomic_fetch_add(word(at), value, __ATOMIC_RELEASE);
+    }
     // Counts up a word of shared memory. A block's threads are cooperative here.
     OX_FN u32 fetch_increment(u32& shared) const { return shared++; }
 

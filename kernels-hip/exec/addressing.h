@@ -33,33 +33,31 @@ OX_FN ScheduleStep expand(const TemplateStep& step, const CollectiveOp& op,
             .to = peers_in(step.to, op, geometry),
             .input = op.input,
             .output = op.output,
+            .first_byte = 0,
             .total_bytes = op.total_bytes,
-            .position = step.shape == kFused ? geometry.rank : 0,
+            .pieces = {0, op.chunk_bytes, op.chunk_bytes},
+            .input_ring = {},
+            .output_ring = {},
+            .position = u16(step.shape == kFused ? geometry.rank : 0),
+            .spacing = 1,
             .first_round = 0,
             .end_round = 1,
+            .period = 1,
             .stage = step.stage,
             .shape = step.shape,
             .phase = reduces(op, step) ? kFinish : kMove,
             .input_place = step.input,
             .output_place = step.output,
+            .piece_by = kFirstPiece,
             .own_position = u8(position_in(from, geometry.rank)),
-            .input_is_merged = false};
+            .input_is_merged = false,
+            .unused = 0};
 }
 
-// A template runs as a schedule of one round and one variant.
+// A template's steps run in the order of a schedule of one round and one variant.
 OX_FN ScheduleHeader template_header(const CollectiveOp& op) {
     const u16 last_stage = op.steps[op.step_count - 1].stage;
-    return {0, 0, kMaxLinks, 0, 1, last_stage, 0, 1, 1, op.step_count, 0};
-}
-
-// Channels take a schedule's variants in turn.
-OX_FN u32 variant_of(const ScheduleHeader& header, u32 channel) {
-    return channel % header.variants;
-}
-
-// Where a variant's table of parts is, if the schedule has tables.
-OX_FN Address order_of(const ScheduleHeader& header, u32 variant) {
-    return header.order + 2 * variant * header.parts;
+    return {0, 0, 0, 0, kMaxLinks, 0, 1, last_stage, 0, 1, 1, op.step_count, 0, 0};
 }
 
 // Channels take a part's chunks in turn. This is where the channel's chunk `number` begins.
@@ -105,10 +103,12 @@ struct Chunk {
     Address output;
     u32 bytes;
 
-    OX_FN Chunk(const CollectiveOp& op, const Part& part, u64 offset)
+    OX_FN Chunk(const Part& part, u64 offset, u32 longest)
         : input(part.input ? part.input + offset : 0),
           output(part.output ? part.output + offset : 0),
-          bytes(offset < part.length ? u32(least<u64>(op.chunk_bytes, part.length - offset)) : 0) {}
+          bytes(offset < part.length ? u32(least<u64>(longest, part.length - offset)) : 0) {}
+    OX_FN Chunk(const CollectiveOp& op, const Part& part, u64 offset)
+        : Chunk(part, offset, op.chunk_bytes) {}
 };
 
 // This rank's operand as the accumulator's bits.

@@ -9,15 +9,16 @@
 
 // A name, the arguments, the shared memory and the family. Trace tools count a kernel as
 // communication if its name starts with ncclKernel.
-#define OX_KERNELS(X)                                                        \
-    X(ncclKernel_OneShot, SingleArguments, BlockShared, 0)                   \
-    X(ncclKernel_Ll, SingleArguments, BlockShared, kWithLl | kWithAnyRedOp)  \
-    X(ncclKernel_ShortP2p, SingleArguments, BlockShared, kWithP2p)           \
-    X(ncclKernel_Simple, WorkListArguments, WorkListShared, kWithSimple)     \
-    X(ncclKernel_Direct, WorkListArguments, WorkListShared, kDirectFeatures) \
-    X(ncclKernel_P2p, WorkListArguments, WorkListShared, kWithP2p)           \
-    X(ncclKernel_Generic, WorkListArguments, WorkListShared, ~0u)            \
-    X(ncclKernel_AddBias, AddArguments, NothingShared, 0)                    \
-    X(ncclKernel_Store, StoreArguments, NothingShared, 0)                    \
-    X(ncclKernel_Probe, ProbeArguments, ProbeShared, 0)                      \
+#define OX_KERNELS(X)                                                            \
+    X(ncclKernel_OneShot, SingleArguments, BlockShared, 0)                       \
+    X(ncclKernel_Ll, SingleArguments, BlockShared, kWithLl | kWithAnyRedOp)      \
+    X(ncclKernel_ShortP2p, SingleArguments, BlockShared, kWithP2p)               \
+    X(ncclKernel_Simple, WorkListArguments, WorkListShared, kWithSimple)         \
+    X(ncclKernel_Direct, WorkListArguments, WorkListShared, kDirectFeatures)     \
+    X(ncclKernel_Schedule, WorkListArguments, WorkListShared, kScheduleFeatures) \
+    X(ncclKernel_P2p, WorkListArguments, WorkListShared, kWithP2p)               \
+    X(ncclKernel_Generic, WorkListArguments, WorkListShared, ~0u)                \
+    X(ncclKernel_AddBias, AddArguments, NothingShared, 0)                        \
+    X(ncclKernel_Store, StoreArguments, NothingShared, 0)                        \
+    X(ncclKernel_Probe, ProbeArguments, ProbeShared, 0)                          \
     X(ncclKernel_Empty, EmptyArguments, NothingShared, 0)

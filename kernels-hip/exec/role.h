@@ -45,19 +45,8 @@ OX_FN Role role_in(const ScheduleStep& step, const Part& part, u32 rank, u32 por
     return role;
 }
 
-OX_FN u32 position_of(const ScheduleStep& step, u32 port) {
-    return step.position + (step.shape == kPerPeer ? peer_of(port) : 0);
-}
-
-// A schedule's step works on another part in each round. `header.order` is that of the variant.
-OX_FN Role role_at(const CollectiveOp& op, const ScheduleHeader& header, const ScheduleStep& step,
-                   u32 round, u32 rank, u32 port) {
-    const u32 link = peer_of(port);
-    if (!has(step.from | step.to, link) && (step.shape == kPerPeer || link != rank))
-        return Role::idle({});
-    u32 position = position_of(step, port);
-    if (round) position = (position + round * header.rotation) % header.parts;
-    const u32 part = header.order ? load<u16>(header.order + 2 * position) : position;
+OX_FN Role template_role(const CollectiveOp& op, const ScheduleStep& step, u32 rank, u32 port) {
+    const u32 part = step.position + (step.shape == kPerPeer ? peer_of(port) : 0);
     return role_in(step, part_of(op, step, part), rank, port);
 }
 
@@ -73,7 +62,7 @@ OX_FN void fill_moves(Moves& moves, const Role& role, const Chunk& chunk, Addres
     }
 }
 
-OX_FN DataOp data_op_of(const CollectiveOp& op, const ScheduleStep& step) {
+OX_FN DataOp data_op_of(const ScheduleStep& step, u32 longest) {
     const bool per_peer = step.shape == kPerPeer;
     return {.phase = step.phase,
             .is_chained = step.shape == kChained,
@@ -82,7 +71,7 @@ OX_FN DataOp data_op_of(const CollectiveOp& op, const ScheduleStep& step) {
                                              : count_of(step.from) + 1,
             .targets = per_peer ? 1 : count_of(step.to),
             .own = step.own_position,
-            .longest = op.chunk_bytes};
+            .longest = longest};
 }
 
 }  // namespace ox

@@ -5,8 +5,8 @@
 // next.
 #pragma once
 
-#include "exec/role.h"
-#include "exec/step_order.h"
+#include "exec/schedule.h"
+#include "prims/channel_barrier.h"
 #include "prims/data_op.h"
 #include "prims/fifo.h"
 #include "prims/ll_buffer.h"
@@ -59,6 +59,7 @@ class Simple {
     SimpleState& state;
     const CollectiveOp& op;
     const u32& channel;
+    ChannelBlocks& blocks;
     StepOrder order;
     u32 latest_step = 0;
     bool is_schedule = false;
@@ -66,12 +67,13 @@ class Simple {
 
 public:
     OX_FN Simple(Block& block, Moves (&moves)[2], SimpleState& state, const CollectiveOp& op,
-                 const u32& channel)
+                 const u32& channel, ChannelBlocks& blocks)
         : block(block),
           moves(moves),
           state(state),
           op(op),
           channel(channel),
+          blocks(blocks),
           order{op, state.schedule, state.steps, channel} {}
 
     // With no `schedule`, it runs the operation's template.
@@ -112,8 +114,15 @@ public:
         return true;
     }
 
-    OX_FN void post() {
+    // Follows data op `number`.
+    OX_FN void post(u32 number) {
         const ScheduleStep& step = state.steps[latest_step];
+        if (is_shared() && block.reverse_id() < ports()) {
+            const ChannelBarrier barrier{block, blocks, channel};
+            if (block.reverse_id() == 0) barrier.arrive();
+            // Every block waits, since its next step may read what another has just written.
+            if (!barrier.wait(number + 1) || follows()) return;
+        }
         for (u32 port = block.reverse_id(); port < ports(); port += block.thread.count()) {
             const FifoEnd end = end_of(port, state.posted[port]);
             if (!has(is_sending(port) ? step.to : step.from, peer_of(port))) continue;
@@ -124,6 +133,9 @@ public:
     }
 
     OX_FN bool finish() {
+        // The counts may change only after a meeting, by which all the blocks have read them.
+        if (is_shared() && !block.sync()) return false;
+        if (follows()) return true;
         const bool headers_match = !headers_due || ll_buffer().check_headers();
         for (u32 port = block.thread.id(); headers_match && port < ports();
              port += block.thread.count()) {
@@ -140,9 +152,13 @@ public:
     }
 
 private:
+    OX_FN bool is_shared() const { return is_schedule && blocks.count > 1; }
+    // Whether another block of the channel writes the counters and headers.
+    OX_FN bool follows() const { return is_schedule && blocks.index > 0; }
+
     // Channel 0 compares the call with the local ranks', and every channel does if it might be
     // direct.
-    OX_FN bool has_headers() const { return channel == 0 || op.access != kStaged; }
+    OX_FN bool has_headers() const { return (channel == 0 || op.access != kStaged) && !follows(); }
     OX_FN LlBuffer ll_buffer() const { return LlBuffer(block, op.signature, channel, state.round); }
 
     OX_FN void load_template() {
@@ -153,8 +169,7 @@ private:
             const u32 port = item - index * ports;
             const ScheduleStep step = expand(op.steps[index], op, block.geometry);
             if (port == 0) state.steps[index] = step;
-            const Part part = part_of(op, step, position_of(step, port));
-            state.roles[index][port] = role_in(step, part, block.geometry.rank, port);
+            state.roles[index][port] = template_role(op, step, block.geometry.rank, port);
         }
         if (block.thread.id() == block.last_thread()) state.schedule = template_header(op);
         load_ports(nullptr, 0);
@@ -169,10 +184,7 @@ private:
         for (u32 word = block.reverse_id(); word < words; word += block.thread.count()) {
             ((u64*)state.steps)[word] = ((const u64*)steps)[variant * words + word];
         }
-        if (block.thread.id() == block.last_thread()) {
-            state.schedule = header;
-            if (header.order) state.schedule.order = order_of(header, variant);
-        }
+        if (block.thread.id() == block.last_thread()) state.schedule = header_for(header, channel);
         load_ports(remote_ends, header.remote_links);
     }
 
@@ -191,7 +203,9 @@ private:
     }
 
     // A schedule's remote links are numbered after the local ones.
-    OX_FN u32 ports() const { return block.ports() + 2 * state.schedule.remote_links; }
+    OX_FN u32 ports() const {
+        return block.ports() + (is_schedule ? 2 * state.schedule.remote_links : 0);
+    }
     OX_FN FifoEnd end_of(u32 port, u64 count) const {
         return FifoEnd(block, kCollectives, channel, state.ports[port], count);
     }
@@ -205,37 +219,39 @@ private:
         StepSetup& setup = state.setups[parity];
         u32 index = 0;
         Item item = {};
-        const bool exists = order.advance(index, item);
+        const bool exists = order.advance(index, item, is_schedule);
         const ScheduleStep& step = state.steps[index];
+        const Slice slice = is_schedule ? Slice(step, blocks.index, blocks.count) : Slice(op);
         if (block.id_from_middle() == 0) {
-            setup.data_op = data_op_of(op, step);
+            setup.data_op = data_op_of(step, slice.bytes);
             setup.step = index;
             setup.exists = exists;
             setup.receives = step.from;
         }
         for (u32 port = block.id_from_middle(); exists && port < ports();
              port += block.thread.count()) {
+            const u32 rank = block.geometry.rank;
             const Role role =
-                OX_LIKELY(!is_schedule && block.ports() <= kPortsWithRoles)
-                    ? state.roles[index][port]
-                    : role_at(op, state.schedule, step, item.round, block.geometry.rank, port);
-            setup.claims[port] = enter(moves[parity], step, role, item.offset, port);
+                is_schedule
+                    ? ScheduleTurn{op, state.schedule, step, block.geometry, item}.role(port)
+                : OX_LIKELY(block.ports() <= kPortsWithRoles) ? state.roles[index][port]
+                                                              : template_role(op, step, rank, port);
+            const Chunk chunk(role.part, is_schedule ? slice.start : item.offset, slice.bytes);
+            const Address slot = end_of(port, state.assigned[port]).slot() + slice.start;
+            fill_moves(moves[parity], role, chunk, slot, is_sending(port));
+            setup.claims[port] = claim_for(step, role, is_sending(port));
+            state.assigned[port] += role.linked;
         }
     }
 
-    OX_FN Claim enter(Moves& moves, const ScheduleStep& step, const Role& role, u64 offset,
-                      u32 port) {
-        const bool sending = is_sending(port);
-        const Chunk chunk(op, role.part, offset);
-        const Address slot = end_of(port, state.assigned[port]).slot();
-        const bool merged = sending ? step.phase != kMove : step.input_is_merged;
+    OX_FN Claim claim_for(const ScheduleStep& step, const Role& role, bool sending) const {
+        const bool merged = step.input_is_merged || (sending && step.phase != kMove);
+        // Only a remote link, and so only a schedule, needs the length.
+        const u32 bytes = is_schedule ? u32(role.part.length) : 0;
         const bool wide = step.shape == kChained && step.phase == kMerge;
-        const Claim claim = {merged ? state.schedule.merged_operand : state.operand,
-                             wide ? (chunk.bytes + 7 & ~7u) * state.schedule.widening : chunk.bytes,
-                             role.source, role.linked};
-        state.assigned[port] += role.linked;
-        fill_moves(moves, role, chunk, slot, sending);
-        return claim;
+        return {merged ? state.schedule.merged_operand : state.operand,
+                wide ? (bytes + 7 & ~7u) * state.schedule.widening : bytes, role.source,
+                role.linked};
     }
 
     OX_FN bool claim(const Claim claim, u32 port) {
@@ -243,7 +259,7 @@ private:
         FifoEnd::Label label = {op.signature, state.call, claim.bytes, claim.operand,
                                 has_own_operands()};
         state.claimed[port] += claim.linked;
-        if (claim.linked && !end.claim(label)) return false;
+        if (claim.linked && !end.claim(label, !follows())) return false;
         if (claim.source != kNoEntry) block.common.operands[claim.source] = label.operand;
         return true;
     }

@@ -10,13 +10,15 @@
 namespace ox {
 
 struct WorkListShared {
-    // In shared memory, since in registers the values derived from them would cause spills.
+    // In shared memory, since in registers the values derived from them would cause spills. The
+    // blocks that share a channel count as one in this task.
     Task task;
     const u8* list;
     u32 first_channel;
     // The operation and the channel that ran last.
     u32 index;
     u32 channel;
+    ChannelBlocks channel_blocks;
     BlockShared common;
     union {
         struct {
@@ -37,7 +39,7 @@ OX_FN bool run_chunks(auto family, Block& block, WorkListShared& shared, bool al
     const bool is_direct = (family & kWithDirect) && all_registered;
     auto& [op, moves, staged_state, direct_state] = shared.collective;
     const Direct direct(block, moves[0], direct_state, channel);
-    Simple simple(block, moves, staged_state, op, channel);
+    Simple simple(block, moves, staged_state, op, channel, shared.channel_blocks);
     is_direct ? direct.start() : simple.start(schedule);
     u32 number = 0;
     for (; is_direct ? direct.prepare(number) : simple.prepare(number); ++number) {
@@ -49,7 +51,7 @@ OX_FN bool run_chunks(auto family, Block& block, WorkListShared& shared, bool al
         run_data_op(family, block, moves[is_direct ? 0 : number % 2], data_op, reduction,
                     staged_state.schedule.widening);
         block.thread.barrier();
-        if (!is_direct) simple.post();
+        if (!is_direct) simple.post(number);
     }
     return is_direct ? direct.finish(number) : simple.finish();
 }
@@ -58,14 +60,20 @@ OX_FN bool run_chunks(auto family, Block& block, WorkListShared& shared, bool al
 OX_FN bool run_channel(auto family, Block& block, WorkListShared& shared, const u8* appendix,
                        const u32& channel) {
     const CollectiveOp& op = shared.collective.op;
-    if ((channel == 0 || op.protocol == kSimple) && block.is_middle_thread())
-        shared.collective.staged.call = u32(block.begin_collective(channel, op.signature));
+    const bool is_shared = (family & kWithSchedule) && shared.channel_blocks.count > 1;
+    const bool follows = is_shared && shared.channel_blocks.index > 0;
+    u32& call = shared.collective.staged.call;
+    if ((channel == 0 || op.protocol == kSimple) && !follows && block.is_middle_thread())
+        call = u32(block.begin_collective(channel, op.signature));
+    if (is_shared && !ChannelBarrier{block, shared.channel_blocks, channel}.start()) return false;
+    if (follows && block.is_middle_thread()) call = u32(block.collectives_begun(channel));
     const Direct direct(block, shared.collective.moves[0], shared.collective.direct, channel);
     const bool is_registered = (family & kWithDirect) && op.access == kRegistered;
     bool done = !is_registered || direct.ask(op, (const CollectiveOp*)appendix);
     if (done) {
         const bool is_direct = is_registered && direct.all_registered();
-        const ScheduleHeader* schedule = is_registered ? nullptr : (const ScheduleHeader*)appendix;
+        const bool has_schedule = (family & kWithSchedule) && !is_registered;
+        const ScheduleHeader* schedule = has_schedule ? (const ScheduleHeader*)appendix : nullptr;
         done = (family & kWithLl) && op.protocol == kLl && !is_direct
                    ? Ll(block, op, channel).run(family)
                    : run_chunks(family, block, shared, is_direct, schedule, channel);
@@ -116,10 +124,14 @@ OX_FN void run(auto family, Thread thread, WorkListShared& shared,
     for (; index >= found->blocks; ++found) index -= found->blocks;
     Block starting{thread, shared.common, found->device_comm, found->geometry};
     if (starting.is_middle_thread()) {
+        const u32 sharing = family & kWithSchedule ? found->blocks_a_channel : 1;
         shared.task = *found;
-        shared.first_channel = index;
+        shared.task.blocks /= sharing;
+        shared.channel_blocks.count = sharing;
+        shared.channel_blocks.index = index % sharing;
+        shared.first_channel = index / sharing;
         shared.index = 0;
-        shared.channel = index - found->blocks;
+        shared.channel = shared.first_channel - shared.task.blocks;
         shared.list = bytes + found->offset;
         if ((family & kWithP2p) && found->counts_launch && index == 0) starting.begin_p2p();
     }

@@ -102,7 +102,11 @@ struct Block {
         return number;
     }
 
-    // The same, in a launch of one small call.
+    OX_FN u64 collectives_begun(u32 channel) const {
+        return load<u64>(OX_FIELD(device_comm, DeviceComm, collectives_begun) + 8 * channel);
+    }
+
+    // Counts a collective in a launch of one small call.
     OX_FN void begin_single(u32 channel, u64 signature) const {
         if (channel == 0 && reverse_id() == bookkeeper_from_end(thread.count(), kWave))
             begin_collective(0, signature);
@@ -182,15 +186,19 @@ struct Block {
         thread.store_release(OX_FIELD(page, Status, fault), kind);
     }
 
+    // Whether the rank has failed or been stopped. If so, the next sync() tells the whole block.
+    OX_FN bool must_stop() const {
+        const bool must = thread.load_relaxed(OX_FIELD(device_comm, DeviceComm, halted)) ||
+                          thread.load_relaxed(OX_FIELD(status(), Status, stop));
+        if (must) halt();
+        return must;
+    }
+
     // For a wait that has lasted a while. Returns false if it should end in failure.
     template <class Ready>
     OX_FN bool may_still_come(const Awaited& awaited, Ready ready) const {
+        if (must_stop()) return false;
         const Address page = status();
-        if (thread.load_relaxed(OX_FIELD(device_comm, DeviceComm, halted)) ||
-            thread.load_relaxed(OX_FIELD(page, Status, stop))) {
-            halt();
-            return false;
-        }
         const bool gone =
             awaited.broken
                 ? thread.load_relaxed(awaited.broken)

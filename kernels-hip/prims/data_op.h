@@ -23,7 +23,7 @@ OX_FN void run_data_op(auto family, const Block& block, const Moves& moves, cons
                        Reduction reduction, const u8& widening) {
     const u64* operands = block.common.operands;
     if (data_op.phase != kFinish) reduction.divisor = 0;
-    if (!OX_LIKELY(!data_op.is_chained)) {
+    if ((family & kWithSchedule) && !OX_LIKELY(!data_op.is_chained)) {
         accumulate(family, block.thread, moves, data_op.own ? moves.sources[0] : 0,
                    moves.sources[data_op.own], operands[data_op.own], reduction, widening,
                    data_op.phase == kFinish, data_op.targets);

@@ -120,8 +120,9 @@ public:
         bool needs_operand;
     };
 
-    // If the slot is ready, takes it and sends the label, or checks it against the sender's.
-    OX_FN bool try_claim(Label& label) const {
+    // If the slot is ready, takes it and sends the label, or checks it against the sender's. Of the
+    // blocks that share a slot, only one `labels` it.
+    OX_FN bool try_claim(Label& label, bool labels = true) const {
         const Address headers = (sending ? peer_control : own_control) + kHeadersAt;
         const Address at =
             is_remote() ? chunk - kRemoteHeaderBytes : headers + sizeof(Header) * index();
@@ -130,6 +131,7 @@ public:
         // one.
         const u64 early = sending ? 0 : block.thread.load_relaxed(OX_FIELD(at, Header, seal));
         if (!acquire(label.signature)) return false;
+        if (sending && !labels) return true;
         if (sending) {
             store<u64>(OX_FIELD(at, Header, signature), label.signature);
             store<u64>(OX_FIELD(at, Header, operand), label.operand);
@@ -153,8 +155,8 @@ public:
         return false;
     }
 
-    OX_FN bool claim(Label& label) const {
-        return poll(label.signature, [&]() OX_LAMBDA { return try_claim(label); });
+    OX_FN bool claim(Label& label, bool labels = true) const {
+        return poll(label.signature, [&]() OX_LAMBDA { return try_claim(label, labels); });
     }
 
     // Hands the slot to the other side. A barrier must lie between this and the block's accesses.

@@ -6,10 +6,16 @@ use super::reduction;
 use crate::kernel_abi::{self, Access, Address, Peers, Place, Protocol, Shape, TemplateStep};
 
 /// Parts and chunks begin on a cache line of their buffer.
-const LINE_BYTES: u64 = 128;
+pub const LINE_BYTES: u64 = 128;
 /// The least that is worth another block.
 pub const SIMPLE_GRAIN: u64 = 4 << 10;
 pub const P2P_GRAIN: u64 = 16 << 10;
+/// The same for a message on the network.
+pub const REMOTE_GRAIN: u64 = 32 << 10;
+/// With this many chunks on a channel, little time goes into filling and draining the levels.
+const CHUNKS_IN_PIPELINE: u64 = 8;
+/// With shorter ones the channels' steps would take longer than a NIC does.
+const PIPELINE_GRAIN: u64 = 128 << 10;
 
 /// Copies the input to the output. It also fills a descriptor's unused steps.
 pub const COPY_STEP: TemplateStep = TemplateStep {
@@ -100,4 +106,12 @@ pub fn split(bytes: u64, channels: u32, grain: u64, longest: u32) -> (u32, u8) {
     let rounds = bytes.div_ceil(channels * longest);
     let chunk = bytes.div_ceil(channels * rounds).next_multiple_of(grain.min(longest));
     (chunk as u32, bytes.div_ceil(chunk).min(channels) as u8)
+}
+
+/// The same for a tree, where a chunk becomes as many `messages` of a level.
+pub fn split_for_tree(bytes: u64, channels: u32, messages: usize, longest: u64) -> (u32, u8) {
+    let least = (messages as u64 * REMOTE_GRAIN).min(longest);
+    let channels = bytes.div_ceil(least).clamp(1, channels.into());
+    let deep = (bytes / (channels * CHUNKS_IN_PIPELINE)).max(least).max(PIPELINE_GRAIN);
+    split(bytes, channels as u32, LINE_BYTES, (deep.min(longest) / LINE_BYTES * LINE_BYTES) as u32)
 }

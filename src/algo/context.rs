@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cost::Costs;
 use super::geometry::{self, Needs};
-use super::{Call, Collective, Fabric, Hardware, Placement};
+use super::{Call, Class, Collective, Fabric, Hardware, Placement};
 use crate::kernel_abi::{Address, Geometry, Protocol, RemoteGeometry};
 
 /// The settings and the facts about the devices that bear on a plan. All ranks have the same.
@@ -40,8 +40,8 @@ pub struct PlanContext {
     pub costs: Costs,
     /// Where the device has the placement's rings, one after another.
     pub rings: Address,
-    /// Where the device has room for one small slot.
-    pub scratch: Address,
+    /// What each channel of a schedule may keep between two steps.
+    pub scratch_bytes: u32,
 }
 
 impl PlanContext {
@@ -60,8 +60,9 @@ impl PlanContext {
         let (host, local_rank) = placement.local_rank_of(rank);
         let local =
             geometry::geometry(local_rank as u32, placement.members(host).len() as u32, needs);
-        let remote = geometry::remote_geometries(&local, needs);
-        Self { rank, placement, local, remote, choices, costs, rings: 0, scratch: 0 }
+        let remote = geometry::remote_geometries(&local, needs, placement.tree());
+        let scratch_bytes = geometry::scratch_bytes(&local, &placement);
+        Self { rank, placement, local, remote, choices, costs, rings: 0, scratch_bytes }
     }
 
     /// All ranks call this, once they know that some two are linked through host memory.
@@ -78,6 +79,12 @@ impl PlanContext {
     pub fn local_rank_of(&self, rank: usize) -> Option<usize> {
         let (host, local_rank) = self.placement.local_rank_of(rank);
         (host == self.placement.local_rank_of(self.rank).0).then_some(local_rank)
+    }
+
+    /// The class of links for a call whose longest message has `bytes`, if it is not cut further.
+    pub(super) fn class_for(&self, bytes: u64) -> Class {
+        let small = self.remote[Class::Small as usize].slot_bytes;
+        if bytes <= small.into() { Class::Small } else { Class::Bulk }
     }
 
     /// The size of the largest buffer that any rank has in `call`.

@@ -50,6 +50,8 @@ pub struct Costs {
     pub network_microseconds_a_byte: f64,
     /// By `Class`. A trip takes longer on several channels than on one.
     pub network_trip_microseconds: [f64; 3],
+    /// The least that a step of a schedule takes, however short its chunk.
+    pub step_microseconds: f64,
 }
 
 impl Costs {
@@ -78,6 +80,7 @@ impl Costs {
             // 400 Gb/s.
             network_microseconds_a_byte: 1e-3 / 50.0,
             network_trip_microseconds: [8.0, 10.0, 10.0],
+            step_microseconds: 2.5,
         }
     }
 
@@ -103,6 +106,12 @@ impl Costs {
         let latency = trips as f64 * self.network_trip_microseconds[class as usize];
         let transfer = latency + bytes * self.network_microseconds_a_byte;
         Cost { transfer, protocol: Protocol::Simple, signalling: 0.0 }
+    }
+
+    /// The same, where a channel takes `steps` more while the bytes travel.
+    pub fn pipelined(&self, trips: usize, bytes: f64, class: Class, steps: usize) -> Cost {
+        let least = steps as f64 * self.step_microseconds / self.network_microseconds_a_byte;
+        self.remote(trips, bytes.max(least), class)
     }
 
     /// The microseconds of a launch. Its collectives, which take `collectives` together, overlap

@@ -2,8 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Hardware;
+use super::chunks::LINE_BYTES;
 use super::hardware::BLOCK_BYTES_A_MICROSECOND;
+use super::host_tree::HostTree;
+use super::{Hardware, Placement};
 use crate::kernel_abi::{Geometry, MAX_CHANNELS, RemoteGeometry, SLOTS, Traffic};
 
 const KIB: u64 = 1 << 10;
@@ -30,7 +32,15 @@ const ALL_STEPS_BYTES: u64 = 4096 * KIB;
 pub const LL_BYTES_A_CHANNEL: u64 = 32 * KIB;
 /// A chunk is one message on the network, whose cost is hidden only by longer ones.
 const REMOTE_SLOT_BYTES: u64 = 256 * KIB;
-pub const SMALL_SLOT_BYTES: u32 = 32 << 10;
+const SMALL_SLOT_BYTES: u32 = 32 << 10;
+/// Across hosts a few channels with long slots serve any number of blocks.
+const CHANNELS_ACROSS_HOSTS: u32 = 8;
+/// Of those, collectives use this many, since each is a connection for every remote link.
+const BULK_CHANNELS: u32 = 4;
+/// For the FIFOs of large calls with all of a rank's peers on the tree.
+const BULK_BUDGET: u64 = 128 << 20;
+/// For each of those channels.
+const MOST_SCRATCH_BYTES: u32 = 8 << 20;
 /// For the FIFOs of an all-to-all with every other rank, until their slots reach the least size.
 const P2P_BUDGET: u64 = 128 << 20;
 
@@ -63,12 +73,17 @@ impl Needs {
     }
 }
 
+/// How many channels a communicator asks for, if it may run `blocks`.
+pub fn channels_for(blocks: u32, placement: &Placement) -> u32 {
+    if placement.spans_hosts() { blocks.min(CHANNELS_ACROSS_HOSTS) } else { blocks }
+}
+
 /// For the rank at `local_rank` among `local` ranks on a host.
 ///
 /// On xGMI the slots follow from the usual number of channels. More channels take nothing from
 /// them or from sends, and are had only as far as memory allows.
 pub fn geometry(local_rank: u32, local: u32, needs: Needs) -> Geometry {
-    let usual = needs.channels.clamp(1, needs.hardware.usual_channels(needs.spans_hosts()));
+    let usual = needs.channels.clamp(1, needs.hardware.usual_channels());
     let sizes = if needs.hardware.has_xgmi() {
         let is_large = needs.hardware.is_large() && !needs.spans_hosts();
         let slots = if is_large { large(usual, needs) } else { plain(usual, needs) };
@@ -115,10 +130,14 @@ fn plain(channels: u32, needs: Needs) -> Geometry {
     let peers = needs.peers();
     let affordable_channels = MEMORY_BUDGET / (peers * (SLOTS_A_CHANNEL + 2) * 4 * KIB);
     let channels = channels.clamp(1, MOST_PLAIN_CHANNELS).min(affordable_channels as u32);
-    let channel_budget = MEMORY_BUDGET / (peers * u64::from(channels));
+    // Across hosts many blocks share each slot, and Instinct GPUs need the most blocks.
+    let is_large = needs.spans_hosts() && needs.hardware.is_large();
+    let budget = if is_large { 2 * MEMORY_BUDGET } else { MEMORY_BUDGET };
+    let channel_budget = budget / (peers * u64::from(channels));
     let least = (STEP_BYTES / peers).min(64 * KIB);
     let usual = match (needs.spans_hosts(), needs.on_cpus) {
-        (true, _) => (2 * STEP_BYTES / peers).min(REMOTE_SLOT_BYTES),
+        (true, true) => (2 * STEP_BYTES / peers).min(REMOTE_SLOT_BYTES),
+        (true, false) => REMOTE_SLOT_BYTES,
         (false, true) => least,
         (false, false) => {
             (ALL_STEPS_BYTES / (peers * u64::from(channels))).clamp(least, STEP_BYTES)
@@ -141,16 +160,39 @@ pub enum Class {
 }
 
 /// By `Class`.
-pub fn remote_geometries(local: &Geometry, needs: Needs) -> [RemoteGeometry; 3] {
+pub fn remote_geometries(local: &Geometry, needs: Needs, tree: &HostTree) -> [RemoteGeometry; 3] {
     let slot_bytes = local.slot_bytes[Traffic::Collectives as usize];
+    let slot_within = |budget: u64, channels: u32, peers: u32| {
+        let affordable = budget / u64::from(2 * SLOTS * channels * peers);
+        needs.slot(REMOTE_SLOT_BYTES, affordable.max(16 * KIB))
+    };
+    // On one host, rings take their sizes from the bulk class.
+    let mut bulk = RemoteGeometry { channels: local.channels, slot_bytes };
+    if needs.spans_hosts() {
+        bulk.channels = local.channels.min(BULK_CHANNELS);
+        bulk.slot_bytes = slot_within(BULK_BUDGET, bulk.channels, tree.peers() as u32);
+    }
     let channels = local.channels.min((256 / needs.ranks).clamp(1, 4));
-    let affordable = P2P_BUDGET / u64::from(2 * SLOTS * channels * needs.ranks);
-    let p2p = needs.slot(REMOTE_SLOT_BYTES, affordable.max(16 * KIB));
     [
         RemoteGeometry { channels: 1, slot_bytes: slot_bytes.min(SMALL_SLOT_BYTES) },
-        RemoteGeometry { channels: local.channels, slot_bytes },
-        RemoteGeometry { channels, slot_bytes: p2p },
+        bulk,
+        RemoteGeometry { channels, slot_bytes: slot_within(P2P_BUDGET, channels, needs.ranks) },
     ]
+}
+
+/// How many of a channel's chunks are between their first step and their last, on a tree.
+pub fn chunks_on_the_way(placement: &Placement) -> usize {
+    2 * placement.tree().radices().len() + 2
+}
+
+/// A reduce-scatter holds about two slots for each member of a group. On irregular hosts it holds
+/// every rail's chunks instead, and takes all that it can get.
+pub fn scratch_bytes(local: &Geometry, placement: &Placement) -> u32 {
+    let members: usize = placement.tree().radices().iter().sum();
+    let slots = if placement.is_regular() { (2 * members as u32).max(16) } else { 64 };
+    let least = chunks_on_the_way(placement) * placement.rails() * LINE_BYTES as usize;
+    (slots * local.slot_bytes[Traffic::Collectives as usize])
+        .clamp(least as u32, MOST_SCRATCH_BYTES)
 }
 
 #[cfg(test)]
@@ -162,7 +204,7 @@ mod tests {
     /// Of GPUs that have a link to each other.
     fn needs(target: &str, units: u32, ranks: u32, channels: Option<u32>) -> Needs {
         let hardware = Hardware::of(Some(target), units, ranks - 1);
-        let channels = channels.unwrap_or(hardware.usual_channels(false)).min(units);
+        let channels = channels.unwrap_or(hardware.usual_channels()).min(units);
         Needs { ranks, most_local: ranks, channels, on_cpus: false, hardware, fifo_bytes: None }
     }
 
@@ -178,7 +220,7 @@ mod tests {
         for (target, units, mib) in [("sm_90", 132, 64), ("gfx942", 76, 64), ("gfx942", 304, 256)] {
             for (ranks, channels) in (1..=64).flat_map(|n| (0..=132).map(move |it| (n, it))) {
                 for fifo_bytes in FIFO_BYTES {
-                    for (all, mib) in [(ranks, mib), (2 * ranks, 64)] {
+                    for (all, mib) in [(ranks, mib), (2 * ranks, mib.min(128))] {
                         let needs = needs(target, units, ranks, Some(channels));
                         let geometry =
                             geometry(0, ranks, Needs { ranks: all, fifo_bytes, ..needs });
@@ -223,9 +265,14 @@ mod tests {
                 [ranks, 2 * ranks].into_iter().flat_map(|n| FIFO_BYTES.map(|it| (n, it)))
             {
                 let needs = Needs { ranks: all, fifo_bytes, ..needs("gfx942", units, ranks, None) };
-                let channels = needs.hardware.usual_channels(needs.spans_hosts());
-                let [usual, more] =
-                    [channels, 112].map(|channels| sizes(Needs { channels, ..needs }));
+                let placement = Placement::new((0..all).map(|rank| rank / ranks));
+                let blocks = match needs.spans_hosts() {
+                    true => needs.hardware.usual_blocks_across_hosts(400),
+                    false => needs.hardware.usual_channels(),
+                };
+                let [usual, more] = [blocks, 112].map(|blocks| {
+                    sizes(Needs { channels: channels_for(blocks, &placement), ..needs })
+                });
                 assert!(
                     more[0] >= usual[0] && more[1] >= usual[1] && more[2..4] == usual[2..4],
                     "{needs:?}"

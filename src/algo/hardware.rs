@@ -10,8 +10,8 @@ use crate::kernel_abi::BLOCK_THREADS;
 const COMMUNICATORS_AT_ONCE: u32 = 4;
 /// The default, unless the links need more. Calls of middling size need these whatever the links.
 const USUAL_CHANNELS: u32 = 32;
-/// Across hosts each channel costs a connection and pinned memory for every remote link.
-const USUAL_REMOTE_CHANNELS: u32 = 8;
+/// The same across hosts.
+const USUAL_REMOTE_BLOCKS: u32 = 8;
 /// The fewest compute units of a whole Instinct GPU, or of half an MI300X.
 const LARGE_SHARE: u32 = 96;
 
@@ -22,6 +22,9 @@ const ROUND_TRIP_MICROSECONDS: f64 = 5.4;
 /// What one block sends, while it receives as much.
 pub const BLOCK_BYTES_A_MICROSECOND: f64 = BLOCK_BYTES_IN_FLIGHT / ROUND_TRIP_MICROSECONDS / 2.0;
 
+/// The bus bandwidth of one block in an all-reduce, measured on an H100.
+const NVIDIA_BLOCK_GIGABYTES_A_SECOND: u32 = 20;
+
 /// Of all the ranks' devices together. The default is that of NVIDIA's GPUs and of the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hardware {
@@ -31,6 +34,7 @@ pub struct Hardware {
     pub share: u32,
     /// What a GPU can send to all the others by xGMI; 0 if the ranks do not use it.
     pub xgmi_gigabytes_a_second: u32,
+    pub block_gigabytes_a_second: u32,
     /// Whether LL is slower than Simple through host memory, as RCCL found on gfx12.
     pub has_slow_host_lines: bool,
 }
@@ -59,6 +63,10 @@ impl Hardware {
             wave: if is_instinct { 64 } else { 32 },
             share,
             xgmi_gigabytes_a_second: xgmi_links.saturating_mul(link_gigabytes_a_second),
+            block_gigabytes_a_second: match target.starts_with("gfx") {
+                true => (BLOCK_BYTES_A_MICROSECOND / 1e3) as u32,
+                false => NVIDIA_BLOCK_GIGABYTES_A_SECOND,
+            },
             has_slow_host_lines: target.starts_with("gfx12"),
         }
     }
@@ -70,6 +78,9 @@ impl Hardware {
             wave: self.wave.max(other.wave),
             share: self.share.min(other.share),
             xgmi_gigabytes_a_second: ours.min(theirs),
+            block_gigabytes_a_second: self
+                .block_gigabytes_a_second
+                .min(other.block_gigabytes_a_second),
             has_slow_host_lines: self.has_slow_host_lines || other.has_slow_host_lines,
         }
     }
@@ -83,11 +94,36 @@ impl Hardware {
         self.has_xgmi() && self.share >= LARGE_SHARE
     }
 
-    /// How many channels a communicator of GPUs would like, if nothing is set.
-    pub fn usual_channels(self, spans_hosts: bool) -> u32 {
+    /// How many channels a communicator of GPUs on one host would like, if nothing is set.
+    pub fn usual_channels(self) -> u32 {
         let rate = 1e3 * f64::from(self.xgmi_gigabytes_a_second);
         let for_links = (rate / BLOCK_BYTES_A_MICROSECOND).ceil() as u32;
-        let most = if spans_hosts { USUAL_REMOTE_CHANNELS } else { for_links.max(USUAL_CHANNELS) };
-        (self.share / COMMUNICATORS_AT_ONCE).clamp(1, most)
+        self.within_share(for_links.max(USUAL_CHANNELS))
+    }
+
+    /// The same across hosts, where the NICs of a host's ranks together carry so much. The bus
+    /// bandwidth can be as high as that, and every rank must move it.
+    pub fn usual_blocks_across_hosts(self, gigabytes_a_second: u32) -> u32 {
+        let for_nics = gigabytes_a_second / self.block_gigabytes_a_second + 1;
+        self.within_share(for_nics.next_multiple_of(USUAL_REMOTE_BLOCKS))
+    }
+
+    fn within_share(self, blocks: u32) -> u32 {
+        (self.share / COMMUNICATORS_AT_ONCE).clamp(1, blocks)
+    }
+}
+
+#[test]
+fn the_blocks_outrun_the_nics() {
+    for (target, units, nics, blocks) in [
+        ("sm_90", 132, 400, 24),
+        ("sm_90", 132, 50, 8),
+        ("gfx942", 304, 400, 72),
+        ("gfx942", 304, 50, 16),
+        ("gfx90a", 110, 100, 24),
+    ] {
+        let hardware = Hardware::of(Some(target), units, 7);
+        assert_eq!(hardware.usual_blocks_across_hosts(nics), blocks, "{target}, {nics} GB/s");
+        assert!(blocks * hardware.block_gigabytes_a_second > nics);
     }
 }

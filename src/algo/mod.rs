@@ -11,9 +11,10 @@ mod chunks;
 mod context;
 mod cost;
 mod direct;
-mod forest;
 mod geometry;
 mod hardware;
+mod host_tree;
+mod level;
 mod p2p;
 mod placement;
 mod plan;
@@ -23,6 +24,7 @@ mod select;
 mod shortcut;
 mod template;
 mod tree_builder;
+mod tree_layout;
 #[cfg(test)]
 mod verifier;
 
@@ -34,7 +36,7 @@ pub use chunks::addition;
 pub use context::{Choices, PlanContext};
 pub use cost::Fabric;
 pub use direct::allows_direct;
-pub use geometry::{Class, SMALL_SLOT_BYTES};
+pub use geometry::{Class, channels_for};
 pub use hardware::Hardware;
 pub use p2p::{P2pCall, Reach, local_copy, p2p_op, short_p2p_threads};
 pub use placement::Placement;

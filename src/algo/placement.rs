@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 
+use super::host_tree::HostTree;
 use crate::kernel_abi::MAX_LINKS;
 
 /// A host with more ranks is treated as several, so that a step has links left for the network.
@@ -17,6 +18,7 @@ pub struct Placement {
     /// Whether the ranks are on one such host, whose real links the rings then follow.
     is_partial_mesh: bool,
     hosts: Vec<Vec<u16>>,
+    tree: HostTree,
     /// Each rank's host, and its local rank there.
     local_ranks: Vec<(u16, u16)>,
     fewest_local: usize,
@@ -47,6 +49,7 @@ impl Placement {
             is_partial_mesh: false,
             fewest_local: hosts.iter().map(Vec::len).min().unwrap_or(1),
             most_local: hosts.iter().map(Vec::len).max().unwrap_or(1),
+            tree: HostTree::new(hosts.len()),
             hosts,
             local_ranks,
         }
@@ -81,6 +84,16 @@ impl Placement {
 
     pub fn is_partial_mesh(&self) -> bool {
         self.is_partial_mesh
+    }
+
+    /// Has no level on one host.
+    pub fn tree(&self) -> &HostTree {
+        &self.tree
+    }
+
+    /// Whether all groups on each level, the hosts included, are of one size.
+    pub fn is_regular(&self) -> bool {
+        self.is_even() && !self.tree.has_extras()
     }
 
     pub fn rings(&self) -> &[Vec<u16>] {

@@ -9,9 +9,16 @@ use super::p2p::{P2pCall, P2pSide};
 use super::placement::MAX_RINGS;
 use super::{Call, Class, PlanContext, direct, shortcut};
 use crate::kernel_abi::{
-    self, Access, MAX_LINKS, MAX_SCHEDULE_STEPS, Pattern, Protocol, ScheduleHeader, ScheduleStep,
+    self, Access, MAX_CHANNEL_BLOCKS, MAX_LINKS, MAX_SCHEDULE_STEPS, Pattern, Place, Protocol,
+    ScheduleHeader, ScheduleStep, Shape,
 };
 use crate::settings;
+
+/// What a block must move in a step to be worth its meeting with the channel's other blocks.
+const BYTES_A_BLOCK: u64 = 64 << 10;
+/// Of all a schedule's variants. A ring has five, and a tree has one variant.
+const MOST_STEPS: usize = 5 * MAX_RINGS;
+const _: () = assert!(MOST_STEPS >= MAX_SCHEDULE_STEPS);
 
 /// All ranks must choose alike, so `applies` and `cost` may use neither the rank nor its buffers.
 /// They run on every call, so they must be quick.
@@ -47,13 +54,28 @@ pub struct Plan {
 pub struct Schedule {
     pub header: ScheduleHeader,
     /// Variant by variant.
-    pub steps: ArrayVec<ScheduleStep, { MAX_SCHEDULE_STEPS * MAX_RINGS }>,
+    pub steps: ArrayVec<ScheduleStep, MOST_STEPS>,
     /// Each remote rank, and whether the steps receive from it and send to it.
     pub remote: ArrayVec<(u16, [bool; 2]), MAX_LINKS>,
     pub class: Class,
 }
 
+impl Schedule {
+    pub fn uses_scratch(&self) -> bool {
+        self.steps.iter().any(|step| step.output_place == Place::Scratch)
+    }
+}
+
 impl Plan {
+    /// How many blocks are worth sharing one channel; `None` if the kernels cannot share it.
+    pub fn blocks_a_channel(&self) -> Option<u32> {
+        let steps = &self.schedule.as_ref()?.steps;
+        let links = |step: &ScheduleStep| u64::from((step.from | step.to).count_ones().max(1));
+        let most = steps.iter().map(|step| links(step) * u64::from(step.pieces.bytes)).max()?;
+        let blocks = (most / BYTES_A_BLOCK).clamp(1, MAX_CHANNEL_BLOCKS.into()) as u32;
+        steps.iter().all(|step| step.shape != Shape::Chained).then_some(blocks)
+    }
+
     /// Whether it matters if this rank's buffers are registered.
     pub fn can_be_direct(&self) -> bool {
         self.op.access == Access::Unregistered

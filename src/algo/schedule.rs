@@ -4,56 +4,87 @@
 
 use arrayvec::ArrayVec;
 
-use super::chunks::{self, Cut, SIMPLE_GRAIN};
+use super::chunks::{self, Cut, REMOTE_GRAIN, SIMPLE_GRAIN};
+use super::level::Level;
 use super::placement::MAX_RINGS;
 use super::{Call, Class, Plan, PlanContext, Schedule, reduction};
 use crate::kernel_abi::{
-    self, Address, MAX_LINKS, Place, Protocol, ReducePhase, ScheduleHeader, ScheduleStep, Shape,
+    self, Address, MAX_LINKS, PieceBy, Pieces, Place, Protocol, ReducePhase, ScheduleHeader,
+    ScheduleStep, ScratchRing, Shape, Traffic,
 };
 
-/// A chunk that crosses the network is worth another channel only from this size.
-const REMOTE_GRAIN: u64 = 32 << 10;
+/// Where a step reads or writes.
+#[derive(Clone, Copy)]
+pub struct Location {
+    address: Address,
+    place: Place,
+    ring: ScratchRing,
+}
+
+impl Location {
+    pub fn buffer(address: Address, place: Place) -> Self {
+        Self { address, place, ring: ScratchRing::default() }
+    }
+
+    /// `offset` counts from the start of the channel's scratch memory.
+    pub fn scratch(offset: u64, unit: usize, entries: usize) -> Self {
+        let ring = ScratchRing { unit: unit as u16, entries: entries as u16 };
+        Self { address: offset, place: Place::Scratch, ring }
+    }
+}
 
 /// A set of links is a mask: first the local ranks, then the remote ones in order of use.
 pub struct ScheduleBuilder<'a> {
     pub call: &'a Call,
     pub context: &'a PlanContext,
-    pub host: usize,
-    pub local_rank: usize,
+    host: usize,
+    local_rank: usize,
     pub op: kernel_abi::CollectiveOp,
     pub schedule: Schedule,
 }
 
 impl<'a> ScheduleBuilder<'a> {
-    /// `widening` is how many times larger the data is on a link than in the buffers.
+    /// `split` is the chunk size and the channel count.
     pub fn new(
         call: &'a Call,
         context: &'a PlanContext,
         cut: Cut,
         class: Class,
-        widening: u32,
+        split: (u32, u8),
     ) -> Self {
-        let remote = context.remote[class as usize];
-        let grain = if context.placement.spans_hosts() { REMOTE_GRAIN } else { SIMPLE_GRAIN };
-        let split =
-            chunks::split(cut.part_bytes, remote.channels, grain, remote.slot_bytes / widening);
         let op = chunks::descriptor(call, context.placement.ranks(), cut, split, Protocol::Simple);
         let header = ScheduleHeader {
             order: 0,
             merged_operand: reduction::merged_operand(call),
+            scratch: 0,
+            scratch_bytes: context.scratch_bytes,
             parts: 1,
             rotation: 0,
             rounds: 1,
             last_stage: 0,
             interleave_shift: 0,
-            widening: widening as u8,
+            widening: 1,
             variants: 1,
             step_count: 0,
             remote_links: 0,
+            unused: 0,
         };
         let (host, local_rank) = context.placement.local_rank_of(context.rank);
         let schedule = Schedule { header, steps: ArrayVec::new(), remote: ArrayVec::new(), class };
         Self { call, context, host, local_rank, op, schedule }
+    }
+
+    /// For chunks that pass whole from rank to rank, two at a time. `widening` is how many times
+    /// larger the data is on a link than in the buffers.
+    pub fn passing(call: &'a Call, context: &'a PlanContext, cut: Cut, widening: u32) -> Self {
+        let remote = context.remote[Class::Bulk as usize];
+        let slot = remote.slot_bytes.min(context.local.slot_bytes[Traffic::Collectives as usize]);
+        let grain = if context.placement.spans_hosts() { REMOTE_GRAIN } else { SIMPLE_GRAIN };
+        let split = chunks::split(cut.part_bytes, remote.channels, grain, slot / widening);
+        let mut builder = Self::new(call, context, cut, Class::Bulk, split);
+        let header = &mut builder.schedule.header;
+        (header.widening, header.interleave_shift) = (widening as u8, 1);
+        builder
     }
 
     /// A copy that is due in every round, on the part at `position`. It has no source and no
@@ -64,18 +95,31 @@ impl<'a> ScheduleBuilder<'a> {
             to: 0,
             input: 0,
             output: 0,
+            first_byte: 0,
             total_bytes: self.op.total_bytes,
-            position: position as u32,
+            pieces: Pieces { start: 0, bytes: self.op.chunk_bytes, end: self.op.chunk_bytes },
+            input_ring: ScratchRing::default(),
+            output_ring: ScratchRing::default(),
+            position: position as u16,
+            spacing: 1,
             first_round: 0,
             end_round: self.schedule.header.rounds,
+            period: 1,
             stage: stage as u16,
             shape: Shape::Fused,
             phase: ReducePhase::Move,
             input_place: Place::Nowhere,
             output_place: Place::Nowhere,
+            piece_by: PieceBy::FirstPiece,
             own_position: 0,
             input_is_merged: false,
+            unused: 0,
         }
+    }
+
+    /// Whether no channel has a second chunk.
+    pub fn has_one_chunk(&self) -> bool {
+        self.op.part_bytes <= u64::from(self.op.channels) * u64::from(self.op.chunk_bytes)
     }
 
     /// Leaves out a step that has nothing to do.
@@ -110,13 +154,15 @@ impl<'a> ScheduleBuilder<'a> {
         self.link(rank, true)
     }
 
-    /// The links to the first `local_ranks` of this host, but for this rank's own.
-    pub fn first_local_ranks(&self, local_ranks: usize) -> u64 {
-        u64::MAX >> (MAX_LINKS - local_ranks) & !(1 << self.local_rank)
+    /// The links to a set of the level's members, but for this rank. A step takes its links in the
+    /// order in which they were first named.
+    pub fn links(&mut self, level: &Level, members: u64, sending: bool) -> u64 {
+        let others = (0..level.members).filter(|&it| members >> it & 1 == 1 && it != level.own);
+        others.fold(0, |links, index| links | self.link(level.member(index), sending))
     }
 
     pub fn local_links(&self) -> u64 {
-        self.first_local_ranks(self.context.local.ranks as usize)
+        u64::MAX >> (MAX_LINKS - self.context.local.ranks as usize) & !(1 << self.local_rank)
     }
 
     /// Has `fill` push the steps of up to `most` variants, and pads them to one length.
@@ -134,12 +180,12 @@ impl<'a> ScheduleBuilder<'a> {
             (length..longest)
                 .for_each(|at| self.schedule.steps.insert(variant * longest + at, idle));
         }
+        let one_chunk = self.has_one_chunk();
         let Self { op, schedule: Schedule { header, steps, remote, .. }, .. } = &mut self;
         (header.variants, header.step_count) = (variants as u8, longest as u8);
-        let one_chunk = op.part_bytes <= u64::from(op.channels) * u64::from(op.chunk_bytes);
         // With one item there is nothing to overlap, and the idle ticks would only cost time.
         op.lag = (!one_chunk || header.rounds > 1).into();
-        header.interleave_shift = (!one_chunk && header.rounds > 1).into();
+        header.interleave_shift *= u8::from(!one_chunk && header.rounds > 1);
         header.last_stage = steps.iter().map(|step| step.stage).max().unwrap_or(0);
         header.remote_links = remote.len() as u32;
         Plan { op: self.op, schedule: Some(self.schedule), direct: None, p2p: None }
@@ -160,11 +206,19 @@ impl ScheduleStep {
         Self { output, output_place, ..self }
     }
 
+    pub fn reading_at(self, at: Location) -> Self {
+        Self { input_ring: at.ring, ..self.reading(at.address, at.place) }
+    }
+
+    pub fn writing_at(self, at: Location) -> Self {
+        Self { output_ring: at.ring, ..self.writing(at.address, at.place) }
+    }
+
     pub fn during(self, rounds: std::ops::Range<usize>) -> Self {
         Self { first_round: rounds.start as u16, end_round: rounds.end as u16, ..self }
     }
 
-    /// Copies a part for each link, at the step's position plus the link's number.
+    /// Copies a part for each link, at the step's position plus the link's index.
     pub fn per_peer(self) -> Self {
         Self { shape: Shape::PerPeer, ..self }
     }

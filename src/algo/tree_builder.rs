@@ -1,143 +1,268 @@
-//! The steps of a tree over the hosts. The buffer is cut into a part for each rail, the ranks of a
-//! host send each part to its owner, and the owners of one rail form a tree.
+//! One rank's steps on the tree of the hosts; `tree_layout.rs` explains the words.
+//!
+//! On each level the members **gather** each piece at its owner, the owners go on to the level
+//! above, and then they **spread** what came back. Between levels a chunk lies in the output, or in
+//! scratch memory if the rank has none, unless one step can pass it straight on.
 
-use super::forest::Forest;
-use super::schedule::ScheduleBuilder;
-use super::{Collective, PlanContext};
-use crate::kernel_abi::Place::{Nowhere, Part};
-use crate::kernel_abi::{Address, ScheduleStep};
+use std::ops::Range;
 
-/// Stages between a send and its receive, by which a network's latency is hidden.
-const REMOTE_STAGES: usize = 2;
+use super::Collective;
+use super::level::Level;
+use super::schedule::{Location, ScheduleBuilder};
+use super::tree_layout::{self, TreeLayout, piece_bytes};
+use crate::kernel_abi::Place::Part;
+use crate::kernel_abi::{Address, PieceBy, Pieces, ScheduleStep};
 
-/// About how many network trips lead up the trees, between their roots, and down again.
-pub fn trips(context: &PlanContext, radix: usize) -> usize {
-    2 * (context.placement.hosts() - 1).max(1).ilog(radix) as usize + 1
-}
-
-/// One variant's steps. Stage 0 sends parts to their owners, and stage 1 is an owner's first.
 pub struct TreeBuilder<'a, 'b> {
     builder: &'a mut ScheduleBuilder<'b>,
-    forest: Forest,
-    local_rank: usize,
-    is_owner: bool,
-    /// The links to the other owners on this host.
+    layout: TreeLayout,
+    /// The highest level.
+    top: usize,
+    /// Where results wait.
+    work: Location,
+    held: Held,
+    /// Whether what is held has been reduced.
+    is_merged: bool,
+}
+
+/// Where this rank's bytes of the chunk are.
+#[derive(Clone, Copy)]
+enum Held {
+    At(Location),
+    /// They come out of this step, which stores them only if a later one needs that.
+    MadeBy(usize),
+}
+
+/// Who does what on one level. Sets of members are bits.
+struct Roles<'a> {
+    level: Level<'a>,
     owners: u64,
-    local: u64,
+    /// Whether the owners have a piece each, or all the same.
+    is_cut: bool,
+    /// The member through which the root is reached, in the groups above the root.
+    root: u64,
+    /// A step on every owner's piece, and one on this rank's own.
+    each_piece: ScheduleStep,
+    own_piece: ScheduleStep,
+}
+
+impl Roles<'_> {
+    fn has(&self, members: u64) -> bool {
+        members >> self.level.own & 1 == 1
+    }
 }
 
 impl<'a, 'b> TreeBuilder<'a, 'b> {
-    pub fn new(
-        builder: &'a mut ScheduleBuilder<'b>,
-        rails: usize,
-        radix: usize,
-        mirrored: bool,
-    ) -> Self {
-        let forest = Forest { hosts: builder.context.placement.hosts(), roots: 1, radix, mirrored };
-        let (local_rank, owners, local) =
-            (builder.local_rank, builder.first_local_ranks(rails), builder.local_links());
-        Self { builder, forest, local_rank, is_owner: local_rank < rails, owners, local }
-    }
-
-    /// Pushes the steps of the call, which is an all-reduce, a reduce or a broadcast.
-    pub fn push(self) {
-        let call = self.builder.call;
+    /// Pushes the steps of the call. Those without a root run as an all-reduce of `input`.
+    pub fn push(builder: &'a mut ScheduleBuilder<'b>, layout: TreeLayout, input: Address) {
+        let (call, context) = (builder.call, builder.context);
+        let entries = tree_layout::scratch_entries(call, context, layout.rails);
+        let is_root = call.root == context.rank;
+        let work = match call.collective {
+            Collective::ReduceScatter => Location::scratch(0, 1, entries),
+            Collective::Reduce if !is_root => Location::scratch(0, layout.rails, entries),
+            _ => Location::buffer(call.output, Part),
+        };
+        let (top, held) =
+            (context.placement.tree().radices().len(), Held::At(Location::buffer(input, Part)));
+        let chunk = 0..builder.op.chunk_bytes;
+        let mut tree = Self { builder, layout, top, work, held, is_merged: false };
+        tree.visit(0, chunk);
+        if call.collective != Collective::Reduce || is_root {
+            tree.store();
+        }
         match call.collective {
-            Collective::Reduce => self.reduce(),
-            Collective::Broadcast => self.broadcast(),
-            _ => self.all_reduce(call.input, call.output),
+            Collective::ReduceScatter => tree.keep_own_part(),
+            Collective::Broadcast if is_root && input != call.output => tree.copy_own_rail(input),
+            _ => {}
         }
     }
 
-    /// The links to this rail's ranks on `hosts`.
-    fn links(&mut self, hosts: impl IntoIterator<Item = usize>, sending: bool) -> u64 {
-        let placement = &self.builder.context.placement;
-        let ranks = hosts.into_iter().map(|host| placement.members(host)[self.local_rank]);
-        ranks.fold(0, |links, rank| links | self.builder.link(rank.into(), sending))
+    /// `bytes` are those of each chunk that the group works on.
+    fn visit(&mut self, level: usize, bytes: Range<u32>) {
+        let roles = self.roles(level, bytes);
+        match self.builder.call.collective {
+            Collective::Broadcast => self.gather_from_root(&roles),
+            _ => self.gather(&roles),
+        }
+        if roles.has(roles.owners) && level < self.top {
+            let Pieces { start, end, .. } = roles.own_piece.pieces;
+            self.visit(level + 1, start..end);
+        }
+        self.spread(&roles);
     }
 
-    fn send_parts(&self, input: Address) -> ScheduleStep {
-        self.builder.step(0, 0).per_peer().between(0, self.owners).reading(input, Part)
+    fn roles(&self, number: usize, bytes: Range<u32>) -> Roles<'b> {
+        let (call, context) = (self.builder.call, self.builder.context);
+        let level = Level::of(&context.placement, context.rank, number);
+        let root =
+            call.collective.has_root().then(|| Level::of(&context.placement, call.root, number));
+        let (cuts, able) = (number <= self.layout.cuts, (1 << level.radix) - 1);
+        let owners: u64 = match root {
+            _ if number == 0 => (1 << self.layout.rails) - 1,
+            Some(root) if cuts => able & !(1 << root.own),
+            Some(root) => (able & 1 << root.own).max(1),
+            None => able,
+        };
+        let count = if cuts { owners.count_ones() as usize } else { 1 };
+        let root = root.filter(|root| root.group == level.group).map_or(0, |root| 1 << root.own);
+
+        let rail = context.placement.local_rank_of(context.rank).1;
+        let step = self.builder.step(0, if self.layout.rails > 1 { rail } else { 0 });
+        let (each_piece, own_piece) = if number == 0 {
+            // On the host each owner has a part of its own, which goes a piece in each round.
+            let pieces =
+                Pieces { bytes: piece_bytes(bytes.end, self.layout.rounds), ..step.pieces };
+            let own = ScheduleStep { pieces, piece_by: PieceBy::RoundPiece, ..step };
+            (ScheduleStep { position: 0, ..own.per_peer() }, own)
+        } else {
+            let length = piece_bytes(bytes.len() as u32, count);
+            let index = if count > 1 { (owners & ((1 << level.own) - 1)).count_ones() } else { 0 };
+            let start = bytes.end.min(bytes.start + index * length);
+            let own = Pieces { start, bytes: length, end: bytes.end.min(start + length) };
+            let each = ScheduleStep {
+                pieces: Pieces { start: bytes.start, bytes: length, end: bytes.end },
+                piece_by: PieceBy::LinkPiece,
+                spacing: 0,
+                own_position: if owners >> level.own & 1 == 1 { index as u8 } else { u8::MAX },
+                ..step.per_peer()
+            };
+            (each.during(0..1), ScheduleStep { pieces: own, ..step }.during(0..1))
+        };
+        Roles { level, owners, is_cut: count > 1, root, each_piece, own_piece }
     }
 
-    fn receive_parts(&mut self, stage: usize, output: Address) {
-        let step = self.builder.step(stage, 0).per_peer();
-        self.builder.push(step.between(self.owners, 0).writing(output, Part));
+    /// The stages at which a level sends and receives. What crosses the network has the time of a
+    /// whole chunk to arrive. A call of one round and one chunk a channel has nothing to overlap.
+    fn stages(&self, level: usize, is_spreading: bool) -> [u16; 2] {
+        let rounds = self.layout.rounds;
+        let sends = match (level, is_spreading) {
+            _ if rounds == 1 && self.builder.has_one_chunk() => return [0; 2],
+            (_, false) => level * rounds,
+            (_, true) => (2 * self.top + 1 - level) * rounds,
+        };
+        [sends, sends + if level == 0 { 1 } else { rounds }].map(|stage| stage as u16)
     }
 
-    /// The roots of several trees exchange their sums, which saves a trip over a single root.
-    pub fn all_reduce(mut self, input: Address, output: Address) {
-        self.forest.roots = self.forest.radix.min(self.forest.hosts);
-        let (forest, host) = (self.forest, self.builder.host);
-        let down_stage = 1 + REMOTE_STAGES * (2 * forest.depth(host) + 1);
-        self.builder.push(self.send_parts(input));
-        if self.is_owner {
-            let parent = forest.parent(host);
-            // Numbered first, so that every root reduces the roots in the same order.
-            let roots = forest.roots().filter(|&root| parent.is_none() && root != host);
-            let above = roots.chain(parent);
-            let (from_above, to_above) =
-                (self.links(above.clone(), false), self.links(above, true));
-            let from_below = self.local | self.links(forest.children(host), false);
-            let to_below = self.local | self.links(forest.children(host), true);
-            let up = self.builder.step(1, self.local_rank).between(from_below, to_above);
-            let mut up = up.reading(input, Part).merging();
-            let down = self.builder.step(down_stage, self.local_rank).between(from_above, to_below);
-            let mut down = down.writing(output, Part);
-            if parent.is_none() {
-                // The output holds this tree's sum until the others' arrive.
-                down.input_is_merged = from_below != 0;
-                up = up.writing(output, if down.input_is_merged { Part } else { Nowhere });
-                down = down.reading(if down.input_is_merged { output } else { input }, Part);
-                down = down.finishing();
-                down.own_position = forest.roots().take_while(|&root| root != host).count() as u8;
+    fn gather(&mut self, roles: &Roles) {
+        let (level, [sends, receives]) = (&roles.level, self.stages(roles.level.number, false));
+        // Named first, so that the links are in the members' order.
+        let senders = if roles.has(roles.owners) { level.all() } else { 0 };
+        let from = self.builder.links(level, senders, false);
+        self.send_to_owners(roles, sends);
+        if from != 0 {
+            let step = ScheduleStep { own_position: level.own as u8, ..roles.own_piece };
+            let step = self.reading(step).between(from, 0);
+            self.make(
+                if level.number == self.top { step.finishing() } else { step.merging() },
+                receives,
+            );
+            self.is_merged = true;
+        }
+    }
+
+    fn gather_from_root(&mut self, roles: &Roles) {
+        let [sends, receives] = self.stages(roles.level.number, false);
+        if roles.has(roles.root) {
+            self.send_to_owners(roles, sends);
+        } else if roles.root != 0 && roles.has(roles.owners) {
+            let from = self.builder.links(&roles.level, roles.root, false);
+            self.make(roles.own_piece.between(from, 0), receives);
+        }
+    }
+
+    fn send_to_owners(&mut self, roles: &Roles, stage: u16) {
+        let to = self.builder.links(&roles.level, roles.owners, true);
+        let step = if roles.is_cut { roles.each_piece } else { roles.own_piece };
+        let step = ScheduleStep { stage, ..step.between(0, to) };
+        // A broadcast's root fills its output as it hands the other rails their parts.
+        let call = self.builder.call;
+        let copies = call.collective == Collective::Broadcast && roles.level.number == 0;
+        self.send(if copies { step.writing(call.output, Part) } else { step });
+    }
+
+    fn spread(&mut self, roles: &Roles) {
+        let (level, [sends, receives]) = (&roles.level, self.stages(roles.level.number, true));
+        // Owners that exchanged their sums all have the result. The first tells any other member.
+        let first = roles.owners & roles.owners.wrapping_neg();
+        let (senders, done) = if roles.is_cut { (roles.owners, 0) } else { (first, roles.owners) };
+        let receivers = !done
+            & match self.builder.call.collective {
+                Collective::Reduce => roles.root,
+                Collective::Broadcast => level.all() & !roles.root,
+                _ => level.all(),
+            };
+        let to = self.builder.links(level, if roles.has(senders) { receivers } else { 0 }, true);
+        self.send(ScheduleStep { stage: sends, ..roles.own_piece.between(0, to) });
+        let from = self.builder.links(level, if roles.has(receivers) { senders } else { 0 }, false);
+        if from != 0 && roles.is_cut {
+            if roles.has(roles.owners) {
+                self.store();
             }
-            self.builder.push(up);
-            self.builder.push(down);
-        }
-        self.receive_parts(down_stage + 1, output);
-    }
-
-    /// The link to the root if it is another rank of this host, and the root's host.
-    fn root(&self) -> (u64, usize) {
-        let (host, local_rank) =
-            self.builder.context.placement.local_rank_of(self.builder.call.root);
-        (if host == self.builder.host { self.local & 1 << local_rank } else { 0 }, host)
-    }
-
-    fn reduce(mut self) {
-        let (call, (to_root, root_host)) = (self.builder.call, self.root());
-        let is_root = call.root == self.builder.context.rank;
-        self.builder.push(self.send_parts(call.input));
-        if self.is_owner {
-            let (toward, others) = self.forest.facing(self.builder.host, root_host);
-            let (from, to) = (self.local | self.links(others, false), self.links(toward, true));
-            let step = self.builder.step(1, self.local_rank).between(from, to | to_root);
-            let step = step.reading(call.input, Part);
-            let step = step.writing(call.output, if is_root { Part } else { Nowhere });
-            self.builder.push(if toward.is_some() { step.merging() } else { step.finishing() });
-        }
-        if is_root {
-            self.receive_parts(2, call.output);
+            let step = roles.each_piece.between(from, 0).writing_at(self.work);
+            self.builder.push(ScheduleStep { stage: receives, ..step });
+            self.held = Held::At(self.work);
+        } else if from != 0 {
+            self.make(roles.own_piece.between(from, 0), receives);
         }
     }
 
-    fn broadcast(mut self) {
-        let (call, (from_root, root_host)) = (self.builder.call, self.root());
-        let is_root = call.root == self.builder.context.rank;
-        if is_root {
-            self.builder.push(self.send_parts(call.input).writing(call.output, Part));
+    fn make(&mut self, step: ScheduleStep, stage: u16) {
+        self.held = Held::MadeBy(self.builder.schedule.steps.len());
+        self.builder.push(ScheduleStep { stage, ..step });
+    }
+
+    /// The step that makes the bytes sends them too, if it makes just those at just that stage.
+    fn send(&mut self, step: ScheduleStep) {
+        if step.to == 0 {
+            return;
         }
-        if self.is_owner {
-            let (toward, others) = self.forest.facing(self.builder.host, root_host);
-            let from = from_root | self.links(toward, false);
-            let to = self.local & !from_root | self.links(others, true);
-            let step =
-                self.builder.step(1, self.local_rank).between(from, to).writing(call.output, Part);
-            self.builder.push(step.reading(call.input, if is_root { Part } else { Nowhere }));
+        if let Held::MadeBy(index) = self.held {
+            let maker = &mut self.builder.schedule.steps[index];
+            let work_of = |it: &ScheduleStep| (it.shape, it.stage, it.pieces, it.end_round);
+            if work_of(maker) == work_of(&step) {
+                maker.to |= step.to;
+                return;
+            }
         }
-        if !is_root {
-            self.receive_parts(2, call.output);
+        let step = self.reading(step);
+        self.builder.push(step);
+    }
+
+    fn reading(&mut self, step: ScheduleStep) -> ScheduleStep {
+        ScheduleStep { input_is_merged: self.is_merged, ..step.reading_at(self.store()) }
+    }
+
+    fn store(&mut self) -> Location {
+        match self.held {
+            Held::At(location) => location,
+            Held::MadeBy(index) => {
+                let maker = &mut self.builder.schedule.steps[index];
+                *maker = maker.writing_at(self.work);
+                self.work
+            }
+        }
+    }
+
+    fn copy_own_rail(&mut self, input: Address) {
+        let context = self.builder.context;
+        let rail = context.placement.local_rank_of(context.rank).1;
+        if rail < self.layout.rails {
+            let step = self.builder.step(0, rail).during(0..1).reading(input, Part);
+            self.builder.push(step.writing(self.builder.call.output, Part));
+        }
+    }
+
+    /// Copies this rank's part of the sum, which may span two rails' parts, out of scratch memory.
+    fn keep_own_part(&mut self) {
+        let (call, op) = (self.builder.call, self.builder.op);
+        let first_byte = self.builder.context.rank as u64 * call.bytes();
+        let total_bytes = first_byte + call.bytes();
+        let stage = usize::from(self.stages(0, true)[1]) + self.layout.rounds - 1;
+        for rail in first_byte / op.stride.max(1)..total_bytes.div_ceil(op.stride.max(1)) {
+            let step = self.builder.step(stage, rail as usize).during(0..1).reading_at(self.work);
+            let step = step.writing(call.output.wrapping_sub(first_byte), Part);
+            self.builder.push(ScheduleStep { first_byte, total_bytes, ..step });
         }
     }
 }

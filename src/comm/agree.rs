@@ -6,11 +6,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::init::CommConfig;
-use crate::algo::{Choices, Collective, DataType, Fabric, Hardware, Placement, PlanContext};
+use crate::algo::{self, Choices, Collective, DataType, Fabric, Hardware, Placement, PlanContext};
 use crate::control::{self, ServerAddress, Tree};
 use crate::device::{DeviceInfo, Fp8Encoding, Peering};
 use crate::error::{Error, Result};
-use crate::kernel_abi::{Geometry, Protocol};
+use crate::kernel_abi::Protocol;
 use crate::log;
 use crate::os::{self, Token};
 use crate::settings::{self, Backend, Settings};
@@ -47,6 +47,8 @@ pub struct Agreement {
     pub name: Token,
     pub context: PlanContext,
     pub first_sequence: u64,
+    /// The most blocks in a launch, unless a group needs more.
+    pub blocks: u32,
     /// How many blocks this rank may run, with the other ranks on its GPU running as many.
     pub share: u32,
     /// An FNUZ rank and an OCP one, which would read the same fp8 bits as different numbers.
@@ -127,7 +129,7 @@ impl Profile {
         Some((self.machine, self.device.identity.as_deref()?))
     }
 
-    fn channels(&self, share: u32, usual: u32) -> u32 {
+    fn blocks(&self, share: u32, usual: u32) -> u32 {
         let least = self.min_ctas.unwrap_or(1);
         let wanted = match self.device.identity {
             // Each channel would cost the host a thread for every call.
@@ -138,13 +140,12 @@ impl Profile {
         budget.unwrap_or(wanted).min(share)
     }
 
-    /// `allowed` is what the GPUs, the network and the other ranks' settings allow.
-    fn note_shortfall(&self, allowed: u32, geometry: &Geometry) {
-        let got = geometry.channels;
+    /// `allowed` is what the GPUs and the other ranks' settings allow.
+    fn note_shortfall(&self, allowed: u32, got: u32) {
         let Some(asked) = self.min_ctas.filter(|&asked| asked > got) else { return };
         let cause = match got < allowed {
             true => "its inboxes have room for no more",
-            false => "the GPUs, the network or an upper bound allow no more",
+            false => "the GPUs or an upper bound allow no more",
         };
         if log::first_time("fewer channels") {
             log::warning!(
@@ -223,13 +224,13 @@ pub fn place(
     Ok((placement.with_rings(&rings), Interconnect { fabric, xgmi_links }))
 }
 
-/// `most_channels` is what the network can use, if there is one.
+/// `nic_rate` is what the NICs of this host's ranks carry in GB/s, if there are other hosts.
 pub fn agree(
     rank: usize,
     all: &[Profile],
     placement: Placement,
     Interconnect { fabric, xgmi_links }: Interconnect,
-    most_channels: Option<u32>,
+    nic_rate: Option<u32>,
 ) -> Result<Agreement> {
     let first = &all[0];
     let reproducible = |profile: &Profile| profile.tuning.choices.reproducible;
@@ -267,9 +268,12 @@ pub fn agree(
     let hardware =
         all.iter().map(|it| Hardware::of(it.device.target.as_deref(), share(it), xgmi_links));
     let hardware = hardware.reduce(Hardware::and).unwrap_or_default();
-    let usual = hardware.usual_channels(placement.spans_hosts());
-    let channels = all.iter().map(|profile| profile.channels(share(profile), usual));
-    let channels = channels.chain(most_channels).min().unwrap_or(1);
+    // Ranks may differ in their NICs and so in their blocks, but not in the channels that follow.
+    let usual =
+        nic_rate.map_or(hardware.usual_channels(), |it| hardware.usual_blocks_across_hosts(it));
+    let allowed =
+        all.iter().map(|profile| profile.blocks(share(profile), usual)).min().unwrap_or(1);
+    let channels = algo::channels_for(allowed, &placement);
     let choices = Choices {
         fabric,
         hardware,
@@ -286,14 +290,16 @@ pub fn agree(
     if all.iter().any(|it| it.p2p_disable || it.device.backend != first.device.backend) {
         context.use_host_memory();
     }
+    let blocks = if nic_rate.is_some() { allowed } else { context.local.channels };
     if rank == 0 {
-        first.note_shortfall(channels, &context.local);
+        first.note_shortfall(allowed, blocks);
     }
     let first_with = |encoding| all.iter().position(|profile| profile.device.fp8 == encoding);
     Ok(Agreement {
         name: first.name,
         context,
         first_sequence: first.tuning.first_sequence,
+        blocks,
         share: share(&all[rank]),
         fp8_conflict: first_with(Fp8Encoding::Fnuz).zip(first_with(Fp8Encoding::Ocp)),
     })

@@ -8,7 +8,7 @@ use zerocopy::IntoBytes;
 
 use super::agree::{self, Agreement, Profile};
 use super::init::Init;
-use crate::algo::{self, Class, PlanContext, SMALL_SLOT_BYTES};
+use crate::algo::{self, Class, PlanContext};
 use crate::control::Tree;
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -44,6 +44,8 @@ pub struct Engine {
     pub device_comm: Address,
     /// Where descriptors go that do not fit in a kernel's arguments, and how many words fit there.
     spill: Mutex<(Address, usize)>,
+    /// 0 until a schedule needs it.
+    scratch: Mutex<Address>,
     local: Mutex<LocalLinks>,
     pub memory: Arc<RankMemory>,
 }
@@ -105,8 +107,8 @@ impl Engine {
         let transport =
             placement.spans_hosts().then(|| NetTransport::agree(tree, &device, settings));
         let transport = transport.transpose()?;
-        let most_channels = transport.as_ref().map(NetTransport::most_channels);
-        let mut agreement = agree::agree(tree.rank, &profiles, placement, links, most_channels)?;
+        let nic_rate = transport.as_ref().map(|it| it.gigabytes_a_second(placement.rails()));
+        let mut agreement = agree::agree(tree.rank, &profiles, placement, links, nic_rate)?;
         let (name, first_sequence) = (agreement.name, agreement.first_sequence);
         let addresses: Arc<[_]> = profiles.iter().map(|profile| profile.address).collect();
         let local: Vec<usize> =
@@ -157,6 +159,7 @@ impl Engine {
             status_page,
             device_comm,
             spill: Mutex::new((spill, FIRST_SPILL_WORDS)),
+            scratch: Mutex::default(),
             local: Mutex::default(),
             memory,
         })
@@ -187,7 +190,7 @@ impl Engine {
         };
         let ends: Vec<_> = context.ranks_on_host().iter().map(end).collect();
         let (device, memory) = (&*self.device, &*self.memory);
-        let (geometry, scratch) = (context.local, context.scratch);
+        let (geometry, scratch) = (context.local, self.spill.lock().0);
         let config = LinkConfig { device, memory, geometry, scratch, ends: &ends };
         let any_shm_disable = self.profiles.iter().any(|profile| profile.shm_disable);
         let (links, fell_back) = match transport::connect(tree, &config, any_shm_disable)? {
@@ -296,10 +299,21 @@ impl Engine {
         }
         Ok(spill.0)
     }
+
+    /// Where schedules keep partial sums that no output can hold. It is allocated on first use.
+    pub fn scratch(&self) -> Result<Address> {
+        let (mut scratch, context) = (self.scratch.lock(), &self.agreement.context);
+        if *scratch == 0 {
+            let channels = context.remote[Class::Bulk as usize].channels;
+            let piece = pool::plain(&*self.device, u64::from(channels * context.scratch_bytes))?;
+            *scratch = self.memory.keep(Role::Private, piece);
+        }
+        Ok(*scratch)
+    }
 }
 
-/// Allocates the rank's device communicator, and after it the rings and scratch space that
-/// schedules use, and the first spill area. Returns its address and that of the spill area.
+/// Allocates the rank's device communicator, and after it the rings that schedules use and the
+/// first spill area. Returns its address and that of the spill area.
 fn allocate_device_comm(
     device: &dyn Device,
     memory: &RankMemory,
@@ -310,12 +324,11 @@ fn allocate_device_comm(
     let mut ring_words = vec![0; rings.len().div_ceil(4)];
     ring_words.as_mut_bytes()[..2 * rings.len()].copy_from_slice(rings.as_bytes());
     let rings_at = COUNTERS_AT + 8 * context.local.counter_words() as u64;
-    let scratch_at = (rings_at + size_of_val(&ring_words[..]) as u64).next_multiple_of(128);
-    let spill_at = scratch_at + u64::from(SMALL_SLOT_BYTES);
+    let spill_at = (rings_at + size_of_val(&ring_words[..]) as u64).next_multiple_of(128);
     let bytes = spill_at + 8 * FIRST_SPILL_WORDS as u64;
     let device_comm = memory.keep(Role::Private, pool::coherent(device, bytes)?);
-    device.write(device_comm + CALL_COUNTS_AT, &[first_sequence; kernel_abi::CALL_COUNT_WORDS])?;
+    device.write(device_comm + CALL_COUNTS_AT, &kernel_abi::first_counts(first_sequence))?;
     device.write(device_comm + rings_at, &ring_words)?;
-    (context.rings, context.scratch) = (device_comm + rings_at, device_comm + scratch_at);
+    context.rings = device_comm + rings_at;
     Ok((device_comm, device_comm + spill_at))
 }

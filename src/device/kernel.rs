@@ -12,6 +12,7 @@ pub enum Kernel {
     ShortP2p,
     Simple,
     Direct,
+    Schedule,
     P2p,
     Generic,
     AddBias,
@@ -21,12 +22,13 @@ pub enum Kernel {
 }
 
 impl Kernel {
-    pub const NAMES: [&CStr; 11] = [
+    pub const NAMES: [&CStr; 12] = [
         c"ncclKernel_OneShot",
         c"ncclKernel_Ll",
         c"ncclKernel_ShortP2p",
         c"ncclKernel_Simple",
         c"ncclKernel_Direct",
+        c"ncclKernel_Schedule",
         c"ncclKernel_P2p",
         c"ncclKernel_Generic",
         c"ncclKernel_AddBias",
@@ -58,7 +60,9 @@ impl<'a> Launch<'a> {
     /// The length of the kernel's whole argument struct.
     pub fn declared_words(&self) -> usize {
         match self.kernel {
-            Kernel::Simple | Kernel::Direct | Kernel::P2p | Kernel::Generic => 1 + ARGUMENT_WORDS,
+            Kernel::Simple | Kernel::Direct | Kernel::Schedule | Kernel::P2p | Kernel::Generic => {
+                1 + ARGUMENT_WORDS
+            }
             Kernel::Store => 2 + ARGUMENT_WORDS,
             _ => self.used_words,
         }

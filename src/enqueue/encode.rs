@@ -8,7 +8,7 @@ use crate::comm::Engine;
 use crate::device::{self, Arguments, Event, Kernel, Launch, Stream};
 use crate::error::{Error, Result};
 use crate::kernel_abi::{self, BLOCK_THREADS, P2pOp, Shortcut, Task, Traffic, single};
-use crate::kernel_abi::{DIRECT_FEATURES, WITH_DIRECT, WITH_P2P, WITH_SIMPLE};
+use crate::kernel_abi::{DIRECT_FEATURES, SCHEDULE_FEATURES, WITH_DIRECT, WITH_P2P, WITH_SIMPLE};
 
 pub struct Encoder {
     arguments: Box<Arguments>,
@@ -74,6 +74,7 @@ impl Encoder {
             blocks: context.local.channels,
             remote_ports: 0,
             counts_launch: 0,
+            blocks_a_channel: 1,
         };
         self.words.clear();
         append(&mut self.words, &[task]);
@@ -154,7 +155,10 @@ impl Encoder {
             ),
             (work.remote_p2p.len(), remote.channels * remote_ports, fewest_remote_blocks),
         ];
-        let mut budget = local.channels.min(share / communicators);
+        let all_blocks = engine.agreement.blocks.min(share / communicators);
+        let mut budget = all_blocks.min(local.channels);
+        // Blocks beyond one for each channel can only help collectives.
+        let spare = all_blocks - budget;
         let mut takers = kinds.iter().filter(|kind| kind.0 > 0).count() as u32;
         let mut counts_launch = 1;
         for (kind, (count, most, fewest)) in kinds.into_iter().enumerate() {
@@ -162,16 +166,21 @@ impl Encoder {
                 continue;
             }
             let blocks = most.min(budget / takers).max(fewest);
-            (budget, takers) = (budget.saturating_sub(blocks), takers - 1);
+            let room = (budget / takers + spare).min(work.most_blocks.unwrap_or(u32::MAX));
+            let wanted = work.blocks_a_channel.filter(|_| kind == 0).unwrap_or(1);
+            let blocks_a_channel = wanted.min(room / blocks).max(1);
+            let taken = (blocks * blocks_a_channel).saturating_sub(spare).max(blocks);
+            (budget, takers) = (budget.saturating_sub(taken), takers - 1);
             let mut task = Task {
                 device_comm: engine.device_comm,
                 geometry: local,
                 traffic: Traffic::Collectives,
                 offset: 0,
                 count: u32::try_from(count).map_err(|_| too_large())?,
-                blocks,
+                blocks: blocks * blocks_a_channel,
                 remote_ports: 0,
                 counts_launch: 0,
+                blocks_a_channel: blocks_a_channel as u8,
             };
             if kind > 0 {
                 task.traffic = Traffic::P2p;
@@ -240,6 +249,7 @@ fn kernel_for(members: &[Member]) -> Kernel {
     match needs {
         WITH_P2P => Kernel::P2p,
         WITH_SIMPLE => Kernel::Simple,
+        SCHEDULE_FEATURES => Kernel::Schedule,
         _ if needs & WITH_DIRECT != 0 && needs & !DIRECT_FEATURES == 0 => Kernel::Direct,
         _ => Kernel::Generic,
     }

@@ -127,7 +127,7 @@ impl Comm {
         // `plan` and `ends` are kilobytes long, so they are never moved, not even into a tuple.
         let mut plan = selection.plan(&call, context);
         let mut ends = RemoteEnds::new();
-        if let Some(schedule) = &plan.schedule {
+        if let Some(schedule) = &mut plan.schedule {
             work_list::resolve(engine, schedule, &mut ends)?;
         }
         let find = || {
@@ -147,12 +147,14 @@ impl Comm {
         })
     }
 
-    /// How `call` would run, and on how many channels.
-    pub fn selection(&self, call: &Call) -> Result<(Selection, u8)> {
+    /// How `call` would run, and on how many blocks.
+    pub fn selection(&self, call: &Call) -> Result<(Selection, u32)> {
         span("send", 1, call.count, self.ranks as u64, call.data_type)?;
-        let context = &self.ready_engine()?.agreement.context;
-        let selection = algo::select(call, context)?;
-        Ok((selection, selection.plan(call, context).op.channels))
+        let agreement = &self.ready_engine()?.agreement;
+        let selection = algo::select(call, &agreement.context)?;
+        let plan = selection.plan(call, &agreement.context);
+        let (channels, wanted) = (u32::from(plan.op.channels), plan.blocks_a_channel());
+        Ok((selection, channels * wanted.unwrap_or(1).min(agreement.blocks / channels)))
     }
 
     /// A send, or a receive. An empty one still pairs up with its counterpart.

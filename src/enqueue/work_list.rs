@@ -27,6 +27,8 @@ pub struct Member {
 pub struct WorkList {
     pub collectives: Vec<kernel_abi::CollectiveOp>,
     pub collective_microseconds: f64,
+    /// The most blocks that any collective wants on a channel; `None` if one cannot share it.
+    pub blocks_a_channel: Option<u32>,
     /// The first collective's [`Plan::single`].
     pub single: Option<(Pattern, u32)>,
     /// The collectives' schedules, and their direct forms with the peers' addresses.
@@ -52,7 +54,11 @@ pub struct WorkList {
 /// The ends of a schedule's remote links.
 pub type RemoteEnds = ArrayVec<[RemoteEnd; 2], { kernel_abi::MAX_LINKS }>;
 
-pub fn resolve(engine: &Engine, schedule: &Schedule, ends: &mut RemoteEnds) -> Result<()> {
+/// Gets the schedule its memory and its links.
+pub fn resolve(engine: &Engine, schedule: &mut Schedule, ends: &mut RemoteEnds) -> Result<()> {
+    if schedule.uses_scratch() {
+        schedule.header.scratch = engine.scratch()?;
+    }
     for &(peer, used) in &schedule.remote {
         let end = |sending: bool| match used[usize::from(sending)] {
             true => engine.remote_end(peer.into(), schedule.class, sending),
@@ -97,9 +103,11 @@ impl WorkList {
                 }
             }
         }
+        let blocks = plan.blocks_a_channel();
         if self.collectives.is_empty() {
-            self.single = plan.single(context);
+            (self.single, self.blocks_a_channel) = (plan.single(context), blocks);
         }
+        self.blocks_a_channel = self.blocks_a_channel.zip(blocks).map(|(a, b)| a.max(b));
         self.collectives.push(op);
         plan.p2p_calls().for_each(|call| self.add_p2p(call, context));
     }

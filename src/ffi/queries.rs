@@ -136,7 +136,7 @@ extern "C" fn rcclGetAlgoInfo(
         let protocol_number = if selection.cost.protocol == Protocol::Ll { 0 } else { 2 };
         algorithm.required("algo")?.set(selection.algorithm.number.into());
         protocol.required("protocol")?.set(protocol_number);
-        max_channels.required("maxChannels")?.set(channels.into());
+        max_channels.required("maxChannels")?.set(channels as c_int);
         Ok(())
     })
 }

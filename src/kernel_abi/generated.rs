@@ -15,10 +15,11 @@ pub const MAX_LINKS: usize = 64;
 pub const MAX_CHANNELS: u32 = 128;
 pub const SLOTS: u32 = 4;
 pub const MAX_TEMPLATE_STEPS: usize = 3;
-pub const MAX_SCHEDULE_STEPS: usize = 8;
+pub const MAX_SCHEDULE_STEPS: usize = 28;
 pub const MAX_QUEUES: u32 = 256;
 pub const ARGUMENT_BYTES: u64 = 4000;
 pub const MAX_SHORT_OPS: usize = 4;
+pub const MAX_CHANNEL_BLOCKS: u32 = 64;
 pub const BLOCK_THREADS: u32 = 512;
 #[repr(u8)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
@@ -42,6 +43,7 @@ pub enum Place {
     Flat = 1,
     Part = 2,
     Zeros = 3,
+    Scratch = 4,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, PartialEq, Eq, Immutable, IntoBytes)]
@@ -61,23 +63,51 @@ pub enum ReducePhase {
     Finish = 2,
 }
 #[repr(C)]
+#[derive(Debug, Copy, Clone, Default, Immutable, IntoBytes)]
+pub struct ScratchRing {
+    pub unit: u16,
+    pub entries: u16,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq, Eq, Immutable, IntoBytes)]
+pub struct Pieces {
+    pub start: u32,
+    pub bytes: u32,
+    pub end: u32,
+}
+#[repr(u8)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
+pub enum PieceBy {
+    FirstPiece = 0,
+    RoundPiece = 1,
+    LinkPiece = 2,
+}
+#[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
 pub struct ScheduleStep {
     pub from: u64,
     pub to: u64,
     pub input: Address,
     pub output: Address,
+    pub first_byte: u64,
     pub total_bytes: u64,
-    pub position: u32,
+    pub pieces: Pieces,
+    pub input_ring: ScratchRing,
+    pub output_ring: ScratchRing,
+    pub position: u16,
+    pub spacing: u16,
     pub first_round: u16,
     pub end_round: u16,
+    pub period: u16,
     pub stage: u16,
     pub shape: Shape,
     pub phase: ReducePhase,
     pub input_place: Place,
     pub output_place: Place,
+    pub piece_by: PieceBy,
     pub own_position: u8,
     pub input_is_merged: bool,
+    pub unused: u8,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Default, Immutable, IntoBytes)]
@@ -93,6 +123,8 @@ pub struct RemoteEnd {
 pub struct ScheduleHeader {
     pub order: Address,
     pub merged_operand: u64,
+    pub scratch: Address,
+    pub scratch_bytes: u32,
     pub parts: u16,
     pub rotation: u16,
     pub rounds: u16,
@@ -102,6 +134,7 @@ pub struct ScheduleHeader {
     pub variants: u8,
     pub step_count: u8,
     pub remote_links: u32,
+    pub unused: u32,
 }
 #[repr(u8)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Serialize, Deserialize, Immutable, IntoBytes)]
@@ -201,6 +234,8 @@ pub const WITH_SIMPLE: u32 = 2;
 pub const WITH_DIRECT: u32 = 4;
 pub const WITH_P2P: u32 = 8;
 pub const WITH_ANY_RED_OP: u32 = 16;
+pub const WITH_SCHEDULE: u32 = 32;
+pub const SCHEDULE_FEATURES: u32 = 34;
 pub const DIRECT_FEATURES: u32 = 7;
 #[repr(u32)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
@@ -228,7 +263,8 @@ pub struct Task {
     pub count: u32,
     pub blocks: u32,
     pub remote_ports: u16,
-    pub counts_launch: u16,
+    pub counts_launch: u8,
+    pub blocks_a_channel: u8,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
@@ -332,6 +368,7 @@ pub struct CallCounts {
     pub direct_calls: u64,
     pub p2p_begun: u64,
     pub collectives_begun: [u64; 128],
+    pub arrivals: [u64; 128],
 }
 #[repr(u64)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]

@@ -33,6 +33,14 @@ pub mod remote_control {
     pub const LANDED: usize = HOST_WORD_AT as usize / 8;
 }
 
+/// The words of [`CallCounts`] before any call.
+pub fn first_counts(first_sequence: u64) -> [u64; CALL_COUNT_WORDS] {
+    let mut words = [first_sequence; CALL_COUNT_WORDS];
+    let arrivals = first_sequence - first_sequence % u64::from(MAX_CHANNEL_BLOCKS);
+    words[std::mem::offset_of!(CallCounts, arrivals) / 8..].fill(arrivals);
+    words
+}
+
 /// One direction of one peer.
 pub fn port(peer: usize, sending: bool) -> u16 {
     2 * peer as u16 + u16::from(sending)
@@ -51,7 +59,8 @@ impl CollectiveOp {
     pub fn features(&self) -> u32 {
         let protocol = if self.protocol == Protocol::Ll { WITH_LL } else { WITH_SIMPLE };
         let access = if self.access == Access::Registered { WITH_DIRECT } else { 0 };
-        protocol | access | if self.reduction.is_common() { 0 } else { WITH_ANY_RED_OP }
+        let schedule = if self.step_count == 0 { WITH_SCHEDULE } else { 0 };
+        protocol | access | schedule | if self.reduction.is_common() { 0 } else { WITH_ANY_RED_OP }
     }
 }
 

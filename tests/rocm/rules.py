@@ -15,6 +15,7 @@ SCALAR_WAITS = r"(s_waitcnt lgkmcnt\(\d+\)\n)*"
 ANY_BARRIER = rf"({BARRIER}\nbuffer_gl0_inv\n{ANY_WAITS})?"
 # The branch that reports a damaged counter, which begins by halting the rank.
 ANY_FAILURE = r"(global_atomic_swap.*\n(.*\n)*)?"
+ARRIVAL = r"global_atomic_add_(x2|u64) .*"
 # Only load_pack and store_pack, which move the bulk data, ask not to be cached.
 STREAMING = re.compile(r"\b(nt|slc|th:TH_(LOAD|STORE)_NT)\b")
 # Fewer in flight would leave a link idle.
@@ -82,9 +83,10 @@ def needs_no_help(kernel: Kernel, family: Family) -> Iterator[str]:
     if "hidden_hostcall_buffer" in kernel.metadata:
         yield f"{kernel.name}: uses hostcall"
     for atomic in {each for each in kernel.instructions if re.match(r"\w+_atomic_", each)}:
-        # Where the scope does not show, the exchange on a rank's own halt word is the only one.
+        # Where the scope does not show, there are two, both on a rank's own memory: the exchange
+        # on its halt word, and the sum at which a channel's blocks meet.
         is_marked = family.system_atomic is not None and family.system_atomic in atomic
-        if is_marked or not atomic.startswith("global_atomic_swap_"):
+        if is_marked or not re.match(f"global_atomic_swap_|{ARRIVAL}", atomic):
             yield f"{kernel.name}: may need PCIe atomics: {atomic}"
 
 
@@ -108,7 +110,7 @@ def of_every_kernel(code: CodeObject, family: Family) -> Iterator[str]:
 def of_library_kernels(code: CodeObject) -> Iterator[str]:
     family = family_of(code.target)
     yield from of_every_kernel(code, family)
-    for name in ("Simple", "Direct", "P2p", "ShortP2p", "Generic"):
+    for name in ("Simple", "Direct", "Schedule", "P2p", "ShortP2p", "Generic"):
         kernel = code.kernels[f"ncclKernel_{name}"]
         yield from in_a_row(kernel, "no release", family.release)
         *drain, flush = family.flush
@@ -118,6 +120,9 @@ def of_library_kernels(code: CodeObject) -> Iterator[str]:
         yield from in_a_row(kernel, "no acquire", family.acquire)
         if name != "ShortP2p":
             yield from copies_are_wide(kernel)
+    for name in ("Schedule", "Generic"):
+        arrival = [*family.write_back, family.wait_for_stores, ARRIVAL]
+        yield from in_a_row(code.kernels[f"ncclKernel_{name}"], "an early arrival", arrival)
     for name in ("OneShot", "Ll"):
         kernel = code.kernels[f"ncclKernel_{name}"]
         yield from lines_are_polled(kernel, family, 8 if name == "OneShot" else 4)

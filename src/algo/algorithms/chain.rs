@@ -37,7 +37,7 @@ fn plan(call: &Call, context: &PlanContext, _: Protocol) -> Plan {
     let (rank, ranks) = (context.rank, context.placement.ranks());
     let scatters = call.collective == Collective::ReduceScatter;
     let cut = Cut::new(if scatters { Parts::Counted } else { Parts::Whole }, call.bytes(), ranks);
-    let mut builder = ScheduleBuilder::new(call, context, cut, Class::Bulk, widening(call));
+    let mut builder = ScheduleBuilder::passing(call, context, cut, widening(call));
     let rounds = if scatters { ranks } else { 1 };
     let header = &mut builder.schedule.header;
     (header.parts, header.rotation, header.rounds) = (rounds as u16, 1, rounds as u16);

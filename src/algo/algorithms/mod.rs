@@ -20,6 +20,7 @@ algorithms! {
     mod local;
     mod one_shot;
     mod two_shot;
+    mod tree_by_parts;
     mod small_tree;
     mod tree;
     mod ring;

@@ -1,6 +1,6 @@
 //! Across hosts, an all-to-all, a gather or a scatter is plain sends and receives.
 
-use crate::algo::chunks::{Cut, Parts};
+use crate::algo::chunks::{Cut, LINE_BYTES, Parts};
 use crate::algo::cost::Cost;
 use crate::algo::p2p::{P2pCall, P2pSide};
 use crate::algo::schedule::ScheduleBuilder;
@@ -38,7 +38,7 @@ fn plan(call: &Call, context: &PlanContext, _: Protocol) -> Plan {
     };
     let p2p = Some([side(true, call.input, sends), side(false, call.output, receives)]);
     // A schedule with no steps still counts the call, and compares it with the local ranks'.
-    let builder =
-        ScheduleBuilder::new(call, context, Cut::new(Parts::Whole, 0, 1), Class::Small, 1);
+    let (cut, split) = (Cut::new(Parts::Whole, 0, 1), (LINE_BYTES as u32, 1));
+    let builder = ScheduleBuilder::new(call, context, cut, Class::Small, split);
     Plan { p2p, ..builder.build(1, |_, _| {}) }
 }

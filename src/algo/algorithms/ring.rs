@@ -66,7 +66,7 @@ fn plan(call: &Call, context: &PlanContext, _: Protocol) -> Plan {
         _ => (Parts::Whole, 1),
     };
     let mut builder =
-        ScheduleBuilder::new(call, context, Cut::new(parts, call.bytes(), ranks), Class::Bulk, 1);
+        ScheduleBuilder::passing(call, context, Cut::new(parts, call.bytes(), ranks), 1);
     let header = &mut builder.schedule.header;
     header.order = if scatters { context.rings } else { 0 };
     (header.parts, header.rotation, header.rounds) =

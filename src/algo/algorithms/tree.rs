@@ -1,11 +1,10 @@
-//! Across hosts, for large calls: a binary tree along each rail. Odd channels use the mirror image
-//! of the even channels' trees.
+//! Across hosts: the tree of the hosts along every rail. A reduce-scatter runs as an all-reduce, of
+//! which each rank keeps its part.
 
-use crate::algo::chunks::{Cut, Parts};
 use crate::algo::cost::Cost;
-use crate::algo::schedule::ScheduleBuilder;
-use crate::algo::tree_builder::{self, TreeBuilder};
-use crate::algo::{Algorithm, Call, Class, Plan, PlanContext};
+use crate::algo::tree_builder::TreeBuilder;
+use crate::algo::tree_layout::TreeLayout;
+use crate::algo::{Algorithm, Call, Collective, Plan, PlanContext};
 use crate::kernel_abi::Protocol;
 use crate::settings;
 
@@ -14,21 +13,27 @@ pub const ALGORITHM: Algorithm = Algorithm {
     number: 0,
     nccl_algo: Some(settings::AlgoChoice::Tree),
     keeps_rank_order: false,
-    applies: |call, context| context.placement.spans_hosts() && !call.collective.has_rank_parts(),
+    applies,
     cost,
     plan,
 };
 
-const RADIX: usize = 2;
+fn applies(call: &Call, context: &PlanContext) -> bool {
+    let collective = call.collective;
+    context.placement.spans_hosts() && (collective.reduces() || collective == Collective::Broadcast)
+}
 
+/// Several rails wait for the slowest of them, and connect more links.
 fn cost(call: &Call, context: &PlanContext) -> Cost {
-    let part = call.bytes() as f64 / context.placement.rails() as f64;
-    context.costs.remote(tree_builder::trips(context, RADIX), 2.0 * part, Class::Bulk)
+    let rails = context.placement.rails();
+    let cost = TreeLayout::new(call, context, rails).cost;
+    let waiting = if rails > 1 { context.costs.step_microseconds } else { 0.0 };
+    Cost { transfer: cost.transfer + waiting, ..cost }
 }
 
 fn plan(call: &Call, context: &PlanContext, _: Protocol) -> Plan {
-    let rails = context.placement.rails();
-    let cut = Cut::new(Parts::Cut, call.bytes(), rails);
-    ScheduleBuilder::new(call, context, cut, Class::Bulk, 1)
-        .build(2, |builder, variant| TreeBuilder::new(builder, rails, RADIX, variant == 1).push())
+    let layout = TreeLayout::new(call, context, context.placement.rails());
+    layout
+        .builder(call, context)
+        .build(1, |builder, _| TreeBuilder::push(builder, layout, call.input))
 }

@@ -7,6 +7,7 @@ use fastrand::Rng;
 use super::fixture::{Case, Cluster, Planner};
 use crate::algo::Collective::{self, *};
 use crate::algo::{ALGORITHMS, select};
+use crate::kernel_abi::{MAX_SCHEDULE_STEPS, Protocol};
 
 const SCHEDULED: [Collective; 5] = [AllReduce, Reduce, Broadcast, ReduceScatter, AllGather];
 
@@ -16,7 +17,9 @@ fn blocks(hosts: usize, each: usize) -> impl Iterator<Item = usize> {
 
 /// Even or uneven, in blocks or interleaved, or all on one host.
 fn random_hosts(random: &mut Rng) -> Vec<usize> {
-    let hosts = if random.bool() { random.usize(1..=5) } else { random.usize(1..=24) };
+    // The last two have one extra host, and two.
+    let hosts = [random.usize(1..=5), random.usize(1..=24), 37, 74];
+    let hosts = hosts[[0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 2, 3][random.usize(..14)]];
     let mut labels: Vec<_> = blocks(hosts, random.usize(1..=4)).collect();
     let extra = if labels.len() == 1 { 2 } else { random.usize(..3) * random.usize(..2) };
     labels.extend((0..extra).map(|_| random.usize(..hosts)));
@@ -42,6 +45,7 @@ fn any_calls_are_right_back_to_back_in_any_placement() {
         let mut cluster = Cluster { seed, ..Cluster::new(hosts.clone(), random.u32(1..=3)) };
         // Larger slots bring the small trees within reach of many ranks.
         cluster.fifo_bytes = Some(random.choice([0, 0, 128 << 10]).unwrap());
+        cluster.trip_factor = random.choice([1.0, 1e-2, 1e-3, 0.0]).unwrap();
         cluster.choices.reproducible = random.u8(..4) == 0;
         cluster.choices.rings = [(); 8].map(|()| (random.u8(..4) == 0).then_some(true));
         let mut cases: Vec<_> = (0..4).map(|_| random_case(&mut random, hosts.len())).collect();
@@ -68,10 +72,10 @@ fn any_calls_are_right_back_to_back_in_any_placement() {
     assert_eq!(Vec::from_iter(untried), [c"local"], "no call here suited these; add one that does");
 }
 
-fn verify_at_scale(hosts: Vec<usize>, collectives: &[Collective], cell: u64, cells: u64) {
-    let cluster =
-        Cluster { cell, fifo_bytes: (cell == 128).then_some(0), ..Cluster::new(hosts, 2) };
-    for &collective in collectives {
+/// With trips at full cost these calls cut on no level, and with free trips on all.
+fn verify_at_scale(hosts: Vec<usize>, cells: u64, trip_factor: f64) {
+    let cluster = Cluster { trip_factor, ..Cluster::new(hosts, 2) };
+    for collective in [AllReduce, Reduce, Broadcast] {
         let case = Case { root: 2741, in_place: true, ..Case::new(collective, cells) };
         assert_eq!(cluster.verify(&[case]).err(), None, "{case:?}");
     }
@@ -79,16 +83,37 @@ fn verify_at_scale(hosts: Vec<usize>, collectives: &[Collective], cell: u64, cel
 
 #[test]
 fn trees_are_right_on_4096_ranks() {
-    let trees = [AllReduce, Reduce, Broadcast];
-    verify_at_scale(blocks(512, 8).collect(), &trees, 128, 8 * 25);
-    verify_at_scale((0..4096).map(|rank| rank % 515).collect(), &trees, 128, 8 * 9);
-    verify_at_scale(blocks(4096, 1).collect(), &trees, 128, 25);
-    verify_at_scale(blocks(512, 8).collect(), &SCHEDULED, 8, 1);
+    verify_at_scale(blocks(512, 8).collect(), 8 * 25, 1.0);
+    verify_at_scale(blocks(512, 8).collect(), 8 * 130, 0.0);
+    verify_at_scale((0..4096).map(|rank| rank % 515).collect(), 8 * 9, 0.0);
+    verify_at_scale(blocks(4096, 1).collect(), 9, 1.0);
+    verify_at_scale(blocks(4093, 1).collect(), 130, 0.0);
 }
 
 #[test]
-fn a_reduce_scatter_along_rails_is_right_on_4096_ranks() {
-    verify_at_scale(blocks(2048, 2).collect(), &[ReduceScatter], 128, 1);
+fn small_calls_are_right_on_4096_ranks() {
+    let cluster = Cluster { cell: 8, fifo_bytes: None, ..Cluster::new(blocks(512, 8), 2) };
+    for collective in SCHEDULED {
+        let case = Case { root: 2741, in_place: true, ..Case::new(collective, 1) };
+        assert_eq!(cluster.verify(&[case]).err(), None, "{case:?}");
+    }
+}
+
+fn verify_parts_at_scale(collective: Collective) {
+    let by_parts = ALGORITHMS.iter().find(|it| it.name == c"TREE").unwrap();
+    let planner = Planner::Forced(by_parts, Protocol::Simple);
+    let case = Case { planner, in_place: true, ..Case::new(collective, 1) };
+    assert_eq!(Cluster::new(blocks(512, 8), 2).verify(&[case]).err(), None, "{case:?}");
+}
+
+#[test]
+fn parts_go_up_the_tree_on_4096_ranks() {
+    verify_parts_at_scale(ReduceScatter);
+}
+
+#[test]
+fn parts_go_down_the_tree_on_4096_ranks() {
+    verify_parts_at_scale(AllGather);
 }
 
 #[test]
@@ -113,7 +138,7 @@ fn a_rank_has_few_remote_peers_whatever_the_roots_and_sizes() {
                 let plan = select(&call, &context).unwrap().plan(&call, &context);
                 let schedule = plan.schedule.expect("a cluster got a template");
                 peers.extend(schedule.remote.iter().map(|link| link.0));
-                assert!(schedule.steps.len() <= 8, "{call:?}");
+                assert!(schedule.steps.len() <= MAX_SCHEDULE_STEPS, "{call:?}");
             }
         }
         assert!(peers.len() <= 32, "rank {rank} has {peers:?}");

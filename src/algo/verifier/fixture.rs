@@ -9,10 +9,11 @@ use super::program::Program;
 use super::simulator::{Flaw, Loads, Simulator};
 use crate::algo::template::Template;
 use crate::algo::{
-    Algorithm, Call, Choices, Collective, DataType, Operator, Placement, PlanContext, Scalar,
-    select,
+    Algorithm, Call, Choices, Class, Collective, DataType, Operator, Placement, PlanContext,
+    Scalar, select,
 };
-use crate::kernel_abi::{Access, Protocol, RedOp, SLOTS, Shortcut, View};
+use crate::kernel_abi::{Access, Address, Protocol, RedOp, SLOTS, Shortcut, View};
+use crate::settings::AlgoChoice;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Planner {
@@ -64,6 +65,8 @@ pub struct Cluster {
     pub channels: u32,
     pub fifo_bytes: Option<u64>,
     pub choices: Choices,
+    /// Scales what trips and steps cost across hosts, so that small calls take large ones' plans.
+    pub trip_factor: f64,
     pub credits: usize,
     /// The bytes that a cell stands for.
     pub cell: u64,
@@ -75,29 +78,48 @@ impl Cluster {
     pub fn new(hosts: impl IntoIterator<Item = usize>, channels: u32) -> Self {
         let placement = Arc::new(Placement::new(Vec::from_iter(hosts).into_iter()));
         let (choices, credits) = (Choices::default(), SLOTS as usize);
-        Self { placement, channels, fifo_bytes: Some(0), choices, credits, cell: 128, seed: 0 }
+        Self {
+            placement,
+            channels,
+            fifo_bytes: Some(0),
+            choices,
+            trip_factor: 1.0,
+            credits,
+            cell: 128,
+            seed: 0,
+        }
     }
 
     pub fn context(&self, rank: usize) -> PlanContext {
-        PlanContext::new(rank, self.placement.clone(), self.channels, self.fifo_bytes, self.choices)
+        let mut context = PlanContext::new(
+            rank,
+            self.placement.clone(),
+            self.channels,
+            self.fifo_bytes,
+            self.choices,
+        );
+        let costs = &mut context.costs;
+        costs.network_trip_microseconds.iter_mut().for_each(|time| *time *= self.trip_factor);
+        costs.step_microseconds *= self.trip_factor;
+        context
     }
 
     /// Runs `cases` back to back.
     pub fn verify(&self, cases: &[Case]) -> Result<Loads, Flaw> {
         let (mut memory, rings) = (Memory::new(self.cell), self.placement.rings().concat());
-        let scatters = cases.iter().any(|case| case.collective == Collective::ReduceScatter);
         let registers = cases.iter().any(|case| case.registered != 0);
         let mut judges: Vec<_> = cases.iter().map(|_| Judge::default()).collect();
         let (mut programs, mut relays) = (Vec::<Vec<_>>::new(), Vec::new());
         for rank in 0..self.placement.ranks() {
             let mut context = self.context(rank);
-            let scratch = if scatters { context.remote[0].slot_bytes.into() } else { 0 };
-            (context.scratch, context.rings) =
-                (memory.allocate(rank, scratch), rings.as_ptr() as u64);
+            context.rings = rings.as_ptr() as u64;
+            let channels = context.remote[Class::Bulk as usize].channels;
+            let scratch = memory.allocate(rank, (channels * context.scratch_bytes).into());
             (context.choices.shares_buffers, context.costs.staging_factor) = (registers, 1e9);
             let slots = context.local.channels * SLOTS * context.local.slot_bytes[0];
             relays.push(memory.allocate(rank, if registers { slots.into() } else { 0 }));
-            let program = |(case, judge)| self.program(case, &context, &mut memory, judge);
+            let program =
+                |(case, judge)| self.program(case, &context, (&mut memory, scratch), judge);
             programs.push(cases.iter().zip(&mut judges).map(program).collect());
         }
         for (index, judge) in judges.iter().enumerate() {
@@ -111,7 +133,8 @@ impl Cluster {
         let mut simulator = Simulator::new(&self.placement, &programs, memory, self.credits);
         simulator.run(self.seed)?;
         for mut judge in judges {
-            (0..programs.len()).try_for_each(|rank| judge.check(&mut simulator.memory, rank))?;
+            (0..programs.len())
+                .try_for_each(|rank| judge.check(&mut simulator.memory, &self.placement, rank))?;
         }
         Ok(simulator.loads)
     }
@@ -120,23 +143,25 @@ impl Cluster {
         &self,
         case: &Case,
         context: &PlanContext,
-        memory: &mut Memory,
+        (memory, scratch): (&mut Memory, Address),
         judge: &mut Judge,
     ) -> Program {
         let (rank, ranks) = (context.rank, self.placement.ranks());
         let call = memory.place(case.call(rank, self.cell), rank, ranks, case.in_place);
-        let by =
-            |it: &Algorithm, protocol| ((it.plan)(&call, context, protocol), it.keeps_rank_order);
-        let (mut plan, keeps_rank_order) = match case.planner {
+        let by = |it: &Algorithm, protocol| ((it.plan)(&call, context, protocol), SumOrder::of(it));
+        let (mut plan, order) = match case.planner {
             Planner::Selection => {
                 select(&call, context).map(|it| by(it.algorithm, it.cost.protocol)).unwrap()
             }
             Planner::Forced(algorithm, protocol) => by(algorithm, protocol),
-            Planner::Planted(template, protocol) => (template.plan(&call, context, protocol), true),
+            Planner::Planted(template, protocol) => {
+                (template.plan(&call, context, protocol), SumOrder::Ranks)
+            }
         };
         judge.calls.push(call);
         judge.factors.push(case.factor(rank));
-        judge.keeps_rank_order = keeps_rank_order;
+        judge.order = order;
+        plan.schedule.iter_mut().for_each(|schedule| schedule.header.scratch = scratch);
         judge.sums_copies = !call.collective.reduces() && plan.op.reduction.op != RedOp::Copy;
 
         let is_in = |ranks: u64| rank < 64 && ranks >> rank & 1 == 1;
@@ -159,21 +184,46 @@ impl Cluster {
     }
 }
 
+/// What the bits of a sum must be those of.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum SumOrder {
+    #[default]
+    Ranks,
+    HostTree,
+    /// Any, so long as all ranks get the same.
+    Free,
+}
+
+impl SumOrder {
+    fn of(algorithm: &Algorithm) -> Self {
+        match algorithm.nccl_algo {
+            _ if algorithm.keeps_rank_order => Self::Ranks,
+            Some(AlgoChoice::Ring) => Self::Free,
+            _ => Self::HostTree,
+        }
+    }
+}
+
 /// Of one call.
 #[derive(Default)]
 struct Judge {
     /// By rank.
     calls: Vec<Call>,
     factors: Vec<u64>,
-    keeps_rank_order: bool,
+    order: SumOrder,
     /// Whether it copies bytes by adding zeros to them, which is exact.
     sums_copies: bool,
-    /// By offset in the inputs: the reduction in rank order, and the bits that a rank first got.
+    /// By offset in the inputs: the reduction in that order, and the bits that a rank first got.
     reductions: HashMap<u64, (Value, u32)>,
 }
 
 impl Judge {
-    fn check(&mut self, memory: &mut Memory, rank: usize) -> Result<(), Flaw> {
+    fn check(
+        &mut self,
+        memory: &mut Memory,
+        placement: &Placement,
+        rank: usize,
+    ) -> Result<(), Flaw> {
         let (call, ranks) = (self.calls[rank], self.calls.len());
         if !model::is_input_intact(memory, &call, rank, ranks) {
             return Err(Flaw::WrongResult);
@@ -186,9 +236,14 @@ impl Judge {
                 (Some(copy), _) if self.sums_copies => (copy.finished().sum, got.bits),
                 (Some(copy), _) => (copy.sum, copy.bits),
                 (None, at) => {
-                    let first = || (model::reduced(&self.factors, at), got.bits);
+                    let first = || match self.order {
+                        SumOrder::HostTree => {
+                            (model::reduced_by_hosts(placement, &self.factors, at), 0)
+                        }
+                        _ => (model::reduced(&self.factors, at), got.bits),
+                    };
                     let (ordered, first) = *self.reductions.entry(at).or_insert_with(first);
-                    (ordered.sum, if self.keeps_rank_order { ordered.bits } else { first })
+                    (ordered.sum, if self.order == SumOrder::Free { first } else { ordered.bits })
                 }
             };
             if got.sum != sum {

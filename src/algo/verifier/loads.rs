@@ -63,15 +63,42 @@ fn radeons_send_the_fewest_bytes_to_one_neighbour() {
     }
 }
 
+/// The most that any rank sends or receives over the network, in rails' parts of the whole buffer.
+fn busiest_port(hosts: usize, each: usize, collective: Collective) -> f64 {
+    let ranks = hosts * each;
+    // Short slots and free trips make a call of 1 MiB a large one.
+    let mut cluster = Cluster::new((0..ranks).map(|rank| rank / each), 4);
+    (cluster.fifo_bytes, cluster.trip_factor) = (Some(64 << 10), 0.0);
+    let parts = if collective.has_rank_parts() { ranks } else { 1 };
+    let cells = (BYTES / 4 / cluster.cell / parts as u64).next_multiple_of(8);
+    let mut loads = cluster.verify(&[Case { root: 1, ..Case::new(collective, cells) }]).unwrap();
+    loads.retain(|(a, b), _| a / each != b / each);
+    assert!(loads.keys().all(|(a, b)| a % each == b % each), "{loads:?}");
+    let received_by = |rank| loads.iter().filter(|it| it.0.1 == rank).map(|it| it.1).sum::<u64>();
+    let most = (0..ranks).map(|rank| sent_by(&loads, rank).sum::<u64>().max(received_by(rank)));
+    most.max().unwrap() as f64 * each as f64 / (parts as u64 * cells * cluster.cell) as f64
+}
+
 #[test]
-fn an_all_reduce_across_hosts_stays_on_its_rails_and_sends_twice_its_part_at_most() {
-    for hosts in [2, 3, 4, 7, 16] {
-        let cluster =
-            Cluster { fifo_bytes: None, ..Cluster::new((0..4 * hosts).map(|rank| rank / 4), 8) };
-        let mut loads = cluster.verify(&[Case::new(AllReduce, BYTES / cluster.cell)]).unwrap();
-        loads.retain(|(a, b), _| a / 4 != b / 4);
-        assert!(loads.keys().all(|(a, b)| a % 4 == b % 4), "{loads:?}");
-        let most = (0..4 * hosts).map(|rank| sent_by(&loads, rank).sum::<u64>()).max().unwrap();
-        assert!(most <= if hosts == 2 { BYTES / 4 } else { 2 * BYTES / 4 }, "{hosts}: {loads:?}");
+fn large_calls_across_hosts_stay_on_their_rails_and_send_the_fewest_bytes() {
+    for (hosts, each) in [(2, 8), (3, 4), (4, 4), (6, 1), (7, 2), (12, 1), (16, 1), (32, 2)] {
+        let lap = (hosts - 1) as f64 / hosts as f64;
+        // With a root, the second level adds an owner's piece, which is one of 7 here.
+        let rooted = if hosts > 16 { 8.0 / 7.0 } else { 1.0 };
+        for (collective, fewest) in [
+            (AllReduce, 2.0 * lap),
+            (ReduceScatter, lap),
+            (AllGather, lap),
+            (Broadcast, rooted),
+            (Reduce, rooted),
+        ] {
+            let load = busiest_port(hosts, each, collective);
+            assert!(load <= 1.02 * fewest, "{collective:?} on {hosts} x {each}: {load}");
+        }
     }
+}
+
+#[test]
+fn an_extra_host_adds_little_to_an_all_reduce() {
+    assert!(busiest_port(37, 1, AllReduce) <= 2.1);
 }

@@ -1,6 +1,6 @@
 //! Symbolic data, and what each collective must leave behind.
 
-use crate::algo::{Call, Collective};
+use crate::algo::{Call, Collective, Placement};
 
 /// A cell of data, as two hashes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,19 +54,18 @@ pub fn link_of(address: u64) -> Option<usize> {
 pub struct Memory {
     /// The bytes that a cell stands for. Every chunk boundary is a multiple of it.
     pub cell: u64,
-    /// Each with its rank.
-    buffers: Vec<(usize, Vec<Value>)>,
+    /// Each with its rank and its length in cells. It grows to that as it is used.
+    buffers: Vec<(usize, usize, Vec<Value>)>,
 }
 
 impl Memory {
     pub fn new(cell: u64) -> Self {
-        Self { cell, buffers: vec![(usize::MAX, Vec::new())] }
+        Self { cell, buffers: vec![(usize::MAX, 0, Vec::new())] }
     }
 
     /// Its cells hold what no result would.
     pub fn allocate(&mut self, rank: usize, bytes: u64) -> u64 {
-        let cells = vec![Value { sum: 0xdead, bits: 0 }; (bytes / self.cell) as usize];
-        self.buffers.push((rank, cells));
+        self.buffers.push((rank, (bytes / self.cell) as usize, Vec::new()));
         (self.buffers.len() as u64 - 1) << 32
     }
 
@@ -79,8 +78,10 @@ impl Memory {
             return Some(&mut []);
         }
         let first = (u64::from(address as u32) / self.cell) as usize;
-        let buffer = self.buffers.get_mut((address >> 32) as usize)?;
-        buffer.1.get_mut(first..first + (bytes / self.cell) as usize)
+        let (_, length, cells) = self.buffers.get_mut((address >> 32) as usize)?;
+        let end = first + (bytes / self.cell) as usize;
+        cells.resize(end.clamp(cells.len(), *length), Value { sum: 0xdead, bits: 0 });
+        cells.get_mut(first..end)
     }
 
     /// Gives `call` its buffers, with the inputs of `rank` in them.
@@ -105,6 +106,22 @@ impl Memory {
 pub fn reduced(factors: &[u64], offset: u64) -> Value {
     let terms = factors.iter().enumerate().map(|(rank, &by)| Value::input(rank, offset).scaled(by));
     terms.reduce(Value::plus).unwrap().finished().rounded()
+}
+
+/// The same on the tree of the hosts: each group's terms in order, rounded once if there are several.
+pub fn reduced_by_hosts(placement: &Placement, factors: &[u64], offset: u64) -> Value {
+    let add = |terms: &[Value]| match terms {
+        [only] => *only,
+        _ => terms.iter().copied().reduce(Value::plus).unwrap().rounded(),
+    };
+    let term = |&rank: &u16| Value::input(rank.into(), offset).scaled(factors[usize::from(rank)]);
+    let of_host = |host| add(&Vec::from_iter(placement.members(host).iter().map(term)));
+    let hosts: Vec<_> = (0..placement.hosts()).map(of_host).collect();
+    let (tree, above) = (placement.tree(), &placement.tree().radices()[1..]);
+    let of_group = |group| add(&hosts[tree.first_of(group)..tree.first_of(group + 1)]);
+    let groups = (0..above.iter().product()).map(of_group).collect();
+    let climb = |sums: Vec<Value>, &radix| sums.chunks(radix).map(add).collect();
+    above.iter().fold(groups, climb)[0].finished()
 }
 
 /// What `rank` must find at `offset` in its output: where in the inputs, and whose if it is a copy.

@@ -63,8 +63,10 @@ impl Program {
             let shaped = match (step.shape, step.phase) {
                 _ if step.end_round == 0 => true,
                 (Shape::PerPeer, _) => {
-                    let is_local = (step.from | step.to).checked_shr(local).unwrap_or(0) == 0;
-                    is_local && if reads { step.from == 0 } else { step.to == 0 }
+                    // Local and remote links are indexed in different ways.
+                    let remote = (step.from | step.to).checked_shr(local).unwrap_or(0);
+                    let is_alike = remote == 0 || remote << local == step.from | step.to;
+                    is_alike && if reads { step.from == 0 } else { step.to == 0 }
                 }
                 (Shape::Fused, ReducePhase::Move) => sources + u32::from(reads) == 1,
                 (Shape::Fused, _) => reads && u32::from(step.own_position) <= sources,
@@ -74,7 +76,8 @@ impl Program {
             };
             // An LL buffer has room for what stages 0 and 1 send.
             let fits_ll = (sources == 0 || step.stage > 0) && (step.to == 0 || step.stage <= 1);
-            shaped && (fits_ll || !is_template)
+            let is_linked = step.from | step.to != 0;
+            shaped && !(is_linked && step.first_byte > 0) && (fits_ll || !is_template)
         };
         let is_sorted = !is_template || self.steps.is_sorted_by_key(|step| step.stage);
         let fits = usize::from(self.header.step_count) <= MAX_SCHEDULE_STEPS

@@ -19,7 +19,7 @@ pub struct Hooks {
 
 /// Room for a block's shared memory; `kernels_cpu.cpp` asserts that it suffices.
 #[repr(align(16))]
-pub struct Shared(UnsafeCell<MaybeUninit<[u64; 3072]>>);
+pub struct Shared(UnsafeCell<MaybeUninit<[u64; 3584]>>);
 
 impl Shared {
     pub fn new() -> Self {
@@ -28,7 +28,7 @@ impl Shared {
 
     /// As on a GPU, whatever was there before is not zero.
     pub fn poisoned() -> Self {
-        Self(UnsafeCell::new(MaybeUninit::new([0xa5a5_a5a5_a5a5_a5a5; 3072])))
+        Self(UnsafeCell::new(MaybeUninit::new([0xa5a5_a5a5_a5a5_a5a5; 3584])))
     }
 }
 

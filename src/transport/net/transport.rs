@@ -113,11 +113,12 @@ impl NetTransport {
         }
     }
 
-    /// A few channels keep TCP busy, and each is a connection for the proxy to poll.
-    pub fn most_channels(&self) -> u32 {
-        match self.kind {
-            Kind::Tcp => 4,
-            Kind::Verbs | Kind::Plugin => 16,
-        }
+    /// What the NICs of so many ranks can carry together. TCP's rate is far below any block's.
+    pub fn gigabytes_a_second(&self, ranks: usize) -> u32 {
+        let mut speeds: Vec<_> =
+            self.net.devices().iter().map(|nic| u64::from(nic.megabits)).collect();
+        speeds.sort_unstable();
+        let megabits: u64 = speeds.iter().rev().take(ranks).sum();
+        if self.kind == Kind::Tcp { 0 } else { (megabits / 8000) as u32 }
     }
 }

@@ -76,10 +76,10 @@ impl ParseCallbacks for RustNames {
     fn add_derives(&self, item: &DeriveInfo) -> Vec<String> {
         let own: &[&str] = match (item.kind, item.name) {
             (_, "Link" | "Pattern" | "RemoteEnd" | "Shortcut") => &["Default"],
-            (_, "ProbeLink") => &["Default"],
+            (_, "ProbeLink" | "ScratchRing") => &["Default"],
             (_, "ProbeResult") => &["Default", "FromBytes"],
             (_, "Protocol") => &["Serialize", "Deserialize"],
-            (TypeKind::Struct, "TemplateStep") => &["PartialEq", "Eq"],
+            (TypeKind::Struct, "TemplateStep" | "Pieces") => &["PartialEq", "Eq"],
             _ => &[],
         };
         own.iter().chain(&["Immutable", "IntoBytes"]).map(|&name| name.into()).collect()

@@ -23,6 +23,8 @@ pub enum Values {
     Sparse { ranks: usize },
     /// Floats of either sign from 1/2 to 2, with every bit in use: they round, but never overflow.
     NearOne,
+    /// The first `period` of those, again and again.
+    Rows { period: usize },
 }
 
 impl Values {
@@ -49,6 +51,11 @@ impl Values {
                 let NotableValues { sign, binade, one, .. } = NotableValues::new(data_type);
                 let near = |random: u64| random & sign | (one - binade + random % (2 * binade));
                 data_type.pack(indices.map(|index| near(hash(own_seed, index))))
+            }
+            (Self::Rows { period }, ..) => {
+                let row = Self::NearOne.bytes(data_type, seed, rank, 0..period);
+                let rows = row.iter().cycle().skip(range.start % period * size);
+                rows.take(range.len() * size).copied().collect()
             }
             (Self::Exact | Self::Sparse { .. }, ..) => {
                 let takes_part = |index| match self {

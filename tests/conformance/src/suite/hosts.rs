@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::rounding::same_bits_within_a_bound;
+use super::rounding::{same_bits_in_any_batch, same_bits_within_a_bound};
 use super::windows::{deregister_window, mem_alloc, mem_free, register_window, sum_in};
 use super::{KIB, MIB, collectives, graphs, overlaps, queries, variants};
 use crate::catalog::{Body, Catalog, Test};
@@ -23,9 +23,24 @@ pub fn register(catalog: &mut Catalog) {
         add(catalog, "in_place", overlaps::in_place, plain);
         add(catalog, "other_types", overlaps::other_types, plain);
         add(catalog, "rounding", same_bits_within_a_bound, plain);
+        add(catalog, "any_batch", |cx| same_bits_in_any_batch(cx, 2 * MIB), plain);
+        add(catalog, "shared_channels", shared_channels, |test| _ = test.set("NCCL_MIN_CTAS", 12));
         add(catalog, "reproducible::sample", |cx| variants::sample(cx, MIB), reproducible);
         if index == 0 {
             add(catalog, "reproducible::types", collectives::types_and_operators, reproducible);
+            // What vLLM and torchtitan set for batch invariance.
+            add(
+                catalog,
+                "any_batch::one_tree",
+                |cx| same_bits_in_any_batch(cx, MIB),
+                |test| {
+                    test.set("NCCL_ALGO", "allreduce:tree").set("NCCL_PROTO", "Simple");
+                    test.set("NCCL_MIN_NCHANNELS", 1).set("NCCL_MAX_NCHANNELS", 1);
+                },
+            );
+            add(catalog, "shared_channels::3_threads_a_block", shared_channels, |test| {
+                test.set("OXCCL_HOST_THREADS", 3).set("NCCL_MIN_CTAS", 12).host_only();
+            });
             add(catalog, "replays", graphs::replays, |test| _ = test.gpu_only());
             add(catalog, "properties", queries::properties, plain);
             add(catalog, "no_windows", no_windows, plain);
@@ -42,6 +57,14 @@ pub fn placements(catalog: &Catalog) -> Vec<(Hosts, usize)> {
         Some(hosts) => vec![(hosts.clone(), catalog.rank_count_near(4))],
         None => ["aabb", "abaac", "abc"].map(listed).into(),
     }
+}
+
+/// With more blocks than a collective has channels. Ranks that group the calls differently give a
+/// channel different numbers of blocks.
+fn shared_channels(cx: &Context) -> Result<()> {
+    let blocks = queries::channels(&Comm::new(cx)?)?;
+    ensure!(blocks > 4, "a large all-reduce has {blocks} blocks, so none share a channel");
+    variants::sample(cx, 2 * MIB)
 }
 
 fn no_windows(cx: &Context) -> Result<()> {

@@ -14,7 +14,7 @@ use oxccl_harness::reference::{Collective, Operator};
 
 use super::{KIB, MIB};
 use crate::case::{Generator, Kind, Op, OperatorKind, Promises, Shape, Values};
-use crate::fixture::{Comm, Context, compare, group};
+use crate::fixture::{Comm, Context, compare, group, with_ctas};
 
 const OPERATORS: [OperatorKind; 4] = [
     OperatorKind::SUM,
@@ -53,6 +53,49 @@ pub fn same_bits_of(cx: &Context, types: &[DataType]) -> Result<()> {
         }
         // The true results are worked out in f64, and so may round just as the library's do.
         ensure!(any_rounded || data_type == DataType::Float64, "these inputs never round");
+    }
+    Ok(())
+}
+
+/// An element's sum has the same bits alone and in any batch, at any offset, with any number of
+/// blocks, and whether an all-reduce, a reduce or a reduce-scatter makes it.
+pub fn same_bits_in_any_batch(cx: &Context, most_bytes: usize) -> Result<()> {
+    // A prime, so that the row's elements fall at every offset in a chunk.
+    const ROW: usize = 1021;
+    let comms = [Comm::new(cx)?, Comm::with_config(cx, with_ctas(3))?];
+    let mut generator = Generator::new(cx.generator().rng.u64(..), cx.ranks, Promises::RankOrder);
+    let types = [DataType::Bfloat16, DataType::Float32, DataType::Float16];
+    for (data_type, operator) in types.into_iter().zip([OPERATORS[0], OPERATORS[3], OPERATORS[2]]) {
+        let alone = generator.op_with(Kind::AllReduce, operator, data_type, ROW).out_of_place();
+        let alone = Op { values: Values::Rows { period: ROW }, ..alone };
+        let operator = alone.operator().context("the operation does not reduce")?.clone();
+        let row = outputs(&comms[0], std::slice::from_ref(&alone), false)?.remove(0);
+        for (bytes, comm) in [20 * KIB, 100 * KIB, most_bytes].into_iter().zip(comms.iter().cycle())
+        {
+            let (count, root) = (bytes / data_type.size(), generator.rng.usize(..cx.ranks));
+            let calls = [
+                (Collective::AllReduce(operator.clone()), count, Some(0)),
+                (
+                    Collective::Reduce { operator: operator.clone(), root },
+                    count,
+                    (cx.rank() == root).then_some(0),
+                ),
+                (
+                    Collective::ReduceScatter(operator.clone()),
+                    count / cx.ranks,
+                    Some(count / cx.ranks * cx.rank()),
+                ),
+            ];
+            for (collective, count, start) in calls {
+                let op = Op { shape: Shape::Collective(collective), count, ..alone.clone() };
+                cx.case(format_args!("{op:?}"));
+                let got = outputs(comm, &[op], false)?.remove(0);
+                let Some(start) = start else { continue };
+                let rows = row.iter().cycle().skip(start % ROW * data_type.size());
+                let want = Vec::from_iter(rows.take(count * data_type.size()).copied());
+                compare(data_type, &got, &want, 0).context("the row alone has other bits")?;
+            }
+        }
     }
     Ok(())
 }
