@@ -9,6 +9,8 @@ use crate::kernel_abi::MAX_LINKS;
 /// A host with more ranks is treated as several, so that a step has links left for the network.
 const MOST_LOCAL_IN_CLUSTER: usize = MAX_LINKS / 2;
 pub const MAX_RINGS: usize = 8;
+/// Sums that do not depend on the batch are worth up to this many times a ring's bytes.
+const PRICE_OF_ORDER: f64 = 1.25;
 
 /// The same on every rank.
 #[derive(Debug)]
@@ -17,6 +19,8 @@ pub struct Placement {
     rings: Vec<Vec<u16>>,
     /// Whether the ranks are on one such host, whose real links the rings then follow.
     is_partial_mesh: bool,
+    /// Whether large reductions take the rings there, and so give up their fixed order.
+    reduces_on_rings: bool,
     hosts: Vec<Vec<u16>>,
     tree: HostTree,
     /// Each rank's host, and its local rank there.
@@ -47,6 +51,7 @@ impl Placement {
         Self {
             rings: vec![hosts.concat()],
             is_partial_mesh: false,
+            reduces_on_rings: false,
             fewest_local: hosts.iter().map(Vec::len).min().unwrap_or(1),
             most_local: hosts.iter().map(Vec::len).max().unwrap_or(1),
             tree: HostTree::new(hosts.len()),
@@ -56,11 +61,13 @@ impl Placement {
     }
 
     /// Gives one host the rings that its links call for, if any. Each lists every rank once.
-    pub fn with_rings(mut self, rings: &[Vec<usize>]) -> Self {
+    /// Without them, an all-reduce would load the busiest link `mesh_over_rings` times as much.
+    pub fn with_rings(mut self, rings: &[Vec<usize>], mesh_over_rings: f64) -> Self {
         if !rings.is_empty() && !self.spans_hosts() {
             let narrow = |ring: &Vec<usize>| ring.iter().map(|&rank| rank as u16).collect();
             self.rings = rings.iter().take(MAX_RINGS).map(narrow).collect();
-            self.is_partial_mesh = true;
+            (self.is_partial_mesh, self.reduces_on_rings) =
+                (true, mesh_over_rings > PRICE_OF_ORDER);
         }
         self
     }
@@ -84,6 +91,10 @@ impl Placement {
 
     pub fn is_partial_mesh(&self) -> bool {
         self.is_partial_mesh
+    }
+
+    pub fn reduces_on_rings(&self) -> bool {
+        self.reduces_on_rings
     }
 
     /// Has no level on one host.

@@ -69,7 +69,7 @@ mod tests {
     fn on_a_partial_mesh_costs_move_a_copy_to_rings_but_never_a_reduction() {
         let takes_rings = |collective, kib: u64, slower: f64| {
             let placement =
-                Placement::new([0; 8].into_iter()).with_rings(&vec![Vec::from_iter(0..8); 4]);
+                Placement::new([0; 8].into_iter()).with_rings(&vec![Vec::from_iter(0..8); 4], 2.0);
             let mut context = PlanContext::new(0, placement.into(), 32, None, Choices::default());
             context.costs.trip_bytes *= slower;
             let (count, data_type, operator) = (kib << 10, DataType::U8, Operator::Sum);

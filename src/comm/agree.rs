@@ -214,14 +214,18 @@ pub fn place(
         let topology = Topology::read(settings);
         let links_of = |a| gpus.iter().map(|b| topology.links(a, b)).fold(0, u32::saturating_add);
         let is_known = gpus[0] != gpus[1] && topology.path(&gpus[0], &gpus[1]).is_some();
-        (topology.rings(&gpus), gpus.iter().map(links_of).max().filter(|_| is_known))
+        let rings = topology.rings(&gpus);
+        let ratio = if rings.is_empty() { 1.0 } else { topology.mesh_over_rings(&gpus, &rings) };
+        (rings, ratio, gpus.iter().map(links_of).max().filter(|_| is_known))
     });
-    let (rings, xgmi_links) = tree.all_gather(own)?.swap_remove(0).unwrap_or_default();
+    let (rings, ratio, xgmi_links) = tree.all_gather(own)?.swap_remove(0).unwrap_or_default();
+    let placement = placement.with_rings(&rings, ratio);
     if !rings.is_empty() && tree.rank == 0 {
-        log::info!(Init, "the GPUs are no full mesh, so large calls take the rings {rings:?}");
+        let calls = if placement.reduces_on_rings() { "calls" } else { "copies" };
+        log::info!(Init, "the GPUs are no full mesh, so large {calls} take the rings {rings:?}");
     }
     let fabric = if xgmi_links == Some(0) { Fabric::Pcie } else { fabric };
-    Ok((placement.with_rings(&rings), Interconnect { fabric, xgmi_links }))
+    Ok((placement, Interconnect { fabric, xgmi_links }))
 }
 
 /// `nic_rate` is what the NICs of this host's ranks carry in GB/s, if there are other hosts.

@@ -7,6 +7,7 @@ mod file;
 #[cfg(test)]
 pub mod fixtures;
 mod kfd;
+mod load;
 mod nics;
 mod pci;
 mod place;
@@ -125,6 +126,28 @@ impl Topology {
             return vec![order];
         }
         rings::along(&widths, &order)
+    }
+
+    /// The most bytes on any link between `gpus`, over its width, if each sends each `bytes(a, b)`.
+    pub fn busiest_link(&self, gpus: &[GpuId], bytes: impl Fn(usize, usize) -> f64) -> f64 {
+        let widths: Vec<Vec<_>> =
+            gpus.iter().map(|a| gpus.iter().map(|b| self.links(a, b)).collect()).collect();
+        let places: Vec<_> =
+            gpus.iter().map(|gpu| self.gpu_place(gpu).unwrap_or_default()).collect();
+        load::busiest(&widths, &places, bytes)
+    }
+
+    /// How many times more an all-reduce loads the busiest link if it feeds all peers at once than
+    /// if it takes `rings`. Every rank sends as much either way.
+    pub fn mesh_over_rings(&self, gpus: &[GpuId], rings: &[Vec<usize>]) -> f64 {
+        let follows = |ring: &Vec<usize>, a, b| {
+            (0..ring.len()).any(|at| [ring[at], ring[(at + 1) % ring.len()]] == [a, b])
+        };
+        let share = |a, b| {
+            rings.iter().filter(|ring| follows(ring, a, b)).count() as f64 / rings.len() as f64
+        };
+        self.busiest_link(gpus, |_, _| 1.0 / (gpus.len() - 1) as f64)
+            / self.busiest_link(gpus, share)
     }
 
     /// An index in `nics` for each of a host's ranks, which have `gpus`. It is 0 if there are none.

@@ -6,6 +6,8 @@
 
 use fastrand::Rng;
 
+use super::load::PCIE_WIDTH;
+
 type Tour = Vec<usize>;
 
 const MOST_TOURS: usize = 4;
@@ -39,8 +41,8 @@ fn edges(tour: &[usize]) -> impl Iterator<Item = (usize, usize)> {
 
 /// For each pair of GPUs, how many tours use it and how many links it has.
 fn loads(widths: &[Vec<u32>], tours: &[Tour]) -> Vec<Vec<(f64, f64)>> {
-    // PCIe, or a way through other GPUs, is taken for half a link.
-    let unused = |&width: &u32| (0.0, f64::from(width).max(0.5));
+    // A way through other GPUs is taken to be as slow as PCIe.
+    let unused = |&width: &u32| (0.0, f64::from(width).max(PCIE_WIDTH));
     let mut loads: Vec<Vec<_>> =
         widths.iter().map(|row| row.iter().map(unused).collect()).collect();
     for (a, b) in tours.iter().flat_map(|tour| edges(tour)) {

@@ -23,14 +23,14 @@ pub const ALGORITHM: Algorithm = Algorithm {
 };
 
 /// Whether a call must run on rings, or only if nothing else applies; with `None` the costs decide.
-/// A ring's sums depend on an element's offset, so a reduction never takes one for its cost.
+/// A ring's sums depend on an element's offset, so a reduction never takes one for its own cost.
 #[inline]
 pub fn needs_rings(call: &Call, context: &PlanContext) -> Option<bool> {
     match context.choices.rings[call.collective as usize] {
         _ if !(ALGORITHM.applies)(call, context) => Some(false),
         Some(true) => Some(true),
         None if context.placement.is_partial_mesh() && !template::suits_ll(call, context) => {
-            call.collective.reduces().then_some(true)
+            call.collective.reduces().then_some(context.placement.reduces_on_rings())
         }
         _ => Some(false),
     }

@@ -12,12 +12,19 @@ const BYTES: u64 = 4 << 20;
 
 /// With the default FIFOs.
 fn loads(machine: &Machine, collective: Collective) -> (Fixture, Loads) {
-    let fixture = Fixture::new(machine);
-    let placement =
-        Placement::new(std::iter::repeat_n(0, machine.gpus)).with_rings(&fixture.rings());
+    loads_with(machine, collective, None)
+}
+
+/// `rings` is what `NCCL_ALGO` says of them.
+fn loads_with(machine: &Machine, collective: Collective, rings: Option<bool>) -> (Fixture, Loads) {
+    let (fixture, choice) = (Fixture::new(machine), rings);
+    let rings = fixture.rings();
+    let ratio = fixture.topology.mesh_over_rings(&fixture.gpus, &rings);
+    let placement = Placement::new(std::iter::repeat_n(0, machine.gpus)).with_rings(&rings, ratio);
     let channels = if machine.gpus > 2 { 24 } else { 8 };
-    let cluster =
+    let mut cluster =
         Cluster { placement: Arc::new(placement), fifo_bytes: None, ..Cluster::new([0], channels) };
+    cluster.choices.rings.fill(choice);
     let parts = if matches!(collective, AllGather | ReduceScatter) { machine.gpus } else { 1 };
     let case = Case { root: 1, ..Case::new(collective, 3 * BYTES / parts as u64 / cluster.cell) };
     (fixture, cluster.verify(&[case]).unwrap())
@@ -60,6 +67,32 @@ fn radeons_send_the_fewest_bytes_to_one_neighbour() {
         let (_, loads) = loads(&fixtures::radeons(gpus), AllReduce);
         let fewest = 2 * 3 * BYTES * (gpus as u64 - 1) / gpus as u64;
         assert!((0..gpus).all(|rank| sent_by(&loads, rank).eq([fewest])), "{loads:?}");
+    }
+}
+
+#[test]
+fn sums_keep_rank_order_wherever_that_loads_the_busiest_link_at_most_a_quarter_more() {
+    let on_one_node = |gpus, a_switch| Machine {
+        numa: vec![0],
+        switch: (a_switch, 0),
+        ..fixtures::radeons(gpus)
+    };
+    for (machine, keeps_order) in [
+        (fixtures::radeons(3), true),
+        (on_one_node(4, 1), true),
+        (on_one_node(8, 8), true),
+        (on_one_node(4, 2), false),
+        (fixtures::radeons(4), false),
+        (fixtures::mi250x(), false),
+    ] {
+        let [by_default, in_order, on_rings] =
+            [None, Some(false), Some(true)].map(|rings| loads_with(&machine, AllReduce, rings));
+        let busiest = |(fixture, loads): &(Fixture, Loads)| {
+            let bytes = |a, b| loads.get(&(a, b)).map_or(0.0, |&bytes| bytes as f64);
+            fixture.topology.busiest_link(&fixture.gpus, bytes)
+        };
+        assert_eq!(busiest(&in_order) <= 1.25 * busiest(&on_rings), keeps_order, "{machine:?}");
+        assert_eq!(by_default.1, if keeps_order { in_order.1 } else { on_rings.1 }, "{machine:?}");
     }
 }
 

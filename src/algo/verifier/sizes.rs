@@ -110,7 +110,7 @@ fn gfx12_leaves_ll_over_host_memory_unless_asked_and_keeps_rank_order() {
     let choice = |target, asked| {
         let mut cluster = gpus(target, 4, 8);
         let ring = [Vec::from_iter(0..4)];
-        cluster.placement = Placement::new([0; 4].into_iter()).with_rings(&ring).into();
+        cluster.placement = Placement::new([0; 4].into_iter()).with_rings(&ring, 2.0).into();
         cluster.choices.protocols = [asked; 8];
         let mut context = cluster.context(0);
         context.use_host_memory();
