@@ -32,6 +32,6 @@ rdma-test: ready
 
 gpudirect-test: ready rdma-stand-ins
 	$(MAKE) -C tests/hip-stand-in BUILD="$(abspath $(BUILD))" \
-	    "$(abspath $(BUILD))/hip-stand-in/libamdhip64.so.7"
+	    "$(abspath $(BUILD))/hip-stand-in/relay-checks"
 	tests/rdma/gpudirect "$(BUILD)"
 	tests/rdma/topology-file "$(BUILD)"

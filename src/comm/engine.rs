@@ -85,6 +85,15 @@ impl Engine {
             if engine.local.get_mut().fell_back {
                 engine.agreement.context.use_host_memory();
             }
+            if let Some(network) = &engine.network {
+                let (ends, fell_back) = (engine.local_ends(), engine.local.lock().fell_back);
+                network.choose_send_paths(
+                    tree,
+                    &engine.link_config(&ends),
+                    fell_back,
+                    &init.settings,
+                )?;
+            }
             init.config.label.iter().for_each(|label| engine.health.set_label(label));
             Ok(engine)
         })?;
@@ -177,18 +186,25 @@ impl Engine {
         )))
     }
 
-    /// Collective. Makes no link if some ranks are cut off from a local peer, and returns those.
-    fn try_link(&self, tree: &mut Tree) -> Result<Option<Vec<usize>>> {
-        let Agreement { context, first_sequence, .. } = &self.agreement;
+    /// By local rank.
+    fn local_ends(&self) -> Vec<LinkEnd<'_>> {
         let end = |&rank: &u16| {
             let rank = usize::from(rank);
             let Profile { address, device, p2p_disable, shm_disable, .. } = &self.profiles[rank];
             LinkEnd { rank, address, device, p2p_disable: *p2p_disable, shm_disable: *shm_disable }
         };
-        let ends: Vec<_> = context.ranks_on_host().iter().map(end).collect();
-        let (device, memory) = (&*self.device, &*self.memory);
-        let (geometry, scratch) = (context.local, context.scratch);
-        let config = LinkConfig { device, memory, geometry, scratch, ends: &ends };
+        self.agreement.context.ranks_on_host().iter().map(end).collect()
+    }
+
+    fn link_config<'a>(&'a self, ends: &'a [LinkEnd<'a>]) -> LinkConfig<'a> {
+        let PlanContext { local: geometry, scratch, .. } = self.agreement.context;
+        LinkConfig { device: &*self.device, memory: &self.memory, geometry, scratch, ends }
+    }
+
+    /// Collective. Makes no link if some ranks are cut off from a local peer, and returns those.
+    fn try_link(&self, tree: &mut Tree) -> Result<Option<Vec<usize>>> {
+        let (first_sequence, ends) = (&self.agreement.first_sequence, self.local_ends());
+        let config = self.link_config(&ends);
         let any_shm_disable = self.profiles.iter().any(|profile| profile.shm_disable);
         let (links, fell_back) = match transport::connect(tree, &config, any_shm_disable)? {
             Linked::All(links, fell_back) => (*links, fell_back),
@@ -203,7 +219,7 @@ impl Engine {
         }
         tree.barrier()?;
         let (links, device_bytes) =
-            (links[..ends.len()].to_vec(), memory.device_bytes(Role::Inbox));
+            (links[..ends.len()].to_vec(), self.memory.device_bytes(Role::Inbox));
         *self.local.lock() = LocalLinks { links, saved: None, device_bytes, fell_back };
         Ok(None)
     }
@@ -265,7 +281,9 @@ impl Engine {
     }
 
     pub fn memory_use(&self) -> MemoryUse {
-        let (lasting_bytes, local) = (self.memory.device_bytes(Role::Private), self.local.lock());
+        let lasting_bytes =
+            self.memory.device_bytes(Role::Private) + self.memory.device_bytes(Role::Relay);
+        let local = self.local.lock();
         let (suspended, suspendable_bytes) = (local.saved.is_some(), local.device_bytes);
         MemoryUse { suspended, suspendable_bytes, lasting_bytes }
     }

@@ -26,8 +26,12 @@ pub enum Role {
     Inbox,
     /// Local peers map it.
     StatusPage,
+    /// Local peers map it, and send from it over the network. A suspension leaves it.
+    Relay,
     /// A mapping of that rank's inboxes.
     Outbox(usize),
+    /// A mapping of that rank's relay block.
+    PeersRelay(usize),
     /// Device memory that no peer maps.
     Private,
     /// A staging area between two uses.
@@ -168,10 +172,11 @@ impl Drop for RankMemory {
                 None => return true,
             };
             for (role, piece) in pieces.drain(..) {
-                if matches!(role, Role::Inbox | Role::StatusPage) {
+                if matches!(role, Role::Inbox | Role::StatusPage | Role::Relay) {
                     piece.note_peers(peers.clone());
                 }
-                let claim = claims.iter().find(|(rank, _)| role == Role::Outbox(*rank));
+                let maps = |rank| [Role::Outbox(rank), Role::PeersRelay(rank)].contains(&role);
+                let claim = claims.iter().find(|(rank, _)| maps(*rank));
                 pool::put(&device, piece, claim.map(|(_, claim)| claim.clone()));
             }
             uses.clear();

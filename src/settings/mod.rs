@@ -58,6 +58,7 @@ pub(crate) struct Settings {
     pub traffic_class: Option<u8>,
     /// The greatest distance for GPUDirect: 0 none, 1 PIX, 2 PXB, 3 PHB, 4 SYS.
     pub gdr_level: Option<u8>,
+    pub pxn_disable: bool,
     pub topo_file: Option<PathBuf>,
     pub topo_dump_file: Option<PathBuf>,
     /// At least 1, and no more than `max_ctas`.
@@ -165,6 +166,7 @@ impl Settings {
             net_is_from_config: false,
             traffic_class: None,
             gdr_level: reader.get(&table::NET_GDR_LEVEL),
+            pxn_disable: reader.get(&table::PXN_DISABLE).unwrap_or(false),
             topo_file: reader.get(&table::TOPO_FILE),
             topo_dump_file: reader.get(&table::TOPO_DUMP_FILE),
             min_ctas,

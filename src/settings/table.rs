@@ -118,6 +118,8 @@ variables! {
     COMM_ID: String = "NCCL_COMM_ID", any_text(), default "none";
     /// The greatest distance from a GPU to a NIC for GPUDirect. LOC or 0 rules it out; PIX is 1, PXB 2, PHB 3 and SYS 4.
     NET_GDR_LEVEL: u8 = "NCCL_NET_GDR_LEVEL", gdr_level(), default "automatic";
+    /// 1 keeps a send to another rail from going through the memory of the local GPU that is near that rail's NIC.
+    PXN_DISABLE: bool = "NCCL_PXN_DISABLE", switch(), default "0";
     /// NCCL's XML file that says where GPUs and NICs sit on PCIe.
     TOPO_FILE: PathBuf = "NCCL_TOPO_FILE", path(),
         default "/var/run/nvidia-topologyd/virtualTopology.xml, if it exists";

@@ -33,21 +33,21 @@ fn access<'a>(config: &LinkConfig<'a>) -> Result<&'a dyn device::PeerMemory> {
     config.device.peer_memory().ok_or_else(|| Error::internal("this back end has no peer memory"))
 }
 
-impl Medium for GpuMemory<'_> {
-    type Export = IpcExport;
-
-    fn create(&mut self, bytes: u64) -> Result<(Address, IpcExport)> {
+impl GpuMemory<'_> {
+    /// Memory for peers' kernels to write, which the rank keeps in `role`.
+    pub(super) fn allocate(&self, bytes: u64, role: Role) -> Result<(Arc<Piece>, IpcExport)> {
         let (config, bytes) = (self.0, bytes.next_multiple_of(DEDICATED_BYTES));
         let piece = pool::coherent(config.device, bytes)?;
-        config.memory.keep(Role::Inbox, piece.clone());
+        config.memory.keep(role, piece.clone());
         let handle = access(config)?.export(piece.address(), bytes, IpcUser::OurKernels);
         let export = IpcExport { address: piece.address(), handle, id: piece.id, bytes };
-        Ok((export.address, export))
+        Ok((piece, export))
     }
 
-    fn open(&self, peer: &LinkEnd, export: &IpcExport, offset: u64) -> Result<Link> {
+    /// Where this rank's kernels see what `peer` has allocated. Any mapping is kept in `role`.
+    pub(super) fn map(&self, peer: &LinkEnd, export: &IpcExport, role: Role) -> Result<Address> {
         let config = self.0;
-        let start = if config.ends[config.local_rank()].address == peer.address {
+        Ok(if config.ends[config.local_rank()].address == peer.address {
             access(config)?.reach(peer.device.ordinal)?;
             export.address
         } else {
@@ -58,9 +58,21 @@ impl Medium for GpuMemory<'_> {
                 Some(spare) => spare,
                 None => Arc::new(Piece::new(kind, export.bytes, import)?),
             };
-            config.memory.keep(Role::Outbox(peer.rank), piece)
-        };
-        let flush = access(config)?.flush_register(peer.device)?.unwrap_or(0);
+            config.memory.keep(role, piece)
+        })
+    }
+}
+
+impl Medium for GpuMemory<'_> {
+    type Export = IpcExport;
+
+    fn create(&mut self, bytes: u64) -> Result<(Address, IpcExport)> {
+        self.allocate(bytes, Role::Inbox).map(|(piece, export)| (piece.address(), export))
+    }
+
+    fn open(&self, peer: &LinkEnd, export: &IpcExport, offset: u64) -> Result<Link> {
+        let start = self.map(peer, export, Role::Outbox(peer.rank))?;
+        let flush = access(self.0)?.flush_register(peer.device)?.unwrap_or(0);
         Ok(Link { inbox: 0, outbox: start + offset, flush })
     }
 }

@@ -43,6 +43,14 @@ $(RUNTIME): $(RUNTIME_OBJECTS)
 $(OUT)/run-checks: $(CHECK_OBJECTS) $(RUNTIME) $(LIBRARY)
 	$(COMPILE) -o $@ $^
 
+# For `make gpudirect-test`, since they need the verbs stand-in too.
+$(OUT)/relay-checks: $(OUT)/relay.o $(OUT)/checks/app.o $(OUT)/checks/check.o $(RUNTIME) $(LIBRARY)
+	$(COMPILE) -o $@ $^
+
+$(OUT)/relay.o: ../rdma/relay.cpp
+	@mkdir -p $(@D)
+	$(COMPILE) -I$(ROOT)/include -c -o $@ $<
+
 $(OUT)/runtime/%.o: runtime/%.cpp
 	@mkdir -p $(@D)
 	$(COMPILE) $(IN_RUNTIME) -c -o $@ $<
@@ -66,4 +74,4 @@ $(OUT)/%.co: checks/%.hip
 	$(OXCCL_CLANG) -x hip --offload-arch=gfx90a --offload-device-only --no-gpu-bundle-output \
 	    -nogpulib -nogpuinc -o $@ $<
 
--include $(RUNTIME_OBJECTS:.o=.d) $(CHECK_OBJECTS:.o=.d)
+-include $(RUNTIME_OBJECTS:.o=.d) $(CHECK_OBJECTS:.o=.d) $(OUT)/relay.d

@@ -6,6 +6,7 @@
 //   gpu           takes "GPU" memory, in which a receive shows only once it has been flushed
 //   direct        refuses host memory, unless it is as short as the slots of small calls
 //   hip           waits for the GPU when it connects and closes, as vendors' plugins do: see hip.h
+//   rails         connects only to a listener on the same device
 //   anp           has the name of AMD's plugin, and wants channel numbers as that does
 //   impostor      has the name of the built-in TCP transport
 //   fragile       a close under requests breaks every comm that the same thread made

@@ -18,6 +18,7 @@ static int context_of_init;
 typedef struct {
     char name[16];
     socklen_t length;
+    int device;
     // As real plugins do, connect keeps its progress in the handle.
     void* first_seen_at;
 } Handle;
@@ -129,7 +130,7 @@ static int listen_(SINCE_11(void* context, ) int device, void* opaque, void** li
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     REQUIRE(bind(file, (void*)&address, sizeof address.sun_family) == 0 && listen(file, 1) == 0);
     Handle* handle = opaque;
-    *handle = (Handle){.length = sizeof address};
+    *handle = (Handle){.length = sizeof address, .device = device};
     REQUIRE(getsockname(file, (void*)&address, &handle->length) == 0);
     memcpy(handle->name, address.sun_path, sizeof handle->name);
     *listener = make_comm(file, false);
@@ -159,6 +160,7 @@ static int connect_(SINCE_11(void* context, ) int device, ONLY_10(Config* config
     SINCE_7(check_offload(offload);)
     if (handle->first_seen_at == NULL) handle->first_seen_at = handle;
     REQUIRE(handle->first_seen_at == handle);
+    REQUIRE(!has("rails") || handle->device == device);
     MAY_FAIL("connect");
     if (holds_connects) return SUCCESS;
     MAY_STALL();

@@ -14,6 +14,6 @@ pub mod variables;
 pub use host::{Host, Level};
 pub use thread::spawn;
 pub use transport::{
-    Connection, Error, ErrorKind, GpuDirect, Handle, Key, Memory, MemoryKind, Net, Opening,
+    Connection, Detour, Error, ErrorKind, GpuDirect, Handle, Key, Memory, MemoryKind, Net, Opening,
     Properties, Request, Result,
 };

@@ -55,6 +55,14 @@ pub struct Properties {
     pub gpu_direct: GpuDirect,
 }
 
+/// Another device than its own for a sender to connect from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Detour {
+    pub device: usize,
+    /// The sender's own device has no known route, but is allowed and may work too.
+    pub is_optional: bool,
+}
+
 pub trait Net: Send + Sync {
     /// As `NCCL_NET` spells it.
     fn name(&self) -> &str;
@@ -68,18 +76,25 @@ pub trait Net: Send + Sync {
     /// Begins the sending end.
     fn connect(&self, device: usize, handle: &Handle) -> Result<Box<dyn Opening>>;
 
+    /// What peers' [`Self::detour`] needs to know of these devices, if the transport can tell which
+    /// devices reach each other.
+    fn describe_devices(&self) -> Option<Vec<u8>> {
+        None
+    }
+
+    /// The device that is on the rail of a receiver's, if `device` cannot or should not send to
+    /// that. `peer_devices` is from the receiver's [`Self::describe_devices`].
+    fn detour(&self, _device: usize, _peer_devices: &[u8], _peer_device: usize) -> Option<Detour> {
+        None
+    }
+
     /// For a transport that may put a connection of `device` on another device, to reach a peer on
-    /// another rail: whether those take the GPU's `memory`. One that is sure to be used must also
-    /// be near enough, which `is_near` says. The error says why such connections need host memory.
+    /// another rail: whether those take the GPU's `memory`. The error says why such connections
+    /// need host memory.
     ///
     /// # Safety
     /// The memory must be valid during the call.
-    unsafe fn check_other_rails(
-        &self,
-        _device: usize,
-        _memory: Memory,
-        _is_near: &dyn Fn(usize) -> bool,
-    ) -> Result<()> {
+    unsafe fn check_other_rails(&self, _device: usize, _memory: Memory) -> Result<()> {
         Ok(())
     }
 }

@@ -3,13 +3,16 @@
 use std::path::Path;
 use std::sync::{Arc, Weak};
 
-use oxccl_net::{Error, ErrorKind, Handle, Host, Level, Memory, Net, Opening, Properties, Result};
+use oxccl_net::{
+    Detour, Error, ErrorKind, Handle, Host, Level, Memory, Net, Opening, Properties, Result,
+};
 use rustix_futex_sync::Mutex;
 
 use crate::discovery;
 use crate::fabric::{self, Fabric, Port};
 use crate::fork::LeakInChild;
 use crate::link::{EventThread, Region, SideChannel, VerbsOpening};
+use crate::pairing::{self, Offer};
 use crate::protocol::Role;
 use crate::settings::{CrossNic, Settings};
 
@@ -91,12 +94,19 @@ impl Net for VerbsNet {
         self.begin(device, Role::Sender, side, false)
     }
 
-    unsafe fn check_other_rails(
-        &self,
-        device: usize,
-        memory: Memory,
-        is_near: &dyn Fn(usize) -> bool,
-    ) -> Result<()> {
+    fn describe_devices(&self) -> Option<Vec<u8>> {
+        postcard::to_stdvec(&self.fabric.offer(0)).ok()
+    }
+
+    fn detour(&self, device: usize, peer_devices: &[u8], peer_device: usize) -> Option<Detour> {
+        let mut receiver: Offer = postcard::from_bytes(peer_devices).ok()?;
+        let own = receiver.ports.iter().position(|port| port.index == peer_device)?;
+        receiver.ports.swap(0, own);
+        let sender = (device < self.devices.len()).then(|| self.fabric.offer(device))?;
+        pairing::detour(&sender, &receiver)
+    }
+
+    unsafe fn check_other_rails(&self, device: usize, memory: Memory) -> Result<()> {
         let Fabric { ports, settings, .. } = &**self.fabric;
         let Some(own) = ports.get(device).filter(|_| settings.cross_nic != CrossNic::Always) else {
             return Ok(());
@@ -105,19 +115,13 @@ impl Net for VerbsNet {
         let is_equal =
             |port: &Port| port.layer == own.layer && port.sysfs.megabits >= own.sysfs.megabits;
         let region = Region::new(memory, None, Role::Receiver, false);
-        for (index, port) in ports.iter().enumerate().filter(|it| it.0 != device && is_equal(it.1))
-        {
-            let refusal = if settings.cross_nic == CrossNic::Never && !is_near(index) {
-                Some("is beyond NCCL_NET_GDR_LEVEL".into())
-            } else {
-                // SAFETY: as the caller promises, and the registration ends at once.
-                let made = unsafe { region.register_on(&port.device) };
-                made.err().map(|cause| format!("refuses GPU memory ({cause})"))
-            };
-            if let Some(refusal) = refusal {
-                let name = port.sysfs.name();
+        for (_, port) in ports.iter().enumerate().filter(|it| it.0 != device && is_equal(it.1)) {
+            // SAFETY: as the caller promises, and the registration ends at once.
+            if let Err(cause) = unsafe { region.register_on(&port.device) } {
                 let text = format!(
-                    "{name} {refusal}; if all ports reach each other, set NCCL_CROSS_NIC=1"
+                    "{} refuses GPU memory ({cause}); if all ports reach each other, set \
+                     NCCL_CROSS_NIC=1",
+                    port.sysfs.name()
                 );
                 return Err(Error::new(ErrorKind::System, text));
             }

@@ -90,13 +90,22 @@ impl PeerMemory for Gpu {
         self.binding.with_relaxed(|api| api.vendor.flush_register(driver, own, peer))
     }
 
-    fn own_hdp_register(&self) -> Result<Option<HdpRegister>> {
-        let DeviceInfo { ordinal, target, .. } = self.info();
-        let has_hdp = target.as_deref().is_none_or(hip_targets::buffers_pcie_writes);
+    fn hdp_register(&self, gpu: &DeviceInfo) -> Result<Option<HdpRegister>> {
+        let has_hdp = gpu.target.as_deref().is_none_or(hip_targets::buffers_pcie_writes);
         if self.binding.driver.hip.is_none() || !has_hdp {
             return Ok(None);
         }
-        match self.binding.with_relaxed(|api| hip::hdp_register(api, *ordinal))? {
+        let ordinal = if gpu.identity == self.info().identity {
+            self.info().ordinal
+        } else {
+            self.binding.driver.ordinal_of(gpu)?.ok_or_else(|| {
+                Error::device(
+                    "that GPU is hidden from this process, which must flush it for the NIC; let \
+                     every rank see all the GPUs, through the *_VISIBLE_DEVICES variables",
+                )
+            })?
+        };
+        match self.binding.with_relaxed(|api| hip::hdp_register(api, ordinal))? {
             0 => Err(Error::device("the driver offers no HDP flush register, which a NIC needs")),
             // SAFETY: the runtime gave the address.
             address => Ok(Some(unsafe { HdpRegister::at(address) })),

@@ -87,7 +87,7 @@ pub fn fifo(links: &Arc<RemoteLinks>, key: FifoKey) -> Result<Arc<NetFifo>> {
     if let Some(known) = links.fifos.lock().get(&key) {
         return Ok(known.clone());
     }
-    let _turn = links.arena_for(key).map(|_| links.arena_turn.lock());
+    let _turn = links.wants_gpu(key).then(|| links.arena_turn.lock());
     find_or_make(links, key, WhenFull::Grow)?.ok_or_else(|| Error::internal("a link got no memory"))
 }
 
@@ -115,7 +115,7 @@ fn find_or_make(
 fn open_for_peer(links: &Arc<RemoteLinks>, key: FifoKey) -> Result<()> {
     const LONGEST_WAIT: Duration = Duration::from_millis(200);
     let without_growing = move |links: &Arc<RemoteLinks>, when_full| {
-        let turn = links.arena_for(key).map(|_| links.arena_turn.try_lock());
+        let turn = links.wants_gpu(key).then(|| links.arena_turn.try_lock());
         Ok(!matches!(turn, Some(None)) && find_or_make(links, key, when_full)?.is_some())
     };
     if without_growing(links, WhenFull::Refuse)? {
@@ -170,7 +170,7 @@ struct PendingFifo {
 impl PendingFifo {
     fn begin(&mut self, handles: Option<&[u8]>) -> Result<()> {
         let (links, FifoKey { peer, class, sending }) = (&self.links, self.net_fifo.key);
-        let (net, nic) = (&links.transport.net, links.nic);
+        let (net, nic) = (&links.transport.net, links.nic_for(self.net_fifo.key));
         if !sending {
             let mut handles = Vec::new();
             for (_, opening) in &mut self.channels {

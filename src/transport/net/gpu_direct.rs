@@ -6,9 +6,10 @@ use std::sync::Arc;
 use rustix_futex_sync::Mutex;
 
 use super::affinity::Affinity;
-use super::arena::{Arena, GpuSlots, NicAccess, PAGE_BYTES};
+use super::arena::Arena;
 use super::close::close;
 use super::plugin::{self, Kind};
+use super::slots::{GpuBlock, GpuSlots, NicAccess, PAGE_BYTES};
 use super::transport::NetTransport;
 use crate::device::Device;
 use crate::log;
@@ -20,8 +21,8 @@ use crate::topo::Distance;
 /// Past a host bridge, peer traffic on PCIe is slower than staging on most machines.
 const USUAL_LEVEL: u8 = Distance::Pxb as u8;
 
-/// By the plugin's name, its NIC and the GPU's ordinal.
-type Trials = HashMap<(String, usize, i32), NicAccess>;
+/// By the plugin's name, its NIC, the rank's ordinal, and whose memory it is if not the rank's.
+type Trials = HashMap<(String, usize, i32, Option<String>), NicAccess>;
 
 /// A plugin's trial may wait for the kernels of other communicators, so a success is kept.
 static TRIALS: PerProcess<Mutex<Trials>> = PerProcess::new();
@@ -44,15 +45,38 @@ pub fn probe(
     if !is_near(distance, settings) {
         return Err(format!("the NIC is at {distance}, beyond NCCL_NET_GDR_LEVEL"));
     }
-    let hdp = gpu.own_hdp_register().map_err(|error| error.to_string())?;
+    let hdp = gpu.hdp_register(device.info()).map_err(|error| {
+        if log::first_time("no HDP register") {
+            log::alert!(
+                "GPUDirect is off, so network data takes the slower way through host memory. The \
+                 cause: {error}; set NCCL_NET_GDR_LEVEL=LOC to accept it"
+            );
+        }
+        error.to_string()
+    })?;
     let bytes = bytes.next_multiple_of(PAGE_BYTES).max(PAGE_BYTES);
     let block = pool::coherent(device, bytes).map_err(|error| error.to_string())?;
     *allocated = Some(block.clone());
+    let ways = [false, true].map(|by_dma_buf| NicAccess { by_dma_buf, hdp });
+    let access =
+        try_ways((transport, affinity), nic, device, &GpuBlock::Own(block.clone()), &ways)?;
+    Ok(Arena::new(access, block))
+}
+
+/// The first of `ways` in which `nic` takes the first page of `block`. The error says why none does.
+pub fn try_ways(
+    (transport, affinity): (&NetTransport, &Affinity),
+    nic: usize,
+    device: &dyn Device,
+    block: &GpuBlock,
+    ways: &[NicAccess],
+) -> Result<NicAccess, String> {
+    let support = &transport.net.devices()[nic].gpu_direct;
+    let is_supported =
+        |way: &&NicAccess| if way.by_dma_buf { support.dma_buf } else { support.peer_memory };
     let trial = || {
         let mut refusals = Vec::new();
-        let ways = [(support.peer_memory, false), (support.dma_buf, true)];
-        for (_, by_dma_buf) in ways.into_iter().filter(|(is_supported, _)| *is_supported) {
-            let access = NicAccess { by_dma_buf, hdp };
+        for &access in ways.iter().filter(is_supported) {
             let slots = GpuSlots { access, block: block.clone(), start: 0 };
             let buffer = slots.buffer(device, 0, PAGE_BYTES);
             match buffer.and_then(|buffer| plugin::try_registration(&*transport.net, nic, buffer)) {
@@ -63,52 +87,42 @@ pub fn probe(
                 Err(error) => refusals.push(format!("{} was refused ({error})", access.way())),
             }
         }
-        Err(refusals.join("; "))
+        Err(if refusals.is_empty() { support.reason.clone() } else { refusals.join("; ") })
     };
-    let key = (transport.net.name().to_owned(), nic, device.info().ordinal);
-    let known = TRIALS.get().lock().get(&key).copied();
+    let owner = match block {
+        GpuBlock::Own(_) => None,
+        GpuBlock::Peers(block) => Some(block.trial_key.clone()),
+    };
+    let key = (transport.net.name().to_owned(), nic, device.info().ordinal, owner);
+    let is_wanted = |known: &NicAccess| ways.iter().any(|way| way.by_dma_buf == known.by_dma_buf);
+    let known = TRIALS.get().lock().get(&key).copied().filter(is_wanted);
     let access = known.map_or_else(trial, Ok)?;
     if affinity.may_wait_for_kernels() {
         TRIALS.get().lock().insert(key, access);
     }
-    Ok(Arena::new(access, block))
+    Ok(access)
 }
 
-fn is_near(distance: Distance, settings: &Settings) -> bool {
+pub fn is_near(distance: Distance, settings: &Settings) -> bool {
     distance as u8 <= settings.gdr_level.unwrap_or(USUAL_LEVEL)
 }
 
-/// Which directions of a link with a rank of another rail may be in GPU memory. The transport may
-/// put such a link on another NIC, and kernels have its address by then.
-#[derive(Clone, Copy, Default)]
-pub struct CrossRail {
-    pub sends: bool,
-    pub receives: bool,
-}
-
-impl CrossRail {
-    /// `distance` is that of each NIC.
-    pub fn probe(
-        (transport, nic): (&NetTransport, usize),
-        (device, arena): (&dyn Device, &Arena),
-        distance: impl Fn(usize) -> Distance,
-        rank: usize,
-        settings: &Settings,
-    ) -> Self {
-        let check = |direction: &str, is_near: &dyn Fn(usize) -> bool| {
-            let page = arena.scratch_page().buffer(device, 0, PAGE_BYTES);
-            let checked =
-                page.and_then(|page| page.check_other_rails(&*transport.net, nic, is_near));
-            if let Err(why) = &checked {
-                log::info!(Init, "rank {rank}: {direction} other rails are staged: {why}");
-            }
-            checked.is_ok()
-        };
-        let sends = transport.kind != Kind::Verbs
-            || check("sends to", &|other| is_near(distance(other), settings));
-        // It is the sender that leaves its NIC where rails must not be crossed.
-        Self { sends, receives: sends || check("receives from", &|_| true) }
+/// Whether a link with a rank of another rail may be in GPU memory. The transport may put such a
+/// link on another NIC, and kernels have its address by then.
+pub fn other_rails_take(
+    (transport, nic): (&NetTransport, usize),
+    (device, arena): (&dyn Device, &Arena),
+    rank: usize,
+) -> bool {
+    if transport.kind != Kind::Verbs {
+        return true;
     }
+    let page = arena.scratch_page().buffer(device, 0, PAGE_BYTES);
+    let checked = page.and_then(|page| page.check_other_rails(&*transport.net, nic));
+    if let Err(why) = &checked {
+        log::info!(Init, "rank {rank}: links with other rails are staged: {why}");
+    }
+    checked.is_ok()
 }
 
 /// What a rank on `device` would find, in words.

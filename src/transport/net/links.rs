@@ -7,10 +7,11 @@ use std::thread::Thread;
 use rustix_futex_sync::Mutex;
 
 use super::affinity::Affinity;
-use super::arena::{Arena, GpuSlots};
+use super::arena::Arena;
 use super::awaited::AwaitedLinks;
-use super::gpu_direct::CrossRail;
 use super::net_fifo::{FifoKey, NetFifo};
+use super::send_paths::{SendMemory, SendPath, SendPaths};
+use super::slots::GpuSlots;
 use super::transport::NetTransport;
 use crate::algo::{Class, Placement};
 use crate::control::ControlEndpoint;
@@ -28,7 +29,9 @@ pub struct RemoteLinks {
     pub(super) arena: Option<Arena>,
     /// Held while a FIFO is made from the arena, so that none takes its share twice.
     pub(super) arena_turn: Mutex<()>,
-    pub(super) cross_rail: CrossRail,
+    pub(super) other_rails_take_gpu_memory: bool,
+    /// Unset where no rank has a choice of NICs.
+    pub(super) send_paths: OnceLock<SendPaths>,
     pub(super) placement: Arc<Placement>,
     pub(super) rank: usize,
     pub(super) ranks: usize,
@@ -67,31 +70,67 @@ impl RemoteLinks {
         self.awaited.is_any_connecting(self.rank, &self.health)
     }
 
-    pub(super) fn arena_for(&self, key: FifoKey) -> Option<&Arena> {
+    /// `None` for a link on the rank's own NIC.
+    fn path_of(&self, key: FifoKey) -> Option<&SendPath> {
+        self.send_paths.get().filter(|_| key.sending)?.to(key.peer)
+    }
+
+    pub(super) fn nic_for(&self, key: FifoKey) -> usize {
+        self.path_of(key).map_or(self.nic, |path| path.nic)
+    }
+
+    /// Whether the link's slots should be on a GPU.
+    pub(super) fn wants_gpu(&self, key: FifoKey) -> bool {
         let rail = |rank| self.placement.local_rank_of(rank).1;
-        let may_cross = if key.sending { self.cross_rail.sends } else { self.cross_rail.receives };
-        let is_reachable = may_cross || rail(key.peer) == rail(self.rank);
+        let is_reachable = match self.path_of(key) {
+            Some(path) => !matches!(path.memory, SendMemory::Host(None)),
+            None => self.other_rails_take_gpu_memory || rail(key.peer) == rail(self.rank),
+        };
         // A small message would lose more to the flush than it gains.
-        self.arena.as_ref().filter(|_| is_reachable && key.class != Class::Small)
+        self.arena.is_some() && is_reachable && key.class != Class::Small
     }
 
     pub(super) fn new_fifo(&self, key: FifoKey, when_full: WhenFull) -> Result<Option<NetFifo>> {
         let (geometry, memory) = (self.geometries[key.class as usize], self.memory.upgrade());
         let bytes = u64::from(geometry.channels) * geometry.channel_bytes();
+        let (arena, path) =
+            (self.arena.as_ref().filter(|_| self.wants_gpu(key)), self.path_of(key));
         let mut slots: Option<GpuSlots> = None;
-        if let Some((arena, memory)) = self.arena_for(key).zip(memory.as_deref()) {
-            let taken = match arena.take(key.class, bytes) {
-                Ok(None) if when_full == WhenFull::Refuse => return Ok(None),
-                Ok(None) if when_full == WhenFull::Stage => Err(Error::device(
-                    "ranks that share a busy process, or one with graphs, cannot allocate for a peer; \
-                     make each kind of call once beforehand",
-                )),
-                Ok(None) => arena.grow(bytes, memory).and_then(|()| arena.take(key.class, bytes)),
-                taken => taken,
+        if let Some((arena, memory)) = arena.zip(memory.as_deref()) {
+            let taken = match path.map(|path| &path.memory) {
+                Some(SendMemory::Relay(share, access)) => {
+                    share.take(key.class, bytes, *access).map(Some)
+                }
+                Some(SendMemory::Host(why)) => why.clone().map_or(Ok(None), Err),
+                Some(SendMemory::Own) | None => match arena.take(key.class, bytes) {
+                    Ok(None) if when_full == WhenFull::Refuse => return Ok(None),
+                    Ok(None) if when_full == WhenFull::Stage => Err(Error::device(
+                        "ranks that share a busy process, or one with graphs, cannot allocate for \
+                         a peer; make each kind of call once beforehand",
+                    )),
+                    Ok(None) => arena
+                        .grow(key.class, bytes, memory)
+                        .and_then(|()| arena.take(key.class, bytes)),
+                    taken => taken,
+                },
             };
             slots = taken.inspect_err(|why| self.warn_of_staging(key, why)).ok().flatten();
         }
+        path.inspect(|path| self.note_path(key, path, slots.is_some()));
         NetFifo::new(key, geometry, slots, memory.as_deref(), self.first_sequence).map(Some)
+    }
+
+    fn note_path(&self, FifoKey { peer, class, .. }: FifoKey, path: &SendPath, is_on_gpu: bool) {
+        let memory = match &path.memory {
+            _ if !is_on_gpu => "host memory".into(),
+            SendMemory::Relay(share, access) => format!("{} by {} (PXN)", share.gpu, access.way()),
+            _ => "its own GPU".into(),
+        };
+        let (rank, nic) = (self.rank, &self.transport.net.devices()[path.nic].name);
+        log::info!(
+            Init,
+            "rank {rank}: the {class:?} link to rank {peer} goes through {memory} and {nic}"
+        );
     }
 
     fn warn_of_staging(&self, key: FifoKey, why: &Error) {

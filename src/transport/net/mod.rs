@@ -12,6 +12,7 @@ mod awaited;
 mod channel;
 mod close;
 mod connector;
+mod detours;
 mod drain_timer;
 mod gpu_direct;
 mod links;
@@ -20,6 +21,9 @@ mod open;
 #[allow(unsafe_code)]
 pub mod plugin;
 mod proxy;
+mod relay;
+mod send_paths;
+mod slots;
 mod transport;
 
 pub use gpu_direct::try_gpu_direct;

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
-use super::arena::GpuSlots;
+use super::slots::GpuSlots;
 use crate::algo::Class;
 use crate::device::Device;
 use crate::error::Result;

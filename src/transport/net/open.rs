@@ -6,14 +6,14 @@ use rustix_futex_sync::Mutex;
 
 use super::affinity::Affinity;
 use super::awaited::AwaitedLinks;
-use super::gpu_direct::CrossRail;
 use super::links::RemoteLinks;
 use super::net_fifo::FifoKey;
 use super::plugin::{self, Kind};
+use super::send_paths::{SendPaths, Sender};
 use super::transport::NetTransport;
 use super::{connector, gpu_direct};
 use crate::algo::PlanContext;
-use crate::control::{self, ControlEndpoint, Topic};
+use crate::control::{self, ControlEndpoint, Topic, Tree};
 use crate::error::Result;
 use crate::kernel_abi::RemoteEnd;
 use crate::log;
@@ -22,6 +22,7 @@ use crate::mem::{RankMemory, Role, reaper};
 use crate::os::Token;
 use crate::settings::Settings;
 use crate::topo::GpuId;
+use crate::transport::medium::LinkConfig;
 
 /// With a rank's inboxes, the first block for remote links takes this much of its GPU.
 const DEVICE_BUDGET: u64 = 62 << 20;
@@ -70,9 +71,8 @@ impl RemoteLinks {
         };
         let (net_name, nic_name) = (transport.net.name(), &nics[nic].name);
         log::info!(Init, "rank {rank}: network {net_name} on {nic_name}, {how}");
-        let cross_rail = probe.as_ref().map_or(CrossRail::default(), |arena| {
-            let distance = |other| topology.distance(&gpus[local_rank], &nics[other]);
-            CrossRail::probe((&transport, nic), (&*device, arena), distance, rank, settings)
+        let other_rails_take_gpu_memory = probe.as_ref().is_ok_and(|arena| {
+            gpu_direct::other_rails_take((&transport, nic), (&*device, arena), rank)
         });
         plugin::warn_if_missing(&*transport.net, rank, settings);
 
@@ -83,7 +83,8 @@ impl RemoteLinks {
             affinity,
             arena: probe.ok(),
             arena_turn: Mutex::default(),
-            cross_rail,
+            other_rails_take_gpu_memory,
+            send_paths: OnceLock::new(),
             placement: context.placement.clone(),
             rank,
             ranks: addresses.len(),
@@ -103,6 +104,32 @@ impl RemoteLinks {
         links.endpoint.get_or_init(|| endpoint);
         links.health.set_flow_source(links.this.clone());
         Ok(links)
+    }
+
+    /// Collective, once the local links are made. `fell_back` says that peer memory failed there.
+    pub fn choose_send_paths(
+        &self,
+        tree: &mut Tree,
+        local: &LinkConfig,
+        fell_back: bool,
+        settings: &Settings,
+    ) -> Result<()> {
+        let Self { transport, affinity, placement, geometries, .. } = self;
+        let (arena, has_peer_memory) = (self.arena.as_ref(), !fell_back);
+        let sender = Sender {
+            transport,
+            affinity,
+            arena,
+            placement,
+            geometries,
+            local,
+            has_peer_memory,
+            settings,
+        };
+        let Some(paths) = SendPaths::choose(tree, &sender)? else { return Ok(()) };
+        self.send_paths.get_or_init(|| paths);
+        // A peer that has finished its init may ask for a link.
+        tree.barrier()
     }
 
     /// Never waits for the peer. Before the launch, see [`Self::is_connecting`].

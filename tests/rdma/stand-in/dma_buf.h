@@ -3,7 +3,15 @@
 
 #include <cstdint>
 
+struct GpuPlace {
+    // The GPU's number on its machine, or -1 for other memory.
+    int64_t gpu = -1;
+    uint64_t inode = 0, offset = 0;
+};
+
 struct DmaBuf {
     // The address of offset 0, and the offsets that were exported.
     uint64_t base, begin, end;
+    // What lies at `begin`. A file for made-up GPU memory ends before this.
+    GpuPlace place;
 };

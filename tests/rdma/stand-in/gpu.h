@@ -3,7 +3,33 @@
 
 #include <dlfcn.h>
 
+#include <cinttypes>
 #include <cstddef>
+#include <cstdio>
+#include <fstream>
+#include <string>
+
+#include "dma_buf.h"
+
+// Where an address lies in a GPU's memory, be it an allocation or a mapping of another process's.
+inline GpuPlace gpu_place(uint64_t address) {
+    if (void* hip = dlopen("libamdhip64.so.7", RTLD_NOW | RTLD_NOLOAD)) {
+        dlclose(hip);
+        std::ifstream maps("/proc/self/maps");
+        for (std::string line; std::getline(maps, line);) {
+            uint64_t start, end;
+            GpuPlace place;
+            int fields = std::sscanf(line.c_str(),
+                                     "%" SCNx64 "-%" SCNx64 " %*s %" SCNx64 " %*s %" SCNu64
+                                     " /memfd:hip-stand-in-gpu-%" SCNd64,
+                                     &start, &end, &place.offset, &place.inode, &place.gpu);
+            if (fields == 5 && address >= start && address < end) {
+                return {place.gpu, place.inode, place.offset + address - start};
+            }
+        }
+    }
+    return {};
+}
 
 inline bool is_in_one_gpu_allocation(const void* address, size_t bytes) {
     void* hip = dlopen("libamdhip64.so.7", RTLD_NOW | RTLD_NOLOAD);

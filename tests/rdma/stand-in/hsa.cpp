@@ -17,7 +17,7 @@ extern "C" int hsa_amd_portable_export_dmabuf(const void* address, size_t bytes,
     if (!is_in_one_gpu_allocation(address, bytes)) return kInvalidAllocation;
     auto at = reinterpret_cast<uint64_t>(address);
     *offset = kBefore + at % kPage;
-    DmaBuf buffer{at - *offset, *offset, *offset + bytes};
+    DmaBuf buffer{at - *offset, *offset, *offset + bytes, gpu_place(at)};
     *file = memfd_create("dma-buf", MFD_CLOEXEC);
     return write(*file, &buffer, sizeof buffer) == sizeof buffer ? 0 : kOutOfResources;
 }

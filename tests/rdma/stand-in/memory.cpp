@@ -17,8 +17,15 @@ ibv_mr* refuse(int error) {
     return nullptr;
 }
 
+// Whether the device's files forbid this GPU memory.
+bool is_refused(ibv_pd* domain, void* address, size_t bytes) {
+    Context& context = context_of(domain->context);
+    return has_file(context, "refuses_gpu") ||
+           (has_file(context, "refuses_imports") && !is_in_one_gpu_allocation(address, bytes));
+}
+
 ibv_mr* add(ibv_pd* domain, const char* kind, void* address, size_t bytes, uint64_t iova,
-            uint64_t offset, unsigned access) {
+            uint64_t offset, unsigned access, int64_t gpu) {
     bool writable = access & IBV_ACCESS_LOCAL_WRITE;
     if (bytes == 0 || (access & IBV_ACCESS_REMOTE_WRITE && !writable)) return refuse(EINVAL);
     std::lock_guard held(world().lock);
@@ -27,7 +34,7 @@ ibv_mr* add(ibv_pd* domain, const char* kind, void* address, size_t bytes, uint6
     uint32_t key = next_key += 2;
     Context& context = context_of(domain->context);
     auto* region = new Region{
-        {&context, domain, address, bytes, 0, key, key + 1}, kind, iova, offset, 0, 0, access};
+        {&context, domain, address, bytes, 0, key, key + 1}, kind, iova, offset, 0, 0, access, gpu};
     context.regions[key] = region;
     ++world().objects;
     return region;
@@ -63,13 +70,14 @@ int ionic_dv_pd_set_udma_mask(ibv_pd* domain, uint8_t mask) {
 
 ibv_mr* ibv_reg_mr_iova2(ibv_pd* domain, void* address, size_t bytes, uint64_t iova,
                          unsigned access) {
-    if (!is_in_one_gpu_allocation(address, bytes)) {
-        return add(domain, "host", address, bytes, iova, 0, access);
+    const int64_t gpu = gpu_place(reinterpret_cast<uint64_t>(address)).gpu;
+    if (gpu < 0 && !is_in_one_gpu_allocation(address, bytes)) {
+        return add(domain, "host", address, bytes, iova, 0, access, gpu);
     }
     std::string client = context_of(domain->context).where.root + "/sys/kernel/mm/memory_peers";
-    if (!std::filesystem::exists(client) || has_file(context_of(domain->context), "refuses_gpu"))
+    if (!std::filesystem::exists(client) || is_refused(domain, address, bytes))
         return refuse(EFAULT);
-    return add(domain, "peer-memory", address, bytes, iova, 0, access);
+    return add(domain, "peer-memory", address, bytes, iova, 0, access, gpu);
 }
 
 ibv_mr* ibv_reg_mr(ibv_pd* domain, void* address, size_t bytes, int access) {
@@ -81,13 +89,20 @@ ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* domain, uint64_t offset, size_t bytes, uint64_
                           int access) {
     if (has_file(context_of(domain->context), "lacks_dma_buf")) return refuse(EOPNOTSUPP);
     DmaBuf buffer;
-    if (pread(file, &buffer, sizeof buffer, 0) != sizeof buffer) return refuse(EBADF);
-    if (has_file(context_of(domain->context), "refuses_gpu") || (offset ^ iova) % 4096)
-        return refuse(EINVAL);
+    if (pread(file, &buffer, sizeof buffer, 0) < ssize_t{offsetof(DmaBuf, place)})
+        return refuse(EBADF);
+    // Another process may have exported it, so the bytes are reached through this one's mapping.
+    const GpuPlace& exported = buffer.place;
+    auto* address = reinterpret_cast<void*>(exported.gpu < 0 ? buffer.base + offset : iova);
+    if (is_refused(domain, address, bytes) || (offset ^ iova) % 4096) return refuse(EINVAL);
     require(offset >= buffer.begin && offset + bytes <= buffer.end,
             "a dma-buf is registered at the offset that its export gave");
-    return add(domain, "dma-buf", reinterpret_cast<void*>(buffer.base + offset), bytes, iova,
-               offset, static_cast<unsigned>(access));
+    const GpuPlace mapped = gpu_place(iova);
+    require(exported.gpu < 0 || (mapped.inode == exported.inode &&
+                                 mapped.offset == exported.offset + offset - buffer.begin),
+            "a dma-buf's offset names the memory that kernels use");
+    return add(domain, "dma-buf", address, bytes, iova, offset, static_cast<unsigned>(access),
+               exported.gpu);
 }
 
 int ibv_dereg_mr(ibv_mr* handle) {

@@ -26,6 +26,8 @@ struct Region : ibv_mr {
     std::string kind;
     uint64_t iova, offset, written = 0, read = 0;
     unsigned access;
+    // As in GpuPlace.
+    int64_t gpu;
 };
 
 // A write that is not yet visible: it has not crossed the bus to the GPU, or it has been overtaken.

@@ -14,6 +14,7 @@ mod tests;
 
 use std::cmp::Reverse;
 
+use oxccl_net::Detour;
 use serde::{Deserialize, Serialize};
 
 pub use reach::OfferedPort;
@@ -119,6 +120,24 @@ impl PortPair {
 pub fn obstacle(sender: &Offer, receiver: &Offer) -> Option<String> {
     let (from, to) = (&sender.ports[0], &receiver.ports[0]);
     from.reach(to).err().map(|mismatch| mismatch.explain(from, to))
+}
+
+/// The port that the sender should make its own for this receiver. InfiniBand's one prefix counts
+/// as a route here, since its rails are nearly always joined.
+pub fn detour(sender: &Offer, receiver: &Offer) -> Option<Detour> {
+    let cross_nic = sender.cross_nic.min(receiver.cross_nic);
+    let reach = sender.ports[0].reach(&receiver.ports[0]).ok();
+    let is_optional = reach.is_some() && cross_nic != CrossNic::Never;
+    if is_optional && (cross_nic == CrossNic::Always || reach != Some(Reach::Routed)) {
+        return None;
+    }
+    // Init asks this for every remote rank, and `pair` takes far longer.
+    let table = ReachTable::new(&sender.ports, &receiver.ports);
+    let networks = table.networks();
+    let corresponding = (0..sender.ports.len()).find(|&from| table.correspond(&networks, from, 0));
+    let paired = || pair(sender, receiver).first().map(|pair| pair.from);
+    let port = &sender.ports[corresponding.or_else(paired)?];
+    (port.card != sender.ports[0].card).then_some(Detour { device: port.index, is_optional })
 }
 
 /// The rails, best first. There are none if no two ports can meet.

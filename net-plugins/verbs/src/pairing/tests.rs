@@ -54,6 +54,25 @@ fn like_hosts_are_paired_as_documented() {
 }
 
 #[test]
+fn a_sender_leaves_its_port_only_for_the_receivers_rail() {
+    use CrossNic::*;
+    for (theirs, owns, merged, cross_nic, expected) in [
+        (&[0, 1, 2, 3][..], [2, 2], 1, Never, None),
+        (&[0, 1, 2, 3], [0, 3], 1, Never, Some((3, false))),
+        (&[0, 1, 2, 3], [0, 3], 1, Try, Some((3, true))),
+        (&[0, 1, 2, 3], [0, 3], 1, Always, None),
+        (&[0, 1, 2, 3], [2, 3], 2, Never, None),
+        (&[3, 2, 1, 0], [0, 0], 1, Never, Some((3, false))),
+        (&[3, 2, 1, 0], [0, 3], 1, Try, None),
+    ] {
+        let sender = host(&RAILS[..4], owns[0], merged, Always);
+        let found = detour(&sender, &host(theirs, owns[1], merged, cross_nic));
+        let found = found.map(|it| (it.device, it.is_optional));
+        assert_eq!(found, expected, "{theirs:?} {owns:?} {cross_nic:?}");
+    }
+}
+
+#[test]
 fn routed_ports_go_by_name_though_one_is_missing() {
     let sender = host(&[0, 1, 2], 1, 1, CrossNic::Never);
     let mut receiver = host(&[10, 11, 12], 2, 1, CrossNic::Never);

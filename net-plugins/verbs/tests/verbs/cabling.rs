@@ -109,20 +109,18 @@ pub fn another_rails_port_that_refuses_gpu_memory_is_passed_over(fixture: &Fixtu
 pub fn the_other_rails_ports_are_checked_for_gpu_memory(fixture: &Fixture) {
     let mut bytes = [0; 64];
     let (memory, _file) = describe(&mut bytes, GpuWithScratch);
-    let refusal = |variables, is_near| {
+    let refusal = |variables| {
         let net = fixture.host('a', variables).1;
         // SAFETY: the bytes outlive the call.
-        let checked = unsafe { net.check_other_rails(0, memory, &|_| is_near) };
+        let checked = unsafe { net.check_other_rails(0, memory) };
         checked.err().map(|error| error.message).unwrap_or_default()
     };
-    assert_eq!(refusal("", false), "");
-    assert_eq!(refusal("NCCL_CROSS_NIC=0", true), "");
-    assert!(refusal("NCCL_CROSS_NIC=0", false).contains("rxe1a:1 is beyond NCCL_NET_GDR_LEVEL"));
+    assert_eq!(refusal(""), "");
     fixture.sysfs().set("rxe1a", "refuses_gpu", "");
-    assert!(refusal("", true).contains("rxe1a:1 refuses GPU memory"));
-    assert_eq!(refusal("NCCL_CROSS_NIC=1", true), "");
+    assert!(refusal("").contains("rxe1a:1 refuses GPU memory"));
+    assert_eq!(refusal("NCCL_CROSS_NIC=1"), "");
     fixture.sysfs().set("rxe1a", "ports/1/rate", "2.5 Gb/sec (1X SDR)");
-    assert_eq!(refusal("", true), "");
+    assert_eq!(refusal(""), "");
 }
 
 pub fn ports_of_another_kind_are_passed_over(fixture: &Fixture) {

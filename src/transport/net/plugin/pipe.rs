@@ -60,14 +60,9 @@ impl NetBuffer {
     }
 
     /// See [`Net::check_other_rails`].
-    pub fn check_other_rails(
-        &self,
-        net: &dyn Net,
-        nic: usize,
-        is_near: &dyn Fn(usize) -> bool,
-    ) -> Result<()> {
+    pub fn check_other_rails(&self, net: &dyn Net, nic: usize) -> Result<()> {
         // SAFETY: this keeps the memory alive.
-        Ok(unsafe { net.check_other_rails(nic, self.memory()?, is_near) }?)
+        Ok(unsafe { net.check_other_rails(nic, self.memory()?) }?)
     }
 
     fn memory(&self) -> Result<Memory> {
