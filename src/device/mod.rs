@@ -261,6 +261,11 @@ impl Region {
         Self { address, release: Some(Box::new(release)) }
     }
 
+    #[cfg(test)]
+    pub fn without_memory() -> Self {
+        Self::new(0, || ())
+    }
+
     pub fn address(&self) -> Address {
         self.address
     }

@@ -88,7 +88,7 @@ mod tests {
     #[test]
     fn the_limit_on_sends_and_receives_counts_whole_blocks() {
         let block = |bytes| {
-            let region = || Ok(Region::new(0, || ()));
+            let region = || Ok(Region::without_memory());
             Arc::new(Piece::new(PieceKind::Coherent, bytes, region).unwrap())
         };
         let arena = Arena::new(NicAccess { by_dma_buf: true, hdp: None }, block(PAGE_BYTES));

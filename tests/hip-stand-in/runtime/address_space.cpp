@@ -22,7 +22,8 @@ Storage::Storage(Device& device, size_t bytes) : bytes(bytes), charged(&device) 
     require(bytes <= options().memory_bytes - device.used_bytes, "the device is full",
             hipErrorOutOfMemory);
     // The verbs stand-in tells by this name whose memory a mapping is, in any process.
-    const std::string name = "hip-stand-in-gpu-" + std::to_string(options().gpus[device.ordinal]);
+    const std::string name = "hip-stand-in-gpu-" + std::to_string(options().gpus[device.ordinal]) +
+                             "-of-" + std::to_string(getpid());
     file = memfd_create(name.c_str(), MFD_CLOEXEC);
     if (file < 0 || ftruncate(file, off_t(bytes)) != 0) crash("cannot make a memory file");
     device.used_bytes += bytes;

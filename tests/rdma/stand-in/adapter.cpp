@@ -99,8 +99,8 @@ void tally(Region& region, uint64_t& total, uint32_t bytes, const std::string& w
     if (total < kTraffic && total + bytes >= kTraffic) {
         const char* order = region.access & IBV_ACCESS_RELAXED_ORDERING ? " relaxed" : " strict";
         std::string gpu = region.gpu < 0 ? "" : " gpu=" + std::to_string(region.gpu);
-        journal(context_of(region.context),
-                what + " " + region.kind + " offset=" + std::to_string(region.offset) + order + gpu);
+        journal(context_of(region.context), what + " " + region.kind + " offset=" +
+                                                std::to_string(region.offset) + order + gpu);
     }
     total += bytes;
 }

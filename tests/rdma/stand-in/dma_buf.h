@@ -6,6 +6,8 @@
 struct GpuPlace {
     // The GPU's number on its machine, or -1 for other memory.
     int64_t gpu = -1;
+    // The process that allocated it.
+    int64_t process = 0;
     uint64_t inode = 0, offset = 0;
 };
 

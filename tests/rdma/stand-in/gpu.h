@@ -19,12 +19,14 @@ inline GpuPlace gpu_place(uint64_t address) {
         for (std::string line; std::getline(maps, line);) {
             uint64_t start, end;
             GpuPlace place;
-            int fields = std::sscanf(line.c_str(),
-                                     "%" SCNx64 "-%" SCNx64 " %*s %" SCNx64 " %*s %" SCNu64
-                                     " /memfd:hip-stand-in-gpu-%" SCNd64,
-                                     &start, &end, &place.offset, &place.inode, &place.gpu);
-            if (fields == 5 && address >= start && address < end) {
-                return {place.gpu, place.inode, place.offset + address - start};
+            int fields =
+                std::sscanf(line.c_str(),
+                            "%" SCNx64 "-%" SCNx64 " %*s %" SCNx64 " %*s %" SCNu64
+                            " /memfd:hip-stand-in-gpu-%" SCNd64 "-of-%" SCNd64,
+                            &start, &end, &place.offset, &place.inode, &place.gpu, &place.process);
+            if (fields == 6 && address >= start && address < end) {
+                place.offset += address - start;
+                return place;
             }
         }
     }

@@ -18,10 +18,10 @@ ibv_mr* refuse(int error) {
 }
 
 // Whether the device's files forbid this GPU memory.
-bool is_refused(ibv_pd* domain, void* address, size_t bytes) {
+bool is_refused(ibv_pd* domain, const GpuPlace& place) {
     Context& context = context_of(domain->context);
     return has_file(context, "refuses_gpu") ||
-           (has_file(context, "refuses_imports") && !is_in_one_gpu_allocation(address, bytes));
+           (has_file(context, "refuses_imports") && place.process != getpid());
 }
 
 ibv_mr* add(ibv_pd* domain, const char* kind, void* address, size_t bytes, uint64_t iova,
@@ -70,14 +70,13 @@ int ionic_dv_pd_set_udma_mask(ibv_pd* domain, uint8_t mask) {
 
 ibv_mr* ibv_reg_mr_iova2(ibv_pd* domain, void* address, size_t bytes, uint64_t iova,
                          unsigned access) {
-    const int64_t gpu = gpu_place(reinterpret_cast<uint64_t>(address)).gpu;
-    if (gpu < 0 && !is_in_one_gpu_allocation(address, bytes)) {
-        return add(domain, "host", address, bytes, iova, 0, access, gpu);
+    if (!is_in_one_gpu_allocation(address, bytes)) {
+        return add(domain, "host", address, bytes, iova, 0, access, -1);
     }
+    const GpuPlace place = gpu_place(reinterpret_cast<uint64_t>(address));
     std::string client = context_of(domain->context).where.root + "/sys/kernel/mm/memory_peers";
-    if (!std::filesystem::exists(client) || is_refused(domain, address, bytes))
-        return refuse(EFAULT);
-    return add(domain, "peer-memory", address, bytes, iova, 0, access, gpu);
+    if (!std::filesystem::exists(client) || is_refused(domain, place)) return refuse(EFAULT);
+    return add(domain, "peer-memory", address, bytes, iova, 0, access, place.gpu);
 }
 
 ibv_mr* ibv_reg_mr(ibv_pd* domain, void* address, size_t bytes, int access) {
@@ -94,7 +93,7 @@ ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* domain, uint64_t offset, size_t bytes, uint64_
     // Another process may have exported it, so the bytes are reached through this one's mapping.
     const GpuPlace& exported = buffer.place;
     auto* address = reinterpret_cast<void*>(exported.gpu < 0 ? buffer.base + offset : iova);
-    if (is_refused(domain, address, bytes) || (offset ^ iova) % 4096) return refuse(EINVAL);
+    if (is_refused(domain, exported) || (offset ^ iova) % 4096) return refuse(EINVAL);
     require(offset >= buffer.begin && offset + bytes <= buffer.end,
             "a dma-buf is registered at the offset that its export gave");
     const GpuPlace mapped = gpu_place(iova);

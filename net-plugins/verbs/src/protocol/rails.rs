@@ -152,7 +152,8 @@ impl Rails {
         if rail.cause.is_none() && !rail.has_worked {
             let level = if rail.tier == 0 { Level::Warning } else { Level::Info };
             let remedy = if rail.is_route_unknown {
-                "; if no switch joins the rails, set NCCL_CROSS_NIC=0"
+                "; the port that takes its place may be far from the GPU, so if no switch joins \
+                 the rails, set NCCL_CROSS_NIC=0"
             } else {
                 ""
             };
