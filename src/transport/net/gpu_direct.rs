@@ -12,6 +12,7 @@ use super::plugin::{self, Kind};
 use super::slots::{GpuBlock, GpuSlots, NicAccess, PAGE_BYTES};
 use super::transport::NetTransport;
 use crate::device::Device;
+use crate::error::Error;
 use crate::log;
 use crate::mem::pool::{self, Piece};
 use crate::os::PerProcess;
@@ -107,22 +108,22 @@ pub fn is_near(distance: Distance, settings: &Settings) -> bool {
     distance as u8 <= settings.gdr_level.unwrap_or(USUAL_LEVEL)
 }
 
-/// Whether a link with a rank of another rail may be in GPU memory. The transport may put such a
-/// link on another NIC, and kernels have its address by then.
-pub fn other_rails_take(
+/// Why a link with a rank of another rail may not be in GPU memory, if so. The transport may put
+/// such a link on another NIC, and kernels have its address by then.
+pub fn refusal_of_other_rails(
     (transport, nic): (&NetTransport, usize),
     (device, arena): (&dyn Device, &Arena),
     rank: usize,
-) -> bool {
+) -> Option<Error> {
     if transport.kind != Kind::Verbs {
-        return true;
+        return None;
     }
     let page = arena.scratch_page().buffer(device, 0, PAGE_BYTES);
     let checked = page.and_then(|page| page.check_other_rails(&*transport.net, nic));
     if let Err(why) = &checked {
         log::info!(Init, "rank {rank}: links with other rails are staged: {why}");
     }
-    checked.is_ok()
+    checked.err()
 }
 
 /// What a rank on `device` would find, in words.

@@ -29,7 +29,7 @@ pub struct RemoteLinks {
     pub(super) arena: Option<Arena>,
     /// Held while a FIFO is made from the arena, so that none takes its share twice.
     pub(super) arena_turn: Mutex<()>,
-    pub(super) other_rails_take_gpu_memory: bool,
+    pub(super) refusal_of_other_rails: Option<Error>,
     /// Unset where no rank has a choice of NICs.
     pub(super) send_paths: OnceLock<SendPaths>,
     pub(super) placement: Arc<Placement>,
@@ -81,13 +81,10 @@ impl RemoteLinks {
 
     /// Whether the link's slots should be on a GPU.
     pub(super) fn wants_gpu(&self, key: FifoKey) -> bool {
-        let rail = |rank| self.placement.local_rank_of(rank).1;
-        let is_reachable = match self.path_of(key) {
-            Some(path) => !matches!(path.memory, SendMemory::Host(None)),
-            None => self.other_rails_take_gpu_memory || rail(key.peer) == rail(self.rank),
-        };
+        let is_staged =
+            matches!(self.path_of(key), Some(SendPath { memory: SendMemory::Host(None), .. }));
         // A small message would lose more to the flush than it gains.
-        self.arena.is_some() && is_reachable && key.class != Class::Small
+        self.arena.is_some() && !is_staged && key.class != Class::Small
     }
 
     pub(super) fn new_fifo(&self, key: FifoKey, when_full: WhenFull) -> Result<Option<NetFifo>> {
@@ -97,12 +94,16 @@ impl RemoteLinks {
             (self.arena.as_ref().filter(|_| self.wants_gpu(key)), self.path_of(key));
         let mut slots: Option<GpuSlots> = None;
         if let Some((arena, memory)) = arena.zip(memory.as_deref()) {
-            let taken = match path.map(|path| &path.memory) {
-                Some(SendMemory::Relay(share, access)) => {
+            let rail = |rank| self.placement.local_rank_of(rank).1;
+            let refusal =
+                self.refusal_of_other_rails.as_ref().filter(|_| rail(key.peer) != rail(self.rank));
+            let taken = match (path.map(|path| &path.memory), refusal) {
+                (Some(SendMemory::Relay(share, access)), _) => {
                     share.take(key.class, bytes, *access).map(Some)
                 }
-                Some(SendMemory::Host(why)) => why.clone().map_or(Ok(None), Err),
-                Some(SendMemory::Own) | None => match arena.take(key.class, bytes) {
+                (Some(SendMemory::Host(why)), _) => why.clone().map_or(Ok(None), Err),
+                (None, Some(why)) => Err(why.clone()),
+                (Some(SendMemory::Own), _) | (None, None) => match arena.take(key.class, bytes) {
                     Ok(None) if when_full == WhenFull::Refuse => return Ok(None),
                     Ok(None) if when_full == WhenFull::Stage => Err(Error::device(
                         "ranks that share a busy process, or one with graphs, cannot allocate for \

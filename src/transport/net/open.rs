@@ -71,8 +71,8 @@ impl RemoteLinks {
         };
         let (net_name, nic_name) = (transport.net.name(), &nics[nic].name);
         log::info!(Init, "rank {rank}: network {net_name} on {nic_name}, {how}");
-        let other_rails_take_gpu_memory = probe.as_ref().is_ok_and(|arena| {
-            gpu_direct::other_rails_take((&transport, nic), (&*device, arena), rank)
+        let refusal_of_other_rails = probe.as_ref().ok().and_then(|arena| {
+            gpu_direct::refusal_of_other_rails((&transport, nic), (&*device, arena), rank)
         });
         plugin::warn_if_missing(&*transport.net, rank, settings);
 
@@ -83,7 +83,7 @@ impl RemoteLinks {
             affinity,
             arena: probe.ok(),
             arena_turn: Mutex::default(),
-            other_rails_take_gpu_memory,
+            refusal_of_other_rails,
             send_paths: OnceLock::new(),
             placement: context.placement.clone(),
             rank,
