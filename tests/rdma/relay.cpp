@@ -63,7 +63,7 @@ struct Cluster {
         return run_processes(kRanks, [&](int rank) {
             const std::string unused = std::string("4,5,6,").substr(0, 2 * rank);
             if (!sees_all) set("OXCCL_TEST_HIP_VISIBLE", (unused + to_string(rank)).c_str());
-            set("NCCL_HOSTID", rank < 2 ? "first" : "second");
+            set("NCCL_HOSTID", rank < on_first_host ? "first" : "second");
             {
                 App app(kRanks, {rank});
                 app.init(ids);
@@ -115,6 +115,7 @@ struct Cluster {
         EXPECT(occurrences(output, kWarning) == warnings, output);
     }
 
+    int on_first_host = 2;
     const fs::path root = fs::temp_directory_path() / ("oxccl-relay-" + to_string(getpid()));
 };
 
@@ -183,6 +184,16 @@ CHECK(a_ring_leaves_its_rail_through_the_near_gpu) {
     EXPECT(occurrences(output, "rank 1: the Bulk link to rank 2 goes through the GPU of rank 0"),
            output);
     EXPECT(cluster.reads() == "mlx5_0 gpu=0 gpu=2", cluster.reads());
+}
+
+// Ranks 0 and 2 both need rank 1's port. Rank 3 is alone, so nobody can relay for it.
+CHECK(senders_have_their_own_shares_of_a_block) {
+    Cluster cluster;
+    cluster.on_first_host = 3;
+    const std::string output = cluster.run(all_to_all);
+    EXPECT(cluster.reads() == "mlx5_0 host mlx5_1 gpu=1 gpu=3", cluster.reads());
+    EXPECT(occurrences(output, "link to rank 3 goes through the GPU of rank 1") == 2, output);
+    EXPECT(occurrences(output, kWarning) == 1, output);
 }
 
 CHECK(joined_rails_need_no_relay) {
