@@ -166,7 +166,7 @@ pub trait PeerMemory {
     /// Where this device's kernels must store a 32-bit 1 between the data that they write to `peer`
     /// and its counter, if anywhere. After an error the peer's memory is not safe to use.
     fn flush_register(&self, peer: &DeviceInfo) -> Result<Option<Address>>;
-    /// What to flush before a NIC reads the memory of `gpu`, if anything. After an error no NIC may.
+    /// What to flush before a NIC reads `gpu`'s memory, if anything. After an error no NIC may.
     fn hdp_register(&self, gpu: &DeviceInfo) -> Result<Option<HdpRegister>>;
     /// As [`Device::allocate_coherent`], but with any contents, so it waits for no kernel.
     fn allocate_for_nic(&self, bytes: u64) -> Result<Region>;

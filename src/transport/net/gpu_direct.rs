@@ -64,7 +64,7 @@ pub fn probe(
     Ok(Arena::new(access, block))
 }
 
-/// The first of `ways` in which `nic` takes the first page of `block`. The error says why none does.
+/// The first of `ways` in which `nic` takes the first page of `block`. The error says why not.
 pub fn try_ways(
     (transport, affinity): (&NetTransport, &Affinity),
     nic: usize,

@@ -183,8 +183,8 @@ impl Sender<'_> {
         }
         SendMemory::Host(no_relay.map(|why| {
             Error::device(format!(
-                "it needs {name}, which is at {distance}, beyond NCCL_NET_GDR_LEVEL, and no GPU can \
-                 relay: {why}; set NCCL_PXN_DISABLE=1 to accept it"
+                "it needs {name}, which is at {distance}, beyond NCCL_NET_GDR_LEVEL, and no GPU \
+                 can relay: {why}; set NCCL_PXN_DISABLE=1 to accept it"
             ))
         }))
     }
