@@ -54,7 +54,7 @@ pub(crate) struct Settings {
     pub network: Variables,
     /// Whether `NCCL_NET` in `network` is really `config.netName`.
     pub net_is_from_config: bool,
-    /// `config.trafficClass`, which only the built-in RDMA transport gets.
+    /// `config.trafficClass`, for a plugin. The built-in RDMA transport finds it in `network`.
     pub traffic_class: Option<u8>,
     /// The greatest distance for GPUDirect: 0 none, 1 PIX, 2 PXB, 3 PHB, 4 SYS.
     pub gdr_level: Option<u8>,

@@ -132,6 +132,20 @@ impl Topology {
         if nics.len() < 2 {
             return vec![0; gpus.len()];
         }
+        let ranks: Vec<_> = gpus.iter().map(|gpu| self.gpu_place(gpu)).collect();
+        nics::assign(&ranks, &self.all_gpus(gpus), &self.nic_facts(nics))
+    }
+
+    /// Indices in `nics` of those that one GPU has to itself, for each such GPU of the machine that
+    /// has several cards.
+    pub fn nic_groups(&self, gpus: &[GpuId], nics: &[Properties]) -> Vec<Vec<usize>> {
+        if nics.len() < 2 {
+            return Vec::new();
+        }
+        nics::groups(&self.all_gpus(gpus), &self.nic_facts(nics))
+    }
+
+    fn nic_facts(&self, nics: &[Properties]) -> Vec<NicFacts> {
         let facts = |nic: &Properties| {
             let port = format!("sys/class/infiniband/{}/ports/{}", nic.name, nic.port);
             let layer = sysfs::value::<String>(&self.root.join(port).join("link_layer"));
@@ -141,8 +155,7 @@ impl Topology {
                 is_infiniband: layer.is_some_and(|layer| layer == "InfiniBand"),
             }
         };
-        let ranks: Vec<_> = gpus.iter().map(|gpu| self.gpu_place(gpu)).collect();
-        nics::assign(&ranks, &self.all_gpus(gpus), &Vec::from_iter(nics.iter().map(facts)))
+        nics.iter().map(facts).collect()
     }
 
     /// `Sys` where either device is unknown.

@@ -5,3 +5,4 @@ mod exported;
 mod job;
 mod kit;
 mod selection;
+mod traffic_class;

@@ -13,7 +13,20 @@
 // Listeners, comms and regions that are open. Tests read it.
 atomic_int open_objects;
 
-static int context_of_init;
+// From version 11 on, a context is a copy of its config.
+static Config contexts[4];
+static atomic_int context_count;
+
+static const Config* config_of(void* context) {
+    const Config* config = context;
+    REQUIRE(config >= contexts && config < contexts + context_count);
+    return config;
+}
+
+static void report_class(const Config* config) {
+    if (config->trafficClass == -1) return;
+    logger(INFO, 1, __FILE__, __LINE__, "connect with traffic class %d", config->trafficClass);
+}
 
 typedef struct {
     char name[16];
@@ -83,10 +96,11 @@ static Comm* make_connection(int socket, bool sends) {
 
 static int init(SINCE_11(void** context, uint64_t id, Config* config, )
                     Logger given SINCE_10(, Profiler profiler)) {
-    REQUIRE(logger == NULL);
+    REQUIRE(logger == NULL SINCE_11(|| config->trafficClass != -1));
     logger = given;
     SINCE_10(REQUIRE(profiler(NULL, 0, NULL, 0, NULL) == SUCCESS);)
-    SINCE_11(REQUIRE(config->trafficClass == -1); *context = &context_of_init;)
+    SINCE_11(REQUIRE(context_count < 4); contexts[context_count] = *config;)
+    SINCE_11(*context = &contexts[context_count++];)
     MAY_FAIL("init");
     logger(INFO, 1, __FILE__, __LINE__, "the %s plugin is ready", "test");
     return SUCCESS;
@@ -119,7 +133,7 @@ static int get_properties(int device, Properties* properties) {
 atomic_int listening_threads;
 
 static int listen_(SINCE_11(void* context, ) int device, void* opaque, void** listener) {
-    SINCE_11(REQUIRE(context == &context_of_init);)
+    SINCE_11(config_of(context);)
     REQUIRE(device == 0 || device == 1);
     static _Thread_local int calls;
     listening_threads += calls++ == 0;
@@ -154,8 +168,8 @@ static int connect_(SINCE_11(void* context, ) int device, ONLY_10(Config* config
                     void** comm SINCE_7(, void** offload)) {
     Handle* handle = opaque;
     REQUIRE((uintptr_t)opaque % 8 == 0 && (device == 0 || device == 1) && *comm == NULL);
-    SINCE_11(REQUIRE(context == &context_of_init);)
-    ONLY_10(REQUIRE(config->trafficClass == -1);)
+    SINCE_11(report_class(config_of(context));)
+    ONLY_10(report_class(config);)
     SINCE_7(check_offload(offload);)
     if (handle->first_seen_at == NULL) handle->first_seen_at = handle;
     REQUIRE(handle->first_seen_at == handle);
@@ -342,7 +356,7 @@ static int close_recv(void* comm) { return close_any(comm, false, "closeRecv"); 
 static int close_listen(void* comm) { return close_any(comm, false, "closeListen"); }
 
 static int finalize(void* context) {
-    REQUIRE(context == &context_of_init && open_objects == 0);
+    REQUIRE(config_of(context) && open_objects == 0);
     return SUCCESS;
 }
 

@@ -129,12 +129,16 @@ fn a_job_names_each_ignored_setting_once() {
         ("NCCL_NTHREADS", "64"),
         ("NCCL_MIN_CTAS", "0"),
         ("NCCL_TOPO_FILE", "topo.xml"),
+        ("NCCL_IB_TIMEOUT", "99"),
+        ("NCCL_SOCKET_FAMILY", "AF_X25"),
+        ("NCCL_SOCKET_IFNAME", "lo,misspelt"),
         ("cgaClusterSize", "0"),
         ("splitShare", "1"),
         ("trafficClass", "106"),
         ("nvlsHostMode", "1"),
     ];
-    let outputs = run(&child, &common, &[("NCCL_ODD_ONE", "1"), ("nChannelsPerNetPeer", "2")]);
+    let last = [("NCCL_ODD_ONE", "1"), ("nChannelsPerNetPeer", "2"), ("NCCL_IB_SL", "high")];
+    let outputs = run(&child, &common, &last);
     assert_sums(&outputs);
     for (text, counts) in [
         ("NCCL_NTHREADS", [1, 0, 0]),
@@ -143,6 +147,10 @@ fn a_job_names_each_ignored_setting_once() {
         ("config.splitShare", [1, 0, 0]),
         ("config.nvlsHostMode", [1, 0, 0]),
         ("config.trafficClass (the Socket network", [1, 0, 0]),
+        ("NCCL_IB_TIMEOUT=99 is ignored", [1, 0, 0]),
+        ("NCCL_SOCKET_FAMILY=AF_X25 is ignored", [1, 0, 0]),
+        ("\"misspelt\" matches no usable interface", [1, 0, 0]),
+        ("NCCL_IB_SL=high is ignored", [0, 0, 1]),
         ("cgaClusterSize", [0, 0, 0]),
         ("NCCL_ODD_ONE", [0, 0, 1]),
         ("config.nChannelsPerNetPeer", [0, 0, 1]),

@@ -2,6 +2,7 @@
 
 use std::os::fd::RawFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -67,6 +68,23 @@ pub trait Net: Send + Sync {
     }
     /// Begins the sending end.
     fn connect(&self, device: usize, handle: &Handle) -> Result<Box<dyn Opening>>;
+
+    /// This transport, with the devices of each group sharing the traffic of their connections.
+    /// `None` if it cannot merge devices.
+    fn with_merged(&self, _groups: &[Vec<usize>]) -> Option<Arc<dyn Net>> {
+        None
+    }
+
+    /// The devices that share the traffic of `device`'s connections, with that one first.
+    fn merged_with(&self, device: usize) -> Vec<usize> {
+        vec![device]
+    }
+
+    /// This transport, for connections of a communicator with that `trafficClass`. `None` if it
+    /// has no way to take one but its variables.
+    fn with_traffic_class(&self, _class: u8) -> Result<Option<Arc<dyn Net>>> {
+        Ok(None)
+    }
 
     /// For a transport that may put a connection of `device` on another device, to reach a peer on
     /// another rail: whether those take the GPU's `memory`. One that is sure to be used must also

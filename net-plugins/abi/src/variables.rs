@@ -3,7 +3,7 @@
 use std::num::IntErrorKind;
 use std::ops::RangeInclusive;
 
-use crate::{Host, Level};
+use crate::Host;
 
 /// `expected` completes "it must be ...".
 pub fn parsed<T>(
@@ -15,7 +15,7 @@ pub fn parsed<T>(
     let text = host.variable(name).filter(|text| !text.trim().is_empty())?;
     let value = parse(text.trim());
     if value.is_none() {
-        host.log(Level::Warning, &format!("{name}={text} is ignored: it must be {expected}"));
+        host.warn_of_setting(&format!("{name}={text} is ignored: it must be {expected}"));
     }
     value
 }

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use oxccl_net::{Error, ErrorKind, Host, Level, Result};
+use oxccl_net::{Error, ErrorKind, Host, Result};
 
 use crate::names::NameList;
 use crate::sys::{self, PrivateSocket};
@@ -160,7 +160,7 @@ impl Interfaces {
                     "NCCL_SOCKET_IFNAME={text}: \"{entry}\" matches no usable interface; \
                      this host has {seen}"
                 );
-                host.log(Level::Warning, &message);
+                host.warn_of_setting(&message);
             }
         }
         Ok(Self {
@@ -239,7 +239,7 @@ impl Family {
             _ => {
                 let message =
                     format!("NCCL_SOCKET_FAMILY={text} is ignored; use AF_INET or AF_INET6");
-                host.log(Level::Warning, &message);
+                host.warn_of_setting(&message);
                 Self::Any
             }
         }

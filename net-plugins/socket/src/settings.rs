@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use oxccl_net::Host;
 use oxccl_net::variables::number;
-use oxccl_net::{Host, Level};
 
 pub const MAX_STREAMS: u8 = 64;
 
@@ -26,7 +26,7 @@ impl Settings {
                 "NCCL_SOCKET_NTHREADS times NCCL_NSOCKS_PERTHREAD is {streams}; \
                  using {MAX_STREAMS} streams, the limit"
             );
-            host.log(Level::Warning, &message);
+            host.warn_of_setting(&message);
         }
         let spare_cpus = || std::thread::available_parallelism().map_or(0, |n| n.get() / 4).min(8);
         let large = number(host, "NCCL_SOCKET_MIN_TASKSIZE", 1..=1 << 40).unwrap_or(64 << 10);
@@ -44,6 +44,8 @@ impl Settings {
 
 #[cfg(test)]
 mod tests {
+    use oxccl_net::Level;
+
     use super::*;
 
     struct OneVariable(&'static str, &'static str);

@@ -157,18 +157,35 @@ impl Fabric {
         Self { host, settings, ports, opened_at: Instant::now(), warned_at: Mutex::new(None) }
     }
 
-    /// What an end on the port `own` tells its peer.
-    pub fn offer(&self, own: usize) -> Offer {
+    /// For each port, the first of those that are merged with it: the equal ports of its card, and
+    /// of its group.
+    pub fn merge(&self, groups: &[Vec<usize>]) -> Vec<usize> {
+        // As in RCCL, ionic ports stay apart unless that is asked for.
+        let merges = |port: &Port| self.settings.merges_ports.unwrap_or(!port.device.is_ionic());
+        let mut firsts: Vec<usize> = Vec::new();
+        for (index, port) in self.ports.iter().enumerate() {
+            let group = groups.iter().find(|group| group.contains(&index));
+            let is_merged = |(at, other): (usize, &Port)| {
+                let are_together = group.is_some_and(|group| group.contains(&at))
+                    || discovery::are_on_one_card(&port.sysfs, &other.sysfs);
+                let kind = |port: &Port| (port.layer, port.sysfs.megabits);
+                are_together && kind(port) == kind(other) && merges(port) && merges(other)
+            };
+            let earlier = self.ports[..index].iter().enumerate().position(is_merged);
+            firsts.push(earlier.map_or(index, |earlier| firsts[earlier]));
+        }
+        firsts
+    }
+
+    /// What an end on the port `own` tells its peer. `groups` is from [`Self::merge`].
+    pub fn offer(&self, own: usize, groups: &[usize]) -> Offer {
         let all: Vec<_> = self.ports.iter().map(|port| &port.sysfs).collect();
         let offered = |index: usize| {
-            let Port { sysfs, layer, device, first_gid, prefix, .. } = &self.ports[index];
-            // As in RCCL, an ionic card's ports stay apart unless that is asked for.
-            let merges = self.settings.merges_ports.unwrap_or(!device.is_ionic());
-            let card = all.iter().position(|other| merges && discovery::are_siblings(sysfs, other));
+            let Port { sysfs, layer, first_gid, prefix, .. } = &self.ports[index];
             OfferedPort {
                 name: sysfs.name(),
                 index,
-                card: card.unwrap_or(index),
+                group: groups[index],
                 megabits: sysfs.megabits.unwrap_or(0),
                 layer: *layer,
                 roce_version: first_gid.roce_version,

@@ -6,6 +6,7 @@ use std::ops::{Deref, DerefMut};
 
 /// The child shares the parent's device files, so a release there would be the parent's loss. It
 /// also lacks the parent's threads, and any lock that they held stays locked.
+#[derive(Clone)]
 pub struct LeakInChild<T> {
     /// Is taken only by `drop`.
     value: Option<T>,

@@ -16,12 +16,15 @@ use crate::settings::{CrossNic, Settings};
 /// The slowest that InfiniBand has been, for a port that does not say.
 const UNKNOWN_MEGABITS: u32 = 2500;
 
+#[derive(Clone)]
 pub struct VerbsNet {
     fabric: LeakInChild<Arc<Fabric>>,
     devices: Vec<Properties>,
     tcp: Arc<dyn Net>,
     /// Weak, so that the thread goes with the last connection.
-    event_thread: Mutex<Weak<EventThread>>,
+    event_thread: Arc<Mutex<Weak<EventThread>>>,
+    /// For each device, the first of those that are merged with it.
+    groups: Vec<usize>,
 }
 
 impl VerbsNet {
@@ -31,11 +34,13 @@ impl VerbsNet {
         let tcp = SideChannel::transport(host.clone()).map_err(|error| {
             Error::new(error.kind, format!("RDMA connections are arranged over TCP, but {error}"))
         })?;
+        let fabric = Arc::new(Fabric::new(host, settings, ports));
         Ok(Self {
-            devices: ports.iter().map(properties).collect(),
-            fabric: LeakInChild::new(Arc::new(Fabric::new(host, settings, ports))),
+            devices: fabric.ports.iter().map(properties).collect(),
+            groups: fabric.merge(&[]),
+            fabric: LeakInChild::new(fabric),
             tcp,
-            event_thread: Mutex::default(),
+            event_thread: Arc::default(),
         })
     }
 
@@ -56,9 +61,10 @@ impl VerbsNet {
         }
         let mut known = self.event_thread.lock();
         let event_thread =
-            known.upgrade().map_or_else(|| EventThread::start(self.fabric.clone()), Ok)?;
+            known.upgrade().map_or_else(|| EventThread::start(Arc::clone(&self.fabric)), Ok)?;
         *known = Arc::downgrade(&event_thread);
-        Ok(Box::new(VerbsOpening::new(event_thread, self.tcp.clone(), role, device, side, is_p2p)))
+        let offer = self.fabric.offer(device, &self.groups);
+        Ok(Box::new(VerbsOpening::new(event_thread, self.tcp.clone(), role, offer, side, is_p2p)))
     }
 
     fn begin_receiver(&self, device: usize, is_p2p: bool) -> Result<(Box<dyn Opening>, Handle)> {
@@ -89,6 +95,16 @@ impl Net for VerbsNet {
         let mut side = SideChannel::listen(&*self.tcp)?;
         side.connect(&*self.tcp, handle)?;
         self.begin(device, Role::Sender, side, false)
+    }
+
+    fn with_merged(&self, groups: &[Vec<usize>]) -> Option<Arc<dyn Net>> {
+        Some(Arc::new(Self { groups: self.fabric.merge(groups), ..self.clone() }))
+    }
+
+    fn merged_with(&self, device: usize) -> Vec<usize> {
+        let is_merged =
+            |&it: &usize| it != device && self.groups.get(it) == self.groups.get(device);
+        std::iter::once(device).chain((0..self.groups.len()).filter(is_merged)).collect()
     }
 
     unsafe fn check_other_rails(
@@ -141,7 +157,7 @@ fn usable_ports(host: &dyn Host, settings: &Settings, root: &Path) -> Result<Vec
     if !unmatched.is_empty() {
         let all = found.iter().map(|(port, _)| port.name()).collect::<Vec<_>>().join(", ");
         let text = format!("NCCL_IB_HCA names {unmatched}, but this host's ports are {all}");
-        host.log(Level::Warning, &text);
+        host.warn_of_setting(&text);
     }
     let (mut ports, mut refusals) = (Vec::new(), Vec::new());
     for (sysfs, opened) in found {

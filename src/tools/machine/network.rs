@@ -52,6 +52,7 @@ pub struct RdmaPort {
 
 pub fn survey(settings: &Settings, gpus: &Devices, problems: &mut Vec<Problem>) -> Network {
     let candidates = plugin::survey(settings);
+    plugin::notices(&candidates).give();
     let describe = |candidate: &Candidate| TransportInfo {
         name: candidate.name.clone(),
         unusable: candidate.net.as_ref().err().map(Unusable::to_string),
@@ -113,7 +114,9 @@ fn rdma_port(port: PortReport) -> RdmaPort {
 
 fn nics(net: &Arc<dyn Net>, settings: &Settings, gpus: &Devices) -> Vec<Nic> {
     let ids: Vec<_> = gpus.iter().map(|gpu| GpuId::of(gpu.info())).collect();
-    let topology = NetTransport::new(net.clone()).topology(settings);
+    let transport = NetTransport::new(net.clone());
+    let topology = transport.topology(settings);
+    let transport = transport.with_merged_nics(&topology, &ids);
     let chosen = topology.choose_nics(&ids, net.devices());
     let describe = |(index, nic): (usize, &oxccl_net::Properties)| {
         let distance = |gpu: usize| topology.distance(&ids[gpu], nic);
@@ -122,7 +125,8 @@ fn nics(net: &Arc<dyn Net>, settings: &Settings, gpus: &Devices) -> Vec<Nic> {
             Some(gpu) => try_gpu_direct(net.clone(), index, &*gpus[gpu], distance(gpu), settings),
             None => Err(format!("there is no GPU to try; {}", nic.gpu_direct.reason)),
         };
-        let users = (0..gpus.len()).filter(|&gpu| chosen[gpu] == index);
+        let users =
+            (0..gpus.len()).filter(|&gpu| transport.merged_with(chosen[gpu]).contains(&index));
         Nic {
             name: nic.name.clone(),
             megabits: nic.megabits,

@@ -88,3 +88,54 @@ fn rails_line_up_in_whatever_order_hosts_list_their_ports() {
         }
     });
 }
+
+fn groups(fixture: &Fixture, nics: &[Properties]) -> Vec<Vec<usize>> {
+    // One rank is enough to find the machine's other GPUs.
+    fixture.topology.nic_groups(&fixture.gpus[3..4], nics)
+}
+
+#[test]
+fn a_gpu_gets_the_equal_cards_that_are_no_others() {
+    for (switch, first_two) in [
+        ((1, 2), [&[0, 1][..], &[2, 3]]),
+        ((2, 4), [&[0, 2], &[1, 3]]),
+        ((2, 5), [&[0, 2], &[1, 3]]),
+        ((1, 5), [&[0, 1, 2, 3], &[5, 6, 7, 8]]),
+    ] {
+        let fixture = Fixture::new(&Machine { switch, ..mi300x() });
+        let groups = groups(&fixture, &fixture.nics);
+        assert_eq!(groups[..2], first_two, "{switch:?}");
+        let firsts = Vec::from_iter(groups.iter().map(|group| group[0]));
+        assert_eq!(firsts, choices(&fixture, &fixture.gpus, &fixture.nics), "{switch:?}");
+    }
+    for switch in [(1, 1), (2, 2), (2, 3), (4, 2)] {
+        let fixture = Fixture::new(&Machine { switch, ..mi300x() });
+        assert_eq!(groups(&fixture, &fixture.nics).len(), 0, "{switch:?}");
+    }
+    let flat = VirtualMachine::new();
+    assert_eq!(flat.without_file().nic_groups(&flat.gpus[..1], &flat.nics).len(), 0);
+    assert_eq!(flat.without_file().nic_groups(&[GpuId::default()], &flat.nics).len(), 0);
+}
+
+#[test]
+fn a_gpu_with_no_nic_or_a_slow_one_takes_no_others() {
+    let fixture = Fixture::new(&mi300x());
+    assert_eq!(groups(&fixture, &fixture.nics[1..]).len(), 0);
+    let fixture = Fixture::new(&Machine { switch: (1, 2), ..mi300x() });
+    let pairs = Vec::from_iter((0..7).map(|gpu| vec![2 * gpu, 2 * gpu + 1]));
+    assert_eq!(groups(&fixture, &fixture.nics[2..]), pairs);
+    let nics = with_speeds(&fixture.nics, |at| if at == 15 { 200_000 } else { 400_000 });
+    assert_eq!(groups(&fixture, &nics), pairs);
+}
+
+#[test]
+fn a_cards_ports_stay_together() {
+    let mut machine = VirtualMachine::new();
+    machine.nics.clear();
+    for port in 0..32 {
+        let bus = format!("02{:02x}:00:00.{}", port / 2, port % 2);
+        machine.add_port(&format!("roce{port}"), &bus, port / 16, "Ethernet", 200_000);
+    }
+    let groups = machine.without_file().nic_groups(&machine.gpus, &machine.nics);
+    assert_eq!(groups[..2], [[0, 1, 8, 9], [2, 3, 10, 11]]);
+}

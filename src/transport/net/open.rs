@@ -49,6 +49,7 @@ impl RemoteLinks {
         let (device, health) = (memory.device.clone(), memory.health.clone());
         let (rank, local_rank) = (context.rank, context.local.rank as usize);
         let topology = transport.topology(settings);
+        let transport = transport.with_merged_nics(&topology, &gpus);
         let nics = transport.net.devices();
         let nic = topology.choose_nics(&gpus, nics)[local_rank];
 
@@ -68,7 +69,7 @@ impl RemoteLinks {
             Ok(arena) => format!("GPUDirect by {}", arena.access.way()),
             Err(reason) => format!("staged through host memory: {reason}"),
         };
-        let (net_name, nic_name) = (transport.net.name(), &nics[nic].name);
+        let (net_name, nic_name) = (transport.net.name(), transport.merged_names(nic));
         log::info!(Init, "rank {rank}: network {net_name} on {nic_name}, {how}");
         let cross_rail = probe.as_ref().map_or(CrossRail::default(), |arena| {
             let distance = |other| topology.distance(&gpus[local_rank], &nics[other]);

@@ -36,8 +36,11 @@ impl NetTransport {
             let is_config = settings.net_is_from_config;
             if is_config { error.within("config.netName acts as NCCL_NET") } else { error }
         })?;
-        let all =
-            tree.all_gather(own.iter().map(|net| net.name().to_owned()).collect::<Vec<_>>())?;
+        let names: Vec<_> = own.iter().map(|net| net.name().to_owned()).collect();
+        let notices = plugin::notices(&plugin::survey(settings));
+        let gathered = tree.all_gather((names, notices.digests()))?;
+        let (all, digests): (Vec<_>, Vec<_>) = gathered.into_iter().unzip();
+        notices.give_once(tree.rank, &digests);
         let rank_without = |name: &String| all.iter().position(|names| !names.contains(name));
         let common = all[0].iter().find(|name| rank_without(name).is_none());
         let net = own.iter().find(|net| common.is_some_and(|name| name == net.name()));
@@ -61,8 +64,12 @@ impl NetTransport {
                 net.name()
             );
         }
-        let drops_class =
-            settings.traffic_class.is_some() && Kind::named(net.name()) != Kind::Verbs;
+        // The verbs transport has it among its variables.
+        let class = settings.traffic_class.filter(|_| Kind::named(net.name()) != Kind::Verbs);
+        let with_class = class.map_or(Ok(None), |class| net.with_traffic_class(class));
+        let with_class =
+            with_class.map_err(|error| Error::from(error).within("for config.trafficClass"))?;
+        let drops_class = class.is_some() && with_class.is_none();
         if drops_class && tree.rank == 0 && log::first_time("traffic class") {
             log::alert!(
                 "set, but without effect in oxccl: config.trafficClass (the {} network does not \
@@ -71,7 +78,7 @@ impl NetTransport {
             );
         }
         plugin::warn_if_slow(&*net, settings);
-        Ok(Self::new(net))
+        Ok(Self::new(with_class.unwrap_or(net)))
     }
 
     /// The machine, with the topology file that a plugin has set for itself.
@@ -86,6 +93,22 @@ impl NetTransport {
             log::alert!("{warning}");
         }
         Topology::read(&settings)
+    }
+
+    /// Lets each GPU that has several cards to itself use them together, if the transport can.
+    pub fn with_merged_nics(self, topology: &Topology, gpus: &[GpuId]) -> Self {
+        let groups = topology.nic_groups(gpus, self.net.devices());
+        self.net.with_merged(&groups).map_or(self, Self::new)
+    }
+
+    /// The NICs that carry the traffic of a rank on `nic`, with that one first.
+    pub fn merged_with(&self, nic: usize) -> Vec<usize> {
+        self.net.merged_with(nic)
+    }
+
+    pub fn merged_names(&self, nic: usize) -> String {
+        let name = |nic: usize| self.net.devices()[nic].name.as_str();
+        Vec::from_iter(self.merged_with(nic).into_iter().map(name)).join("+")
     }
 
     /// Writes `NCCL_TOPO_DUMP_FILE`, if that is set. A communicator on one host has no `transport`,

@@ -8,12 +8,12 @@ mod logger;
 mod opening;
 mod plugin;
 
-use std::ffi::{c_char, c_int, c_void};
-use std::ptr::{NonNull, null_mut};
+use std::ffi::{c_char, c_void};
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use self::plugin::{Plugin, text};
-use crate::c::{self, Pointer, Signature, Status, Table, Version};
+use crate::c::{self, Table, Version};
 use crate::{Error, ErrorKind, Handle, Host, Net, Opening, Properties, Result};
 
 type Start = unsafe fn(Found, &Arc<dyn Host>) -> Result<Arc<dyn Net>>;
@@ -96,30 +96,15 @@ fn missing_members<V: Version>(table: &Table<V>) -> Vec<&'static str> {
     members.into_iter().filter(|(_, present)| !present).map(|(name, _)| name).collect()
 }
 
-extern "C" fn no_profiler(_: *mut Pointer, _: c_int, _: Pointer, _: i64, _: Pointer) -> Status {
-    c::SUCCESS
-}
-
 unsafe fn start<V: Version>(found: Found, host: &Arc<dyn Host>) -> Result<Arc<dyn Net>> {
     // SAFETY: the table is of this version, and is never unloaded.
     let table = unsafe { found.table.cast::<Table<V>>().as_ref() };
     let (name, missing) = (found.name, missing_members(table));
-    let (Some(init), []) = (table.init, &missing[..]) else {
+    if !missing.is_empty() {
         return Err(unusable(format!("net plugin {name}: it has no {}", missing.join(", "))));
-    };
-    let config = Box::new(std::cell::UnsafeCell::new(c::Config { traffic_class: -1 }));
-    let mut context = null_mut();
-    let arguments = c::Init {
-        context: &raw mut context,
-        comm_id: 0,
-        config: config.get(),
-        logger: Some(logger::to(host)),
-        profiler: Some(no_profiler),
-    };
-    // SAFETY: the pointers are valid, and the caller vouches that init may be called.
-    logger::check(&name, "init", || unsafe { init.call(arguments) })?;
-    let (devices, begun) = Default::default();
-    let mut plugin = Plugin { name, table, context, config, devices, max_message: 0, begun };
+    }
+    // SAFETY: the caller vouches that init may be called.
+    let mut plugin = unsafe { Plugin::init(name, table, logger::to(host), None) }?;
     (plugin.devices, plugin.max_message) = devices::enumerate(&plugin)?;
     Ok(Arc::new(Arc::new(plugin)))
 }
@@ -139,5 +124,10 @@ impl<V: Version> Net for Arc<Plugin<V>> {
 
     fn connect(&self, device: usize, handle: &Handle) -> Result<Box<dyn Opening>> {
         Ok(opening::connect(self, self.index(device)?, handle))
+    }
+
+    fn with_traffic_class(&self, class: u8) -> Result<Option<Arc<dyn Net>>> {
+        let plugin = Plugin::with_traffic_class(self, class)?;
+        Ok(plugin.map(|plugin| Arc::new(plugin) as Arc<dyn Net>))
     }
 }

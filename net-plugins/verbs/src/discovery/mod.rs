@@ -45,12 +45,12 @@ pub fn preference(ports: &[&SysfsPort], own: usize) -> Vec<usize> {
     std::iter::once(own).chain(others).collect()
 }
 
-/// Whether they are equal ports of one card: of one PCI function, or of functions of one device.
-pub fn are_siblings(a: &SysfsPort, b: &SysfsPort) -> bool {
+/// Whether they are of one PCI function, or of functions of one device.
+pub fn are_on_one_card(a: &SysfsPort, b: &SysfsPort) -> bool {
     // The folder is named as 0000:3b:00.1, with the function last.
     let card = |port: &SysfsPort| {
         let path = port.pci_path.as_ref()?;
         path.extension().map(|_| path.with_extension(""))
     };
-    (a.layer, a.megabits) == (b.layer, b.megabits) && card(a).is_some_and(|it| Some(it) == card(b))
+    card(a).is_some_and(|it| Some(it) == card(b))
 }

@@ -144,14 +144,14 @@ fn the_nearest_port_of_the_same_kind_is_preferred() {
 }
 
 #[test]
-fn only_the_functions_of_one_device_are_siblings() {
+fn only_the_functions_of_one_device_are_on_one_card() {
     let sysfs = Sysfs::new();
     ["a", "b", "c", "d", "e"].iter().for_each(|device| sysfs.add(device, "Ethernet"));
     for (device, place) in [("a", "0000:3b:00.0"), ("b", "0000:3b:00.1"), ("c", "0000:3b:01.0")] {
         sysfs.plug(device, &format!("pci0000:00/{place}"));
     }
     let found = ports(sysfs.root());
-    let siblings = [(0, 1), (0, 2), (3, 4)].map(|(a, b)| are_siblings(&found[a], &found[b]));
+    let siblings = [(0, 1), (0, 2), (3, 4)].map(|(a, b)| are_on_one_card(&found[a], &found[b]));
     assert_eq!(siblings, [true, false, false]);
 }
 

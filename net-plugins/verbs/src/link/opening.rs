@@ -53,18 +53,18 @@ impl VerbsOpening {
         event_thread: Arc<EventThread>,
         tcp: Arc<dyn Net>,
         role: Role,
-        port: usize,
+        offer: Offer,
         mut side: SideChannel,
         is_p2p: bool,
     ) -> Self {
         let fabric = event_thread.fabric();
         // An ionic card needs a pair on each of its pipelines.
-        let usual_pairs = if fabric.ports[port].device.is_ionic() { 2 } else { 1 };
+        let usual_pairs = if fabric.ports[offer.ports[0].index].device.is_ionic() { 2 } else { 1 };
         let queue_pairs = fabric.settings.queue_pairs.unwrap_or(usual_pairs);
         let own = Hello {
             version: VERSION,
             masked_handle: side.masked_handle.clone(),
-            offer: fabric.offer(port),
+            offer,
             queue_pairs,
             p2p_queue_pairs: fabric.settings.p2p_queue_pairs.unwrap_or(queue_pairs),
             is_p2p,

@@ -27,6 +27,10 @@ impl Host for SingleStreamHost {
     fn log(&self, level: Level, message: &str) {
         self.0.log(level, message);
     }
+
+    fn warn_of_setting(&self, message: &str) {
+        self.0.warn_of_setting(message);
+    }
 }
 
 enum PipeStage {

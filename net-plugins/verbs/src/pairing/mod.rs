@@ -125,8 +125,8 @@ pub fn obstacle(sender: &Offer, receiver: &Offer) -> Option<String> {
 pub fn pair(sender: &Offer, receiver: &Offer) -> Vec<PortPair> {
     let (from, to) = (&sender.ports[..], &receiver.ports[..]);
     let candidates = ReachTable::new(from, to).candidates(sender.cross_nic.min(receiver.cross_nic));
-    let cards = |pair: &PortPair| (from[pair.from].card, to[pair.to].card);
-    let own_cards = (from[0].card, to[0].card);
+    let groups = |pair: &PortPair| (from[pair.from].group, to[pair.to].group);
+    let own_groups = (from[0].group, to[0].group);
     let wanted = sender.rails.min(receiver.rails);
     let mut chosen: Vec<PortPair> = Vec::new();
     for tier in 0.. {
@@ -150,16 +150,17 @@ pub fn pair(sender: &Offer, receiver: &Offer) -> Vec<PortPair> {
             // Faster than the ends' own ports is no better, and likely another network.
             let enough = sender.ports[0].megabits.max(receiver.ports[0].megabits);
             let speed = from.megabits.min(to.megabits).min(enough);
-            let other_plane = from.index.wrapping_sub(from.card) != to.index.wrapping_sub(to.card);
+            let other_plane =
+                from.index.wrapping_sub(from.group) != to.index.wrapping_sub(to.group);
             (
-                (tier == 0 && cards(pair) != own_cards, Reverse(speed)),
+                (tier == 0 && groups(pair) != own_groups, Reverse(speed)),
                 (
                     pair.is_route_unknown,
                     overlaps_unknown(pair),
                     !pair.ports_correspond,
                     other_plane,
                 ),
-                (to.card != own_cards.1, pair.from + pair.to, pair.to),
+                (to.group != own_groups.1, pair.from + pair.to, pair.to),
             )
         });
         let Some(&best) = free.first() else { break };
@@ -167,7 +168,7 @@ pub fn pair(sender: &Offer, receiver: &Offer) -> Vec<PortPair> {
         let room =
             MAX_RAILS - usize::from(chosen.iter().chain([&best]).all(|it| it.is_route_unknown));
         let first = chosen.len();
-        for pair in free.into_iter().filter(|pair| cards(pair) == cards(&best)) {
+        for pair in free.into_iter().filter(|pair| groups(pair) == groups(&best)) {
             if chosen.len() < room && !chosen[first..].iter().any(|it| it.overlaps(&pair)) {
                 chosen.push(PortPair { tier, ..pair });
             }

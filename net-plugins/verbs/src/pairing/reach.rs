@@ -14,7 +14,7 @@ pub struct OfferedPort {
     /// Its place among its host's ports, in order of name.
     pub index: usize,
     /// The index of the first of the ports that are merged with it.
-    pub card: usize,
+    pub group: usize,
     pub megabits: u32,
     pub layer: LinkLayer,
     pub roce_version: Option<u8>,

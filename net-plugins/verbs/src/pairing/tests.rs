@@ -3,12 +3,12 @@ use std::net::Ipv4Addr;
 use super::*;
 use crate::discovery::LinkLayer;
 
-/// A host with a RoCE port on each of `subnets`, named alike on every host, and `merged` to a card.
+/// A host with a RoCE port on each of `subnets`, named alike on every host, and `merged` to a group.
 fn host(subnets: &[u8], own: usize, merged: usize, cross_nic: CrossNic) -> Offer {
     let port = |index: usize| OfferedPort {
         name: format!("mlx5_{index}:1"),
         index,
-        card: index / merged * merged,
+        group: index / merged * merged,
         megabits: 400_000,
         layer: LinkLayer::Roce,
         roce_version: Some(2),
@@ -54,11 +54,29 @@ fn like_hosts_are_paired_as_documented() {
 }
 
 #[test]
+fn groups_of_several_cards_keep_to_their_rails() {
+    use CrossNic::*;
+    for (owns, cross_nic, expected) in [
+        ([1, 1], Try, "1>1+3>3"),
+        ([0, 1], Never, "1>1+3>3"),
+        ([0, 1], Always, "0>1+2>3"),
+        ([0, 1], Try, "0>1?+2>3? 1>1+3>3"),
+    ] {
+        let [sender, receiver] = owns.map(|own| {
+            let mut offer = host(&RAILS[..4], own, 1, cross_nic);
+            offer.ports.iter_mut().for_each(|port| port.group = port.index % 2);
+            offer
+        });
+        assert_eq!(plan(&sender, &receiver), expected, "{owns:?} {cross_nic:?}");
+    }
+}
+
+#[test]
 fn routed_ports_go_by_name_though_one_is_missing() {
     let sender = host(&[0, 1, 2], 1, 1, CrossNic::Never);
     let mut receiver = host(&[10, 11, 12], 2, 1, CrossNic::Never);
     receiver.ports.pop();
-    (receiver.ports[0].index, receiver.ports[0].card) = (1, 1);
+    (receiver.ports[0].index, receiver.ports[0].group) = (1, 1);
     let first = pair(&sender, &receiver)[0];
     assert_eq!([&sender.ports[first.from].name, &receiver.ports[first.to].name], ["mlx5_2:1"; 2]);
 }

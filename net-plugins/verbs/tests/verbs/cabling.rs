@@ -1,5 +1,7 @@
 //! Which ports a connection uses, on networks of several shapes.
 
+use std::sync::Arc;
+
 use oxccl_net::{ErrorKind, Level, Net};
 
 use crate::fail_over::goes_over;
@@ -174,7 +176,25 @@ fn is_shared(fixture: &Fixture, traffic: &mut Traffic) -> bool {
 
 pub fn a_cards_ports_share_the_traffic_and_one_may_die(fixture: &Fixture) {
     plug_cards(fixture);
-    let (from, to) = (fixture.host('a', NO_TIME_OUT).1, fixture.host('b', NO_TIME_OUT).1);
+    share_and_survive(fixture, ['a', 'b'].map(|end| fixture.host(end, NO_TIME_OUT).1));
+}
+
+fn with_both_merged(fixture: &Fixture, end: char, variables: &str) -> Arc<dyn Net> {
+    fixture.host(end, variables).1.with_merged(&[vec![0, 1]]).unwrap()
+}
+
+pub fn a_groups_cards_share_the_traffic_and_one_may_die(fixture: &Fixture) {
+    cable(fixture, STRAIGHT);
+    share_and_survive(fixture, ['a', 'b'].map(|end| with_both_merged(fixture, end, NO_TIME_OUT)));
+    let merged = |variables| with_both_merged(fixture, 'a', variables).merged_with(1);
+    assert_eq!(merged(""), [1, 0]);
+    assert_eq!(merged("NCCL_IB_MERGE_NICS=0"), [1]);
+    assert_eq!(fixture.host('a', "").1.merged_with(1), [1]);
+    fixture.sysfs().set("rxe1a", "ports/1/rate", "25 Gb/sec (1X EDR)");
+    assert_eq!(merged(""), [1]);
+}
+
+fn share_and_survive(fixture: &Fixture, [from, to]: [Arc<dyn Net>; 2]) {
     let mut crossed = between((&*from, 1), (&*to, 0));
     wait_for("both ports", || is_shared(fixture, &mut crossed));
     drop(crossed);

@@ -47,6 +47,7 @@ fn main() {
         cabling::ports_of_another_kind_are_passed_over,
         cabling::ports_that_cannot_meet_are_named,
         cabling::a_cards_ports_share_the_traffic_and_one_may_die,
+        cabling::a_groups_cards_share_the_traffic_and_one_may_die,
         cabling::ports_are_merged_only_if_equal_and_allowed,
         connections::no_secret_crosses_the_side_channel,
         connections::settings_reach_the_queue_pairs,

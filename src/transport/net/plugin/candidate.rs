@@ -42,6 +42,8 @@ pub(crate) struct Candidate {
     /// "IB", "Socket", or "plugin" and its file.
     pub name: String,
     pub net: Result<Arc<dyn Net>, Unusable>,
+    /// What it said of the settings. These are yet to be printed.
+    pub warnings: Vec<String>,
 }
 
 impl fmt::Display for Candidate {

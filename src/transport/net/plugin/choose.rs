@@ -5,7 +5,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use oxccl_net::{Host, Net};
+use oxccl_net::{Host, Level, Net};
 use rustix_futex_sync::Mutex;
 
 use super::candidate::{Candidate, Kind, TCP, Unusable, VERBS, admit};
@@ -14,7 +14,7 @@ use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log;
 use crate::os::PerProcess;
-use crate::settings::{Settings, Variables};
+use crate::settings::{Notices, Settings, Variables};
 use crate::transport::net::affinity::Affinity;
 
 type Surveys = Vec<((Variables, PathBuf), Arc<[Candidate]>)>;
@@ -36,6 +36,13 @@ pub(crate) fn survey(settings: &Settings) -> Arc<[Candidate]> {
     candidates
 }
 
+/// What the transports said of the settings.
+pub(crate) fn notices(candidates: &[Candidate]) -> Notices {
+    let mut notices = Notices::default();
+    candidates.iter().flat_map(|it| it.warnings.clone()).for_each(|it| notices.add_warning(it));
+    notices
+}
+
 /// The usable transports for one communicator, in order of preference. There is at least one.
 pub(crate) fn open(settings: &Settings, device: &Arc<dyn Device>) -> Result<Vec<Arc<dyn Net>>> {
     let candidates = survey(settings);
@@ -45,6 +52,7 @@ pub(crate) fn open(settings: &Settings, device: &Arc<dyn Device>) -> Result<Vec<
     };
     let usable: Vec<_> = candidates.iter().flat_map(|it| it.net.clone()).map(own).collect();
     if usable.is_empty() {
+        notices(&candidates).give();
         let all: Vec<_> = candidates.iter().map(Candidate::to_string).collect();
         let (kind, summary) = match settings.network.get("NCCL_NET") {
             Some(name) => (ErrorKind::InvalidUsage, format!("NCCL_NET={name} cannot be used")),
@@ -114,16 +122,44 @@ fn admit_verbs(variables: &Variables) -> Result<(), Unusable> {
     }
 }
 
+/// Holds back a transport's warnings about settings, until the ranks have settled who gives them.
+struct DeferringHost {
+    variables: Variables,
+    warnings: Mutex<Vec<String>>,
+}
+
+impl Host for DeferringHost {
+    fn variable(&self, name: &str) -> Option<String> {
+        self.variables.get(name)
+    }
+
+    fn log(&self, level: Level, message: &str) {
+        self.variables.log(level, message);
+    }
+
+    fn warn_of_setting(&self, message: &str) {
+        self.warnings.lock().push(message.into());
+    }
+}
+
+fn built_in(
+    name: &str,
+    admitted: Result<(), Unusable>,
+    variables: &Variables,
+    open: impl FnOnce(Arc<dyn Host>) -> oxccl_net::Result<Arc<dyn Net>>,
+) -> Candidate {
+    let host = Arc::new(DeferringHost { variables: variables.clone(), warnings: Mutex::default() });
+    let absent = |error: oxccl_net::Error| Unusable::Absent(error.message);
+    let net = admitted.and_then(|()| open(host.clone()).map_err(absent));
+    Candidate { name: name.into(), net, warnings: std::mem::take(&mut host.warnings.lock()) }
+}
+
 fn consider(settings: &Settings) -> Vec<Candidate> {
     let variables = &settings.network;
-    let host = || Arc::new(variables.clone()) as Arc<dyn Host>;
-    let absent = |error: oxccl_net::Error| Unusable::Absent(error.message);
     let mut candidates = loader::consider(variables);
-    let verbs = admit_verbs(variables)
-        .and_then(|()| oxccl_net_verbs::open(host(), &settings.sysfs_root).map_err(absent));
-    let tcp = admit(TCP, variables).and_then(|()| oxccl_net_socket::open(host()).map_err(absent));
-    candidates.push(Candidate { name: VERBS.into(), net: verbs });
-    candidates.push(Candidate { name: TCP.into(), net: tcp });
+    let open_verbs = |host| oxccl_net_verbs::open(host, &settings.sysfs_root);
+    candidates.push(built_in(VERBS, admit_verbs(variables), variables, open_verbs));
+    candidates.push(built_in(TCP, admit(TCP, variables), variables, oxccl_net_socket::open));
     candidates
 }
 

@@ -77,7 +77,7 @@ pub(super) fn consider(variables: &Variables) -> Vec<Candidate> {
             Err(why) => (format!("plugin {file}"), Err(Unusable::Failed(why))),
         };
         let works = net.is_ok();
-        candidates.push(Candidate { name, net });
+        candidates.push(Candidate { name, net, warnings: Vec::new() });
         if works {
             return candidates;
         }
@@ -87,7 +87,8 @@ pub(super) fn consider(variables: &Variables) -> Vec<Candidate> {
             [] => "NCCL_NET_PLUGIN names none".into(),
             files => format!("found none of {}", files.join(", ")),
         };
-        candidates.push(Candidate { name: "plugin".into(), net: Err(Unusable::Absent(why)) });
+        let net = Err(Unusable::Absent(why));
+        candidates.push(Candidate { name: "plugin".into(), net, warnings: Vec::new() });
     }
     candidates
 }

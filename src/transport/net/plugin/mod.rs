@@ -10,7 +10,7 @@ mod tests;
 mod threads;
 
 pub(crate) use candidate::{Candidate, Kind, Unusable};
-pub(crate) use choose::{open, survey, warn_if_missing, warn_if_slow};
+pub(crate) use choose::{notices, open, survey, warn_if_missing, warn_if_slow};
 pub(crate) use pipe::{NetBuffer, Pipe};
 pub(crate) use probe::try_registration;
 
@@ -30,6 +30,12 @@ impl Host for Variables {
         match level {
             Level::Info => log::info!(Init, "{message}"),
             Level::Warning => log::alert!("{message}"),
+        }
+    }
+
+    fn warn_of_setting(&self, message: &str) {
+        if log::first_time(message) {
+            log::alert!("{message}");
         }
     }
 }

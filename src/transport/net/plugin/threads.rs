@@ -103,6 +103,11 @@ impl Net for ThreadedNet {
         // This does not reach the plugin until it is polled.
         Ok(self.adopt(self.net.connect(device, handle)?))
     }
+
+    fn with_traffic_class(&self, class: u8) -> Result<Option<Arc<dyn Net>>> {
+        let net = self.net.with_traffic_class(class)?;
+        Ok(net.map(|net| Arc::new(Self { net, threads: self.threads.clone() }) as Arc<dyn Net>))
+    }
 }
 
 type Polled = Result<Option<Box<dyn Connection>>>;
