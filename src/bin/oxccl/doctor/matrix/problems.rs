@@ -119,7 +119,7 @@ pub fn describe(matrix: &Matrix, fault: &Fault) -> Problem {
             let best = hosts.iter().flat_map(|&host| rail.best_rates(host));
             let slowest = rate(best.fold(f64::INFINITY, f64::min));
             (
-                format!("{ports}: as little as {slowest} Gb/s, where other rails have {usual}"),
+                format!("{ports}: as little as {slowest} Gb/s, where {usual} is usual"),
                 "check its switch, and its ports' cables and PCIe links (lspci -vv)",
             )
         }
