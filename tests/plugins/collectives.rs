@@ -50,6 +50,14 @@ fn run_over_a_plugin_whose_connect_and_accept_block() {
 }
 
 #[test]
+fn a_slow_connect_brings_no_second_thread() {
+    job::enter_with(|mut comm| job::check(&mut comm));
+    let kit = Kit::new();
+    let file = kit.plugin(12, "slow");
+    job::run([&over("Test", &file)[..]; 3]).iter().for_each(job::Log::assert_right);
+}
+
+#[test]
 fn closing_some_links_does_not_break_the_others() {
     job::enter_with(|mut first| {
         // Long enough for the links to be closed, which happens in the background.

@@ -3,6 +3,7 @@
 //
 //   retry         most calls that may answer "not yet" do so
 //   block         accept waits for the peer's connect, and that for the accept
+//   slow          the first connect takes a second, and all that open comms must be on one thread
 //   gpu           takes "GPU" memory, in which a receive shows only once it has been flushed
 //   direct        refuses host memory, unless it is as short as the slots of small calls
 //   hip           waits for the GPU when it connects and closes, as vendors' plugins do: see hip.h

@@ -84,6 +84,7 @@ static Comm* make_comm(int socket, bool sends) {
     static atomic_int threads;
     static _Thread_local atomic_bool* endpoint;
     if (endpoint == NULL) endpoint = &endpoints[threads++ % 4096];
+    REQUIRE(threads == 1 || !has("slow"));
     comm->broken = endpoint;
     return comm;
 }
@@ -175,6 +176,8 @@ static int connect_(SINCE_11(void* context, ) int device, ONLY_10(Config* config
     REQUIRE(handle->first_seen_at == handle);
     MAY_FAIL("connect");
     if (holds_connects) return SUCCESS;
+    static atomic_int calls;
+    if (calls++ == 0 && has("slow")) sleep(1);
     MAY_STALL();
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     memcpy(address.sun_path, handle->name, sizeof handle->name);

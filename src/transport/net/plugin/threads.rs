@@ -16,8 +16,12 @@ use rustix_futex_sync::Mutex;
 
 use crate::transport::net::affinity::Affinity;
 
-/// How long the connector waits for a call before it moves on. This halves after each overrun.
-const FIRST_TIMEOUT: Duration = Duration::from_millis(512);
+/// How long the connector waits for a call before it moves on. A call that is only slow must not
+/// bring a second thread: aws-ofi-nccl would make a second endpoint, and over some providers an idle
+/// one holds up its peer's receives.
+const FIRST_TIMEOUT: Duration = Duration::from_secs(4);
+/// The same once a call has overrun. This halves each time.
+const LATER_TIMEOUT: Duration = Duration::from_millis(512);
 
 struct Worker {
     calls: Sender<Box<dyn FnOnce() + Send>>,
@@ -58,7 +62,10 @@ impl PluginThreads {
     }
 
     fn timeout(&self) -> Duration {
-        FIRST_TIMEOUT / (1 << self.overruns.load(Ordering::Relaxed).min(9))
+        match self.overruns.load(Ordering::Relaxed) {
+            0 => FIRST_TIMEOUT,
+            overruns => LATER_TIMEOUT / (1 << overruns.min(9)),
+        }
     }
 }
 
