@@ -3,7 +3,7 @@ use std::net::Ipv4Addr;
 use super::*;
 use crate::discovery::LinkLayer;
 
-/// A host with a RoCE port on each of `subnets`, named alike on every host, and `merged` to a group.
+/// A host with a RoCE port on each of `subnets`, named alike on every host, `merged` to a group.
 fn host(subnets: &[u8], own: usize, merged: usize, cross_nic: CrossNic) -> Offer {
     let port = |index: usize| OfferedPort {
         name: format!("mlx5_{index}:1"),

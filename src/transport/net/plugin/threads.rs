@@ -17,8 +17,8 @@ use rustix_futex_sync::Mutex;
 use crate::transport::net::affinity::Affinity;
 
 /// How long the connector waits for a call before it moves on. A call that is only slow must not
-/// bring a second thread: aws-ofi-nccl would make a second endpoint, and over some providers an idle
-/// one holds up its peer's receives.
+/// bring a second thread: aws-ofi-nccl would make a second endpoint, and over some providers an
+/// idle one holds up its peer's receives.
 const FIRST_TIMEOUT: Duration = Duration::from_secs(4);
 /// The same once a call has overrun. This halves each time.
 const LATER_TIMEOUT: Duration = Duration::from_millis(512);
