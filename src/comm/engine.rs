@@ -115,14 +115,14 @@ impl Engine {
         let (placement, links) = agree::place(tree, &profiles, settings)?;
         let transport =
             placement.spans_hosts().then(|| NetTransport::agree(tree, &device, settings));
-        let transport = transport.transpose()?;
-        let nic_rate = transport.as_ref().map(|it| it.gigabytes_a_second(placement.rails()));
+        let members = placement.members(placement.local_rank_of(tree.rank).0);
+        let local: Vec<usize> = members.iter().map(|&rank| rank.into()).collect();
+        let gpus: Vec<_> = local.iter().map(|&rank| GpuId::of(&profiles[rank].device)).collect();
+        let transport = transport.transpose()?.map(|it| it.with_merged_nics(&gpus, settings));
+        let nic_rate = transport.as_ref().map(|it| it.gigabytes_a_second(&gpus, settings));
         let mut agreement = agree::agree(tree.rank, &profiles, placement, links, nic_rate)?;
         let (name, first_sequence) = (agreement.name, agreement.first_sequence);
         let addresses: Arc<[_]> = profiles.iter().map(|profile| profile.address).collect();
-        let local: Vec<usize> =
-            agreement.context.ranks_on_host().iter().map(|&r| r.into()).collect();
-        let gpus: Vec<_> = local.iter().map(|&rank| GpuId::of(&profiles[rank].device)).collect();
         if tree.rank == 0 {
             NetTransport::dump_topology(transport.as_ref(), device.info().backend, &gpus, settings);
         }

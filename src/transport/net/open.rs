@@ -69,7 +69,7 @@ impl RemoteLinks {
             Ok(arena) => format!("GPUDirect by {}", arena.access.way()),
             Err(reason) => format!("staged through host memory: {reason}"),
         };
-        let (net_name, nic_name) = (transport.net.name(), &nics[nic].name);
+        let (net_name, nic_name) = (transport.net.name(), transport.merged_names(nic));
         log::info!(Init, "rank {rank}: network {net_name} on {nic_name}, {how}");
         let refusal_of_other_rails = probe.as_ref().ok().and_then(|arena| {
             gpu_direct::refusal_of_other_rails((&transport, nic), (&*device, arena), rank)

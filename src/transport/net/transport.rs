@@ -1,5 +1,6 @@
 //! The one transport that all of a communicator's ranks use.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
@@ -36,8 +37,11 @@ impl NetTransport {
             let is_config = settings.net_is_from_config;
             if is_config { error.within("config.netName acts as NCCL_NET") } else { error }
         })?;
-        let all =
-            tree.all_gather(own.iter().map(|net| net.name().to_owned()).collect::<Vec<_>>())?;
+        let names: Vec<_> = own.iter().map(|net| net.name().to_owned()).collect();
+        let notices = plugin::notices(&plugin::survey(settings));
+        let gathered = tree.all_gather((names, notices.digests()))?;
+        let (all, digests): (Vec<_>, Vec<_>) = gathered.into_iter().unzip();
+        notices.give_once(tree.rank, &digests);
         let rank_without = |name: &String| all.iter().position(|names| !names.contains(name));
         let common = all[0].iter().find(|name| rank_without(name).is_none());
         let net = own.iter().find(|net| common.is_some_and(|name| name == net.name()));
@@ -61,8 +65,12 @@ impl NetTransport {
                 net.name()
             );
         }
-        let drops_class =
-            settings.traffic_class.is_some() && Kind::named(net.name()) != Kind::Verbs;
+        // The verbs transport has it among its variables.
+        let class = settings.traffic_class.filter(|_| Kind::named(net.name()) != Kind::Verbs);
+        let with_class = class.map_or(Ok(None), |class| net.with_traffic_class(class));
+        let with_class =
+            with_class.map_err(|error| Error::from(error).within("for config.trafficClass"))?;
+        let drops_class = class.is_some() && with_class.is_none();
         if drops_class && tree.rank == 0 && log::first_time("traffic class") {
             log::alert!(
                 "set, but without effect in oxccl: config.trafficClass (the {} network does not \
@@ -71,7 +79,7 @@ impl NetTransport {
             );
         }
         plugin::warn_if_slow(&*net, settings);
-        Ok(Self::new(net))
+        Ok(Self::new(with_class.unwrap_or(net)))
     }
 
     /// The machine, with the topology file that a plugin has set for itself.
@@ -86,6 +94,22 @@ impl NetTransport {
             log::alert!("{warning}");
         }
         Topology::read(&settings)
+    }
+
+    /// Lets each GPU that has several cards to itself use them together, if the transport can.
+    pub fn with_merged_nics(self, gpus: &[GpuId], settings: &Settings) -> Self {
+        let groups = self.topology(settings).nic_groups(gpus, self.net.devices());
+        self.net.with_merged(&groups).map_or(self, Self::new)
+    }
+
+    /// The NICs that carry the traffic of a rank on `nic`, with that one first.
+    pub fn merged_with(&self, nic: usize) -> Vec<usize> {
+        self.net.merged_with(nic)
+    }
+
+    pub fn merged_names(&self, nic: usize) -> String {
+        let name = |nic: usize| self.net.devices()[nic].name.as_str();
+        Vec::from_iter(self.merged_with(nic).into_iter().map(name)).join("+")
     }
 
     /// Writes `NCCL_TOPO_DUMP_FILE`, if that is set. A communicator on one host has no `transport`,
@@ -113,12 +137,12 @@ impl NetTransport {
         }
     }
 
-    /// What the NICs of so many ranks can carry together. TCP's rate is far below any block's.
-    pub fn gigabytes_a_second(&self, ranks: usize) -> u32 {
-        let mut speeds: Vec<_> =
-            self.net.devices().iter().map(|nic| u64::from(nic.megabits)).collect();
-        speeds.sort_unstable();
-        let megabits: u64 = speeds.iter().rev().take(ranks).sum();
+    /// What the NICs of a host's ranks carry together, or 0 over TCP, which any block outruns.
+    pub fn gigabytes_a_second(&self, gpus: &[GpuId], settings: &Settings) -> u32 {
+        let nics = self.net.devices();
+        let chosen = self.topology(settings).choose_nics(gpus, nics);
+        let used = BTreeSet::from_iter(chosen.into_iter().flat_map(|nic| self.merged_with(nic)));
+        let megabits: u64 = used.into_iter().map(|nic| u64::from(nics[nic].megabits)).sum();
         if self.kind == Kind::Tcp { 0 } else { (megabits / 8000) as u32 }
     }
 }
