@@ -1,7 +1,9 @@
 # make network-test         set up, build, and run the conformance suite across hosts, over TCP
 # make network-bench        set up, build, and measure init time and memory at 16, 64 and 256 ranks
+# make slow-nic-bench       set up, build, and time every collective over a NIC in slow motion;
+#                           SLOW_NIC_FLAGS=--help lists its options
 
-.PHONY: network-test network-bench
+.PHONY: network-test network-bench slow-nic-bench
 
 STAND_IN_RUNTIME = $(abspath $(BUILD))/hip-stand-in/libamdhip64.so.7
 
@@ -13,3 +15,10 @@ network-test: ready plugins
 
 network-bench: ready
 	python3 tests/network/scale.py "$(BUILD)/bin/oxccl"
+
+# Few ranks and a slower NIC still, so that 2 cores keep up.
+SLOW_NIC_FLAGS ?= --layouts 4x1,2x2 --sizes 1K,1M --slowdown 20 --iters 2 --repeats 1
+
+slow-nic-bench: ready
+	OXCCL_BACKEND=host python3 tests/network/slow_nic.py "$(BUILD)/bin/oxccl" \
+	    --folder "$(BUILD)/slow-nic" $(SLOW_NIC_FLAGS)

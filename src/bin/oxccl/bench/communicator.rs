@@ -33,17 +33,25 @@ pub struct Communicator<'a> {
     pub ranks: usize,
     /// The one element that [`Self::align`] reduces.
     token: Buffer,
+    /// Between two polls of the stream.
+    sleep: Duration,
 }
 
 impl<'a> Communicator<'a> {
-    pub fn new(api: Api, runtime: &Runtime, job: &'a Job, id: UniqueId) -> Result<Self> {
+    pub fn new(
+        api: Api,
+        runtime: &Runtime,
+        job: &'a Job,
+        id: UniqueId,
+        sleep: Duration,
+    ) -> Result<Self> {
         let (rank, ranks) = (job.rank(), job.size());
         let (stream, token) = (runtime.stream()?, runtime.alloc(size_of::<i32>())?);
         token.upload(0, &0i32.to_ne_bytes(), &stream)?;
         let (mut raw, size, index) = (ptr::null_mut(), ranks as c_int, rank as c_int);
         // SAFETY: the pointer is valid for the call.
         unsafe { call!(api, "ncclCommInitRank", comm_init_rank(&mut raw, size, id, index)) }?;
-        Ok(Self { job, api, raw, stream, rank, ranks, token })
+        Ok(Self { job, api, raw, stream, rank, ranks, token, sleep })
     }
 
     pub fn destroy(self) -> Result<()> {
@@ -210,7 +218,7 @@ impl<'a> Communicator<'a> {
                 self.check_health()?;
                 last_asked = Instant::now();
             }
-            thread::yield_now();
+            if self.sleep.is_zero() { thread::yield_now() } else { thread::sleep(self.sleep) }
         }
         Ok(())
     }

@@ -151,6 +151,10 @@ pub struct Method {
     /// Also time a split of the communicator, and a first call on the result
     #[arg(long)]
     pub split: bool,
+
+    /// While a stream is busy, sleep this long between polls, and leave the core to the library
+    #[arg(long, value_name = "MICROSECONDS", default_value_t = 0)]
+    pub sleep_us: u16,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, ValueEnum)]

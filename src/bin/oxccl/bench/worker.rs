@@ -119,7 +119,8 @@ impl<'a> Worker<'a> {
         let before = Footprint::of_this_process()?;
         let id = job.unique_id(&api).map_err(advise)?;
         let start = Instant::now();
-        let comm = Communicator::new(api, &runtime, job, id).map_err(advise)?;
+        let sleep = Duration::from_micros(method.sleep_us.into());
+        let comm = Communicator::new(api, &runtime, job, id, sleep).map_err(advise)?;
         let prepare = || {
             comm.align()?;
             let (time, cost) = (start.elapsed(), Footprint::of_this_process()?.since(before));
