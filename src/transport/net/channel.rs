@@ -18,12 +18,15 @@ pub struct Channel {
     started: u64,
     finished: u64,
     first_sequence: u64,
-    /// The chunks that the NIC can read.
+    /// A sender's chunks that the kernel was last seen to have posted, and that the NIC can read.
+    posted: u64,
     flushed: u64,
     /// The peer will take nothing more, though the connection might.
     pub is_refused: bool,
     /// Runs once the peer has gone, while its last chunks may still arrive.
     pub drain: DrainTimer,
+    /// The number of the call during which it last moved.
+    pub last_call: u64,
 }
 
 impl Channel {
@@ -36,9 +39,11 @@ impl Channel {
             started,
             finished,
             first_sequence,
+            posted: first_sequence,
             flushed: first_sequence,
             is_refused: false,
             drain: DrainTimer::default(),
+            last_call: 0,
         }
     }
 
@@ -57,19 +62,36 @@ impl Channel {
 
     /// Whether a kernel has posted a chunk that can never be sent.
     pub fn is_in_vain(&self) -> bool {
-        let posted = self.net_fifo.control(self.index)[remote_control::POSTED].load(Relaxed);
-        self.is_refused && posted != self.started
+        self.is_refused && self.posted != self.started
     }
 
-    /// Whether anything moved.
+    /// Whether a sender has chunks that wait, or are on their way.
+    pub fn is_sending(&self) -> bool {
+        self.net_fifo.key.sending && self.posted != self.finished
+    }
+
+    /// For a sender: notes what the kernel has posted. Gives the first new chunk's length, if any.
+    pub fn look(&mut self) -> Option<u64> {
+        let control = self.net_fifo.control(self.index);
+        let posted = control[remote_control::POSTED].load(Acquire);
+        let first = std::mem::replace(&mut self.posted, posted);
+        (first != posted).then(|| {
+            let slot = (first % u64::from(SLOTS)) as usize;
+            let length = control[remote_control::LENGTHS + slot].load(Relaxed);
+            length.min(self.net_fifo.geometry.slot_bytes.into())
+        })
+    }
+
+    /// Whether anything moved. A sender starts only what [`Self::look`] has seen.
     pub fn advance(&mut self) -> Result<bool> {
         let (control, geometry) = (self.net_fifo.control(self.index), self.net_fifo.geometry);
         let sending = self.net_fifo.key.sending;
-        let (watched, signal, room) = match sending {
-            true => (remote_control::POSTED, remote_control::FREED, 0),
-            false => (remote_control::FREED, remote_control::POSTED, SLOTS.into()),
+        let (kernels, signal, room) = match sending {
+            true => (self.posted, remote_control::FREED, 0),
+            false => {
+                (control[remote_control::FREED].load(Acquire), remote_control::POSTED, SLOTS.into())
+            }
         };
-        let kernels = control[watched].load(Acquire);
         let limit = kernels.wrapping_add(room);
         if limit.wrapping_sub(self.started) > SLOTS.into() {
             return Err(damaged("counter", kernels));

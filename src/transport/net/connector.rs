@@ -6,7 +6,6 @@
 use std::collections::HashMap;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Weak};
-use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 use oxccl_net::{Handle, Opening};
@@ -20,6 +19,7 @@ use super::drain_timer::DrainTimer;
 use super::links::{RemoteLinks, WhenFull};
 use super::net_fifo::{FifoKey, NetFifo};
 use super::proxy::Proxy;
+use super::proxy_waker::ProxyWaker;
 use crate::algo::Class;
 use crate::control::{self, Handler, Loss};
 use crate::device::Device;
@@ -58,18 +58,18 @@ fn thread_key(device: &dyn Device, affinity: &Affinity) -> ThreadKey {
     (device.info().backend, device.info().ordinal, affinity.may_wait_for_kernels())
 }
 
-/// Starts the device's connector and proxy if need be, and returns the proxy.
-pub fn start(device: &dyn Device, affinity: &Affinity) -> Result<Thread> {
+/// Starts the device's connector and proxy if need be, and returns a new client's waker.
+pub fn start(device: &dyn Device, affinity: &Affinity) -> Result<ProxyWaker> {
     let (mut all, key) = (THREADS.get().lock(), thread_key(device, affinity));
     if let Some(threads) = all.get(&key) {
-        return Ok(threads.proxy.thread.clone());
+        return Ok(threads.proxy.waker());
     }
     let (connector, tasks) = mpsc::channel();
     affinity.spawn("connector", move || Connector::default().run(&tasks))?;
     let proxy = Proxy::start(affinity, |links, channels| {
         send(links, ConnectorTask::Close(links.affinity.clone(), channels));
     })?;
-    Ok(all.entry(key).or_insert(NetThreads { connector, proxy }).proxy.thread.clone())
+    Ok(all.entry(key).or_insert(NetThreads { connector, proxy }).proxy.waker())
 }
 
 fn threads_of(links: &RemoteLinks) -> Option<NetThreads> {

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock, Weak};
-use std::thread::Thread;
 
 use rustix_futex_sync::Mutex;
 
@@ -11,6 +10,7 @@ use super::arena::{Arena, GpuSlots};
 use super::awaited::AwaitedLinks;
 use super::gpu_direct::CrossRail;
 use super::net_fifo::{FifoKey, NetFifo};
+use super::proxy_waker::ProxyWaker;
 use super::transport::NetTransport;
 use crate::algo::{Class, Placement};
 use crate::control::ControlEndpoint;
@@ -38,7 +38,7 @@ pub struct RemoteLinks {
     pub(super) device: Arc<dyn Device>,
     pub(super) health: Arc<Health>,
     pub(super) endpoint: OnceLock<ControlEndpoint>,
-    pub(super) proxy: Thread,
+    pub(super) proxy: ProxyWaker,
     pub(super) fifos: Mutex<HashMap<FifoKey, Arc<NetFifo>>>,
     pub(super) awaited: AwaitedLinks,
     /// Weak, since the proxy holds the links until dropping the memory has ended the rank.
@@ -59,7 +59,7 @@ pub(super) enum WhenFull {
 impl RemoteLinks {
     /// Tells the proxy that a kernel is on its way.
     pub fn wake(&self) {
-        self.proxy.unpark();
+        self.proxy.wake();
     }
 
     /// Whether a launch must wait for links that it has asked for.

@@ -10,6 +10,7 @@ mod affinity;
 mod arena;
 mod awaited;
 mod channel;
+mod channel_set;
 mod close;
 mod connector;
 mod drain_timer;
@@ -20,6 +21,9 @@ mod open;
 #[allow(unsafe_code)]
 pub mod plugin;
 mod proxy;
+mod proxy_client;
+mod proxy_waker;
+mod sweep;
 mod transport;
 
 pub use gpu_direct::try_gpu_direct;

@@ -1,5 +1,11 @@
 //! The thread that polls the remote channels of all communicators on one device.
+//!
+//! Each pass serves the active clients, for which something has moved lately, and sweeps some of the
+//! idle ones. The sweep takes a small fraction of the time that nothing has moved, so it delays what
+//! comes next by no more than that. A call makes its client active; a replay cannot, so the sweep
+//! finds it on the status page.
 
+use std::mem::take;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -7,23 +13,33 @@ use std::time::{Duration, Instant};
 use super::affinity::Affinity;
 use super::channel::Channel;
 use super::links::RemoteLinks;
-use super::plugin::Kind;
+use super::proxy_client::{Closer, Demand, ProxyClient};
+use super::proxy_waker::{ProxyWaker, WokenClients};
+use super::sweep::Sweep;
 use crate::error::Result;
+
+/// Few, since a look at a status page may miss the cache several times.
+const CLIENTS_A_BATCH: usize = 2;
+const SHORTEST_SWEEP: Duration = Duration::from_nanos(200);
 
 #[derive(Clone)]
 pub struct Proxy {
     arrivals: mpsc::Sender<(Arc<RemoteLinks>, Channel)>,
-    pub thread: Thread,
+    thread: Thread,
+    woken: Arc<WokenClients>,
 }
-
-/// Closes connections on another thread, since that may be slow.
-type Closer = fn(&RemoteLinks, Vec<Channel>);
 
 impl Proxy {
     pub fn start(affinity: &Affinity, close: Closer) -> Result<Self> {
         let (arrivals, receiver) = mpsc::channel();
-        let thread = affinity.spawn("proxy", move || run(&receiver, close))?.thread().clone();
-        Ok(Self { arrivals, thread })
+        let woken = Arc::<WokenClients>::default();
+        let shared = woken.clone();
+        let thread = affinity.spawn("proxy", move || run(&receiver, &shared, close))?;
+        Ok(Self { arrivals, thread: thread.thread().clone(), woken })
+    }
+
+    pub fn waker(&self) -> ProxyWaker {
+        ProxyWaker::new(self.thread.clone(), self.woken.clone())
     }
 
     pub fn adopt(&self, links: Arc<RemoteLinks>, channel: Channel) {
@@ -32,142 +48,139 @@ impl Proxy {
     }
 }
 
-/// How soon a kernel may need the proxy.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Demand {
-    /// Not before a call, which wakes the proxy.
-    Idle,
-    /// A graph may replay at any time, and tells nobody.
-    Replay,
-    /// Work has been issued, or is waiting.
-    Imminent,
-    /// Something has just moved.
-    Busy,
+/// How long after its last traffic a client is active, and the proxy spins.
+fn awake(demand: Demand) -> Duration {
+    Duration::from_millis(match demand {
+        Demand::Idle => 1,
+        Demand::Replay => 2,
+        Demand::Imminent => 20,
+    })
 }
 
-impl Demand {
-    /// How long to sleep after `idle` with no traffic, if polling all channels takes `pass`. A
-    /// sleep is a small fraction of the idle time, so it delays the next call by no more than that.
-    fn sleep(self, idle: Duration, pass: Duration) -> Duration {
-        let millis = Duration::from_millis;
-        let (awake, divisor, longest) = match self {
-            Self::Idle => (millis(1), 8, millis(50)),
-            Self::Replay => (millis(2), 32, millis(5)),
-            Self::Imminent | Self::Busy => (millis(20), 64, millis(1)),
-        };
-        // However many channels there are, a long wait spends little of its time polling them.
-        let longest = longest.max((200 * pass).min(millis(50)));
-        if idle < awake { Duration::ZERO } else { (idle / divisor).min(longest) }
-    }
+/// How long to sleep after `quiet` with no traffic, if polling all channels takes `pass`. A sleep is
+/// a small fraction of the quiet time, so it delays the next call by no more than that.
+fn sleep(demand: Demand, quiet: Duration, pass: Duration) -> Duration {
+    let millis = Duration::from_millis;
+    let (divisor, longest) = match demand {
+        Demand::Idle => (8, millis(50)),
+        Demand::Replay => (32, millis(5)),
+        Demand::Imminent => (64, millis(1)),
+    };
+    // However many channels there are, a long wait spends little of its time polling them.
+    let longest = longest.max((200 * pass).min(millis(50)));
+    if quiet < awake(demand) { Duration::ZERO } else { (quiet / divisor).min(longest) }
 }
 
-/// One rank of one communicator.
-struct ProxyClient {
-    links: Arc<RemoteLinks>,
-    channels: Vec<Channel>,
-    /// Channels that stay open until the rank leaves. In aws-ofi-nccl, closing one that has
-    /// receives posted breaks the rank's other connections.
-    retired: Vec<Channel>,
-    begun: u64,
-    departures: u64,
+#[derive(Default)]
+struct ProxyClients {
+    active: Vec<ProxyClient>,
+    idle: Vec<ProxyClient>,
+    sweep: Sweep,
 }
 
-impl ProxyClient {
-    fn serve(&mut self, close: Closer) -> Demand {
-        let (links, health) = (&*self.links, &self.links.health);
-        let activity = health.activity();
-        let mut moved = std::mem::replace(&mut self.begun, activity.begun) != activity.begun;
-        let departures = health.departures();
-        let has_news = std::mem::replace(&mut self.departures, departures) != departures;
-        let mut is_draining = false;
-        let ended = self.channels.extract_if(.., |channel| {
-            let key = channel.net_fifo.key;
-            channel.is_refused |= has_news && key.sending && health.refuses_data(key.peer);
-            match channel.advance() {
-                Ok(false) => {}
-                Ok(true) => {
-                    moved = true;
-                    channel.drain.restart();
-                }
-                Err(cause) => {
-                    health.link_failed(key.peer, cause);
-                    return true;
-                }
-            }
-            if channel.is_in_vain() {
-                return true;
-            }
-            if !has_news && !channel.drain.has_begun() {
-                return false;
-            }
-            let is_full = channel.is_full();
-            if is_full {
-                channel.drain.restart();
-            }
-            let is_over = channel.drain.is_over(links, key, true);
-            moved |= !key.sending && channel.drain.has_begun() && channel.read_ahead();
-            is_draining |= channel.drain.has_begun() && !is_full;
-            is_over && !is_full
+impl ProxyClients {
+    fn adopt(&mut self, links: Arc<RemoteLinks>, channel: Channel) {
+        let is_owner = |client: &ProxyClient| Arc::ptr_eq(&client.links, &links);
+        let index = self.active.iter().position(is_owner).unwrap_or_else(|| {
+            let known = self.idle.iter().position(is_owner).map(|at| self.idle.swap_remove(at));
+            self.active.push(known.unwrap_or_else(|| ProxyClient::new(links.clone())));
+            self.active.len() - 1
         });
-        if links.transport.kind == Kind::Plugin {
-            self.retired.extend(ended.inspect(|channel| channel.net_fifo.give_up(channel.index)));
-        } else {
-            give_up(links, ended.collect(), close);
+        self.active[index].add(channel);
+    }
+
+    fn wake(&mut self, id: usize, now: Instant) {
+        if let Some(index) = self.idle.iter().position(|client| client.links.proxy.id() == id) {
+            self.activate(index, now);
         }
-        match () {
-            () if moved => Demand::Busy,
-            () if activity.expecting || is_draining => Demand::Imminent,
-            () if activity.replayable => Demand::Replay,
-            () => Demand::Idle,
-        }
+    }
+
+    fn activate(&mut self, index: usize, now: Instant) {
+        self.idle[index].last_move = now;
+        self.active.push(self.idle.swap_remove(index));
+    }
+
+    /// Returns whether anything moved.
+    fn serve_active(&mut self, now: Instant, close: Closer) -> bool {
+        let ended = self.active.extract_if(.., |client| client.links.health.has_ended());
+        ended.for_each(|client| client.end(close));
+        let mut moved = false;
+        self.idle.extend(self.active.extract_if(.., |client| {
+            let quiet = now - client.last_move;
+            let mut is_busy = client.serve(quiet / 8, close);
+            let is_idle = !is_busy && quiet >= awake(client.demand());
+            if is_idle {
+                client.links.proxy.arm();
+                client.due = now;
+                is_busy = client.has_news();
+            }
+            if is_busy {
+                (client.last_move, moved) = (now, true);
+            }
+            is_idle && !is_busy
+        }));
+        moved
+    }
+
+    /// An idle client's channels are polled about as often as a proxy with no other client would
+    /// wake, since a peer may send early or leave. Returns whether a client has become active.
+    fn sweep_idle(
+        &mut self,
+        now: Instant,
+        quiet: Duration,
+        has_slept: bool,
+        close: Closer,
+    ) -> bool {
+        let budget = (quiet / 32).max(SHORTEST_SWEEP);
+        let woken = self.sweep.find(&mut self.idle, (CLIENTS_A_BATCH, budget), |client| {
+            let demand = client.demand();
+            if !has_slept && now < client.due {
+                return demand != Demand::Idle && client.has_news();
+            }
+            // A replay shows on the page, and needs no look at the channels.
+            let demand = if demand == Demand::Replay { Demand::Idle } else { demand };
+            client.due = now + sleep(demand, now - client.last_move, Duration::ZERO);
+            client.has_news() || client.serve(Duration::MAX, close)
+        });
+        woken.map(|index| self.activate(index, now)).is_some()
     }
 }
 
-fn give_up(links: &RemoteLinks, channels: Vec<Channel>, close: Closer) {
-    if !channels.is_empty() {
-        channels.iter().for_each(|channel| channel.net_fifo.give_up(channel.index));
-        close(links, channels);
-    }
-}
-
-fn run(arrivals: &mpsc::Receiver<(Arc<RemoteLinks>, Channel)>, close: Closer) {
-    let mut clients = Vec::<ProxyClient>::new();
-    let mut last_move = Instant::now();
+fn run(
+    arrivals: &mpsc::Receiver<(Arc<RemoteLinks>, Channel)>,
+    woken: &WokenClients,
+    close: Closer,
+) {
+    let mut clients = ProxyClients::default();
+    let (mut last_move, mut has_slept) = (Instant::now(), false);
     loop {
-        for (links, channel) in arrivals.try_iter() {
-            let known = clients.iter().position(|client| Arc::ptr_eq(&client.links, &links));
-            let index = known.unwrap_or_else(|| {
-                let (channels, retired) = Default::default();
-                clients.push(ProxyClient { links, channels, retired, begun: 0, departures: 0 });
-                clients.len() - 1
-            });
-            clients[index].channels.push(channel);
-            // The new channel's peer may have left already.
-            clients[index].departures = u64::MAX;
-        }
-        for client in clients.extract_if(.., |client| client.links.health.has_ended()) {
-            give_up(&client.links, client.channels, close);
-            close(&client.links, client.retired);
-        }
+        arrivals.try_iter().for_each(|(links, channel)| clients.adopt(links, channel));
         let start = Instant::now();
-        let Some(demand) = clients.iter_mut().map(|client| client.serve(close)).max() else {
+        for id in woken.take() {
+            clients.wake(id, start);
+            (last_move, has_slept) = (start, false);
+        }
+        let moved = clients.serve_active(start, close);
+        if clients.sweep_idle(start, start - last_move, take(&mut has_slept), close) || moved {
+            last_move = start;
+            continue;
+        }
+        // The shortest time awake spares most passes a look at every client.
+        if !clients.active.is_empty() || start - last_move < awake(Demand::Idle) {
+            thread::yield_now();
+            continue;
+        }
+        let Some(demand) = clients.idle.iter().map(ProxyClient::demand).max() else {
             thread::park();
             continue;
         };
         let now = Instant::now();
-        if demand == Demand::Busy {
-            last_move = now;
-            continue;
-        }
-        let sleep = demand.sleep(now - last_move, now - start);
-        if sleep.is_zero() {
-            thread::yield_now();
-            continue;
-        }
-        thread::park_timeout(sleep);
-        // Only a call ends a sleep early, and its kernel may start at any moment.
-        if now.elapsed() < sleep {
-            last_move = Instant::now();
+        match sleep(demand, now - last_move, now - start) {
+            Duration::ZERO => thread::yield_now(),
+            sleep => {
+                thread::park_timeout(sleep);
+                has_slept = true;
+            }
         }
     }
 }
