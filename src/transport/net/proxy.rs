@@ -20,6 +20,8 @@ use crate::error::Result;
 
 /// Few, since a look at a status page may miss the cache several times.
 const CLIENTS_A_BATCH: usize = 2;
+/// A sweep may take the time that nothing has moved, divided by this.
+const SWEEP_DIVISOR: u32 = 32;
 const SHORTEST_SWEEP: Duration = Duration::from_nanos(200);
 
 #[derive(Clone)]
@@ -107,7 +109,7 @@ impl ProxyClients {
         let mut moved = false;
         self.idle.extend(self.active.extract_if(.., |client| {
             let quiet = now - client.last_move;
-            let mut is_busy = client.serve(quiet / 8, close);
+            let mut is_busy = client.serve(quiet / SWEEP_DIVISOR, close);
             let is_idle = !is_busy && quiet >= awake(client.demand());
             if is_idle {
                 client.links.proxy.arm();
@@ -131,7 +133,7 @@ impl ProxyClients {
         has_slept: bool,
         close: Closer,
     ) -> bool {
-        let budget = (quiet / 32).max(SHORTEST_SWEEP);
+        let budget = (quiet / SWEEP_DIVISOR).max(SHORTEST_SWEEP);
         let woken = self.sweep.find(&mut self.idle, (CLIENTS_A_BATCH, budget), |client| {
             let demand = client.demand();
             if !has_slept && now < client.due {
