@@ -116,7 +116,7 @@ fn nics(net: &Arc<dyn Net>, settings: &Settings, gpus: &Devices) -> Vec<Nic> {
     let ids: Vec<_> = gpus.iter().map(|gpu| GpuId::of(gpu.info())).collect();
     let transport = NetTransport::new(net.clone());
     let topology = transport.topology(settings);
-    let transport = transport.with_merged_nics(&topology, &ids);
+    let transport = transport.with_merged_nics(&ids, settings);
     let chosen = topology.choose_nics(&ids, net.devices());
     let describe = |(index, nic): (usize, &oxccl_net::Properties)| {
         let distance = |gpu: usize| topology.distance(&ids[gpu], nic);

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock, Weak};
-use std::thread::Thread;
 
 use rustix_futex_sync::Mutex;
 
@@ -10,6 +9,7 @@ use super::affinity::Affinity;
 use super::arena::Arena;
 use super::awaited::AwaitedLinks;
 use super::net_fifo::{FifoKey, NetFifo};
+use super::proxy_waker::ProxyWaker;
 use super::send_paths::{SendMemory, SendPath, SendPaths};
 use super::slots::GpuSlots;
 use super::transport::NetTransport;
@@ -41,7 +41,7 @@ pub struct RemoteLinks {
     pub(super) device: Arc<dyn Device>,
     pub(super) health: Arc<Health>,
     pub(super) endpoint: OnceLock<ControlEndpoint>,
-    pub(super) proxy: Thread,
+    pub(super) proxy: ProxyWaker,
     pub(super) fifos: Mutex<HashMap<FifoKey, Arc<NetFifo>>>,
     pub(super) awaited: AwaitedLinks,
     /// Weak, since the proxy holds the links until dropping the memory has ended the rank.
@@ -62,7 +62,7 @@ pub(super) enum WhenFull {
 impl RemoteLinks {
     /// Tells the proxy that a kernel is on its way.
     pub fn wake(&self) {
-        self.proxy.unpark();
+        self.proxy.wake();
     }
 
     /// Whether a launch must wait for links that it has asked for.
