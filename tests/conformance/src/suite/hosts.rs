@@ -1,10 +1,12 @@
 //! What changes when ranks are on several hosts. `--hosts` runs the other tests that way too.
 
 use anyhow::{Result, ensure};
+use oxccl_harness::api::DataType;
 
 use super::rounding::{same_bits_in_any_batch, same_bits_within_a_bound};
 use super::windows::{deregister_window, mem_alloc, mem_free, register_window, sum_in};
 use super::{KIB, MIB, collectives, graphs, overlaps, queries, variants};
+use crate::case::Kind;
 use crate::catalog::{Body, Catalog, Test};
 use crate::fixture::{Comm, Context};
 use crate::hosts::Hosts;
@@ -46,6 +48,12 @@ pub fn register(catalog: &mut Catalog) {
             add(catalog, "no_windows", no_windows, plain);
         }
     }
+    if catalog.options.hosts.is_none() {
+        for (name, hosts) in [("hosts::two_levels", 18), ("hosts::an_extra_host", 37)] {
+            let test = catalog.add(name, hosts, many_hosts).on(&Hosts::Blocks(hosts));
+            test.set("NCCL_BUFFSIZE", 32 * KIB).host_only().oxccl_only();
+        }
+    }
 }
 
 /// With the rank count of each: those asked for, or an even one, an uneven one that is interleaved,
@@ -65,6 +73,17 @@ fn shared_channels(cx: &Context) -> Result<()> {
     let blocks = queries::channels(&Comm::new(cx)?)?;
     ensure!(blocks > 4, "a large all-reduce has {blocks} blocks, so none share a channel");
     variants::sample(cx, 2 * MIB)
+}
+
+/// Leaves out the calls that would connect every rank to every other.
+fn many_hosts(cx: &Context) -> Result<()> {
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
+    for kind in Kind::REDUCING.into_iter().chain([Kind::Broadcast, Kind::AllGather]) {
+        for count in [41, 30_001] {
+            comm.run(generator.op(kind, DataType::Int32, count / kind.blocks(cx.ranks)))?;
+        }
+    }
+    same_bits_in_any_batch(cx, 200 * KIB)
 }
 
 fn no_windows(cx: &Context) -> Result<()> {
