@@ -195,6 +195,15 @@ impl Health {
         })
     }
 
+    /// Whether the remote rank `peer` has finished, but stays for data that has yet to arrive here.
+    pub fn is_delivering(&self, peer: usize, traffic: Traffic) -> bool {
+        let remote = self.remote.lock();
+        let stays = remote.departure(peer).is_some_and(|gone| !gone.closed);
+        let has_counts = remote.final_flows(peer).is_some();
+        drop(remote);
+        stays && has_counts && !self.has_all_from(peer, traffic)
+    }
+
     /// Rises whenever some remote rank is learnt to have left.
     pub fn departures(&self) -> u64 {
         self.departures.load(Acquire)

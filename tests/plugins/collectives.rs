@@ -124,5 +124,13 @@ fn a_late_receiver_gets_more_than_its_slots_hold_from_a_rank_that_has_left() {
     });
     let kit = Kit::new();
     let file = kit.socket_plugin(12);
-    job::run([&over("oxccl-socket", &file)[..]; 2]).iter().for_each(job::Log::assert_right);
+    // With several channels, those that carry nothing must wait for the sender too.
+    for channels in ["1", "4"] {
+        let variables = [&over("oxccl-socket", &file)[..], &[("NCCL_MIN_CTAS", channels)]].concat();
+        for log in job::run([&variables[..]; 2]) {
+            log.assert_right();
+            // A drop only prints its failure.
+            assert_eq!(log.lines_with("failed"), [""; 0]);
+        }
+    }
 }

@@ -9,9 +9,13 @@ use crate::algo::Class;
 use crate::health::PeerStatus;
 use crate::kernel_abi::Traffic;
 
+/// A thread that was starved or paused has not looked, so a timeout takes at least this many polls.
+const FEWEST_POLLS: u32 = 8;
+
 #[derive(Default)]
 pub struct DrainTimer {
-    quiet_since: Option<Instant>,
+    last_poll: Option<Instant>,
+    quiet: Duration,
 }
 
 impl DrainTimer {
@@ -29,15 +33,20 @@ impl DrainTimer {
             PeerStatus::Died | PeerStatus::Lost => 20,
         });
         let traffic = if class == Class::P2p { Traffic::P2p } else { Traffic::Collectives };
-        self.quiet_since.get_or_insert_with(Instant::now).elapsed() > timeout
-            || (!sending && links.health.has_all_from(peer, traffic))
+        let now = Instant::now();
+        let last_poll = self.last_poll.replace(now).unwrap_or(now);
+        self.quiet += (now - last_poll).min(timeout / FEWEST_POLLS);
+        if !sending && links.health.is_delivering(peer, traffic) {
+            self.restart();
+        }
+        self.quiet > timeout || (!sending && links.health.has_all_from(peer, traffic))
     }
 
     pub fn has_begun(&self) -> bool {
-        self.quiet_since.is_some()
+        self.last_poll.is_some()
     }
 
     pub fn restart(&mut self) {
-        self.quiet_since = self.quiet_since.map(|_| Instant::now());
+        self.quiet = Duration::ZERO;
     }
 }

@@ -67,7 +67,9 @@ impl RelayShare {
             self.taken.lock().add_link(class, bytes.next_multiple_of(PAGE_BYTES), self.size);
         let start = start.ok_or_else(|| {
             let (kib, gpu) = (self.size.bytes() >> 10, &self.gpu);
-            Error::device(format!("its {kib} KiB on {gpu} are used up; lower NCCL_BUFFSIZE"))
+            let text = format!("its {kib} KiB on {gpu} are used up; lower NCCL_BUFFSIZE");
+            // The sends' limit is one that every rank meets alike, and is named once for a job.
+            if class == Class::P2p { Error::usage(text) } else { Error::device(text) }
         })?;
         Ok(GpuSlots { access, block: self.block.clone(), start })
     }

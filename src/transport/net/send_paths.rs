@@ -127,7 +127,7 @@ impl Sender<'_> {
         };
         let mut nearer = (0..ends.len()).filter(is_nearer).peekable();
         nearer.peek().ok_or_else(|| refusal("no local rank's GPU is nearer to it"))?;
-        // Over PCIe the hop would gain nothing, and the counter could pass the data.
+        // Over PCIe the hop would gain nothing.
         let is_linked = |&peer: &usize| {
             let (a, b) = (&host.gpus[own], &host.gpus[peer]);
             self.has_peer_memory

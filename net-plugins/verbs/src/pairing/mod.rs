@@ -136,8 +136,11 @@ pub fn detour(sender: &Offer, receiver: &Offer) -> Option<Detour> {
     let networks = table.networks();
     let corresponding = (0..sender.ports.len()).find(|&from| table.correspond(&networks, from, 0));
     let paired = || pair(sender, receiver).first().map(|pair| pair.from);
-    let port = &sender.ports[corresponding.or_else(paired)?];
-    (port.group != sender.ports[0].group).then_some(Detour { device: port.index, is_optional })
+    let from = corresponding.or_else(paired)?;
+    // Where every port is routed, as with a /31 each, no other has a better claim than the own.
+    let is_better = !is_optional || table.reach[from][0] == Some(Reach::Subnet);
+    let port = &sender.ports[from];
+    (is_better && port.group != sender.ports[0].group).then_some(Detour { device: port.index, is_optional })
 }
 
 /// The rails, best first. There are none if no two ports can meet.

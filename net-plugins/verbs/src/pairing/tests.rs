@@ -64,6 +64,8 @@ fn a_sender_leaves_its_port_only_for_the_receivers_rail() {
         (&[0, 1, 2, 3], [2, 3], 2, Never, None),
         (&[3, 2, 1, 0], [0, 0], 1, Never, Some((3, false))),
         (&[3, 2, 1, 0], [0, 3], 1, Try, None),
+        (&[4, 5, 6, 7], [0, 3], 1, Try, None),
+        (&[4, 5, 6, 7], [0, 3], 1, Never, Some((3, false))),
     ] {
         let sender = host(&RAILS[..4], owns[0], merged, Always);
         let found = detour(&sender, &host(theirs, owns[1], merged, cross_nic));
