@@ -4,6 +4,7 @@
 extern "C" {
 ox::u64 model_load(const void* at, int order);
 void model_store(void* at, ox::u64 value, int order);
+void model_add(void* at, ox::u64 value, int order);
 void model_fence();
 void model_fence_launches();
 void model_touch(const void* at, ox::u64 bytes, bool writes);
@@ -20,6 +21,7 @@ static void model_copy(void* to, const void* from, ox::u64 bytes) {
 
 #define __atomic_load_n model_load
 #define __atomic_store_n model_store
+#define __atomic_fetch_add model_add
 #define __atomic_thread_fence(order) model_fence()
 #define __builtin_memcpy model_copy
 #include "platform_cpu.h"
@@ -68,7 +70,7 @@ struct Rank {
     DeviceComm device_comm;
     u64 counters[9];
     Status status;
-    WorkListShared shared;
+    WorkListShared shared[2];  // By block.
     Task task;
     union {
         CollectiveOp collectives[4];
@@ -78,12 +80,14 @@ struct Rank {
         } queue;
     };
     DirectCall direct_calls[4];
+    ScheduleHeader schedule;
+    ScheduleStep step;
 };
 
 // As in kernels.rs.
 struct Layout {
     u64 rank_bytes, slots, slot_bytes, control_bytes, posted, freed, withdrawn;
-    u64 ll_buffers[2], ll_buffer_header_bytes, slots_at, inbox_bytes;
+    u64 ll_buffers[2], ll_buffer_header_bytes, slots_at, inbox_bytes, arrivals_a_meeting;
 };
 
 // A launch of the short p2p kernel for each chunk of the rank's transfer.
@@ -94,7 +98,7 @@ static void launch_each_chunk(Thread thread, Rank& rank) {
         P2pOp& chunk = arguments.p2p_ops[0];
         chunk.source = chunk.target = whole.source + at;
         chunk.bytes = kSlotBytes;
-        run(kWithP2p, thread, rank.shared.common, arguments, 0);
+        run(kWithP2p, thread, rank.shared[0].common, arguments, 0);
         thread.hooks.barrier((void*)__PRETTY_FUNCTION__);
     }
 }
@@ -114,7 +118,8 @@ Layout model_layout() {
             {block.ll_buffer_at(0), block.ll_buffer_at(1)},
             kLlBufferHeaderBytes,
             block.slots_at(kCollectives),
-            block.channel_at(1)};
+            block.channel_at(1),
+            kMaxChannelBlocks};
 }
 
 // `rank` is zeroed memory.
@@ -167,6 +172,18 @@ void model_place_direct_calls(Rank* rank) {
     }
 }
 
+// Turns the rank's only broadcast into a schedule, whose channel has so many blocks. Returns where
+// they count their arrivals.
+Address model_share(Rank* rank, u32 blocks) {
+    CollectiveOp& op = rank->collectives[0];
+    rank->schedule = template_header(op);
+    rank->step = expand(op.steps[0], op, rank->task.geometry);
+    op.step_count = 0;
+    op.appendix = 1 + ((const u8*)&rank->schedule - (const u8*)(&op + 1));
+    rank->task.blocks = rank->task.blocks_a_channel = blocks;
+    return Address(rank->device_comm.arrivals);
+}
+
 // How many calls have run with no staging.
 u64 model_direct_calls(const Rank* rank) { return rank->status.direct_calls; }
 
@@ -183,12 +200,13 @@ void model_transfer(Rank* rank, bool remote, bool sending, Address buffer, u64 b
 }
 
 // One thread of the rank's launch. Returns the rank's fault, or 0.
-u64 model_run(Rank* rank, u32 id, u32 count, bool lone, void (*pause)(void*, u32),
+u64 model_run(Rank* rank, u32 block, u32 id, u32 count, bool lone, void (*pause)(void*, u32),
               void (*barrier)(void*)) {
     const Thread thread = {{id, count, nullptr, pause, barrier, nullptr}};
     WorkListArguments arguments;
     arguments.spilled = Address(&rank->task);
-    lone ? launch_each_chunk(thread, *rank) : run(~0u, thread, rank->shared, arguments, 0);
+    lone ? launch_each_chunk(thread, *rank)
+         : run(~0u, thread, rank->shared[block], arguments, block);
     return rank->status.fault;
 }
 }

@@ -24,6 +24,7 @@ pub struct Layout {
     pub ll_buffer_header_bytes: usize,
     pub slots_at: usize,
     pub inbox_bytes: usize,
+    pub arrivals_a_meeting: usize,
 }
 
 unsafe extern "C-unwind" {
@@ -32,10 +33,12 @@ unsafe extern "C-unwind" {
     fn model_broadcast(rank: *mut u128, ll: bool, root: u32, buffer: *mut u8, bytes: usize);
     fn model_ask(rank: *mut u128, is_registered: bool);
     fn model_place_direct_calls(rank: *mut u128);
+    fn model_share(rank: *mut u128, blocks: u32) -> usize;
     fn model_direct_calls(rank: *const u128) -> usize;
     fn model_transfer(rank: *mut u128, remote: bool, sending: bool, buffer: *mut u8, bytes: usize);
     fn model_run(
         rank: *mut u128,
+        block: u32,
         id: u32,
         count: u32,
         lone: bool,
@@ -62,6 +65,8 @@ pub enum Path {
     DirectBroadcast,
     /// Rank 0 alone is_registered its buffer, so the call is staged.
     DeclinedBroadcast,
+    /// A schedule, and its launch's only call. Each wave is a block, and they share the channel.
+    SharedBroadcast,
     LocalTransfer,
     /// Rank 0 runs exec/short_p2p.h, once for each chunk, and rank 1 runs exec/p2p.h.
     LoneTransfer,
@@ -100,6 +105,10 @@ impl Launch {
                         model_broadcast(at, false, sender as u32, data, bytes);
                         model_ask(at, path == Path::DirectBroadcast || rank == 0);
                     }
+                    Path::SharedBroadcast => {
+                        model_broadcast(at, false, sender as u32, data, bytes);
+                        memory.add_arrivals(model_share(at, waves as u32));
+                    }
                     Path::LocalTransfer | Path::LoneTransfer => {
                         model_transfer(at, false, rank == sender, data, bytes)
                     }
@@ -113,17 +122,18 @@ impl Launch {
         unsafe { model_place_direct_calls(at) };
         let direct_call = calls.iter().position(|call| call.path == Path::DirectBroadcast);
         let lone = rank == 0 && calls[0].path == Path::LoneTransfer;
-        let barrier = (waves > 1).then(Rc::<Barrier>::default);
-        let wave = |id| {
-            let barrier = barrier.clone();
+        let count = if calls[0].path == Path::SharedBroadcast { 1 } else { waves as u32 };
+        let barrier = (count > 1).then(Rc::<Barrier>::default);
+        let wave = |index| {
+            let (barrier, block, id) = (barrier.clone(), index / count, index % count);
             spawn(move || {
                 BARRIER.with(|own| own.replace(barrier));
                 // SAFETY: `finish` keeps the state until this thread has ended.
-                let fault = unsafe { model_run(at, id as u32, waves as u32, lone, pause, meet) };
+                let fault = unsafe { model_run(at, block, id, count, lone, pause, meet) };
                 assert_eq!(fault, 0, "the kernel reported a fault");
             })
         };
-        Self { rank, state, buffers, direct_call, waves: (0..waves).map(wave).collect() }
+        Self { rank, state, buffers, direct_call, waves: (0..waves as u32).map(wave).collect() }
     }
 
     pub fn finish(mut self) {

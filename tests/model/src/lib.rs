@@ -27,7 +27,8 @@
 //! slots here. Schedules have up to two preemptions, and fewer in the larger scenarios;
 //! `LOOM_MAX_PREEMPTIONS` sets the number for all. It does not run exec/one_shot.h, which makes the same
 //! rounds as exec/ll.h. A remote link's early read of a seal is taken to be whole, and is not checked.
-//! Its only direct call is a broadcast, and no rank withdraws its buffers.
+//! Its only direct call is a broadcast, and no rank withdraws its buffers. Its only schedule is a
+//! broadcast too, so no block reads what another of its channel has written.
 #![cfg(test)]
 
 #[allow(dead_code)]

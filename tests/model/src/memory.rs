@@ -1,5 +1,5 @@
-//! The two inboxes and the two registered buffers, as loom sees them. All other memory is private to a
-//! rank, and is not modelled.
+//! The two inboxes, the two registered buffers and the words at which blocks meet, as loom sees them.
+//! All other memory is private to a rank, and is not modelled.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -25,6 +25,7 @@ pub enum Word {
     Posted,
     Freed,
     Withdrawn,
+    Arrivals,
     Line,
     Other,
 }
@@ -54,6 +55,8 @@ pub struct Memory {
     data: Vec<Cell<u64>>,
     /// By offset in `data`. The words before the slots may be used as atomics.
     atomics: BTreeMap<usize, Atomic>,
+    /// By address.
+    arrivals: RefCell<BTreeMap<usize, Rc<Atomic>>>,
     stores: Cell<usize>,
     plain: RefCell<BTreeMap<usize, UnsafeCell<()>>>,
 }
@@ -61,6 +64,12 @@ pub struct Memory {
 struct Atomic {
     word: AtomicU64,
     latest: Cell<u64>,
+}
+
+impl Atomic {
+    fn new(value: u64) -> Self {
+        Self { word: AtomicU64::new(value), latest: Cell::new(value) }
+    }
 }
 
 thread_local! {
@@ -73,17 +82,17 @@ impl Memory {
         let offsets = (0..2 * LAYOUT.inbox_bytes).step_by(8);
         let data = vec![Cell::new(0); 2 * (LAYOUT.inbox_bytes + registered_bytes()) / 8];
         let atomic = |offset| {
-            let value = match word_at(offset) {
+            Atomic::new(match word_at(offset) {
                 Word::Posted | Word::Freed => first_sequence,
                 Word::Line if !is_header(offset) => old_line,
                 _ => 0,
-            };
-            Atomic { word: AtomicU64::new(value), latest: Cell::new(value) }
+            })
         };
         let before_slots = offsets.filter(|offset| offset % LAYOUT.inbox_bytes < LAYOUT.slots_at);
         let atomics = before_slots.map(|offset| (offset, atomic(offset))).collect();
         let (weakenings, stores, plain) = (weakenings.to_vec(), Cell::new(0), RefCell::default());
-        let memory = Self { first_sequence, weakenings, data, atomics, stores, plain };
+        let arrivals = RefCell::default();
+        let memory = Self { first_sequence, weakenings, data, atomics, arrivals, stores, plain };
         CURRENT.set(Some(Rc::new(memory)));
     }
 
@@ -117,6 +126,25 @@ impl Memory {
         address as *mut u8
     }
 
+    /// Models the word at which a channel's blocks meet. It wraps at their second meeting.
+    pub fn add_arrivals(&self, address: usize) {
+        let first = (2 * LAYOUT.arrivals_a_meeting as u64).wrapping_neg();
+        self.arrivals.borrow_mut().insert(address, Rc::new(Atomic::new(first)));
+    }
+
+    fn arrivals_at(&self, address: usize) -> Option<Rc<Atomic>> {
+        self.arrivals.borrow().get(&address).cloned()
+    }
+
+    fn arrive(&self, address: usize, value: u64, order: Ordering) {
+        let Atomic { word, latest } = &*self.arrivals_at(address).unwrap();
+        let is_relaxed = self.has(Weakening::RelaxedStore(Actor::Kernel, Word::Arrivals));
+        let old = word.fetch_add(value, if is_relaxed { Relaxed } else { order });
+        latest.set(old.wrapping_add(value));
+        self.stores.set(self.stores() + 1);
+        waiting::note_progress();
+    }
+
     pub fn stores(&self) -> usize {
         self.stores.get()
     }
@@ -142,6 +170,12 @@ impl Memory {
     }
 
     pub fn load(&self, actor: Actor, address: usize, order: Ordering) -> Option<u64> {
+        if let Some(Atomic { word, latest }) = self.arrivals_at(address).as_deref() {
+            let is_relaxed = self.has(Weakening::RelaxedLoad(actor, Word::Arrivals));
+            let value = word.load(if is_relaxed { Relaxed } else { order });
+            waiting::note_load(self.stores(), value != latest.get());
+            return Some(value);
+        }
         let mut offset = self.offset_of(address)?;
         if !self.atomics.contains_key(&offset) {
             // A remote seal, which is read early on purpose while the transport may be writing it.
@@ -243,6 +277,11 @@ unsafe extern "C-unwind" fn model_store(at: *mut u64, value: u64, order: c_int) 
         // SAFETY: any other word is one of the rank's own.
         unsafe { at.write(value) }
     }
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn model_add(at: usize, value: u64, order: c_int) {
+    Memory::current().arrive(at, value, ordering(order));
 }
 
 /// The GPUs' fence, which is weaker than the CPU's.

@@ -5,7 +5,7 @@ use std::panic::catch_unwind;
 use crate::kernels::{Call, LAYOUT, Launch, Path};
 use crate::memory::Actor::{Kernel, Proxy};
 use crate::memory::Weakening::{self, *};
-use crate::memory::Word::{Freed, Line, Posted, Withdrawn};
+use crate::memory::Word::{Arrivals, Freed, Line, Posted, Withdrawn};
 use crate::memory::{Memory, registered_bytes};
 use crate::proxy;
 
@@ -147,6 +147,16 @@ fn one_wave_may_post_for_another_in_a_transfer() {
         Scenario::credits(Path::LocalTransfer, sender, [2, 1])
             .holds()
             .catches(Barrier("P2p::run"), RACE);
+    }
+}
+
+#[test]
+fn one_block_may_post_for_another_that_shares_its_channel() {
+    for sender in [0, 1] {
+        Scenario::credits(Path::SharedBroadcast, sender, [2, 1])
+            .holds()
+            .catches(RelaxedStore(Kernel, Arrivals), RACE)
+            .catches(RelaxedLoad(Kernel, Arrivals), RACE);
     }
 }
 
