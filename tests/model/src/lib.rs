@@ -28,7 +28,8 @@
 //! `LOOM_MAX_PREEMPTIONS` sets the number for all. It does not run exec/one_shot.h, which makes the same
 //! rounds as exec/ll.h. A remote link's early read of a seal is taken to be whole, and is not checked.
 //! Its only direct call is a broadcast, and no rank withdraws its buffers. Its only schedule is a
-//! broadcast too, so no block reads what another of its channel has written.
+//! broadcast too, so no block reads what another of its channel has written. With any preemption, loom
+//! lets two waiting blocks starve the third there, which shows as a wait that never ends.
 #![cfg(test)]
 
 #[allow(dead_code)]
