@@ -1,7 +1,8 @@
 //! One rank's channels: which of them a pass of the proxy polls, and in what order.
 //!
 //! The hot channels are those that recent calls have used, and each pass polls them all. The cold
-//! ones are swept. When one of those moves, the call is of a new kind, so all are hot until the next.
+//! ones are swept. When one of those moves, the call is of a new kind, so all are hot until the
+//! next.
 
 use std::time::{Duration, Instant};
 
@@ -59,8 +60,8 @@ impl ChannelSet {
         }));
     }
 
-    /// Has `poll` advance each hot channel, and takes out those for which it gives `None`. Otherwise
-    /// it says whether the channel moved.
+    /// Has `poll` advance each hot channel, and takes out those for which it gives `None`.
+    /// Otherwise it says whether the channel moved.
     pub fn poll_hot(&mut self, mut poll: impl FnMut(&mut Channel) -> Option<bool>) -> Vec<Channel> {
         if !self.is_sorted {
             self.sort();

@@ -1,9 +1,9 @@
 //! The thread that polls the remote channels of all communicators on one device.
 //!
-//! Each pass serves the active clients, for which something has moved lately, and sweeps some of the
-//! idle ones. The sweep takes a small fraction of the time that nothing has moved, so it delays what
-//! comes next by no more than that. A call makes its client active; a replay cannot, so the sweep
-//! finds it on the status page.
+//! Each pass serves the active clients, for which something has moved lately, and sweeps some of
+//! the idle ones. The sweep takes a small fraction of the time that nothing has moved, so it delays
+//! what comes next by no more than that. A call makes its client active; a replay cannot, so the
+//! sweep finds it on the status page.
 
 use std::mem::take;
 use std::sync::{Arc, mpsc};
@@ -59,8 +59,8 @@ fn awake(demand: Demand) -> Duration {
     })
 }
 
-/// How long to sleep after `quiet` with no traffic, if polling all channels takes `pass`. A sleep is
-/// a small fraction of the quiet time, so it delays the next call by no more than that.
+/// How long to sleep after `quiet` with no traffic, if polling all channels takes `pass`. A sleep
+/// is a small fraction of the quiet time, so it delays the next call by no more than that.
 fn sleep(demand: Demand, quiet: Duration, pass: Duration) -> Duration {
     let millis = Duration::from_millis;
     let (divisor, longest) = match demand {
