@@ -323,10 +323,28 @@ impl Engine {
         let (mut scratch, context) = (self.scratch.lock(), &self.agreement.context);
         if *scratch == 0 {
             let channels = context.remote[Class::Bulk as usize].channels;
-            let piece = pool::plain(&*self.device, u64::from(channels * context.scratch_bytes))?;
-            *scratch = self.memory.keep(Role::Private, piece);
+            let bytes = u64::from(channels * context.scratch_bytes);
+            *scratch = match pool::plain(&*self.device, bytes) {
+                Ok(piece) => self.memory.keep(Role::Private, piece),
+                Err(why) => self.scratch_on_host(bytes, &why)?,
+            };
         }
         Ok(*scratch)
+    }
+
+    /// A call that failed on this rank alone would leave its peers waiting.
+    fn scratch_on_host(&self, bytes: u64, why: &Error) -> Result<Address> {
+        let (piece, _) =
+            pool::shared_host(&*self.device, PieceKind::RemoteLink, "oxccl-scratch", bytes)?;
+        if log::first_time("scratch on the host") {
+            log::alert!(
+                "rank {} keeps partial sums in host memory, which is slower; leave {} MiB of its GPU \
+                 free for its first reduce or reduce-scatter: {why}",
+                self.rank,
+                bytes.div_ceil(1 << 20)
+            );
+        }
+        Ok(self.memory.keep(Role::RemoteLink, piece))
     }
 }
 

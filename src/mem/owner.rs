@@ -36,7 +36,7 @@ pub enum Role {
     Private,
     /// A staging area between two uses.
     Staging,
-    /// Host memory of a remote link.
+    /// Host memory of a remote link, or scratch memory that the GPU had no room for.
     RemoteLink,
 }
 

@@ -18,6 +18,8 @@ pub struct Program {
     geometry: Geometry,
     /// The rank behind each link, and the class of a remote one. Those of `p2p` come last.
     pub links: Vec<(usize, Option<Class>)>,
+    /// The longest message to a local rank, and then by class.
+    pub slot_bytes: (u32, [u32; 3]),
     p2p: Vec<P2pCall>,
     pub direct: Option<CollectiveOp>,
     /// If all ranks have a direct form: their buffers, and their slots on the way to the root.
@@ -52,7 +54,26 @@ impl Program {
         };
         let p2p: Vec<_> = plan.p2p_calls().collect();
         links.extend(p2p.iter().map(|call| (call.peer, Some(Class::P2p))));
-        Self { op, header, steps, geometry, links, p2p, direct, peers: None, shortcut: None }
+        // A send is taken as one message, whatever its length.
+        let [small, bulk, _] = context.remote.map(|it| it.slot_bytes);
+        let local = if op.protocol == Protocol::Ll {
+            geometry.ll_buffer_payload
+        } else {
+            geometry.slot_bytes[0]
+        };
+        let slot_bytes = (local, [small, bulk, u32::MAX]);
+        Self {
+            op,
+            header,
+            steps,
+            geometry,
+            links,
+            slot_bytes,
+            p2p,
+            direct,
+            peers: None,
+            shortcut: None,
+        }
     }
 
     /// Whether the kernels can run every step.

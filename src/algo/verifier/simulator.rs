@@ -13,7 +13,7 @@ use crate::kernel_abi::{Protocol, ReducePhase};
 #[derive(Debug, PartialEq, Eq)]
 pub enum Flaw {
     Deadlock,
-    /// An access outside any buffer, or a write to another rank's.
+    /// An access outside any buffer or slot, or a write to another rank's.
     OutOfBounds,
     /// A step takes a message that was meant for another.
     WrongMessage,
@@ -262,7 +262,10 @@ impl<'a> Simulator<'a> {
     }
 
     fn send(&mut self, turn: &Turn, link: usize, message: Message, bytes: u64) -> Result<(), Flaw> {
-        let edge = turn.edge(link, true);
+        let (edge, (local, remote)) = (turn.edge(link, true), turn.program.slot_bytes);
+        if bytes > edge.3.map_or(local, |class| remote[class as usize]).into() {
+            return Err(Flaw::OutOfBounds);
+        }
         *self.loads.entry((edge.1, edge.2)).or_default() += bytes;
         if turn.program.op.protocol == Protocol::Simple {
             self.fifos.entry(edge).or_default().push_back(message);

@@ -297,6 +297,29 @@ CHECK(network_links_on_a_full_gpu_get_host_memory_and_a_warning) {
     EXPECT(occurrences(output, "is staged through host memory") == 4, output);
 }
 
+CHECK(network_partial_sums_on_a_full_gpu_get_host_memory_and_a_warning) {
+    set("OXCCL_TEST_HIP_MEMORY_MIB", "100");
+    const std::string output = Cluster("plain").run(2, [](int host, Ids& ids) {
+        App app(4, {2 * host, 2 * host + 1});
+        app.init(ids);
+        app.each([](Member& own) {
+            HIP(hipSetDevice(own.rank));
+            for (void* taken; hipMalloc(&taken, 1 << 20) == hipSuccess;) {
+            }
+            EXPECT(hipGetLastError() == hipErrorOutOfMemory);
+            nccl(ncclReduceScatter(own.input, own.output, kLarge / 4, ncclInt32, ncclSum, own.comm,
+                                   own.stream));
+        });
+        app.wait();
+        for (const Member& member : app.members) {
+            const int first = member.rank * kLarge / 4;
+            member.expect_output(kLarge / 4, [&](int index) { return 4 * (first + index) + 6000; });
+        }
+        app.destroy();
+    });
+    EXPECT(occurrences(output, "keeps partial sums in host memory") == 2, output);
+}
+
 // Host 0's ranks share a process with a graph, so it never allocates for a peer, whose call waits.
 CHECK(network_links_that_a_peer_asks_for_open_beside_a_graph) {
     set("NCCL_BUFFSIZE", "4194304");

@@ -140,7 +140,8 @@ pub fn detour(sender: &Offer, receiver: &Offer) -> Option<Detour> {
     // Where every port is routed, as with a /31 each, no other has a better claim than the own.
     let is_better = !is_optional || table.reach[from][0] == Some(Reach::Subnet);
     let port = &sender.ports[from];
-    (is_better && port.group != sender.ports[0].group).then_some(Detour { device: port.index, is_optional })
+    (is_better && port.group != sender.ports[0].group)
+        .then_some(Detour { device: port.index, is_optional })
 }
 
 /// The rails, best first. There are none if no two ports can meet.
