@@ -13,3 +13,4 @@ mod program;
 mod simulator;
 mod sizes;
 mod steps;
+mod traces;
