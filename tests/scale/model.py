@@ -49,7 +49,7 @@ def export(command: list[str], cases: Iterable[Case]) -> dict[Case, str]:
             files[case] = Path(folder, name)
             files[case].touch()
         subprocess.run(
-            [*command, "--quiet", "--ignored", "traces::write_traces"],
+            [*command, "--ignored", "traces::write_traces"],
             env={**os.environ, "TRACES": folder},
             stdout=subprocess.DEVNULL,
             check=True,

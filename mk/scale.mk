@@ -1,0 +1,23 @@
+# make scale-test           set up, and check the simulation of large clusters against its bounds
+# make scale-bench          the same, and print the simulated figures of docs/scale.md
+# make scale-slow-nic       set up, build, and compare the simulation with the slow NIC
+
+.PHONY: scale-test scale-bench scale-slow-nic
+
+REPLAY = $(BUILD)/scale/replay
+UNIT_TESTS = env $(CARGO_TEST) --lib --quiet --
+
+$(REPLAY): tests/scale/replay.cpp
+	@scripts/setup --packages libsimgrid-dev
+	mkdir -p "$(@D)"
+	$(CXX) -std=c++17 -O2 -Wall -Wextra -o "$@" $< -lsimgrid
+
+scale-test: setup $(REPLAY)
+	python3 tests/scale/simulate.py --check "$(REPLAY)" $(UNIT_TESTS)
+
+scale-bench: setup $(REPLAY)
+	python3 tests/scale/simulate.py $(SCALE_FLAGS) "$(REPLAY)" $(UNIT_TESTS)
+
+scale-slow-nic: ready $(REPLAY)
+	python3 tests/scale/against_slow_nic.py "$(BUILD)/bin/oxccl" "$(BUILD)/scale" \
+	    "$(REPLAY)" $(UNIT_TESTS)
