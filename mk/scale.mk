@@ -19,5 +19,6 @@ scale-bench: setup $(REPLAY)
 	python3 tests/scale/simulate.py $(SCALE_FLAGS) "$(REPLAY)" $(UNIT_TESTS)
 
 scale-slow-nic: ready $(REPLAY)
-	python3 tests/scale/against_slow_nic.py "$(BUILD)/bin/oxccl" "$(BUILD)/scale" \
-	    "$(REPLAY)" $(UNIT_TESTS)
+	$(CC) -O2 -shared -fPIC -o "$(BUILD)/scale/slow.so" tests/network/slow_nic.c
+	python3 tests/scale/against_slow_nic.py "$(BUILD)/bin/oxccl" \
+	    "$(abspath $(BUILD))/scale/slow.so" "$(REPLAY)" $(UNIT_TESTS)

@@ -65,7 +65,7 @@ def print_all_reduce(program: str, simulate: Simulate, most_replayed: int) -> No
         print(
             f"| {hosts:,} | {name_of(size)} | {ours.microseconds:,.0f} | ≥ {ring:,.0f} "
             f"| {'' if is_replayed else '≥ '}{tree:,.0f} "
-            f"| {min(ring, tree) / ours.microseconds:.2f} | {ours.spine_share:.1%} |",
+            f"| {min(ring, tree) / ours.microseconds:.3f} | {ours.spine_share:.1%} |",
             flush=True,
         )
 
@@ -89,7 +89,7 @@ def main() -> None:
     parser.add_argument(
         "--tree-gib",
         type=int,
-        default=4,
+        default=1,
         help="replay the tree while all hosts' buffers come to no more than this",
     )
     parser.add_argument("replay")
