@@ -1,4 +1,4 @@
-# make scale-test           set up, and check the simulation of large clusters against its bounds
+# make scale-test           set up, and check the plans for 1,024 hosts on a simulated network
 # make scale-bench          the same, and print the simulated figures of docs/scale.md
 # make scale-slow-nic       set up, build, and compare the simulation with the slow NIC
 

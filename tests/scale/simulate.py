@@ -1,4 +1,4 @@
-"""Prints the simulated figures of docs/scale.md, after checking the simulation against itself.
+"""Prints the simulated figures of docs/scale.md, after checking the simulation and the plans.
 
 simulate.py [--check] REPLAY UNIT_TEST_COMMAND...
 """
@@ -52,6 +52,14 @@ def check_simulation(program: str, simulate: Simulate) -> None:
     expect("the tree against its bound", tree / tree_bound(NETWORK, 16, 32 * MIB), 1, 1.05)
 
 
+def check_plans(simulate: Simulate) -> None:
+    """On the most hosts, an all-reduce is within 1% of what any ring or tree could do."""
+    cases = [Case("AllReduce", HOSTS[-1], size) for size in SIZES]
+    for (_, hosts, size, *_), ours in zip(cases, simulate(cases), strict=True):
+        bound = min(ring_bound(NETWORK, hosts, size, laps=2), tree_bound(NETWORK, hosts, size))
+        expect(f"{name_of(size)} against the baselines", ours.microseconds / bound, 0, 1.01)
+
+
 def print_all_reduce(program: str, simulate: Simulate, most_replayed: int) -> None:
     print("| Hosts | Size | oxccl | Ring | Tree | Speed-up | Over the spine |")
     print("|---|---|---|---|---|---|---|")
@@ -62,10 +70,11 @@ def print_all_reduce(program: str, simulate: Simulate, most_replayed: int) -> No
         if is_replayed:
             bound, tree = tree, best_tree(program, NETWORK, hosts, size).microseconds
             expect("the tree against its bound", tree / bound, 1, float("inf"))
+        gain = min(ring, tree) / ours.microseconds
         print(
             f"| {hosts:,} | {name_of(size)} | {ours.microseconds:,.0f} | ≥ {ring:,.0f} "
             f"| {'' if is_replayed else '≥ '}{tree:,.0f} "
-            f"| {min(ring, tree) / ours.microseconds:.3f} | {ours.spine_share:.1%} |",
+            f"| {gain:.{2 if gain > 1.1 else 3}f} | {ours.spine_share:.1%} |",
             flush=True,
         )
 
@@ -101,6 +110,7 @@ def main() -> None:
         return [replay(given.replay, NETWORK, case.hosts, traces[case]) for case in cases]
 
     check_simulation(given.replay, simulate)
+    check_plans(simulate)
     if not given.check:
         print("Simulated microseconds.\n")
         print_all_reduce(given.replay, simulate, given.tree_gib << 30)
