@@ -74,8 +74,8 @@ struct Pieces {
     u32 end;
 };
 
-// What says which piece a step takes.
-enum PieceBy : u8 { kFirstPiece, kRoundPiece, kLinkPiece };
+// What says which piece a step takes. With nothing, it takes the first.
+enum PieceBy : u8 { kNothing, kRound, kLinkIndex };
 
 // A step of a ring, a tree or a chain, with its links and buffers spelled out.
 struct ScheduleStep {

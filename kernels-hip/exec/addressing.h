@@ -48,7 +48,7 @@ OX_FN ScheduleStep expand(const TemplateStep& step, const CollectiveOp& op,
             .phase = reduces(op, step) ? kFinish : kMove,
             .input_place = step.input,
             .output_place = step.output,
-            .piece_by = kFirstPiece,
+            .piece_by = kNothing,
             .own_position = u8(position_in(from, geometry.rank)),
             .input_is_merged = false,
             .unused = 0};

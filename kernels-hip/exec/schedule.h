@@ -48,8 +48,8 @@ private:
         u32 position = step.position + index * step.spacing;
         if (item.round) position = (position + item.round * header.rotation) % header.parts;
         const u32 part = header.order ? load<u16>(header.order + 2 * position) : position;
-        const u32 number = step.piece_by == kRoundPiece  ? item.round
-                           : step.piece_by == kLinkPiece ? index
+        const u32 number = step.piece_by == kRound       ? item.round
+                           : step.piece_by == kLinkIndex ? index
                                                          : 0;
         // All of these count from the start of the chunk.
         const u64 chunk = part * op.stride + item.offset;

@@ -4,7 +4,7 @@
 use super::Placement;
 
 #[derive(Clone, Copy)]
-pub struct Level<'a> {
+pub struct TreeLevel<'a> {
     placement: &'a Placement,
     rank: usize,
     pub number: usize,
@@ -19,7 +19,7 @@ pub struct Level<'a> {
     stride: usize,
 }
 
-impl<'a> Level<'a> {
+impl<'a> TreeLevel<'a> {
     pub fn of(placement: &'a Placement, rank: usize, number: usize) -> Self {
         let (tree, (host, local_rank)) = (placement.tree(), placement.local_rank_of(rank));
         let (lowest, radices) = (tree.group_of(host), tree.radices());

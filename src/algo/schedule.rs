@@ -5,7 +5,7 @@
 use arrayvec::ArrayVec;
 
 use super::chunks::{self, Cut, REMOTE_GRAIN, SIMPLE_GRAIN};
-use super::level::Level;
+use super::level::TreeLevel;
 use super::placement::MAX_RINGS;
 use super::{Call, Class, Plan, PlanContext, Schedule, reduction};
 use crate::kernel_abi::{
@@ -110,7 +110,7 @@ impl<'a> ScheduleBuilder<'a> {
             phase: ReducePhase::Move,
             input_place: Place::Nowhere,
             output_place: Place::Nowhere,
-            piece_by: PieceBy::FirstPiece,
+            piece_by: PieceBy::Nothing,
             own_position: 0,
             input_is_merged: false,
             unused: 0,
@@ -156,7 +156,7 @@ impl<'a> ScheduleBuilder<'a> {
 
     /// The links to a set of the level's members, but for this rank. A step takes its links in the
     /// order in which they were first named.
-    pub fn links(&mut self, level: &Level, members: u64, sending: bool) -> u64 {
+    pub fn links(&mut self, level: &TreeLevel, members: u64, sending: bool) -> u64 {
         let others = (0..level.members).filter(|&it| members >> it & 1 == 1 && it != level.own);
         others.fold(0, |links, index| links | self.link(level.member(index), sending))
     }

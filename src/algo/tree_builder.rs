@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::Collective;
-use super::level::Level;
+use super::level::TreeLevel;
 use super::schedule::{Location, ScheduleBuilder};
 use super::tree_layout::{self, TreeLayout, piece_bytes};
 use crate::kernel_abi::Place::Part;
@@ -35,7 +35,7 @@ enum Held {
 
 /// Who does what on one level. Sets of members are bits.
 struct Roles<'a> {
-    level: Level<'a>,
+    level: TreeLevel<'a>,
     owners: u64,
     /// Whether the owners have a piece each, or all the same.
     is_cut: bool,
@@ -94,9 +94,11 @@ impl<'a, 'b> TreeBuilder<'a, 'b> {
 
     fn roles(&self, number: usize, bytes: Range<u32>) -> Roles<'b> {
         let (call, context) = (self.builder.call, self.builder.context);
-        let level = Level::of(&context.placement, context.rank, number);
-        let root =
-            call.collective.has_root().then(|| Level::of(&context.placement, call.root, number));
+        let level = TreeLevel::of(&context.placement, context.rank, number);
+        let root = call
+            .collective
+            .has_root()
+            .then(|| TreeLevel::of(&context.placement, call.root, number));
         let (cuts, able) = (number <= self.layout.cuts, (1 << level.radix) - 1);
         let owners: u64 = match root {
             _ if number == 0 => (1 << self.layout.rails) - 1,
@@ -113,7 +115,7 @@ impl<'a, 'b> TreeBuilder<'a, 'b> {
             // On the host each owner has a part of its own, which goes a piece in each round.
             let pieces =
                 Pieces { bytes: piece_bytes(bytes.end, self.layout.rounds), ..step.pieces };
-            let own = ScheduleStep { pieces, piece_by: PieceBy::RoundPiece, ..step };
+            let own = ScheduleStep { pieces, piece_by: PieceBy::Round, ..step };
             (ScheduleStep { position: 0, ..own.per_peer() }, own)
         } else {
             let length = piece_bytes(bytes.len() as u32, count);
@@ -122,7 +124,7 @@ impl<'a, 'b> TreeBuilder<'a, 'b> {
             let own = Pieces { start, bytes: length, end: bytes.end.min(start + length) };
             let each = ScheduleStep {
                 pieces: Pieces { start: bytes.start, bytes: length, end: bytes.end },
-                piece_by: PieceBy::LinkPiece,
+                piece_by: PieceBy::LinkIndex,
                 spacing: 0,
                 own_position: if owners >> level.own & 1 == 1 { index as u8 } else { u8::MAX },
                 ..step.per_peer()

@@ -78,9 +78,9 @@ pub struct Pieces {
 #[repr(u8)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
 pub enum PieceBy {
-    FirstPiece = 0,
-    RoundPiece = 1,
-    LinkPiece = 2,
+    Nothing = 0,
+    Round = 1,
+    LinkIndex = 2,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]

@@ -21,7 +21,7 @@ algorithms! {
     mod one_shot;
     mod two_shot;
     mod tree_by_parts;
-    mod small_tree;
+    mod tree_on_one_rail;
     mod tree;
     mod ring;
     mod chain;

@@ -32,6 +32,8 @@ pub fn needs_rings(call: &Call, context: &PlanContext) -> Option<bool> {
         None if context.placement.is_partial_mesh() && !template::suits_ll(call, context) => {
             call.collective.reduces().then_some(context.placement.reduces_on_rings())
         }
+        // On irregular hosts the tree gathers along one rail, for twice the bytes.
+        None if call.collective == Collective::AllGather && !context.placement.is_regular() => None,
         _ => Some(false),
     }
 }

@@ -10,7 +10,7 @@ use arrayvec::ArrayVec;
 use crate::algo::chunks::{self, Cut, Parts};
 use crate::algo::cost::Cost;
 use crate::algo::host_tree::MAX_HOST_LEVELS;
-use crate::algo::level::Level;
+use crate::algo::level::TreeLevel;
 use crate::algo::schedule::{Location, ScheduleBuilder};
 use crate::algo::{Algorithm, Call, Collective, Placement, Plan, PlanContext};
 use crate::kernel_abi::Place::{Flat, Part};
@@ -48,7 +48,7 @@ fn lowest_radix(placement: &Placement) -> usize {
 
 /// A level, and when it is due.
 struct Tier<'a> {
-    level: Level<'a>,
+    level: TreeLevel<'a>,
     /// The positions from one member's part to the next one's.
     unit: usize,
     /// The rounds from one of its turns to the next, and those for which it waits for its data.
@@ -65,7 +65,7 @@ fn tiers(context: &PlanContext) -> ArrayVec<Tier<'_>, { 1 + MAX_HOST_LEVELS }> {
     let longest_lag = 2 * placement.rails() * radices[0] / lowest;
     let mut unit = 1;
     let tier = |number| {
-        let level = Level::of(placement, context.rank, number);
+        let level = TreeLevel::of(placement, context.rank, number);
         let (below, period) = (unit / lowest, unit * level.radix / lowest);
         let lag = period.min(longest_lag);
         let entries = lag.checked_div(below).map_or(0, |late| level.radix + late);

@@ -208,11 +208,11 @@ CHECK(memory_outlives_its_free_while_a_rank_in_the_process_may_read_it) {
             HIP(hipSetDevice(0));
             nccl(ncclMemAlloc(&buffer, kBufferBytes));
             nccl(ncclCommRegister(app.members[0].comm, buffer, kBufferBytes, &handle));
-            // Rank 1 stays busy, so nothing that it holds is freed.
-            receive(app.members[1]);
+            // Rank 0 stays busy, since once it is idle its peer may rightly let go.
+            receive(app.members[0]);
             nccl(ncclMemFree(buffer));
             HIP(hipMemGetAddressRange(nullptr, nullptr, buffer));
-            send(app.members[0]);
+            send(app.members[1]);
             app.wait();
             app.destroy();
         }

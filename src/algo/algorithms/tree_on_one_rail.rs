@@ -1,5 +1,5 @@
-//! Across hosts, for a call whose whole result fits in one small slot: the tree of the hosts along
-//! one rail, with one channel and one chunk.
+//! Across hosts: the tree of the hosts along one rail. It is for a call whose whole result fits in
+//! one small slot, and for an all-gather of short parts.
 
 use crate::algo::schedule::ScheduleBuilder;
 use crate::algo::tree_builder::TreeBuilder;
@@ -7,7 +7,7 @@ use crate::algo::tree_layout::TreeLayout;
 use crate::algo::{
     Algorithm, Call, Class, Collective, DataType, Operator, Plan, PlanContext, reduction,
 };
-use crate::kernel_abi::Place::{Flat, Zeros};
+use crate::kernel_abi::Place::{Part, Zeros};
 use crate::kernel_abi::{Protocol, ScheduleStep};
 use crate::settings;
 
@@ -24,7 +24,8 @@ pub const ALGORITHM: Algorithm = Algorithm {
 fn applies(call: &Call, context: &PlanContext) -> bool {
     context.placement.spans_hosts()
         && !call.collective.is_pairwise()
-        && context.class_for(context.whole_bytes(call)) == Class::Small
+        && (call.collective == Collective::AllGather
+            || context.class_for(context.whole_bytes(call)) == Class::Small)
 }
 
 fn plan(call: &Call, context: &PlanContext, _: Protocol) -> Plan {
@@ -38,17 +39,19 @@ fn plan(call: &Call, context: &PlanContext, _: Protocol) -> Plan {
     })
 }
 
-/// Parts of a few bytes cannot travel one by one in logarithmic time. But a sum of bytes, with
-/// zeros in the place of the other ranks' parts, gathers them all at once.
+/// Short parts take a step each if they travel one by one. But a sum of bytes, with zeros in the
+/// place of the other ranks' parts, gathers them all at once.
 fn pad_with_zeros(builder: &mut ScheduleBuilder) {
     let (call, total) = (builder.call, builder.op.total_bytes);
     let start = builder.context.rank as u64 * call.bytes();
-    let end = start + call.bytes();
-    for (input, place, bytes) in
-        [(call.input, Flat, start..end), (0, Zeros, 0..start), (0, Zeros, end..total)]
-    {
-        let step = ScheduleStep { total_bytes: bytes.end - bytes.start, ..builder.step(0, 0) };
-        builder.push(step.reading(input, place).writing(call.output + bytes.start, Flat));
+    let (end, input) = (start + call.bytes(), call.input.wrapping_sub(start));
+    let fill = builder.step(0, 0).during(0..1).writing(call.output, Part);
+    for (step, first_byte, total_bytes) in [
+        (fill.reading(input, Part), start, end),
+        (fill.reading(0, Zeros), 0, start),
+        (fill.reading(0, Zeros), end, total),
+    ] {
+        builder.push(ScheduleStep { first_byte, total_bytes, ..step });
     }
     let (collective, data_type) = (Collective::AllReduce, DataType::U8);
     let sum = Call { collective, data_type, operator: Operator::Sum, ..*call };
