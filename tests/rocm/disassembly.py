@@ -41,6 +41,7 @@ VOLATILE_LINES = "for (u32 i = 0; i < Count; ++i) packs[i] = *(volatile OX_GLOBA
 HALF_LINES = "store_relaxed(at, line.low), store_relaxed(at + 8, line.high);"
 FAULTS = [
     Fault("publish: no release", "write_back();", ""),
+    Fault("arrive: no release", "write_back();", ""),
     Fault("no flush", FLUSH, ""),
     Fault("no flush", f"write_back();\n        {FLUSH}", FLUSH),
     Fault("consume: no acquire", "(at), __ATOMIC_ACQUIRE", "(at), __ATOMIC_RELAXED"),

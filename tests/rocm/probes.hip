@@ -92,6 +92,11 @@ OX_KERNEL copy(u32 copies, u32 slot_count, u32 longest) {
     copy_all({}, moves, copies, slot_count, longest);
 }
 
+OX_KERNEL arrive(Address output, Address word) {
+    store_pack<kSoon>(own_pack(output), Pack{});
+    Thread{}.add_release(word, 1);
+}
+
 OX_KERNEL halt(Address word) { store<u64>(word + 8, Thread{}.exchange_local(word, 1)); }
 
 OX_KERNEL wave_size() {

@@ -15,7 +15,9 @@ SCALAR_WAITS = r"(s_waitcnt lgkmcnt\(\d+\)\n)*"
 ANY_BARRIER = rf"({BARRIER}\nbuffer_gl0_inv\n{ANY_WAITS})?"
 # The branch that reports a damaged counter, which begins by halting the rank.
 ANY_FAILURE = r"(global_atomic_swap.*\n(.*\n)*)?"
+# The blocks of a channel meet by adding to a word of their own GPU, in these kernels alone.
 ARRIVAL = r"global_atomic_add_(x2|u64) .*"
+MEETING_KERNELS = ("ncclKernel_Schedule", "ncclKernel_Generic", "arrive")
 # Only load_pack and store_pack, which move the bulk data, ask not to be cached.
 STREAMING = re.compile(r"\b(nt|slc|th:TH_(LOAD|STORE)_NT)\b")
 # Fewer in flight would leave a link idle.
@@ -83,10 +85,10 @@ def needs_no_help(kernel: Kernel, family: Family) -> Iterator[str]:
     if "hidden_hostcall_buffer" in kernel.metadata:
         yield f"{kernel.name}: uses hostcall"
     for atomic in {each for each in kernel.instructions if re.match(r"\w+_atomic_", each)}:
-        # Where the scope does not show, there are two, both on a rank's own memory: the exchange
-        # on its halt word, and the sum at which a channel's blocks meet.
+        # Where the scope does not show, the exchange on a rank's own halt word is the only other.
+        is_arrival = kernel.name in MEETING_KERNELS and re.fullmatch(ARRIVAL, atomic)
         is_marked = family.system_atomic is not None and family.system_atomic in atomic
-        if is_marked or not re.match(f"global_atomic_swap_|{ARRIVAL}", atomic):
+        if is_marked or not (is_arrival or atomic.startswith("global_atomic_swap_")):
             yield f"{kernel.name}: may need PCIe atomics: {atomic}"
 
 
@@ -120,9 +122,10 @@ def of_library_kernels(code: CodeObject) -> Iterator[str]:
         yield from in_a_row(kernel, "no acquire", family.acquire)
         if name != "ShortP2p":
             yield from copies_are_wide(kernel)
-    for name in ("Schedule", "Generic"):
+    # With no cache to write back, the wait before the barrier is all that an arrival needs.
+    for name in ("Schedule", "Generic") if family.write_back else ():
         arrival = [*family.write_back, family.wait_for_stores, ARRIVAL]
-        yield from in_a_row(code.kernels[f"ncclKernel_{name}"], "an early arrival", arrival)
+        yield from in_a_row(code.kernels[f"ncclKernel_{name}"], "no release", arrival)
     for name in ("OneShot", "Ll"):
         kernel = code.kernels[f"ncclKernel_{name}"]
         yield from lines_are_polled(kernel, family, 8 if name == "OneShot" else 4)
@@ -137,6 +140,8 @@ def of_probes(code: CodeObject) -> Iterator[str]:
     family, probes = family_of(code.target), code.kernels
     yield from of_every_kernel(code, family)
     yield from in_a_row(probes["publish"], "no release", [WIDE_STORE, *family.release])
+    arrival = [WIDE_STORE, *family.write_back, family.wait_for_stores, ARRIVAL]
+    yield from in_a_row(probes["arrive"], "no release", arrival)
     flushed = [WIDE_STORE, *family.flush, *family.release]
     yield from in_a_row(probes["publish_over_pcie"], "no flush", flushed)
     yield from in_a_row(probes["consume"], "no acquire", [*family.acquire, ANY_FAILURE + WIDE_LOAD])
