@@ -54,10 +54,11 @@ void run_blocks(const Kernel& kernel, Device& device, unsigned blocks, const voi
 }
 
 // The GPUs of a process share its address space, so the pages cannot tell them apart. The store
-// kernel is the first to cross any link, and here meets what a page table and the link would do.
-bool store_arrives(const ox::StoreArguments& store, const Device& device) {
+// and probe kernels are the first to cross any link, and here meet what a page table and the link
+// would do.
+bool store_arrives(ox::Address target, const Device& device) {
     const std::lock_guard guard(big_lock);
-    const Range* range = find_range(reinterpret_cast<void*>(store.target));
+    const Range* range = find_range(reinterpret_cast<void*>(target));
     if (!range || !range->is_reachable_from(device)) crash("a kernel wrote where it has no access");
     if (range->kind != Range::kAllocation || &range->device == &device) return true;
     return !options().loses_peer_writes;
@@ -89,12 +90,17 @@ Work kernel_work(const Kernel& kernel, Device& device, unsigned blocks, const vo
     std::memcpy(copy.get(), arguments, kernel.argument_bytes);
     return [&kernel, &device, blocks, copy] {
         if (&kernel == find_kernel("ncclKernel_Store") &&
-            !store_arrives(*reinterpret_cast<ox::StoreArguments*>(copy.get()), device)) {
+            !store_arrives(reinterpret_cast<ox::StoreArguments*>(copy.get())->target, device)) {
             return;
         }
         std::vector<ox::Line> cache;
+        ox::Line lost;
         if (&kernel == find_kernel("ncclKernel_Probe")) {
-            poll_cached_lines(*reinterpret_cast<ox::ProbeArguments*>(copy.get()), cache);
+            auto& probe = *reinterpret_cast<ox::ProbeArguments*>(copy.get());
+            poll_cached_lines(probe, cache);
+            for (ox::ProbeLink& link : std::span(probe.links, probe.count)) {
+                if (!store_arrives(link.outbox, device)) link.outbox = ox::Address(&lost);
+            }
         }
         run_blocks(kernel, device, blocks, copy.get());
     };
