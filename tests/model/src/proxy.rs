@@ -143,6 +143,7 @@ pub fn start(sender: usize, chunks: usize) -> JoinHandle<()> {
             Channel::new(fifo, 0, pipe, memory.first_sequence)
         });
         while wire.borrow().delivered < chunks {
+            channels[0].look();
             if !(channels[0].advance().unwrap() | channels[1].advance().unwrap()) {
                 waiting::pause();
             }
