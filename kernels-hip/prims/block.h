@@ -1,8 +1,8 @@
 // What every protocol needs of a block: where its links are, how to wait, and how to give up.
 #pragma once
 
-#include "abi.h"
 #include "prims/access.h"
+#include "rank_state.h"
 
 namespace ox {
 

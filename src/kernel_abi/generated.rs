@@ -356,6 +356,15 @@ pub struct Link {
     pub outbox: Address,
     pub flush: Address,
 }
+pub const CONTROL_BYTES: u64 = 256;
+pub const POSTED_AT: u64 = 0;
+pub const HEADERS_AT: u64 = 16;
+pub const FREED_AT: u64 = 128;
+pub const BROKEN_AT: u64 = 136;
+pub const WITHDRAWN_AT: u64 = 144;
+pub const HOST_WORD_AT: u64 = 192;
+pub const REMOTE_HEADER_BYTES: u64 = 128;
+pub const LL_BUFFER_HEADER_BYTES: u64 = 128;
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
 pub struct DeviceComm {
@@ -398,12 +407,3 @@ pub struct Status {
     pub unused: u64,
     pub recent: [Line; 64],
 }
-pub const CONTROL_BYTES: u64 = 256;
-pub const POSTED_AT: u64 = 0;
-pub const HEADERS_AT: u64 = 16;
-pub const FREED_AT: u64 = 128;
-pub const BROKEN_AT: u64 = 136;
-pub const WITHDRAWN_AT: u64 = 144;
-pub const HOST_WORD_AT: u64 = 192;
-pub const REMOTE_HEADER_BYTES: u64 = 128;
-pub const LL_BUFFER_HEADER_BYTES: u64 = 128;

@@ -88,9 +88,9 @@ impl ParseCallbacks for RustNames {
 
 pub fn generate(builder: Builder) -> Result<String, Box<dyn Error>> {
     let bindings = builder
-        .header(HEADER)
+        .header("kernels-hip/rank_state.h")
         .clang_args(["-xc++", "-std=c++20", "-Wno-pragma-once-outside-header"])
-        .allowlist_file(HEADER)
+        .allowlist_file("kernels-hip/(abi|rank_state).h")
         .blocklist_type("ox::(EmptyArguments|Header|PeerBits)")
         .disable_name_namespacing()
         .default_enum_style(EnumVariation::Rust { non_exhaustive: false })
