@@ -19,6 +19,7 @@ constexpr u32 kReducePacks = 1, kLlSources = 2;
 constexpr u32 kReducePacks = 2, kLlSources = 4;
 #endif
 constexpr u32 kSpinsPerCheck = 1024;
+constexpr u64 kLongCallTicks = 250'000;
 constexpr bool kHoldsOnFailure = true;
 constexpr bool kUnalignedPacks = false;
 constexpr bool kFlushesPorts = false;
@@ -39,6 +40,12 @@ struct Thread {
     OX_FN void barrier() const { __syncthreads(); }
     OX_FN void pause(u32) const {}
     OX_FN void sleep() const { asm volatile("nanosleep.u32 20000;"); }
+
+    OX_FN u64 now() const {
+        u64 nanoseconds;
+        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+        return nanoseconds;
+    }
 
     OX_FN u64 load_relaxed(Address at) const {
         u64 value;
@@ -91,6 +98,14 @@ struct Thread {
     // The device's scope will do: the block that posts then releases for the system.
     OX_FN void add_release(Address at, u64 value) const {
         asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
+    }
+    OX_FN bool is_last_to_count(Address at, u32 blocks) const {
+        u32 old;
+        asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %2;"
+                     : "=r"(old)
+                     : "l"(at), "r"(blocks - 1)
+                     : "memory");
+        return old == blocks - 1;
     }
     OX_FN u32 fetch_increment(u32& shared) const {
         return __atomic_fetch_add(&shared, 1u, __ATOMIC_RELAXED);

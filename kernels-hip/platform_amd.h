@@ -24,6 +24,8 @@ constexpr u32 kCopyPacks = 8;
 constexpr u32 kReducePacks = kWave == 64 ? 2 : 1;
 constexpr u32 kLlSources = 4;
 constexpr u32 kSpinsPerCheck = 1024;
+// 250 us at the 100 MHz of most of these GPUs.
+constexpr u64 kLongCallTicks = 25'000;
 constexpr bool kHoldsOnFailure = true;
 constexpr bool kUnalignedPacks = false;
 constexpr bool kFlushesPorts = true;
@@ -64,6 +66,16 @@ struct Thread {
 
     OX_FN void pause(u32) const { __builtin_amdgcn_s_sleep(1); }
     OX_FN void sleep() const { __builtin_amdgcn_s_sleep(127); }
+
+    // HIP's wall_clock64.
+    OX_FN u64 now() const {
+#if defined(__GFX9__) || defined(__GFX10__)
+        return __builtin_amdgcn_s_memrealtime();
+#else
+        constexpr u32 kGetRealTime = 0x83;
+        return __builtin_amdgcn_s_sendmsg_rtnl(kGetRealTime);
+#endif
+    }
 
     OX_FN u64 load_relaxed(Address at) const {
         return kFencesPolls ? load_acquire(at) : __atomic_load_n(word(at), __ATOMIC_RELAXED);
@@ -108,6 +120,11 @@ struct Thread {
     OX_FN void add_release(Address at, u64 value) const {
         write_back();
         __scoped_atomic_fetch_add(word(at), value, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
+    }
+    OX_FN bool is_last_to_count(Address at, u32 blocks) const {
+        u32* counter = (u32*)(OX_GLOBAL u32*)at;
+        const u32 last = blocks - 1;
+        return __builtin_amdgcn_atomic_inc32(counter, last, __ATOMIC_RELAXED, "agent") == last;
     }
     OX_FN u32 fetch_increment(u32& shared) const {
         return __scoped_atomic_fetch_add(&shared, 1u, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);

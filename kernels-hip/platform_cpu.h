@@ -20,6 +20,8 @@ constexpr u32 kReducePacks = 16;
 constexpr u32 kLlSources = 4;
 // Polls between two looks at the status page.
 constexpr u32 kSpinsPerCheck = 32;
+// A block that has run this long, by Thread::now, can afford a store to host memory at its end.
+constexpr u64 kLongCallTicks = 0;
 // Whether a failed launch keeps running until the host stops it, and so holds its stream.
 #ifndef OX_HOLDS_ON_FAILURE
 #define OX_HOLDS_ON_FAILURE false
@@ -37,6 +39,9 @@ constexpr bool kBarrierAwaitsStores = true;
 constexpr bool kPrefetches = false;
 // If OX_EXPANDS_LOOPS is defined, for_each is unrolled by templates and not by the optimiser.
 // fp8 is OCP unless OX_FNUZ_FP8 is defined, as it is when this build stands in for gfx942.
+
+// The C library's clock_gettime, under a name that its header does not declare.
+extern "C" int read_clock(int clock, i64 (*seconds_and_nanoseconds)[2]) asm("clock_gettime");
 
 // Filled in by src/device/host/.
 struct Hooks {
@@ -75,6 +80,13 @@ struct Thread {
     OX_FN void pause(u32 spins) const { hooks.pause(hooks.context, spins); }
     OX_FN void sleep() const { pause(~0u); }
 
+    // A clock of constant rate that all blocks of the device share. Here it is CLOCK_MONOTONIC.
+    OX_FN u64 now() const {
+        i64 time[2];
+        read_clock(1, &time);
+        return u64(time[0]) * 1'000'000'000 + time[1];
+    }
+
     OX_FN u64 load_relaxed(Address at) const { return __atomic_load_n(word(at), __ATOMIC_RELAXED); }
     OX_FN u64 load_acquire(Address at) const { return __atomic_load_n(word(at), __ATOMIC_ACQUIRE); }
     OX_FN void store_relaxed(Address at, u64 value) const {
@@ -110,6 +122,12 @@ struct Thread {
     // The same, and it publishes what the block did before the last barrier, as store_release does.
     OX_FN void add_release(Address at, u64 value) const {
         __atomic_fetch_add(word(at), value, __ATOMIC_RELEASE);
+    }
+    // True for the last of `blocks` that count in the word, which is then 0 again.
+    OX_FN bool is_last_to_count(Address at, u32 blocks) const {
+        const bool is_last = __atomic_add_fetch(word(at), 1, __ATOMIC_RELAXED) == blocks;
+        if (is_last) store_relaxed(at, 0);
+        return is_last;
     }
     // Counts up a word of shared memory. A block's threads are cooperative here.
     OX_FN u32 fetch_increment(u32& shared) const { return shared++; }

@@ -6,6 +6,10 @@
 
 namespace ox {
 
+// Calls are added up by kind. A collective's is the top field of its signature.
+constexpr u32 kCallKinds = 16;
+constexpr u32 kLocalP2pTotals = 14, kRemoteP2pTotals = 15;
+
 // A rank's private device state. The channels' counters follow it.
 struct DeviceComm {
     Address status;
@@ -18,6 +22,11 @@ struct DeviceComm {
     u64 collectives_begun[kMaxChannels];
     // By channel; see prims/channel_barrier.h. They start at a multiple of kMaxChannelBlocks.
     u64 arrivals[kMaxChannels];
+    // The rest starts at 0, and belongs to prims/call_log.h.
+    u64 reports_ends;     // The host sets it to have every launch tell of its end.
+    u64 blocks_ended[3];  // Only then: of the collectives, the local and the remote p2p.
+    u64 ended[2];         // By Traffic: the clock when the latest launch ended.
+    Line totals[kCallKinds];
 };
 
 enum FaultKind : u64 {
@@ -29,7 +38,17 @@ enum FaultKind : u64 {
     kOutOfStep,  // The peer sent the chunk for another collective with the same signature.
 };
 
-constexpr u32 kRecentCalls = 64;
+constexpr u32 kRecentCalls = 512;
+
+// What stands for the signature of a launch of sends and receives: these bits below their bytes.
+constexpr u64 kP2pLaunch = 1, kHasSends = 2, kHasReceives = 4;
+constexpr u32 kP2pBytesShift = 3;
+
+// A collective, or a launch of sends and receives. Times are ticks of the device's clock.
+struct CallEntry {
+    Line call;   // Its signature, and that xor its number and the time when it began.
+    Line times;  // When it began, and when the launch before ended.
+};
 
 // The start of the status page: host memory that the host and a running kernel both use.
 struct Status {
@@ -39,20 +58,25 @@ struct Status {
     u64 fault_peer;
     u64 our_signature;
     u64 their_signature;
-    u64 collectives_begun;  // The number of the latest collective that a kernel began.
-    u64 p2p_begun;          // Counts the launches whose sends and receives a kernel began.
+    // By Traffic: the number of the latest collective that a kernel began, and of the latest launch
+    // of sends and receives.
+    u64 begun[2];
     // By Traffic: what a thread waits for, and the call's signature. A thread that has waited a
     // while writes them again and again, and never clears them.
     Line waits[2];
     u64 direct_calls;  // Counts the collectives that ran with no staging.
     u64 progress[2];   // By Traffic. It changes now and then while a long call advances.
-    u64 unused;
-    // CollectiveOp `n` writes its signature, and that xor `n`, at `n % kRecentCalls`.
-    Line recent[kRecentCalls];
+    u64 ended[2];      // By Traffic: when the latest launch ended that told of it.
+    u64 unused[7];
+    Line totals[kCallKinds];  // Calls and bytes.
+    // The collectives, then the sends and receives. Call `n` is at `n % kRecentCalls`.
+    CallEntry recent[2 * kRecentCalls];
+    // For the same calls: when one was last seen in a long wait, above the peer's 16 bits.
+    u64 waited[2 * kRecentCalls];
 };
 
-static_assert(sizeof(DeviceComm) == 3616 && sizeof(Status) == 1152);
+static_assert(sizeof(DeviceComm) == 3920 && sizeof(Status) == 41408);
 static_assert(__builtin_offsetof(Status, waits) % sizeof(Line) == 0 &&
-              __builtin_offsetof(Status, recent) % sizeof(Line) == 0);
+              __builtin_offsetof(Status, totals) % sizeof(CallEntry) == 0);
 
 }  // namespace ox

@@ -8,7 +8,6 @@ namespace ox {
 
 // The operations are local, each has a port of its own, and no channel has two chunks of one.
 OX_FN bool run_short_p2p(Block& block, const P2pOp* list, u32 index) {
-    if (index == 0 && block.reverse_id() == 0) block.begin_p2p();
     for (; index >= list->channels; ++list) index -= list->channels;
     const P2pOp op = *list;
     const u32 turn = op.first_channel + index;

@@ -1,12 +1,9 @@
 // What every protocol needs of a block: where its links are, how to wait, and how to give up.
 #pragma once
 
-#include "prims/access.h"
-#include "rank_state.h"
+#include "prims/call_log.h"
 
 namespace ox {
-
-#define OX_FIELD(base, Type, field) ((base) + __builtin_offsetof(Type, field))
 
 // Sets of ranks or links, as bits.
 OX_FN bool has(u64 ranks, u32 rank) { return ranks >> rank & 1; }
@@ -49,6 +46,8 @@ struct BlockShared {
     u64 operands[kMaxLinks];
     // By the parity of the barrier that will report it, so that all threads see it at the same one.
     u32 halted[2];
+    // From CallLog. Only the thread that times the block uses it.
+    u64 report_time;
 };
 
 struct Block {
@@ -91,14 +90,9 @@ struct Block {
 
     // Counts a collective on the channel, and tells the host of it. One thread calls this.
     OX_FN u64 begin_collective(u32 channel, u64 signature) const {
-        const Address counter = OX_FIELD(device_comm, DeviceComm, collectives_begun) + 8 * channel;
-        const Address page = status();
-        const u64 number = load<u64>(counter) + 1;
-        store<u64>(counter, number);
-        if (channel != 0) return number;
-        const Address entry = OX_FIELD(page, Status, recent) + number % kRecentCalls * sizeof(Line);
-        thread.store_line(entry, {signature, signature ^ number});
-        thread.store_relaxed(OX_FIELD(page, Status, collectives_begun), number);
+        if (channel == 0) return calls().begin_collective(signature);
+        const u64 number = collectives_begun(channel) + 1;
+        store<u64>(OX_FIELD(device_comm, DeviceComm, collectives_begun) + 8 * channel, number);
         return number;
     }
 
@@ -106,19 +100,37 @@ struct Block {
         return load<u64>(OX_FIELD(device_comm, DeviceComm, collectives_begun) + 8 * channel);
     }
 
-    // Counts a collective in a launch of one small call.
+    // Counts and times a collective in a launch of one small call.
     OX_FN void begin_single(u32 channel, u64 signature) const {
-        if (channel == 0 && reverse_id() == bookkeeper_from_end(thread.count(), kWave))
-            begin_collective(0, signature);
+        if (!keeps_books(channel)) return;
+        const u64 report_time = calls().report_time();
+        begin_collective(0, signature);
+        common.report_time = report_time;
+    }
+    OX_FN void end_single(u32 channel, const Task& task) const {
+        if (keeps_books(channel)) calls().end(task, 1, true, common.report_time);
     }
 
-    OX_FN void begin_p2p() const {
-        increment(OX_FIELD(device_comm, DeviceComm, p2p_begun),
-                  OX_FIELD(status(), Status, p2p_begun));
+    // In any other launch, one thread of each block calls these two. `index` counts the task's
+    // blocks, and `p2p_ops` is null in a kernel that has none.
+    OX_FN void begin_task(const Task& task, u32 index, const P2pOp* p2p_ops) const {
+        const u64 report_time = calls().report_time();
+        if (p2p_ops && index == 0 && (task.counts_launch || task.remote_ports))
+            calls().begin_p2p(task, p2p_ops);
+        common.report_time = report_time;
     }
+    OX_FN void end_task(const Task& task, u32 blocks, bool is_first) const {
+        // What remains are the copies that a group's sends go from.
+        if (task.traffic == kCollectives || task.counts_launch || task.remote_ports)
+            calls().end(task, blocks, is_first, common.report_time);
+    }
+
     OX_FN void count_direct_call() const {
-        increment(OX_FIELD(device_comm, DeviceComm, direct_calls),
-                  OX_FIELD(status(), Status, direct_calls));
+        const Address counter = OX_FIELD(device_comm, DeviceComm, direct_calls);
+        const Address report = OX_FIELD(status(), Status, direct_calls);
+        const u64 number = load<u64>(counter) + 1;
+        store<u64>(counter, number);
+        thread.store_relaxed(report, number);
     }
 
     // Shows the watchdog that a long call makes progress. `position` rises along the channel.
@@ -206,6 +218,7 @@ struct Block {
         if (!gone) {
             thread.store_line(OX_FIELD(page, Status, waits) + awaited.traffic * sizeof(Line),
                               {awaited.word, awaited.signature});
+            calls().note_wait(page, awaited.traffic, awaited.peer());
             return true;
         }
         // The peer may have delivered just before it left.
@@ -218,10 +231,10 @@ struct Block {
 private:
     OX_FN Address status() const { return load<u64>(OX_FIELD(device_comm, DeviceComm, status)); }
 
-    OX_FN void increment(Address counter, Address report) const {
-        const u64 number = load<u64>(counter) + 1;
-        store<u64>(counter, number);
-        thread.store_relaxed(report, number);
+    OX_FN CallLog calls() const { return {thread, device_comm}; }
+
+    OX_FN bool keeps_books(u32 channel) const {
+        return channel == 0 && reverse_id() == bookkeeper_from_end(thread.count(), kWave);
     }
 
     // Also stops the rank's later launches, whose counters would be wrong. True if one had already.

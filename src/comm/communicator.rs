@@ -71,7 +71,9 @@ impl Comm {
     pub(super) fn finish_init(&self, engine: Result<Engine>) -> Result<()> {
         let engine = engine.map(Arc::new).map_err(|error| health::report(self.blame(error)));
         let _closing = self.closing.lock();
-        if engine.is_ok() {
+        if let Ok(engine) = &engine {
+            let info = engine.device.info();
+            engine.health.set_device(info.ordinal, info.clock_khz);
             self.state.apply(Transition::Connect);
         }
         let engine = self.engine.get_or_init(|| engine).as_ref().map_err(Error::clone)?;

@@ -49,6 +49,8 @@ pub struct DeviceInfo {
     pub target: Option<String>,
     /// How many of our blocks can run at once.
     pub resident_blocks: u32,
+    /// The rate of the clock by which kernels time their calls.
+    pub clock_khz: u64,
     pub fp8: Fp8Encoding,
     pub peering: Peering,
 }

@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod call_log;
 mod cause;
 mod clock;
 mod deadlock;
@@ -41,6 +42,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use rustix_futex_sync::Mutex;
 
+pub use call_log::TimedCall;
 pub use cause::departure;
 pub use delivery::Unreceived;
 pub use diagnosis::{Snapshots, diagnose, name_group};
@@ -58,7 +60,7 @@ pub use snapshot::{Caller, RankState};
 use self::messages::HealthInbox;
 use self::page::StatusPage;
 use self::processes::{ProcessInfo, ProcessTable};
-use self::rank::{HealthPolicy, LocalPeer};
+use self::rank::{HealthPolicy, LocalPeer, RankDevice};
 use self::snapshot::Snapshot;
 use crate::control::{self, ControlEndpoint, ServerAddress, SharedFiles, Topic, Tree};
 use crate::error::{Error, Result};
@@ -124,6 +126,7 @@ impl Health {
             rank,
             processes,
             label: OnceLock::new(),
+            device: OnceLock::new(),
             policy: HealthPolicy {
                 stall_warning_ms: clock::millis(settings.stall_warning),
                 timeout_ms: settings.timeout.map(clock::millis),
@@ -241,6 +244,29 @@ impl Health {
 
     pub fn collectives_begun(&self) -> u64 {
         self.own.begun().collectives
+    }
+
+    /// How many launches of sends and receives have been made, unless graphs may add to them.
+    pub fn p2p_issued(&self) -> Option<u64> {
+        let recorder = self.own.recorder();
+        (!recorder.is_replayable()).then(|| recorder.issued(self.own.begun()).p2p)
+    }
+
+    pub fn p2p_begun(&self) -> u64 {
+        self.own.begun().p2p
+    }
+
+    /// Which device runs the kernels, and the rate of its clock.
+    pub fn set_device(&self, ordinal: i32, clock_khz: u64) {
+        self.device.get_or_init(|| RankDevice { ordinal, clock_khz });
+    }
+
+    /// This rank and those on its host, in the form of a flight record.
+    pub fn state_json(&self) -> String {
+        let mut known = self.host_snapshots();
+        known.values_mut().for_each(|snapshot| *snapshot = std::mem::take(snapshot).brief());
+        known.insert(self.rank, self.deep_snapshot(recorder::ENTRIES));
+        serde_json::to_string(&record::FlightRecord::new(self, None, known)).unwrap_or_default()
     }
 
     /// Whether a kernel has given up.

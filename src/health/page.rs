@@ -9,14 +9,15 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zerocopy::IntoBytes;
 
+use super::call_log::CallLog;
 use super::clock;
 use super::recorder::{self, Recorder};
 use super::snapshot::{Caller, Cause, FirstCause, OpCounts, RankState, SILENCE, Snapshot, Waiting};
 use crate::error::Result;
-use crate::kernel_abi::{Peer, Wait, status};
+use crate::kernel_abi::{Peer, Traffic, Wait, status};
 use crate::os::{Mapping, SharedFile};
 
-pub const BYTES: u64 = 16 << 10;
+pub const BYTES: u64 = 56 << 10;
 // The host's own words follow the kernels'.
 const STATE: usize = status::KERNEL_WORDS;
 const HOST_CALLS_BEGUN: usize = STATE + 1;
@@ -32,6 +33,9 @@ const WAITING: Range<usize> = FIRST_CAUSE.end..FIRST_CAUSE.end + 64;
 const RELEASE: Range<usize> = WAITING.end..WAITING.end + 4;
 const RECORDER: Range<usize> = RELEASE.end..RELEASE.end + recorder::WORDS;
 const _: () = assert!(RECORDER.end <= BYTES as usize / 8);
+
+/// How many of the latest collectives a snapshot names.
+const COMPARED_CALLS: u64 = 64;
 
 /// Texts are cut to these lengths, so that they fit in their areas with the other fields.
 const LONGEST_CAUSE: usize = 1800;
@@ -113,15 +117,13 @@ impl StatusPage {
         (word != 0).then(|| (Wait(word), self.word(at + 1).load(Relaxed)))
     }
 
+    pub fn calls(&self) -> CallLog<'_> {
+        CallLog { words: self.mapping.words(), first_sequence: self.first_sequence }
+    }
+
     fn recent(&self, begun: u64) -> Vec<(u64, u64)> {
-        let call = |number: u64| {
-            let sequence = number.wrapping_add(self.first_sequence);
-            let at = status::RECENT + 2 * (sequence % status::RECENT_CALLS as u64) as usize;
-            let [signature, check] = [at, at + 1].map(|index| self.word(index).load(Relaxed));
-            (signature != 0 && signature ^ check == sequence).then_some((number, signature))
-        };
-        let oldest = begun.saturating_sub(status::RECENT_CALLS as u64);
-        (oldest..begun).filter_map(|before| call(before + 1)).collect()
+        let call = |number| Some((number, self.calls().signature(Traffic::Collectives, number)?));
+        (begun.saturating_sub(COMPARED_CALLS)..begun).filter_map(|it| call(it + 1)).collect()
     }
 
     pub fn state(&self) -> RankState {

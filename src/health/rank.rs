@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustix_futex_sync::Mutex;
 
+use super::call_log::TimedCall;
 use super::diagnosis::Snapshots;
 use super::messages::{HealthInbox, HealthMsg};
 use super::page::StatusPage;
@@ -37,6 +38,7 @@ pub struct Health {
     pub(super) rank: usize,
     pub(super) processes: Arc<ProcessTable>,
     pub(super) label: OnceLock<String>,
+    pub(super) device: OnceLock<RankDevice>,
     pub(super) policy: HealthPolicy,
     pub(super) own: StatusPage,
     /// The ranks that share memory with this one, itself included, in rising order.
@@ -62,6 +64,12 @@ pub struct Health {
     /// 0, or one more than the count of collectives at which a launch must be announced.
     pub(super) awaited_launch: AtomicU64,
     pub(super) inherited: Mutex<InheritedCause>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct RankDevice {
+    pub ordinal: i32,
+    pub clock_khz: u64,
 }
 
 pub struct HealthPolicy {
@@ -122,6 +130,12 @@ impl Health {
             Peer::Local(local_rank) => self.ranks_on_host.get(local_rank).copied(),
             Peer::Remote(rank) => self.is_remote(rank).then_some(rank),
         }
+    }
+
+    /// A collective, or a launch of sends and receives, if it is among the latest that began.
+    pub fn timed_call(&self, traffic: Traffic, number: u64) -> Option<TimedCall> {
+        let clock_khz = self.device.get()?.clock_khz;
+        self.own.calls().call(traffic, number, clock_khz, |peer| self.rank_of(peer))
     }
 
     fn local_peer(&self, rank: usize) -> Option<&LocalPeer> {

@@ -131,7 +131,7 @@ proptest! {
         let set = |at: usize, value| mapping.words()[at].store(value, super::Relaxed);
         for number in 1..=calls {
             let sequence = first.wrapping_add(number);
-            let at = status::RECENT + 2 * (sequence as usize % status::RECENT_CALLS);
+            let at = status::RECENT + status::ENTRY_WORDS * (sequence as usize % status::RECENT_CALLS);
             set(at, SUM + number);
             set(at + 1, (SUM + number) ^ sequence);
             set(status::COLLECTIVES_BEGUN, sequence);

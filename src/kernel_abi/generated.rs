@@ -365,6 +365,9 @@ pub const WITHDRAWN_AT: u64 = 144;
 pub const HOST_WORD_AT: u64 = 192;
 pub const REMOTE_HEADER_BYTES: u64 = 128;
 pub const LL_BUFFER_HEADER_BYTES: u64 = 128;
+pub const CALL_KINDS: usize = 16;
+pub const LOCAL_P2P_TOTALS: usize = 14;
+pub const REMOTE_P2P_TOTALS: usize = 15;
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
 pub struct DeviceComm {
@@ -378,6 +381,10 @@ pub struct CallCounts {
     pub p2p_begun: u64,
     pub collectives_begun: [u64; 128],
     pub arrivals: [u64; 128],
+    pub reports_ends: u64,
+    pub blocks_ended: [u64; 3],
+    pub ended: [u64; 2],
+    pub totals: [Line; 16],
 }
 #[repr(u64)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
@@ -389,7 +396,17 @@ pub enum FaultKind {
     Damaged = 4,
     OutOfStep = 5,
 }
-pub const RECENT_CALLS: usize = 64;
+pub const RECENT_CALLS: usize = 512;
+pub const P2P_LAUNCH: u64 = 1;
+pub const HAS_SENDS: u64 = 2;
+pub const HAS_RECEIVES: u64 = 4;
+pub const P2P_BYTES_SHIFT: u32 = 3;
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct CallEntry {
+    pub call: Line,
+    pub times: Line,
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
 pub struct Status {
@@ -399,11 +416,13 @@ pub struct Status {
     pub fault_peer: u64,
     pub our_signature: u64,
     pub their_signature: u64,
-    pub collectives_begun: u64,
-    pub p2p_begun: u64,
+    pub begun: [u64; 2],
     pub waits: [Line; 2],
     pub direct_calls: u64,
     pub progress: [u64; 2],
-    pub unused: u64,
-    pub recent: [Line; 64],
+    pub ended: [u64; 2],
+    pub unused: [u64; 7],
+    pub totals: [Line; 16],
+    pub recent: [CallEntry; 1024],
+    pub waited: [u64; 1024],
 }

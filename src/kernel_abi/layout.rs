@@ -1,9 +1,14 @@
 //! Sizes and offsets that follow from the generated declarations.
 
+use std::mem::offset_of;
+
 use super::generated::*;
 
 pub const ARGUMENT_WORDS: usize = ARGUMENT_BYTES as usize / 8;
 pub const CALL_COUNT_WORDS: usize = size_of::<CallCounts>() / 8;
+/// From the start of a rank's device state: the word that has every launch tell of its end.
+pub const REPORTS_ENDS_AT: u64 =
+    (size_of::<DeviceComm>() + offset_of!(CallCounts, reports_ends)) as u64;
 pub const CONTROL_COUNTERS_AT: [u64; 2] = [POSTED_AT, FREED_AT];
 /// Where init writes across a local link, to see that it arrives.
 pub const PROBE_AT: u64 = HOST_WORD_AT;
@@ -37,7 +42,8 @@ pub mod remote_control {
 pub fn first_counts(first_sequence: u64) -> [u64; CALL_COUNT_WORDS] {
     let mut words = [first_sequence; CALL_COUNT_WORDS];
     let arrivals = first_sequence - first_sequence % u64::from(MAX_CHANNEL_BLOCKS);
-    words[std::mem::offset_of!(CallCounts, arrivals) / 8..].fill(arrivals);
+    words[offset_of!(CallCounts, arrivals) / 8..].fill(arrivals);
+    words[offset_of!(CallCounts, reports_ends) / 8..].fill(0);
     words
 }
 

@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 
 pub use super::generated::RECENT_CALLS;
-use super::generated::{FaultKind, MAX_LINKS, Status};
+use super::generated::{CallEntry, FaultKind, MAX_LINKS, Status};
 
 pub const STOP: usize = offset_of!(Status, stop) / 8;
 pub const GONE: usize = offset_of!(Status, gone) / 8;
@@ -11,12 +11,16 @@ pub const FAULT: usize = offset_of!(Status, fault) / 8;
 pub const FAULT_PEER: usize = offset_of!(Status, fault_peer) / 8;
 pub const OUR_SIGNATURE: usize = offset_of!(Status, our_signature) / 8;
 pub const THEIR_SIGNATURE: usize = offset_of!(Status, their_signature) / 8;
-pub const COLLECTIVES_BEGUN: usize = offset_of!(Status, collectives_begun) / 8;
-pub const P2P_BEGUN: usize = offset_of!(Status, p2p_begun) / 8;
+pub const COLLECTIVES_BEGUN: usize = offset_of!(Status, begun) / 8;
+pub const P2P_BEGUN: usize = COLLECTIVES_BEGUN + 1;
 pub const WAITS: usize = offset_of!(Status, waits) / 8;
 pub const DIRECT_CALLS: usize = offset_of!(Status, direct_calls) / 8;
 pub const PROGRESS: usize = offset_of!(Status, progress) / 8;
+pub const ENDED: usize = offset_of!(Status, ended) / 8;
+pub const TOTALS: usize = offset_of!(Status, totals) / 8;
 pub const RECENT: usize = offset_of!(Status, recent) / 8;
+pub const ENTRY_WORDS: usize = size_of::<CallEntry>() / 8;
+pub const WAITED: usize = offset_of!(Status, waited) / 8;
 /// The host's own words may begin here.
 pub const KERNEL_WORDS: usize = size_of::<Status>() / 8;
 

@@ -38,6 +38,7 @@ const unsigned HIP_MALLOC_UNCACHED = hipDeviceMallocUncached;
 const unsigned HIP_EVENT_WITHOUT_FLUSH = hipEventDisableSystemFence;
 const size_t HIP_KERNEL_PARAMETERS_BYTES = sizeof(hipKernelNodeParams);
 const int HIP_MULTIPROCESSOR_COUNT = hipDeviceAttributeMultiprocessorCount;
+const int HIP_WALL_CLOCK_RATE = hipDeviceAttributeWallClockRate;
 const int HIP_HDP_FLUSH_REGISTER = hipDeviceAttributeHdpMemFlushCntl;
 const unsigned HIP_LINK_XGMI = HSA_AMD_LINK_INFO_TYPE_XGMI;
 const size_t HSA_IPC_HANDLE_BYTES = sizeof(hsa_amd_ipc_memory_t);

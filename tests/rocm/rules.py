@@ -17,6 +17,8 @@ ANY_BARRIER = rf"({BARRIER}\nbuffer_gl0_inv\n{ANY_WAITS})?"
 ANY_FAILURE = r"(global_atomic_swap.*\n(.*\n)*)?"
 # The blocks of a channel meet by adding to a word of their own GPU, in these kernels alone.
 ARRIVAL = r"global_atomic_add_(x2|u64) .*"
+# For a profiler, the blocks of any launch count their ends in such a word.
+END_COUNT = r"global_atomic_inc(_u32)? .*"
 MEETING_KERNELS = ("ncclKernel_Schedule", "ncclKernel_Generic", "arrive")
 # Only load_pack and store_pack, which move the bulk data, ask not to be cached.
 STREAMING = re.compile(r"\b(nt|slc|th:TH_(LOAD|STORE)_NT)\b")
@@ -88,7 +90,8 @@ def needs_no_help(kernel: Kernel, family: Family) -> Iterator[str]:
         # Where the scope does not show, the exchange on a rank's own halt word is the only other.
         is_arrival = kernel.name in MEETING_KERNELS and re.fullmatch(ARRIVAL, atomic)
         is_marked = family.system_atomic is not None and family.system_atomic in atomic
-        if is_marked or not (is_arrival or atomic.startswith("global_atomic_swap_")):
+        is_count = is_arrival or re.fullmatch(END_COUNT, atomic)
+        if is_marked or not (is_count or atomic.startswith("global_atomic_swap_")):
             yield f"{kernel.name}: may need PCIe atomics: {atomic}"
 
 

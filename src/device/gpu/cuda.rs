@@ -41,6 +41,7 @@ pub static INFO: VendorInfo = VendorInfo {
     library,
     vendor: |library| Ok(Box::new(Cuda::load(library, 0)?)),
     multiprocessor_attribute: MULTIPROCESSOR_COUNT,
+    clock_attribute: None,
     launch_end_marker: 0,
     set_up_priority: 0,
     takes_short_arguments: true,

@@ -46,6 +46,12 @@ impl Gpu {
             let attribute = driver.info.multiprocessor_attribute;
             // SAFETY: the runtime checks the ordinal.
             let units = unsafe { get!(api.attribute(attribute, ordinal)) }?;
+            let clock_khz = driver.info.clock_attribute.map_or(1_000_000, |attribute| {
+                // SAFETY: as above.
+                let rate = unsafe { get!(api.attribute(attribute, ordinal)) };
+                // Only times depend on it, so the usual rate stands in for an unknown one.
+                rate.ok().filter(|&khz| khz > 0).map_or(100_000, |khz| khz as u64)
+            });
             let module = api.vendor.load_module(api, ordinal, driver.cache_dir.as_deref())?;
             let priority = driver.info.set_up_priority;
             let mut kernels = [0; Kernel::NAMES.len()];
@@ -63,6 +69,7 @@ impl Gpu {
                 identity: Some(identity),
                 bus: Some(bus),
                 resident_blocks: units as u32,
+                clock_khz,
                 fp8: (driver.info.fp8_encoding)(&target),
                 peering: (driver.info.peering)(&target),
                 target: Some(target),

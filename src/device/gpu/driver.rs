@@ -32,6 +32,8 @@ pub struct VendorInfo {
     pub library: fn() -> Result<Library>,
     pub vendor: fn(Library) -> Result<Box<dyn Vendor>>,
     pub multiprocessor_attribute: c_int,
+    /// Gives the rate of the kernels' clock in kHz. With none, that clock counts nanoseconds.
+    pub clock_attribute: Option<c_int>,
     pub launch_end_marker: usize,
     /// Of the set-up stream.
     pub set_up_priority: c_int,

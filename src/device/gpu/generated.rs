@@ -68,6 +68,7 @@ pub const HIP_MALLOC_UNCACHED: c_uint = 3;
 pub const HIP_EVENT_WITHOUT_FLUSH: c_uint = 536870912;
 pub const HIP_KERNEL_PARAMETERS_BYTES: usize = 64;
 pub const HIP_MULTIPROCESSOR_COUNT: c_int = 63;
+pub const HIP_WALL_CLOCK_RATE: c_int = 10017;
 pub const HIP_HDP_FLUSH_REGISTER: c_int = 10005;
 pub const HIP_LINK_XGMI: c_uint = 4;
 pub const HSA_IPC_HANDLE_BYTES: usize = 32;

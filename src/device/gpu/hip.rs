@@ -39,6 +39,7 @@ pub static INFO: VendorInfo = VendorInfo {
     library,
     vendor: |library| Ok(Box::new(Hip::load(library, 0)?)),
     multiprocessor_attribute: api::HIP_MULTIPROCESSOR_COUNT,
+    clock_attribute: Some(api::HIP_WALL_CLOCK_RATE),
     launch_end_marker: api::HIP_LAUNCH_END,
     // Each priority has hardware queues of its own. Frameworks use the normal and the high one,
     // where a kernel that waits for a peer would hold up whatever shares its queue.

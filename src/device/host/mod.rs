@@ -35,6 +35,7 @@ pub fn runtime(settings: &Settings) -> Arc<dyn Runtime> {
             bus: None,
             target: None,
             resident_blocks: u32::MAX,
+            clock_khz: 1_000_000,
             fp8: Fp8Encoding::Ocp,
             peering: Peering::Coherent,
         },

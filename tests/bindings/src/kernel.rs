@@ -16,7 +16,10 @@ const IMPORTS: &str =
     "use serde::{Deserialize, Serialize};\nuse zerocopy::{FromBytes, Immutable, IntoBytes};";
 
 /// The kernels count in 32 bits, but Rust uses these as lengths.
-const LENGTHS: [&str; 6] = [
+const LENGTHS: [&str; 9] = [
+    "CALL_KINDS",
+    "LOCAL_P2P_TOTALS",
+    "REMOTE_P2P_TOTALS",
     "MAX_RANKS",
     "MAX_LINKS",
     "MAX_TEMPLATE_STEPS",

@@ -14,6 +14,7 @@ namespace {
 constexpr int kMultiprocessorCount = 63;
 constexpr int kWarpSize = 87;
 constexpr int kHdpMemFlushCntl = 10005;
+constexpr int kWallClockRate = 10017;
 constexpr uint32_t kLinkPcie = 2;
 constexpr uint32_t kLinkXgmi = 4;
 constexpr size_t kPropertiesBytes = 1472;
@@ -123,6 +124,9 @@ hipError_t hipDeviceGetAttribute(int* value, int attribute, int device) {
         switch (attribute) {
             case kMultiprocessorCount:
                 *value = options().compute_units;
+                break;
+            case kWallClockRate:
+                *value = 1'000'000;
                 break;
             case kWarpSize:
                 *value = options().architecture.starts_with("gfx9") ? 64 : 32;
