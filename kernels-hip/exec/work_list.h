@@ -133,7 +133,7 @@ OX_FN void run(auto family, Thread thread, WorkListShared& shared,
         shared.index = 0;
         shared.channel = shared.first_channel - shared.task.blocks;
         shared.list = bytes + found->offset;
-        if ((family & kWithP2p) && found->counts_launch && index == 0) starting.begin_p2p();
+        starting.begin_task(*found, index, family & kWithP2p ? (const P2pOp*)shared.list : nullptr);
     }
     const bool may_run = starting.start();
 
@@ -144,6 +144,8 @@ OX_FN void run(auto family, Thread thread, WorkListShared& shared,
     const bool done = may_run && (is_p2p ? P2p(block, shared.queues, task, p2p_ops, index).run()
                                          : run_collectives(family, block, shared));
     if (!done) block.hold();
+    if (done && block.is_middle_thread())
+        block.end_task(task, task.blocks * shared.channel_blocks.count, shared.first_channel == 0);
 }
 
 }  // namespace ox
