@@ -20,6 +20,7 @@ pub enum Topic {
     Health,
     Links,
     Registrations,
+    Slowdowns,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

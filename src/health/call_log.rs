@@ -20,6 +20,24 @@ pub struct TimedCall {
     pub waited: Option<(usize, u64)>,
 }
 
+impl TimedCall {
+    /// The latest time at which it is known to have been running.
+    pub fn last_seen_ns(&self) -> u64 {
+        self.ended_ns.or(self.waited.map(|wait| wait.1)).unwrap_or(self.began_ns)
+    }
+}
+
+/// A rank's latest calls, oldest first.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CallHistory {
+    /// Its ordinal. Ranks of one process with the same device have the same clock.
+    pub device: i32,
+    /// About what to add to a time on that clock for the Unix time.
+    pub unix_offset_ns: Option<i64>,
+    pub collectives: Vec<TimedCall>,
+    pub transfers: Vec<TimedCall>,
+}
+
 /// In ticks.
 struct LoggedCall {
     signature: u64,
@@ -55,6 +73,11 @@ impl CallLog<'_> {
 
     pub fn signature(self, traffic: Traffic, number: u64) -> Option<u64> {
         self.entry(traffic, number).map(|entry| entry.signature)
+    }
+
+    /// The calls of one kind, and their bytes.
+    pub fn totals(self, kind: usize) -> [u64; 2] {
+        [0, 1].map(|word| self.get(status::TOTALS + 2 * kind + word))
     }
 
     pub fn call(

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::deadlock::Probe;
 use super::remote_ranks::Flows;
-use super::snapshot::Snapshot;
+use super::snapshot::{OtherRank, Snapshot};
 use crate::control::{self, Handler, Loss};
 use crate::os::PerProcess;
 
@@ -45,6 +45,8 @@ pub enum HealthMsg {
     Surveyed {
         origin: usize,
         snapshot: Snapshot,
+        /// For a trace: the process's ranks in its other communicators.
+        others: Vec<OtherRank>,
     },
 }
 
@@ -58,6 +60,7 @@ pub enum Relayed {
     Survey {
         origin: usize,
         span: Range<usize>,
+        with_history: bool,
     },
 }
 
@@ -96,4 +99,23 @@ impl Handler for HealthInbox {
     fn lost(&self, peer: usize, loss: Loss) {
         self.push(peer, Err(loss));
     }
+}
+
+/// The messages of `slow/`, still encoded, each with its sender.
+#[derive(Default)]
+pub struct SlowInbox(Mutex<Vec<(usize, Vec<u8>)>>);
+
+impl SlowInbox {
+    pub fn take(&self) -> Vec<(usize, Vec<u8>)> {
+        std::mem::take(&mut *self.0.lock())
+    }
+}
+
+impl Handler for SlowInbox {
+    fn receive(&self, from: usize, message: &[u8]) {
+        self.0.lock().push((from, message.into()));
+        wake_watchdog();
+    }
+
+    fn lost(&self, _: usize, _: Loss) {}
 }

@@ -9,12 +9,14 @@
 mod call_log;
 mod cause;
 mod clock;
+pub mod counters;
 mod deadlock;
 mod delivery;
 mod diagnosis;
 mod failure;
 mod first_cause;
 mod host_calls;
+pub mod link_meter;
 mod messages;
 mod monitor;
 mod names;
@@ -27,11 +29,14 @@ mod relay;
 mod release;
 mod remote_ranks;
 mod report;
+mod slow;
+pub mod slowdown;
 pub mod snapshot;
 mod stall;
 pub mod status_endpoint;
 #[cfg(test)]
 mod tests;
+mod timing;
 mod waits;
 mod watchdog;
 
@@ -42,7 +47,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use rustix_futex_sync::Mutex;
 
-pub use call_log::TimedCall;
+pub use call_log::{CallHistory, TimedCall};
 pub use cause::departure;
 pub use delivery::Unreceived;
 pub use diagnosis::{Snapshots, diagnose, name_group};
@@ -57,10 +62,10 @@ pub use remote_ranks::{FlowCounts, PeerStatus};
 pub use report::{last_error, remember, report};
 pub use snapshot::{Caller, RankState};
 
-use self::messages::HealthInbox;
+use self::messages::{HealthInbox, SlowInbox};
 use self::page::StatusPage;
 use self::processes::{ProcessInfo, ProcessTable};
-use self::rank::{HealthPolicy, LocalPeer, RankDevice};
+use self::rank::{HealthPolicy, LocalPeer};
 use self::snapshot::Snapshot;
 use crate::control::{self, ControlEndpoint, ServerAddress, SharedFiles, Topic, Tree};
 use crate::error::{Error, Result};
@@ -104,6 +109,10 @@ impl Health {
         let handler = Arc::downgrade(&inbox);
         let endpoint =
             ControlEndpoint::open(name, Topic::Health, rank, addresses.clone(), handler)?;
+        let slow_inbox = Arc::<SlowInbox>::default();
+        let handler = Arc::downgrade(&slow_inbox);
+        let slow_endpoint =
+            ControlEndpoint::open(name, Topic::Slowdowns, rank, addresses.clone(), handler)?;
         let own = StatusPage::create(page.0, first_sequence);
         let files = SharedFiles::new(vec![page.1, watchdog::liveness()?])?;
         let entries = tree.all_gather((files.token(), ProcessInfo::own(settings)))?;
@@ -126,18 +135,24 @@ impl Health {
             rank,
             processes,
             label: OnceLock::new(),
-            device: OnceLock::new(),
             policy: HealthPolicy {
                 stall_warning_ms: clock::millis(settings.stall_warning),
+                slow_warning_ms: clock::millis(settings.slow_warning),
                 timeout_ms: settings.timeout.map(clock::millis),
                 error_grace_ms: settings.error_grace.map(clock::millis),
                 record_dir: settings.record_dir.clone(),
+                run_socket: settings.run_socket.clone(),
             },
             own,
             ranks_on_host,
             local,
             endpoint,
             inbox,
+            slow_endpoint,
+            slow_inbox,
+            times: Mutex::default(),
+            clock_seen: AtomicU64::new(0),
+            links: Default::default(),
             remote: Mutex::default(),
             missing: Mutex::default(),
             departures: AtomicU64::new(0),
@@ -256,16 +271,9 @@ impl Health {
         self.own.begun().p2p
     }
 
-    /// Which device runs the kernels, and the rate of its clock.
-    pub fn set_device(&self, ordinal: i32, clock_khz: u64) {
-        self.device.get_or_init(|| RankDevice { ordinal, clock_khz });
-    }
-
     /// This rank and those on its host, in the form of a flight record.
     pub fn state_json(&self) -> String {
-        let mut known = self.host_snapshots();
-        known.values_mut().for_each(|snapshot| *snapshot = std::mem::take(snapshot).brief());
-        known.insert(self.rank, self.deep_snapshot(recorder::ENTRIES));
+        let known = self.host_snapshots_with_history(0);
         serde_json::to_string(&record::FlightRecord::new(self, None, known)).unwrap_or_default()
     }
 

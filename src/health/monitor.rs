@@ -281,8 +281,8 @@ impl RankMonitor {
                 self.relay.run(health, from, message, now);
             }
             HealthMsg::RelayAck(number) => self.relay.note_ack(number),
-            HealthMsg::Surveyed { origin, snapshot } => {
-                self.relay.send_snapshot(health, origin, snapshot);
+            HealthMsg::Surveyed { origin, snapshot, others } => {
+                self.relay.send_snapshot(health, origin, snapshot, others);
             }
         }
     }

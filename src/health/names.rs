@@ -16,9 +16,14 @@ impl Health {
         self.label.get_or_init(|| label.chars().take(LONGEST_LABEL).collect());
     }
 
+    /// The communicator's hash, as all messages spell it.
+    pub fn hash(&self) -> String {
+        format!("{:#x}", self.name)
+    }
+
     pub(super) fn title(&self) -> String {
         let label = self.label.get().map(String::as_str);
-        format!("communicator {}", name_communicator(&format!("{:#x}", self.name), label))
+        format!("communicator {}", name_communicator(&self.hash(), label))
     }
 
     /// Says who this rank is, and who `parties` are, where `text` gives only their numbers.

@@ -27,7 +27,10 @@ const HEARTBEAT: usize = STATE + 4;
 const STALL_REPORTED_AT: usize = STATE + 5;
 const WAITS_ELSEWHERE: usize = STATE + 6;
 const HOST_CALLS_OPEN: usize = STATE + 7;
-const CAUSE: Range<usize> = STATE + 8..STATE + 392;
+const DEVICE: usize = STATE + 8;
+const CLOCK_KHZ: usize = STATE + 9;
+const CLOCK_OFFSET: usize = STATE + 10;
+const CAUSE: Range<usize> = STATE + 16..STATE + 400;
 const FIRST_CAUSE: Range<usize> = CAUSE.end..CAUSE.end + 128;
 const WAITING: Range<usize> = FIRST_CAUSE.end..FIRST_CAUSE.end + 64;
 const RELEASE: Range<usize> = WAITING.end..WAITING.end + 4;
@@ -48,6 +51,13 @@ pub struct KernelFault {
     pub peer: Peer,
     pub ours: u64,
     pub theirs: u64,
+}
+
+/// The device that runs a rank's kernels.
+#[derive(Clone, Copy)]
+pub struct RankDevice {
+    pub ordinal: i32,
+    pub clock_khz: u64,
 }
 
 pub struct StatusPage {
@@ -115,6 +125,25 @@ impl StatusPage {
         let at = status::WAITS + if in_collective { 0 } else { 2 };
         let word = self.word(at).swap(0, Acquire);
         (word != 0).then(|| (Wait(word), self.word(at + 1).load(Relaxed)))
+    }
+
+    pub fn set_device(&self, device: RankDevice) {
+        self.word(DEVICE).store(device.ordinal as u64, Relaxed);
+        self.word(CLOCK_KHZ).store(device.clock_khz, Release);
+    }
+
+    pub fn device(&self) -> Option<RankDevice> {
+        let clock_khz = Some(self.word(CLOCK_KHZ).load(Acquire)).filter(|&khz| khz != 0)?;
+        Some(RankDevice { ordinal: self.word(DEVICE).load(Relaxed) as i32, clock_khz })
+    }
+
+    /// From the device's clock to Unix time, in nanoseconds.
+    pub fn set_clock_offset(&self, offset: i64) {
+        self.word(CLOCK_OFFSET).store(offset as u64 | 1, Relaxed);
+    }
+
+    pub fn clock_offset(&self) -> Option<i64> {
+        Some(self.word(CLOCK_OFFSET).load(Relaxed) as i64).filter(|&offset| offset != 0)
     }
 
     pub fn calls(&self) -> CallLog<'_> {

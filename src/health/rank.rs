@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use rustix_futex_sync::Mutex;
 
-use super::call_log::TimedCall;
+use super::counters::CallTimes;
 use super::diagnosis::Snapshots;
-use super::messages::{HealthInbox, HealthMsg};
+use super::link_meter::LinkMeters;
+use super::messages::{HealthInbox, HealthMsg, SlowInbox};
 use super::page::StatusPage;
 use super::processes::ProcessTable;
 use super::remote_ranks::{FlowCounts, Flows, RemoteRanks};
@@ -38,7 +39,6 @@ pub struct Health {
     pub(super) rank: usize,
     pub(super) processes: Arc<ProcessTable>,
     pub(super) label: OnceLock<String>,
-    pub(super) device: OnceLock<RankDevice>,
     pub(super) policy: HealthPolicy,
     pub(super) own: StatusPage,
     /// The ranks that share memory with this one, itself included, in rising order.
@@ -47,6 +47,13 @@ pub struct Health {
     pub(super) local: Vec<LocalPeer>,
     pub(super) endpoint: ControlEndpoint,
     pub(super) inbox: Arc<HealthInbox>,
+    /// Apart from the above, since a peer that is lost here has failed nobody.
+    pub(super) slow_endpoint: ControlEndpoint,
+    pub(super) slow_inbox: Arc<SlowInbox>,
+    pub(super) times: Mutex<CallTimes>,
+    /// The latest time seen on the device's clock, when the clock's offset was last improved.
+    pub(super) clock_seen: AtomicU64,
+    pub(super) links: LinkMeters,
     pub(super) remote: Mutex<RemoteRanks>,
     /// The departures that have failed a host call, for ranks that begin it late.
     pub(super) missing: Mutex<Vec<Snapshot>>,
@@ -66,18 +73,15 @@ pub struct Health {
     pub(super) inherited: Mutex<InheritedCause>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct RankDevice {
-    pub ordinal: i32,
-    pub clock_khz: u64,
-}
-
 pub struct HealthPolicy {
     pub stall_warning_ms: u64,
+    pub slow_warning_ms: u64,
     pub timeout_ms: Option<u64>,
     /// How long a failure may go unread before the process ends.
     pub error_grace_ms: Option<u64>,
     pub record_dir: Option<PathBuf>,
+    /// Where `oxccl run` listens.
+    pub run_socket: Option<String>,
 }
 
 /// The first cause that has reached this rank from another communicator of its process.
@@ -132,13 +136,7 @@ impl Health {
         }
     }
 
-    /// A collective, or a launch of sends and receives, if it is among the latest that began.
-    pub fn timed_call(&self, traffic: Traffic, number: u64) -> Option<TimedCall> {
-        let clock_khz = self.device.get()?.clock_khz;
-        self.own.calls().call(traffic, number, clock_khz, |peer| self.rank_of(peer))
-    }
-
-    fn local_peer(&self, rank: usize) -> Option<&LocalPeer> {
+    pub(super) fn local_peer(&self, rank: usize) -> Option<&LocalPeer> {
         self.local.iter().find(|peer| peer.rank == rank)
     }
 

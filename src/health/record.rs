@@ -11,13 +11,18 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::snapshot::Snapshot;
+use super::counters::RankCounters;
+use super::link_meter::{self, PortCounter};
+use super::slowdown::{self, Slowdown};
+use super::snapshot::{OtherRank, Snapshot};
 use super::{Health, Snapshots, clock, recorder};
 use crate::{log, os};
 
 pub const VERSION: u32 = 1;
 /// Each communicator has a folder, and the oldest go.
 const FOLDERS_KEPT: usize = 64;
+/// A host's ranks share this many timed calls of each kind in a record.
+const RECORDED_CALLS: usize = 1024;
 const FOLDER_PREFIX: &str = "comm-";
 /// A file system that hangs must not hold up the error.
 const LONGEST_WRITE: Duration = Duration::from_millis(300);
@@ -25,7 +30,7 @@ const LONGEST_WRITE: Duration = Duration::from_millis(300);
 /// Set from a write that took too long until one ends, so that many failures do not each wait.
 static IS_SLOW: AtomicBool = AtomicBool::new(false);
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct FlightRecord {
     pub version: u32,
     pub communicator: String,
@@ -38,21 +43,51 @@ pub struct FlightRecord {
     /// What that rank printed.
     pub message: Option<String>,
     pub snapshots: Vec<Snapshot>,
+    /// Those of the rank that made it, and of its process's ports.
+    pub counters: Option<RankCounters>,
+    #[serde(default)]
+    pub ports: Vec<PortCounter>,
+    /// What slows the job, in any communicator.
+    #[serde(default)]
+    pub slow: Vec<Slowdown>,
 }
 
 impl FlightRecord {
     pub(super) fn new(health: &Health, message: Option<&str>, known: Snapshots) -> Self {
         Self {
             version: VERSION,
-            communicator: format!("{:#x}", health.name),
+            communicator: health.hash(),
             label: health.label.get().cloned(),
             ranks: health.ranks(),
             rank: health.rank,
             unix_ms: SystemTime::UNIX_EPOCH.elapsed().map_or(0, clock::millis),
             message: message.map(Into::into),
             snapshots: known.into_values().collect(),
+            counters: Some(health.counters()),
+            ports: link_meter::port_counters(),
+            slow: slowdown::KNOWN.get().lock().clone(),
         }
     }
+
+    pub(super) fn of_other(other: OtherRank, unix_ms: u64) -> Self {
+        let OtherRank { communicator, label, ranks, snapshot } = other;
+        let (version, rank, snapshots) = (VERSION, snapshot.rank(), vec![snapshot]);
+        Self { version, communicator, label, ranks, rank, unix_ms, snapshots, ..Self::default() }
+    }
+
+    /// For the command, which writes what a process has told it. Returns the folder.
+    pub fn save_as(&self, root: &Path, suffix: &str) -> io::Result<PathBuf> {
+        let hash = u64::from_str_radix(self.communicator.trim_start_matches("0x"), 16);
+        let folder = folder_of(root, hash.map_err(io::Error::other)?);
+        if save(root, &folder, &folder.join(format!("rank-{}-{suffix}.json", self.rank)), self)? {
+            prune(root)?;
+        }
+        Ok(folder)
+    }
+}
+
+fn folder_of(root: &Path, name: u64) -> PathBuf {
+    root.join(format!("{FOLDER_PREFIX}{name:016x}"))
 }
 
 pub fn is_record(path: &Path) -> bool {
@@ -63,17 +98,16 @@ pub fn is_record(path: &Path) -> bool {
 /// The `culprits` may write none of their own, so all that is known of them goes in too.
 pub(super) fn write(health: &Health, message: &str, culprits: &[usize]) -> Option<PathBuf> {
     let root = health.policy.record_dir.clone()?;
-    let mut known = health.host_snapshots();
-    known.values_mut().for_each(|snapshot| *snapshot = std::mem::take(snapshot).brief());
-    for &rank in culprits {
+    let mut known = health.host_snapshots_with_history(RECORDED_CALLS);
+    for &rank in culprits.iter().filter(|&&rank| rank != health.rank) {
         let remote = || health.remote.lock().last_known(rank).cloned();
         let snapshot = health.local_snapshot(rank, recorder::ENTRIES).or_else(remote);
-        known.extend(snapshot.map(|snapshot| (rank, snapshot)));
+        let history = known.get_mut(&rank).and_then(|known| known.history.take());
+        known.extend(snapshot.map(|snapshot| (rank, Snapshot { history, ..snapshot })));
     }
-    known.insert(health.rank, health.deep_snapshot(recorder::ENTRIES));
     let record = FlightRecord::new(health, Some(message), known);
 
-    let folder = root.join(format!("{FOLDER_PREFIX}{:016x}", health.name));
+    let folder = folder_of(&root, health.name);
     let path = folder.join(format!("rank-{}.json", health.rank));
     let ((sender, receiver), target) = (mpsc::channel(), path.clone());
     os::spawn("record", move || {

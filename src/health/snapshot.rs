@@ -6,8 +6,10 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::call_log::CallHistory;
 use crate::algo::describe_signature;
 use crate::error::ErrorKind;
+use crate::kernel_abi::Traffic;
 
 /// A wait counts as going on if a kernel told of it within this many milliseconds.
 pub const FRESH: u64 = 250;
@@ -42,6 +44,13 @@ pub struct RankId {
     pub pid: u32,
 }
 
+impl RankId {
+    /// Tells its process from all others.
+    pub fn process(&self) -> (String, u32) {
+        (self.host.clone(), self.pid)
+    }
+}
+
 impl fmt::Display for RankId {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let job_rank = self.job_rank.map_or(String::new(), |rank| format!("job rank {rank}, "));
@@ -54,6 +63,12 @@ pub struct OpCounts {
     pub collectives: u64,
     #[serde(rename = "transfers")]
     pub p2p: u64,
+}
+
+impl OpCounts {
+    pub fn by_traffic(self) -> [(Traffic, u64); 2] {
+        [(Traffic::Collectives, self.collectives), (Traffic::P2p, self.p2p)]
+    }
 }
 
 /// Where the application's thread is.
@@ -182,6 +197,17 @@ pub struct Snapshot {
     pub tallies: Vec<Tally>,
     /// Oldest first.
     pub journal: Vec<RecordedOp>,
+    /// Only in flight records, and for a trace.
+    pub history: Option<CallHistory>,
+}
+
+/// A rank of another communicator than the one that was asked.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OtherRank {
+    pub communicator: String,
+    pub label: Option<String>,
+    pub ranks: usize,
+    pub snapshot: Snapshot,
 }
 
 /// The signature of a send or a receive is its size.

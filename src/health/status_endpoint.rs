@@ -11,6 +11,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::{Duration, Instant};
+
+use rustix::fs::FlockOperation;
+use rustix::io::Errno;
 
 use super::Health;
 use super::monitor::RankMonitor;
@@ -22,7 +26,10 @@ use crate::os::{Mapping, SharedFile};
 /// The `memfd`'s name. It is fixed, since the command and the library may be of different builds.
 pub const NAME: &str = "oxccl-desk";
 /// A survey that some ranks do not answer ends after this.
-pub const LONGEST_SURVEY_MS: u64 = 5000;
+const LONGEST_SURVEY_MS: u64 = 5000;
+const LONGEST_WORK: Duration = Duration::from_millis(LONGEST_SURVEY_MS + 2000);
+/// A process that has not taken the question by now does not run.
+const LONGEST_SILENCE: Duration = Duration::from_millis(1500);
 
 const VERSION: usize = 0;
 const PID: usize = 1;
@@ -32,21 +39,45 @@ const ASKED: usize = 3;
 const TAKEN: usize = 4;
 const ANSWERED: usize = 5;
 const LENGTH: usize = 6;
-/// Whether the command asks only some processes.
-const ALONE: usize = 7;
+/// A [`StatusRequest`], as bits.
+const REQUEST: usize = 7;
 const BODY_AT: u64 = 64;
+/// A host's ranks share this many timed calls of each kind in an answer.
+const ANSWERED_CALLS: usize = 4096;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StatusRequest {
+    /// Whether the command asks only some processes.
+    pub alone: bool,
+    /// Whether it wants the latest calls.
+    pub with_history: bool,
+    /// Whether it does without the ranks on other hosts.
+    pub host_only: bool,
+}
+
+impl StatusRequest {
+    fn encode(self) -> u64 {
+        u64::from(self.alone) | u64::from(self.with_history) << 1 | u64::from(self.host_only) << 2
+    }
+
+    fn decode(word: u64) -> Self {
+        Self { alone: word & 1 != 0, with_history: word & 2 != 0, host_only: word & 4 != 0 }
+    }
+}
 
 pub(super) struct StatusEndpoint {
     file: SharedFile,
     head: Mapping,
     /// While a question is open: since when, and the ranks that make surveys for it.
     open: Option<(u64, Vec<(u64, usize)>)>,
+    request: StatusRequest,
 }
 
 impl StatusEndpoint {
     pub fn open() -> Result<Self> {
         let file = SharedFile::new(NAME, BODY_AT)?;
-        let endpoint = Self { head: file.map(0, BODY_AT)?, file, open: None };
+        let (head, request) = (file.map(0, BODY_AT)?, StatusRequest::default());
+        let endpoint = Self { head, file, open: None, request };
         endpoint.word(PID).store(std::process::id().into(), Release);
         endpoint.word(VERSION).store(record::VERSION.into(), Release);
         Ok(endpoint)
@@ -66,9 +97,11 @@ impl StatusEndpoint {
         let asked = self.word(ASKED).load(Acquire);
         if self.word(TAKEN).swap(asked, Release) != asked {
             let mut surveyors = Vec::new();
-            let alone = self.word(ALONE).load(Acquire) != 0;
-            for (health, monitor) in ranks.iter_mut().filter(|rank| is_surveyor(&rank.0, alone)) {
-                monitor.relay.survey(health, now);
+            self.request = StatusRequest::decode(self.word(REQUEST).load(Acquire));
+            let StatusRequest { alone, with_history, host_only } = self.request;
+            let surveys = |it: &Health| !host_only && !it.is_all_local() && speaks(it, alone);
+            for (health, monitor) in ranks.iter_mut().filter(|rank| surveys(&rank.0)) {
+                monitor.relay.survey(health, with_history, now);
                 surveyors.push(key(health));
             }
             self.open = Some((now, surveyors));
@@ -80,14 +113,21 @@ impl StatusEndpoint {
         if now - since < LONGEST_SURVEY_MS && ranks.iter().any(is_surveying) {
             return;
         }
-        let open = ranks.iter_mut().filter(|(health, _)| !health.own.is_closed());
-        let records = open.map(|(health, monitor)| {
+        let mut records = Vec::new();
+        for (health, monitor) in ranks.iter_mut().filter(|(health, _)| !health.own.is_closed()) {
             let mut known = std::mem::take(&mut monitor.relay.surveyed);
-            known.extend(health.host_snapshots().into_iter().map(|(rank, s)| (rank, s.brief())));
-            FlightRecord::new(health, None, known)
-        });
+            if self.request.with_history && speaks(health, self.request.alone) {
+                known.extend(health.host_snapshots_with_history(ANSWERED_CALLS));
+            } else {
+                known.extend(health.host_snapshots().into_iter().map(|(at, it)| (at, it.brief())));
+            }
+            let record = FlightRecord::new(health, None, known);
+            let others = std::mem::take(&mut monitor.relay.surveyed_others);
+            records.extend(others.into_iter().map(|it| FlightRecord::of_other(it, record.unix_ms)));
+            records.push(record);
+        }
         self.open = None;
-        self.answer(asked, &records.collect::<Vec<_>>());
+        self.answer(asked, &records);
     }
 
     fn answer(&self, question: u64, records: &[FlightRecord]) {
@@ -99,30 +139,33 @@ impl StatusEndpoint {
     }
 }
 
-/// Where all processes of a host are asked, one of them is enough to ask the remote ranks.
-fn is_surveyor(health: &Health, alone: bool) -> bool {
+/// Where all processes of a host are asked, one of them is enough to speak for the other ranks.
+fn speaks(health: &Health, alone: bool) -> bool {
     let is_able = |snapshot: &&Snapshot| !snapshot.closed && !snapshot.silent;
-    let first_able = || health.host_snapshots().values().find(is_able).map(|able| able.rank());
-    !health.is_all_local() && (alone || first_able() == Some(health.rank))
+    alone || health.host_snapshots().values().find(is_able).map(Snapshot::rank) == Some(health.rank)
 }
 
 pub enum StatusReply {
-    NotYet,
-    Working,
+    Pending,
+    /// The process does not run.
+    Silent,
     Done(Vec<FlightRecord>),
 }
 
 /// A question at another process's status endpoint.
 pub struct StatusQuery {
     file: File,
-    question: u64,
+    request: StatusRequest,
+    began: Instant,
+    /// Its number and its time, once it has been asked.
+    question: Option<(u64, Instant)>,
 }
 
 impl StatusQuery {
     /// `pid` is what the process calls itself. Gives `None` for a forked child's copy of the file.
-    pub fn begin(path: &Path, pid: u32, alone: bool) -> io::Result<Option<Self>> {
+    pub fn begin(path: &Path, pid: u32, request: StatusRequest) -> io::Result<Option<Self>> {
         let file = File::options().read(true).write(true).open(path)?;
-        let mut query = Self { file, question: 0 };
+        let query = Self { file, request, began: Instant::now(), question: None };
         if query.word(PID)? != u64::from(pid) {
             return Ok(None);
         }
@@ -134,9 +177,6 @@ impl StatusQuery {
                 record::VERSION
             )));
         }
-        query.file.write_all_at(&u64::from(alone).to_ne_bytes(), 8 * ALONE as u64)?;
-        query.question = query.word(ASKED)?.wrapping_add(1);
-        query.file.write_all_at(&query.question.to_ne_bytes(), 8 * ASKED as u64)?;
         Ok(Some(query))
     }
 
@@ -146,9 +186,25 @@ impl StatusQuery {
         Ok(u64::from_ne_bytes(bytes))
     }
 
-    pub fn poll(&self) -> io::Result<StatusReply> {
+    /// Commands take turns, since each wants an answer of its own. One that is stopped in its turn
+    /// holds up the others only for a while.
+    fn ask(&mut self) -> io::Result<()> {
+        let locked = rustix::fs::flock(&self.file, FlockOperation::NonBlockingLockExclusive);
+        if locked != Err(Errno::WOULDBLOCK) || self.began.elapsed() >= LONGEST_WORK {
+            let question = self.word(ASKED)?.wrapping_add(1);
+            self.file.write_all_at(&self.request.encode().to_ne_bytes(), 8 * REQUEST as u64)?;
+            self.file.write_all_at(&question.to_ne_bytes(), 8 * ASKED as u64)?;
+            self.question = Some((question, Instant::now()));
+        }
+        Ok(())
+    }
+
+    pub fn poll(&mut self) -> io::Result<StatusReply> {
+        let Some((question, asked_at)) = self.question else {
+            return self.ask().map(|()| StatusReply::Pending);
+        };
         let answered = self.word(ANSWERED)?;
-        if answered >= self.question {
+        if answered >= question {
             let room = self.file.metadata()?.len().saturating_sub(BODY_AT);
             let mut body = vec![0; self.word(LENGTH)?.min(room) as usize];
             self.file.read_exact_at(&mut body, BODY_AT)?;
@@ -157,9 +213,10 @@ impl StatusQuery {
                 return Ok(StatusReply::Done(serde_json::from_slice(&body)?));
             }
         }
-        Ok(match (self.word(IDLE)?, self.word(TAKEN)? >= self.question) {
-            (0, false) => StatusReply::NotYet,
-            (0, true) => StatusReply::Working,
+        let patience = if self.word(TAKEN)? >= question { LONGEST_WORK } else { LONGEST_SILENCE };
+        Ok(match self.word(IDLE)? {
+            0 if asked_at.elapsed() < patience => StatusReply::Pending,
+            0 => StatusReply::Silent,
             _ => StatusReply::Done(Vec::new()),
         })
     }

@@ -10,9 +10,14 @@ use super::clock::AwakeClock;
 use super::messages::{HealthMsg, WAKEUP};
 use super::monitor::{RESTING_PERIOD, RankMonitor, StuckComm};
 use super::rank::{self, Health, LONGEST_FLUSH};
+use super::slow::SlowMonitor;
 use super::status_endpoint::StatusEndpoint;
 use crate::error::{Error, Result};
 use crate::os::{self, Liveness, PerProcess, SharedFile};
+use crate::settings::{self, RunReport};
+
+/// While a rank is stuck, `oxccl run` is told so this often.
+const STUCK_REPORT_PERIOD: u64 = 500;
 
 static LIVENESS: PerProcess<Mutex<Option<SharedFile>>> = PerProcess::new();
 
@@ -51,7 +56,15 @@ extern "C" fn note_exit() {
     });
 }
 
-fn run(mut endpoint: StatusEndpoint) -> ! {
+/// What the watchdog does for the process as a whole.
+struct ProcessMonitor {
+    status: StatusEndpoint,
+    slow: SlowMonitor,
+    stuck_reported_at: u64,
+}
+
+fn run(status: StatusEndpoint) -> ! {
+    let mut process = ProcessMonitor { status, slow: SlowMonitor::default(), stuck_reported_at: 0 };
     let (is_woken, signal) = WAKEUP.get();
     let (mut monitors, mut clock) = (Vec::<(Weak<Health>, RankMonitor)>::new(), AwakeClock::new());
     // `adopted` counts the entries of `RANKS` that have a monitor.
@@ -59,9 +72,9 @@ fn run(mut endpoint: StatusEndpoint) -> ! {
     loop {
         let mut woken = is_woken.lock();
         if !*woken && monitors.is_empty() {
-            endpoint.set_idle(true);
+            process.status.set_idle(true);
             woken = signal.wait(woken);
-            endpoint.set_idle(false);
+            process.status.set_idle(false);
         } else if !*woken {
             let pause = Duration::from_millis(due.saturating_sub(clock.now()));
             (woken, _) = signal.wait_timeout(woken, pause);
@@ -78,13 +91,17 @@ fn run(mut endpoint: StatusEndpoint) -> ! {
         monitors.retain(|(health, _)| health.strong_count() > 0);
         let now = clock.now();
         // The end of this thread would tell every peer that the process has died.
-        let round = AssertUnwindSafe(|| poll_all(&mut monitors, &mut endpoint, now));
+        let round = AssertUnwindSafe(|| poll_all(&mut monitors, &mut process, now));
         due = catch_unwind(round).unwrap_or(now + RESTING_PERIOD);
     }
 }
 
 /// Returns when the next round is due.
-fn poll_all(all: &mut [(Weak<Health>, RankMonitor)], status: &mut StatusEndpoint, now: u64) -> u64 {
+fn poll_all(
+    all: &mut [(Weak<Health>, RankMonitor)],
+    process: &mut ProcessMonitor,
+    now: u64,
+) -> u64 {
     let live = all.iter_mut().filter_map(|(health, monitor)| Some((health.upgrade()?, monitor)));
     let mut round: Vec<_> = live.collect();
     let stuck: Vec<_> = (round.iter().filter(|(_, monitor)| monitor.is_stuck()))
@@ -95,6 +112,14 @@ fn poll_all(all: &mut [(Weak<Health>, RankMonitor)], status: &mut StatusEndpoint
         let elsewhere = stuck.iter().find(|other| other.name != health.name);
         due = due.min(monitor.poll(health, elsewhere, now));
     }
-    status.poll(&mut round, now);
-    due
+    let socket = round.first().and_then(|(health, _)| health.policy.run_socket.as_ref());
+    if let Some(socket) = socket.filter(|_| !stuck.is_empty())
+        && now - process.stuck_reported_at >= STUCK_REPORT_PERIOD
+    {
+        process.stuck_reported_at = now;
+        _ = settings::report_to_run(socket, RunReport::Stuck(std::process::id()));
+    }
+    let hurry_at = process.slow.poll(&Vec::from_iter(round.iter().map(|rank| &rank.0)), now);
+    process.status.poll(&mut round, now);
+    due.min(hurry_at.unwrap_or(due))
 }

@@ -32,6 +32,8 @@ use launcher::JobTask;
 pub(crate) use network::Variables;
 pub(crate) use notices::Notices;
 use reader::Reader;
+pub use run::RunReport;
+pub(crate) use run::report_to_run;
 use sources::Sources;
 pub(crate) use table::Backend;
 use table::OnError;
@@ -73,6 +75,7 @@ pub(crate) struct Settings {
     /// Whether reductions keep rank order across hosts.
     pub reproducible: bool,
     pub stall_warning: Duration,
+    pub slow_warning: Duration,
     /// `None` waits for ever.
     pub timeout: Option<Duration>,
     pub host_timeout: Duration,
@@ -118,7 +121,7 @@ impl Settings {
         let (warnings, unused) = (reader.warnings.clone(), find_unused(&sources));
         settings.notices = Notices { warnings, unused };
         if let Some(name) = &settings.run_socket {
-            _ = run::report_use(name);
+            _ = report_to_run(name, RunReport::Use);
         }
         reader.finish().inspect_err(|_| settings.notices.give()).map(|()| settings)
     }
@@ -177,6 +180,7 @@ impl Settings {
             algorithms: reader.get(&table::ALGO).unwrap_or_default(),
             reproducible: reader.get(&table::REPRODUCIBLE).unwrap_or(false),
             stall_warning: reader.get(&table::STALL_WARNING).unwrap_or(MINUTE),
+            slow_warning: reader.get(&table::SLOW_WARNING).unwrap_or(Duration::from_secs(10)),
             timeout: reader.get(&table::TIMEOUT),
             host_timeout: reader.get(&table::HOST_TIMEOUT).unwrap_or(MINUTE),
             error_grace: match (reader.get(&table::ON_ERROR), reader.get(&table::ERROR_GRACE)) {

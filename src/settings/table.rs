@@ -147,6 +147,8 @@ variables! {
 
     /// How long an operation may make no progress before the stall is reported.
     STALL_WARNING: Duration = "OXCCL_STALL_WARNING", seconds(), default "60";
+    /// How long a rank or a link must be slow before that is logged.
+    SLOW_WARNING: Duration = "OXCCL_SLOW_WARNING", seconds(), default "10";
     /// How long an operation may make no progress before that is an error.
     TIMEOUT: Duration = "OXCCL_TIMEOUT", seconds(), default "for ever";
     /// How long another host may be silent before its ranks count as dead.
@@ -157,7 +159,7 @@ variables! {
     ERROR_GRACE: Duration = "OXCCL_ERROR_GRACE", seconds(), default "600";
     /// Where a rank writes its record of recent operations when it fails.
     RECORD_DIR: Option<PathBuf> = "OXCCL_RECORD_DIR", optional_path(), default "oxccl-UID in TMPDIR, or in /tmp";
-    /// The abstract Unix socket on which `oxccl run`, which sets this, learns that a process uses oxccl.
+    /// The abstract Unix socket on which `oxccl run`, which sets this, learns that a process uses oxccl, or is stuck.
     RUN_SOCKET: String = "OXCCL_RUN_SOCKET", any_text(), default "none";
 
     /// Test aid: the folder that holds the `sys` and `proc` that describe the machine.

@@ -3,5 +3,8 @@
 
 pub mod fuzz;
 pub mod machine;
+pub mod metrics;
 pub mod ports;
 pub mod status;
+pub mod stuck_job;
+pub mod trace;

@@ -3,9 +3,11 @@
 mod bench;
 mod completions;
 mod doctor;
+mod metrics;
 mod run;
 mod status;
 mod terminal;
+mod trace;
 
 use std::io;
 use std::process::ExitCode;
@@ -22,8 +24,12 @@ enum Command {
     Bench(Box<bench::BenchOptions>),
     /// Describe this machine, test its GPUs and its network, and say how to fix what is wrong
     Doctor(doctor::DoctorOptions),
-    /// Show the ranks of running jobs and who lags, or explain flight records
+    /// Show the ranks of running jobs and who is stuck or slow, or explain flight records
     Status(status::StatusOptions),
+    /// Print or serve the counters of running jobs, for Prometheus
+    Metrics(metrics::MetricsOptions),
+    /// Write the latest calls of all ranks as a timeline for Perfetto
+    Trace(trace::TraceOptions),
     /// Print the completion script for a shell
     Completions(completions::CompletionsOptions),
 }
@@ -34,6 +40,8 @@ fn main() -> ExitCode {
         Command::Bench(options) => bench::run(&options),
         Command::Doctor(options) => doctor::run(&options),
         Command::Status(options) => status::run(&options),
+        Command::Metrics(options) => metrics::run(&options),
+        Command::Trace(options) => trace::run(&options),
         Command::Completions(options) => completions::run(&options, Command::command()),
     };
     outcome.unwrap_or_else(|error| {

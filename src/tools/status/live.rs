@@ -3,45 +3,51 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::error::{Error, Result};
 use crate::health::record::FlightRecord;
-use crate::health::status_endpoint::{self, StatusQuery, StatusReply};
+use crate::health::status_endpoint::{self, StatusQuery, StatusReply, StatusRequest};
 
-/// A process that has not taken the question by now does not run.
-const LONGEST_SILENCE: Duration = Duration::from_millis(1500);
-const LONGEST_WORK: Duration = Duration::from_millis(status_endpoint::LONGEST_SURVEY_MS + 2000);
+#[derive(Default)]
+pub struct LiveAnswers {
+    pub records: Vec<FlightRecord>,
+    /// Each process that gave none, and a line that says why.
+    pub problems: Vec<(u32, String)>,
+}
 
-/// The answers, and a line for each process that gave none. No `pids` means all.
-pub fn ask(pids: &[u32]) -> Result<(Vec<FlightRecord>, Vec<String>)> {
-    let (mut records, mut problems, mut queries) = (Vec::new(), Vec::new(), Vec::new());
+/// No `pids` means all.
+pub fn ask(pids: &[u32], request: StatusRequest) -> Result<LiveAnswers> {
+    let (mut answers, mut queries) = (LiveAnswers::default(), Vec::new());
+    let mut note =
+        |pid, what: String| answers.problems.push((pid, format!("process {pid} {what}")));
+    let folder = |pid| PathBuf::from(format!("/proc/{pid}"));
     let processes = fs::read_dir("/proc").map_err(|cause| Error::system("list /proc", cause))?;
     let all = processes.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     for pid in all.filter(|pid| pids.is_empty() || pids.contains(pid)) {
-        let process = PathBuf::from(format!("/proc/{pid}"));
-        for path in status_endpoints(&process) {
-            match StatusQuery::begin(&path, own_pid(&process).unwrap_or(pid), !pids.is_empty()) {
-                Ok(query) => queries.extend(query.map(|query| (pid, query))),
-                Err(cause) => problems.push(format!("process {pid} cannot be asked: {cause}")),
+        for path in status_endpoints(&folder(pid)) {
+            match StatusQuery::begin(&path, own_pid(&folder(pid)).unwrap_or(pid), request) {
+                Ok(query) => queries.extend(query.map(|query| (pid, path, query))),
+                Err(_) if !path.exists() => {}
+                Err(cause) => note(pid, format!("cannot be asked: {cause}")),
             }
         }
     }
-    let start = Instant::now();
     while !queries.is_empty() {
-        std::thread::sleep(Duration::from_millis(10));
-        queries.retain(|(pid, query)| {
+        queries.retain_mut(|(pid, path, query)| {
             match query.poll() {
-                Ok(StatusReply::Done(answer)) => records.extend(answer),
-                Ok(StatusReply::NotYet) if start.elapsed() < LONGEST_SILENCE => return true,
-                Ok(StatusReply::Working) if start.elapsed() < LONGEST_WORK => return true,
-                Ok(_) => problems.push(format!("process {pid} does not answer; is it paused?")),
-                Err(cause) => problems.push(format!("process {pid} gave no answer: {cause}")),
+                Ok(StatusReply::Done(answer)) => answers.records.extend(answer),
+                // It has ended meanwhile.
+                _ if !path.exists() => {}
+                Ok(StatusReply::Pending) => return true,
+                Ok(StatusReply::Silent) => note(*pid, "does not answer; is it paused?".into()),
+                Err(cause) => note(*pid, format!("gave no answer: {cause}")),
             }
             false
         });
+        std::thread::sleep(Duration::from_millis(10));
     }
-    Ok((records, problems))
+    Ok(answers)
 }
 
 /// Even root sees only its own.

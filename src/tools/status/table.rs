@@ -17,6 +17,9 @@ impl Display for Report {
         for (index, communicator) in self.communicators.iter().enumerate() {
             write!(out, "{}{communicator}", if index == 0 { "" } else { "\n" })?;
         }
+        for (index, slow) in self.slow.iter().enumerate() {
+            writeln!(out, "{}{}", if index == 0 { "\n" } else { "" }, slow.text)?;
+        }
         self.problems.iter().try_for_each(|problem| writeln!(out, "Note: {problem}"))
     }
 }

@@ -1,11 +1,10 @@
 //! `oxccl run`: runs a program on this library, whichever copy of RCCL or NCCL it asks for.
 
 mod files;
+mod listener;
 mod supervise;
 
 use std::ffi::{OsStr, OsString};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::process::{Command, ExitCode};
 use std::{env, io};
 
@@ -13,6 +12,7 @@ use anyhow::{Context, Result};
 use clap::ValueHint;
 
 use self::files::Files;
+use self::listener::JobListener;
 use crate::terminal::complain;
 
 const EXAMPLES: &str = "\
@@ -22,12 +22,12 @@ Examples:
   srun oxccl run -- python train.py            on a cluster, put it inside the launcher
   mpirun -np 8 oxccl run -- all_reduce_perf
 
-The exit status is the program's; 127 if there is no such program, and 126 if it cannot start.";
+The exit status is the program's; 127 if there is no such program, and 126 if it cannot start.
+If SIGTERM ends a job that is stuck, its flight records are written first.";
 
 /// With an audit module, glibc sizes thread-local storage before it has seen the program's
 /// libraries, and then has too little for allocators such as jemalloc.
 const MORE_TLS: &str = "glibc.rtld.optional_static_tls=16384";
-const SOCKET_VARIABLE: &str = "OXCCL_RUN_SOCKET";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -49,9 +49,12 @@ pub fn run(options: &RunOptions) -> Result<ExitCode> {
     command.env("OXCCL_RUN_LIBRARY", &files.library).env("OXCCL_RUN_BRIDGE", &files.bridge);
     prepend(&mut command, "LD_AUDIT", files.redirect.as_os_str());
     prepend(&mut command, "GLIBC_TUNABLES", MORE_TLS.as_ref());
-    // An enclosing `oxccl run` already listens, and speaks for the whole job.
-    let listens = !options.quiet && env::var_os(SOCKET_VARIABLE).is_none();
-    let listener = listens.then(|| listen_for_use(&mut command)).transpose()?;
+    // An enclosing `oxccl run` speaks for the whole job.
+    let speaks = !options.quiet && env::var_os(listener::SOCKET_VARIABLE).is_none();
+    let listener = match JobListener::open(&mut command) {
+        Err(_) if !speaks => None,
+        opened => opened.context("cannot listen for the job's processes; --quiet does without")?,
+    };
 
     let running = match supervise::start(command) {
         Ok(running) => running,
@@ -61,8 +64,10 @@ pub fn run(options: &RunOptions) -> Result<ExitCode> {
             return Ok(ExitCode::from(code));
         }
     };
-    let status = supervise::wait(running)?;
-    if listener.is_some_and(|listener| listener.recv(&mut [0]).is_err()) {
+    // Only now, so that its thread has the signals blocked too.
+    listener.iter().for_each(JobListener::start);
+    let status = supervise::wait(running, || listener.iter().for_each(|it| it.save_records()))?;
+    if speaks && listener.is_some_and(|listener| !listener.has_heard()) {
         complain(format_args!(
             "no process of {} used oxccl on this host. It made no communicator, or has RCCL or \
              NCCL linked in statically, or ran its ranks elsewhere; then put `oxccl run` inside \
@@ -83,14 +88,4 @@ fn prepend(command: &mut Command, variable: &str, entry: &OsStr) {
         list.extend([":".into(), old]);
     }
     command.env(variable, list);
-}
-
-/// The socket to which the library sends a datagram when a process starts to use it.
-fn listen_for_use(command: &mut Command) -> Result<UnixDatagram> {
-    let name = format!("oxccl-run-{:016x}", fastrand::u64(..));
-    let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?)
-        .context("cannot listen for the job's processes; --quiet does without")?;
-    socket.set_nonblocking(true)?;
-    command.env(SOCKET_VARIABLE, name);
-    Ok(socket)
 }

@@ -25,11 +25,16 @@ pub fn start(mut command: Command) -> io::Result<Child> {
     command.spawn()
 }
 
-/// Passes signals on until the program ends.
-pub fn wait(mut program: Child) -> io::Result<ExitStatus> {
-    let awaited = set_of(&AWAITED);
+/// Passes signals on until the program ends. `on_term` runs before the first SIGTERM goes on, or
+/// after one has reached the program by another way.
+pub fn wait(mut program: Child, on_term: impl FnOnce()) -> io::Result<ExitStatus> {
+    let (awaited, mut on_term) = (set_of(&AWAITED), Some(on_term));
+    let mut note_term = || on_term.take().into_iter().for_each(|on_term| on_term());
     loop {
         if let Some(status) = program.try_wait()? {
+            if status.signal() == Some(SIGTERM) || is_pending(SIGTERM) {
+                note_term();
+            }
             return Ok(status);
         }
         // SAFETY: zeroes are a valid `siginfo_t`, and the pid is ours until it is reaped above.
@@ -39,7 +44,12 @@ pub fn wait(mut program: Child) -> io::Result<ExitStatus> {
                 -1 | SIGCHLD => {}
                 // A terminal's keys have reached the program already.
                 SIGINT | SIGQUIT if info.si_code == libc::SI_KERNEL => {}
-                signal => _ = libc::kill(program.id() as libc::pid_t, signal),
+                signal => {
+                    if signal == SIGTERM {
+                        note_term();
+                    }
+                    libc::kill(program.id() as libc::pid_t, signal);
+                }
             }
         }
     }
@@ -58,6 +68,12 @@ pub fn end_as(status: ExitStatus) -> ExitCode {
     unsafe { libc::raise(signal) };
     // The first process of a container cannot kill itself.
     ExitCode::from(128 + signal as u8)
+}
+
+fn is_pending(signal: c_int) -> bool {
+    let mut pending = set_of(&[]);
+    // SAFETY: both point to a valid set.
+    unsafe { libc::sigpending(&mut pending) == 0 && libc::sigismember(&pending, signal) == 1 }
 }
 
 fn set_of(signals: &[c_int]) -> sigset_t {

@@ -1,0 +1,142 @@
+//! Finds the ranks of a communicator that take longer than their peers, again and again. No I/O.
+//!
+//! It counts how often a rank is the slower one, and not by how much. So one long pause, such as a
+//! checkpoint, weighs no more than any other step.
+
+use std::collections::VecDeque;
+
+use super::timeline::Stretch;
+
+/// Stretches are joined until some rank has worked this long, or there are so many.
+const LEAST_WORK_NS: f32 = 500_000.0;
+const MOST_JOINED: u32 = 32;
+/// A verdict rests on at most so many samples.
+const JUDGED: usize = 128;
+/// More are kept, to pick the heavy ones from. Large communicators keep fewer.
+const MOST_KEPT: usize = 512;
+const MOST_KEPT_OF_ALL_RANKS: usize = 1 << 18;
+/// A sample is heavy if it holds half the work of the one at this place from the top.
+const HEAVY_PLACE: usize = 32;
+/// With less work between calls, it is the launches that differ.
+const LEAST_WORK_A_CALL_NS: f32 = 20_000.0;
+const LEAST_EXCESS: f64 = 0.05;
+pub const LEAST_SHARE: f64 = 0.02;
+/// A rank that was named stays so while it reaches this much of each limit.
+const HYSTERESIS: f64 = 0.7;
+
+/// All ranks' work over the same calls.
+#[derive(Default)]
+struct WorkSample {
+    calls: f32,
+    elapsed_ns: f32,
+    /// By rank.
+    own_ns: Vec<f32>,
+    /// The middle one of those, and its neighbours.
+    middle: [f32; 3],
+}
+
+impl WorkSample {
+    /// The rank's work, and the median of the other ranks'.
+    fn compare(&self, rank: usize) -> (f32, f32) {
+        let (own, [below, middle, above]) = (self.own_ns[rank], self.middle);
+        let usual = match self.own_ns.len() % 2 {
+            0 if own >= middle => below,
+            0 => middle,
+            _ if own > middle => (below + middle) / 2.0,
+            _ if own < middle => (middle + above) / 2.0,
+            _ => (below + above) / 2.0,
+        };
+        (own, usual)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct LateRank {
+    pub rank: usize,
+    pub excess: f64,
+    pub share: f64,
+    pub observed_ms: u64,
+}
+
+#[derive(Default)]
+pub struct LateRankJudge {
+    /// The latest first.
+    samples: VecDeque<WorkSample>,
+    open: WorkSample,
+    joined: u32,
+    named: Vec<usize>,
+}
+
+impl LateRankJudge {
+    /// `stretches` has one for each of two or more ranks, over so many `calls`.
+    pub fn add(&mut self, calls: u64, stretches: &[Stretch]) {
+        // The stages of a pipeline need not have equal work.
+        if stretches.iter().any(|stretch| stretch.pattern != stretches[0].pattern) {
+            return;
+        }
+        let open = &mut self.open;
+        open.own_ns.resize(stretches.len(), 0.0);
+        open.own_ns.iter_mut().zip(stretches).for_each(|(own, it)| *own += it.own_ns as f32);
+        open.calls += calls as f32;
+        open.elapsed_ns += stretches[0].elapsed_ns as f32;
+        self.joined += 1;
+        if self.joined < MOST_JOINED && open.own_ns.iter().all(|&own| own < LEAST_WORK_NS) {
+            return;
+        }
+        let mut sorted = open.own_ns.clone();
+        sorted.sort_by(f32::total_cmp);
+        let half = sorted.len() / 2;
+        open.middle = [half - 1, half, half + 1].map(|at| sorted[at.min(sorted.len() - 1)]);
+        self.samples.push_front(std::mem::take(open));
+        self.samples.truncate((MOST_KEPT_OF_ALL_RANKS / sorted.len()).clamp(JUDGED, MOST_KEPT));
+        self.joined = 0;
+    }
+
+    pub fn verdict(&mut self) -> Vec<LateRank> {
+        let ranks = self.samples.front().map_or(0, |sample| sample.own_ns.len());
+        // A delay once in a step, such as for data, shows only in the step's longest stretch.
+        let judge = |rank| self.test(rank, 0.0).or_else(|| self.test(rank, self.heavy(rank)));
+        let late = Vec::from_iter((0..ranks).filter_map(judge));
+        self.named = late.iter().map(|it| it.rank).collect();
+        late
+    }
+
+    /// The least work of a heavy sample. Neither side's delay can make a sample one.
+    fn heavy(&self, rank: usize) -> f32 {
+        let both = self.samples.iter().map(|sample| sample.compare(rank));
+        let mut work = Vec::from_iter(both.map(|(own, usual)| own.min(usual)));
+        let place = HEAVY_PLACE.min(work.len() - 1);
+        *work.select_nth_unstable_by(place, |a, b| b.total_cmp(a)).1 / 2.0
+    }
+
+    /// A sign test on the latest samples that hold at least `least_work`.
+    fn test(&self, rank: usize, least_work: f32) -> Option<LateRank> {
+        let (mut own_ns, mut elapsed_ns, mut calls) = (0.0, 0.0, 0.0);
+        // The part of the rank's work that the others did not need.
+        let mut extra = Vec::with_capacity(JUDGED);
+        for sample in &self.samples {
+            let (own, usual) = sample.compare(rank);
+            if extra.len() == JUDGED {
+                break;
+            }
+            elapsed_ns += f64::from(sample.elapsed_ns);
+            if own.min(usual) >= least_work {
+                (own_ns, calls) = (own_ns + own, calls + sample.calls);
+                extra.push(f64::from((own - usual) / own.max(1.0)));
+            }
+        }
+        let (count, slower) = (extra.len(), extra.iter().filter(|&&it| it > 0.0).count());
+        let deviations = (2.0 * slower as f64 - count as f64) / (count.max(1) as f64).sqrt();
+        // The more ranks there are, the likelier it is that one is unlucky.
+        let needed = (18.0 + 2.0 * (self.samples[0].own_ns.len() as f64).ln()).sqrt();
+        let scale = if self.named.contains(&rank) { HYSTERESIS } else { 1.0 };
+        if deviations < scale * needed || own_ns < calls * LEAST_WORK_A_CALL_NS {
+            return None;
+        }
+        let extra = *extra.select_nth_unstable_by(count / 2, f64::total_cmp).1;
+        let excess = extra / (1.0 - extra).max(1e-6);
+        let share = (extra * f64::from(own_ns) / elapsed_ns.max(1.0)).min(1.0);
+        let late = LateRank { rank, excess, share, observed_ms: (elapsed_ns / 1e6) as u64 };
+        (excess >= scale * LEAST_EXCESS && share >= scale * LEAST_SHARE).then_some(late)
+    }
+}
