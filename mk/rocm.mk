@@ -28,7 +28,7 @@ hip-test: ready
 	@# The failures that need streams, graphs or a runtime that hangs.
 	OXCCL_GPU_TARGETS=none OXCCL_BACKEND=hip LD_LIBRARY_PATH="$(abspath $(BUILD))/hip-stand-in" \
 	    OXCCL_TEST_LIBRARY="$(abspath $(BUILD))/lib/librccl.so.1" \
-	    $(CARGO) test $(CARGO_FLAGS) --test health -- --ignored
+	    $(CARGO) test $(CARGO_FLAGS) --test health -- --ignored --skip by_hand
 
 rocm-imports: ready
 	@scripts/setup --pip

@@ -1,8 +1,8 @@
 //! Files that earlier releases wrote, read by today's command.
 //!
 //! `stored_formats/flight-records-1/` holds what the library of commit 277d39f wrote in two jobs of
-//! three ranks, and beside each folder what its `oxccl status` printed. Only host names and paths
-//! were replaced.
+//! three ranks, and beside each folder what its `oxccl status` printed, as text and as JSON. Only
+//! host names and paths were replaced.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -20,7 +20,8 @@ fn stored(name: &str) -> PathBuf {
 fn status(flags: &[&str], path: &Path) -> String {
     let mut command = Command::new(env!("CARGO_BIN_EXE_oxccl"));
     let output = command.arg("status").args(flags).arg(path).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    // Each of these jobs is in trouble.
+    assert_eq!(output.status.code(), Some(3), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
 }
 
@@ -71,4 +72,25 @@ fn released_flight_records_mean_what_they_meant() {
         let now = Vec::from_iter(now.lines().map(without_job_rank));
         assert_eq!(now, Vec::from_iter(then.lines().map(words)), "{job}");
     }
+}
+
+#[test]
+fn released_json_opens_whole() {
+    for job in JOBS {
+        let file = stored(&format!("{job}.json"));
+        let then: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+        assert_kept(&then, Some(&serde_json::from_str(&status(&["--json"], &file)).unwrap()), job);
+        assert_eq!(status(&[], &file), status(&[], &stored(job)));
+    }
+}
+
+#[test]
+fn released_flight_records_make_a_trace() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_oxccl"));
+    let output = command.arg("trace").arg(stored("stall")).output().unwrap();
+    let trace: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let names =
+        Vec::from_iter(trace["traceEvents"].as_array().unwrap().iter().map(|it| &it["name"]));
+    assert!(names.iter().any(|name| name.as_str().unwrap().starts_with("collective 4, ")));
+    assert!(names.contains(&&Value::from("wait for rank 2")), "{names:?}");
 }

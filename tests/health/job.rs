@@ -107,6 +107,20 @@ impl Job {
         self.folder.path().join("records")
     }
 
+    /// Waits for the first, since a loaded machine may take longer to write it than the rank waits.
+    pub fn record_files(&self) -> Vec<PathBuf> {
+        let list = |folder| fs::read_dir(folder).into_iter().flatten().map(|it| it.unwrap().path());
+        for _ in 0..100 {
+            let files = list(self.records()).flat_map(list);
+            let files = Vec::from_iter(files.filter(|it| it.extension().unwrap() == "json"));
+            if !files.is_empty() {
+                return files;
+            }
+            thread::sleep(Duration::from_millis(50));
+        }
+        panic!("there is no record")
+    }
+
     fn log_path(&self, rank: usize) -> PathBuf {
         self.folder.path().join(format!("stderr-{rank}"))
     }
@@ -231,7 +245,9 @@ impl Job {
         let warnings = log.lines().filter_map(|line| Some(line.split_once("NCCL WARN ")?.1));
         // What init says of the machine is not about the ranks.
         let is_about_ranks = |line: &&str| {
-            ["rank ", "communicator ", "nccl", "cannot write"].iter().any(|s| line.starts_with(s))
+            ["rank ", "communicator ", "nccl", "cannot write", "Slow "]
+                .iter()
+                .any(|s| line.starts_with(s))
                 && !line.contains("share")
         };
         warnings.filter(is_about_ranks).map(String::from).collect()

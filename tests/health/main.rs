@@ -1,20 +1,25 @@
-//! Ranks that die, differ, stall or are damaged, as real processes behind the C ABI.
+//! Ranks that die, differ, stall, crawl or are damaged, as real processes behind the C ABI.
 //!
 //! The ranks run on the back end that `OXCCL_BACKEND` names. `OXCCL_TEST_LIBRARY` names a library to
 //! use in place of the linked one, and `OXCCL_TEST_COMMAND` another `oxccl`. Tests that need a GPU,
-//! or the HIP stand-in, are ignored by default.
+//! or the HIP stand-in, are ignored by default, and so are those of `mk/monitoring.mk`, whose names
+//! start with `by_hand`.
 
 mod damage;
 mod death;
 mod delivery;
 mod faults;
 mod job;
+mod metrics;
 mod mismatch;
 mod names;
 mod protocol;
 mod rank;
+mod slow;
 mod stall;
 mod status;
+mod trace;
+mod training;
 mod workspace;
 
 use job::{Job, Layout};

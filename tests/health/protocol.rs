@@ -59,6 +59,37 @@ pub enum Request {
     UseStaleHandles,
     /// Fills every link that the rank maps with this byte.
     Overwrite(u8),
+    /// As this rank, once it has split the world by tensor, data and pipeline, in that order.
+    Train(usize, Training),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Training {
+    pub seed: u64,
+    /// The sizes of the tensor, data and pipeline groups.
+    pub shape: [usize; 3],
+    pub steps: usize,
+    /// Of a forward or a backward pass.
+    pub compute_ms: f64,
+    /// The most by which each pass differs from that, as a fraction.
+    pub jitter: f64,
+    /// How many times as long the pipeline's last stage takes.
+    pub last_stage: f64,
+    pub checkpoint_every: Option<usize>,
+    pub slow_rank: Option<usize>,
+    /// How many times as long that rank takes.
+    pub slowness: f64,
+    /// Counts of elements.
+    pub activations: usize,
+    pub gradients: usize,
+}
+
+impl Training {
+    /// The rank's number in each of its three groups.
+    pub fn place(&self, rank: usize) -> [usize; 3] {
+        let [tensor, data, _] = self.shape;
+        [rank % tensor, rank / tensor % data, rank / tensor / data]
+    }
 }
 
 impl Request {

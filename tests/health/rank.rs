@@ -13,6 +13,7 @@ use oxccl_harness::{Error, Result, launcher};
 
 use crate::faults::{fork_a_sleeper, overwrite_links};
 use crate::protocol::{MARK, Op, Reply, Request};
+use crate::training::train;
 use crate::workspace::{COMM, Workspace, failure};
 
 oxccl_harness::linked! {
@@ -157,6 +158,7 @@ impl Rank {
                 workspace.prepare(&[op])?;
                 workspace.enqueue(op).and_then(|()| workspace.stream.synchronize())
             }
+            Request::Train(rank, job) => train(&job, rank, workspace, &self.made),
             Request::Exit => process::exit(0),
             Request::Fork => fork_a_sleeper().map_err(failure),
             Request::UseStaleHandles => self.use_stale_handles(),

@@ -1,25 +1,50 @@
 //! `oxccl status`, and flight records.
 
 use std::ffi::OsStr;
+use std::io::{BufRead, BufReader};
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::process::Command;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
 use std::{env, fs};
 
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use crate::job::{Job, Layout, REMOTE, assert_says};
+use crate::job::{Job, Layout, REMOTE, SETTLE, assert_says};
 use crate::protocol::{Op, Request};
 
-/// What the command prints if it succeeds, or else its error message.
-pub fn status(arguments: &[&dyn AsRef<OsStr>]) -> Result<String, String> {
-    let command = env::var_os("OXCCL_TEST_COMMAND").unwrap_or(env!("CARGO_BIN_EXE_oxccl").into());
-    let output = Command::new(command).arg("status").args(arguments).output().unwrap();
+/// The exit status for a job that is stuck or has failed.
+const TROUBLE: i32 = 3;
+
+pub fn oxccl() -> Command {
+    Command::new(env::var_os("OXCCL_TEST_COMMAND").unwrap_or(env!("CARGO_BIN_EXE_oxccl").into()))
+}
+
+/// The exit status, and the output or else the error message.
+pub fn command(arguments: &[&dyn AsRef<OsStr>]) -> (i32, String) {
+    let output = oxccl().args(arguments).output().unwrap();
     let [text, errors] = [output.stdout, output.stderr].map(|b| String::from_utf8(b).unwrap());
     println!("{text}{errors}");
-    if output.status.success() { Ok(text) } else { Err(errors) }
+    (output.status.code().unwrap(), if text.is_empty() { errors } else { text })
+}
+
+/// The command's report, or else its error message.
+pub fn status(arguments: &[&dyn AsRef<OsStr>]) -> Result<String, String> {
+    match command(&[&[&"status" as &dyn AsRef<OsStr>], arguments].concat()) {
+        (0 | TROUBLE, text) => Ok(text),
+        (_, errors) => Err(errors),
+    }
+}
+
+/// A process that ends with the test.
+pub struct Background(pub Child);
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        _ = (self.0.kill(), self.0.wait());
+    }
 }
 
 fn parse(text: Result<String, String>) -> Value {
@@ -120,4 +145,55 @@ fn old_records_go_and_nothing_else_does() {
 fn a_record_that_cannot_be_written_does_not_hide_the_failure() {
     let job = failed_job(|job| fs::write(job.records(), "").unwrap());
     assert_says(&job.warnings().join("\n"), &["cannot write a flight record", "OXCCL_RECORD_DIR"]);
+}
+
+#[test]
+fn the_exit_status_tells_of_trouble_and_saved_json_reads_back_the_same() {
+    let mut job = Job::start(2, Layout::Hosts(1), &[]);
+    job.check_all_reduce();
+    let (pid, saved) = (format!("--pid={}", job.pid(0)), job.records().with_extension("json"));
+    let check = |expected, words: &[&str]| {
+        let (code, json) = command(&[&"status", &"--json", &pid]);
+        fs::write(&saved, &json).unwrap();
+        assert_eq!(code, expected);
+        assert_eq!(command(&[&"status", &"--json", &saved]), (expected, json));
+        assert_says(&status(&[&saved]).unwrap(), words);
+    };
+    check(0, &["of 2 ranks"]);
+    job.request(0, Request::run(Op::Sum(10)));
+    sleep(3 * SETTLE);
+    check(TROUBLE, &["never made the call"]);
+    assert_eq!(command(&[&"status", &"--stuck-after=600", &pid]).0, 0);
+    job.kill(1);
+    job.fails(0, REMOTE, &["died"]);
+    check(TROUBLE, &["died"]);
+    assert_eq!(command(&[&"status", &"--stuck-after=600", &pid]).0, TROUBLE);
+}
+
+/// The ranks are not children of this `oxccl run`, but know it as its children would.
+#[test]
+fn sigterm_leaves_records_of_a_stuck_job_even_if_its_ranks_go_first() {
+    for (is_stuck, ranks_go_first) in [(true, false), (true, true), (false, false)] {
+        let folder = tempfile::tempdir().unwrap();
+        let (records, mut run) = (folder.path().join("records"), oxccl());
+        run.args(["run", "--quiet", "sh", "-c", "echo $OXCCL_RUN_SOCKET; exec sleep 60"]);
+        run.env("OXCCL_RECORD_DIR", &records).env("XDG_CACHE_HOME", folder.path());
+        let (mut run, mut socket) =
+            (Background(run.stdout(Stdio::piped()).spawn().unwrap()), String::new());
+        BufReader::new(run.0.stdout.take().unwrap()).read_line(&mut socket).unwrap();
+        let mut job = Job::start(2, Layout::OneHost, &[("OXCCL_RUN_SOCKET", socket.trim())]);
+        job.check_all_reduce();
+        let late = format!("{}, which never made the call", job.name(1));
+        if is_stuck {
+            job.request(0, Request::run(Op::Sum(10)));
+            sleep(4 * SETTLE);
+        }
+        let _job = (!ranks_go_first).then_some(job);
+        kill_process(Pid::from_child(&run.0), Signal::TERM).unwrap();
+        assert_eq!(run.0.wait().unwrap().signal(), Some(Signal::TERM.as_raw()));
+        assert_eq!(records.exists(), is_stuck);
+        if is_stuck {
+            assert_says(&status(&[&records]).unwrap(), &[&late]);
+        }
+    }
 }

@@ -3,6 +3,7 @@
 //! Hosts' clocks may differ by more than a call takes. But all ranks leave a collective such as an
 //! all-reduce at about the same time, so those ends tie the clocks together.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use crate::algo::Collective;
@@ -66,8 +67,8 @@ impl<'a> ClockOffsets<'a> {
         for start in rough {
             let mut queue = VecDeque::from([start]);
             while let Some((clock, offset)) = queue.pop_front() {
-                if !offsets.contains_key(&clock) {
-                    offsets.insert(clock, offset);
+                if let Entry::Vacant(entry) = offsets.entry(clock) {
+                    entry.insert(offset);
                     let tied = ties.get(&clock).into_iter().flatten();
                     queue.extend(tied.map(|&(other, behind)| (other, offset + behind)));
                 }
