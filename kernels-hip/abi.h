@@ -20,6 +20,8 @@ constexpr u32 kMaxScheduleSteps = 28;
 constexpr u32 kMaxQueues = 256;
 // The payload that fits in a kernel's arguments.
 constexpr u32 kArgumentBytes = 4000;
+// The most chunks that one channel of a pooled link may have been asked to move.
+constexpr u32 kMaxRequests = 16;
 // The most sends and receives that fit in SingleArguments.
 constexpr u32 kMaxShortOps = 4;
 // The most blocks that share one channel of a schedule.
@@ -134,7 +136,10 @@ struct ScheduleHeader {
     u8 variants;
     u8 step_count;
     u32 remote_links;
-    u32 unused;
+    // If not 0, the schedule has no steps and is an all-to-all by exec/rails.h. The two ends are
+    // then for each of so many hosts.
+    u16 rail_hosts;
+    u16 own_host;
 };
 
 enum Protocol : u8 { kLl, kSimple };
@@ -204,6 +209,42 @@ struct P2pOp {
     u8 channels;
 };
 
+// What follows the first chunk of a long message with a remote rank. Its chunks take the link's
+// channels in turn.
+struct PooledOp {
+    Address buffer;
+    u64 bytes;
+    u64 signature;
+    // A control block for each channel, and then a block of ChunkRequests for each.
+    Address control;
+    u16 rank;
+    u8 sending;
+    bool is_registered;
+    u32 unused;
+};
+
+// One slot of a pool. Of each operation in its range, it moves chunk `turn` and every `turns`th.
+struct PoolSlot {
+    Address address;
+    u32 offset;  // In the pool.
+    u32 first_op;
+    u32 end_op;
+    u16 turn;
+    u16 turns;  // A power of two, as the number of channels is.
+};
+
+// A kernel asks the proxy to move a chunk by writing its length, with kAsked. The proxy writes 0
+// once it has done so, or kDeclined if it cannot use the application's buffer.
+struct ChunkRequest {
+    u64 state;
+    Address place;  // An offset in the pool, or with kInBuffer an address.
+};
+constexpr u64 kAsked = u64(1) << 32;
+constexpr u64 kInBuffer = u64(1) << 33;
+// The channel's next request is its first one, and not the one after this.
+constexpr u64 kWraps = u64(1) << 34;
+constexpr u64 kDeclined = u64(1) << 35;
+
 // In a signature. A call that only copies counts bytes, and names its type only for messages.
 constexpr u64 kCountsBytes = u64(7) << 53;
 constexpr u64 kTypeBits = u64(15) << 56;
@@ -211,7 +252,7 @@ constexpr u64 kTypeBits = u64(15) << 56;
 // The features that a kernel may be built with. Without kWithAnyRedOp, the only reductions are sums
 // of fp32, bf16 and fp16.
 constexpr u32 kWithLl = 1, kWithSimple = 2, kWithDirect = 4, kWithP2p = 8, kWithAnyRedOp = 16;
-constexpr u32 kWithSchedule = 32;
+constexpr u32 kWithSchedule = 32, kWithRails = 64;
 constexpr u32 kScheduleFeatures = kWithSchedule | kWithSimple;
 // A registered call turns into a staged one if a peer has not registered.
 constexpr u32 kDirectFeatures = kWithDirect | kWithSimple | kWithLl;
@@ -244,6 +285,11 @@ struct Task {
     // It divides `blocks`. Above 1, every operation has a schedule with steps, and none is
     // kChained.
     u8 blocks_a_channel;
+    // If not 0, the list holds PooledOps, and so many PoolSlots follow it.
+    u32 pool_slots;
+    u32 unused;
+    // Counts the rank's eager launches. In a graph it has all bits set.
+    u64 launch;
 };
 
 struct WorkListArguments {
@@ -347,8 +393,13 @@ constexpr u32 kHeadersAt = 16;
 constexpr u32 kFreedAt = 128;
 // Set once nothing more will cross a remote link.
 constexpr u32 kBrokenAt = 136;
-// Set by a local peer that has failed during a direct call.
+// Set by a local peer that has failed during a direct call. On a pooled link, this rank's kernel
+// sets it when it has failed.
 constexpr u32 kWithdrawnAt = 144;
+// Set by the proxy while a pooled link's transport may touch the application's buffers.
+constexpr u32 kExposedAt = 152;
+// The latest Task::launch that has been enqueued and sends on this remote channel.
+constexpr u32 kLatestLaunchAt = 160;
 // A Line that the protocols leave alone: for the probe, or on a remote link for the proxy.
 constexpr u32 kHostWordAt = 192;
 
@@ -356,7 +407,9 @@ constexpr u32 kRemoteHeaderBytes = 128;
 constexpr u32 kLlBufferHeaderBytes = 128;
 
 // The bindings are made for the host. These sizes must hold on every GPU target too.
-static_assert(sizeof(CollectiveOp) == 96 && sizeof(P2pOp) == 40 && sizeof(Task) == 56);
+static_assert(sizeof(CollectiveOp) == 96 && sizeof(P2pOp) == 40 && sizeof(Task) == 72);
+static_assert(sizeof(PooledOp) == 40 && sizeof(PoolSlot) == 24 &&
+              kMaxRequests * sizeof(ChunkRequest) == kControlBytes);
 static_assert(sizeof(ScheduleStep) == 88 && sizeof(RemoteEnd) == 24 &&
               sizeof(ScheduleHeader) == 48);
 static_assert((kControlBytes | kLlBufferHeaderBytes) % sizeof(Line) == 0);

@@ -5,6 +5,7 @@
 #include "exec/direct.h"
 #include "exec/ll.h"
 #include "exec/one_shot.h"
+#include "exec/rails.h"
 #include "exec/schedule.h"
 
 namespace ox {
@@ -161,6 +162,18 @@ bool oxccl_trace_direct(StepTrace& trace, const View* views, const Address* rela
     trace.phase = data_op.phase;
     trace.add_all(moves, data_op.sources, data_op.targets);
     return true;
+}
+
+// `slots` has the address of each link's slot: first the local ranks, then the channel's hosts.
+bool oxccl_trace_rails(StepTrace& trace, ScheduleHeader header, const Address* slots, u32 phase) {
+    const RailLayout layout{trace.op, header, trace.geometry, trace.channel};
+    for (u32 index = 0; phase < kRailPhases && index < layout.hosts(); ++index) {
+        for (u32 rank = 0; rank < trace.geometry.ranks; ++rank) {
+            const auto [source, target] = layout.move(RailPhase(phase), rank, index, slots);
+            if (source) trace.copy(u32(trace.op.part_bytes), source, 0, target);
+        }
+    }
+    return phase < kRailPhases;
 }
 
 u32 oxccl_bookkeeper(u32 threads, u32 wave) {

@@ -57,7 +57,7 @@ OX_FN ScheduleStep expand(const TemplateStep& step, const CollectiveOp& op,
 // A template's steps run in the order of a schedule of one round and one variant.
 OX_FN ScheduleHeader template_header(const CollectiveOp& op) {
     const u16 last_stage = op.steps[op.step_count - 1].stage;
-    return {0, 0, 0, 0, kMaxLinks, 0, 1, last_stage, 0, 1, 1, op.step_count, 0, 0};
+    return {0, 0, 0, 0, kMaxLinks, 0, 1, last_stage, 0, 1, 1, op.step_count, 0, 0, 0};
 }
 
 // Channels take a part's chunks in turn. This is where the channel's chunk `number` begins.

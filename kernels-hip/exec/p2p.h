@@ -34,6 +34,7 @@ class P2p {
     const u32 remote_ports;
     const u32 index;
     const u32 blocks;
+    const u64& launch;
 
 public:
     OX_FN P2p(Block& block, Queues& queues, const Task& task, const P2pOp* list, u32 index)
@@ -44,7 +45,8 @@ public:
           length(task.count),
           remote_ports(task.remote_ports),
           index(index),
-          blocks(task.blocks) {}
+          blocks(task.blocks),
+          launch(task.launch) {}
 
     OX_FN bool run() {
         const u32 channels = block.geometry.channels;
@@ -123,7 +125,7 @@ private:
 
     // A queue at `length` has no chunk left, and past it has nothing to wait for either.
     OX_FN void drain(u32 queue, u32 pass, u32 idle) {
-        const FifoEnd end = end_of(queue).draining();
+        const FifoEnd end = end_of(queue).draining(launch);
         if (!remote_ports || !end.sending || end.looks_ready()) {
             ++queues.op[queue];
             return;

@@ -132,7 +132,7 @@ public:
         }
     }
 
-    OX_FN bool finish() {
+    OX_FN bool finish(const u64& launch) {
         // The counts may change only after a meeting, by which all the blocks have read them.
         if (is_shared() && !block.sync()) return false;
         if (follows()) return true;
@@ -141,7 +141,7 @@ public:
              port += block.thread.count()) {
             const FifoEnd end = end_of(port, state.claimed[port]);
             end.store_count();
-            if (port >= block.ports() && end.sending && !end.draining().wait(op.signature)) break;
+            if (port >= block.ports() && end.sending && !end.drain(op.signature, launch)) break;
         }
         if (!block.sync()) return false;
         if (has_headers()) {

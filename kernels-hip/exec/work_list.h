@@ -5,6 +5,8 @@
 #include "exec/direct.h"
 #include "exec/ll.h"
 #include "exec/p2p.h"
+#include "exec/pooled.h"
+#include "exec/rails.h"
 #include "exec/simple.h"
 
 namespace ox {
@@ -27,8 +29,10 @@ struct WorkListShared {
             Moves moves[2];
             SimpleState staged;
             DirectState direct;
+            RailSlots rails;
         } collective;
         Queues queues;
+        PoolState pool;
     };
 };
 
@@ -37,7 +41,7 @@ struct WorkListShared {
 OX_FN bool run_chunks(auto family, Block& block, WorkListShared& shared, bool all_registered,
                       const ScheduleHeader* schedule, const u32& channel) {
     const bool is_direct = (family & kWithDirect) && all_registered;
-    auto& [op, moves, staged_state, direct_state] = shared.collective;
+    auto& [op, moves, staged_state, direct_state, rails] = shared.collective;
     const Direct direct(block, moves[0], direct_state, channel);
     Simple simple(block, moves, staged_state, op, channel, shared.channel_blocks);
     is_direct ? direct.start() : simple.start(schedule);
@@ -53,7 +57,7 @@ OX_FN bool run_chunks(auto family, Block& block, WorkListShared& shared, bool al
         block.thread.barrier();
         if (!is_direct) simple.post(number);
     }
-    return is_direct ? direct.finish(number) : simple.finish();
+    return is_direct ? direct.finish(number) : simple.finish(shared.task.launch);
 }
 
 // `appendix` is the call's schedule or its direct descriptor, if it has either.
@@ -105,13 +109,31 @@ OX_FN bool load_next(const Block& block, WorkListShared& shared) {
     return true;
 }
 
+OX_FN const u8* appendix_of(const WorkListShared& shared) {
+    const u32 appendix = shared.collective.op.appendix;
+    return appendix ? (const u8*)collective_at(shared, shared.task.count) + appendix - 1 : nullptr;
+}
+
+// Follows the call's schedule, which has no steps.
+OX_FN bool run_rails(Block& block, WorkListShared& shared) {
+    const auto header = (const ScheduleHeader*)appendix_of(shared);
+    auto& collective = shared.collective;
+    if (collective.op.step_count > 0 || !header->rail_hosts) return true;
+    const RailLayout layout{collective.op, collective.staged.schedule, block.geometry,
+                            shared.channel};
+    return RailExchange{block,
+                        layout,
+                        (const RemoteEnd*)(header + 1),
+                        collective.rails,
+                        collective.staged.call,
+                        shared.task.launch}
+        .run();
+}
+
 OX_FN bool run_collectives(auto family, Block& block, WorkListShared& shared) {
     while (load_next(block, shared)) {
-        const u8* end = (const u8*)collective_at(shared, shared.task.count);
-        const u32 appendix = shared.collective.op.appendix;
-        if (!run_channel(family, block, shared, appendix ? end + appendix - 1 : nullptr,
-                         shared.channel))
-            return false;
+        if (!run_channel(family, block, shared, appendix_of(shared), shared.channel)) return false;
+        if ((family & kWithRails) && !run_rails(block, shared)) return false;
     }
     return true;
 }
@@ -141,8 +163,12 @@ OX_FN void run(auto family, Thread thread, WorkListShared& shared,
     const P2pOp* p2p_ops = (const P2pOp*)shared.list;
     Block block{thread, shared.common, task.device_comm, task.geometry, starting.parity};
     const bool is_p2p = !(family & kWithSimple) || ((family & kWithP2p) && task.traffic == kP2p);
-    const bool done = may_run && (is_p2p ? P2p(block, shared.queues, task, p2p_ops, index).run()
-                                         : run_collectives(family, block, shared));
+    const bool is_pooled = (family & kWithP2p) && task.pool_slots;
+    const bool done =
+        may_run &&
+        (is_pooled ? Pooled{block, shared.pool, task, (const PooledOp*)shared.list, index}.run()
+         : is_p2p  ? P2p(block, shared.queues, task, p2p_ops, index).run()
+                   : run_collectives(family, block, shared));
     if (!done) block.hold();
 }
 

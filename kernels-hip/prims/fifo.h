@@ -47,8 +47,9 @@ class FifoEnd {
     Address own_control;
     Address peer_control;
     Address chunk;
-    // How many slots a wait is for.
+    // How many slots a wait is for, and the launch that waits for them all.
     u32 wanted = 1;
+    u64 launch = 0;
 
 public:
     const bool sending;
@@ -80,15 +81,22 @@ public:
     }
 
     // The same sending end, but ready only once the proxy has sent all. A launch waits for that, so
-    // that a process may exit as soon as its calls have finished.
-    OX_FN FifoEnd draining() const {
+    // that a process may exit as soon as its calls have finished. It leaves the wait to a later
+    // launch that is enqueued and sends here too, so calls in a row do not each pay a round trip.
+    OX_FN FifoEnd draining(u64 own_launch) const {
         FifoEnd end = *this;
         end.wanted = kSlots;
+        end.launch = own_launch;
         return end;
     }
 
     // Whether the slot is free to fill, or full to read. Only `acquire` makes it safe to touch.
-    OX_FN bool looks_ready() const { return lead(block.thread.load_relaxed(watched())) >= wanted; }
+    OX_FN bool looks_ready() const {
+        const u64 theirs = block.thread.load_relaxed(watched());
+        const bool is_followed =
+            wanted == kSlots && block.thread.load_relaxed(own_control + kLatestLaunchAt) > launch;
+        return lead(theirs) >= wanted || is_followed;
+    }
 
     // Also false, after a failure, if the counter holds what no peer would write.
     OX_FN bool acquire(u64 signature) const {
@@ -104,8 +112,9 @@ public:
     }
 
     // On false the thread must send nothing more, and go to the next sync().
-    OX_FN bool wait(u64 signature) const {
-        return poll(signature, [&]() OX_LAMBDA { return acquire(signature); });
+    OX_FN bool drain(u64 signature, u64 own_launch) const {
+        const FifoEnd end = draining(own_launch);
+        return end.poll(signature, [&]() OX_LAMBDA { return end.looks_ready(); });
     }
 
     OX_FN Address slot() const { return chunk; }

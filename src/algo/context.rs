@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cost::Costs;
 use super::geometry::{self, Needs};
-use super::{Call, Class, Collective, Fabric, Hardware, Placement};
+use super::{ByClass, Call, Class, Collective, Fabric, Hardware, Placement};
 use crate::kernel_abi::{Address, Geometry, Protocol, RemoteGeometry};
 
 /// The settings and the facts about the devices that bear on a plan. All ranks have the same.
@@ -34,8 +34,7 @@ pub struct PlanContext {
     pub rank: usize,
     pub placement: Arc<Placement>,
     pub local: Geometry,
-    /// By `Class`.
-    pub remote: [RemoteGeometry; 3],
+    pub remote: ByClass<RemoteGeometry>,
     pub choices: Choices,
     pub costs: Costs,
     /// Where the device has the placement's rings, one after another.
@@ -73,6 +72,12 @@ impl PlanContext {
     /// The ranks that share memory with this one, itself included, by local rank.
     pub fn ranks_on_host(&self) -> &[u16] {
         self.placement.members(self.placement.local_rank_of(self.rank).0)
+    }
+
+    /// By host, the rank with this one's local rank. Every host must have one.
+    pub fn rail(&self) -> impl Iterator<Item = usize> {
+        let hosts = 0..self.placement.hosts();
+        hosts.map(|host| self.placement.members(host)[self.local.rank as usize].into())
     }
 
     /// The local rank of `rank`, if it is local.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::geometry::{Class, LL_BYTES_A_CHANNEL};
+use super::geometry::{ByClass, Class, LL_BYTES_A_CHANNEL};
 use crate::kernel_abi::{P2pOp, Protocol};
 
 const KIB: f64 = 1024.0;
@@ -48,8 +48,10 @@ pub struct Costs {
     /// but set so that calls are direct from 64 KiB.
     pub staging_factor: f64,
     pub network_microseconds_a_byte: f64,
-    /// By `Class`. A trip takes longer on several channels than on one.
-    pub network_trip_microseconds: [f64; 3],
+    /// A trip takes longer on several channels than on one.
+    pub network_trip_microseconds: ByClass<f64>,
+    /// What the proxy spends on a message.
+    pub message_microseconds: f64,
     /// The least that a step of a schedule takes, however short its chunk.
     pub step_microseconds: f64,
 }
@@ -79,7 +81,8 @@ impl Costs {
             staging_factor: if fabric == Fabric::NvLink { 8.0 } else { 1.0 },
             // 400 Gb/s.
             network_microseconds_a_byte: 1e-3 / 50.0,
-            network_trip_microseconds: [8.0, 10.0, 10.0],
+            network_trip_microseconds: [8.0, 10.0, 10.0, 10.0, 8.0],
+            message_microseconds: 0.4,
             step_microseconds: 2.5,
         }
     }
@@ -108,7 +111,13 @@ impl Costs {
         Cost { transfer, protocol: Protocol::Simple, signalling: 0.0 }
     }
 
-    /// The same, where a channel takes `steps` more while the bytes travel.
+    /// One trip, with a message of `bytes` to each of `peers`.
+    pub fn to_each(&self, peers: usize, bytes: f64, class: Class) -> Cost {
+        let least = self.message_microseconds / self.network_microseconds_a_byte;
+        self.remote(1, peers as f64 * bytes.max(least), class)
+    }
+
+    /// The same as `remote`, where a channel takes `steps` more while the bytes travel.
     pub fn pipelined(&self, trips: usize, bytes: f64, class: Class, steps: usize) -> Cost {
         let least = steps as f64 * self.step_microseconds / self.network_microseconds_a_byte;
         self.remote(trips, bytes.max(least), class)

@@ -43,6 +43,10 @@ const BULK_BUDGET: u64 = 128 << 20;
 const MOST_SCRATCH_BYTES: u32 = 8 << 20;
 /// For the FIFOs of an all-to-all with every other rank, until their slots reach the least size.
 const P2P_BUDGET: u64 = 128 << 20;
+/// The connections of one link for sends. Over TCP each may have a thread.
+const P2P_CHANNELS: u32 = 4;
+/// An all-to-all has about so many of those each way, until there is one for each rank.
+const POOLED_CHANNELS_IN_ALL: u32 = 256;
 
 /// What the ranks have agreed on.
 #[derive(Clone, Copy, Debug)]
@@ -156,11 +160,29 @@ fn plain(channels: u32, needs: Needs) -> Geometry {
 pub enum Class {
     Small,
     Bulk,
+    /// Short sends, and the first chunk of long ones.
     P2p,
+    /// The rest of those. These links have no slots of their own.
+    Pooled,
+    /// Small all-to-alls.
+    Rail,
 }
 
-/// By `Class`.
-pub fn remote_geometries(local: &Geometry, needs: Needs, tree: &HostTree) -> [RemoteGeometry; 3] {
+impl Class {
+    pub const ALL: [Self; 5] = [Self::Small, Self::Bulk, Self::P2p, Self::Pooled, Self::Rail];
+
+    pub fn traffic(self) -> Traffic {
+        if matches!(self, Self::P2p | Self::Pooled) { Traffic::P2p } else { Traffic::Collectives }
+    }
+}
+
+pub type ByClass<T> = [T; Class::ALL.len()];
+
+pub fn remote_geometries(
+    local: &Geometry,
+    needs: Needs,
+    tree: &HostTree,
+) -> ByClass<RemoteGeometry> {
     let slot_bytes = local.slot_bytes[Traffic::Collectives as usize];
     let slot_within = |budget: u64, channels: u32, peers: u32| {
         let affordable = budget / u64::from(2 * SLOTS * channels * peers);
@@ -172,12 +194,19 @@ pub fn remote_geometries(local: &Geometry, needs: Needs, tree: &HostTree) -> [Re
         bulk.channels = local.channels.min(BULK_CHANNELS);
         bulk.slot_bytes = slot_within(BULK_BUDGET, bulk.channels, tree.peers() as u32);
     }
-    let channels = local.channels.min((256 / needs.ranks).clamp(1, 4));
-    [
-        RemoteGeometry { channels: 1, slot_bytes: slot_bytes.min(SMALL_SLOT_BYTES) },
-        bulk,
-        RemoteGeometry { channels, slot_bytes: slot_within(P2P_BUDGET, channels, needs.ranks) },
-    ]
+    let channels_within =
+        |all: u32| 1 << local.channels.min((all / needs.ranks).clamp(1, P2P_CHANNELS)).ilog2();
+    // Channels are given up before slots shrink.
+    let channels =
+        channels_within((P2P_BUDGET / (2 * u64::from(SLOTS) * REMOTE_SLOT_BYTES)) as u32);
+    let p2p =
+        RemoteGeometry { channels, slot_bytes: slot_within(P2P_BUDGET, channels, needs.ranks) };
+    let pooled = RemoteGeometry {
+        channels: channels_within(POOLED_CHANNELS_IN_ALL),
+        slot_bytes: needs.slot(REMOTE_SLOT_BYTES, REMOTE_SLOT_BYTES),
+    };
+    let small = RemoteGeometry { channels: 1, slot_bytes: slot_bytes.min(SMALL_SLOT_BYTES) };
+    [small, bulk, p2p, pooled, small]
 }
 
 /// How many of a channel's chunks are between their first step and their last, on a tree.

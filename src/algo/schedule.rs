@@ -67,7 +67,8 @@ impl<'a> ScheduleBuilder<'a> {
             variants: 1,
             step_count: 0,
             remote_links: 0,
-            unused: 0,
+            rail_hosts: 0,
+            own_host: 0,
         };
         let (host, local_rank) = context.placement.local_rank_of(context.rank);
         let schedule = Schedule { header, steps: ArrayVec::new(), remote: ArrayVec::new(), class };

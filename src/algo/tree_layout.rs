@@ -48,7 +48,7 @@ impl TreeLayout {
         let room = u64::from(context.scratch_bytes).checked_div(entries).unwrap_or(u64::MAX);
         let longest = room.min(messages as u64 * u64::from(remote.slot_bytes));
         let split @ (chunk, channels) =
-            chunks::split_for_tree(cut.part_bytes, remote.channels, messages, longest);
+            chunks::split_for_tree(cut.part_bytes, remote.channels, (messages, 1), longest);
 
         let has_local_level = placement.most_local() > 1;
         let local_slot = context.local.slot_bytes[Traffic::Collectives as usize];

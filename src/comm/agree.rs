@@ -252,8 +252,8 @@ pub fn agree(
     let crowd = |profile: &Profile| profile.gpu().map_or(1, |gpu| sharers[&gpu].len() as u32);
     let share = |profile: &Profile| profile.device.resident_blocks / crowd(profile);
 
-    // A group may need a block each for its collectives, its local p2p and its remote p2p.
-    let tasks = 2 + u32::from(placement.spans_hosts());
+    // A group may need a block each for its collectives and its local, remote and pooled p2p.
+    let tasks = if placement.spans_hosts() { 4 } else { 2 };
     if let Some(crowded) = all.iter().position(|profile| share(profile) < tasks) {
         let blocks = all[crowded].device.resident_blocks;
         return Err(Error::usage(format!(

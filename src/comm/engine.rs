@@ -255,11 +255,13 @@ impl Engine {
         usable.ok_or_else(|| Error::usage("the links or the settings rule it out"))
     }
 
+    pub fn network(&self) -> Result<&Arc<RemoteLinks>> {
+        self.network.as_ref().ok_or_else(|| Error::internal("there is no network"))
+    }
+
     /// One direction of a remote link, which is made on first use.
-    pub fn remote_end(&self, peer: usize, class: Class, sending: bool) -> Result<RemoteEnd> {
-        let network =
-            self.network.as_ref().ok_or_else(|| Error::internal("there is no network"))?;
-        network.end(FifoKey { peer, class, sending }, &self.memory)
+    pub fn remote_end(&self, key: FifoKey) -> Result<RemoteEnd> {
+        self.network()?.end(key, &self.memory)
     }
 
     /// Collective, with no kernel running on any rank. The memory is free when this returns.

@@ -19,20 +19,28 @@ impl Comm {
         // No address has these bits, so no window has such a handle.
         static NEXT: AtomicU64 = AtomicU64::new(0x0cc2 << 48);
         let (range, handle) = (range_of(buffer, bytes)?, NEXT.fetch_add(1, Relaxed));
-        let registration = self.with_reg_cache(buffer, |cache| cache.register(&range));
-        let add = || registry::add(self.identity(), handle, range, None, registration);
+        let network = self.working_engine().ok().and_then(|engine| engine.network.as_ref());
+        let (registration, for_network) = match network {
+            Some(network) => (None, self.unless_staged(buffer, network.register(&range))),
+            None => (self.with_reg_cache(buffer, |cache| cache.register(&range)), None),
+        };
+        let add = || registry::add(self.identity(), handle, range, None, registration, for_network);
         // A closed communicator has forgotten its handles, and must not get another.
         let _ = self.while_open(add);
         Ok(handle)
     }
 
-    /// Gives nothing, and logs why, if calls on `buffer` stay staged.
     fn with_reg_cache<'a, T>(
         &'a self,
         buffer: Address,
         work: impl FnOnce(&'a RegCache) -> Result<T>,
     ) -> Option<T> {
         let outcome = self.working_engine().and_then(|engine| work(engine.reg_cache()?));
+        self.unless_staged(buffer, outcome)
+    }
+
+    /// Gives nothing, and logs why, if calls on `buffer` stay staged.
+    fn unless_staged<T>(&self, buffer: Address, outcome: Result<T>) -> Option<T> {
         let log = |reason: &Error| {
             log::info!(Reg, "rank {}: calls on {buffer:#x} stay staged: {reason}", self.rank);
         };
@@ -73,7 +81,7 @@ impl Comm {
             match opened {
                 Ok((window, registration)) => comm.while_open(|| {
                     let handle = window.handle;
-                    registry::add(comm.identity(), handle, range, Some(window), registration);
+                    registry::add(comm.identity(), handle, range, Some(window), registration, None);
                     publish(handle);
                 })?,
                 Err(reason) => log::warning!(

@@ -171,7 +171,7 @@ pub trait PeerMemory {
     /// As [`Device::allocate_coherent`], but with any contents, so it waits for no kernel.
     fn allocate_for_nic(&self, bytes: u64) -> Result<Region>;
     /// The first `bytes` of an allocation as a dma-buf, and their offset in it.
-    fn dma_buf(&self, region: &Region, bytes: u64) -> Result<(OwnedFd, u64)>;
+    fn dma_buf(&self, start: Address, bytes: u64) -> Result<(OwnedFd, u64)>;
 }
 
 /// Ordering between streams, and in the graphs that capture them.

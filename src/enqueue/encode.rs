@@ -45,6 +45,9 @@ impl Encoder {
                 stream,
                 ended,
             )?;
+            for Member { engine, work, .. } in members.iter().filter(|it| it.capture.is_none()) {
+                engine.network.iter().for_each(|network| network.note_launch(&work.sent_on));
+            }
         }
         members.iter().flat_map(|member| &member.work.additions).try_for_each(|addition| {
             let words = self.put(0, addition);
@@ -66,15 +69,8 @@ impl Encoder {
         let Some(area) = &work.staging else { return Ok(()) };
         let (context, copies) = (&engine.agreement.context, &work.overlaps.copies);
         let task = Task {
-            device_comm: engine.device_comm,
-            geometry: context.local,
-            traffic: Traffic::P2p,
             offset: size_of::<Task>() as u32,
-            count: u32::try_from(copies.len()).map_err(|_| too_large())?,
-            blocks: context.local.channels,
-            remote_ports: 0,
-            counts_launch: 0,
-            blocks_a_channel: 1,
+            ..new_task(member, Traffic::P2p, copies.len(), context.local.channels)?
         };
         self.words.clear();
         append(&mut self.words, &[task]);
@@ -156,6 +152,8 @@ impl Encoder {
             (work.remote_p2p.len(), remote.channels * remote_ports, fewest_remote_blocks),
         ];
         let all_blocks = engine.agreement.blocks.min(share / communicators);
+        let pooled = pooled_task(member, all_blocks)?;
+        let all_blocks = all_blocks.saturating_sub(pooled.map_or(0, |task| task.blocks));
         let mut budget = all_blocks.min(local.channels);
         // Blocks beyond one for each channel can only help collectives.
         let spare = all_blocks - budget;
@@ -172,15 +170,8 @@ impl Encoder {
             let taken = (blocks * blocks_a_channel).saturating_sub(spare).max(blocks);
             (budget, takers) = (budget.saturating_sub(taken), takers - 1);
             let mut task = Task {
-                device_comm: engine.device_comm,
-                geometry: local,
-                traffic: Traffic::Collectives,
-                offset: 0,
-                count: u32::try_from(count).map_err(|_| too_large())?,
-                blocks: blocks * blocks_a_channel,
-                remote_ports: 0,
-                counts_launch: 0,
                 blocks_a_channel: blocks_a_channel as u8,
+                ..new_task(member, Traffic::Collectives, count, blocks * blocks_a_channel)?
             };
             if kind > 0 {
                 task.traffic = Traffic::P2p;
@@ -194,6 +185,7 @@ impl Encoder {
             }
             self.tasks.push(task);
         }
+        self.tasks.extend(pooled);
         Ok(())
     }
 
@@ -208,7 +200,7 @@ impl Encoder {
                 task.offset = size_of_val(words) as u32;
             }
         };
-        for Member { work, .. } in members {
+        for Member { engine, work, .. } in members {
             place(words, work.collectives.is_empty());
             append(words, &work.collectives);
             words.extend(&work.appendices);
@@ -217,9 +209,15 @@ impl Encoder {
             place(words, work.remote_p2p.is_empty());
             let ports = work.remote_p2p.chunk_by(|a, b| a.port == b.port);
             for (port, ops) in (0..).zip(ports) {
-                ops.iter().for_each(|&each| append(words, &[P2pOp { port, ..each }]));
+                for op in ops {
+                    let first = algo::first_chunk(op, &engine.agreement.context);
+                    append(words, &[P2pOp { port, ..first.unwrap_or(*op) }]);
+                }
             }
             append(words, &work.remote_ends);
+            place(words, work.pooled.count() == 0);
+            work.pooled.ops(&work.remote_p2p, engine).for_each(|op| append(words, &[op]));
+            append(words, &work.pooled.slots);
         }
         u32::try_from(size_of_val(&words[..])).map_err(|_| too_large())?;
         words.as_mut_bytes()[..size_of_val(&tasks[..])].copy_from_slice(tasks.as_bytes());
@@ -240,12 +238,47 @@ impl Encoder {
     }
 }
 
+fn new_task(member: &Member, traffic: Traffic, count: usize, blocks: u32) -> Result<Task> {
+    let Member { engine, capture, .. } = member;
+    let network = engine.network.as_ref().filter(|_| capture.is_none());
+    Ok(Task {
+        device_comm: engine.device_comm,
+        geometry: engine.agreement.context.local,
+        traffic,
+        offset: 0,
+        count: u32::try_from(count).map_err(|_| too_large())?,
+        blocks,
+        remote_ports: 0,
+        counts_launch: 0,
+        blocks_a_channel: 1,
+        pool_slots: 0,
+        unused: 0,
+        launch: network.map_or(u64::MAX, |network| network.next_launch()),
+    })
+}
+
+/// It takes half of the member's blocks, and any more that the other tasks have no use for.
+fn pooled_task(member: &Member, all_blocks: u32) -> Result<Option<Task>> {
+    let (work, context) = (&member.work, &member.engine.agreement.context);
+    let pool_slots = work.pooled.slots.len() as u32;
+    if pool_slots == 0 {
+        return Ok(None);
+    }
+    let shares_channels = !work.collectives.is_empty() && work.blocks_a_channel > Some(1);
+    let spare = if shares_channels { 0 } else { all_blocks.saturating_sub(context.local.channels) };
+    let blocks =
+        spare.max(all_blocks / 2).clamp(pool_slots.div_ceil(kernel_abi::MAX_QUEUES), pool_slots);
+    let mut task =
+        Task { pool_slots, ..new_task(member, Traffic::P2p, work.pooled.count(), blocks)? };
+    let remote = context.remote[Class::Pooled as usize];
+    task.geometry.channels = remote.channels;
+    task.geometry.slot_bytes[Traffic::P2p as usize] = remote.slot_bytes;
+    Ok(Some(task))
+}
+
 /// The smallest kernel that has the features that the members' work needs.
 fn kernel_for(members: &[Member]) -> Kernel {
-    let needs = members.iter().fold(0, |needs, Member { work, .. }| {
-        let p2p = work.p2p_ops().next().map_or(0, |_| WITH_P2P);
-        work.collectives.iter().fold(needs | p2p, |needs, op| needs | op.features())
-    });
+    let needs = members.iter().fold(0, |needs, member| needs | member.work.features());
     match needs {
         WITH_P2P => Kernel::P2p,
         WITH_SIMPLE => Kernel::Simple,

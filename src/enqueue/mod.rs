@@ -13,6 +13,7 @@ mod launch;
 mod operations;
 mod order;
 mod overlap;
+mod pooled;
 mod work_list;
 
 pub use operations::{Extents, Extras};

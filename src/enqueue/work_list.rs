@@ -6,14 +6,16 @@ use arrayvec::ArrayVec;
 use zerocopy::{Immutable, IntoBytes};
 
 use super::overlap::{Overlaps, Ranges};
+use super::pooled::PooledOps;
 use crate::algo::{self, Class, P2pCall, Plan, PlanContext, Reach, Schedule};
 use crate::comm::{Comm, Engine};
 use crate::device::{Capture, Stream};
 use crate::error::{Error, Result};
 use crate::health::IssuedOp;
-use crate::kernel_abi::{self, P2pOp, Pattern, RemoteEnd};
+use crate::kernel_abi::{self, P2pOp, Pattern, RemoteEnd, WITH_P2P, WITH_RAILS};
 use crate::mem::registry::RegisteredBuffers;
 use crate::mem::{Registration, StagingArea};
+use crate::transport::net::FifoKey;
 
 /// One communicator's part in a group.
 pub struct Member {
@@ -39,6 +41,11 @@ pub struct WorkList {
     pub remote_p2p: Vec<P2pOp>,
     /// One for each port of the remote sends and receives.
     pub remote_ends: Vec<RemoteEnd>,
+    pub pooled: PooledOps,
+    /// For each all-to-all by rail, where in the appendices its ends belong.
+    rail_ends: Vec<usize>,
+    /// The remote links that the launch sends on, each with how many of its channels.
+    pub sent_on: Vec<(FifoKey, u32)>,
     /// The sends that go from copies, and the memory that holds those.
     pub overlaps: Overlaps,
     pub staging: Option<Arc<StagingArea>>,
@@ -61,7 +68,9 @@ pub fn resolve(engine: &Engine, schedule: &mut Schedule, ends: &mut RemoteEnds) 
     }
     for &(peer, used) in &schedule.remote {
         let end = |sending: bool| match used[usize::from(sending)] {
-            true => engine.remote_end(peer.into(), schedule.class, sending),
+            true => {
+                engine.remote_end(FifoKey { peer: peer.into(), class: schedule.class, sending })
+            }
             false => Ok(RemoteEnd::default()),
         };
         ends.push([end(false)?, end(true)?]);
@@ -90,6 +99,15 @@ impl WorkList {
             append(&mut self.appendices, &[schedule.header]);
             append(&mut self.appendices, &schedule.steps);
             append(&mut self.appendices, ends);
+            let key = |peer| FifoKey { peer, class: schedule.class, sending: true };
+            let targets = schedule.remote.iter().filter(|link| link.1[1]);
+            self.sent_on.extend(targets.map(|link| (key(link.0.into()), op.channels.into())));
+            if schedule.header.rail_hosts > 0 {
+                self.rail_ends.push(self.appendices.len());
+                context
+                    .rail()
+                    .for_each(|_| append(&mut self.appendices, &[RemoteEnd::default(); 2]));
+            }
         }
         if let (Some(direct), Some(buffers)) = (&plan.direct, buffers) {
             op.appendix = self.next_appendix();
@@ -133,10 +151,36 @@ impl WorkList {
         }
         self.remote_p2p.sort_by_key(|op| op.port);
         for port in self.remote_p2p.chunk_by(|a, b| a.port == b.port) {
-            let (peer, sending) = (port[0].peer(), port[0].is_send());
-            self.remote_ends.push(engine.remote_end(peer, Class::P2p, sending)?);
+            let key =
+                FifoKey { peer: port[0].peer(), class: Class::P2p, sending: port[0].is_send() };
+            self.remote_ends.push(engine.remote_end(key)?);
+            self.sent_on.extend(key.sending.then_some((key, u32::MAX)));
+        }
+        self.pooled.find(&self.remote_p2p, engine)?;
+        self.link_rails(engine)
+    }
+
+    fn link_rails(&mut self, engine: &Engine) -> Result<()> {
+        let context = &engine.agreement.context;
+        for &at in &self.rail_ends {
+            let places =
+                self.appendices[at..].as_mut_bytes().chunks_mut(2 * size_of::<RemoteEnd>());
+            for (peer, place) in context.rail().zip(places).filter(|it| it.0 != context.rank) {
+                let [from, to] =
+                    [false, true].map(|sending| FifoKey { peer, class: Class::Rail, sending });
+                place
+                    .copy_from_slice([engine.remote_end(from)?, engine.remote_end(to)?].as_bytes());
+                self.sent_on.push((to, 1));
+            }
         }
         Ok(())
+    }
+
+    /// What a kernel needs to run it all.
+    pub fn features(&self) -> u32 {
+        let p2p = self.p2p_ops().next().map_or(0, |_| WITH_P2P);
+        let rails = if self.rail_ends.is_empty() { 0 } else { WITH_RAILS };
+        self.collectives.iter().fold(p2p | rails, |needs, op| needs | op.features())
     }
 
     pub fn p2p_ops(&self) -> impl Iterator<Item = &P2pOp> {
@@ -179,6 +223,9 @@ impl WorkList {
         self.local_p2p.clear();
         self.remote_p2p.clear();
         self.remote_ends.clear();
+        self.pooled.clear();
+        self.rail_ends.clear();
+        self.sent_on.clear();
         self.overlaps.clear();
         self.staging = None;
         self.additions.clear();

@@ -18,6 +18,7 @@ pub const MAX_TEMPLATE_STEPS: usize = 3;
 pub const MAX_SCHEDULE_STEPS: usize = 28;
 pub const MAX_QUEUES: u32 = 256;
 pub const ARGUMENT_BYTES: u64 = 4000;
+pub const MAX_REQUESTS: usize = 16;
 pub const MAX_SHORT_OPS: usize = 4;
 pub const MAX_CHANNEL_BLOCKS: u32 = 64;
 pub const BLOCK_THREADS: u32 = 512;
@@ -134,7 +135,8 @@ pub struct ScheduleHeader {
     pub variants: u8,
     pub step_count: u8,
     pub remote_links: u32,
-    pub unused: u32,
+    pub rail_hosts: u16,
+    pub own_host: u16,
 }
 #[repr(u8)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Serialize, Deserialize, Immutable, IntoBytes)]
@@ -227,6 +229,38 @@ pub struct P2pOp {
     pub first_channel: u8,
     pub channels: u8,
 }
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct PooledOp {
+    pub buffer: Address,
+    pub bytes: u64,
+    pub signature: u64,
+    pub control: Address,
+    pub rank: u16,
+    pub sending: u8,
+    pub is_registered: bool,
+    pub unused: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct PoolSlot {
+    pub address: Address,
+    pub offset: u32,
+    pub first_op: u32,
+    pub end_op: u32,
+    pub turn: u16,
+    pub turns: u16,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct ChunkRequest {
+    pub state: u64,
+    pub place: Address,
+}
+pub const ASKED: u64 = 4294967296;
+pub const IN_BUFFER: u64 = 8589934592;
+pub const WRAPS: u64 = 17179869184;
+pub const DECLINED: u64 = 34359738368;
 pub const COUNTS_BYTES: u64 = 63050394783186944;
 pub const TYPE_BITS: u64 = 1080863910568919040;
 pub const WITH_LL: u32 = 1;
@@ -235,6 +269,7 @@ pub const WITH_DIRECT: u32 = 4;
 pub const WITH_P2P: u32 = 8;
 pub const WITH_ANY_RED_OP: u32 = 16;
 pub const WITH_SCHEDULE: u32 = 32;
+pub const WITH_RAILS: u32 = 64;
 pub const SCHEDULE_FEATURES: u32 = 34;
 pub const DIRECT_FEATURES: u32 = 7;
 #[repr(u32)]
@@ -265,6 +300,9 @@ pub struct Task {
     pub remote_ports: u16,
     pub counts_launch: u8,
     pub blocks_a_channel: u8,
+    pub pool_slots: u32,
+    pub unused: u32,
+    pub launch: u64,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
@@ -362,6 +400,8 @@ pub const HEADERS_AT: u64 = 16;
 pub const FREED_AT: u64 = 128;
 pub const BROKEN_AT: u64 = 136;
 pub const WITHDRAWN_AT: u64 = 144;
+pub const EXPOSED_AT: u64 = 152;
+pub const LATEST_LAUNCH_AT: u64 = 160;
 pub const HOST_WORD_AT: u64 = 192;
 pub const REMOTE_HEADER_BYTES: u64 = 128;
 pub const LL_BUFFER_HEADER_BYTES: u64 = 128;

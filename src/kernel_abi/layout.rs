@@ -29,6 +29,9 @@ pub mod remote_control {
     pub const LENGTHS: usize = HEADERS_AT as usize / 8;
     pub const FREED: usize = FREED_AT as usize / 8;
     pub const BROKEN: usize = BROKEN_AT as usize / 8;
+    pub const WITHDRAWN: usize = WITHDRAWN_AT as usize / 8;
+    pub const EXPOSED: usize = EXPOSED_AT as usize / 8;
+    pub const LATEST_LAUNCH: usize = LATEST_LAUNCH_AT as usize / 8;
     /// Once the sender has left, the proxy counts here the chunks that reached this process.
     pub const LANDED: usize = HOST_WORD_AT as usize / 8;
 }
@@ -126,5 +129,9 @@ impl RemoteGeometry {
 
     pub fn channel_bytes(&self) -> u64 {
         u64::from(SLOTS) * self.message_bytes()
+    }
+
+    pub fn link_bytes(&self) -> u64 {
+        u64::from(self.channels) * self.channel_bytes()
     }
 }

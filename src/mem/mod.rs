@@ -25,7 +25,7 @@ pub mod pool;
 pub mod reaper;
 mod registration;
 pub mod registry;
-mod sharing;
+pub mod sharing;
 mod staging;
 mod window;
 

@@ -1,6 +1,7 @@
 //! The buffers and windows that the application has registered, in all of the process's
 //! communicators. `comm` is any number that tells one of those from the others.
 
+use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
@@ -23,6 +24,13 @@ struct RegistryEntry {
     comm: usize,
     buffer: Address,
     window: Option<Arc<Window>>,
+    for_network: Option<NetworkUse>,
+}
+
+/// The network may use a buffer for as long as this lives.
+pub struct NetworkUse {
+    pub allocation: Address,
+    pub _permit: Arc<dyn Any + Send + Sync>,
 }
 
 static REGISTRY: PerProcess<RwLock<Registry>> = PerProcess::new();
@@ -33,9 +41,12 @@ pub fn add(
     buffer: Range<Address>,
     window: Option<Window>,
     registration: Option<Arc<Registration>>,
+    for_network: Option<NetworkUse>,
 ) {
     let (mut registry, window) = (REGISTRY.get().write(), window.map(Arc::new));
-    registry.handles.insert(handle, RegistryEntry { comm, buffer: buffer.start, window });
+    registry
+        .handles
+        .insert(handle, RegistryEntry { comm, buffer: buffer.start, window, for_network });
     registry.shared.extend(registration.map(|it| ((comm, buffer.start, handle), (buffer.end, it))));
 }
 
@@ -56,7 +67,11 @@ pub fn remove_all(comm: usize) {
 
 /// Before an allocation is freed: the next may take its address, while peers map the old one.
 pub(super) fn forget_allocation(start: Address) {
-    REGISTRY.get().write().shared.retain(|_, (_, registration)| registration.allocation != start);
+    let mut registry = REGISTRY.get().write();
+    registry.shared.retain(|_, (_, registration)| registration.allocation != start);
+    for entry in registry.handles.values_mut() {
+        entry.for_network.take_if(|it| it.allocation == start);
+    }
 }
 
 /// The window with this handle, and its communicator.

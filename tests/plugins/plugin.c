@@ -165,6 +165,8 @@ static void check_offload(void** offload) {
 
 // While a test has this set, connect answers "not yet".
 atomic_int holds_connects;
+// While it is set, no send ends.
+atomic_int holds_sends;
 
 static int connect_(SINCE_11(void* context, ) int device, ONLY_10(Config* config, ) void* opaque,
                     void** comm SINCE_7(, void** offload)) {
@@ -326,6 +328,7 @@ static int test(void* opaque, int* done, int* sizes) {
     MAY_FAIL("test");
     if (*comm->broken) return complain(SYSTEM_ERROR, "a close has broken the endpoint");
     MAY_STALL();
+    if (comm->sends && holds_sends) return SUCCESS;
     if (request->flush_from) {
         memcpy(request->data, request->flush_from, request->length);
         queue->ended++, *done = 1;

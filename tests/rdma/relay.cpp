@@ -160,6 +160,14 @@ CHECK(an_all_to_all_reads_only_near_gpus) {
     cluster.expect_relayed(cluster.run_threads(all_to_all), kRanks);
 }
 
+CHECK(long_sends_take_their_slots_from_a_pool_on_the_near_gpu) {
+    const Cluster cluster;
+    set("NCCL_BUFFSIZE", "16384");
+    const std::string output = cluster.run(all_to_all);
+    cluster.expect_relayed(output, 2 * kRanks);
+    EXPECT(occurrences(output, "the Pooled link to rank 3 goes through the GPU of rank 1"), output);
+}
+
 CHECK(peer_memory_serves_without_dma_buf) {
     const Cluster cluster;
     cluster.mark_ports("lacks_dma_buf");

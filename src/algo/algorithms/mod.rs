@@ -25,5 +25,6 @@ algorithms! {
     mod tree;
     mod ring;
     mod chain;
+    mod by_rail;
     mod pairwise;
 }

@@ -84,7 +84,8 @@ fn plan(call: &Call, context: &PlanContext, _: Protocol) -> Plan {
     let room = context.scratch_bytes.checked_div(entries).unwrap_or(u32::MAX);
     let local_slot = context.local.slot_bytes[Traffic::Collectives as usize];
     let longest = remote.slot_bytes.min(local_slot).min(room);
-    let split = chunks::split_for_tree(call.bytes(), remote.channels, 1, longest.into());
+    let sent = if placement.rails() == 1 { lowest_radix(placement) - 1 } else { 1 };
+    let split = chunks::split_for_tree(call.bytes(), remote.channels, (1, sent), longest.into());
 
     let (ranks, lowest) = (placement.ranks(), lowest_radix(placement));
     let cut = Cut::new(Parts::Counted, call.bytes(), ranks);

@@ -54,7 +54,7 @@ fn any_calls_are_right_back_to_back_in_any_placement() {
         for (index, &it) in ALGORITHMS.iter().enumerate() {
             let collective = random.choice(Collective::ALL).unwrap();
             // Sends that receives overwrite are copied first, which is not the plan's job.
-            let in_place = cases[0].in_place && collective != AllToAll;
+            let in_place = cases[0].in_place && (collective != AllToAll || it.name == c"by-rail");
             // One that no small call has suited by then may have a least size.
             let cells = if tried[index] || seed < 300 { random.u64(1..20) } else { 8192 };
             let case = Case { collective, cells, in_place, ..cases[0] };
@@ -156,4 +156,28 @@ fn sends_and_receives_pair_up_and_put_every_part_in_its_place() {
         let loads = cluster.verify(&[case]).map(|loads| Vec::from_iter(loads.into_values()));
         assert_eq!(loads, Ok(vec![10 * cluster.cell; pairs]), "{collective:?}");
     }
+}
+
+#[test]
+fn a_small_all_to_all_sends_one_message_to_each_host_along_its_rail() {
+    for seed in 0..40 {
+        let mut random = Rng::with_seed(seed);
+        let (hosts, each) = (random.usize(2..=20), random.usize(2..=5));
+        let mut labels: Vec<_> = blocks(hosts, each).collect();
+        random.shuffle(&mut labels[..random.clone().usize(..2) * hosts * each]);
+        let cluster =
+            Cluster { seed, cell: 8, fifo_bytes: None, ..Cluster::new(labels, random.u32(1..=8)) };
+        let case = Case { in_place: random.bool(), ..Case::new(AllToAll, random.u64(..6)) };
+        let loads = cluster.verify(&[case, Case::new(AllReduce, 9), case]);
+        let place = |rank| cluster.placement.local_rank_of(rank);
+        let stays = |&(a, b): &(usize, usize)| place(a).0 == place(b).0 || place(a).1 == place(b).1;
+        assert_eq!(loads.map(|loads| loads.keys().all(stays)), Ok(true), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_small_all_to_all_is_right_on_4096_ranks() {
+    let cluster = Cluster { cell: 16, fifo_bytes: None, ..Cluster::new(blocks(512, 8), 8) };
+    let loads = cluster.verify(&[Case { in_place: true, ..Case::new(AllToAll, 1) }]);
+    assert_eq!(loads.map(|loads| loads.len()), Ok(4096 * (7 + 511)));
 }

@@ -161,7 +161,10 @@ impl Cluster {
         judge.calls.push(call);
         judge.factors.push(case.factor(rank));
         judge.order = order;
-        plan.schedule.iter_mut().for_each(|schedule| schedule.header.scratch = scratch);
+        for header in plan.schedule.iter_mut().map(|schedule| &mut schedule.header) {
+            header.scratch =
+                if header.rail_hosts > 0 { memory.allocate(rank, 1 << 31) } else { scratch };
+        }
         judge.sums_copies = !call.collective.reduces() && plan.op.reduction.op != RedOp::Copy;
 
         let is_in = |ranks: u64| rank < 64 && ranks >> rank & 1 == 1;

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::model::link_of;
 use super::steps::{self, Executor, Move, Step};
-use crate::algo::{Class, P2pCall, Plan, PlanContext};
+use crate::algo::{ByClass, Class, P2pCall, Plan, PlanContext};
 use crate::kernel_abi::{
     Access, Address, CollectiveOp, Geometry, MAX_LINKS, MAX_SCHEDULE_STEPS, Pattern, Place,
     Protocol, ReducePhase, ScheduleHeader, ScheduleStep, Shape, View,
@@ -19,7 +19,7 @@ pub struct Program {
     /// The rank behind each link, and the class of a remote one. Those of `p2p` come last.
     pub links: Vec<(usize, Option<Class>)>,
     /// The longest message to a local rank, and then by class.
-    pub slot_bytes: (u32, [u32; 3]),
+    pub slot_bytes: (u32, ByClass<u32>),
     p2p: Vec<P2pCall>,
     pub direct: Option<CollectiveOp>,
     /// If all ranks have a direct form: their buffers, and their slots on the way to the root.
@@ -52,16 +52,20 @@ impl Program {
             }
             None => steps::expand(&op, &geometry),
         };
+        if header.rail_hosts > 0 {
+            links.extend(context.rail().map(|rank| (rank, Some(Class::Rail))));
+        }
         let p2p: Vec<_> = plan.p2p_calls().collect();
         links.extend(p2p.iter().map(|call| (call.peer, Some(Class::P2p))));
         // A send is taken as one message, whatever its length.
-        let [small, bulk, _] = context.remote.map(|it| it.slot_bytes);
+        let mut remote = context.remote.map(|it| it.slot_bytes);
+        remote[Class::P2p as usize] = u32::MAX;
         let local = if op.protocol == Protocol::Ll {
             geometry.ll_buffer_payload
         } else {
             geometry.slot_bytes[0]
         };
-        let slot_bytes = (local, [small, bulk, u32::MAX]);
+        let slot_bytes = (local, remote);
         Self {
             op,
             header,
@@ -112,6 +116,7 @@ impl Program {
             // A registered rank waits for the answers, and then goes on in the same round.
             let asks = usize::from(self.direct.is_some());
             let staged = round().take(2 * asks).chain(self.staged(channel).skip(asks));
+            let staged = staged.chain(self.by_rail(channel).into_iter().map(Action::Run));
             return Box::new(staged.chain(self.p2p().filter(move |_| channel == 0)));
         };
         let all =
@@ -141,6 +146,53 @@ impl Program {
         in_round(all, |step| {
             step.moves.iter().flat_map(|it| &it.sources).any(|&at| link_of(at).is_some())
         })
+    }
+
+    /// The kernels put parts straight into slots. Here a step copies each whole message between its
+    /// link and the rank's scratch memory, which stands for the slot.
+    fn by_rail(&self, channel: u32) -> Vec<Step> {
+        let (own_host, channels) = (self.header.own_host as usize, usize::from(self.op.channels));
+        let hosts = (0..self.header.rail_hosts.into())
+            .filter(|host| (host + own_host) % channels == channel as usize);
+        let (local, hosts) = (self.geometry.ranks as usize, Vec::from_iter(hosts));
+        if hosts.is_empty() {
+            return Vec::new();
+        }
+        let lengths = [hosts.len(), local]
+            .map(|parts| (parts as u64) * self.op.part_bytes.next_multiple_of(16));
+        let links = (0..local).chain(hosts.iter().map(|host| local + host));
+        let gap = lengths[0].max(lengths[1]);
+        let first = self.header.scratch + u64::from(channel) * 2 * MAX_LINKS as u64 * gap;
+        let slots = Vec::from_iter((0..local + hosts.len()).map(|at| first + at as u64 * gap));
+        let messages = |is_remote: bool, sending: bool| {
+            let is_own = |link| link == self.geometry.rank as usize || link == local + own_host;
+            let all = links
+                .clone()
+                .zip(&slots)
+                .filter(|it| (it.0 >= local) == is_remote && !is_own(it.0));
+            let moves = all.map(|(link, &slot)| {
+                let link = link as Address + 1;
+                let (from, to) = if sending { (slot, link) } else { (link, slot) };
+                Move {
+                    bytes: lengths[usize::from(is_remote)],
+                    sources: vec![from],
+                    targets: vec![to],
+                }
+            });
+            Step::copying(moves.collect())
+        };
+        let executor = Executor::Rails(self.header, &slots);
+        let phases = Vec::from_iter(steps::steps(&self.op, &self.geometry, executor, channel));
+        let [to_rails, to_hosts, to_output] = phases.try_into().ok().unwrap();
+        vec![
+            to_rails,
+            messages(false, true),
+            messages(false, false),
+            to_hosts,
+            messages(true, true),
+            messages(true, false),
+            to_output,
+        ]
     }
 
     /// Each send or receive as one message.

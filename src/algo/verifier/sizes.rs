@@ -1,8 +1,10 @@
 //! The sizes that follow from the hardware, against the kernels' own code.
 
+use std::collections::HashSet;
+
 use super::fixture::{Case, Cluster, Planner};
 use crate::algo::Collective::{self, *};
-use crate::algo::{self, ALGORITHMS, Hardware, P2pCall, Placement, select};
+use crate::algo::{self, ALGORITHMS, Class, Hardware, P2pCall, Placement, PooledPort, select};
 use crate::kernel_abi::{BLOCK_THREADS, Geometry, MAX_CHANNELS, Protocol, SLOTS};
 
 unsafe extern "C" {
@@ -120,4 +122,58 @@ fn gfx12_leaves_ll_over_host_memory_unless_asked_and_keeps_rank_order() {
     assert_eq!(choice("gfx1201", None), (c"one-shot", Protocol::Simple));
     assert_eq!(choice("gfx1201", Some(Protocol::Ll)), (c"one-shot", Protocol::Ll));
     assert_eq!(choice("gfx1100", None), (c"one-shot", Protocol::Ll));
+}
+
+#[test]
+fn long_sends_keep_chunks_of_256_kib_at_any_rank_count() {
+    for ranks in [2, 16, 17, 64, 65, 200, 1024, 16384] {
+        let cluster = Cluster {
+            fifo_bytes: None,
+            ..Cluster::new((0..ranks).map(|it| it / 8 + it.min(1)), 8)
+        };
+        let context = cluster.context(0);
+        assert_eq!(context.remote[Class::Pooled as usize].slot_bytes, 256 << 10);
+        for bytes in (8..30).map(|shift| (256 << 10) + (1 << shift)) {
+            let call = P2pCall { peer: 1, sending: true, buffer: 1, bytes, signature: bytes };
+            let has_pool = algo::first_chunk(&algo::p2p_op(call, &context).1, &context).is_some();
+            let has_long_slots = context.remote[Class::P2p as usize].slot_bytes >= 256 << 10;
+            assert!(has_pool || has_long_slots && bytes <= 4 << 20, "{bytes} among {ranks}");
+        }
+    }
+}
+
+/// Each rank sends to some of the others at once. A message moves if it is first for a slot at
+/// both ends.
+#[test]
+fn ports_that_take_turns_at_a_pool_never_wait_in_a_circle() {
+    for seed in 0..200 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (ranks, size) = (random.usize(2..20), random.u32(1..6));
+        let pairs = (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to)));
+        let messages = Vec::from_iter(pairs.filter(|(from, to)| from != to && random.u8(..4) > 0));
+        let mut lists = Vec::new();
+        for (rank, sending) in (0..ranks).flat_map(|rank| [(rank, false), (rank, true)]) {
+            let own = messages
+                .iter()
+                .enumerate()
+                .filter(|(_, it)| rank == if sending { it.0 } else { it.1 });
+            let port = |(at, &(from, to)): (usize, &(usize, usize))| {
+                let pool = (1 << random.u32(20..22), size);
+                PooledPort { pool, distance: (to + ranks - from) % ranks, ops: at..at + 1 }
+            };
+            let (mut ports, mut ops, mut slots) = (Vec::from_iter(own.map(port)), vec![], vec![]);
+            algo::share_pool(&mut ports, 16, &mut ops, &mut slots);
+            let addresses = HashSet::<_>::from_iter(slots.iter().map(|slot| slot.address));
+            assert!(addresses.len() == slots.len() && slots.iter().all(|it| it.offset < 16 * size));
+            let firsts = slots.iter().filter(|slot| slot.turn == 0);
+            lists.extend(firsts.map(|it| ops[it.first_op as usize..it.end_op as usize].to_vec()));
+        }
+        for _ in &messages {
+            let mut seen = HashSet::new();
+            let ready =
+                lists.iter().filter_map(|it| it.first().copied()).find(|&it| !seen.insert(it));
+            let ready = ready.unwrap_or_else(|| panic!("seed {seed}: {lists:?}"));
+            lists.iter_mut().for_each(|list| list.retain(|&it| it != ready));
+        }
+    }
 }

@@ -38,6 +38,8 @@ pub enum Executor<'a> {
     OneShot(&'a Pattern),
     /// Each rank's buffers, and its slots on the way to the root.
     Direct(&'a [View], &'a [Address]),
+    /// The slots of the local ranks, and of the channel's hosts.
+    Rails(ScheduleHeader, &'a [Address]),
 }
 
 #[repr(C)]
@@ -65,6 +67,7 @@ unsafe extern "C" {
     fn oxccl_trace_ll(it: &mut StepTrace, number: u32) -> bool;
     fn oxccl_trace_one_shot(it: &mut StepTrace, pattern: &Pattern, stage: u32) -> bool;
     fn oxccl_trace_direct(it: &mut StepTrace, _: *const View, _: *const u64, number: u32) -> bool;
+    fn oxccl_trace_rails(it: &mut StepTrace, _: ScheduleHeader, _: *const u64, phase: u32) -> bool;
 }
 
 unsafe extern "C" fn add(
@@ -96,7 +99,8 @@ pub fn expand(op: &CollectiveOp, geometry: &Geometry) -> (ScheduleHeader, Vec<Sc
     }
 }
 
-/// A schedule's `order` must point to its tables, and a direct call needs an entry for each rank.
+/// A schedule's `order` must point to its tables, and a direct call or one by rail needs
+/// an entry for each rank or link.
 pub fn steps<'a>(
     op: &'a CollectiveOp,
     geometry: &'a Geometry,
@@ -116,6 +120,9 @@ pub fn steps<'a>(
         let exists = unsafe {
             match executor {
                 Executor::Simple(header, all) => oxccl_trace_simple(&mut it, header, all.as_ptr()),
+                Executor::Rails(header, slots) => {
+                    oxccl_trace_rails(&mut it, header, slots.as_ptr(), number)
+                }
                 Executor::Ll => oxccl_trace_ll(&mut it, number),
                 Executor::OneShot(pattern) => oxccl_trace_one_shot(&mut it, pattern, number),
                 Executor::Direct(views, relays) => {

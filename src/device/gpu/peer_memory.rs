@@ -117,7 +117,7 @@ impl PeerMemory for Gpu {
         Ok(self.allocation(self.binding.with_relaxed(allocate)?))
     }
 
-    fn dma_buf(&self, region: &Region, bytes: u64) -> Result<(OwnedFd, u64)> {
-        self.binding.with_relaxed(|api| api.vendor.dma_buf(region.address, bytes as usize))
+    fn dma_buf(&self, start: Address, bytes: u64) -> Result<(OwnedFd, u64)> {
+        self.binding.with_relaxed(|api| api.vendor.dma_buf(start, bytes as usize))
     }
 }

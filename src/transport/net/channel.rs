@@ -1,26 +1,19 @@
-//! Moves one channel's chunks between its FIFO and its connection.
+//! One channel of one direction of a remote link, as the proxy sees it.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::drain_timer::DrainTimer;
+use super::fifo_channel::FifoChannel;
 use super::net_fifo::NetFifo;
 use super::plugin::Pipe;
-use crate::error::{Error, Result};
-use crate::kernel_abi::{RemoteGeometry, SLOTS, remote_control};
+use super::pooled_channel::PooledChannel;
+use crate::algo::Class;
+use crate::error::Result;
 
-/// One channel of one direction of a remote link.
 pub struct Channel {
     pub net_fifo: Arc<NetFifo>,
     pub index: u32,
-    pipe: Pipe,
-    /// Chunks that were handed to the pipe, and those of them that it has finished.
-    started: u64,
-    finished: u64,
-    first_sequence: u64,
-    /// A sender's chunks that the kernel was last seen to have posted, and that the NIC can read.
-    posted: u64,
-    flushed: u64,
+    kind: ChannelKind,
     /// The peer will take nothing more, though the connection might.
     pub is_refused: bool,
     /// Runs once the peer has gone, while its last chunks may still arrive.
@@ -29,105 +22,76 @@ pub struct Channel {
     pub last_call: u64,
 }
 
+enum ChannelKind {
+    Fifo(FifoChannel),
+    Pooled(PooledChannel),
+}
+
 impl Channel {
     pub fn new(net_fifo: Arc<NetFifo>, index: u32, pipe: Pipe, first_sequence: u64) -> Self {
-        let (started, finished) = (first_sequence, first_sequence);
+        let own = net_fifo.clone();
+        let kind = match net_fifo.key.class {
+            Class::Pooled => {
+                ChannelKind::Pooled(PooledChannel::new(own, index, pipe, first_sequence))
+            }
+            _ => ChannelKind::Fifo(FifoChannel::new(own, index, pipe, first_sequence)),
+        };
         Self {
             net_fifo,
             index,
-            pipe,
-            started,
-            finished,
-            first_sequence,
-            posted: first_sequence,
-            flushed: first_sequence,
+            kind,
             is_refused: false,
             drain: DrainTimer::default(),
             last_call: 0,
         }
     }
 
-    /// Whether every slot waits for this rank's own kernel, so that nothing more can arrive yet.
+    /// Whether it receives, and nothing more can arrive until this rank's own kernel acts.
     pub fn is_full(&self) -> bool {
-        let freed = self.net_fifo.control(self.index)[remote_control::FREED].load(Relaxed);
-        !self.net_fifo.key.sending && self.finished.wrapping_sub(freed) == u64::from(SLOTS)
+        match &self.kind {
+            ChannelKind::Fifo(it) => it.is_full(),
+            ChannelKind::Pooled(it) => it.is_full(),
+        }
     }
 
     /// Buffers all that a departed peer has sent, so that this rank can receive it however late.
     /// Returns whether more has arrived.
     pub fn read_ahead(&mut self) -> bool {
-        let landed = self.pipe.read_ahead().max(self.finished.wrapping_sub(self.first_sequence));
-        self.net_fifo.control(self.index)[remote_control::LANDED].swap(landed, Relaxed) != landed
+        match &mut self.kind {
+            ChannelKind::Fifo(it) => it.read_ahead(),
+            ChannelKind::Pooled(it) => it.read_ahead(),
+        }
     }
 
-    /// Whether a kernel has posted a chunk that can never be sent.
+    /// Whether a kernel has posted a chunk that can never be sent, or has taken its buffers back.
     pub fn is_in_vain(&self) -> bool {
-        self.is_refused && self.posted != self.started
+        match &self.kind {
+            ChannelKind::Fifo(it) => self.is_refused && it.has_unstarted(),
+            ChannelKind::Pooled(it) => (self.is_refused && it.has_unstarted()) || it.is_withdrawn(),
+        }
     }
 
-    /// Whether a sender has chunks that wait, or are on their way.
-    pub fn is_sending(&self) -> bool {
-        self.net_fifo.key.sending && self.posted != self.finished
+    /// Whether chunks that a kernel has asked for wait, or are on their way.
+    pub fn is_busy(&self) -> bool {
+        match &self.kind {
+            ChannelKind::Fifo(it) => it.is_busy(),
+            ChannelKind::Pooled(it) => it.is_busy(),
+        }
     }
 
     /// For a sender: notes what the kernel has posted. Gives the first new chunk's length, if any.
     pub fn look(&mut self) -> Option<u64> {
-        let control = self.net_fifo.control(self.index);
-        let posted = control[remote_control::POSTED].load(Acquire);
-        let first = std::mem::replace(&mut self.posted, posted);
-        (first != posted).then(|| {
-            let slot = (first % u64::from(SLOTS)) as usize;
-            let length = control[remote_control::LENGTHS + slot].load(Relaxed);
-            length.min(self.net_fifo.geometry.slot_bytes.into())
-        })
+        match &mut self.kind {
+            ChannelKind::Fifo(it) => it.look(),
+            ChannelKind::Pooled(it) => it.look(),
+        }
     }
 
-    /// Whether anything moved. A sender starts only what [`Self::look`] has seen.
+    /// Whether anything moved.
     pub fn advance(&mut self) -> Result<bool> {
-        let (control, geometry) = (self.net_fifo.control(self.index), self.net_fifo.geometry);
-        let sending = self.net_fifo.key.sending;
-        let (kernels, signal, room) = match sending {
-            true => (self.posted, remote_control::FREED, 0),
-            false => {
-                (control[remote_control::FREED].load(Acquire), remote_control::POSTED, SLOTS.into())
-            }
-        };
-        let limit = kernels.wrapping_add(room);
-        if limit.wrapping_sub(self.started) > SLOTS.into() {
-            return Err(damaged("counter", kernels));
+        match &mut self.kind {
+            ChannelKind::Fifo(it) => it.advance(!self.is_refused),
+            ChannelKind::Pooled(it) => it.advance(!self.is_refused),
         }
-        let before = (self.started, self.finished);
-        // Poll before posting: a post fails if the peer has gone, which would hide what arrived.
-        while self.finished != self.started && self.pipe.poll()?.is_some() {
-            self.finished = self.finished.wrapping_add(1);
-            control[signal].store(self.finished, Release);
-        }
-        if sending && std::mem::replace(&mut self.flushed, limit) != limit {
-            self.net_fifo.flush_for_nic();
-        }
-        while self.started != limit && !self.is_refused {
-            let slot = (self.started % u64::from(SLOTS)) as usize;
-            let longest = geometry.slot_bytes.into();
-            let length = if sending {
-                control[remote_control::LENGTHS + slot].load(Relaxed)
-            } else {
-                longest
-            };
-            if length > longest {
-                return Err(damaged("length", length));
-            }
-            let offset = slot * geometry.message_bytes() as usize;
-            if !self.pipe.post(offset, (RemoteGeometry::HEADER_BYTES + length) as usize)? {
-                break;
-            }
-            self.started = self.started.wrapping_add(1);
-        }
-        Ok(before != (self.started, self.finished))
     }
-}
-
-fn damaged(what: &str, word: u64) -> Error {
-    Error::internal(format_args!(
-        "damaged state: a FIFO's {what} holds {word:#x}; if no other code wrote out of bounds"
-    ))
 }

@@ -55,7 +55,7 @@ impl ChannelSet {
         self.call = call;
         self.cold.extend(self.hot.extract_if(.., |&mut index| {
             let channel = &self.all[index];
-            let is_needed = channel.is_sending() || channel.drain.has_begun();
+            let is_needed = channel.is_busy() || channel.drain.has_begun();
             call.wrapping_sub(channel.last_call) > HOT_CALLS && !is_needed
         }));
     }
@@ -148,7 +148,7 @@ mod tests {
     use crate::algo::Class;
     use crate::kernel_abi::{RemoteGeometry, remote_control};
     use crate::os::SharedFile;
-    use crate::transport::net::net_fifo::NetFifo;
+    use crate::transport::net::net_fifo::{NetFifo, SlotMemory};
     use crate::transport::net::plugin::{NetBuffer, Pipe};
 
     const RANK: usize = 2;
@@ -191,7 +191,7 @@ mod tests {
 
     fn link(set: &mut ChannelSet, wire: &Arc<Wire>, peer: usize, sending: bool) -> Arc<NetFifo> {
         let key = FifoKey { peer, class: Class::Bulk, sending };
-        let fifo = Arc::new(NetFifo::new(key, GEOMETRY, None, None, 0).unwrap());
+        let fifo = Arc::new(NetFifo::new(key, GEOMETRY, SlotMemory::Own, None, 0).unwrap());
         let bytes = GEOMETRY.channel_bytes();
         for index in (0..GEOMETRY.channels).rev() {
             let slots = SharedFile::new("test", bytes).unwrap().map(0, bytes).unwrap();

@@ -24,6 +24,7 @@ use crate::algo::Class;
 use crate::control::{self, Handler, Loss};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
+use crate::kernel_abi::Traffic;
 use crate::log;
 use crate::mem::{gate, reaper};
 use crate::os::PerProcess;
@@ -174,8 +175,11 @@ impl PendingFifo {
         if !sending {
             let mut handles = Vec::new();
             for (_, opening) in &mut self.channels {
-                let (listener, handle) =
-                    if class == Class::P2p { net.listen_for_p2p(nic) } else { net.listen(nic) }?;
+                let (listener, handle) = if class.traffic() == Traffic::P2p {
+                    net.listen_for_p2p(nic)
+                } else {
+                    net.listen(nic)
+                }?;
                 *opening = Some(listener);
                 handles.extend(handle);
             }

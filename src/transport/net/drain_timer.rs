@@ -5,9 +5,7 @@ use std::time::{Duration, Instant};
 use super::links::RemoteLinks;
 use super::net_fifo::FifoKey;
 use super::plugin::Kind;
-use crate::algo::Class;
 use crate::health::PeerStatus;
-use crate::kernel_abi::Traffic;
 
 /// A thread that was starved or paused has not looked, so a timeout takes at least this many polls.
 const FEWEST_POLLS: u32 = 8;
@@ -32,7 +30,7 @@ impl DrainTimer {
             PeerStatus::Lost if is_tcp && is_open => 200,
             PeerStatus::Died | PeerStatus::Lost => 20,
         });
-        let traffic = if class == Class::P2p { Traffic::P2p } else { Traffic::Collectives };
+        let traffic = class.traffic();
         let now = Instant::now();
         let last_poll = self.last_poll.replace(now).unwrap_or(now);
         self.quiet += (now - last_poll).min(timeout / FEWEST_POLLS);

@@ -15,15 +15,19 @@ mod close;
 mod connector;
 mod detours;
 mod drain_timer;
+mod fifo_channel;
 mod gpu_direct;
+mod host_block;
 mod links;
 mod net_fifo;
 mod open;
 #[allow(unsafe_code)]
 pub mod plugin;
+mod pooled_channel;
 mod proxy;
 mod proxy_client;
 mod proxy_waker;
+mod registered;
 mod relay;
 mod send_paths;
 mod slots;
@@ -32,6 +36,6 @@ mod transport;
 
 pub use gpu_direct::try_gpu_direct;
 pub use links::RemoteLinks;
-pub use net_fifo::FifoKey;
+pub use net_fifo::{FifoKey, PooledEnd};
 pub use open::NetConfig;
 pub use transport::NetTransport;

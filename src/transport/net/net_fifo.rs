@@ -1,18 +1,18 @@
-//! The memory of one direction of a remote link: a control block and a FIFO's slots for each
-//! channel.
+//! The memory of one direction of a remote link: for each channel a control block, and a FIFO's
+//! slots or the requests on a pool.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::sync::{Arc, OnceLock};
 
+use super::host_block::HostBlock;
+use super::registered::NetworkBuffers;
 use super::slots::GpuSlots;
 use crate::algo::Class;
 use crate::device::Device;
 use crate::error::Result;
 use crate::kernel_abi::{Address, CONTROL_BYTES, RemoteEnd, RemoteGeometry, remote_control};
-use crate::mem::pool::{self, Piece, PieceKind};
-use crate::mem::{RankMemory, Role};
-use crate::os::{Mapping, SharedFile};
+use crate::mem::RankMemory;
 use crate::transport::net::plugin::NetBuffer;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,16 +22,43 @@ pub struct FifoKey {
     pub sending: bool,
 }
 
+pub enum SlotMemory {
+    /// In host memory, after the control blocks.
+    Own,
+    Gpu(GpuSlots),
+    Pool(Arc<SlotPool>),
+}
+
+/// The slots that a rank's pooled links share, of one direction and one kind of memory.
+pub struct SlotPool {
+    pub memory: PoolMemory,
+    pub slots: u32,
+    /// If links that can use this memory can use the application's too.
+    pub buffers: Option<Arc<NetworkBuffers>>,
+}
+
+pub enum PoolMemory {
+    Host(HostBlock),
+    Gpu(GpuSlots),
+}
+
+/// One direction of a pooled link, for kernels.
+#[derive(Clone, Copy)]
+pub struct PooledEnd {
+    pub control: Address,
+    /// Its address, and how many slots it has.
+    pub pool: (Address, u32),
+    pub takes_buffers: bool,
+}
+
 pub struct NetFifo {
     pub key: FifoKey,
     pub geometry: RemoteGeometry,
-    /// The control blocks, and then the slots unless they are on the GPU.
-    host: Arc<Mapping>,
-    gpu: Option<GpuSlots>,
+    /// It begins with the control blocks.
+    host: HostBlock,
+    slots: SlotMemory,
     /// How many channels the connector has yet to connect or give up.
     connecting: AtomicU32,
-    /// Where kernels see `host`.
-    attached: OnceLock<Address>,
 }
 
 impl NetFifo {
@@ -39,25 +66,17 @@ impl NetFifo {
     pub fn new(
         key: FifoKey,
         geometry: RemoteGeometry,
-        gpu: Option<GpuSlots>,
+        slots: SlotMemory,
         memory: Option<&RankMemory>,
         first_sequence: u64,
     ) -> Result<Self> {
-        let slot_bytes = u64::from(geometry.channels) * geometry.channel_bytes();
-        let bytes = geometry.control_bytes() + if gpu.is_some() { 0 } else { slot_bytes };
-        let spare = memory.and_then(|memory| {
-            let piece = pool::spare_host(&*memory.device, PieceKind::RemoteLink, bytes)?;
-            Some((piece.mapping.clone()?, memory.keep(Role::RemoteLink, piece)))
-        });
-        let (host, attached) = match spare {
-            Some((host, address)) => (host, OnceLock::from(address)),
-            None => {
-                let file = SharedFile::new("oxccl-remote-link", bytes)?;
-                (Arc::new(file.map(0, bytes)?), OnceLock::new())
-            }
+        let after_control = match slots {
+            SlotMemory::Own => geometry.link_bytes(),
+            SlotMemory::Gpu(_) => 0,
+            SlotMemory::Pool(_) => geometry.control_bytes(),
         };
-        let fifo =
-            Self { key, geometry, host, gpu, connecting: geometry.channels.into(), attached };
+        let host = HostBlock::new(geometry.control_bytes() + after_control, memory)?;
+        let fifo = Self { key, geometry, host, slots, connecting: geometry.channels.into() };
         for channel in 0..geometry.channels {
             fifo.control(channel)[remote_control::POSTED].store(first_sequence, Relaxed);
             fifo.control(channel)[remote_control::FREED].store(first_sequence, Relaxed);
@@ -67,27 +86,39 @@ impl NetFifo {
 
     /// Lets kernels reach the FIFO. This may call the runtime, so the connector never does it.
     pub fn end(&self, memory: &RankMemory) -> Result<RemoteEnd> {
-        let control = match self.attached.get() {
-            Some(&control) => control,
-            None => {
-                let piece =
-                    Piece::attach(&*memory.device, PieceKind::RemoteLink, self.host.clone())?;
-                let control = memory.keep(Role::RemoteLink, Arc::new(piece));
-                *self.attached.get_or_init(|| control)
-            }
+        let control = self.host.address(memory)?;
+        let slots = match (self.gpu_slots(), self.pool().map(|pool| &pool.memory)) {
+            (Some(slots), _) => slots.address(),
+            (None, Some(PoolMemory::Host(block))) => block.address(memory)?,
+            (None, _) => control + self.geometry.control_bytes(),
         };
-        let on_gpu = self.gpu.as_ref().map(GpuSlots::address);
-        Ok(RemoteEnd {
-            control,
-            slots: on_gpu.unwrap_or(control + self.geometry.control_bytes()),
-            slot_bytes: self.geometry.slot_bytes,
-            rank: self.key.peer as u16,
-            sending: self.key.sending.into(),
-        })
+        let (rank, sending) = (self.key.peer as u16, self.key.sending.into());
+        Ok(RemoteEnd { control, slots, slot_bytes: self.geometry.slot_bytes, rank, sending })
+    }
+
+    pub fn pooled_end(&self, memory: &RankMemory) -> Result<PooledEnd> {
+        let (RemoteEnd { control, slots, .. }, pool) = (self.end(memory)?, self.pool());
+        let pool = (slots, pool.map_or(0, |pool| pool.slots));
+        Ok(PooledEnd { control, pool, takes_buffers: self.buffers().is_some() })
+    }
+
+    fn pool(&self) -> Option<&SlotPool> {
+        if let SlotMemory::Pool(pool) = &self.slots { Some(pool) } else { None }
+    }
+
+    pub fn gpu_slots(&self) -> Option<&GpuSlots> {
+        match (&self.slots, self.pool().map(|pool| &pool.memory)) {
+            (SlotMemory::Gpu(slots), _) | (_, Some(PoolMemory::Gpu(slots))) => Some(slots),
+            _ => None,
+        }
+    }
+
+    pub fn buffers(&self) -> Option<&NetworkBuffers> {
+        self.pool()?.buffers.as_deref()
     }
 
     pub fn control(&self, channel: u32) -> &[AtomicU64] {
-        &self.host.words()[channel as usize * CONTROL_BYTES as usize / 8..]
+        &self.host.mapping.words()[channel as usize * CONTROL_BYTES as usize / 8..]
     }
 
     /// How far one of the counters has come from `first`, over all channels.
@@ -97,22 +128,24 @@ impl NetFifo {
         counts.fold(0, |total: u64, count| total.wrapping_add(count.wrapping_sub(first)))
     }
 
-    /// One channel's slots.
+    /// One channel's slots, or its whole pool.
     pub fn buffer(&self, channel: u32, device: &dyn Device) -> Result<NetBuffer> {
-        let bytes = self.geometry.channel_bytes();
-        let offset = u64::from(channel) * bytes;
-        match &self.gpu {
-            Some(slots) => slots.buffer(device, offset, bytes),
-            None => {
-                let offset = self.geometry.control_bytes() + offset;
-                Ok(NetBuffer::host(self.host.clone(), offset as usize, bytes as usize))
-            }
-        }
+        let own_bytes = self.geometry.channel_bytes();
+        let (offset, bytes) = match self.pool() {
+            Some(pool) => (0, u64::from(pool.slots * self.geometry.slot_bytes)),
+            None => (u64::from(channel) * own_bytes, own_bytes),
+        };
+        let (block, offset) = match (self.gpu_slots(), self.pool().map(|pool| &pool.memory)) {
+            (Some(slots), _) => return slots.buffer(device, offset, bytes),
+            (None, Some(PoolMemory::Host(block))) => (block, offset),
+            (None, _) => (&self.host, self.geometry.control_bytes() + offset),
+        };
+        Ok(NetBuffer::host(block.mapping.clone(), offset as usize, bytes as usize))
     }
 
     /// Makes what kernels have written to the slots visible to the NIC.
     pub fn flush_for_nic(&self) {
-        if let Some(register) = self.gpu.as_ref().and_then(|slots| slots.access.hdp) {
+        if let Some(register) = self.gpu_slots().and_then(|slots| slots.access.hdp) {
             register.flush();
         }
     }

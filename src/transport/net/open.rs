@@ -1,5 +1,6 @@
 //! Sets up a rank's remote links, and gives kernels their ends.
 
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use rustix_futex_sync::Mutex;
@@ -7,17 +8,18 @@ use rustix_futex_sync::Mutex;
 use super::affinity::Affinity;
 use super::awaited::AwaitedLinks;
 use super::links::RemoteLinks;
-use super::net_fifo::FifoKey;
+use super::net_fifo::{FifoKey, NetFifo, PooledEnd};
 use super::plugin::{self, Kind};
 use super::send_paths::{SendPaths, Sender};
 use super::transport::NetTransport;
 use super::{connector, gpu_direct};
 use crate::algo::PlanContext;
 use crate::control::{self, ControlEndpoint, Topic, Tree};
-use crate::error::Result;
-use crate::kernel_abi::RemoteEnd;
+use crate::error::{Error, Result};
+use crate::kernel_abi::{Address, RemoteEnd};
 use crate::log;
 use crate::mem::pool::DEDICATED_BYTES;
+use crate::mem::registry::NetworkUse;
 use crate::mem::{RankMemory, Role, reaper};
 use crate::os::Token;
 use crate::settings::Settings;
@@ -89,6 +91,10 @@ impl RemoteLinks {
             rank,
             ranks: addresses.len(),
             geometries: context.remote,
+            pools: Mutex::default(),
+            buffers: Arc::default(),
+            may_register: settings.local_register,
+            launches: 0.into(),
             first_sequence,
             device,
             health,
@@ -134,10 +140,30 @@ impl RemoteLinks {
 
     /// Never waits for the peer. Before the launch, see [`Self::is_connecting`].
     pub fn end(self: &Arc<Self>, key: FifoKey, memory: &RankMemory) -> Result<RemoteEnd> {
+        self.needed(key)?.end(memory)
+    }
+
+    pub fn pooled_end(self: &Arc<Self>, key: FifoKey, memory: &RankMemory) -> Result<PooledEnd> {
+        self.needed(key)?.pooled_end(memory)
+    }
+
+    fn needed(self: &Arc<Self>, key: FifoKey) -> Result<Arc<NetFifo>> {
         let fifo = connector::fifo(self, key)?;
         if self.affinity.may_wait_for_kernels() {
             self.awaited.add(&fifo);
         }
-        fifo.end(memory)
+        Ok(fifo)
+    }
+
+    /// Lets long sends and receives use the buffer with no staging.
+    pub fn register(&self, buffer: &Range<Address>) -> Result<NetworkUse> {
+        if !self.may_register {
+            return Err(Error::usage("NCCL_LOCAL_REGISTER=0"));
+        }
+        // A plugin lets go of a buffer only when it closes, which may wait for the aborted kernel.
+        if self.transport.kind == Kind::Plugin {
+            return Err(Error::usage("an abort could not take the buffer back from a net plugin"));
+        }
+        self.buffers.add(buffer, &*self.device, self.arena.as_ref().map(|arena| arena.access))
     }
 }

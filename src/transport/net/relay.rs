@@ -19,12 +19,16 @@ use crate::transport::medium::LinkConfig;
 use crate::transport::p2p::{GpuMemory, IpcExport};
 
 /// The most that one block holds for all peers together.
-const MOST_RELAY_BYTES: u64 = 128 << 20;
+const MOST_RELAY_BYTES: u64 = 144 << 20;
+
+/// Fewer than on a rank's own GPU, since every local peer has a pool in the block.
+pub const RELAY_POOL_SLOTS: u32 = 8;
 
 /// What a sender needs on one peer's GPU.
 #[derive(Clone, Copy, Default)]
 pub struct RelayNeed {
     pub p2p_bytes: u64,
+    /// With the pool of long sends.
     pub collective_bytes: u64,
 }
 
@@ -148,9 +152,10 @@ fn allocate(
     file: &mut Option<SharedFiles>,
 ) -> Result<RelayExport> {
     let (piece, memory) = GpuMemory(config).allocate(bytes, Role::Relay)?;
-    let dma_buf = gpu(config.device)?.dma_buf(&piece.region, piece.bytes).and_then(|(own, at)| {
-        Ok((file.insert(SharedFiles::new(vec![SharedFile(Arc::new(own))])?).token(), at))
-    });
+    let dma_buf =
+        gpu(config.device)?.dma_buf(piece.address(), piece.bytes).and_then(|(own, at)| {
+            Ok((file.insert(SharedFiles::new(vec![SharedFile(Arc::new(own))])?).token(), at))
+        });
     Ok(RelayExport { memory, dma_buf })
 }
 

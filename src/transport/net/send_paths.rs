@@ -10,7 +10,7 @@ use super::affinity::Affinity;
 use super::arena::Arena;
 use super::detours;
 use super::gpu_direct::{is_near, try_ways};
-use super::relay::{self, RelayNeed, RelayShare, RelayShares};
+use super::relay::{self, RELAY_POOL_SLOTS, RelayNeed, RelayShare, RelayShares};
 use super::slots::{GpuBlock, NicAccess, PAGE_BYTES, gpu};
 use super::transport::NetTransport;
 use crate::algo::{Class, Placement};
@@ -141,15 +141,16 @@ impl Sender<'_> {
 
     fn add_need(&self, need: &mut RelayNeed, peers: &[usize]) {
         let link_bytes = |class: Class| {
-            let geometry = self.geometries[class as usize];
-            (u64::from(geometry.channels) * geometry.channel_bytes()).next_multiple_of(PAGE_BYTES)
+            self.geometries[class as usize].link_bytes().next_multiple_of(PAGE_BYTES)
         };
+        let pool_bytes = RELAY_POOL_SLOTS * self.geometries[Class::Pooled as usize].slot_bytes;
         let rail = |peer| self.placement.local_rank_of(peer).1;
         let along = peers.iter().filter(|&&peer| rail(peer) == self.local.local_rank()).count();
         // A ring leaves its rail once. The tree needs more where hosts have a rail on unlike NICs.
         let bulk_links = along.clamp(1, self.placement.tree().peers() + 1) as u64;
         need.p2p_bytes += peers.len() as u64 * link_bytes(Class::P2p);
         need.collective_bytes += bulk_links * link_bytes(Class::Bulk);
+        need.collective_bytes += u64::from(pool_bytes).next_multiple_of(PAGE_BYTES);
     }
 
     fn choose_memory(

@@ -47,7 +47,8 @@ pub enum GpuBlock {
     Peers(Arc<PeersBlock>),
 }
 
-/// One link's part of a block.
+/// One link's part of a block, or a pool's.
+#[derive(Clone)]
 pub struct GpuSlots {
     pub access: NicAccess,
     pub block: GpuBlock,
@@ -68,7 +69,7 @@ impl GpuSlots {
         let export = || match &self.block {
             GpuBlock::Own(block) => {
                 let whole = (offset + bytes).next_multiple_of(PAGE_BYTES);
-                gpu(device)?.dma_buf(&block.region, whole).map(|(file, at)| (Arc::new(file), at))
+                gpu(device)?.dma_buf(block.address(), whole).map(|(file, at)| (Arc::new(file), at))
             }
             GpuBlock::Peers(block) => block.dma_buf.clone(),
         };

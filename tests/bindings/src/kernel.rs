@@ -16,7 +16,8 @@ const IMPORTS: &str =
     "use serde::{Deserialize, Serialize};\nuse zerocopy::{FromBytes, Immutable, IntoBytes};";
 
 /// The kernels count in 32 bits, but Rust uses these as lengths.
-const LENGTHS: [&str; 6] = [
+const LENGTHS: [&str; 7] = [
+    "MAX_REQUESTS",
     "MAX_RANKS",
     "MAX_LINKS",
     "MAX_TEMPLATE_STEPS",

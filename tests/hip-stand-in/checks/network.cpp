@@ -350,3 +350,35 @@ CHECK(network_links_that_a_peer_asks_for_open_beside_a_graph) {
     });
     EXPECT(occurrences(output, "cannot allocate for a peer") == 1, output);
 }
+
+// A process may exit once its last launch has ended, so that one waits for all the sends before it.
+CHECK(network_launch_leaves_its_wait_only_to_a_later_one_on_the_same_link) {
+    Cluster("hip").run(3, [](int host, Ids& ids) {
+        App app(3, {host});
+        app.init(ids);
+        const Member& own = app.members[0];
+        const auto pass = [&](int to) {
+            if (host == 0) nccl(ncclSend(own.input, kSmall, ncclInt32, to, own.comm, own.stream));
+            if (host == to) nccl(ncclRecv(own.output, kSmall, ncclInt32, 0, own.comm, own.stream));
+        };
+        pass(1), pass(2), app.wait();
+        hipEvent_t first;
+        HIP(hipEventCreateWithFlags(&first, 0));
+        for (const int second : {1, 2}) {
+            plugin_variable("holds_sends") = 1;
+            pass(1);
+            HIP(hipEventRecord(first, own.stream));
+            pass(second);
+            if (host == 0) {
+                if (second == 1) await([&] { return hipEventQuery(first) == hipSuccess; });
+                usleep(200'000);
+                EXPECT((hipEventQuery(first) == hipSuccess) == (second == 1));
+                EXPECT(hipStreamQuery(own.stream) == hipErrorNotReady);
+            }
+            plugin_variable("holds_sends") = 0;
+            app.wait();
+        }
+        HIP(hipEventDestroy(first));
+        app.destroy();
+    });
+}

@@ -1,7 +1,7 @@
 //! Checks the LL, credit and direct protocols under the C++ memory model, with loom.
 //!
 //! The code that runs is the library's own: kernels-hip/ with the orderings of platform_cpu.h, and
-//! src/transport/net/channel.rs. Two ranks of one or two waves share two inboxes, whose atomic
+//! src/transport/net/fifo_channel.rs. Two ranks of one or two waves share two inboxes, whose atomic
 //! words are loom's, and whose other words loom watches for races. A run fails on a race, on wrong
 //! data, on a fault, and on a wait that never ends. Each ordering is then weakened, and that must
 //! be caught.
@@ -33,15 +33,13 @@
 #![cfg(test)]
 
 #[allow(dead_code)]
-#[path = "../../../src/transport/net/channel.rs"]
-mod channel;
+#[path = "../../../src/transport/net/fifo_channel.rs"]
+mod fifo_channel;
 mod kernels;
 mod memory;
 mod protocols;
 mod proxy;
 mod waiting;
 
-// The names by which channel.rs knows its neighbours.
-use proxy::{
-    self as drain_timer, self as error, self as kernel_abi, self as net_fifo, self as plugin,
-};
+// The names by which fifo_channel.rs knows its neighbours.
+use proxy::{self as error, self as kernel_abi, self as net_fifo, self as plugin};

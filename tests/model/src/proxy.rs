@@ -1,4 +1,4 @@
-//! What the real `Channel` needs around it, and a thread that drives both ends of a remote link.
+//! What the real `FifoChannel` needs around it, and a thread that drives both ends of a remote link.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 
 use loom::thread::JoinHandle;
 
-use crate::channel::Channel;
+use crate::fifo_channel::FifoChannel;
 use crate::kernels::{LAYOUT, spawn};
 use crate::memory::{Actor, Memory};
 use crate::waiting;
@@ -140,17 +140,13 @@ pub fn start(sender: usize, chunks: usize) -> JoinHandle<()> {
             let fifo = Arc::new(NetFifo { key: Key { sending }, geometry, control });
             let (slots, requests) = (inbox + LAYOUT.slots_at, VecDeque::new());
             let pipe = Pipe { slots, sending, requests, wire: wire.clone() };
-            Channel::new(fifo, 0, pipe, memory.first_sequence)
+            FifoChannel::new(fifo, 0, pipe, memory.first_sequence)
         });
         while wire.borrow().delivered < chunks {
             channels[0].look();
-            if !(channels[0].advance().unwrap() | channels[1].advance().unwrap()) {
+            if !(channels[0].advance(true).unwrap() | channels[1].advance(true).unwrap()) {
                 waiting::pause();
             }
         }
     })
 }
-
-/// The model's peers never leave.
-#[derive(Default)]
-pub struct DrainTimer {}

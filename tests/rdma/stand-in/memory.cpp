@@ -18,9 +18,10 @@ ibv_mr* refuse(int error) {
 }
 
 // Whether the device's files forbid this GPU memory.
-bool is_refused(ibv_pd* domain, const GpuPlace& place) {
+bool is_refused(ibv_pd* domain, const GpuPlace& place, size_t bytes) {
     Context& context = context_of(domain->context);
     return has_file(context, "refuses_gpu") ||
+           (has_file(context, "refuses_over_8_mib") && bytes > 8 << 20) ||
            (has_file(context, "refuses_imports") && place.process != getpid());
 }
 
@@ -75,7 +76,7 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* domain, void* address, size_t bytes, uint64_t i
     }
     const GpuPlace place = gpu_place(reinterpret_cast<uint64_t>(address));
     std::string client = context_of(domain->context).where.root + "/sys/kernel/mm/memory_peers";
-    if (!std::filesystem::exists(client) || is_refused(domain, place)) return refuse(EFAULT);
+    if (!std::filesystem::exists(client) || is_refused(domain, place, bytes)) return refuse(EFAULT);
     return add(domain, "peer-memory", address, bytes, iova, 0, access, place.gpu);
 }
 
@@ -93,7 +94,7 @@ ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* domain, uint64_t offset, size_t bytes, uint64_
     // Another process may have exported it, so the bytes are reached through this one's mapping.
     const GpuPlace& exported = buffer.place;
     auto* address = reinterpret_cast<void*>(exported.gpu < 0 ? buffer.base + offset : iova);
-    if (is_refused(domain, exported) || (offset ^ iova) % 4096) return refuse(EINVAL);
+    if (is_refused(domain, exported, bytes) || (offset ^ iova) % 4096) return refuse(EINVAL);
     require(offset >= buffer.begin && offset + bytes <= buffer.end,
             "a dma-buf is registered at the offset that its export gave");
     const GpuPlace mapped = gpu_place(iova);

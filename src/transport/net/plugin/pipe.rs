@@ -1,7 +1,8 @@
-//! One connection with its one registered buffer.
+//! One connection with its registered buffers.
 
 use std::any::Any;
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 
@@ -48,6 +49,30 @@ impl NetBuffer {
         Self { memory, scratch: None, _owner: owner, _dma_buf: dma_buf.map(|(file, _)| file) }
     }
 
+    /// The application's own memory, on the host back end. It must outlast the requests on it, as
+    /// it must outlast the call that they are for.
+    pub fn applications(owner: Arc<dyn Any + Send + Sync>, address: u64, bytes: usize) -> Self {
+        let memory = Some(Memory { address: address as usize, bytes, kind: MemoryKind::Host });
+        Self { memory, scratch: None, _owner: owner, _dma_buf: None }
+    }
+
+    pub fn range(&self) -> Range<u64> {
+        self.memory.map_or(0..0, |it| it.address as u64..(it.address + it.bytes) as u64)
+    }
+
+    /// What lies in `range`.
+    pub fn part(&self, range: Range<u64>) -> Self {
+        let whole = self.range();
+        let (start, end) = (range.start.max(whole.start), range.end.min(whole.end));
+        let memory = self.memory.filter(|_| start < end).map(|Memory { mut kind, .. }| {
+            if let MemoryKind::DmaBuf { offset, .. } = &mut kind {
+                *offset += start - whole.start;
+            }
+            Memory { address: start as usize, bytes: (end - start) as usize, kind }
+        });
+        Self { memory, ..self.clone() }
+    }
+
     /// Lends flushes the byte `distance` before the buffer, in the same allocation and dma-buf.
     pub fn with_scratch_before(mut self, distance: u64) -> Self {
         self.scratch = self.memory.map(|Memory { address, mut kind, .. }| {
@@ -76,41 +101,75 @@ fn fits(offset: usize, bytes: usize, within: usize) -> bool {
 
 #[derive(Clone, Copy)]
 enum RequestStage {
-    Moving { request: Request, address: usize },
-    Flushing { request: Request, bytes: usize },
+    Moving { request: Request, key: Key, address: usize },
+    Flushing { request: Request, key: Key, bytes: usize },
     Ended { bytes: usize },
+}
+
+struct PipeBuffer {
+    buffer: NetBuffer,
+    memory: Memory,
+    key: Key,
 }
 
 /// The sending or the receiving end. Requests end in the order that they were posted.
 pub(crate) struct Pipe {
-    // Before the buffer, so that it is dropped first, and every access with it.
+    // Before the buffers, so that it is dropped first, and every access with it.
     connection: Box<dyn Connection>,
-    _buffer: NetBuffer,
-    memory: Memory,
-    key: Key,
+    /// Its own, and then those that were added. All are on the host, or all on one GPU.
+    buffers: Vec<PipeBuffer>,
     requests: VecDeque<RequestStage>,
     /// A connection that has failed is not called again.
     failure: Option<Error>,
 }
 
 impl Pipe {
-    pub fn new(mut connection: Box<dyn Connection>, buffer: NetBuffer) -> Result<Self> {
-        let memory = buffer.memory()?;
-        // SAFETY: the buffer keeps the memory and the scratch alive, and outlives the connection.
-        let key = unsafe {
-            match buffer.scratch {
-                Some(scratch) => connection.register_with_scratch(memory, scratch),
-                None => connection.register(memory),
-            }
-        }?;
+    pub fn new(connection: Box<dyn Connection>, buffer: NetBuffer) -> Result<Self> {
         let requests = VecDeque::with_capacity(MOST_IN_FLIGHT);
-        Ok(Self { connection, _buffer: buffer, memory, key, requests, failure: None })
+        let mut pipe = Self { connection, buffers: Vec::new(), requests, failure: None };
+        pipe.add(buffer).map(|_| pipe)
     }
 
-    /// Starts a send from, or a receive into, a range of the buffer. False means: try again later.
+    /// Returns the buffer's number. An error leaves the pipe as it was.
+    pub fn add(&mut self, buffer: NetBuffer) -> Result<usize> {
+        let (memory, own) =
+            (buffer.memory()?, self.buffers.first().map_or(&buffer, |it| &it.buffer));
+        // SAFETY: the buffers keep the memory and the scratch alive, and outlive the registration.
+        let key = unsafe {
+            match own.scratch {
+                Some(scratch) => self.connection.register_with_scratch(memory, scratch),
+                None => self.connection.register(memory),
+            }
+        }?;
+        self.buffers.push(PipeBuffer { buffer, memory, key });
+        Ok(self.buffers.len() - 1)
+    }
+
+    /// Later buffers move down by one. False while a request is on this one.
+    pub fn remove(&mut self, number: usize) -> Result<bool> {
+        let own = self.buffers[number].key;
+        let may_use = |stage: &RequestStage| match *stage {
+            RequestStage::Moving { key, .. } | RequestStage::Flushing { key, .. } => key == own,
+            RequestStage::Ended { .. } => false,
+        };
+        if self.requests.iter().any(may_use) {
+            return Ok(false);
+        }
+        // SAFETY: the key is live, and no request uses it.
+        self.unless_failed(|pipe| Ok(unsafe { pipe.connection.deregister(own) }?))?;
+        self.buffers.remove(number);
+        Ok(true)
+    }
+
+    /// Starts a send from, or a receive into, a range of its own buffer. False means: try again later.
     pub fn post(&mut self, offset: usize, bytes: usize) -> Result<bool> {
-        if !fits(offset, bytes, self.memory.bytes) {
-            let size = self.memory.bytes;
+        self.post_in(0, offset, bytes)
+    }
+
+    pub fn post_in(&mut self, number: usize, offset: usize, bytes: usize) -> Result<bool> {
+        let PipeBuffer { memory, key, .. } = self.buffers[number];
+        if !fits(offset, bytes, memory.bytes) {
+            let size = memory.bytes;
             return Err(Error::internal(format!(
                 "{bytes} bytes at {offset} exceed a buffer of {size}"
             )));
@@ -119,10 +178,11 @@ impl Pipe {
             if pipe.requests.len() == MOST_IN_FLIGHT {
                 return Ok(false);
             }
-            let address = pipe.memory.address + offset;
+            let address = memory.address + offset;
             // SAFETY: the range is registered, and safe code sees it only as atomics or not at all.
-            let request = unsafe { pipe.connection.post(pipe.key, address, bytes) }?;
-            pipe.requests.extend(request.map(|request| RequestStage::Moving { request, address }));
+            let request = unsafe { pipe.connection.post(key, address, bytes) }?;
+            let stage = |request| RequestStage::Moving { request, key, address };
+            pipe.requests.extend(request.map(stage));
             Ok(request.is_some())
         })
     }
@@ -153,21 +213,21 @@ impl Pipe {
     /// Only the oldest request: a later one may report that the peer has closed, which must not
     /// hide a good message.
     fn advance(&mut self) -> Result<()> {
-        let Self { connection, memory, key, requests, .. } = self;
+        let Self { connection, buffers, requests, .. } = self;
         let Some(stage) = requests.front_mut() else { return Ok(()) };
-        if let RequestStage::Moving { request, address } = *stage
+        if let RequestStage::Moving { request, key, address } = *stage
             // SAFETY: the request is this connection's, and in flight.
             && let Some(bytes) = unsafe { connection.test(request) }?
         {
             *stage = RequestStage::Ended { bytes };
-            if memory.kind != MemoryKind::Host && bytes > 0 {
+            if buffers[0].memory.kind != MemoryKind::Host && bytes > 0 {
                 // SAFETY: the message lies in the range that was posted.
-                if let Some(request) = unsafe { connection.flush(*key, address, bytes) }? {
-                    *stage = RequestStage::Flushing { request, bytes };
+                if let Some(request) = unsafe { connection.flush(key, address, bytes) }? {
+                    *stage = RequestStage::Flushing { request, key, bytes };
                 }
             }
         }
-        if let RequestStage::Flushing { request, bytes } = *stage
+        if let RequestStage::Flushing { request, bytes, .. } = *stage
             // SAFETY: the request is this connection's, and in flight.
             && unsafe { connection.test(request) }?.is_some()
         {

@@ -23,6 +23,7 @@ mod queries;
 mod random_lives;
 mod registered;
 mod registered_lives;
+mod remote_transfers;
 mod rounding;
 mod shrink;
 mod split;
@@ -75,6 +76,7 @@ fn tests_for(options: &Options, gpus: Option<usize>) -> Vec<Test> {
         huge::register(&mut catalog);
         variants::register(&mut catalog);
         hosts::register(&mut catalog);
+        remote_transfers::register(&mut catalog);
         mixtures::register(&mut catalog);
     }
     exact_buffers::register(&mut catalog);

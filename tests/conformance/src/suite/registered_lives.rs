@@ -42,7 +42,7 @@ pub fn register(catalog: &mut Catalog) {
 }
 
 /// Makes a call that waits for peers, and runs `action` meanwhile. Gives the call's own outcome.
-fn while_waiting(
+pub fn while_waiting(
     comm: &Comm,
     batch: &Batch,
     action: impl FnOnce() -> Result<()> + Send,

@@ -1,0 +1,121 @@
+//! The application's buffers that a NIC may read and write, so that long sends need no staging.
+//!
+//! A connection registers the segments that it uses, when it first does. If it cannot, or the buffer
+//! has been deregistered since the call, the kernel stages the chunk after all.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use rustix_futex_sync::RwLock;
+
+use super::net_fifo::FifoKey;
+use super::plugin::{NetBuffer, Pipe};
+use super::slots::NicAccess;
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::kernel_abi::Address;
+use crate::log;
+use crate::mem::registry::NetworkUse;
+use crate::mem::sharing;
+
+/// Short enough to register quickly, and to show a peer little of the buffer.
+const SEGMENT_BYTES: u64 = 32 << 20;
+/// A segment reaches this far into the next, so that no chunk spans two.
+const LONGEST_CHUNK: u64 = 256 << 10;
+
+/// Those of one rank.
+#[derive(Default)]
+pub struct NetworkBuffers {
+    all: RwLock<Vec<(Range<Address>, Weak<NetBuffer>)>>,
+    has_warned: AtomicBool,
+}
+
+fn contains(outer: &Range<Address>, inner: &Range<Address>) -> bool {
+    outer.start <= inner.start && inner.end <= outer.end
+}
+
+impl NetworkBuffers {
+    /// `access` is absent without GPUDirect.
+    pub fn add(
+        &self,
+        range: &Range<Address>,
+        device: &dyn Device,
+        access: Option<NicAccess>,
+    ) -> Result<NetworkUse> {
+        let sharing::Exported { export, start, hold, .. } = sharing::export(device, range)?;
+        let whole = match (device.peer_memory(), access) {
+            (None, _) => NetBuffer::applications(hold, start, export.bytes as usize),
+            (Some(_), None) => return Err(Error::usage("the NIC cannot reach the GPU")),
+            (Some(gpu), Some(access)) => {
+                let dma_buf = access.by_dma_buf.then(|| gpu.dma_buf(start, export.bytes));
+                let dma_buf = dma_buf.transpose()?.map(|(file, at)| (Arc::new(file), at));
+                NetBuffer::gpu(hold, start, export.bytes as usize, dma_buf)
+            }
+        };
+        let (buffer, mut all) = (Arc::new(whole.part(range.clone())), self.all.write());
+        all.retain(|known| known.1.strong_count() > 0);
+        all.push((range.clone(), Arc::downgrade(&buffer)));
+        Ok(NetworkUse { allocation: start, _permit: buffer })
+    }
+
+    pub fn holds(&self, range: Range<Address>) -> bool {
+        self.all.read().iter().any(|it| contains(&it.0, &range) && it.1.strong_count() > 0)
+    }
+
+    fn find(&self, range: &Range<Address>) -> Option<Arc<NetBuffer>> {
+        self.all.read().iter().filter(|it| contains(&it.0, range)).find_map(|it| it.1.upgrade())
+    }
+}
+
+/// The segments that a pipe has after its own buffer, in its order.
+#[derive(Default)]
+pub struct PipeSegments(Vec<(Range<Address>, Weak<NetBuffer>)>);
+
+impl PipeSegments {
+    /// The pipe's buffer that holds `chunk`, and the offset in it.
+    pub fn find(
+        &mut self,
+        buffers: &NetworkBuffers,
+        chunk: Range<Address>,
+        (pipe, key): (&mut Pipe, FifoKey),
+    ) -> Option<(usize, usize)> {
+        let suits = |it: &(_, Weak<_>)| contains(&it.0, &chunk) && it.1.strong_count() > 0;
+        let index = self.0.iter().position(suits).or_else(|| {
+            let (whole, start) =
+                (buffers.find(&chunk)?, chunk.start / SEGMENT_BYTES * SEGMENT_BYTES);
+            let segment = whole.part(start..start + SEGMENT_BYTES + LONGEST_CHUNK);
+            let range = segment.range();
+            let warn = |why: &Error| {
+                if !buffers.has_warned.swap(true, Relaxed) {
+                    log::alert!("sends and receives on a registered buffer are staged: {why}");
+                }
+            };
+            pipe.add(segment).inspect_err(warn).ok()?;
+            let (peer, way) = (key.peer, if key.sending { "sent to" } else { "received from" });
+            log::info!(
+                Reg,
+                "the buffer at {:#x} is {way} rank {peer} with no staging",
+                range.start
+            );
+            self.0.push((range, Arc::downgrade(&whole)));
+            Some(self.0.len() - 1)
+        })?;
+        Some((index + 1, (chunk.start - self.0[index].0.start) as usize))
+    }
+
+    pub fn has_stale(&self) -> bool {
+        self.0.iter().any(|it| it.1.strong_count() == 0)
+    }
+
+    /// Takes the NIC's access away from buffers that are no longer registered.
+    pub fn remove_stale(&mut self, pipe: &mut Pipe) -> Result<()> {
+        for index in (0..self.0.len()).rev() {
+            if self.0[index].1.strong_count() == 0 && pipe.remove(index + 1)? {
+                self.0.remove(index);
+            }
+        }
+        Ok(())
+    }
+}
