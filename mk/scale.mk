@@ -16,6 +16,7 @@ scale-test: setup $(REPLAY)
 	python3 tests/scale/simulate.py --check "$(REPLAY)" $(UNIT_TESTS)
 
 scale-bench: setup $(REPLAY)
+	$(UNIT_TESTS) --ignored all_to_all_is_right_on_4096_ranks
 	python3 tests/scale/simulate.py $(SCALE_FLAGS) "$(REPLAY)" $(UNIT_TESTS)
 
 scale-slow-nic: ready $(REPLAY)

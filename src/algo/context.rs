@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cost::Costs;
 use super::geometry::{self, Needs};
-use super::{ByClass, Call, Class, Collective, Fabric, Hardware, Placement};
+use super::{ByClass, Call, Class, Collective, Fabric, Hardware, HostRings, Placement};
 use crate::kernel_abi::{Address, Geometry, Protocol, RemoteGeometry};
 
 /// The settings and the facts about the devices that bear on a plan. All ranks have the same.
@@ -37,8 +37,10 @@ pub struct PlanContext {
     pub remote: ByClass<RemoteGeometry>,
     pub choices: Choices,
     pub costs: Costs,
-    /// Where the device has the placement's rings, one after another.
+    /// Where the device has [`Self::order_tables`].
     pub rings: Address,
+    /// Those of this rank's host, in a cluster.
+    pub host_rings: HostRings,
     /// What each channel of a schedule may keep between two steps.
     pub scratch_bytes: u32,
 }
@@ -61,7 +63,8 @@ impl PlanContext {
             geometry::geometry(local_rank as u32, placement.members(host).len() as u32, needs);
         let remote = geometry::remote_geometries(&local, needs, placement.tree());
         let scratch_bytes = geometry::scratch_bytes(&local, &placement);
-        Self { rank, placement, local, remote, choices, costs, rings: 0, scratch_bytes }
+        let host_rings = HostRings::default();
+        Self { rank, placement, local, remote, choices, costs, rings: 0, host_rings, scratch_bytes }
     }
 
     /// All ranks call this, once they know that some two are linked through host memory.
@@ -72,6 +75,12 @@ impl PlanContext {
     /// The ranks that share memory with this one, itself included, by local rank.
     pub fn ranks_on_host(&self) -> &[u16] {
         self.placement.members(self.placement.local_rank_of(self.rank).0)
+    }
+
+    /// The order of the ranks for each variant of a schedule: the placement's rings, or in a cluster
+    /// its one ring for each ring of the host.
+    pub fn order_tables(&self) -> Vec<u16> {
+        self.placement.rings().concat().repeat(self.host_rings.rings().len().max(1))
     }
 
     /// By host, the rank with this one's local rank. Every host must have one.

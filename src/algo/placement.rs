@@ -10,7 +10,7 @@ use crate::kernel_abi::MAX_LINKS;
 const MOST_LOCAL_IN_CLUSTER: usize = MAX_LINKS / 2;
 pub const MAX_RINGS: usize = 8;
 /// Sums that do not depend on the batch are worth up to this many times a ring's bytes.
-const PRICE_OF_ORDER: f64 = 1.25;
+pub const PRICE_OF_ORDER: f64 = 1.25;
 
 /// The same on every rank.
 #[derive(Debug)]

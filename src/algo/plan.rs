@@ -7,7 +7,7 @@ use arrayvec::ArrayVec;
 use super::cost::Cost;
 use super::p2p::{P2pCall, P2pSide};
 use super::placement::MAX_RINGS;
-use super::{Call, Class, PlanContext, direct, shortcut};
+use super::{Call, Class, MAX_HOST_RINGS, PlanContext, direct, shortcut};
 use crate::kernel_abi::{
     self, Access, MAX_CHANNEL_BLOCKS, MAX_LINKS, MAX_SCHEDULE_STEPS, Pattern, Place, Protocol,
     ScheduleHeader, ScheduleStep, Shape,
@@ -16,9 +16,9 @@ use crate::settings;
 
 /// What a block must move in a step to be worth its meeting with the channel's other blocks.
 const BYTES_A_BLOCK: u64 = 64 << 10;
-/// Of all a schedule's variants. A ring has five, and a tree has one variant.
-const MOST_STEPS: usize = 5 * MAX_RINGS;
-const _: () = assert!(MOST_STEPS >= MAX_SCHEDULE_STEPS);
+/// Of all a schedule's variants. A tree has one for each ring of its host, and a ring has five steps.
+const MOST_STEPS: usize = MAX_HOST_RINGS * MAX_SCHEDULE_STEPS;
+const _: () = assert!(MOST_STEPS >= 5 * MAX_RINGS);
 
 /// All ranks must choose alike, so `applies` and `cost` may use neither the rank nor its buffers.
 /// They run on every call, so they must be quick.

@@ -6,10 +6,10 @@
 
 use std::ops::Range;
 
-use super::Collective;
 use super::level::TreeLevel;
 use super::schedule::{Location, ScheduleBuilder};
 use super::tree_layout::{self, TreeLayout, piece_bytes};
+use super::{Collective, host_rings};
 use crate::kernel_abi::Place::Part;
 use crate::kernel_abi::{Address, PieceBy, Pieces, ScheduleStep};
 
@@ -188,8 +188,15 @@ impl<'a, 'b> TreeBuilder<'a, 'b> {
         // Owners that exchanged their sums all have the result. The first tells any other member.
         let first = roles.owners & roles.owners.wrapping_neg();
         let (senders, done) = if roles.is_cut { (roles.owners, 0) } else { (first, roles.owners) };
+        let (call, context) = (self.builder.call, self.builder.context);
         let receivers = !done
-            & match self.builder.call.collective {
+            & match call.collective {
+                // A ring cannot leave the root out.
+                Collective::Broadcast
+                    if level.number == 0 && roles.is_cut && host_rings::apply(call, context) =>
+                {
+                    level.all()
+                }
                 Collective::Reduce => roles.root,
                 Collective::Broadcast => level.all() & !roles.root,
                 _ => level.all(),

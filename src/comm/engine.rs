@@ -7,6 +7,7 @@ use rustix_futex_sync::Mutex;
 use zerocopy::IntoBytes;
 
 use super::agree::{self, Agreement, Profile};
+use super::host_links::agree_on_rings;
 use super::init::Init;
 use crate::algo::{self, Class, PlanContext};
 use crate::control::Tree;
@@ -121,6 +122,14 @@ impl Engine {
         let transport = transport.transpose()?.map(|it| it.with_merged_nics(&gpus, settings));
         let nic_rate = transport.as_ref().map(|it| it.gigabytes_a_second(&gpus, settings));
         let mut agreement = agree::agree(tree.rank, &profiles, placement, links, nic_rate)?;
+        let may_have_rings = agreement.context.placement.rails() >= 3
+            && profiles.iter().all(|profile| profile.device.backend == Backend::Hip);
+        if let Some((transport, rate)) = transport.as_ref().zip(nic_rate).filter(|_| may_have_rings)
+        {
+            let (context, topology) = (&mut agreement.context, transport.topology(settings));
+            context.host_rings =
+                agree_on_rings(tree, &context.placement, &topology, (&gpus, rate))?;
+        }
         let (name, first_sequence) = (agreement.name, agreement.first_sequence);
         let addresses: Arc<[_]> = profiles.iter().map(|profile| profile.address).collect();
         if tree.rank == 0 {
@@ -358,7 +367,7 @@ fn allocate_device_comm(
     context: &mut PlanContext,
     first_sequence: u64,
 ) -> Result<(Address, Address)> {
-    let rings = context.placement.rings().concat();
+    let rings = context.order_tables();
     let mut ring_words = vec![0; rings.len().div_ceil(4)];
     ring_words.as_mut_bytes()[..2 * rings.len()].copy_from_slice(rings.as_bytes());
     let rings_at = COUNTERS_AT + 8 * context.local.counter_words() as u64;

@@ -10,6 +10,7 @@ mod communicator;
 mod create;
 mod engine;
 pub mod host_call;
+mod host_links;
 mod init;
 mod register;
 mod scalars;

@@ -137,17 +137,22 @@ impl Topology {
         load::busiest(&widths, &places, bytes)
     }
 
-    /// How many times more an all-reduce loads the busiest link if it feeds all peers at once than
-    /// if it takes `rings`. Every rank sends as much either way.
-    pub fn mesh_over_rings(&self, gpus: &[GpuId], rings: &[Vec<usize>]) -> f64 {
+    /// The bus bandwidth, in xGMI links, of feeding all peers at once and of taking `rings`.
+    pub fn mesh_and_rings(&self, gpus: &[GpuId], rings: &[Vec<usize>]) -> [f64; 2] {
         let follows = |ring: &Vec<usize>, a, b| {
             (0..ring.len()).any(|at| [ring[at], ring[(at + 1) % ring.len()]] == [a, b])
         };
         let share = |a, b| {
             rings.iter().filter(|ring| follows(ring, a, b)).count() as f64 / rings.len() as f64
         };
-        self.busiest_link(gpus, |_, _| 1.0 / (gpus.len() - 1) as f64)
-            / self.busiest_link(gpus, share)
+        let mesh = self.busiest_link(gpus, |_, _| 1.0 / (gpus.len() - 1) as f64);
+        [mesh, self.busiest_link(gpus, share)].map(f64::recip)
+    }
+
+    /// How many times more an all-reduce loads the busiest link in the first way than in the second.
+    pub fn mesh_over_rings(&self, gpus: &[GpuId], rings: &[Vec<usize>]) -> f64 {
+        let [mesh, on_rings] = self.mesh_and_rings(gpus, rings);
+        on_rings / mesh
     }
 
     /// An index in `nics` for each of a host's ranks, which have `gpus`. It is 0 if there are none.

@@ -2,9 +2,10 @@
 //! which each rank keeps its part.
 
 use crate::algo::cost::Cost;
+use crate::algo::schedule::ScheduleBuilder;
 use crate::algo::tree_builder::TreeBuilder;
 use crate::algo::tree_layout::TreeLayout;
-use crate::algo::{Algorithm, Call, Collective, Plan, PlanContext};
+use crate::algo::{Algorithm, Call, Collective, Plan, PlanContext, host_rings};
 use crate::kernel_abi::Protocol;
 use crate::settings;
 
@@ -33,7 +34,12 @@ fn cost(call: &Call, context: &PlanContext) -> Cost {
 
 fn plan(call: &Call, context: &PlanContext, _: Protocol) -> Plan {
     let layout = TreeLayout::new(call, context, context.placement.rails());
-    layout
-        .builder(call, context)
-        .build(1, |builder, _| TreeBuilder::push(builder, layout, call.input))
+    let fill = |builder: &mut ScheduleBuilder| TreeBuilder::push(builder, layout, call.input);
+    match call.collective {
+        // It has too many steps for the host's rings.
+        Collective::ReduceScatter => {
+            layout.builder(call, context).build(1, |builder, _| fill(builder))
+        }
+        _ => host_rings::build(layout.builder(call, context), fill),
+    }
 }

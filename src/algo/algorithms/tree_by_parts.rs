@@ -12,7 +12,7 @@ use crate::algo::cost::Cost;
 use crate::algo::host_tree::MAX_HOST_LEVELS;
 use crate::algo::level::TreeLevel;
 use crate::algo::schedule::{Location, ScheduleBuilder};
-use crate::algo::{Algorithm, Call, Collective, Placement, Plan, PlanContext};
+use crate::algo::{Algorithm, Call, Collective, Placement, Plan, PlanContext, host_rings};
 use crate::kernel_abi::Place::{Flat, Part};
 use crate::kernel_abi::{Protocol, ScheduleStep, Traffic};
 use crate::settings;
@@ -93,7 +93,7 @@ fn plan(call: &Call, context: &PlanContext, _: Protocol) -> Plan {
     let header = &mut builder.schedule.header;
     (header.order, header.parts) = (context.rings, ranks as u16);
     (header.rotation, header.rounds) = (lowest as u16, (ranks / lowest) as u16);
-    builder.build(1, |builder, _| match call.collective {
+    host_rings::build(builder, |builder| match call.collective {
         Collective::ReduceScatter => reduce_scatter(builder, &tiers),
         _ => all_gather(builder, &tiers),
     })

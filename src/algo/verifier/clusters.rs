@@ -176,6 +176,7 @@ fn a_small_all_to_all_sends_one_message_to_each_host_along_its_rail() {
 }
 
 #[test]
+#[ignore = "it has 16 million parts; make scale-bench runs it"]
 fn a_small_all_to_all_is_right_on_4096_ranks() {
     let cluster = Cluster { cell: 16, fifo_bytes: None, ..Cluster::new(blocks(512, 8), 8) };
     let loads = cluster.verify(&[Case { in_place: true, ..Case::new(AllToAll, 1) }]);

@@ -9,8 +9,8 @@ use super::program::Program;
 use super::simulator::{Flaw, Loads, Simulator};
 use crate::algo::template::Template;
 use crate::algo::{
-    Algorithm, Call, Choices, Class, Collective, DataType, Operator, Placement, PlanContext,
-    Scalar, select,
+    Algorithm, Call, Choices, Class, Collective, DataType, HostRings, Operator, Placement,
+    PlanContext, Scalar, host_rings, select,
 };
 use crate::kernel_abi::{Access, Address, Protocol, RedOp, SLOTS, Shortcut, View};
 use crate::settings::AlgoChoice;
@@ -65,6 +65,8 @@ pub struct Cluster {
     pub channels: u32,
     pub fifo_bytes: Option<u64>,
     pub choices: Choices,
+    /// By host; those after the last have none.
+    pub host_rings: Vec<HostRings>,
     /// Scales what trips and steps cost across hosts, so that small calls take large ones' plans.
     pub trip_factor: f64,
     pub credits: usize,
@@ -83,6 +85,7 @@ impl Cluster {
             channels,
             fifo_bytes: Some(0),
             choices,
+            host_rings: Vec::new(),
             trip_factor: 1.0,
             credits,
             cell: 128,
@@ -98,6 +101,8 @@ impl Cluster {
             self.fifo_bytes,
             self.choices,
         );
+        let host = self.placement.local_rank_of(rank).0;
+        context.host_rings = self.host_rings.get(host).cloned().unwrap_or_default();
         let costs = &mut context.costs;
         costs.network_trip_microseconds.iter_mut().for_each(|time| *time *= self.trip_factor);
         costs.step_microseconds *= self.trip_factor;
@@ -106,13 +111,14 @@ impl Cluster {
 
     /// Runs `cases` back to back.
     pub fn verify(&self, cases: &[Case]) -> Result<Loads, Flaw> {
-        let (mut memory, rings) = (Memory::new(self.cell), self.placement.rings().concat());
+        let (mut memory, mut tables) = (Memory::new(self.cell), HashMap::new());
         let registers = cases.iter().any(|case| case.registered != 0);
         let mut judges: Vec<_> = cases.iter().map(|_| Judge::default()).collect();
         let (mut programs, mut relays) = (Vec::<Vec<_>>::new(), Vec::new());
         for rank in 0..self.placement.ranks() {
             let mut context = self.context(rank);
-            context.rings = rings.as_ptr() as u64;
+            let tables = tables.entry(context.host_rings.rings().len());
+            context.rings = tables.or_insert_with(|| context.order_tables()).as_ptr() as u64;
             let channels = context.remote[Class::Bulk as usize].channels;
             let scratch = memory.allocate(rank, (channels * context.scratch_bytes).into());
             (context.choices.shares_buffers, context.costs.staging_factor) = (registers, 1e9);
@@ -160,7 +166,12 @@ impl Cluster {
         };
         judge.calls.push(call);
         judge.factors.push(case.factor(rank));
-        judge.order = order;
+        let is_on_rings = order == SumOrder::HostTree
+            && context.host_rings.reduces()
+            && host_rings::apply(&call, context);
+        if is_on_rings || judge.order != SumOrder::Free {
+            judge.order = if is_on_rings { SumOrder::Free } else { order };
+        }
         for header in plan.schedule.iter_mut().map(|schedule| &mut schedule.header) {
             header.scratch =
                 if header.rail_hosts > 0 { memory.allocate(rank, 1 << 31) } else { scratch };

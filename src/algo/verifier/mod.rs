@@ -6,6 +6,7 @@
 
 mod clusters;
 mod fixture;
+mod host_rings;
 mod loads;
 mod model;
 mod one_host;

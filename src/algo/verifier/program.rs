@@ -161,8 +161,9 @@ impl Program {
         let lengths = [hosts.len(), local]
             .map(|parts| (parts as u64) * self.op.part_bytes.next_multiple_of(16));
         let links = (0..local).chain(hosts.iter().map(|host| local + host));
-        let gap = lengths[0].max(lengths[1]);
-        let first = self.header.scratch + u64::from(channel) * 2 * MAX_LINKS as u64 * gap;
+        let most_hosts = usize::from(self.header.rail_hosts).div_ceil(channels);
+        let gap = most_hosts.max(local) as u64 * self.op.part_bytes.next_multiple_of(16);
+        let first = self.header.scratch + u64::from(channel) * (local + most_hosts) as u64 * gap;
         let slots = Vec::from_iter((0..local + hosts.len()).map(|at| first + at as u64 * gap));
         let messages = |is_remote: bool, sending: bool| {
             let is_own = |link| link == self.geometry.rank as usize || link == local + own_host;
