@@ -16,8 +16,11 @@ const IMPORTS: &str =
     "use serde::{Deserialize, Serialize};\nuse zerocopy::{FromBytes, Immutable, IntoBytes};";
 
 /// The kernels count in 32 bits, but Rust uses these as lengths.
-const LENGTHS: [&str; 7] = [
+const LENGTHS: [&str; 10] = [
     "MAX_REQUESTS",
+    "CALL_KINDS",
+    "LOCAL_P2P_TOTALS",
+    "REMOTE_P2P_TOTALS",
     "MAX_RANKS",
     "MAX_LINKS",
     "MAX_TEMPLATE_STEPS",
