@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use oxccl_net::Recoveries;
 use rustix_futex_sync::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -88,11 +89,11 @@ pub struct LinkActivity {
     pub bytes: u64,
     pub elapsed_ns: u64,
     pub fastest: Burst,
-    /// For a receiver: how long it had no room for more, because its kernel was late.
-    pub blocked_ns: u64,
+    /// For a receiver: how often it had no room for more, because its kernel was late.
+    pub blockages: u64,
 }
 
-/// How long some of several things have been going on.
+/// How long any of several sends has been on its way.
 #[derive(Default)]
 struct Overlap {
     open: u32,
@@ -100,7 +101,7 @@ struct Overlap {
 }
 
 impl Overlap {
-    /// Returns whether nothing was going on.
+    /// Returns whether none was before.
     fn begin(&mut self, now: Instant) -> bool {
         self.open += 1;
         self.since.get_or_insert(now);
@@ -131,8 +132,9 @@ struct PortState {
 #[derive(Default)]
 struct LinkState {
     totals: NetTotals,
-    /// A sender's sends, or a receiver's connections that have no room.
-    overlap: Overlap,
+    busy: Overlap,
+    /// A receiver's connections that have no receive posted.
+    full: u32,
     activity: LinkActivity,
     last_burst: Option<Instant>,
 }
@@ -142,17 +144,33 @@ struct LinkState {
 pub struct LinkMeters(Mutex<Vec<(MeteredLink, Arc<Mutex<LinkState>>)>>);
 
 impl LinkMeters {
-    /// For one of the link's connections, in the communicator `name`.
-    pub fn open(&self, name: u64, link: MeteredLink) -> ConnectionMeter {
+    /// For one of the link's connections, in the communicator `name`. A link whose receives are
+    /// posted only on demand has the class that takes its messages' first chunks in `follows`.
+    pub fn open(&self, name: u64, link: MeteredLink, follows: Option<u8>) -> ConnectionMeter {
         let port = PORTS.get().lock().entry(link.port.clone()).or_default().clone();
-        let (sender, sending) = ((name, link.class), link.sending);
+        let first_chunks = follows.filter(|_| !link.sending);
+        let first_chunks =
+            first_chunks.map(|class| self.find(MeteredLink { class, ..link.clone() }));
+        ConnectionMeter {
+            sender: (name, link.class),
+            sending: link.sending,
+            link: self.find(link),
+            port,
+            first_chunks,
+            sends: 0,
+            full_at: None,
+            recoveries: Recoveries::default(),
+            asked_at: Instant::now(),
+        }
+    }
+
+    fn find(&self, link: MeteredLink) -> Arc<Mutex<LinkState>> {
         let mut all = self.0.lock();
         let at = all.iter().rposition(|known| known.0 == link).unwrap_or_else(|| {
             all.push((link, Arc::default()));
             all.len() - 1
         });
-        let (link, asked_at) = (all[at].1.clone(), Instant::now());
-        ConnectionMeter { link, port, sender, sending, open: 0, recoveries: [0; 2], asked_at }
+        all[at].1.clone()
     }
 
     pub fn counters(&self) -> Vec<LinkCounter> {
@@ -172,10 +190,10 @@ impl LinkMeters {
     pub fn take_activity(&self) -> Vec<(MeteredLink, LinkActivity)> {
         let take = |(link, state): &(MeteredLink, Arc<Mutex<LinkState>>)| {
             let activity = std::mem::take(&mut state.lock().activity);
-            (activity.bytes + activity.blocked_ns > 0).then(|| (link.clone(), activity))
+            (activity.bytes + activity.blockages > 0).then(|| (link.clone(), activity))
         };
         let mut all = Vec::from_iter(self.0.lock().iter().filter_map(take));
-        all.sort_by_key(|(_, activity)| std::cmp::Reverse(activity.bytes + activity.blocked_ns));
+        all.sort_by_key(|(_, activity)| std::cmp::Reverse(activity.bytes + activity.blockages));
         let mut kept = [0; 2];
         all.retain(|(link, _)| {
             kept[usize::from(link.sending)] += 1;
@@ -202,60 +220,75 @@ pub fn port_counters() -> Vec<PortCounter> {
 pub struct ConnectionMeter {
     link: Arc<Mutex<LinkState>>,
     port: Arc<Mutex<PortState>>,
+    first_chunks: Option<Arc<Mutex<LinkState>>>,
     sender: (u64, u8),
     sending: bool,
-    /// What it has begun in the link's [`Overlap`].
-    open: u32,
-    recoveries: [u64; 2],
+    /// How many are on their way.
+    sends: u32,
+    /// While no receive is posted: what had come by `first_chunks` when that began.
+    full_at: Option<u64>,
+    recoveries: Recoveries,
     asked_at: Instant,
 }
 
 impl ConnectionMeter {
-    /// The transport has taken a send or a receive, which was offered at `offered`.
-    pub fn note_post(&mut self, offered: Instant) {
-        if self.sending {
-            self.open += 1;
-            self.link.lock().overlap.begin(offered);
-            let mut port = self.port.lock();
-            let is_alone = port.busy.begin(offered) || port.sender == Some(self.sender);
-            port.sender = is_alone.then_some(self.sender);
-        } else if std::mem::take(&mut self.open) > 0 {
-            let mut link = self.link.lock();
-            link.activity.blocked_ns += link.overlap.end(offered);
-        }
+    /// The transport has taken a send, which was offered at `offered`.
+    pub fn note_send(&mut self, offered: Instant) {
+        self.sends += 1;
+        self.link.lock().busy.begin(offered);
+        let mut port = self.port.lock();
+        let is_alone = port.busy.begin(offered) || port.sender == Some(self.sender);
+        port.sender = is_alone.then_some(self.sender);
     }
 
-    /// A message has ended, and `in_flight` are left. `recoveries` gives the connection's retries
-    /// and fail-overs so far.
+    pub fn is_sending(&self) -> bool {
+        self.sending
+    }
+
+    pub fn note_receive(&mut self) {
+        let Some(full_at) = self.full_at.take() else { return };
+        let was_needed = self.first_chunks.is_none() || self.first_chunk_bytes() != full_at;
+        let mut link = self.link.lock();
+        link.full -= 1;
+        link.activity.blockages += u64::from(link.full == 0 && was_needed);
+    }
+
+    fn first_chunk_bytes(&self) -> u64 {
+        self.first_chunks.as_ref().map_or(0, |link| link.lock().totals.received_bytes)
+    }
+
+    /// A message has ended, and `in_flight` are left. `recoveries` gives the connection's so far.
     pub fn note_end(
         &mut self,
         bytes: u64,
         in_flight: usize,
-        recoveries: impl FnOnce() -> [u64; 2],
+        recoveries: impl FnOnce() -> Recoveries,
     ) {
-        let (now, mut added) = (Instant::now(), NetTotals::default());
-        if now - self.asked_at >= RECOVERY_PERIOD {
-            let before = std::mem::replace(&mut self.recoveries, recoveries());
-            [added.retries, added.failovers] =
-                [0, 1].map(|at| self.recoveries[at].saturating_sub(before[at]));
-            self.asked_at = now;
-        }
-        *(if self.sending { &mut added.sent_bytes } else { &mut added.received_bytes }) = bytes;
-        let (mut link, mut port) = (self.link.lock(), self.port.lock());
-        link.totals.add(&added);
-        port.totals.add(&added);
         if !self.sending {
-            if in_flight == 0 && std::mem::replace(&mut self.open, 1) == 0 {
-                link.overlap.begin(now);
-            }
+            let is_full = in_flight == 0 && self.full_at.is_none();
+            self.full_at = self.full_at.or(is_full.then(|| self.first_chunk_bytes()));
+            self.port.lock().totals.received_bytes += bytes;
+            let mut link = self.link.lock();
+            link.totals.received_bytes += bytes;
+            link.full += u32::from(is_full);
             return;
         }
-        self.open = self.open.saturating_sub(1);
-        link.totals.busy_ns += link.overlap.end(now);
-        let time_ns = port.busy.end(now);
-        port.totals.busy_ns += time_ns;
+        let (now, mut added) =
+            (Instant::now(), NetTotals { sent_bytes: bytes, ..NetTotals::default() });
+        if now - self.asked_at >= RECOVERY_PERIOD {
+            let before = std::mem::replace(&mut self.recoveries, recoveries());
+            added.retries = self.recoveries.retries.saturating_sub(before.retries);
+            added.failovers = self.recoveries.failovers.saturating_sub(before.failovers);
+            self.asked_at = now;
+        }
+        self.sends = self.sends.saturating_sub(1);
+        let (mut link, mut port) = (self.link.lock(), self.port.lock());
+        let busy_ns = link.busy.end(now);
+        link.totals.add(&NetTotals { busy_ns, ..added });
+        let busy_ns = port.busy.end(now);
+        port.totals.add(&NetTotals { busy_ns, ..added });
         port.burst =
-            Burst { bytes: port.burst.bytes + bytes, time_ns: port.burst.time_ns + time_ns };
+            Burst { bytes: port.burst.bytes + bytes, time_ns: port.burst.time_ns + busy_ns };
         if port.busy.open == 0 || port.burst.bytes >= LONGEST_BURST {
             let burst = std::mem::take(&mut port.burst);
             if burst.bytes >= SHORTEST_BURST && port.sender.is_some() {
@@ -281,12 +314,10 @@ impl Drop for ConnectionMeter {
     /// Sends that never end must not leave the port busy.
     fn drop(&mut self) {
         let (mut link, mut port, now) = (self.link.lock(), self.port.lock(), Instant::now());
-        for _ in 0..self.open {
-            link.overlap.end(now);
-            if self.sending {
-                port.busy.end(now);
-                (port.burst, port.sender) = (Burst::default(), None);
-            }
+        for _ in 0..self.sends {
+            link.busy.end(now);
+            port.busy.end(now);
+            (port.burst, port.sender) = (Burst::default(), None);
         }
     }
 }

@@ -87,7 +87,7 @@ impl FlightRecord {
 }
 
 fn folder_of(root: &Path, name: u64) -> PathBuf {
-    root.join(format!("{FOLDER_PREFIX}{name:016x}"))
+    root.join(format!("{FOLDER_PREFIX}{name:#x}"))
 }
 
 pub fn is_record(path: &Path) -> bool {
@@ -161,7 +161,9 @@ fn save(root: &Path, folder: &Path, path: &Path, record: &FlightRecord) -> io::R
 fn prune(root: &Path) -> io::Result<()> {
     let ours = |entry: fs::DirEntry| {
         let name = entry.file_name().into_string().ok()?;
-        let hash = name.strip_prefix(FOLDER_PREFIX).filter(|hash| hash.len() == 16)?;
+        let hash = name.strip_prefix(FOLDER_PREFIX)?;
+        // The first release wrote 16 digits and no prefix.
+        let hash = hash.strip_prefix("0x").or((hash.len() == 16).then_some(hash))?;
         u64::from_str_radix(hash, 16).ok()?;
         let metadata = entry.metadata().ok().filter(|folder| folder.is_dir() && is_own(folder))?;
         Some((metadata.modified().ok()?, entry.path()))

@@ -44,6 +44,8 @@ pub struct FlowCounts {
     pub taken: u64,
     /// Whether a receiving end exists, connected or not.
     pub receiving: bool,
+    /// Whether it has one for long sends, of which only the first chunk comes before it is wanted.
+    pub takes_long_sends: bool,
     /// Whether it will take no more on some channel.
     pub is_broken: bool,
 }
@@ -56,7 +58,8 @@ impl FlowCounts {
     /// slots whether or not a kernel wants the data.
     pub fn is_held_up(self, theirs: Self, sending: bool) -> bool {
         if sending {
-            !theirs.receiving || theirs.arrived.wrapping_sub(theirs.taken) < SLOTS.into()
+            let room = if theirs.takes_long_sends { 1 } else { SLOTS.into() };
+            !theirs.receiving || theirs.arrived.wrapping_sub(theirs.taken) < room
         } else {
             theirs.sent != self.arrived
         }

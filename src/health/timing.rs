@@ -31,9 +31,9 @@ impl Health {
         page.calls().call(traffic, number, page.device()?.clock_khz, |peer| self.rank_of(peer))
     }
 
-    /// For one connection of a remote link.
-    pub fn meter(&self, link: MeteredLink) -> ConnectionMeter {
-        self.links.open(self.name, link)
+    /// For one connection of a remote link; see `LinkMeters::open`.
+    pub fn meter(&self, link: MeteredLink, follows: Option<u8>) -> ConnectionMeter {
+        self.links.open(self.name, link, follows)
     }
 
     pub(super) fn update_counters(&self) {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::job::{Job, Layout, SETTLE, assert_says};
-use crate::protocol::{LARGE, Op, Request};
+use crate::protocol::{HUGE, LARGE, Op, Request};
 use crate::slow::Scenario;
 use crate::status::{Background, command, oxccl};
 
@@ -55,6 +55,9 @@ fn calls_bytes_and_waits_are_counted() {
             let expected = if layout == Layout::OneHost { 0.0..0.1 } else { 1.0..1.3 };
             assert!(expected.contains(&times), "{name}: {text}");
         }
+        job.all_succeed(|rank| Request::run([Op::Send, Op::Receive][rank](1 - rank, HUGE)));
+        let sent = total(&metrics(&job, 0), "call_bytes_total", "sendrecv");
+        assert_eq!(sent, (40 + 4 * HUGE) as f64);
         let is_busy = total(&text, "port_busy_seconds_total", "port=\"lo\"") > 0.0;
         assert_eq!(is_busy, layout != Layout::OneHost);
     }

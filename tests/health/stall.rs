@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 
 use crate::job::{Job, Layout, REMOTE, assert_says};
-use crate::protocol::{LARGE, Op, Request};
+use crate::protocol::{HUGE, LARGE, Op, Request};
 
 const SOON: (&str, &str) = ("OXCCL_STALL_WARNING", "1");
 
@@ -23,6 +23,16 @@ fn one_report_names_the_late_rank_and_the_job_goes_on() {
         job.request(3, Request::run(Op::Sum(10)));
         (0..6).for_each(|rank| _ = job.succeeds(rank));
     }
+}
+
+#[test]
+fn a_long_send_to_a_late_rank_on_another_host_blames_the_rank_and_not_the_network() {
+    let mut job = Job::start(2, Layout::Hosts(1), &[SOON]);
+    job.request(0, Request::run(Op::Send(1, HUGE)));
+    let warning = job.only_warning();
+    assert_says(&warning, &[&format!("for {}, which never made the call", job.name(1))]);
+    job.request(1, Request::run(Op::Receive(0, HUGE)));
+    job.all_finish();
 }
 
 #[test]

@@ -15,5 +15,5 @@ pub use host::{Host, Level};
 pub use thread::spawn;
 pub use transport::{
     Connection, Detour, Error, ErrorKind, GpuDirect, Handle, Key, Memory, MemoryKind, Net, Opening,
-    Properties, Request, Result,
+    Properties, Recoveries, Request, Result,
 };

@@ -150,6 +150,15 @@ pub struct Key(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request(pub usize);
 
+/// What a sending end has had to overcome since it opened.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Recoveries {
+    /// Messages or segments that were sent again.
+    pub retries: u64,
+    /// Times that a working rail was lost.
+    pub failovers: u64,
+}
+
 /// The sending or the receiving end. The nth send fills the nth receive, which may be longer.
 ///
 /// Requests advance while they are tested. After an error the connection is of no more use.
@@ -200,5 +209,10 @@ pub trait Connection: Send {
     /// the connection opened, or 0 if the transport holds none back.
     fn read_ahead(&mut self) -> u64 {
         0
+    }
+
+    /// As far as the transport can tell. It is asked at most ten times a second.
+    fn recoveries(&self) -> Recoveries {
+        Recoveries::default()
     }
 }

@@ -4,7 +4,9 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use oxccl_net::{Connection, Error, ErrorKind, Host, Key, Memory, MemoryKind, Request, Result};
+use oxccl_net::{
+    Connection, Error, ErrorKind, Host, Key, Memory, MemoryKind, Recoveries, Request, Result,
+};
 
 use crate::framing::{Direction, Step};
 use crate::interfaces::Interfaces;
@@ -167,6 +169,11 @@ impl Connection for TcpConnection {
 
     fn read_ahead(&mut self) -> u64 {
         self.drivers.iter().map(|driver| driver.stream.read_ahead() as u64).sum()
+    }
+
+    fn recoveries(&self) -> Recoveries {
+        let retries = self.drivers.iter().map(|driver| driver.stream.retransmissions()).sum();
+        Recoveries { retries, failovers: 0 }
     }
 }
 

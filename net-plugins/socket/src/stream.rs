@@ -3,13 +3,13 @@
 use std::os::fd::AsFd;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use oxccl_net::{Error, ErrorKind, Result};
 use rustix_futex_sync::Mutex;
 
 use crate::framing::{Direction, Fault, Reader, Step, Writer};
-use crate::sys::PrivateSocket;
+use crate::sys::{self, PrivateSocket};
 
 /// How many requests may be in flight.
 pub const DEPTH: usize = 64;
@@ -39,6 +39,7 @@ pub struct Stream {
     slots: [Slot; DEPTH],
     posted: AtomicUsize,
     finished: AtomicUsize,
+    retransmissions: AtomicU64,
     failure: OnceLock<Error>,
     pipe: Mutex<Option<Pipe>>,
     link: String,
@@ -56,6 +57,7 @@ impl Stream {
             slots: std::array::from_fn(|_| Slot::default()),
             posted: AtomicUsize::new(0),
             finished: AtomicUsize::new(0),
+            retransmissions: AtomicU64::new(0),
             failure: OnceLock::new(),
             pipe: Mutex::new(Some(Pipe { socket, framing })),
             link,
@@ -129,6 +131,14 @@ impl Stream {
             self.watched.store(false, Release);
         }
         self.finished() + held
+    }
+
+    /// As last read if a worker has the socket, since the caller must not wait for that.
+    pub fn retransmissions(&self) -> u64 {
+        if let Some(Some(pipe)) = self.pipe.try_lock().as_deref() {
+            self.retransmissions.store(sys::retransmissions(pipe.socket.as_fd()), Relaxed);
+        }
+        self.retransmissions.load(Relaxed)
     }
 
     /// `None` once it is closed.

@@ -31,7 +31,7 @@ pub struct LaggingLink {
 struct LinkHistory {
     port: String,
     heard_at: u64,
-    /// The latest first. Each has the time for which the sender's receivers were blocked.
+    /// The latest first. Each has the blockages of all the sender's receivers.
     reports: VecDeque<LinkActivity>,
 }
 
@@ -51,7 +51,7 @@ pub struct SlowLinkJudge {
     /// By sender, class and receiver.
     links: BTreeMap<(usize, u8, usize), LinkHistory>,
     /// By sender and class, since its last report.
-    blocked_ns: HashMap<(usize, u8), u64>,
+    blockages: HashMap<(usize, u8), u64>,
 }
 
 impl SlowLinkJudge {
@@ -59,15 +59,15 @@ impl SlowLinkJudge {
     pub fn add(&mut self, all: &[&[(MeteredLink, LinkActivity)]], now: u64) {
         let each = || (0..).zip(all).flat_map(|(rank, it)| it.iter().map(move |it| (rank, it)));
         for (_, (link, activity)) in each().filter(|(_, (link, _))| !link.sending) {
-            let blocked = self.blocked_ns.entry((link.peer, link.class)).or_default();
-            *blocked = blocked.saturating_add(activity.blocked_ns);
+            let blocked = self.blockages.entry((link.peer, link.class)).or_default();
+            *blocked = blocked.saturating_add(activity.blockages);
         }
         let senders = || each().filter(|(_, (link, _))| link.sending);
         for (rank, (link, activity)) in senders() {
-            let blocked_ns = self.blocked_ns.get(&(rank, link.class)).copied().unwrap_or(0);
+            let blockages = self.blockages.get(&(rank, link.class)).copied().unwrap_or(0);
             let history = self.links.entry((rank, link.class, link.peer)).or_default();
             (history.port, history.heard_at) = (link.port.clone(), now);
-            history.reports.push_front(LinkActivity { blocked_ns, ..*activity });
+            history.reports.push_front(LinkActivity { blockages, ..*activity });
             let mut newer = 0;
             history.reports.retain(|report| {
                 let is_needed = newer < JUDGED_BURSTS;
@@ -75,7 +75,7 @@ impl SlowLinkJudge {
                 is_needed
             });
         }
-        senders().for_each(|(rank, (link, _))| _ = self.blocked_ns.remove(&(rank, link.class)));
+        senders().for_each(|(rank, (link, _))| _ = self.blockages.remove(&(rank, link.class)));
         self.links.retain(|_, history| now - history.heard_at < FORGET_AFTER_MS);
     }
 
@@ -96,7 +96,8 @@ impl SlowLinkJudge {
             let elapsed_ns = history.sum(|it| it.elapsed_ns);
             let share = (lost_ns / elapsed_ns.max(1) as f64).min(1.0);
             // A send also waits while its receiver has no room, and that is a late rank's doing.
-            let is_held_up = history.sum(|it| it.blocked_ns) as f64 >= lost_ns / 2.0;
+            // Unless that happens in most bursts, the fastest was free of it.
+            let is_held_up = history.sum(|it| it.blockages) >= history.sum(|it| it.bursts) / 4 * 3;
             (rate < SLOW_RATIO * usual_rate && share >= LEAST_SHARE && !is_held_up).then(|| {
                 let (port, observed_ms) = (history.port.clone(), elapsed_ns / 1_000_000);
                 LaggingLink { sender, receiver, port, rate, usual_rate, share, observed_ms }

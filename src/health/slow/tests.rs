@@ -42,13 +42,13 @@ fn a_delay_in_every_step_is_named_and_one_now_and_then_is_not() {
 
 #[test]
 fn a_send_that_waits_for_its_receiver_is_no_slow_link() {
-    let verdict = |slow: Burst, blocked_ns| {
+    let verdict = |slow: Burst, blockages| {
         let link = |peer, sending| MeteredLink { peer, class: 1, sending, port: "p".into() };
         let sent = |fastest: Burst| {
             let (bytes, elapsed_ns) = (30 * fastest.bytes, 100_000_000);
-            LinkActivity { bursts: 30, bytes, elapsed_ns, fastest, blocked_ns: 0 }
+            LinkActivity { bursts: 30, bytes, elapsed_ns, fastest, blockages: 0 }
         };
-        let received = LinkActivity { blocked_ns, ..LinkActivity::default() };
+        let received = LinkActivity { blockages, ..LinkActivity::default() };
         let usual = sent(Burst { bytes: 1 << 20, time_ns: 1_000_000 });
         let mut judge = SlowLinkJudge::default();
         let second = [(link(0, true), usual), (link(0, false), received)];
@@ -56,8 +56,8 @@ fn a_send_that_waits_for_its_receiver_is_no_slow_link() {
         Vec::from_iter(judge.verdict().iter().map(|link| (link.sender, link.receiver)))
     };
     let half_speed = Burst { bytes: 1 << 20, time_ns: 2_000_000 };
-    assert_eq!(verdict(half_speed, 0), [(0, 1)]);
-    assert_eq!(verdict(half_speed, 30_000_000), []);
+    assert_eq!(verdict(half_speed, 3), [(0, 1)]);
+    assert_eq!(verdict(half_speed, 30), []);
     assert_eq!(verdict(Burst { bytes: 1 << 18, time_ns: 500_000 }, 0), [], "it sends less at once");
 }
 

@@ -209,6 +209,7 @@ impl PendingFifo {
             let (index, Some(opening)) = &mut self.channels[at] else { continue };
             let Some(connection) = opening.poll()? else { continue };
             let pipe = Pipe::new(connection, self.net_fifo.buffer(*index, &*links.device)?)?;
+            let pipe = pipe.with_meter(links.meter(self.net_fifo.key));
             let channel = Channel::new(self.net_fifo.clone(), *index, pipe, links.first_sequence);
             let threads = threads_of(links).ok_or_else(|| Error::internal("there is no proxy"))?;
             threads.proxy.adopt(links.clone(), channel);

@@ -23,6 +23,7 @@ use crate::algo::{ByClass, Class, Placement};
 use crate::control::ControlEndpoint;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
+use crate::health::link_meter::{ConnectionMeter, MeteredLink};
 use crate::health::{FlowCounts, FlowSource, Health};
 use crate::kernel_abi::{RemoteGeometry, Traffic, remote_control};
 use crate::log;
@@ -115,6 +116,13 @@ impl RemoteLinks {
 
     pub(super) fn nic_for(&self, key: FifoKey) -> usize {
         self.path_of(key).map_or(self.nic, |path| path.nic)
+    }
+
+    pub(super) fn meter(&self, key: FifoKey) -> ConnectionMeter {
+        let FifoKey { peer, class, sending } = key;
+        let port = self.transport.merged_names(self.nic_for(key));
+        let follows = (class == Class::Pooled).then_some(Class::P2p as u8);
+        self.health.meter(MeteredLink { peer, class: class as u8, sending, port }, follows)
     }
 
     /// Whether the link's slots should be on a GPU.
@@ -260,6 +268,7 @@ impl FlowSource for RemoteLinks {
             flow.taken = flow.taken.wrapping_add(total(false, remote_control::FREED));
             flow.is_broken |= fifo(false).is_some_and(|it| it.total(remote_control::BROKEN, 0) > 0);
             flow.receiving |= fifo(false).is_some();
+            flow.takes_long_sends |= class == Class::Pooled && fifo(false).is_some();
         }
         flow
     }

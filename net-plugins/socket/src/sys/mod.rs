@@ -4,6 +4,7 @@ mod addresses;
 mod private;
 
 use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, Timespec};
@@ -15,6 +16,18 @@ pub use private::PrivateSocket;
 pub fn wait(descriptors: &mut [PollFd<'_>], limit: Option<Duration>) {
     let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
     _ = rustix::event::poll(descriptors, limit.as_ref());
+}
+
+/// How many segments the kernel has sent again.
+pub fn retransmissions(socket: BorrowedFd) -> u64 {
+    let mut length = size_of::<libc::tcp_info>() as libc::socklen_t;
+    // SAFETY: `tcp_info` is plain integers, and the call writes no more than it is given.
+    unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        let place = (&raw mut info).cast();
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_TCP, libc::TCP_INFO, place, &mut length);
+        info.tcpi_total_retrans.into()
+    }
 }
 
 /// Whether the call should simply be made again later.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oxccl_net::{Connection, Error, ErrorKind, Key, Memory, Request, Result};
+use oxccl_net::{Connection, Error, ErrorKind, Key, Memory, Recoveries, Request, Result};
 use rustix_futex_sync::Mutex;
 
 use super::event_thread::{EventThread, SharedEnd, service};
@@ -113,5 +113,9 @@ impl Connection for VerbsConnection {
 
     unsafe fn test(&mut self, request: Request) -> Result<Option<usize>> {
         self.with(|end| Ok(end.test(ticket(request))?.map(|bytes| bytes as usize)))
+    }
+
+    fn recoveries(&self) -> Recoveries {
+        self.with(|end| Ok(end.recoveries())).unwrap_or_default()
     }
 }

@@ -34,12 +34,21 @@ pub struct Sender {
     acknowledged: [Option<(RailId, u64)>; MAX_RAILS],
     /// By rail, the bytes that it has been given beyond the least used of its tier.
     lead: [u64; MAX_RAILS],
+    /// How many writes were not a message's first.
+    pub retries: u64,
 }
 
 impl Sender {
     pub fn new(base: u64) -> Self {
         let (messages, grants) = (VecDeque::with_capacity(WINDOW), Box::new([None; GRANTS]));
-        Self { base, messages, grants, acknowledged: [None; MAX_RAILS], lead: [0; MAX_RAILS] }
+        Self {
+            base,
+            messages,
+            grants,
+            acknowledged: [None; MAX_RAILS],
+            lead: [0; MAX_RAILS],
+            retries: 0,
+        }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -137,6 +146,7 @@ impl Sender {
             self.lead[rail] = bytes.into();
             let rail_id = rails.rail_id(rail);
             io.write(rail, tag_of(sequence), message.source, grant);
+            self.retries += u64::from(message.attempts > 0);
             (message.state, message.attempts) = (SendState::Sent(rail_id), message.attempts + 1);
         }
         Ok(())

@@ -5,10 +5,12 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Instant;
 
 use oxccl_net::{Connection, Key, Memory, MemoryKind, Net, Request};
 
 use crate::error::{Error, Result};
+use crate::health::link_meter::ConnectionMeter;
 use crate::os::Mapping;
 
 /// Every transport has room for this many requests, a flush included.
@@ -121,13 +123,19 @@ pub(crate) struct Pipe {
     requests: VecDeque<RequestStage>,
     /// A connection that has failed is not called again.
     failure: Option<Error>,
+    meter: Option<ConnectionMeter>,
 }
 
 impl Pipe {
     pub fn new(connection: Box<dyn Connection>, buffer: NetBuffer) -> Result<Self> {
         let requests = VecDeque::with_capacity(MOST_IN_FLIGHT);
-        let mut pipe = Self { connection, buffers: Vec::new(), requests, failure: None };
+        let mut pipe =
+            Self { connection, buffers: Vec::new(), requests, failure: None, meter: None };
         pipe.add(buffer).map(|_| pipe)
+    }
+
+    pub fn with_meter(self, meter: ConnectionMeter) -> Self {
+        Self { meter: Some(meter), ..self }
     }
 
     /// Returns the buffer's number. An error leaves the pipe as it was.
@@ -179,10 +187,17 @@ impl Pipe {
                 return Ok(false);
             }
             let address = memory.address + offset;
+            // Before the call, in which TCP may send all of it.
+            let offered = pipe.meter.as_ref().filter(|it| it.is_sending()).map(|_| Instant::now());
             // SAFETY: the range is registered, and safe code sees it only as atomics or not at all.
             let request = unsafe { pipe.connection.post(key, address, bytes) }?;
             let stage = |request| RequestStage::Moving { request, key, address };
             pipe.requests.extend(request.map(stage));
+            match (pipe.meter.as_mut().filter(|_| request.is_some()), offered) {
+                (Some(meter), Some(offered)) => meter.note_send(offered),
+                (Some(meter), None) => meter.note_receive(),
+                (None, _) => {}
+            }
             Ok(request.is_some())
         })
     }
@@ -192,6 +207,9 @@ impl Pipe {
         self.unless_failed(Self::advance)?;
         let Some(&RequestStage::Ended { bytes }) = self.requests.front() else { return Ok(None) };
         self.requests.pop_front();
+        if let Some(meter) = &mut self.meter {
+            meter.note_end(bytes as u64, self.requests.len(), || self.connection.recoveries());
+        }
         Ok(Some(bytes))
     }
 

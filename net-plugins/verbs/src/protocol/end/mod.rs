@@ -4,7 +4,7 @@ mod control;
 
 use std::time::Duration;
 
-use oxccl_net::{Error, ErrorKind, Result};
+use oxccl_net::{Error, ErrorKind, Recoveries, Result};
 
 use super::io::{Event, RailIo, Span};
 use super::messages::{Arrivals, ControlMessage, Signal};
@@ -46,6 +46,7 @@ pub struct End<W> {
     half: Half,
     limits: Limits,
     opened: bool,
+    failovers: u64,
     first_tick: Option<Duration>,
     cut_off_since: Option<Duration>,
     side_channel_lost: Option<String>,
@@ -66,6 +67,7 @@ impl<W: RailIo> End<W> {
             },
             limits,
             opened: false,
+            failovers: 0,
             first_tick: None,
             cut_off_since: None,
             side_channel_lost: None,
@@ -87,6 +89,11 @@ impl<W: RailIo> End<W> {
         let draining = self.rails.0.iter().any(|rail| rail.phase == Phase::Draining);
         self.error.is_none()
             && (draining || self.disconnect.is_some() || self.rails.best().is_none())
+    }
+
+    pub fn recoveries(&self) -> Recoveries {
+        let retries = if let Half::Sender(sender) = &self.half { sender.retries } else { 0 };
+        Recoveries { retries, failovers: self.failovers }
     }
 
     pub fn post(&mut self, span: Span) -> Result<Option<Ticket>> {
@@ -209,6 +216,7 @@ impl<W: RailIo> End<W> {
 
     /// Stops using a rail until it is reopened.
     pub fn close(&mut self, rail: usize, cause: String) {
+        self.failovers += u64::from(self.rails.0[rail].phase == Phase::Up);
         if !self.rails.halt(&mut self.io, rail, cause) {
             return;
         }

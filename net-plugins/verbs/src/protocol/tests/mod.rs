@@ -39,7 +39,7 @@ fn inject_faults(run: &mut Simulation, rails: usize, spared: Option<usize>) {
 
 #[test]
 fn every_message_arrives_once_whatever_the_rails_do() {
-    let (mut late_writes, mut lost_acknowledgements) = (0, 0);
+    let (mut late_writes, mut lost_acknowledgements, mut retries, mut failovers) = (0, 0, 0, 0);
     for seed in 0..300 {
         let starts = [0, (1 << 31) - 50, (1 << 32) - 50, (7 << 32) - 200, (1 << 62) - 9];
         let limits = Limits { first_sequence: starts[seed as usize % 5], attempts: 99, ..LIMITS };
@@ -50,9 +50,11 @@ fn every_message_arrives_once_whatever_the_rails_do() {
         run.finish().unwrap();
 
         run.run_for(10).unwrap();
-        let before = run.network.borrow().writes[0];
+        let (before, recovered) = (run.network.borrow().writes[0], run.ends[0].recoveries());
         run.goal = [450; 2];
         run.finish().unwrap();
+        assert_eq!(run.ends[0].recoveries(), recovered);
+        (retries, failovers) = (retries + recovered.retries, failovers + recovered.failovers);
         let network = run.network.borrow();
         assert_eq!(network.writes.iter().sum::<usize>(), 450);
         assert_eq!(network.writes[0] - before, 50, "seed {seed}: the first rail is not back");
@@ -60,6 +62,7 @@ fn every_message_arrives_once_whatever_the_rails_do() {
         lost_acknowledgements += network.lost_acknowledgements;
     }
     assert!(late_writes > 20 && lost_acknowledgements > 20, "too few faults hit traffic");
+    assert!(retries > 20 && failovers > 20, "they are not counted");
 }
 
 #[test]
