@@ -32,6 +32,6 @@ rdma-test: ready
 
 gpudirect-test: ready rdma-stand-ins
 	$(MAKE) -C tests/hip-stand-in BUILD="$(abspath $(BUILD))" \
-	    "$(abspath $(BUILD))/hip-stand-in/relay-checks"
+	    $(addprefix "$(abspath $(BUILD))/hip-stand-in"/,relay-checks machines)
 	tests/rdma/gpudirect "$(BUILD)"
 	tests/rdma/topology-file "$(BUILD)"

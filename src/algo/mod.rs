@@ -34,7 +34,7 @@ pub use algorithms::ALGORITHMS;
 pub use call::{
     Call, Collective, DataType, Operator, Scalar, describe_signature, signatures_match,
 };
-pub use chunks::addition;
+pub use chunks::{addition, knob};
 pub use context::{Choices, PlanContext};
 pub use cost::Fabric;
 pub use direct::allows_direct;
