@@ -24,6 +24,8 @@ constexpr u32 kArgumentBytes = 4000;
 constexpr u32 kMaxRequests = 16;
 // The most sends and receives that fit in SingleArguments.
 constexpr u32 kMaxShortOps = 4;
+// The same in ShortRemoteArguments.
+constexpr u32 kMaxShortMessages = 32;
 // The most blocks that share one channel of a schedule.
 constexpr u32 kMaxChannelBlocks = 64;
 // The most threads in a block.
@@ -318,6 +320,29 @@ struct SingleArguments {
     Pattern pattern;
     CollectiveOp collective;
     P2pOp p2p_ops[kMaxShortOps];
+};
+
+struct ShortRemoteCall {
+    // By Traffic; one that is not there has no operations. With sends and receives, each message
+    // has a block, and `own` the next. Otherwise one block has all, with the sends first.
+    Task tasks[2];
+    u64 signature;  // The collective's.
+    u64 operand;
+    // What this rank copies for itself. In a reduction, the messages that it receives are added to
+    // that.
+    P2pOp own;
+    Reduction reduction;
+    u8 own_position;
+    u8 sends;
+    u64 count;
+};
+
+// A launch whose work is one trip to remote ranks. Each message is one chunk of whole, aligned
+// packs.
+struct ShortRemoteArguments {
+    ShortRemoteCall call;
+    P2pOp messages[kMaxShortMessages];
+    RemoteEnd ends[kMaxShortMessages];
 };
 
 struct StoreArguments {

@@ -24,7 +24,7 @@ struct DeviceComm {
     u64 arrivals[kMaxChannels];
     // The rest starts at 0, and belongs to prims/call_log.h.
     u64 reports_ends;     // The host sets it to have every launch tell of its end.
-    u64 blocks_ended[3];  // Only then: of the collectives, the local and the remote p2p.
+    u64 blocks_ended[4];  // Only then: of the collectives, and of local, remote and pooled p2p.
     u64 ended[2];         // By Traffic: the clock when the latest launch ended.
     Line totals[kCallKinds];
 };
@@ -75,7 +75,7 @@ struct Status {
     u64 waited[2 * kRecentCalls];
 };
 
-static_assert(sizeof(DeviceComm) == 3920 && sizeof(Status) == 41408);
+static_assert(sizeof(DeviceComm) == 3928 && sizeof(Status) == 41408);
 static_assert(__builtin_offsetof(Status, waits) % sizeof(Line) == 0 &&
               __builtin_offsetof(Status, totals) % sizeof(CallEntry) == 0);
 

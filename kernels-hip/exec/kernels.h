@@ -4,6 +4,7 @@
 
 #include "exec/local.h"
 #include "exec/probe.h"
+#include "exec/short_remote.h"
 #include "exec/single.h"
 #include "exec/work_list.h"
 
@@ -13,6 +14,7 @@
     X(ncclKernel_OneShot, SingleArguments, BlockShared, 0)                       \
     X(ncclKernel_Ll, SingleArguments, BlockShared, kWithLl | kWithAnyRedOp)      \
     X(ncclKernel_ShortP2p, SingleArguments, BlockShared, kWithP2p)               \
+    X(ncclKernel_ShortRemote, ShortRemoteArguments, ShortRemoteShared, 0)        \
     X(ncclKernel_Simple, WorkListArguments, WorkListShared, kWithSimple)         \
     X(ncclKernel_Direct, WorkListArguments, WorkListShared, kDirectFeatures)     \
     X(ncclKernel_Schedule, WorkListArguments, WorkListShared, kScheduleFeatures) \

@@ -121,7 +121,8 @@ struct Block {
     }
     OX_FN void end_task(const Task& task, u32 blocks, bool is_first) const {
         // What remains are the copies that a group's sends go from.
-        if (task.traffic == kCollectives || task.counts_launch || task.remote_ports)
+        if (task.traffic == kCollectives || task.counts_launch || task.remote_ports ||
+            task.pool_slots)
             calls().end(task, blocks, is_first, common.report_time);
     }
 

@@ -49,8 +49,9 @@ public:
         for (const P2pOp* op = list; op < list + task.count; ++op) {
             // It is part of a collective, which is counted as such.
             if (op->signature >> 60) continue;
-            added = {added.low + 1, added.high + op->bytes};
-            summary |= op->port % 2 ? kHasSends : kHasReceives;
+            // A long remote message has only its first chunk here, but its size as the signature.
+            added = {added.low + 1, added.high + op->signature};
+            summary |= (op->source ? kHasSends : 0) | (op->target ? kHasReceives : 0);
         }
         const u32 kind = task.remote_ports ? kRemoteP2pTotals : kLocalP2pTotals;
         begin(kP2p, summary | added.high << kP2pBytesShift, kind, added, task.counts_launch);
@@ -66,7 +67,7 @@ public:
             if (is_first || has_worked) thread.store_relaxed(ended, now);
             return;
         }
-        const u32 which = task.remote_ports ? 2 : task.traffic;
+        const u32 which = task.pool_slots ? 3 : task.remote_ports ? 2 : task.traffic;
         const Address counter = OX_FIELD(device_comm, DeviceComm, blocks_ended) + 8 * which;
         if (!report_time && !thread.is_last_to_count(counter, blocks)) return;
         thread.store_relaxed(ended, now);

@@ -93,9 +93,12 @@ public:
     // Whether the slot is free to fill, or full to read. Only `acquire` makes it safe to touch.
     OX_FN bool looks_ready() const {
         const u64 theirs = block.thread.load_relaxed(watched());
-        const bool is_followed =
-            wanted == kSlots && block.thread.load_relaxed(own_control + kLatestLaunchAt) > launch;
-        return lead(theirs) >= wanted || is_followed;
+        const bool may_leave = wanted == kSlots && is_followed(launch);
+        return lead(theirs) >= wanted || may_leave;
+    }
+
+    OX_FN bool is_followed(u64 own_launch) const {
+        return block.thread.load_relaxed(own_control + kLatestLaunchAt) > own_launch;
     }
 
     // Also false, after a failure, if the counter holds what no peer would write.
@@ -129,25 +132,26 @@ public:
         bool needs_operand;
     };
 
+    // For a sender that has acquired its slot.
+    OX_FN void send_label(const Label& label) const {
+        const Address at = header();
+        store<u64>(OX_FIELD(at, Header, signature), label.signature);
+        store<u64>(OX_FIELD(at, Header, operand), label.operand);
+        block.thread.store_relaxed(OX_FIELD(at, Header, seal), seal_of(label));
+        if (is_remote()) block.thread.store_relaxed(headers() + 8 * index(), label.bytes);
+    }
+
     // If the slot is ready, takes it and sends the label, or checks it against the sender's. Of the
     // blocks that share a slot, only one `labels` it.
     OX_FN bool try_claim(Label& label, bool labels = true) const {
-        const Address headers = (sending ? peer_control : own_control) + kHeadersAt;
-        const Address at =
-            is_remote() ? chunk - kRemoteHeaderBytes : headers + sizeof(Header) * index();
-        const u64 seal = label.signature + (u64(label.call) << 32 | u32(count)) * kMix;
+        const Address at = header();
+        const u64 seal = seal_of(label);
         // Read along with the counter, which saves a round trip. A stale seal never equals this
         // one.
         const u64 early = sending ? 0 : block.thread.load_relaxed(OX_FIELD(at, Header, seal));
         if (!acquire(label.signature)) return false;
-        if (sending && !labels) return true;
-        if (sending) {
-            store<u64>(OX_FIELD(at, Header, signature), label.signature);
-            store<u64>(OX_FIELD(at, Header, operand), label.operand);
-            block.thread.store_relaxed(OX_FIELD(at, Header, seal), seal);
-            if (is_remote()) block.thread.store_relaxed(headers + 8 * index(), label.bytes);
-            return true;
-        }
+        if (sending && labels) send_label(label);
+        if (sending) return true;
         if (OX_LIKELY(early == seal && !label.needs_operand)) return true;
         const Header theirs = {load<u64>(OX_FIELD(at, Header, signature)),
                                load<u64>(OX_FIELD(at, Header, operand)),
@@ -193,6 +197,14 @@ private:
             } while (!kCheapAcquire && !looks_ready());
         }
         return true;
+    }
+
+    OX_FN Address headers() const { return (sending ? peer_control : own_control) + kHeadersAt; }
+    OX_FN Address header() const {
+        return is_remote() ? chunk - kRemoteHeaderBytes : headers() + sizeof(Header) * index();
+    }
+    OX_FN u64 seal_of(const Label& label) const {
+        return label.signature + (u64(label.call) << 32 | u32(count)) * kMix;
     }
 
     OX_FN bool is_remote() const { return peer >= kMaxLinks; }

@@ -13,7 +13,7 @@ pub const P2P_GRAIN: u64 = 16 << 10;
 /// The same for a message on the network.
 pub const REMOTE_GRAIN: u64 = 32 << 10;
 /// With this many chunks on a channel, little time goes into filling and draining the levels.
-const CHUNKS_IN_PIPELINE: u64 = 8;
+const CHUNKS_IN_PIPELINE: u64 = 32;
 /// With shorter ones the channels' steps would take longer than a NIC does.
 const PIPELINE_GRAIN: u64 = 128 << 10;
 

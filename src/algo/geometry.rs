@@ -37,10 +37,12 @@ const SMALL_SLOT_BYTES: u32 = 32 << 10;
 const CHANNELS_ACROSS_HOSTS: u32 = 8;
 /// Of those, collectives use this many, since each is a connection for every remote link.
 const BULK_CHANNELS: u32 = 4;
+/// Hosts of so many ranks use all, since each rank then moves many times what its NIC does.
+const RANKS_FOR_ALL_CHANNELS: u32 = 4;
 /// For the FIFOs of large calls with all of a rank's peers on the tree.
 const BULK_BUDGET: u64 = 128 << 20;
-/// For each of those channels.
-const MOST_SCRATCH_BYTES: u32 = 8 << 20;
+/// For all of those channels.
+const MOST_SCRATCH_BYTES: u32 = 32 << 20;
 /// For the FIFOs of an all-to-all with every other rank, until their slots reach the least size.
 const P2P_BUDGET: u64 = 128 << 20;
 /// The connections of one link for sends. Over TCP each may have a thread.
@@ -134,8 +136,8 @@ fn plain(channels: u32, needs: Needs) -> Geometry {
     let peers = needs.peers();
     let affordable_channels = MEMORY_BUDGET / (peers * (SLOTS_A_CHANNEL + 2) * 4 * KIB);
     let channels = channels.clamp(1, MOST_PLAIN_CHANNELS).min(affordable_channels as u32);
-    // Across hosts many blocks share each slot, and Instinct GPUs need the most blocks.
-    let is_large = needs.spans_hosts() && needs.hardware.is_large();
+    // Across hosts many blocks share each slot, and a step must be long enough to hide their meeting.
+    let is_large = needs.spans_hosts() && !needs.on_cpus && needs.hardware.has_large_share();
     let budget = if is_large { 2 * MEMORY_BUDGET } else { MEMORY_BUDGET };
     let channel_budget = budget / (peers * u64::from(channels));
     let least = (STEP_BYTES / peers).min(64 * KIB);
@@ -178,6 +180,12 @@ impl Class {
 
 pub type ByClass<T> = [T; Class::ALL.len()];
 
+fn bulk_channels(local: &Geometry, most_local: u32) -> u32 {
+    let most =
+        if most_local < RANKS_FOR_ALL_CHANNELS { BULK_CHANNELS } else { CHANNELS_ACROSS_HOSTS };
+    local.channels.min(most)
+}
+
 pub fn remote_geometries(
     local: &Geometry,
     needs: Needs,
@@ -191,7 +199,7 @@ pub fn remote_geometries(
     // On one host, rings take their sizes from the bulk class.
     let mut bulk = RemoteGeometry { channels: local.channels, slot_bytes };
     if needs.spans_hosts() {
-        bulk.channels = local.channels.min(BULK_CHANNELS);
+        bulk.channels = bulk_channels(local, needs.most_local);
         bulk.slot_bytes = slot_within(BULK_BUDGET, bulk.channels, tree.peers() as u32);
     }
     let channels_within =
@@ -220,8 +228,9 @@ pub fn scratch_bytes(local: &Geometry, placement: &Placement) -> u32 {
     let members: usize = placement.tree().radices().iter().sum();
     let slots = if placement.is_regular() { (2 * members as u32).max(16) } else { 64 };
     let least = chunks_on_the_way(placement) * placement.rails() * LINE_BYTES as usize;
-    (slots * local.slot_bytes[Traffic::Collectives as usize])
-        .clamp(least as u32, MOST_SCRATCH_BYTES)
+    let most =
+        MOST_SCRATCH_BYTES / bulk_channels(local, placement.most_local() as u32).max(BULK_CHANNELS);
+    (slots * local.slot_bytes[Traffic::Collectives as usize]).clamp(least as u32, most)
 }
 
 #[cfg(test)]
@@ -245,11 +254,12 @@ mod tests {
     }
 
     #[test]
-    fn inboxes_stay_within_64_mib_or_256_on_large_instinct_gpus() {
+    fn inboxes_stay_within_64_mib_or_256_on_large_instinct_gpus_or_128_across_hosts() {
         for (target, units, mib) in [("sm_90", 132, 64), ("gfx942", 76, 64), ("gfx942", 304, 256)] {
             for (ranks, channels) in (1..=64).flat_map(|n| (0..=132).map(move |it| (n, it))) {
                 for fifo_bytes in FIFO_BYTES {
-                    for (all, mib) in [(ranks, mib), (2 * ranks, mib.min(128))] {
+                    for (all, mib) in [(ranks, mib), (2 * ranks, if units < 96 { 64 } else { 128 })]
+                    {
                         let needs = needs(target, units, ranks, Some(channels));
                         let geometry =
                             geometry(0, ranks, Needs { ranks: all, fifo_bytes, ..needs });

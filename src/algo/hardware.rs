@@ -22,8 +22,8 @@ const ROUND_TRIP_MICROSECONDS: f64 = 5.4;
 /// What one block sends, while it receives as much.
 pub const BLOCK_BYTES_A_MICROSECOND: f64 = BLOCK_BYTES_IN_FLIGHT / ROUND_TRIP_MICROSECONDS / 2.0;
 
-/// The bus bandwidth of one block in an all-reduce, measured on an H100.
-const NVIDIA_BLOCK_GIGABYTES_A_SECOND: u32 = 20;
+/// The bus bandwidth of one block in an all-reduce, if four share a channel. It was measured.
+const NVIDIA_BLOCK_GIGABYTES_A_SECOND: u32 = 14;
 
 /// Of all the ranks' devices together. The default is that of NVIDIA's GPUs and of the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,7 +91,11 @@ impl Hardware {
 
     /// Whether the GPUs are worth large inboxes, which small partitions are not.
     pub fn is_large(self) -> bool {
-        self.has_xgmi() && self.share >= LARGE_SHARE
+        self.has_xgmi() && self.has_large_share()
+    }
+
+    pub fn has_large_share(self) -> bool {
+        self.share >= LARGE_SHARE
     }
 
     /// How many channels a communicator of GPUs on one host would like, if nothing is set.
@@ -116,7 +120,7 @@ impl Hardware {
 #[test]
 fn the_blocks_outrun_the_nics() {
     for (target, units, nics, blocks) in [
-        ("sm_90", 132, 400, 24),
+        ("sm_90", 132, 400, 32),
         ("sm_90", 132, 50, 8),
         ("gfx942", 304, 400, 72),
         ("gfx942", 304, 50, 16),

@@ -12,7 +12,7 @@ use super::schedule::ScheduleBuilder;
 use super::{Call, Collective, Plan, PlanContext};
 use crate::kernel_abi::{MAX_SCHEDULE_STEPS, Place, ReducePhase, ScheduleStep, Shape};
 
-/// One for each channel of a large call.
+/// The channels of a large call take them in turn.
 pub const MAX_HOST_RINGS: usize = 4;
 /// With less for each local rank, the hops take longer than the forwarding that they spare.
 const LEAST_BYTES_A_RANK: u64 = 128 << 10;

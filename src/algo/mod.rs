@@ -16,6 +16,7 @@ mod hardware;
 mod host_rings;
 mod host_tree;
 mod level;
+mod one_trip;
 mod p2p;
 mod placement;
 mod plan;
@@ -34,13 +35,14 @@ pub use algorithms::ALGORITHMS;
 pub use call::{
     Call, Collective, DataType, Operator, Scalar, describe_signature, signatures_match,
 };
-pub use chunks::{addition, knob};
+pub use chunks::addition;
 pub use context::{Choices, PlanContext};
 pub use cost::Fabric;
 pub use direct::allows_direct;
 pub use geometry::{ByClass, Class, channels_for};
 pub use hardware::Hardware;
 pub use host_rings::{HostRings, MAX_HOST_RINGS};
+pub use one_trip::{OneTrip, is_short_message};
 pub use p2p::{P2pCall, Reach, local_copy, p2p_op, short_p2p_threads};
 pub use placement::Placement;
 pub use plan::{Algorithm, Plan, Schedule};

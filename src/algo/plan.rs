@@ -7,7 +7,7 @@ use arrayvec::ArrayVec;
 use super::cost::Cost;
 use super::p2p::{P2pCall, P2pSide};
 use super::placement::MAX_RINGS;
-use super::{Call, Class, MAX_HOST_RINGS, PlanContext, direct, shortcut};
+use super::{Call, Class, MAX_HOST_RINGS, OneTrip, PlanContext, direct, shortcut};
 use crate::kernel_abi::{
     self, Access, MAX_CHANNEL_BLOCKS, MAX_LINKS, MAX_SCHEDULE_STEPS, Pattern, Place, Protocol,
     ScheduleHeader, ScheduleStep, Shape,
@@ -48,6 +48,8 @@ pub struct Plan {
     pub direct: Option<kernel_abi::CollectiveOp>,
     /// Sends, then receives, that run beside `op`.
     pub p2p: Option<[P2pSide; 2]>,
+    /// May run in the place of the schedule, if the call is alone in its launch.
+    pub one_trip: Option<OneTrip>,
 }
 
 /// Steps with their links and addresses spelled out, for ranks that are not a full mesh.

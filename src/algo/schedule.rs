@@ -189,7 +189,7 @@ impl<'a> ScheduleBuilder<'a> {
         header.interleave_shift *= u8::from(!one_chunk && header.rounds > 1);
         header.last_stage = steps.iter().map(|step| step.stage).max().unwrap_or(0);
         header.remote_links = remote.len() as u32;
-        Plan { op: self.op, schedule: Some(self.schedule), direct: None, p2p: None }
+        Plan { op: self.op, schedule: Some(self.schedule), direct: None, p2p: None, one_trip: None }
     }
 }
 

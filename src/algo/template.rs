@@ -119,6 +119,6 @@ impl Template {
             lag: (in_flight < CACHED_BYTES || context.choices.hardware.has_xgmi()).into(),
             ..op
         };
-        Plan { op, schedule: None, direct: None, p2p: None }
+        Plan { op, schedule: None, direct: None, p2p: None, one_trip: None }
     }
 }

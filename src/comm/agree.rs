@@ -277,7 +277,7 @@ pub fn agree(
         nic_rate.map_or(hardware.usual_channels(), |it| hardware.usual_blocks_across_hosts(it));
     let allowed =
         all.iter().map(|profile| profile.blocks(share(profile), usual)).min().unwrap_or(1);
-    let channels = algo::channels_for(allowed, &placement).min(algo::knob(3, 1000) as u32);
+    let channels = algo::channels_for(allowed, &placement);
     let choices = Choices {
         fabric,
         hardware,
@@ -294,7 +294,8 @@ pub fn agree(
     if all.iter().any(|it| it.p2p_disable || it.device.backend != first.device.backend) {
         context.use_host_memory();
     }
-    let blocks = if nic_rate.is_some() || algo::knob(3, 0) > 0 { allowed } else { context.local.channels };
+    let blocks =
+        if nic_rate.is_some() { allowed } else { context.local.channels };
     if rank == 0 {
         first.note_shortfall(allowed, blocks);
     }

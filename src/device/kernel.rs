@@ -10,6 +10,7 @@ pub enum Kernel {
     OneShot,
     Ll,
     ShortP2p,
+    ShortRemote,
     Simple,
     Direct,
     Schedule,
@@ -22,10 +23,11 @@ pub enum Kernel {
 }
 
 impl Kernel {
-    pub const NAMES: [&CStr; 12] = [
+    pub const NAMES: [&CStr; 13] = [
         c"ncclKernel_OneShot",
         c"ncclKernel_Ll",
         c"ncclKernel_ShortP2p",
+        c"ncclKernel_ShortRemote",
         c"ncclKernel_Simple",
         c"ncclKernel_Direct",
         c"ncclKernel_Schedule",

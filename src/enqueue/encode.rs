@@ -2,12 +2,15 @@
 
 use zerocopy::{Immutable, IntoBytes};
 
+use super::short_remote::ShortRemoteLaunch;
 use super::work_list::{Member, WorkList, append};
 use crate::algo::{self, Class};
 use crate::comm::Engine;
 use crate::device::{self, Arguments, Event, Kernel, Launch, Stream};
 use crate::error::{Error, Result};
-use crate::kernel_abi::{self, BLOCK_THREADS, P2pOp, Shortcut, Task, Traffic, single};
+use crate::kernel_abi::{
+    self, BLOCK_THREADS, P2pOp, Shortcut, Task, Traffic, short_remote, single,
+};
 use crate::kernel_abi::{DIRECT_FEATURES, SCHEDULE_FEATURES, WITH_DIRECT, WITH_P2P, WITH_SIMPLE};
 
 pub struct Encoder {
@@ -37,6 +40,9 @@ impl Encoder {
         self.assign_blocks(members)?;
         if let Some(launch) = self.put_single(&members[0].work) {
             engine.device.launch(&launch, stream, ended)?;
+        } else if let Some(launch) = self.put_short_remote(members) {
+            engine.device.launch(&launch, stream, ended)?;
+            note_launch(members, 1);
         } else {
             let blocks = self.tasks.iter().map(|task| task.blocks).sum();
             let words = self.lay_out(members, stream)?;
@@ -45,9 +51,7 @@ impl Encoder {
                 stream,
                 ended,
             )?;
-            for Member { engine, work, .. } in members.iter().filter(|it| it.capture.is_none()) {
-                engine.network.iter().for_each(|network| network.note_launch(&work.sent_on));
-            }
+            note_launch(members, u32::MAX);
         }
         members.iter().flat_map(|member| &member.work.additions).try_for_each(|addition| {
             let words = self.put(0, addition);
@@ -103,8 +107,19 @@ impl Encoder {
         Some(Launch { threads, ..self.launch_of(kernel, single::WORDS, blocks) })
     }
 
+    /// The same for work that is one trip to remote ranks.
+    fn put_short_remote(&mut self, members: &[Member]) -> Option<Launch<'_>> {
+        let [Member { engine, work, .. }] = members else { return None };
+        let (agreement, task) = (&engine.agreement, *self.tasks.first()?);
+        let short = ShortRemoteLaunch::of(work, &agreement.context, task, agreement.blocks)?;
+        self.put(0, &short.call);
+        self.put(short_remote::MESSAGES, short.messages);
+        self.put(short_remote::ENDS, short.ends);
+        Some(self.launch_of(Kernel::ShortRemote, short_remote::WORDS, short.blocks))
+    }
+
     /// Writes to the arguments from word `at`, and returns the word after the last.
-    fn put(&mut self, at: usize, value: &(impl IntoBytes + Immutable)) -> usize {
+    fn put(&mut self, at: usize, value: &(impl IntoBytes + Immutable + ?Sized)) -> usize {
         let end = at + size_of_val(value) / 8;
         self.arguments[at..end].as_mut_bytes().copy_from_slice(value.as_bytes());
         end
@@ -238,6 +253,14 @@ impl Encoder {
     }
 }
 
+/// The kernel waits for its sends on at most so many `channels` of each link.
+fn note_launch(members: &[Member], channels: u32) {
+    for Member { engine, work, .. } in members.iter().filter(|it| it.capture.is_none()) {
+        let sent_on = work.sent_on.iter().map(|&(key, used)| (key, used.min(channels)));
+        engine.network.iter().for_each(|network| network.note_launch(sent_on.clone()));
+    }
+}
+
 fn new_task(member: &Member, traffic: Traffic, count: usize, blocks: u32) -> Result<Task> {
     let Member { engine, capture, .. } = member;
     let network = engine.network.as_ref().filter(|_| capture.is_none());
@@ -257,17 +280,23 @@ fn new_task(member: &Member, traffic: Traffic, count: usize, blocks: u32) -> Res
     })
 }
 
-/// It takes half of the member's blocks, and any more that the other tasks have no use for.
+/// It takes the share of the blocks that its bytes have among the sends and receives, and at most half
+/// beside a large collective.
 fn pooled_task(member: &Member, all_blocks: u32) -> Result<Option<Task>> {
     let (work, context) = (&member.work, &member.engine.agreement.context);
     let pool_slots = work.pooled.slots.len() as u32;
     if pool_slots == 0 {
         return Ok(None);
     }
-    let shares_channels = !work.collectives.is_empty() && work.blocks_a_channel > Some(1);
-    let spare = if shares_channels { 0 } else { all_blocks.saturating_sub(context.local.channels) };
-    let blocks =
-        spare.max(all_blocks / 2).clamp(pool_slots.div_ceil(kernel_abi::MAX_QUEUES), pool_slots);
+    let bytes = |op: &P2pOp| op.bytes as f64;
+    let long = work.remote_p2p.iter().filter(|op| algo::first_chunk(op, context).is_some());
+    let share = long.map(bytes).sum::<f64>() / work.p2p_ops().map(bytes).sum::<f64>();
+    let others =
+        1 + u32::from(!work.collectives.is_empty()) + u32::from(!work.local_p2p.is_empty());
+    let has_large = !work.collectives.is_empty() && work.blocks_a_channel > Some(1);
+    let most = if has_large { all_blocks / 2 } else { all_blocks.saturating_sub(others) };
+    let blocks = ((share * f64::from(all_blocks)) as u32).min(most);
+    let blocks = blocks.clamp(pool_slots.div_ceil(kernel_abi::MAX_QUEUES), pool_slots);
     let mut task =
         Task { pool_slots, ..new_task(member, Traffic::P2p, work.pooled.count(), blocks)? };
     let remote = context.remote[Class::Pooled as usize];

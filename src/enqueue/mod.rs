@@ -14,6 +14,7 @@ mod operations;
 mod order;
 mod overlap;
 mod pooled;
+mod short_remote;
 mod work_list;
 
 pub use operations::{Extents, Extras};

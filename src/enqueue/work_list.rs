@@ -7,6 +7,7 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::overlap::{Overlaps, Ranges};
 use super::pooled::PooledOps;
+use super::short_remote::OneTripMessages;
 use crate::algo::{self, Class, P2pCall, Plan, PlanContext, Reach, Schedule};
 use crate::comm::{Comm, Engine};
 use crate::device::{Capture, Stream};
@@ -33,6 +34,10 @@ pub struct WorkList {
     pub blocks_a_channel: Option<u32>,
     /// The first collective's [`Plan::single`].
     pub single: Option<(Pattern, u32)>,
+    /// The same for [`Plan::one_trip`].
+    pub one_trip: OneTripMessages,
+    /// Whether some collective is made of sends and receives.
+    pub has_pairwise: bool,
     /// The collectives' schedules, and their direct forms with the peers' addresses.
     pub appendices: Vec<u64>,
     /// These keep the peers' addresses valid.
@@ -124,9 +129,13 @@ impl WorkList {
         let blocks = plan.blocks_a_channel();
         if self.collectives.is_empty() {
             (self.single, self.blocks_a_channel) = (plan.single(context), blocks);
+            if let Some((trip, schedule)) = plan.one_trip.zip(plan.schedule.as_ref()) {
+                self.one_trip.set(trip, schedule, ends, context.rank);
+            }
         }
         self.blocks_a_channel = self.blocks_a_channel.zip(blocks).map(|(a, b)| a.max(b));
         self.collectives.push(op);
+        self.has_pairwise |= plan.p2p.is_some();
         plan.p2p_calls().for_each(|call| self.add_p2p(call, context));
     }
 
@@ -223,6 +232,8 @@ impl WorkList {
         self.local_p2p.clear();
         self.remote_p2p.clear();
         self.remote_ends.clear();
+        self.one_trip.clear();
+        self.has_pairwise = false;
         self.pooled.clear();
         self.rail_ends.clear();
         self.sent_on.clear();

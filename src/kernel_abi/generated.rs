@@ -20,6 +20,7 @@ pub const MAX_QUEUES: u32 = 256;
 pub const ARGUMENT_BYTES: u64 = 4000;
 pub const MAX_REQUESTS: usize = 16;
 pub const MAX_SHORT_OPS: usize = 4;
+pub const MAX_SHORT_MESSAGES: usize = 32;
 pub const MAX_CHANNEL_BLOCKS: u32 = 64;
 pub const BLOCK_THREADS: u32 = 512;
 #[repr(u8)]
@@ -218,7 +219,7 @@ pub struct CollectiveOp {
     pub unused: [u8; 2],
 }
 #[repr(C)]
-#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+#[derive(Debug, Copy, Clone, Default, Immutable, IntoBytes)]
 pub struct P2pOp {
     pub source: Address,
     pub target: Address,
@@ -338,6 +339,25 @@ pub struct SingleArguments {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct ShortRemoteCall {
+    pub tasks: [Task; 2],
+    pub signature: u64,
+    pub operand: u64,
+    pub own: P2pOp,
+    pub reduction: Reduction,
+    pub own_position: u8,
+    pub sends: u8,
+    pub count: u64,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct ShortRemoteArguments {
+    pub call: ShortRemoteCall,
+    pub messages: [P2pOp; 32],
+    pub ends: [RemoteEnd; 32],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
 pub struct StoreArguments {
     pub target: Address,
     pub count: u64,
@@ -422,7 +442,7 @@ pub struct CallCounts {
     pub collectives_begun: [u64; 128],
     pub arrivals: [u64; 128],
     pub reports_ends: u64,
-    pub blocks_ended: [u64; 3],
+    pub blocks_ended: [u64; 4],
     pub ended: [u64; 2],
     pub totals: [Line; 16],
 }

@@ -25,6 +25,17 @@ pub mod single {
     pub const WORDS: usize = size_of::<SingleArguments>() / 8;
 }
 
+/// Word numbers in [`ShortRemoteArguments`].
+pub mod short_remote {
+    use std::mem::offset_of;
+
+    use crate::kernel_abi::generated::ShortRemoteArguments;
+
+    pub const MESSAGES: usize = offset_of!(ShortRemoteArguments, messages) / 8;
+    pub const ENDS: usize = offset_of!(ShortRemoteArguments, ends) / 8;
+    pub const WORDS: usize = size_of::<ShortRemoteArguments>() / 8;
+}
+
 /// Word numbers in the control block of a remote link's channel.
 pub mod remote_control {
     use crate::kernel_abi::generated::*;

@@ -125,6 +125,8 @@ def of_library_kernels(code: CodeObject) -> Iterator[str]:
         yield from in_a_row(kernel, "no acquire", family.acquire)
         if name != "ShortP2p":
             yield from copies_are_wide(kernel)
+    for what, wanted in (("no release", family.release), ("no acquire", family.acquire)):
+        yield from in_a_row(code.kernels["ncclKernel_ShortRemote"], what, wanted)
     # With no cache to write back, the wait before the barrier is all that an arrival needs.
     for name in ("Schedule", "Generic") if family.write_back else ():
         arrival = [*family.write_back, family.wait_for_stores, ARRIVAL]

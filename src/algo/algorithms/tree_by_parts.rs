@@ -93,10 +93,12 @@ fn plan(call: &Call, context: &PlanContext, _: Protocol) -> Plan {
     let header = &mut builder.schedule.header;
     (header.order, header.parts) = (context.rings, ranks as u16);
     (header.rotation, header.rounds) = (lowest as u16, (ranks / lowest) as u16);
-    host_rings::build(builder, |builder| match call.collective {
+    let mut plan = host_rings::build(builder, |builder| match call.collective {
         Collective::ReduceScatter => reduce_scatter(builder, &tiers),
         _ => all_gather(builder, &tiers),
-    })
+    });
+    plan.note_one_trip(call, context);
+    plan
 }
 
 impl Tier<'_> {

@@ -30,13 +30,17 @@ fn applies(call: &Call, context: &PlanContext) -> bool {
 
 fn plan(call: &Call, context: &PlanContext, _: Protocol) -> Plan {
     let layout = TreeLayout::new(call, context, 1);
-    layout.builder(call, context).build(1, |builder, _| match call.collective {
+    let mut plan = layout.builder(call, context).build(1, |builder, _| match call.collective {
         Collective::AllGather => {
             pad_with_zeros(builder);
             TreeBuilder::push(builder, layout, call.output);
         }
         _ => TreeBuilder::push(builder, layout, call.input),
-    })
+    });
+    if layout.cuts == 0 && !call.collective.has_rank_parts() {
+        plan.note_one_trip(call, context);
+    }
+    plan
 }
 
 /// Short parts take a step each if they travel one by one. But a sum of bytes, with zeros in the

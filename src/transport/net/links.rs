@@ -94,9 +94,9 @@ impl RemoteLinks {
 
     /// Once that launch is enqueued, earlier ones may leave it their wait for these links, of each of
     /// which it uses so many channels.
-    pub fn note_launch(&self, sent_on: &[(FifoKey, u32)]) {
+    pub fn note_launch(&self, sent_on: impl Iterator<Item = (FifoKey, u32)>) {
         let (launch, fifos) = (self.launches.fetch_add(1, Relaxed) + 1, self.fifos.lock());
-        for (fifo, channels) in sent_on.iter().filter_map(|it| Some((fifos.get(&it.0)?, it.1))) {
+        for (fifo, channels) in sent_on.filter_map(|it| Some((fifos.get(&it.0)?, it.1))) {
             for channel in 0..channels.min(fifo.geometry.channels) {
                 fifo.control(channel)[remote_control::LATEST_LAUNCH].store(launch, Relaxed);
             }

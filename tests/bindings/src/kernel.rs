@@ -16,7 +16,8 @@ const IMPORTS: &str =
     "use serde::{Deserialize, Serialize};\nuse zerocopy::{FromBytes, Immutable, IntoBytes};";
 
 /// The kernels count in 32 bits, but Rust uses these as lengths.
-const LENGTHS: [&str; 10] = [
+const LENGTHS: [&str; 11] = [
+    "MAX_SHORT_MESSAGES",
     "MAX_REQUESTS",
     "CALL_KINDS",
     "LOCAL_P2P_TOTALS",
@@ -80,7 +81,7 @@ impl ParseCallbacks for RustNames {
     fn add_derives(&self, item: &DeriveInfo) -> Vec<String> {
         let own: &[&str] = match (item.kind, item.name) {
             (_, "Link" | "Pattern" | "RemoteEnd" | "Shortcut") => &["Default"],
-            (_, "ProbeLink" | "ScratchRing") => &["Default"],
+            (_, "P2pOp" | "ProbeLink" | "ScratchRing") => &["Default"],
             (_, "ProbeResult") => &["Default", "FromBytes"],
             (_, "Protocol") => &["Serialize", "Deserialize"],
             (TypeKind::Struct, "TemplateStep" | "Pieces") => &["PartialEq", "Eq"],

@@ -2,16 +2,16 @@
 //! need none, and short ones, which are gathered for each rail.
 
 use anyhow::{Context as _, Result};
-use oxccl_harness::api::{DataType, ResultCode};
+use oxccl_harness::api::{DataType, RedOp, ResultCode};
 
-use super::failures::{HEAD_START, expect_failure};
+use super::failures::{HEAD_START, expect_blame, expect_failure};
 use super::pools::{Pool, Way};
 use super::registered::run;
 use super::registered_lives::while_waiting;
 use super::transfers::ring;
 use super::windows::expect_bytes;
 use super::{KIB, MIB};
-use crate::case::{Generator, Kind, Op, Placement, noise};
+use crate::case::{Generator, Kind, Op, OperatorKind, Placement, noise};
 use crate::catalog::{Body, Catalog, Test};
 use crate::fixture::{Comm, Context, group};
 use crate::hosts::Hosts;
@@ -43,7 +43,14 @@ pub fn register(catalog: &mut Catalog) {
     add(catalog, "registered::default_chunks", two(), 2, default_chunks, |_| {});
     add(catalog, "registered::aborted", two(), 2, aborted, short);
     add(catalog, "by_rail", two(), 4, by_rail, |_| {});
+    add(catalog, "one_trip", Hosts::Blocks(3), 3, one_trip, |test| {
+        _ = test.set("NCCL_MIN_CTAS", 8)
+    });
+    add(catalog, "one_trip::failures", two(), 2, one_trip_fails, |_| {});
     if catalog.options.hosts.is_none() {
+        add(catalog, "one_trip::3_threads_a_block", Hosts::Blocks(10), 10, one_trip, |test| {
+            test.set("NCCL_MIN_CTAS", 20).set("OXCCL_HOST_THREADS", 3).host_only();
+        });
         let interleaved = Hosts::Listed("abcbacbca".chars().map(Into::into).collect());
         add(catalog, "by_rail::3_threads_a_block", interleaved, 9, by_rail, |test| {
             test.set("NCCL_MIN_CTAS", 2).set("OXCCL_HOST_THREADS", 3).host_only();
@@ -87,7 +94,9 @@ fn many_peers(cx: &Context) -> Result<()> {
 /// A receiver must learn of the difference before a transport complains of a chunk that is too long.
 fn unequal(cx: &Context) -> Result<()> {
     let (pool, long) = (Pool::new(cx)?, 20 * CHUNK + 100);
-    for [sent, received] in [[long + 1, long], [long, long + CHUNK], [long, 100], [100, long]] {
+    for [sent, received] in
+        [[long + 1, long], [long, long + CHUNK], [long, 96], [96, long], [96, 112]]
+    {
         let comm = Comm::new(cx)?;
         cx.case(format_args!("each rank sends {sent} bytes and receives {received}"));
         pool.register(&comm, Way::Register, 0..MIB)?;
@@ -166,6 +175,50 @@ fn aborted(cx: &Context) -> Result<()> {
         expect_bytes(cx, &pool.memory, 0, &pattern).context("a peer wrote after the abort")?;
     }
     pool.free(cx)
+}
+
+/// Small calls that are launched alone take a shortcut, and must meet those of ranks that group them.
+fn one_trip(cx: &Context) -> Result<()> {
+    use Kind::*;
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
+    let kinds = [AllReduce, Reduce, Broadcast, AllGather, ReduceScatter, AllToAll, Gather, Scatter];
+    for grouping in [None, Some(1)] {
+        let mut ops = ring(cx, &mut generator, 1, 1024);
+        for kind in kinds {
+            for (data_type, count) in [(DataType::Bfloat16, 8), (DataType::Float32, 1028)] {
+                let operator = OperatorKind::BuiltIn(generator.pick(&[RedOp::Sum, RedOp::Avg]));
+                ops.push(generator.op_with(kind, operator, data_type, count).aligned());
+            }
+        }
+        let batch = comm.batch(ops)?;
+        match grouping == Some(cx.rank()) {
+            true => group(cx.api, || comm.enqueue_all(&batch))?,
+            false => comm.enqueue_all(&batch)?,
+        }
+        comm.finish(&batch)?;
+    }
+    Ok(())
+}
+
+fn one_trip_fails(cx: &Context) -> Result<()> {
+    let mut generator = cx.generator();
+    let mut sum = |count| {
+        generator.op_with(Kind::AllReduce, OperatorKind::SUM, DataType::Float32, count).aligned()
+    };
+    let comm = Comm::new(cx)?;
+    let batch = comm.batch(vec![sum(64 << cx.rank())])?;
+    expect_failure(&comm, comm.enqueue_all(&batch), ResultCode::INVALID_USAGE)?;
+    cx.barrier()?;
+    comm.handle().abort()?;
+
+    let comm = Comm::new(cx)?;
+    comm.run(sum(64))?;
+    let batch = comm.batch(vec![sum(64)])?;
+    if cx.rank() == 0 {
+        expect_blame(&comm, comm.enqueue_all(&batch), 1)?;
+    }
+    comm.handle().abort()?;
+    Ok(cx.stream().synchronize()?)
 }
 
 /// Up to the longest part that is gathered and past it, between calls that share the local FIFOs.
