@@ -24,10 +24,10 @@ fn wrong_results_fail_the_run() {
 fn a_library_that_does_not_communicate_fails_every_collective() {
     let flags = "--collective all --sizes 1K --json";
     let alone = run(stub("", &format!("--ranks 1 {flags}"))).passes();
-    assert_eq!(alone.column("/out_of_place/wrong"), vec![json!(0); 9]);
+    assert_eq!(alone.column("/out_of_place/wrong"), vec![json!(0); 10]);
     let pair = run(stub("", &format!("--ranks 2 {flags}"))).fails(1, "wrong elements");
     let wrong = pair.column("/out_of_place/wrong");
-    assert!(wrong.len() == 9 && wrong.iter().all(|count| count.as_u64() > Some(0)), "{wrong:?}");
+    assert!(wrong.len() == 10 && wrong.iter().all(|count| count.as_u64() > Some(0)), "{wrong:?}");
 }
 
 #[test]
@@ -53,7 +53,13 @@ fn bad_command_lines_are_explained() {
         ("--ranks 2 --hosts 3", 1, "more than the 2 ranks"),
         ("-n 0", 2, "--iters"),
         ("-R 3", 2, "none, local, symmetric"),
-        ("-g 8", 2, "use --ranks N"),
+        ("-g 0", 2, "--ngpus"),
+        ("-g 64 -t 64", 1, "use at most 1024"),
+        ("--ranks 6 -g 2 -t 2", 1, "make --ranks a multiple"),
+        ("-g 2 --hosts 2", 1, "more than the 1 processes"),
+        ("-z 4", 2, "untimed-barrier"),
+        ("-z 1 -G 1", 1, "leave -z or -G out"),
+        ("-N 0 --json", 1, "give a count"),
         ("--sizes 8 -b 8", 2, "cannot be used with"),
         ("--library ./absent.so", 2, "there is no such file"),
         ("--library libabsent.so", 1, "cannot load libabsent.so"),

@@ -75,7 +75,7 @@ fn each_launchers_job_spans_hosts() {
             command
         });
         let ranks: Vec<_> = ranks.into_iter().map(Outcome::passes).collect();
-        assert_eq!(ranks[0].column("/out_of_place/wrong"), vec![json!(0); 9 * 2], "{variables}");
+        assert_eq!(ranks[0].column("/out_of_place/wrong"), vec![json!(0); 10 * 2], "{variables}");
     }
 }
 

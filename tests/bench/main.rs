@@ -5,5 +5,6 @@
 mod command;
 mod failures;
 mod launchers;
+mod layouts;
 mod registration;
 mod results;

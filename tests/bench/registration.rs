@@ -9,7 +9,7 @@ fn registered_buffers_are_checked_and_reported() {
     for (flag, name) in [("1", "local"), ("symmetric", "symmetric")] {
         let flags = format!("--ranks 3 --collective all --sizes 1000,600K -R {flag} --json");
         let outcome = run(bench(&flags)).passes();
-        assert_eq!(outcome.column("/out_of_place/wrong"), vec![json!(0); 9 * 2]);
+        assert_eq!(outcome.column("/out_of_place/wrong"), vec![json!(0); 10 * 2]);
         assert_eq!(outcome.json()["method"]["local_register"], name);
     }
     let heading = |flag| run(bench(&format!("--sizes 1K --local_register {flag}"))).passes().stdout;

@@ -22,11 +22,11 @@ fn every_collective_type_operator_and_root_is_checked() {
     let flags = "--ranks 3 --collective all -d all -o all -r all --sizes 1000 -n 1 --json";
     let outcome = run(bench(flags)).passes();
     // For each type: 6 operators for two collectives, 6 x 3 roots for reduce, 3 roots for three
-    // more collectives, and three with neither.
-    assert_eq!(outcome.column("/out_of_place/wrong"), vec![json!(0); 12 * (12 + 18 + 9 + 3)]);
+    // more collectives, and four with neither.
+    assert_eq!(outcome.column("/out_of_place/wrong"), vec![json!(0); 12 * (12 + 18 + 9 + 4)]);
     for (name, wrong) in outcome.column("/collective").iter().zip(outcome.column("/in_place/wrong"))
     {
-        let has_in_place = name != "alltoall" && name != "sendrecv";
+        let has_in_place = name != "alltoall" && name != "alltoallv" && name != "sendrecv";
         assert_eq!(wrong, json!(has_in_place.then_some(0)), "{name}");
     }
 }
@@ -34,7 +34,7 @@ fn every_collective_type_operator_and_root_is_checked() {
 #[test]
 fn large_grouped_and_unaligned_calls_are_checked() {
     let flags = "--ranks 2 --collective all -d half --sizes 0,300002,3M -m 3 -u 1 -c 2 -r 1 --json";
-    assert_eq!(run(bench(flags)).passes().column("/out_of_place/wrong"), vec![json!(0); 9 * 3]);
+    assert_eq!(run(bench(flags)).passes().column("/out_of_place/wrong"), vec![json!(0); 10 * 3]);
 }
 
 #[test]
@@ -103,6 +103,43 @@ fn the_loop_makes_the_calls_that_the_flags_ask_for() {
 
     let fixed = calls("--fixed-buffers");
     assert!(fixed.iter().all(|&(_, to, group)| !group && to == fixed[0].1 && to % 256 == 0));
+}
+
+#[test]
+fn an_uneven_all_to_all_sends_more_to_more_distant_ranks() {
+    let outcome =
+        run(stub("trace", "--ranks 4 --collective alltoallv --sizes 1000 -d int8 -c 0 -w 0 -n 1"));
+    let outcome = outcome.passes();
+    // The last rank's: 1/6, 2/6 and 3/6 of 1,000 bytes, each rounded down to 16.
+    let sends = Vec::from_iter(outcome.stderr.lines().filter(|line| line.starts_with("send ")));
+    assert_eq!(sends, ["send 160 to 0", "send 320 to 1", "send 496 to 2"]);
+    assert_eq!(outcome.rows()[0][..2], ["976", "250"]);
+}
+
+#[test]
+fn blocking_modes_wait_and_meet_after_each_iteration() {
+    let barriers = |mode: &str| {
+        let flags = format!("--ranks 1 --collective sendrecv --sizes 1K -c 0 -n 7 -z {mode}");
+        run(stub("trace", &flags)).passes().stderr.matches("barrier\n").count()
+    };
+    // One ends init, and one starts the loop.
+    assert_eq!(["0", "1", "2", "3"].map(barriers), [2, 9, 2, 9]);
+    let time = |mode: &str| {
+        let flags = format!("--ranks 1 --sizes 1K -c 0 --json -z {mode}");
+        run(stub("slow_barrier", &flags)).passes().column("/in_place/time_us")[0].as_f64().unwrap()
+    };
+    assert!(time("barrier") >= 100_000.0 && time("untimed-barrier") < 100_000.0);
+}
+
+#[test]
+fn cycles_repeat_the_table_and_an_endless_run_stops_at_a_wrong_result() {
+    let thrice = run(bench("--ranks 2 --sizes 8,1K -N 3 --json")).passes();
+    assert_eq!(thrice.column("/bytes"), [8, 1024, 8, 1024, 8, 1024]);
+    let endless = run(stub("flip_later", "--ranks 1 --sizes 8,1K -N 0")).fails(1, "wrong elements");
+    let rows = endless.rows();
+    let (earlier, last) = rows.split_at(rows.len() - 2);
+    assert!(earlier.len() >= 4 && earlier.iter().all(|row| row[8] == "0" && row[12] == "0"));
+    assert!(last.iter().any(|row| row[12] == "1"), "{}", endless.stdout);
 }
 
 #[test]

@@ -32,6 +32,9 @@ static int copy(const void* from, void* to, size_t count, int type) {
 
 int ncclAllReduce(const void* from, void* to, size_t count, int type, int op, void* comm,
                   void* stream) {
+    static int calls;
+    if (type != FLOAT32 && has_fault("trace")) puts("barrier");
+    if (type != FLOAT32 && has_fault("slow_barrier")) usleep(100000);
     if (type != FLOAT32) return copy(from, to, count, type);
     if (has_fault("trace")) printf("call %p %p %zu %d\n", from, to, count, open_groups);
     if (has_fault("die")) raise(SIGKILL);
@@ -45,7 +48,8 @@ int ncclAllReduce(const void* from, void* to, size_t count, int type, int op, vo
         return copy(fresh, stale, count, type);
     }
     copy(from, to, count - has_fault("short"), type);
-    if (has_fault("flip")) ((char*)to)[(count - 1) * sizeof(float)] ^= 1;
+    if (has_fault("flip") || (has_fault("flip_later") && ++calls > 50))
+        ((char*)to)[(count - 1) * sizeof(float)] ^= 1;
     return SUCCESS;
 }
 
@@ -70,6 +74,7 @@ int ncclReduceScatter(const void* from, void* to, size_t count, int type, int op
 
 int ncclSend(const void* from, size_t count, int type, int peer, void* comm, void* stream) {
     sent = from;
+    if (has_fault("trace")) printf("send %zu to %d\n", count, peer);
     return SUCCESS;
 }
 

@@ -22,6 +22,9 @@ pub enum Collective {
     /// Each rank sends to the next and receives from the one before, in one group.
     #[serde(rename = "sendrecv")]
     SendRecv,
+    /// An all-to-all whose parts grow with the distance between two ranks' numbers.
+    #[serde(rename = "alltoallv")]
+    AllToAllV,
 }
 
 use Collective::*;
@@ -43,12 +46,12 @@ impl Collective {
     }
 
     pub fn works_in_place(self) -> bool {
-        !matches!(self, AllToAll | SendRecv)
+        !matches!(self, AllToAll | AllToAllV | SendRecv)
     }
 
     /// Whether the larger buffer holds one part for each rank.
     pub fn has_parts(self) -> bool {
-        matches!(self, AllGather | ReduceScatter | AllToAll | Gather | Scatter)
+        matches!(self, AllGather | ReduceScatter | AllToAll | AllToAllV | Gather | Scatter)
     }
 
     /// In place, which parts of the one buffer are `rank`'s input and output.
@@ -67,7 +70,7 @@ impl Collective {
         match self {
             AllReduce => 2.0 * others,
             Reduce | Broadcast | SendRecv => 1.0,
-            AllGather | ReduceScatter | AllToAll | Gather | Scatter => others,
+            AllGather | ReduceScatter | AllToAll | AllToAllV | Gather | Scatter => others,
         }
     }
 }

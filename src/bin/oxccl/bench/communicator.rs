@@ -1,21 +1,16 @@
-//! One rank's communicator and stream: the calls that the benchmark measures, and waits for.
+//! One rank's communicator and stream: the calls that the benchmark measures.
 
 use std::ffi::{c_int, c_void};
-use std::time::{Duration, Instant};
-use std::{ptr, thread};
+use std::ptr;
 
 use oxccl_harness::api::{
     Api, DataType, RawComm, RedOp, ResultCode, SCALAR_HOST_IMMEDIATE, UniqueId,
 };
-use oxccl_harness::job::Job;
 use oxccl_harness::runtime::{Buffer, Runtime, Stream};
 use oxccl_harness::{Error, Result};
 
-use super::case::Case;
+use super::case::{Case, UnevenParts};
 use super::collective::{Collective, Operation};
-
-/// Seldom enough that asking does not disturb a measurement.
-const ERROR_POLL: Duration = Duration::from_millis(10);
 
 /// Calls a library function that the table always has, and checks its result.
 macro_rules! call {
@@ -25,33 +20,52 @@ macro_rules! call {
 }
 
 pub struct Communicator<'a> {
-    pub job: &'a Job,
-    pub api: Api,
+    pub api: &'a Api,
+    pub runtime: &'a Runtime,
+    device: usize,
+    /// NULL before [`Self::init`].
     pub raw: RawComm,
     pub stream: Stream,
     pub rank: usize,
     pub ranks: usize,
-    /// The one element that [`Self::align`] reduces.
+    /// The one element that [`Self::reduce_token`] reduces.
     token: Buffer,
-    /// Between two polls of the stream.
-    sleep: Duration,
+}
+
+/// What a case's calls need besides their buffers.
+pub struct Prepared {
+    /// The `ncclRedOp_t`.
+    op: c_int,
+    /// What an uneven all-to-all sends, and what it receives.
+    parts: [UnevenParts; 2],
 }
 
 impl<'a> Communicator<'a> {
     pub fn new(
-        api: Api,
-        runtime: &Runtime,
-        job: &'a Job,
-        id: UniqueId,
-        sleep: Duration,
+        api: &'a Api,
+        runtime: &'a Runtime,
+        device: usize,
+        (rank, ranks): (usize, usize),
     ) -> Result<Self> {
-        let (rank, ranks) = (job.rank(), job.size());
+        runtime.set_device(device)?;
         let (stream, token) = (runtime.stream()?, runtime.alloc(size_of::<i32>())?);
         token.upload(0, &0i32.to_ne_bytes(), &stream)?;
-        let (mut raw, size, index) = (ptr::null_mut(), ranks as c_int, rank as c_int);
+        Ok(Self { api, runtime, device, raw: ptr::null_mut(), stream, rank, ranks, token })
+    }
+
+    /// In a group, `self` must stay where it is until the group has ended.
+    pub fn init(&mut self, id: UniqueId) -> Result<()> {
+        self.select()?;
+        let (size, index) = (self.ranks as c_int, self.rank as c_int);
         // SAFETY: the pointer is valid for the call.
-        unsafe { call!(api, "ncclCommInitRank", comm_init_rank(&mut raw, size, id, index)) }?;
-        Ok(Self { job, api, raw, stream, rank, ranks, token, sleep })
+        unsafe {
+            call!(self.api, "ncclCommInitRank", comm_init_rank(&mut self.raw, size, id, index))
+        }
+    }
+
+    /// Makes this rank's device the thread's current one.
+    pub fn select(&self) -> Result<()> {
+        self.runtime.set_device(self.device)
     }
 
     pub fn destroy(self) -> Result<()> {
@@ -60,13 +74,21 @@ impl<'a> Communicator<'a> {
     }
 
     /// Stops whatever is still running, without waiting for peers.
-    pub fn abort(self) {
+    pub fn abort(&self) {
         // SAFETY: the communicator is live, and is not used again.
         _ = unsafe { (self.api.comm_abort)(self.raw) };
     }
 
-    /// The `ncclRedOp_t` for a case. Pass it to [`Self::release_operator`] afterwards.
-    pub fn operator(&self, case: &Case) -> Result<c_int> {
+    /// Pass the result to [`Self::release`] afterwards.
+    pub fn prepare(&self, case: &Case) -> Result<Prepared> {
+        let parts = [true, false].map(|sending| match case.collective {
+            Collective::AllToAllV => case.uneven_parts(self.rank, self.ranks, sending),
+            _ => UnevenParts::default(),
+        });
+        Ok(Prepared { op: self.operator(case)?, parts })
+    }
+
+    fn operator(&self, case: &Case) -> Result<c_int> {
         let built_in = match case.operation {
             None | Some(Operation::Sum) => RedOp::Sum,
             Some(Operation::Prod) => RedOp::Prod,
@@ -87,12 +109,12 @@ impl<'a> Communicator<'a> {
         self.api.check("ncclRedOpCreatePreMulSum", result).map(|()| op)
     }
 
-    pub fn release_operator(&self, case: &Case, op: c_int) -> Result<()> {
+    pub fn release(&self, case: &Case, prepared: &Prepared) -> Result<()> {
         if case.operation != Some(Operation::MulSum) {
             return Ok(());
         }
         // SAFETY: the communicator is live.
-        unsafe { call!(self.api, "ncclRedOpDestroy", red_op_destroy(op, self.raw)) }
+        unsafe { call!(self.api, "ncclRedOpDestroy", red_op_destroy(prepared.op, self.raw)) }
     }
 
     /// Enqueues one call.
@@ -102,11 +124,11 @@ impl<'a> Communicator<'a> {
     pub unsafe fn enqueue(
         &self,
         case: &Case,
-        op: c_int,
+        &Prepared { op, ref parts }: &Prepared,
         from: *const c_void,
         to: *mut c_void,
     ) -> Result<()> {
-        let (api, comm, stream) = (&self.api, self.raw, self.stream.raw());
+        let (api, comm, stream) = (self.api, self.raw, self.stream.raw());
         let (count, kind, root) = (case.count, case.data_type.raw(), case.root.unwrap_or(0) as _);
         // SAFETY: the communicator and the stream are live, and the caller vouches for the buffers.
         let (name, result) = unsafe {
@@ -140,6 +162,7 @@ impl<'a> Communicator<'a> {
                     None => return self.exchange(case, from, to),
                 },
                 Collective::SendRecv => return self.exchange(case, from, to),
+                Collective::AllToAllV => return self.exchange_unevenly(case, parts, from, to),
             }
         };
         api.check(name, result)
@@ -150,7 +173,7 @@ impl<'a> Communicator<'a> {
     /// # Safety
     /// As for [`Self::enqueue`].
     unsafe fn exchange(&self, case: &Case, from: *const c_void, to: *mut c_void) -> Result<()> {
-        let (api, comm, stream) = (&self.api, self.raw, self.stream.raw());
+        let (api, comm, stream) = (self.api, self.raw, self.stream.raw());
         let (rank, ranks, root) = (self.rank, self.ranks, case.root.unwrap_or(0));
         let (count, kind) = (case.count, case.data_type.raw());
         let only = |peer: usize| peer..peer + 1;
@@ -179,53 +202,56 @@ impl<'a> Communicator<'a> {
         })
     }
 
-    /// A barrier that ranks leave within microseconds of each other, which sockets cannot give.
-    pub fn align(&self) -> Result<()> {
-        self.reduce_token(self.raw)
+    /// By RCCL's call, or where there is none by sends and receives.
+    ///
+    /// # Safety
+    /// As for [`Self::enqueue`].
+    unsafe fn exchange_unevenly(
+        &self,
+        case: &Case,
+        [sent, received]: &[UnevenParts; 2],
+        from: *const c_void,
+        to: *mut c_void,
+    ) -> Result<()> {
+        let (api, comm, stream) = (self.api, self.raw, self.stream.raw());
+        let (kind, width) = (case.data_type.raw(), case.data_type.size());
+        if let Some(call) = api.allto_allv.or(api.all_to_allv) {
+            let [a, b, c, d] =
+                [&sent.counts, &sent.offsets, &received.counts, &received.offsets].map(Vec::as_ptr);
+            // SAFETY: each array has an item for each rank, and the buffers hold all parts.
+            return api
+                .check("ncclAlltoAllv", unsafe { call(from, a, b, to, c, d, kind, comm, stream) });
+        }
+        api.group(|| {
+            for peer in 0..self.ranks {
+                let from = from.wrapping_byte_add(sent.offsets[peer] * width);
+                let to = to.wrapping_byte_add(received.offsets[peer] * width);
+                // SAFETY: the buffers hold all parts.
+                unsafe {
+                    if let count @ 1.. = sent.counts[peer] {
+                        call!(api, "ncclSend", send(from, count, kind, peer as _, comm, stream))?;
+                    }
+                    if let count @ 1.. = received.counts[peer] {
+                        call!(api, "ncclRecv", recv(to, count, kind, peer as _, comm, stream))?;
+                    }
+                }
+            }
+            Ok(())
+        })
     }
 
-    /// How long it takes to split off a communicator of the same ranks, and to use it once.
-    pub fn time_split(&self) -> Result<Duration> {
-        let lacking =
-            || Error::Runtime("the library has no ncclCommSplit; leave --split out".into());
-        let (split, mut child) = (self.api.comm_split.ok_or_else(lacking)?, ptr::null_mut());
-        self.align()?;
-        let start = Instant::now();
-        // SAFETY: the communicator is live, and the pointer is valid for the call.
-        let result = unsafe { split(self.raw, 0, self.rank as c_int, &mut child, ptr::null_mut()) };
-        self.api.check("ncclCommSplit", result)?;
-        self.reduce_token(child)?;
-        let time = start.elapsed();
-        // SAFETY: the child is live, and is not used again.
-        unsafe { call!(self.api, "ncclCommDestroy", comm_destroy(child)) }.map(|()| time)
-    }
-
-    fn reduce_token(&self, comm: RawComm) -> Result<()> {
+    /// Enqueues the smallest all-reduce on `comm`, which is this communicator or a child of it.
+    pub fn reduce_token(&self, comm: RawComm) -> Result<()> {
         let (token, kind, op) = (self.token.at(0), DataType::Int32.raw(), RedOp::Sum.raw());
         let stream = self.stream.raw();
         // SAFETY: the token holds one element, and the communicator and the stream are live.
         unsafe {
             call!(self.api, "ncclAllReduce", all_reduce(token, token, 1, kind, op, comm, stream))
-        }?;
-        self.wait()
-    }
-
-    /// Waits for the stream. It polls, because a failed collective may hold its stream for ever.
-    pub fn wait(&self) -> Result<()> {
-        let mut last_asked = Instant::now();
-        while !self.stream.is_done()? {
-            if last_asked.elapsed() > ERROR_POLL {
-                self.check_health()?;
-                last_asked = Instant::now();
-            }
-            if self.sleep.is_zero() { thread::yield_now() } else { thread::sleep(self.sleep) }
         }
-        Ok(())
     }
 
-    /// Fails if another rank has, or if the library has met an error in work that it accepted.
+    /// Fails if the library has met an error in work that it accepted.
     pub fn check_health(&self) -> Result<()> {
-        self.job.check()?;
         let mut code = ResultCode::SUCCESS;
         // SAFETY: the communicator is live, and the pointer is valid for the call.
         unsafe {

@@ -37,6 +37,13 @@ impl Footprint {
         self.combine(earlier, u64::saturating_sub)
     }
 
+    /// One rank's part, in a process of several.
+    pub fn shared_by(self, ranks: usize) -> Self {
+        let ranks = ranks as u64;
+        let all = Self { resident_bytes: ranks, descriptors: ranks, threads: ranks, cpu_us: ranks };
+        self.combine(all, u64::div_ceil)
+    }
+
     /// Each figure at its largest.
     pub fn largest(all: &[Self]) -> Self {
         all.iter().fold(Self::default(), |most, &each| most.combine(each, u64::max))

@@ -70,5 +70,6 @@ oxccl_harness::linked! {
     ncclRedOpCreatePreMulSum ncclRedOpDestroy ncclMemAlloc ncclMemFree
     ncclCommRegister ncclCommDeregister ncclCommWindowRegister ncclCommWindowDeregister
     ncclAllReduce ncclReduce ncclBroadcast ncclBcast ncclAllGather ncclReduceScatter
-    ncclAlltoAll ncclGather ncclScatter ncclSend ncclRecv ncclGroupStart ncclGroupEnd
+    ncclAlltoAll ncclAlltoAllv ncclGather ncclScatter ncclSend ncclRecv
+    ncclGroupStart ncclGroupEnd
 }

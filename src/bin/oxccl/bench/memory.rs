@@ -4,10 +4,11 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use oxccl_harness::runtime::{Buffer, Runtime};
+use oxccl_harness::runtime::Buffer;
 
 use super::communicator::Communicator;
 use super::options::Registration;
+use super::own_ranks::OwnRanks;
 
 /// `NCCL_WIN_COLL_SYMMETRIC`.
 const SYMMETRIC: c_int = 1;
@@ -22,17 +23,36 @@ pub struct Memory {
 }
 
 impl Memory {
-    /// Collective, if it makes a window.
-    pub fn new(
-        comm: &Communicator,
-        runtime: &Runtime,
-        len: usize,
-        registration: Registration,
-    ) -> Result<Self> {
-        let (api, mut base, mut handle) = (&comm.api, ptr::null_mut(), ptr::null_mut());
+    /// For each of the thread's ranks. Collective, if it makes windows.
+    pub fn for_each(ranks: &OwnRanks, len: usize, registration: Registration) -> Result<Vec<Self>> {
+        let each = ranks.comms.iter().map(|comm| Self::new(comm, len, registration));
+        let mut all = each.collect::<Result<Vec<_>>>()?;
+        if registration == Registration::Symmetric {
+            let register = needed(ranks.api.comm_window_register, "ncclCommWindowRegister")?;
+            let places =
+                all.iter_mut().map(|it| (it.buffer.at(0), it.buffer.len(), &raw mut it.handle));
+            let places = Vec::from_iter(places);
+            ranks.together(|index, comm| {
+                let (base, len, handle) = places[index];
+                // SAFETY: the range is the allocation, and the handle's place outlasts the group.
+                let result = unsafe { register(comm.raw, base, len, handle, SYMMETRIC) };
+                ranks.api.check("ncclCommWindowRegister", result)
+            })?;
+            ensure!(
+                all.iter().all(|memory| !memory.handle.is_null()),
+                "ncclCommWindowRegister gave no window; NCCL_DEBUG=INFO may say why, or use -R 1"
+            );
+        }
+        Ok(all)
+    }
+
+    /// Does all but make a window.
+    fn new(comm: &Communicator, len: usize, registration: Registration) -> Result<Self> {
+        comm.select()?;
+        let (api, mut base, mut handle) = (comm.api, ptr::null_mut(), ptr::null_mut());
         let too_large = |error| anyhow!("{error}; measure smaller sizes");
         if registration == Registration::None {
-            let buffer = runtime.alloc(len).map_err(too_large)?;
+            let buffer = comm.runtime.alloc(len).map_err(too_large)?;
             return Ok(Self { buffer, registration, handle });
         }
         let len = len.next_multiple_of(WINDOW_ALIGNMENT);
@@ -43,23 +63,15 @@ impl Memory {
             let register = needed(api.comm_register, "ncclCommRegister")?;
             // SAFETY: the communicator is live, and the range is the allocation.
             api.check("ncclCommRegister", unsafe { register(comm.raw, base, len, &mut handle) })?;
-        } else {
-            let register = needed(api.comm_window_register, "ncclCommWindowRegister")?;
-            // SAFETY: as above.
-            let result = unsafe { register(comm.raw, base, len, &mut handle, SYMMETRIC) };
-            api.check("ncclCommWindowRegister", result)?;
-            ensure!(
-                !handle.is_null(),
-                "ncclCommWindowRegister gave no window; NCCL_DEBUG=INFO may say why, or use -R 1"
-            );
         }
         // SAFETY: the memory lasts until `release` takes the view.
-        Ok(Self { buffer: unsafe { runtime.view(base, len) }, registration, handle })
+        Ok(Self { buffer: unsafe { comm.runtime.view(base, len) }, registration, handle })
     }
 
     /// No rank may have work in flight.
     pub fn release(self, comm: &Communicator) -> Result<()> {
-        let api = &comm.api;
+        comm.select()?;
+        let api = comm.api;
         let (deregister, name) = match self.registration {
             Registration::None => return Ok(()),
             Registration::Local => (api.comm_deregister, "ncclCommDeregister"),

@@ -1,7 +1,8 @@
 //! `oxccl bench`: times collectives through the C ABI and checks their results.
 //!
 //! The process that the user or a launcher starts is a supervisor, and loads no library. For each
-//! library it starts fresh workers, one a rank, and rank 0's supervisor prints what they report.
+//! library it starts fresh workers, and rank 0's supervisor prints what they report. A worker is
+//! one rank, unless `-t` or `-g` gives it more.
 
 mod case;
 mod check;
@@ -9,10 +10,13 @@ mod collective;
 mod communicator;
 mod comparison;
 mod footprint;
+mod layout;
 mod library;
 mod memory;
 mod options;
+mod own_ranks;
 mod pattern;
+mod peers;
 mod placement;
 mod plot;
 mod results;

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use anyhow::ensure;
 use clap::{Args, ValueEnum, value_parser};
 use oxccl_harness::api::DataType;
 use serde::Serialize;
@@ -19,6 +20,7 @@ Examples:
   oxccl bench --collective all --sizes 1K,1M -d all -o all
   oxccl bench -G 10 --library builtin --library /usr/lib/libnccl.so.2 --svg plot.svg
   oxccl bench --ranks 4 --hosts 2
+  oxccl bench -g 8 -b 8 -e 1G -f 2
   mpirun -np 8 oxccl bench --json results.json";
 
 #[derive(Args, Debug)]
@@ -27,6 +29,16 @@ pub struct BenchOptions {
     /// Start this many ranks on this host [default: a launcher's; else one a GPU, at least 2]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
     pub ranks: Option<u32>,
+
+    /// Ranks that each thread drives, each on the next GPU; alone, it makes one process
+    #[arg(short = 'g', long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
+    pub ngpus: u32,
+
+    /// Threads in each process; alone, it makes one process
+    #[arg(short = 't', long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
+    pub nthreads: u32,
 
     /// Make the library take the ranks for this many hosts, in blocks, so that it uses the network
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
@@ -58,16 +70,35 @@ pub struct BenchOptions {
     #[command(flatten)]
     pub method: Method,
 
-    /// Accepted so that nccl-tests' command lines work.
-    #[arg(short = 'g', long, hide = true, value_parser = one_rank_a_process)]
-    ngpus: Option<()>,
-
-    #[arg(short = 't', long, hide = true, value_parser = one_rank_a_process)]
-    nthreads: Option<()>,
-
-    /// Makes this process a rank that measures the library with this index.
+    /// Makes this process a worker that measures the library with this index.
     #[arg(long, hide = true)]
     pub worker: Option<usize>,
+}
+
+impl BenchOptions {
+    pub fn ranks_a_process(&self) -> usize {
+        self.ngpus as usize * self.nthreads as usize
+    }
+
+    /// Refuses flags that contradict each other.
+    pub fn check(&self) -> anyhow::Result<()> {
+        let (method, each) = (&self.method, self.ranks_a_process());
+        ensure!(each <= MAX_RANKS as usize, "-g times -t is {each}; use at most {MAX_RANKS}");
+        ensure!(
+            self.ranks.is_none_or(|ranks| (ranks as usize).is_multiple_of(each)),
+            "-g and -t put {each} ranks in each process; make --ranks a multiple of that"
+        );
+        ensure!(
+            method.blocking == Blocking::None || method.graph_launches == 0,
+            "-z waits between iterations, which a graph cannot; leave -z or -G out"
+        );
+        let has_summary = self.json.is_some() || self.svg.is_some() || self.libraries.len() > 1;
+        ensure!(
+            method.run_cycles > 0 || !has_summary,
+            "-N 0 does not end, so --json, --svg or a second --library would never come; give a count"
+        );
+        Ok(())
+    }
 }
 
 /// Which calls to measure.
@@ -75,7 +106,7 @@ pub struct BenchOptions {
 #[command(next_help_heading = "What to measure")]
 pub struct Selection {
     /// all_reduce, reduce, broadcast, all_gather, reduce_scatter, alltoall, gather, scatter,
-    /// sendrecv; a comma list, or all
+    /// sendrecv, alltoallv; a comma list, or all
     #[arg(long = "collective", value_name = "NAMES", default_value = "all_reduce")]
     #[arg(value_parser = |text: &str| choose(text, Collective::value_variants()))]
     pub collectives: List<Collective>,
@@ -122,6 +153,14 @@ pub struct Method {
     #[arg(long, value_name = "N", default_value_t = 5)]
     #[arg(value_parser = value_parser!(u32).range(1..=MAX_ITERATIONS))]
     pub repeats: u32,
+
+    /// Runs of the whole table; 0 goes on until a result is wrong
+    #[arg(short = 'N', long = "run_cycles", value_name = "N", default_value_t = 1)]
+    pub run_cycles: u32,
+
+    /// What follows each iteration; 0 to 3 name these too
+    #[arg(short = 'z', long, value_name = "HOW", default_value = "none")]
+    pub blocking: Blocking,
 
     /// Checks of each result, each with other data; 0 checks nothing
     #[arg(short = 'c', long = "check", value_name = "N", default_value_t = 1)]
@@ -181,6 +220,23 @@ pub enum Registration {
     Symmetric,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Blocking {
+    /// The next iteration, at once
+    #[value(alias = "0")]
+    None,
+    /// A wait for its end, and a barrier
+    #[value(alias = "1")]
+    Barrier,
+    /// A wait for its end
+    #[value(alias = "2")]
+    Wait,
+    /// A wait for its end, and a barrier that is not timed
+    #[value(alias = "3")]
+    UntimedBarrier,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum Root {
     Rank(usize),
@@ -208,8 +264,4 @@ fn parse_root(text: &str) -> Result<Root, &'static str> {
         "all" | "-1" => Ok(Root::All),
         _ => text.parse().map(Root::Rank).map_err(|_| "use a rank, or all"),
     }
-}
-
-fn one_rank_a_process(text: &str) -> Result<(), &'static str> {
-    if text == "1" { Ok(()) } else { Err("each rank is a process here; use --ranks N") }
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::case::Case;
 use super::footprint::Footprint;
+use super::layout::Layout;
 use super::options::{BenchOptions, Method};
 
 /// Raised when a field changes its meaning or goes away, but not when one is added.
@@ -19,6 +20,10 @@ pub struct Document {
     format_version: u32,
     oxccl_version: &'static str,
     pub ranks: usize,
+    pub nthreads: usize,
+    pub ngpus: usize,
+    /// How many communicators run side by side. The ranks are those of all together.
+    pub groups: usize,
     /// What `--hosts` asked for.
     pub simulated_hosts: Option<u32>,
     pub launcher: &'static str,
@@ -60,6 +65,7 @@ pub struct Setup {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Device {
     pub rank: usize,
+    pub group: usize,
     pub host: String,
     pub index: usize,
     pub name: String,
@@ -95,7 +101,7 @@ pub enum Progress {
 }
 
 impl Document {
-    pub fn new(ranks: usize, launcher: &'static str, options: &BenchOptions) -> Self {
+    pub fn new(layout: &Layout, launcher: &'static str, options: &BenchOptions) -> Self {
         let steers = |name: &str| ["NCCL_", "RCCL_", "OXCCL_"].iter().any(|p| name.starts_with(p));
         let environment = std::env::vars_os()
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
@@ -104,7 +110,10 @@ impl Document {
             format: "oxccl-bench",
             format_version: FORMAT_VERSION,
             oxccl_version: env!("CARGO_PKG_VERSION"),
-            ranks,
+            ranks: layout.ranks(),
+            nthreads: layout.threads,
+            ngpus: layout.ranks_a_thread,
+            groups: layout.groups(),
             simulated_hosts: options.hosts,
             launcher,
             method: options.method.clone(),

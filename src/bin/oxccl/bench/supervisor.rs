@@ -15,6 +15,7 @@ use oxccl_harness::launcher::Launcher;
 use oxccl_harness::runtime::Runtime;
 
 use super::case::Case;
+use super::layout::Layout;
 use super::options::BenchOptions;
 use super::placement::{self, Launched};
 use super::results::{Document, Progress, Row, Run};
@@ -22,13 +23,15 @@ use super::worker::{EXPLAINED, TIME_TO_ABORT};
 use super::{comparison, plot, table};
 
 pub fn run(options: &BenchOptions) -> Result<ExitCode> {
+    options.check()?;
     let Some(launched) = Launched::detect()? else {
         ensure!(
             options.rendezvous.is_none(),
             "--rendezvous needs ranks from a launcher; without one, set RANK and WORLD_SIZE"
         );
         let size = match options.ranks {
-            Some(ranks) => ranks as usize,
+            Some(ranks) => ranks as usize / options.ranks_a_process(),
+            None if options.ranks_a_process() > 1 => 1,
             None => Runtime::detect()?.device_count().max(2),
         };
         let coordinator = Coordinator::local()?;
@@ -61,7 +64,8 @@ fn start(
 ) -> Result<(JobSpec, Launcher)> {
     let job = JobSpec { name: format!("{}/{library}", job.name), ..job.clone() };
     let hosts = options.hosts.map(|hosts| hosts as usize);
-    ensure!(hosts <= Some(job.size), "--hosts is more than the {} ranks", job.size);
+    let unit = if options.ranks_a_process() > 1 { "processes" } else { "ranks" };
+    ensure!(hosts <= Some(job.size), "--hosts is more than the {} {unit}", job.size);
     let (mut workers, is_on_one_machine) = (Launcher::default(), job.address.starts_with('@'));
     for rank in own_ranks {
         workers.spawn(rank, |command| {
@@ -82,7 +86,7 @@ fn start(
 /// The part of every rank but 0 under a launcher.
 fn follow(options: &BenchOptions, job: &JobSpec, rank: usize) -> Result<ExitCode> {
     // Rank 0 stops at a bad selection without serving anyone.
-    Case::list(&options.selection, job.size)?;
+    Case::list(&options.selection, Layout::new(options, job.size)?.ranks_a_group())?;
     for library in 0..options.libraries.len() {
         let (_, worker) = start(options, job, rank..rank + 1, library)?;
         if let Some(status) = worker.wait_for_failure()? {
@@ -100,14 +104,15 @@ fn lead(
     coordinator: &Coordinator,
     launcher: &'static str,
 ) -> Result<ExitCode> {
-    let cases = Case::list(&options.selection, job.size)?;
+    let layout = Layout::new(options, job.size)?;
+    let cases = Case::list(&options.selection, layout.ranks_a_group())?;
     let (text, json): (Box<dyn Write>, Option<Box<dyn Write>>) = match &options.json {
         None => (Box::new(io::stdout()), None),
         Some(None) => (Box::new(io::sink()), Some(Box::new(io::stdout()))),
         Some(Some(path)) => (Box::new(io::stdout()), Some(Box::new(create(path)?))),
     };
     let svg = options.svg.as_deref().map(create).transpose()?;
-    let document = Document::new(job.size, launcher, options);
+    let document = Document::new(&layout, launcher, options);
     let mut leader = Leader { options, job, own_ranks, coordinator, cases, text, document };
     let outcome = leader.measure_libraries();
 
@@ -173,12 +178,23 @@ impl Leader<'_> {
         if let Some(error) = output_error {
             return Err(error).context("cannot write the table");
         }
-        served?;
+        served.map_err(|error| self.name_ranks(error))?;
         workers.wait_while(|| self.check_timeout(library, last_progress))?;
         if let Some(run) = self.document.runs.get(library) {
             table::write_footer(&mut self.text, run)?;
         }
         Ok(())
+    }
+
+    /// The job knows processes, and calls them ranks.
+    fn name_ranks(&self, error: Error) -> Error {
+        match (error, self.options.ranks_a_process()) {
+            (Error::Rank { rank: process, reason }, each @ 2..) => {
+                let (first, last) = (process * each, (process + 1) * each - 1);
+                Error::Job(format!("the process of ranks {first} to {last} {reason}"))
+            }
+            (error, _) => error,
+        }
     }
 
     fn record(&mut self, progress: Progress) -> io::Result<()> {
@@ -194,6 +210,10 @@ impl Leader<'_> {
                 }
                 let row = Row { case, out_of_place, in_place };
                 table::write_row(&mut self.text, &row)?;
+                // A run with no end keeps its latest cycle, which is the first that can be wrong.
+                if self.options.method.run_cycles == 0 && run.results.len() == self.cases.len() {
+                    run.results.clear();
+                }
                 run.results.push(row);
             }
         }
@@ -212,9 +232,10 @@ impl Leader<'_> {
     fn stage(&self, library: usize) -> String {
         let Some(run) = self.document.runs.get(library) else { return "start-up".into() };
         let (done, all) = (run.results.len(), self.cases.len());
-        self.cases
-            .get(done)
-            .map_or("teardown".into(), |case| format!("row {} of {all}: {case}", done + 1))
+        if done == all * self.options.method.run_cycles as usize && done > 0 {
+            return "teardown".into();
+        }
+        format!("row {} of {all}: {}", done % all + 1, self.cases[done % all])
     }
 
     /// Shows nothing if the table goes to the terminal, where its rows are the progress.

@@ -6,7 +6,7 @@ use std::io::{Result, Write};
 use super::case::Case;
 use super::collective::Collective;
 use super::footprint::Footprint;
-use super::options::{Average, Method, Registration};
+use super::options::{Average, Blocking, Method, Registration};
 use super::results::{Document, Measurement, Row, Run, Setup};
 
 pub const ABSENT: &str = "N/A";
@@ -34,7 +34,26 @@ pub fn write_method(out: &mut impl Write, document: &Document) -> Result<()> {
     if let Some(hosts) = document.simulated_hosts {
         writeln!(out, "# Hosts: {hosts}, by NCCL_HOSTID")?;
     }
+    let Document { nthreads, ngpus, groups, .. } = *document;
+    if nthreads * ngpus > 1 {
+        writeln!(out, "# Each process: {nthreads} x {ngpus} ranks (threads x ranks a thread)")?;
+    }
+    if groups > 1 {
+        let each = ranks / groups;
+        writeln!(
+            out,
+            "# Groups: {groups} of {each} ranks, side by side; a bandwidth is one group's"
+        )?;
+    }
     writeln!(out, "# Loop: {iters} x {agg_iters} calls, {launch}, warm-up: {warmup_iters}")?;
+    match method.blocking {
+        Blocking::None => {}
+        Blocking::Barrier => writeln!(out, "# After each iteration: a wait and a barrier")?,
+        Blocking::Wait => writeln!(out, "# After each iteration: a wait")?,
+        Blocking::UntimedBarrier => {
+            writeln!(out, "# After each iteration: a wait, and a barrier that is not timed")?;
+        }
+    }
     writeln!(out, "# Time: one call, {whose}; the median of {repeats} loops")?;
     writeln!(out, "# Data: random, {buffers} buffers, unalign: {unalign}, checks: {checks}")?;
     if let Some(call) = registered_by {
@@ -62,9 +81,11 @@ pub fn write_setup(out: &mut impl Write, setup: &Setup) -> Result<()> {
     if let Some(split_ms) = setup.split_ms {
         writeln!(out, "# Split and first call: {split_ms:.1} ms")?;
     }
+    let has_groups = setup.devices.iter().any(|device| device.group > 0);
     setup.devices.iter().try_for_each(|device| {
+        let group = if has_groups { format!(" in group {}", device.group) } else { String::new() };
         let (rank, host, index, name) = (device.rank, &device.host, device.index, &device.name);
-        writeln!(out, "#   rank {rank:>2} on {host}, device {index}: {name}")
+        writeln!(out, "#   rank {rank:>2}{group} on {host}, device {index}: {name}")
     })
 }
 

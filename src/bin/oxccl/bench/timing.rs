@@ -1,76 +1,95 @@
-//! Times a workload on one rank, and combines the ranks' times.
+//! Times a workload on one thread's ranks, and combines the ranks' times.
 
 use std::time::{Duration, Instant};
 
 use oxccl_harness::Result;
-use oxccl_harness::runtime::{CaptureMode, Runtime};
 
-use super::options::Average;
-use super::workload::Workload;
+use super::options::{Average, Blocking};
+use super::workload::Workloads;
 
-/// This rank's microseconds a call, for each repeat of the timed loop.
+/// Each rank's microseconds a call, for each repeat of the timed loop.
 pub struct Times {
-    pub whole: Vec<f64>,
+    pub whole: Vec<Vec<f64>>,
     /// The part before an eager call returns.
-    pub on_host: Option<Vec<f64>>,
+    pub on_host: Option<Vec<Vec<f64>>>,
 }
 
-pub fn measure(work: &Workload, runtime: &Runtime) -> Result<Times> {
-    let (comm, method) = (work.comm, work.method);
+pub fn measure(all: &Workloads) -> Result<Times> {
+    let (ranks, method) = (all.ranks, all.method);
     let (iters, calls) = (method.iters as usize, method.agg_iters as usize);
-    for slot in 0..work.slots(iters.max(method.warmup_iters as usize) * calls) {
-        work.write_input(slot, 0)?;
+    let slots = all.slots.min(iters.max(method.warmup_iters as usize) * calls);
+    for work in &all.each {
+        work.comm.select()?;
+        (0..slots).try_for_each(|slot| work.write_input(slot, 0))?;
     }
     // A rank that waits here sleeps, where inside a collective it would spin against the others.
-    comm.job.barrier()?;
-    work.enqueue(method.warmup_iters as usize, calls)?;
-    comm.wait()?;
+    ranks.peers.barrier()?;
+    all.enqueue(0..method.warmup_iters as usize, calls)?;
+    ranks.wait()?;
 
     let timed_calls = (iters * calls) as f64 * f64::from(method.graph_launches.max(1));
-    let each = |times: Vec<Duration>| {
+    let each = |times: Vec<Duration>| -> Vec<f64> {
         times.iter().map(|time| time.as_secs_f64() * 1e6 / timed_calls).collect()
     };
     if method.graph_launches > 0 {
-        return Ok(Times { whole: each(time_replays(work, runtime)?), on_host: None });
+        let whole = time_replays(all)?.into_iter().map(each).collect();
+        return Ok(Times { whole, on_host: None });
     }
-    let (on_host, whole) = time_eagerly(work)?;
-    Ok(Times { whole: each(whole), on_host: Some(each(on_host)) })
+    let times = (0..method.repeats).map(|_| time_eagerly(all));
+    let (on_host, whole) = times.collect::<Result<(Vec<_>, Vec<_>)>>()?;
+    let for_all = |times| vec![each(times); all.each.len()];
+    Ok(Times { whole: for_all(whole), on_host: Some(for_all(on_host)) })
 }
 
-/// The host's clock, so that the cost of making each call counts: until the last call has
-/// returned, and until the work is done.
-fn time_eagerly(work: &Workload) -> Result<(Vec<Duration>, Vec<Duration>)> {
-    let (comm, method) = (work.comm, work.method);
-    let time_once = |_| {
-        comm.align()?;
+/// The host's clock, so that the cost of making each call counts: the time in the calls, and the
+/// time until the work is done.
+fn time_eagerly(all: &Workloads) -> Result<(Duration, Duration)> {
+    let (ranks, method) = (all.ranks, all.method);
+    let iters = method.iters as usize;
+    let between_waits = if method.blocking == Blocking::None { iters } else { 1 };
+    let (mut on_host, mut whole) = (Duration::ZERO, Duration::ZERO);
+    ranks.align_all_groups()?;
+    for first in (0..iters).step_by(between_waits) {
         let start = Instant::now();
-        work.enqueue(method.iters as usize, method.agg_iters as usize)?;
-        let enqueued = start.elapsed();
-        comm.wait()?;
-        Ok((enqueued, start.elapsed()))
-    };
-    (0..method.repeats).map(time_once).collect()
+        all.enqueue(first..first + between_waits, method.agg_iters as usize)?;
+        on_host += start.elapsed();
+        ranks.wait()?;
+        if method.blocking == Blocking::Barrier {
+            ranks.align()?;
+        }
+        whole += start.elapsed();
+        if method.blocking == Blocking::UntimedBarrier {
+            ranks.align()?;
+        }
+    }
+    Ok((on_host, whole))
 }
 
-/// The device's clock.
-fn time_replays(work: &Workload, runtime: &Runtime) -> Result<Vec<Duration>> {
-    let (comm, method, stream) = (work.comm, work.method, &work.comm.stream);
-    // Global mode would forbid the library's own threads to allocate during the capture.
-    let graph = stream.capture(CaptureMode::ThreadLocal, || {
-        work.enqueue(method.iters as usize, method.agg_iters as usize)
-    })?;
-    let (start, end) = (runtime.event()?, runtime.event()?);
-    let time_once = |_| {
-        comm.align()?;
+/// Each device's clock.
+fn time_replays(all: &Workloads) -> Result<Vec<Vec<Duration>>> {
+    let (ranks, method) = (all.ranks, all.method);
+    let graphs =
+        ranks.capture(&|| all.enqueue(0..method.iters as usize, method.agg_iters as usize))?;
+    let mut clocks = Vec::new();
+    for comm in &ranks.comms {
+        comm.select()?;
+        clocks.push((&comm.stream, comm.runtime.event()?, comm.runtime.event()?));
+    }
+    let mut times = vec![Vec::new(); clocks.len()];
+    for _ in 0..method.repeats {
+        all.settle()?;
+        ranks.align_all_groups()?;
         // An untimed replay keeps the device busy while the timed ones are being launched.
-        graph.launch(stream)?;
-        start.record(stream)?;
-        (0..method.graph_launches).try_for_each(|_| graph.launch(stream))?;
-        end.record(stream)?;
-        comm.wait()?;
-        end.since(&start)
-    };
-    (0..method.repeats).map(time_once).collect()
+        ranks.replay(&graphs)?;
+        clocks.iter().try_for_each(|(stream, start, _)| start.record(stream))?;
+        (0..method.graph_launches).try_for_each(|_| ranks.replay(&graphs))?;
+        clocks.iter().try_for_each(|(stream, _, end)| end.record(stream))?;
+        ranks.wait()?;
+        for (times, (_, start, end)) in times.iter_mut().zip(&clocks) {
+            times.push(end.since(start)?);
+        }
+    }
+    Ok(times)
 }
 
 /// One time for each repeat, from every rank's times.

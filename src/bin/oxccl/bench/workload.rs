@@ -1,21 +1,22 @@
-//! A case laid out in one rank's buffers, ready to enqueue.
+//! A case laid out in the buffers of a thread's ranks, ready to enqueue.
 
-use std::ffi::c_int;
+use std::ops::Range;
 
 use oxccl_harness::Result;
-use oxccl_harness::runtime::{Buffer, Runtime, Stream};
+use oxccl_harness::runtime::{Buffer, Stream};
 
 use super::case::Case;
-use super::communicator::Communicator;
+use super::communicator::{Communicator, Prepared};
 use super::memory::Memory;
 use super::options::Method;
+use super::own_ranks::{OwnRanks, grouped};
 use super::pattern::Pattern;
 
 /// Slots start at multiples of this, so that only `-u` misaligns a call.
 const SLOT_ALIGNMENT: usize = 256;
 const WIDEST_ELEMENT: usize = 8;
 
-/// The two buffers of a run, each large enough for its largest case.
+/// A rank's two buffers for a run, each large enough for its largest case.
 pub struct Buffers {
     send: Memory,
     receive: Memory,
@@ -24,16 +25,21 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    pub fn new(
-        comm: &Communicator,
-        runtime: &Runtime,
+    pub fn for_each(
+        ranks: &OwnRanks,
         cases: &[Case],
         method: &Method,
-    ) -> anyhow::Result<Self> {
+    ) -> anyhow::Result<Vec<Self>> {
         let capacity = cases.iter().map(slot_bytes).max().unwrap_or(SLOT_ALIGNMENT);
         let len = capacity + method.unalign as usize * WIDEST_ELEMENT;
-        let memory = || Memory::new(comm, runtime, len, method.local_register);
-        Ok(Self { send: memory()?, receive: memory()?, capacity })
+        let memory = || Memory::for_each(ranks, len, method.local_register);
+        let pairs = memory()?.into_iter().zip(memory()?);
+        Ok(pairs.map(|(send, receive)| Self { send, receive, capacity }).collect())
+    }
+
+    /// How many slots they have for `case`.
+    pub fn slots(&self, case: &Case, method: &Method) -> usize {
+        if method.fixed_buffers { 1 } else { self.capacity / slot_bytes(case) }
     }
 
     pub fn release(self, comm: &Communicator) -> anyhow::Result<()> {
@@ -68,25 +74,18 @@ impl Place<'_> {
     }
 }
 
-/// Successive calls move through the buffers slot by slot, so that they do not find their data in
-/// the cache.
+/// One rank's part.
 pub struct Workload<'a> {
     pub comm: &'a Communicator<'a>,
     pub case: &'a Case,
     pub method: &'a Method,
     pub pattern: &'a Pattern,
     pub buffers: &'a Buffers,
-    pub operator: c_int,
+    pub prepared: &'a Prepared,
     pub in_place: bool,
 }
 
 impl Workload<'_> {
-    /// How many distinct slots the first `calls` calls use.
-    pub fn slots(&self, calls: usize) -> usize {
-        let available = self.buffers.capacity / slot_bytes(self.case);
-        if self.method.fixed_buffers { 1 } else { available.min(calls) }
-    }
-
     /// Where a call in `slot` reads and where it writes.
     pub fn places(&self, slot: usize) -> (Place<'_>, Place<'_>) {
         let width = self.case.data_type.size();
@@ -108,19 +107,41 @@ impl Workload<'_> {
         self.places(slot).0.tile(&period, count * self.case.data_type.size(), &self.comm.stream)
     }
 
-    /// Enqueues `groups` groups of `calls` calls; a lone call is not put in a group.
-    pub fn enqueue(&self, groups: usize, calls: usize) -> Result<()> {
-        let mut slots = (0..self.slots(groups * calls)).cycle();
-        let mut next = || {
-            let (input, output) = self.places(slots.next().unwrap_or(0));
-            let (from, to) = (input.buffer.at(input.offset), output.buffer.at(output.offset));
-            // SAFETY: every slot lies inside the buffers and holds the case's larger side. The
-            // buffers are freed only once the stream is idle.
-            unsafe { self.comm.enqueue(self.case, self.operator, from, to) }
-        };
-        (0..groups).try_for_each(|_| match calls {
-            1 => next(),
-            _ => self.comm.api.group(|| (0..calls).try_for_each(|_| next())),
+    fn enqueue(&self, slot: usize) -> Result<()> {
+        let (input, output) = self.places(slot);
+        let (from, to) = (input.buffer.at(input.offset), output.buffer.at(output.offset));
+        // SAFETY: every slot lies inside the buffers and holds the case's larger side. The buffers
+        // are freed only once the stream is idle.
+        unsafe { self.comm.enqueue(self.case, self.prepared, from, to) }
+    }
+}
+
+/// The parts of all of a thread's ranks. Successive calls move through the buffers slot by slot, so
+/// that they do not find their data in the cache.
+pub struct Workloads<'a> {
+    pub ranks: &'a OwnRanks<'a>,
+    pub method: &'a Method,
+    pub slots: usize,
+    pub each: Vec<Workload<'a>>,
+    /// Whether the process has other threads with ranks.
+    pub has_other_threads: bool,
+}
+
+impl Workloads<'_> {
+    /// Enqueues `iterations`, each a group of `calls` calls on every rank.
+    pub fn enqueue(&self, iterations: Range<usize>, calls: usize) -> Result<()> {
+        let mut slots = (0..self.slots).cycle().skip(iterations.start * calls % self.slots);
+        iterations.into_iter().try_for_each(|_| {
+            grouped(self.ranks.api, calls * self.each.len() > 1, || {
+                let mut slots = slots.by_ref().take(calls);
+                slots.try_for_each(|slot| self.each.iter().try_for_each(|work| work.enqueue(slot)))
+            })
         })
+    }
+
+    /// Waits until the process's other threads have prepared too. The runtime may hold a copy or a
+    /// new graph back until running kernels end, and those would be waiting for that thread.
+    pub fn settle(&self) -> Result<()> {
+        if self.has_other_threads { self.ranks.peers.barrier() } else { Ok(()) }
     }
 }
