@@ -34,6 +34,7 @@ mod kernel_abi;
 mod log;
 mod mem;
 mod os;
+mod profiler;
 mod settings;
 #[doc(hidden)]
 pub mod tools;

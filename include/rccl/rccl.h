@@ -67,7 +67,7 @@ extern "C++" {
 /* The exported name is mangled for libstdc++'s current string. */
 #if defined(_GLIBCXX_USE_CXX11_ABI) && _GLIBCXX_USE_CXX11_ABI
 #define NCCL_COMM_DUMP
-/* Succeeds and leaves `state` as it is. */
+/* Sets a key for each field of the rank's flight record, with the value as JSON. Never fails. */
 ncclResult_t ncclCommDump(ncclComm_t comm, std::unordered_map<std::string, std::string>& state);
 #endif
 }

@@ -9,12 +9,15 @@ use rustix_futex_sync::Mutex;
 
 use super::engine::Engine;
 use super::init::Init;
+use super::log_lines;
 use super::scalars::Scalars;
 use super::state::{AtomicState, CommState, Transition};
 use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::health::{self, Caller, RankState};
+use crate::kernel_abi::REPORTS_ENDS_AT;
 use crate::mem::registry;
+use crate::profiler::{self, CommIdentity, CommProfiler};
 use crate::{log, os};
 
 pub struct Comm {
@@ -36,6 +39,7 @@ pub struct Comm {
     epoch: u32,
     /// The outcome of init.
     engine: OnceLock<Result<Arc<Engine>>>,
+    profiler: OnceLock<Arc<CommProfiler>>,
     /// Held while the communicator closes, and while a call hands out its result.
     closing: Mutex<()>,
 }
@@ -63,21 +67,46 @@ impl Comm {
             host_calls: AtomicU64::new(0),
             epoch: os::epoch(),
             engine: OnceLock::new(),
+            profiler: OnceLock::new(),
             closing: Mutex::new(()),
         }))
     }
 
-    /// Takes the outcome of init.
-    pub(super) fn finish_init(&self, engine: Result<Engine>) -> Result<()> {
+    /// Takes the outcome of init. `function` is the C call that makes communicators in this way.
+    pub(super) fn finish_init(&self, function: &str, engine: Result<Engine>) -> Result<()> {
         let engine = engine.map(Arc::new).map_err(|error| health::report(self.blame(error)));
         let _closing = self.closing.lock();
         if let Ok(engine) = &engine {
             let info = engine.device.info();
             engine.health.set_device(info.ordinal, info.clock_khz);
-            self.state.apply(Transition::Connect);
+            if self.state.apply(Transition::Connect) {
+                self.attach_tools(engine);
+                log_lines::connected(function, engine);
+            }
         }
         let engine = self.engine.get_or_init(|| engine).as_ref().map_err(Error::clone)?;
         self.check_open().inspect_err(|_| engine.health.leave(RankState::Aborted))
+    }
+
+    fn attach_tools(&self, engine: &Engine) {
+        let (agreement, label) = (&engine.agreement, self.init.config.label.as_deref());
+        let (hash, hosts) = (agreement.name.short(), agreement.context.placement.hosts());
+        profiler::ranges::name_communicator(hash);
+        let identity = CommIdentity { hash, label, hosts, ranks: self.ranks, rank: self.rank };
+        let setting = self.init.settings.profiler_plugin.as_deref();
+        if let Some(attached) =
+            profiler::attach(setting, &identity, &*engine.device, &engine.health)
+        {
+            // By default a short call's end shows only when the next begins.
+            if let Err(error) = engine.device.write(engine.device_comm + REPORTS_ENDS_AT, &[1]) {
+                log::warning!("the profiler's kernel events will come late: {error}");
+            }
+            self.profiler.get_or_init(|| attached);
+        }
+    }
+
+    pub fn profiler(&self) -> Option<&Arc<CommProfiler>> {
+        self.profiler.get()
     }
 
     /// Runs `hand_out` unless the communicator has closed, after which its caller may be gone.
@@ -316,13 +345,10 @@ impl Comm {
         // The caller may free the stream and buffers next.
         self.await_deferred_launch();
         registry::remove_all(self.identity());
-        let (rank, operations) = (self.rank, self.operations.load(Relaxed));
-        let direct = self.engine().map_or(0, |engine| engine.health.direct_calls());
-        log::info!(
-            Init,
-            "oxccl rank {rank} carried {operations} operations, {direct} with no staging; \
-             now {state:?}"
-        );
+        self.profiler().into_iter().for_each(|profiler| profiler.close());
+        if let Ok(engine) = self.engine() {
+            log_lines::closed(engine, self.operations.load(Relaxed), state);
+        }
     }
 }
 

@@ -42,7 +42,10 @@ impl Comm {
             let tree = number
                 .inspect_err(|error| control::report_refusal(&id, comm.rank as i64, error))
                 .and_then(|_| Tree::from_unique_id(&id, comm.rank, comm.ranks, &cancel));
-            comm.finish_init(tree.and_then(|tree| Engine::connect(tree, &comm.init)))
+            comm.finish_init(
+                "ncclCommInitRank",
+                tree.and_then(|tree| Engine::connect(tree, &comm.init)),
+            )
         });
         call.unnumbered()
     }
@@ -100,6 +103,7 @@ impl Comm {
     /// A call that runs `connect`, which gives nothing if this rank is in no new communicator.
     fn derive(
         self: &Arc<Self>,
+        function: &'static str,
         new: NewComm,
         connect: impl FnOnce(&Self, &Init, u64) -> Result<Option<Engine>> + Send + 'static,
     ) -> Result<HostCall> {
@@ -108,7 +112,7 @@ impl Comm {
             let Some(engine) = connect(parent, &init, number?)? else { return Ok(()) };
             let (rank, ranks) = (engine.rank, engine.profiles.len());
             let child = Comm::new(init, rank as i64, ranks as i64)?;
-            child.finish_init(Ok(engine))?;
+            child.finish_init(function, Ok(engine))?;
             parent.while_open(|| (new.publish)(child))?
         }))
     }
@@ -116,7 +120,7 @@ impl Comm {
     /// Collective. Ranks of one colour form a communicator, ordered by key and then by old rank.
     pub fn split(self: &Arc<Self>, color: Option<u32>, key: i32, new: NewComm) -> Result<HostCall> {
         self.ready_engine()?;
-        self.derive(new, move |parent, init, number| {
+        self.derive("ncclCommSplit", new, move |parent, init, number| {
             let all = parent.meet_all((number, "a split"), PeerNeed::Present, |tree| {
                 tree.all_gather((color, key))
             })?;
@@ -153,7 +157,7 @@ impl Comm {
         let excluded: HashSet<_> = excluded.iter().collect();
         let members: Vec<_> = (0..self.ranks).filter(|rank| !excluded.contains(rank)).collect();
         let label = shrink_label(&members);
-        let call = self.derive(new, move |parent, init, _| {
+        let call = self.derive("ncclCommShrink", new, move |parent, init, _| {
             let connect = |tree: Tree| Engine::connect(tree, init).map(Some);
             parent.meet(label, &members, PeerNeed::Present, connect)
         });
@@ -175,7 +179,7 @@ impl Comm {
                 self.ranks
             )));
         }
-        self.derive(new, move |parent, init, number| {
+        self.derive("ncclCommGrow", new, move |parent, init, number| {
             let ids = parent
                 .meet_all((number, "a grow"), PeerNeed::Present, |tree| tree.all_gather(id))?;
             let id = ids.into_iter().flatten().next().ok_or_else(|| {

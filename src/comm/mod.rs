@@ -11,6 +11,7 @@ mod create;
 mod engine;
 pub mod host_call;
 mod init;
+mod log_lines;
 mod register;
 mod scalars;
 mod state;

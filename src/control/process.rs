@@ -96,7 +96,12 @@ impl LocalProcess {
             listen_on_tcp(address, interfaces.as_ref().ok()).map_err(failed)?;
         listeners.push(unix);
         match &interfaces {
-            Ok(_) => log::info!(Init, "ranks on other hosts may dial {:?}", address.sockets()),
+            Ok(_) => {
+                let sockets = Vec::from_iter(address.sockets().iter().map(ToString::to_string));
+                let sockets =
+                    if sockets.is_empty() { "loopback".into() } else { sockets.join(", ") };
+                log::info!(Bootstrap, "Bootstrap: Using {sockets}");
+            }
             Err(why) => log::warning!("only ranks on this host can connect: {why}"),
         }
         Ok((Self { address, build, interfaces }, listeners))

@@ -10,6 +10,7 @@ use crate::comm::{Comm, HostCall, Progress, host_call};
 use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::health::{Caller, Health};
+use crate::profiler::GroupEvents;
 
 #[derive(Default)]
 struct Group {
@@ -117,16 +118,21 @@ pub fn fail(error: &Error) {
     });
 }
 
-/// Lets `fill` add operations to those that `comm` has in the group.
+/// Lets `fill` add operations to those that `comm` has in the group. If it has a profiler,
+/// `describe` tells that of them.
 pub(super) fn add(
     comm: &Arc<Comm>,
     stream: Stream,
+    describe: impl FnOnce(&mut GroupEvents),
     fill: impl FnOnce(&mut WorkList),
 ) -> Result<Progress> {
     with_group(|group| {
         group.admit(comm)?;
         fill(group.launcher.work_of(comm, stream)?);
         let engine = comm.engine()?;
+        if let Some(profiler) = comm.profiler() {
+            describe(group.launcher.events_of(profiler, engine, stream, group.depth + 1));
+        }
         let health = &engine.health;
         if !group.calling.iter().any(|calling| Arc::ptr_eq(&calling.health, health)) {
             health.note_caller(Caller::Grouping);

@@ -7,12 +7,13 @@ use super::connect::{is_connecting, wait_for_links};
 use super::encode::Encoder;
 use super::overlap::Ranges;
 use super::work_list::{Member, WorkList};
-use crate::comm::{Comm, Progress};
+use crate::comm::{Comm, Engine, Progress};
 use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::health::{self, Caller};
 use crate::mem::gate;
 use crate::os;
+use crate::profiler::{CommProfiler, GroupEvents};
 
 /// How long a non-blocking call waits for its links. Most connect long before.
 const NON_BLOCKING_WAIT: Duration = Duration::from_secs(1);
@@ -25,6 +26,8 @@ pub struct Launcher {
     spare: Vec<Box<WorkList>>,
     encoder: Encoder,
     written: Ranges,
+    /// For the members that have a profiler.
+    profiled: Vec<GroupEvents>,
 }
 
 impl Launcher {
@@ -42,7 +45,28 @@ impl Launcher {
         Ok(work)
     }
 
+    #[cold]
+    pub fn events_of(
+        &mut self,
+        profiler: &Arc<CommProfiler>,
+        engine: &Engine,
+        stream: Stream,
+        depth: u32,
+    ) -> &mut GroupEvents {
+        let known = self.profiled.iter().position(|events| Arc::ptr_eq(&events.profiler, profiler));
+        let index = known.unwrap_or_else(|| {
+            // The launch asks again, and reports any error.
+            let capture =
+                engine.device.streams().and_then(|streams| streams.capture(stream).ok()?);
+            self.profiled.push(GroupEvents::new(profiler, depth, capture.is_some()));
+            self.profiled.len() - 1
+        });
+        self.profiled[index].set_stream(stream);
+        &mut self.profiled[index]
+    }
+
     pub fn clear(&mut self) {
+        self.profiled.clear();
         for Member { mut work, .. } in self.members.drain(..) {
             work.clear();
             self.spare.push(work);
@@ -68,6 +92,7 @@ impl Launcher {
     /// Nothing runs unless every member is in order.
     /// With `may_defer`, one that must wait long for its links goes on in the background.
     pub fn launch(&mut self, may_defer: bool) -> Result<Progress> {
+        self.profiled.iter().for_each(GroupEvents::end_calls);
         self.prepare()?;
         if self.members.iter().any(is_connecting) {
             // Another thread has another per-thread stream, and may find a capture ended.
@@ -110,6 +135,7 @@ impl Launcher {
             engine.health.note_launch(work.issued(&engine.agreement.context), capture.is_some());
             engine.network.iter().for_each(|network| network.wake());
         }
+        self.profiled.iter_mut().for_each(|events| announce_launch(events, &self.members));
         let mut outcome = Ok(());
         let mut rest = &mut self.members[..];
         while !rest.is_empty() {
@@ -124,6 +150,7 @@ impl Launcher {
             }
             rest = later;
         }
+        self.profiled.iter_mut().for_each(GroupEvents::after_launch);
         outcome?;
         // On the host the work is done by now, and a call returns its own failure.
         let mut finished = self.members.iter().filter(|member| !member.engine.has_streams());
@@ -165,6 +192,23 @@ impl Member {
         let (own, others) = (self.engine.device.info(), other.engine.device.info());
         (own.backend, own.ordinal) == (others.backend, others.ordinal)
             && self.capture_id() == other.capture_id()
+    }
+}
+
+#[cold]
+fn announce_launch(events: &mut GroupEvents, members: &[Member]) {
+    let is_own = |member: &&Member| {
+        member.comm.profiler().is_some_and(|it| Arc::ptr_eq(it, &events.profiler))
+    };
+    let Some(Member { engine, work, capture, .. }) = members.iter().find(is_own) else { return };
+    // The kernels add up the first list, without the parts of collectives.
+    let first = [&work.local_p2p, &work.remote_p2p].into_iter().find(|ops| !ops.is_empty());
+    let p2p_bytes =
+        first.map(|ops| ops.iter().filter(|op| op.signature == op.bytes).map(|op| op.bytes).sum());
+    let kept = events.before_launch(work.streams[0], capture.is_some(), p2p_bytes);
+    if let (Some(kept), Some(streams), Some(capture)) = (kept, engine.device.streams(), *capture) {
+        // A failure only costs the replays their events.
+        let _ = streams.keep(capture, kept);
     }
 }
 

@@ -10,6 +10,7 @@ mod connect;
 mod encode;
 pub mod group;
 mod launch;
+mod log_lines;
 mod operations;
 mod order;
 mod overlap;

@@ -4,15 +4,17 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::log_lines::{self, CallFields};
 use super::work_list::{self, RemoteEnds};
 use super::{group, overlap};
 use crate::algo::{self, Call, DataType, P2pCall, Selection};
 use crate::comm::{Comm, Engine, Progress};
 use crate::device::Stream;
 use crate::error::{Error, Result};
-use crate::kernel_abi::Address;
+use crate::kernel_abi::{Address, BLOCK_THREADS};
 use crate::log;
 use crate::mem::registry::RegisteredBuffers;
+use crate::profiler::{CollectiveInfo, GroupEvents, P2pInfo};
 
 /// One side of an uneven all-to-all: each rank's count and offset, in elements.
 #[derive(Clone, Copy)]
@@ -40,6 +42,7 @@ pub struct Extras {
     pub most_blocks: Option<u32>,
     /// An event of the caller's, to record when the launch is next in its stream.
     pub event: Option<usize>,
+    pub profiler_tag: u64,
 }
 
 /// Checks that `count` elements fit at `buffer`, and returns their size.
@@ -115,17 +118,21 @@ impl Comm {
         if call.collective.reduces() {
             agreement.check_reduction(call.data_type)?;
         }
-        log::info!(Coll, "rank {}: {}", self.rank, algo::describe_signature(call.signature()));
+        if log_lines::is_wanted() {
+            log_lines::collective(self, &call, stream);
+        }
         if call.count == 0 && self.ranks == 1 {
             return Ok(Progress::Done);
         }
         let context = &agreement.context;
         let selection = algo::select(&call, context)?;
-        log::info!(Tuning, "{call:?} runs {:?} at {:?}", selection.algorithm.name, selection.cost);
         let blocks = if engine.has_streams() { agreement.share } else { 1 };
         // What can fail comes first, so that a call is added whole or not at all.
         // `plan` and `ends` are kilobytes long, so they are never moved, not even into a tuple.
         let mut plan = selection.plan(&call, context);
+        if log::wants_info(log::Subsystem::Tuning) {
+            log_lines::choice(self, &call, &selection, &plan);
+        }
         let mut ends = RemoteEnds::new();
         if let Some(schedule) = &mut plan.schedule {
             work_list::resolve(engine, schedule, &mut ends)?;
@@ -138,7 +145,18 @@ impl Comm {
         if buffers.is_some() {
             plan.use_registered(&call, context);
         }
-        group::add(self, stream, |work| {
+        let describe = |events: &mut GroupEvents| {
+            let threads = plan.single(context).map_or(BLOCK_THREADS, |single| single.1);
+            let info = CollectiveInfo {
+                call,
+                algorithm: selection.algorithm.name,
+                protocol: plan.op.protocol,
+                warps: threads.div_ceil(context.choices.hardware.wave) as u8,
+                tag: extras.profiler_tag,
+            };
+            events.add_collective(info, (self.rank, self.ranks), plan.p2p.is_some());
+        };
+        group::add(self, stream, describe, |work| {
             work.add_collective(&plan, &ends, buffers.as_ref(), context);
             work.collective_microseconds += selection.cost.total();
             work.additions.extend(extras.bias.map(|bias| algo::addition(&call, bias, blocks)));
@@ -170,9 +188,23 @@ impl Comm {
         let name = if sending { "send" } else { "receive" };
         let bytes = span(name, buffer, count, 1, data_type)?;
         let context = &self.engine_for(stream)?.agreement.context;
-        log::info!(Coll, "rank {}: {name} of {bytes} bytes with rank {peer}", self.rank);
+        if log_lines::is_wanted() {
+            let (function, buffers) =
+                if sending { ("Send", (buffer, 0)) } else { ("Recv", (0, buffer)) };
+            let fields =
+                CallFields { function, buffers, count, data_type, operator: 0, root: peer };
+            log_lines::call(
+                self,
+                fields,
+                stream,
+                format_args!("{name} of {bytes} bytes with rank {peer}"),
+            );
+        }
         let call = P2pCall { peer, sending, buffer, bytes, signature: bytes };
-        group::add(self, stream, |work| work.add_p2p(call, context))
+        let describe = |events: &mut GroupEvents| {
+            events.add_p2p([P2pInfo { sending, buffer, count, data_type, peer, tag: 0 }])
+        };
+        group::add(self, stream, describe, |work| work.add_p2p(call, context))
     }
 
     /// A send to every rank and a receive from every rank.
@@ -194,14 +226,38 @@ impl Comm {
         let is_in_place = send.buffer == receive.buffer;
         overlap::check_uneven(send.parts(data_type), receive.parts(data_type), is_in_place)?;
         let context = &self.engine_for(stream)?.agreement.context;
-        let (rank, name) = (self.rank, data_type.name());
-        log::info!(Coll, "rank {rank}: alltoallv sending {:?} x {name}", send.counts);
+        if log_lines::is_wanted() {
+            let count = send.counts.iter().fold(0, |sum, &it| u64::saturating_add(sum, it as u64));
+            let (function, buffers, name) =
+                ("AlltoAllv", (send.buffer, receive.buffer), data_type.name());
+            let fields = CallFields { function, buffers, count, data_type, operator: 0, root: 0 };
+            log_lines::call(
+                self,
+                fields,
+                stream,
+                format_args!("alltoallv sending {:?} x {name}", send.counts),
+            );
+        }
         let calls = sides.into_iter().flat_map(|(_, side, sending)| {
             side.parts(data_type).enumerate().map(move |(peer, part)| {
                 let bytes = part.end - part.start;
                 P2pCall { peer, sending, buffer: part.start, bytes, signature: bytes }
             })
         });
-        group::add(self, stream, |work| calls.for_each(|each| work.add_p2p(each, context)))
+        let describe = |events: &mut GroupEvents| {
+            events.add_p2p(calls.clone().map(
+                |P2pCall { peer, sending, buffer, bytes, .. }| P2pInfo {
+                    sending,
+                    buffer,
+                    count: bytes / data_type.bytes(),
+                    data_type,
+                    peer,
+                    tag: 0,
+                },
+            ));
+        };
+        group::add(self, stream, describe, |work| {
+            calls.clone().for_each(|each| work.add_p2p(each, context))
+        })
     }
 }

@@ -6,10 +6,12 @@ use super::config::{self, CollConfigPtr};
 use super::handles::CommHandle;
 use super::{Out, array, guard_grouped, guard_on, null, on};
 use crate::algo::{Call, Collective, DataType, Scalar};
+use crate::comm::Comm;
 use crate::device::Stream;
 use crate::enqueue::{Extents, Extras};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
+use crate::profiler::{CallRange, Payload};
 
 pub fn data_type(code: c_int) -> Result<DataType> {
     let unknown = || {
@@ -18,16 +20,31 @@ pub fn data_type(code: c_int) -> Result<DataType> {
     DataType::ALL.get(code as usize).copied().ok_or_else(unknown)
 }
 
-/// Defines entry points, each perhaps with a twin that takes a config.
+#[inline]
+fn range(
+    name: &str,
+    comm: &Comm,
+    count: impl Fn() -> u64,
+    data_type: DataType,
+) -> Option<CallRange> {
+    CallRange::open(name, || {
+        Some(Payload { hash: comm.hash().ok()?, bytes: count().saturating_mul(data_type.bytes()) })
+    })
+}
+
+/// Defines entry points, each perhaps with an exported twin that takes a config.
 /// A collective without an operator or a root has 0 for it.
 macro_rules! collectives {
     ($($name:ident $(and $twin:ident)? = $collective:ident $extra:tt;)*) => {$(
         collectives!(@one $name $collective $extra);
-        $(collectives!(@one $twin $collective $extra config);)?
+        $(collectives!(@one #[unsafe(no_mangle)] $twin $collective $extra config);)?
     )*};
-    (@one $name:ident $kind:ident ($(op: $op:ident)? $(root: $root:ident)?) $($cfg:ident)?) => {
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name(
+    (
+        @one $(#[$export:meta])? $name:ident $kind:ident
+        ($(op: $op:ident)? $(root: $root:ident)?) $($cfg:ident)?
+    ) => {
+        $(#[$export])?
+        pub unsafe extern "C" fn $name(
             send: Address, receive: Address, count: usize, datatype: c_int, $($op: c_int,)?
             $($root: c_int,)? comm: CommHandle, stream: usize, $($cfg: Option<CollConfigPtr>)?
         ) -> c_int {
@@ -81,6 +98,7 @@ fn collective(
                 operator: comm.scalars.resolve(arguments.op, data_type)?,
                 root: comm.rank_in_range("root", arguments.root.into())?,
             };
+            let _range = range(name, comm, || call.count, data_type);
             comm.collective(call, extras()?, Stream(stream))
         })
     })
@@ -100,8 +118,7 @@ unsafe extern "C" fn ncclBcast(
     collective("ncclBcast", Collective::Broadcast, arguments, extras, comm, stream)
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclAllReduceWithBias(
+pub unsafe extern "C" fn ncclAllReduceWithBias(
     send: Address,
     receive: Address,
     count: usize,
@@ -118,14 +135,14 @@ unsafe extern "C" fn ncclAllReduceWithBias(
 
 macro_rules! p2p {
     ($($name:ident = $sending:literal;)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name(
+        pub unsafe extern "C" fn $name(
             buffer: Address, count: usize, datatype: c_int, peer: c_int, comm: CommHandle,
             stream: usize,
         ) -> c_int {
             guard_grouped(stringify!($name), || on(comm, |comm| {
                 let data_type = data_type(datatype)?;
                 let peer = comm.rank_in_range("peer", peer.into())?;
+                let _range = range(stringify!($name), comm, || count as u64, data_type);
                 comm.p2p($sending, buffer, count as u64, data_type, peer, Stream(stream))
             }))
         }
@@ -152,8 +169,7 @@ unsafe fn extents<'a>(
 
 macro_rules! uneven {
     ($($name:ident)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name(
+        pub unsafe extern "C" fn $name(
             send: Address, send_counts: *const usize, send_offsets: *const usize,
             receive: Address, receive_counts: *const usize, receive_offsets: *const usize,
             datatype: c_int, comm: CommHandle, stream: usize,
@@ -164,7 +180,10 @@ macro_rules! uneven {
                     extents(send, send_counts, send_offsets, comm.ranks)?,
                     extents(receive, receive_counts, receive_offsets, comm.ranks)?,
                 )};
-                comm.all_to_all_v(send, receive, data_type(datatype)?, Stream(stream))
+                let data_type = data_type(datatype)?;
+                let sent = || send.counts.iter().fold(0, |sum, &it| u64::wrapping_add(sum, it as u64));
+                let _range = range(stringify!($name), comm, sent, data_type);
+                comm.all_to_all_v(send, receive, data_type, Stream(stream))
             }))
         }
     )*};
@@ -172,8 +191,7 @@ macro_rules! uneven {
 
 uneven!(ncclAlltoAllv ncclAllToAllv);
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclRedOpCreatePreMulSum(
+pub unsafe extern "C" fn ncclRedOpCreatePreMulSum(
     op: Out<c_int>,
     scalar: *const c_void,
     datatype: c_int,
@@ -203,7 +221,6 @@ unsafe extern "C" fn ncclRedOpCreatePreMulSum(
     })
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclRedOpDestroy(op: c_int, comm: CommHandle) -> c_int {
+pub extern "C" fn ncclRedOpDestroy(op: c_int, comm: CommHandle) -> c_int {
     guard_on("ncclRedOpDestroy", comm, |comm| comm.scalars.destroy(op))
 }

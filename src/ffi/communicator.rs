@@ -17,8 +17,7 @@ use crate::settings::Settings;
 #[repr(C)]
 pub struct Id(pub [u8; 128]);
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclGetUniqueId(id: Out<Id>) -> c_int {
+pub extern "C" fn ncclGetUniqueId(id: Out<Id>) -> c_int {
     guard("ncclGetUniqueId", || make_id(id, BootstrapId::for_job))
 }
 
@@ -84,13 +83,16 @@ pub fn init_rank(
     join(&out, comm, id)
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclCommInitRank(comm: Out<CommHandle>, ranks: c_int, id: Id, rank: c_int) -> c_int {
+pub extern "C" fn ncclCommInitRank(
+    comm: Out<CommHandle>,
+    ranks: c_int,
+    id: Id,
+    rank: c_int,
+) -> c_int {
     guard_grouped("ncclCommInitRank", || init_rank(comm, ranks, &id, rank, None))
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclCommInitRankConfig(
+pub extern "C" fn ncclCommInitRankConfig(
     comm: Out<CommHandle>,
     ranks: c_int,
     id: Id,
@@ -127,8 +129,7 @@ unsafe extern "C" fn ncclCommInitRankScalable(
     })
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommInitAll(
+pub unsafe extern "C" fn ncclCommInitAll(
     comms: Out<CommHandle>,
     count: c_int,
     devices: *const c_int,
@@ -165,13 +166,11 @@ fn end(name: &str, comm: CommHandle, body: impl FnOnce() -> Result<()>) -> c_int
     guard(name, || if comm == handles::NULL { Ok(()) } else { body() })
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclCommFinalize(comm: CommHandle) -> c_int {
+pub extern "C" fn ncclCommFinalize(comm: CommHandle) -> c_int {
     end("ncclCommFinalize", comm, || on(comm, |comm| comm.finalize()))
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclCommDestroy(comm: CommHandle) -> c_int {
+pub extern "C" fn ncclCommDestroy(comm: CommHandle) -> c_int {
     end("ncclCommDestroy", comm, || {
         // The handle stays live meanwhile, so that another thread can still abort it.
         let outcome = on(comm, |comm| comm.destroy());
@@ -180,8 +179,7 @@ extern "C" fn ncclCommDestroy(comm: CommHandle) -> c_int {
     })
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclCommAbort(comm: CommHandle) -> c_int {
+pub extern "C" fn ncclCommAbort(comm: CommHandle) -> c_int {
     end("ncclCommAbort", comm, || handles::remove(comm).map(|comm| comm.abort()))
 }
 

@@ -146,5 +146,6 @@ pub fn read_for_collective(config: Option<CollConfigPtr>) -> Result<Extras> {
         )));
     }
     let event = config.get::<usize>(64, 23200).filter(|&event| event != 0);
-    Ok(Extras { bias: None, most_blocks: config.cta_bounds(24, 0)?.1, event })
+    let profiler_tag = config.get(56, 0).unwrap_or(0);
+    Ok(Extras { bias: None, most_blocks: config.cta_bounds(24, 0)?.1, event, profiler_tag })
 }

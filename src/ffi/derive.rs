@@ -21,8 +21,7 @@ fn prepare(new: Out<CommHandle>, config: Option<ConfigPtr>) -> Result<NewComm> {
     Ok(NewComm { config, publish })
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclCommSplit(
+pub extern "C" fn ncclCommSplit(
     comm: CommHandle,
     color: c_int,
     key: c_int,
@@ -36,8 +35,7 @@ extern "C" fn ncclCommSplit(
     })
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommShrink(
+pub unsafe extern "C" fn ncclCommShrink(
     comm: CommHandle,
     excluded: *const c_int,
     count: c_int,

@@ -11,16 +11,14 @@ use super::{Out, guard, null, torchrun};
 use crate::enqueue::group;
 use crate::{health, log, settings};
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclGetVersion(version: Out<c_int>) -> c_int {
+pub extern "C" fn ncclGetVersion(version: Out<c_int>) -> c_int {
     guard("ncclGetVersion", || {
         torchrun::delete_stale_dump_signal();
         version.required("version").map(|out| out.set(log::NCCL_VERSION))
     })
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclGetErrorString(result: c_int) -> *const c_char {
+pub extern "C" fn ncclGetErrorString(result: c_int) -> *const c_char {
     const TEXTS: [&CStr; 9] = [
         c"no error",
         c"GPU runtime error (ncclGetLastError has the cause)",
@@ -36,8 +34,7 @@ extern "C" fn ncclGetErrorString(result: c_int) -> *const c_char {
 }
 
 /// The text stays valid until this thread calls the function again.
-#[unsafe(no_mangle)]
-extern "C" fn ncclGetLastError(comm: CommHandle) -> *const c_char {
+pub extern "C" fn ncclGetLastError(comm: CommHandle) -> *const c_char {
     thread_local!(static TEXT: RefCell<CString> = RefCell::default());
     let publish = || {
         let latest = health::last_error();
@@ -56,13 +53,11 @@ extern "C" fn ncclGetLastError(comm: CommHandle) -> *const c_char {
     catch_unwind(publish).ok().flatten().unwrap_or(c"".as_ptr())
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclGroupStart() -> c_int {
+pub extern "C" fn ncclGroupStart() -> c_int {
     guard("ncclGroupStart", group::start)
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclGroupEnd() -> c_int {
+pub extern "C" fn ncclGroupEnd() -> c_int {
     guard("ncclGroupEnd", group::end)
 }
 

@@ -12,21 +12,18 @@ use crate::mem::allocator;
 
 const SUSPEND_MEMORY: c_int = 1;
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclMemAlloc(buffer: Out<Address>, bytes: usize) -> c_int {
+pub extern "C" fn ncclMemAlloc(buffer: Out<Address>, bytes: usize) -> c_int {
     guard("ncclMemAlloc", || {
         buffer.cleared("ptr")?.set(allocator::allocate(bytes as u64)?);
         Ok(())
     })
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclMemFree(buffer: Address) -> c_int {
+pub unsafe extern "C" fn ncclMemFree(buffer: Address) -> c_int {
     guard("ncclMemFree", || allocator::free(buffer))
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommRegister(
+pub unsafe extern "C" fn ncclCommRegister(
     comm: CommHandle,
     buffer: Address,
     bytes: usize,
@@ -38,14 +35,12 @@ unsafe extern "C" fn ncclCommRegister(
     })
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclCommDeregister(comm: CommHandle, handle: Address) -> c_int {
+pub extern "C" fn ncclCommDeregister(comm: CommHandle, handle: Address) -> c_int {
     guard_on("ncclCommDeregister", comm, |comm| comm.deregister(handle))
 }
 
 /// The flags ask for orderings and for symmetric use, which every window here has.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommWindowRegister(
+pub unsafe extern "C" fn ncclCommWindowRegister(
     comm: CommHandle,
     buffer: Address,
     bytes: usize,
@@ -62,8 +57,7 @@ unsafe extern "C" fn ncclCommWindowRegister(
     })
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclCommWindowDeregister(comm: CommHandle, window: Address) -> c_int {
+pub extern "C" fn ncclCommWindowDeregister(comm: CommHandle, window: Address) -> c_int {
     guard_on("ncclCommWindowDeregister", comm, |comm| comm.deregister_window(window))
 }
 

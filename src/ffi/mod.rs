@@ -4,14 +4,19 @@
 //! Every entry point trusts its non-NULL pointers and streams to be what the header says. The types
 //! of its arguments, such as [`Out`], carry that promise to the code that uses them.
 
+#![expect(non_snake_case, reason = "the calls that `dispatch` exports keep their C names")]
+
 mod collectives;
 mod communicator;
 mod config;
 mod derive;
+mod dispatch;
+mod dump;
 mod general;
 mod handles;
 mod memory;
 mod queries;
+mod string_map;
 mod torchrun;
 mod unsupported;
 

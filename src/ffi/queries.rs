@@ -21,8 +21,7 @@ fn query(name: &str, comm: CommHandle, answer: Out<c_int>, ask: fn(&Comm) -> c_i
     })
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclCommGetAsyncError(comm: CommHandle, result: Out<c_int>) -> c_int {
+pub extern "C" fn ncclCommGetAsyncError(comm: CommHandle, result: Out<c_int>) -> c_int {
     query("ncclCommGetAsyncError", comm, result, |comm| {
         if comm.is_in_progress() {
             return IN_PROGRESS;
@@ -31,18 +30,15 @@ extern "C" fn ncclCommGetAsyncError(comm: CommHandle, result: Out<c_int>) -> c_i
     })
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclCommCount(comm: CommHandle, count: Out<c_int>) -> c_int {
+pub extern "C" fn ncclCommCount(comm: CommHandle, count: Out<c_int>) -> c_int {
     query("ncclCommCount", comm, count, |comm| comm.ranks as c_int)
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclCommUserRank(comm: CommHandle, rank: Out<c_int>) -> c_int {
+pub extern "C" fn ncclCommUserRank(comm: CommHandle, rank: Out<c_int>) -> c_int {
     query("ncclCommUserRank", comm, rank, |comm| comm.rank as c_int)
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclCommCuDevice(comm: CommHandle, device: Out<c_int>) -> c_int {
+pub extern "C" fn ncclCommCuDevice(comm: CommHandle, device: Out<c_int>) -> c_int {
     query("ncclCommCuDevice", comm, device, |comm| comm.init.ordinal)
 }
 

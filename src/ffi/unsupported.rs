@@ -128,12 +128,3 @@ unsupported! {
 
     ncclParamDumpAll();
 }
-
-/// RCCL's C++ `ncclCommDump`. PyTorch calls it while it reports another failure, so it succeeds
-/// and adds nothing to the map.
-#[unsafe(export_name = "_Z12ncclCommDumpP8ncclCommRSt13unordered_map\
-    INSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEES7_\
-    St4hashIS7_ESt8equal_toIS7_ESaISt4pairIKS7_S7_EEE")]
-extern "C" fn comm_dump(_comm: Ptr, _map: Ptr) -> c_int {
-    0
-}

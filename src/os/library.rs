@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_int, c_void};
 use std::mem::ManuallyDrop;
 
 use libc::dl_phdr_info;
-use libloading::os::unix::Library as Opened;
+use libloading::os::unix::{Library as Opened, RTLD_LOCAL, RTLD_NOW};
 
 use crate::error::{Error, Result};
 
@@ -31,6 +31,18 @@ impl Library {
             }
         }
         Err(Error::device(reasons.join("; ")))
+    }
+
+    /// Binds every name at once, so that a missing one is an error here and no crash later.
+    pub(super) fn open_now(name: &str) -> Result<Self, String> {
+        // SAFETY: the user installed it as a plugin.
+        let library = unsafe { Opened::open(Some(name), RTLD_NOW | RTLD_LOCAL) }.map_err(reason)?;
+        Ok(Self { handle: library.into_raw() as usize })
+    }
+
+    /// The program, and the libraries whose names all can see.
+    pub fn global() -> Self {
+        Self { handle: libc::RTLD_DEFAULT as usize }
     }
 
     /// # Safety

@@ -4,6 +4,7 @@ mod host;
 mod library;
 mod limits;
 mod liveness;
+pub mod plugin;
 mod process;
 mod shared_memory;
 mod tcp;

@@ -122,8 +122,9 @@ impl Token {
         &self.0
     }
 
-    /// Half of the name, which is enough to tell it from others.
+    /// Half of the name, which is enough to tell it from others. Its first hexadecimal digit is never
+    /// 0, so it has the same 16 digits whether or not whoever prints it pads it.
     pub fn short(self) -> u64 {
-        u128::from_le_bytes(self.0) as u64
+        u128::from_le_bytes(self.0) as u64 | 1 << 60
     }
 }

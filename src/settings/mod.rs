@@ -19,6 +19,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod text;
+mod tools;
 mod unused;
 
 use std::path::PathBuf;
@@ -35,6 +36,7 @@ use reader::Reader;
 use sources::Sources;
 pub(crate) use table::Backend;
 use table::OnError;
+pub(crate) use tools::ToolSettings;
 
 /// The user's settings at one moment. `None` leaves the choice to the library.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -82,6 +84,9 @@ pub(crate) struct Settings {
     pub launchers: Vec<JobTask>,
     /// For flight records. `None` if the user wants none.
     pub record_dir: Option<PathBuf>,
+    pub profiler_plugin: Option<String>,
+    /// Read here too, so that a bad value is an error.
+    pub tools: ToolSettings,
     /// Where `oxccl run` listens.
     pub run_socket: Option<String>,
     /// The folder that holds `sys` and `proc`.
@@ -188,6 +193,8 @@ impl Settings {
             record_dir: reader
                 .get(&table::RECORD_DIR)
                 .unwrap_or_else(|| Some(reader.sources.default_record_dir())),
+            profiler_plugin: reader.get(&table::PROFILER_PLUGIN),
+            tools: ToolSettings::from_reader(reader),
             run_socket: reader.get(&table::RUN_SOCKET),
             sysfs_root: reader.get(&table::SYSFS_ROOT).unwrap_or_else(|| "/".into()),
             host_threads: reader.get(&table::HOST_THREADS),

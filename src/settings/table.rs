@@ -101,6 +101,12 @@ variables! {
     DEBUG_SUBSYS: Subsystems = "NCCL_DEBUG_SUBSYS", subsystem_list(), default "INIT,BOOTSTRAP,ENV";
     /// Where to log, at WARN and above. `%h` is the host name, `%p` the pid and `%%` a percent sign.
     DEBUG_FILE: PathBuf = "NCCL_DEBUG_FILE", path(), default "stdout";
+    /// The profiler plugin: a file, or X for `libnccl-profiler-X.so` or `librccl-profiler-X.so`, or `none`.
+    PROFILER_PLUGIN: String = "NCCL_PROFILER_PLUGIN", any_text(), default "libnccl-profiler.so or librccl-profiler.so";
+    /// 1 keeps calls out of NVTX tools' timelines. Read at the process's first call.
+    NVTX_DISABLE: bool = "NCCL_NVTX_DISABLE", switch(), default "0";
+    /// 1 marks calls as roctx ranges. Read at the process's first call.
+    LOG_ROCTX: bool = "RCCL_LOG_ROCTX", switch(), default "0";
 
     /// 1 rules out links through GPU peer memory.
     P2P_DISABLE: bool = "NCCL_P2P_DISABLE", switch(), default "0";

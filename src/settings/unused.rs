@@ -52,6 +52,9 @@ pub(super) const KNOWN: [(WhyUnused, &[&str]); 2] = [
             "NCCL_BLOCKING_WAIT",
             "NCCL_DESYNC_DEBUG",
             "NCCL_ENABLE_TIMING",
+            // NCCL's profiler plugins.
+            "NCCL_INSPECTOR_*",
+            "NCCL_PROFILE_*",
             // The loader's module of `oxccl run`.
             "OXCCL_RUN_BRIDGE",
             "OXCCL_RUN_LIBRARY",

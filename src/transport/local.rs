@@ -58,6 +58,17 @@ pub fn connect(tree: &mut Tree, config: &LinkConfig, any_shm_disable: bool) -> R
     let by_host = peers_of(own, local, &by_host_memory).count();
     let (rank, by_peer) = (tree.rank, local - 1 - by_host);
     log::info!(Init, "rank {rank}: {by_peer} links by peer memory, {by_host} by host memory");
+    for peer in (0..local).filter(|&peer| peer != own) {
+        let (from, to) = (&config.ends[own], &config.ends[peer]);
+        // NCCL's names for the same ways.
+        let way = match (by_host_memory(own, peer), from.address == to.address) {
+            (true, _) => "SHM/direct",
+            (false, true) => "P2P/direct pointer",
+            (false, false) => "P2P/IPC",
+        };
+        let (device, other, others_device) = (from.device.ordinal, to.rank, to.device.ordinal);
+        log::info!(Init, "Channel 00/0 : {rank}[{device}] -> {other}[{others_device}] via {way}");
+    }
     Ok(Linked::All(Box::new(links), !failures.is_empty()))
 }
 

@@ -12,6 +12,7 @@ use std::ffi::{c_char, c_void};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+pub use self::logger::to as logger;
 use self::plugin::{Plugin, text};
 use crate::c::{self, Table, Version};
 use crate::{Error, ErrorKind, Handle, Host, Net, Opening, Properties, Result};
