@@ -14,6 +14,7 @@ mod log_lines;
 mod operations;
 mod order;
 mod overlap;
+mod pooled;
 mod work_list;
 
 pub use operations::{Extents, Extras};

@@ -12,7 +12,7 @@ use crate::algo::cost::Cost;
 use crate::algo::host_tree::MAX_HOST_LEVELS;
 use crate::algo::level::TreeLevel;
 use crate::algo::schedule::{Location, ScheduleBuilder};
-use crate::algo::{Algorithm, Call, Collective, Placement, Plan, PlanContext};
+use crate::algo::{Algorithm, Call, Collective, Placement, Plan, PlanContext, host_rings};
 use crate::kernel_abi::Place::{Flat, Part};
 use crate::kernel_abi::{Protocol, ScheduleStep, Traffic};
 use crate::settings;
@@ -84,7 +84,8 @@ fn plan(call: &Call, context: &PlanContext, _: Protocol) -> Plan {
     let room = context.scratch_bytes.checked_div(entries).unwrap_or(u32::MAX);
     let local_slot = context.local.slot_bytes[Traffic::Collectives as usize];
     let longest = remote.slot_bytes.min(local_slot).min(room);
-    let split = chunks::split_for_tree(call.bytes(), remote.channels, 1, longest.into());
+    let sent = if placement.rails() == 1 { lowest_radix(placement) - 1 } else { 1 };
+    let split = chunks::split_for_tree(call.bytes(), remote.channels, (1, sent), longest.into());
 
     let (ranks, lowest) = (placement.ranks(), lowest_radix(placement));
     let cut = Cut::new(Parts::Counted, call.bytes(), ranks);
@@ -92,7 +93,7 @@ fn plan(call: &Call, context: &PlanContext, _: Protocol) -> Plan {
     let header = &mut builder.schedule.header;
     (header.order, header.parts) = (context.rings, ranks as u16);
     (header.rotation, header.rounds) = (lowest as u16, (ranks / lowest) as u16);
-    builder.build(1, |builder, _| match call.collective {
+    host_rings::build(builder, |builder| match call.collective {
         Collective::ReduceScatter => reduce_scatter(builder, &tiers),
         _ => all_gather(builder, &tiers),
     })
