@@ -24,8 +24,7 @@ CONFORMANCE := $(RUN) "$(BUILD)/bin/oxccl-conformance" --library "$(LIBRARY)"
 
 .PHONY: all checks conformance
 
-all: $(RUNTIME) $(OUT)/run-checks $(OUT)/empty_kernel.co $(OUT)/machines \
-    $(OUT)/libnccl-profiler-test.so
+all: $(RUNTIME) $(OUT)/run-checks $(OUT)/empty_kernel.co $(OUT)/machines
 
 checks: all
 	$(RUN) OXCCL_TEST_CODE_OBJECT="$(OUT)/empty_kernel.co" OXCCL_TEST_MACHINES="$(OUT)/machines" \
@@ -70,10 +69,6 @@ $(OUT)/machines: write_machines.rs $(ROOT)/src/topo/fixtures/machines.rs
 	rustc --edition 2024 -o $(OUT)/write-machines $<
 	rm -rf $@
 	$(OUT)/write-machines $(abspath $@) mi300x mi250x four-radeons
-
-$(OUT)/libnccl-profiler-test.so: ../profiler/plugin.c
-	@mkdir -p $(@D)
-	$(OXCCL_CLANG) -shared -fPIC -DVERSION=6 -o $@ $<
 
 $(OUT)/%.co: checks/%.hip
 	$(OXCCL_CLANG) -x hip --offload-arch=gfx90a --offload-device-only --no-gpu-bundle-output \
