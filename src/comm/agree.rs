@@ -222,7 +222,10 @@ pub fn place(
     let placement = placement.with_rings(&rings, ratio);
     if !rings.is_empty() && tree.rank == 0 {
         let calls = if placement.reduces_on_rings() { "calls" } else { "copies" };
-        log::info!(Init, "the GPUs are no full mesh, so large {calls} take the rings {rings:?}");
+        let name =
+            |ring: &Vec<_>| Vec::from_iter(ring.iter().map(ToString::to_string)).join(" -> ");
+        let rings = Vec::from_iter(rings.iter().map(name)).join(", ");
+        log::info!(Init, "the GPUs are no full mesh, so large {calls} take the rings {rings}");
     }
     let fabric = if xgmi_links == Some(0) { Fabric::Pcie } else { fabric };
     Ok((placement, Interconnect { fabric, xgmi_links }))

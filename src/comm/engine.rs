@@ -159,11 +159,11 @@ impl Engine {
         let windows = WindowMapper::new(memory.clone(), addresses.clone());
         let network = transport.map(|transport| {
             let context = &agreement.context;
-            let config = NetConfig { name, addresses, context, gpus, first_sequence };
+            let ordinals = profiles.iter().map(|profile| profile.device.ordinal).collect();
+            let config = NetConfig { name, addresses, context, gpus, ordinals, first_sequence };
             RemoteLinks::open(transport, config, &memory, settings)
         });
         let network = network.transpose()?;
-        log::info!(Init, "communicator {:#x} has {:?}", name.short(), agreement.context.local);
         Ok(Self {
             device,
             agreement,

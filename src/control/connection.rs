@@ -177,7 +177,11 @@ impl ControlConnection {
 
     fn connect(&mut self, mut socket: Box<SecureSocket>) {
         if self.previous.take().is_some() {
-            log::info!(Init, "the control connection to process {:?} is restored", self.peer);
+            log::info!(
+                Init,
+                "the control connection to process {:016x} is restored",
+                self.peer.name()
+            );
         }
         socket.send(&Frame::Ack(self.sequence.restart()));
         (self.state, self.connected) = (Up(socket, Open), Instant::now());

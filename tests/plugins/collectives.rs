@@ -41,6 +41,24 @@ fn run_over_each_version_of_our_socket_plugin() {
 }
 
 #[test]
+fn the_log_names_the_network_and_its_links_in_nccls_words() {
+    job::enter();
+    let [log, _] = job::run([&[], &[]]);
+    log.only_line_with("INFO NET/Socket : Using [0]lo");
+    // Each of the two communicators has these.
+    for line in [
+        "INFO Using network Socket",
+        "rank 0: large messages [send] via NET/Socket",
+        "0[0] -> 1[0] [send] via NET/Socket/0 for sends and receives",
+        "1[0] -> 0[0] [receive] via NET/Socket/0 for sends and receives",
+        "rank 0 nRanks 2 nNodes 2 localRanks 1 localRank 0",
+    ] {
+        assert_eq!(log.lines_with(line).len(), 2, "{line} in:\n{}", log.0);
+    }
+    log.only_line_with("INFO ncclCommSplit comm 0x");
+}
+
+#[test]
 fn run_over_a_plugin_whose_connect_and_accept_block() {
     job::enter();
     let kit = Kit::new();

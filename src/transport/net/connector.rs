@@ -17,6 +17,7 @@ use super::channel::Channel;
 use super::close::close;
 use super::drain_timer::DrainTimer;
 use super::links::{RemoteLinks, WhenFull};
+use super::log_lines;
 use super::net_fifo::{FifoKey, NetFifo};
 use super::proxy::Proxy;
 use super::proxy_waker::ProxyWaker;
@@ -25,7 +26,6 @@ use crate::control::{self, Handler, Loss};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel_abi::Traffic;
-use crate::log;
 use crate::mem::{gate, reaper};
 use crate::os::PerProcess;
 use crate::settings::Backend;
@@ -215,7 +215,7 @@ impl PendingFifo {
             self.channels.swap_remove(at);
             self.net_fifo.set_connecting(self.channels.len());
             if self.channels.is_empty() {
-                log::info!(Net, "connected {:?}", self.net_fifo.key);
+                log_lines::connected(links, &self.net_fifo);
             }
         }
         if self.drain.is_over(links, self.net_fifo.key, false) {

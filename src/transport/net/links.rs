@@ -44,6 +44,8 @@ pub struct RemoteLinks {
     pub(super) placement: Arc<Placement>,
     pub(super) rank: usize,
     pub(super) ranks: usize,
+    /// Of every rank's device, for the log.
+    pub(super) ordinals: Vec<i32>,
     pub(super) geometries: ByClass<RemoteGeometry>,
     /// By direction: of sends or not.
     pub(super) pools: Mutex<HashMap<(bool, PoolPlace), Arc<SlotPool>>>,

@@ -19,6 +19,7 @@ mod fifo_channel;
 mod gpu_direct;
 mod host_block;
 mod links;
+mod log_lines;
 mod net_fifo;
 mod open;
 #[allow(unsafe_code)]

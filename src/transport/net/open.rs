@@ -8,6 +8,7 @@ use rustix_futex_sync::Mutex;
 use super::affinity::Affinity;
 use super::awaited::AwaitedLinks;
 use super::links::RemoteLinks;
+use super::log_lines;
 use super::net_fifo::{FifoKey, NetFifo, PooledEnd};
 use super::plugin::{self, Kind};
 use super::send_paths::{SendPaths, Sender};
@@ -37,6 +38,8 @@ pub struct NetConfig<'a> {
     pub context: &'a PlanContext,
     /// Those of the local ranks, by local rank.
     pub gpus: Vec<GpuId>,
+    /// Of every rank's device.
+    pub ordinals: Vec<i32>,
     pub first_sequence: u64,
 }
 
@@ -48,7 +51,7 @@ impl RemoteLinks {
         memory: &Arc<RankMemory>,
         settings: &Settings,
     ) -> Result<Arc<Self>> {
-        let NetConfig { name, addresses, context, gpus, first_sequence } = config;
+        let NetConfig { name, addresses, context, gpus, ordinals, first_sequence } = config;
         let (device, health) = (memory.device.clone(), memory.health.clone());
         let (rank, local_rank) = (context.rank, context.local.rank as usize);
         let topology = transport.topology(settings);
@@ -90,6 +93,7 @@ impl RemoteLinks {
             placement: context.placement.clone(),
             rank,
             ranks: addresses.len(),
+            ordinals,
             geometries: context.remote,
             pools: Mutex::default(),
             buffers: Arc::default(),
@@ -109,6 +113,7 @@ impl RemoteLinks {
             ControlEndpoint::open(name, Topic::Links, rank, addresses, links.this.clone())?;
         links.endpoint.get_or_init(|| endpoint);
         links.health.set_flow_source(links.this.clone());
+        log_lines::opened(&links, settings);
         Ok(links)
     }
 

@@ -1,18 +1,16 @@
 //! Finds net plugins by RCCL's and NCCL's names, and loads them.
 
 use std::collections::BTreeMap;
-use std::error::Error as _;
 use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use oxccl_net::import::{self, Found};
-use oxccl_net::{Host, Level, Net};
+use oxccl_net::{Host, Net};
 use rustix_futex_sync::Mutex;
 
 use super::candidate::{Candidate, Kind, Unusable, admit};
-use crate::log;
+use crate::os::plugin::{self, PluginLog, files};
 use crate::os::{self, PerProcess};
 use crate::settings::Variables;
 
@@ -20,38 +18,6 @@ type StartedPlugin = Result<Arc<dyn Net>, Unusable>;
 
 /// By the table's address: a plugin is initialised once, under however many names it is found.
 static STARTED: PerProcess<Mutex<BTreeMap<usize, StartedPlugin>>> = PerProcess::new();
-
-/// Vendors' plugins warn of much that is harmless, so their lines need `NCCL_DEBUG`, as in NCCL.
-struct PluginLog;
-
-impl Host for PluginLog {
-    fn variable(&self, _: &str) -> Option<String> {
-        None
-    }
-
-    fn log(&self, level: Level, message: &str) {
-        match level {
-            Level::Info => log::info!(Init, "{message}"),
-            Level::Warning => log::warning!("{message}"),
-        }
-    }
-}
-
-/// The files that `NCCL_NET_PLUGIN` may mean, in order.
-fn files(setting: Option<&str>, prefixes: [&str; 2]) -> Vec<String> {
-    let Some(list) = setting else { return prefixes.map(|prefix| format!("{prefix}.so")).into() };
-    let mut files = Vec::new();
-    for entry in list.split(',').map(str::trim) {
-        if entry.is_empty() || entry.eq_ignore_ascii_case("none") {
-            continue;
-        }
-        files.push(entry.to_owned());
-        if !(entry.contains('/') || entry.starts_with("lib") && entry.contains(".so")) {
-            files.extend(prefixes.map(|prefix| format!("{prefix}-{entry}.so")));
-        }
-    }
-    files
-}
 
 pub(super) fn names_any(setting: &str) -> bool {
     !files(Some(setting), [""; 2]).is_empty()
@@ -95,21 +61,9 @@ pub(super) fn consider(variables: &Variables) -> Vec<Candidate> {
 
 /// `None` if there is no such file.
 pub(super) fn find(file: &str) -> Result<Option<Found>, String> {
-    // SAFETY: the user installed it as a plugin. Binding now makes a missing symbol an error here.
-    let library = match unsafe { Library::open(Some(file), RTLD_NOW | RTLD_LOCAL) } {
-        // Plugins leave threads and exit handlers behind, so none is ever unloaded.
-        Ok(library) => std::mem::ManuallyDrop::new(library),
-        Err(error) => {
-            let why = error.source().map_or_else(|| error.to_string(), ToString::to_string);
-            // The same words with another name are about a library that the plugin needs.
-            let absent = why.starts_with(&format!("{file}: ")) && why.contains("No such file");
-            return if absent { Ok(None) } else { Err(why) };
-        }
-    };
-    let symbol = |name: &str| {
-        // SAFETY: only the address is taken.
-        NonNull::new(unsafe { library.get::<*mut c_void>(name) }.ok()?.into_raw())
-    };
+    let Some(library) = plugin::open(file)? else { return Ok(None) };
+    // SAFETY: only the address is taken.
+    let symbol = |name: &str| NonNull::new(unsafe { library.symbol::<*mut c_void>(name) }.ok()?);
     // SAFETY: these names are reserved for the tables, and the library stays loaded.
     let mut found = unsafe { import::find(symbol) }.map_err(|error| error.message)?;
     if Kind::named(&found.name) != Kind::Plugin {
@@ -131,18 +85,4 @@ pub(super) fn start(found: Found) -> StartedPlugin {
         }
     });
     outcome.clone()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_setting_expands_to_file_names() {
-        let files = |setting| files(setting, ["a", "b"]).join(" ");
-        assert_eq!(files(None), "a.so b.so");
-        assert_eq!(files(Some("NONE")), "");
-        assert_eq!(files(Some("ofi, /x/y,,libz.so.1")), "ofi a-ofi.so b-ofi.so /x/y libz.so.1");
-        assert_eq!(files(Some("libfabric")), "libfabric a-libfabric.so b-libfabric.so");
-    }
 }
