@@ -53,7 +53,7 @@ pub unsafe fn register(mut table: *const c_void, settings: &ToolSettings) {
     };
     if is_wanted() {
         log::alert!(
-            "ROCm's profilers will not see oxccl's calls: {why}; they need ROCm 6.3 or later"
+            "ROCm's profilers will not see oxccl's calls: {why}; this may need a newer ROCm"
         );
     }
 }
