@@ -12,6 +12,7 @@ mod engine;
 pub mod host_call;
 mod host_links;
 mod init;
+mod log_lines;
 mod register;
 mod scalars;
 mod state;

@@ -10,10 +10,12 @@ mod connect;
 mod encode;
 pub mod group;
 mod launch;
+mod log_lines;
 mod operations;
 mod order;
 mod overlap;
 mod pooled;
+mod short_remote;
 mod work_list;
 
 pub use operations::{Extents, Extras};
