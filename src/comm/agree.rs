@@ -297,8 +297,7 @@ pub fn agree(
     if all.iter().any(|it| it.p2p_disable || it.device.backend != first.device.backend) {
         context.use_host_memory();
     }
-    let blocks =
-        if nic_rate.is_some() { allowed } else { context.local.channels };
+    let blocks = if nic_rate.is_some() { allowed } else { context.local.channels };
     if rank == 0 {
         first.note_shortfall(allowed, blocks);
     }

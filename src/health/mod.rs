@@ -261,12 +261,6 @@ impl Health {
         self.own.begun().collectives
     }
 
-    /// How many launches of sends and receives have been made, unless graphs may add to them.
-    pub fn p2p_issued(&self) -> Option<u64> {
-        let recorder = self.own.recorder();
-        (!recorder.is_replayable()).then(|| recorder.issued(self.own.begun()).p2p)
-    }
-
     pub fn p2p_begun(&self) -> u64 {
         self.own.begun().p2p
     }

@@ -16,6 +16,7 @@ mod names;
 mod protocol;
 mod rank;
 mod slow;
+mod slow_study;
 mod stall;
 mod status;
 mod trace;

@@ -1,10 +1,11 @@
 //! Reports name a process alike in all its communicators, and carry the first cause across them.
 
+use std::fs;
 use std::thread::sleep;
 
-use crate::job::{Job, Layout, REMOTE, SETTLE, assert_says};
+use crate::job::{Job, Layout, PROMPTLY, REMOTE, SETTLE, assert_says};
 use crate::protocol::{Op, Request};
-use crate::status::status;
+use crate::status::{command, status};
 
 const TENSOR: usize = 1;
 const DATA: usize = 2;
@@ -79,4 +80,32 @@ fn a_rank_that_dies_inside_a_split_that_reverses_the_ranks_keeps_its_name() {
     sleep(2 * SETTLE);
     job.kill(1);
     job.fails(0, REMOTE, &[&format!("rank 0: {} died or aborted during", job.name(1))]);
+}
+
+#[test]
+fn a_communicators_hash_is_spelled_one_way_everywhere() {
+    let folder = tempfile::tempdir().unwrap();
+    let log = folder.path().join("log");
+    let mut job = Job::start_with(2, Layout::OneHost, |rank, command| {
+        if rank == 0 {
+            command.env("NCCL_DEBUG", "INFO").env("NCCL_DEBUG_SUBSYS", "ALL");
+            command.env("NCCL_DEBUG_FILE", &log);
+        }
+    });
+    job.check_all_reduce();
+    let ask = |what: &str| command(&[&what, &format!("--pid={}", job.pid(0))]).1;
+    let [table, metrics, trace] = ["status", "metrics", "trace"].map(ask);
+    job.kill(1);
+    job.request(0, Request::run(Op::Sum(10)));
+    let message = job.reply(0, PROMPTLY).message;
+    let record = job.record_files().remove(0);
+    let [json, log] = [&record, &log].map(|path| fs::read_to_string(path).unwrap());
+
+    let hash = table.split(' ').nth(1).unwrap();
+    let digits = format!("{:x}", u64::from_str_radix(&hash[2..], 16).unwrap());
+    assert_says(&log, &[&format!("commId {hash} "), &format!("comm {hash} [nranks=2]")]);
+    for text in [&table, &metrics, &trace, &message, &record.display().to_string(), &json, &log] {
+        let [all, alike] = [&digits, &format!("0x{digits}")].map(|it| text.matches(it).count());
+        assert!(all > 0 && all == alike, "{hash} in {text}");
+    }
 }

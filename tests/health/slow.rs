@@ -1,7 +1,8 @@
 //! Jobs that crawl: who is named, and who is not.
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 use std::thread::sleep;
 use std::time::Duration;
@@ -18,7 +19,7 @@ const SHAPES: [[usize; 3]; 7] =
     [[2, 2, 1], [2, 1, 2], [1, 2, 2], [2, 2, 2], [1, 4, 1], [2, 3, 1], [1, 2, 3]];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Fault {
+pub enum Fault {
     None,
     LateRank,
     SlowLink,
@@ -27,27 +28,29 @@ enum Fault {
 #[derive(Debug)]
 pub struct Scenario {
     training: Training,
-    layout: Layout,
+    pub layout: Layout,
     /// In place of TCP, with the rank whose NIC has half the speed.
     slow_nic: Option<Option<usize>>,
 }
 
+/// Needs only `cc`, so that the executable also runs on a machine without the sources.
 fn slow_nic_plugin() -> &'static Path {
     static PLUGIN: OnceLock<PathBuf> = OnceLock::new();
     PLUGIN.get_or_init(|| {
-        let plugin = Path::new(env!("CARGO_TARGET_TMPDIR")).join("libnccl-net-slow.so");
+        let plugin = env::current_exe().unwrap().with_file_name("libnccl-net-slow.so");
         let draft = plugin.with_extension(std::process::id().to_string());
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/network/slow_nic.c");
         let mut compile = Command::new("cc");
-        compile.args(["-O2", "-shared", "-fPIC", source, "-o"]).arg(&draft);
-        assert!(compile.status().unwrap().success());
+        compile.args(["-O2", "-shared", "-fPIC", "-xc", "-", "-o"]).arg(&draft);
+        let mut compiler = compile.stdin(Stdio::piped()).spawn().unwrap();
+        compiler.stdin.take().unwrap().write_all(include_bytes!("../network/slow_nic.c")).unwrap();
+        assert!(compiler.wait().unwrap().success());
         fs::rename(draft, &plugin).unwrap();
         plugin
     })
 }
 
 impl Scenario {
-    fn new(seed: u64, fault: Fault) -> Self {
+    pub fn new(seed: u64, fault: Fault) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         let shape = SHAPES[random.usize(..SHAPES.len())];
         let culprit = random.usize(..shape.iter().product::<usize>());
@@ -120,7 +123,7 @@ impl Scenario {
 
     /// Asks one process, which need not share a subgroup with the culprit. An even job must also
     /// have logged nothing, though it logs whatever it finds at once.
-    fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), String> {
         let job = self.run("0.001");
         // Time for the last round, and for its verdict to spread.
         sleep(Duration::from_millis(700));
@@ -167,32 +170,4 @@ fn uneven_stages_and_checkpoints_accuse_nobody() {
     let (shape, checkpoint_every) = ([2, 1, 2], Some(10));
     scenario.training = Training { shape, checkpoint_every, last_stage: 1.5, ..scenario.training };
     scenario.check().unwrap();
-}
-
-/// `OXCCL_TEST_JOBS` says how many of each kind, and `OXCCL_TEST_FIRST_SEED` where to begin.
-#[test]
-#[ignore = "takes a quarter of an hour: make slow-test"]
-fn by_hand_seeded_jobs() {
-    let number = |name, default| env::var(name).map_or(default, |it| it.parse().unwrap());
-    let (jobs, first) = (number("OXCCL_TEST_JOBS", 100), number("OXCCL_TEST_FIRST_SEED", 0));
-    // For each of `Fault`: the jobs that were run, and those that got the right verdict.
-    let mut counts = [[0; 2]; 3];
-    for seed in first..first + jobs {
-        for fault in [if seed % 3 == 2 { Fault::SlowLink } else { Fault::LateRank }, Fault::None] {
-            let outcome = Scenario::new(seed, fault).check();
-            eprintln!(
-                "seed {seed}, {fault:?}: {}",
-                outcome.as_ref().err().map_or("right", |it| it)
-            );
-            counts[fault as usize][0] += 1;
-            counts[fault as usize][1] += u64::from(outcome.is_ok());
-        }
-    }
-    let [[even, cleared], [ranks, ranks_named], [links, links_named]] = counts;
-    eprintln!(
-        "named {ranks_named} of {ranks} late ranks and {links_named} of {links} slow links; \
-         accused {} of {even} even jobs",
-        even - cleared
-    );
-    assert!(100 * (ranks_named + links_named) >= 95 * jobs && 100 * cleared >= 99 * jobs);
 }
