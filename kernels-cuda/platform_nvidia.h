@@ -47,6 +47,11 @@ struct Thread {
         return nanoseconds;
     }
 
+    OX_FN u64 load_early(Address at) const {
+        u64 value;
+        asm volatile("ld.relaxed.cta.global.u64 %0, [%1];" : "=l"(value) : "l"(at));
+        return value;
+    }
     OX_FN u64 load_relaxed(Address at) const {
         u64 value;
         asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");

@@ -26,6 +26,8 @@ constexpr u32 kMaxRequests = 16;
 constexpr u32 kMaxShortOps = 4;
 // The same in ShortRemoteArguments.
 constexpr u32 kMaxShortMessages = 32;
+// The most ranks that the shortcuts within a host serve.
+constexpr u32 kMaxShortRanks = 8;
 // The most blocks that share one channel of a schedule.
 constexpr u32 kMaxChannelBlocks = 64;
 // The most threads in a block.
@@ -289,7 +291,7 @@ struct Task {
     u8 blocks_a_channel;
     // If not 0, the list holds PooledOps, and so many PoolSlots follow it.
     u32 pool_slots;
-    u32 unused;
+    u32 is_short_direct;  // 1 in ShortDirectArguments.
     // Counts the rank's eager launches. In a graph it has all bits set.
     u64 launch;
 };
@@ -297,6 +299,33 @@ struct Task {
 struct WorkListArguments {
     Address spilled;
     u64 inline_words[kArgumentBytes / 8];
+};
+
+// In the low bits of a view's input: the forms of exec/short_direct.h that its rank can run.
+constexpr u32 kVoteOneStep = 1, kVoteTwoSteps = 2, kVoteBits = 15;
+
+// In one step, a rank takes `bytes` at `source_at` in the inputs of the ranks `from`. It adds them
+// up, or puts them `part_bytes` apart in its output. In two steps, an all-reduce is cut into parts
+// of `part_bytes`. Each channel takes one chunk, and all lengths are whole packs.
+struct ShortDirectPlan {
+    u32 bytes;
+    u32 chunk_bytes;
+    u32 part_bytes;
+    u32 part_chunk_bytes;
+    u32 source_at;
+    u8 from;
+    u8 votes;
+    bool is_in_place;  // Whether one step overwrites what peers read.
+    u8 unused;
+};
+
+// A work list of one registered collective, with more between the task and its list.
+struct ShortDirectArguments {
+    Address spilled;
+    Task task;
+    ShortDirectPlan plan;
+    View views[kMaxShortRanks];
+    CollectiveOp op;
 };
 
 // Which form of exec/one_shot.h runs a call that is launched alone.
@@ -324,13 +353,10 @@ struct SingleArguments {
 
 struct ShortRemoteCall {
     // By Traffic; one that is not there has no operations. With sends and receives, each message
-    // has a block, and `own` the next. Otherwise one block has all, with the sends first.
+    // has a block. Otherwise one block has all, with the sends first.
     Task tasks[2];
     u64 signature;  // The collective's.
     u64 operand;
-    // What this rank copies for itself. In a reduction, the messages that it receives are added to
-    // that.
-    P2pOp own;
     Reduction reduction;
     u8 own_position;
     u8 sends;
@@ -341,7 +367,9 @@ struct ShortRemoteCall {
 // packs.
 struct ShortRemoteArguments {
     ShortRemoteCall call;
-    P2pOp messages[kMaxShortMessages];
+    // After the `count` messages comes what this rank copies for itself, if that has any bytes. A
+    // reduction adds the messages that it receives to that.
+    P2pOp messages[kMaxShortMessages + 1];
     RemoteEnd ends[kMaxShortMessages];
 };
 

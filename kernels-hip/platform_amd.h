@@ -77,6 +77,7 @@ struct Thread {
 #endif
     }
 
+    OX_FN u64 load_early(Address at) const { return *word(at); }
     OX_FN u64 load_relaxed(Address at) const {
         return kFencesPolls ? load_acquire(at) : __atomic_load_n(word(at), __ATOMIC_RELAXED);
     }

@@ -87,6 +87,8 @@ struct Thread {
         return u64(time[0]) * 1'000'000'000 + time[1];
     }
 
+    // A plain load that a GPU's compiler does not put off until its first use.
+    OX_FN u64 load_early(Address at) const { return *(const u64*)at; }
     OX_FN u64 load_relaxed(Address at) const { return __atomic_load_n(word(at), __ATOMIC_RELAXED); }
     OX_FN u64 load_acquire(Address at) const { return __atomic_load_n(word(at), __ATOMIC_ACQUIRE); }
     OX_FN void store_relaxed(Address at, u64 value) const {

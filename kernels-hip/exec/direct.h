@@ -72,6 +72,22 @@ OX_FN DataOp direct_data_op(const CollectiveOp& op, const TemplateStep step,
             .longest = op.chunk_bytes};
 }
 
+// The word in one end of a link by which the sender withdraws its buffers.
+OX_FN Address withdrawal_in(const Block& block, Address end, u32 channel) {
+    return end + block.channel_at(channel) + kWithdrawnAt;
+}
+
+// Tells the peers, after any failure of a registered call, that they must not trust this rank's
+// buffers: its caller may go on to use them for something else.
+OX_FN void withdraw(const Block& block, u32 channel) {
+    for (u32 peer = block.thread.id(); peer < block.geometry.ranks; peer += block.thread.count()) {
+        if (peer == block.geometry.rank) continue;
+        block.thread.store_relaxed(withdrawal_in(block, block.common.links[peer].outbox, channel),
+                                   1);
+        block.thread.fence();
+    }
+}
+
 struct DirectState {
     // The call as it runs directly.
     CollectiveOp op;
@@ -157,24 +173,9 @@ public:
         return true;
     }
 
-    // Tells the peers, after any failure of a registered call, that they must not trust this rank's
-    // buffers: its caller may go on to use them for something else.
-    OX_FN void withdraw() const {
-        const u32 ranks = block.geometry.ranks;
-        for (u32 peer = block.thread.id(); peer < ranks; peer += block.thread.count()) {
-            if (peer == block.geometry.rank) continue;
-            block.thread.store_relaxed(withdrawal_in(block.common.links[peer].outbox), 1);
-            block.thread.fence();
-        }
-    }
-
 private:
     OX_FN LlBuffer ll_buffer(u32 later) const {
         return LlBuffer(block, op.signature, channel, state.round + later);
-    }
-
-    OX_FN Address withdrawal_in(Address end) const {
-        return end + block.channel_at(channel) + kWithdrawnAt;
     }
 
     OX_FN u32 rounds_before(u32 data_op) const { return has_two_steps(op) ? data_op / 2 : 0; }
@@ -214,7 +215,8 @@ private:
         const u32 ranks = block.geometry.ranks;
         for (u32 peer = block.reverse_id(); peer < ranks; peer += block.thread.count()) {
             if (peer == block.geometry.rank) continue;
-            const Address withdrawal = withdrawal_in(block.common.links[peer].inbox);
+            const Address withdrawal =
+                withdrawal_in(block, block.common.links[peer].inbox, channel);
             if (OX_LIKELY(!block.thread.load_acquire(withdrawal))) continue;
             const u64 word = Awaited::word_for(peer, false, channel, ~state.round);
             const auto never = []() OX_LAMBDA { return false; };

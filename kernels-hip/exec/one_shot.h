@@ -85,8 +85,14 @@ public:
             block.thread.load_relaxed(OX_FIELD(block.device_comm, DeviceComm, halted));
         Link links[Ranks];
         OX_UNROLL
-        for (u32 peer = 0; peer < Ranks; ++peer) links[peer] = block.load_link(peer);
+        for (u32 peer = 0; peer < Ranks; ++peer) links[peer] = block.load_link_early(peer);
         const LlBuffer buffer(block, op.signature, channel);
+        // One thread handles each peer's header, and needs that peer's link in shared memory.
+        OX_NO_UNROLL
+        for (u32 peer = block.reverse_id(); peer < block.geometry.ranks;
+             peer += block.thread.count()) {
+            block.common.links[peer] = block.load_link_early(peer);
+        }
 
         if (halted) {
             block.common.halted[0] = 1;
@@ -97,6 +103,7 @@ public:
         }
         if (!block.sync()) return false;
         buffer.count_round();
+        block.end_single(channel, id);
         buffer.clear_if_due();
         return true;
     }
@@ -130,14 +137,10 @@ private:
         }
     }
 
-    // One thread handles each peer's header, and first puts that peer's link in shared memory.
     OX_FN bool exchange_headers(const LlBuffer& buffer) const {
         if (!block.handles_header()) return true;
-        const u32 ranks = block.geometry.ranks;
-        for (u32 peer = block.reverse_id(); peer < ranks; peer += block.thread.count()) {
-            block.common.links[peer] = block.load_link(peer);
-        }
         buffer.send_headers(op.operand);
+        if (op.access == kUnregistered) buffer.send_views(nullptr);
         return buffer.check_headers();
     }
 

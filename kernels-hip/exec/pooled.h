@@ -139,8 +139,9 @@ private:
             return !(block.thread.load_relaxed(request) & kAsked);
         };
         if (!is_answered()) {
-            const u64 word = Awaited::word_for(kMaxLinks + op.rank, op.sending, channel_of(own),
-                                               state.chunk[own]);
+            const u64 word =
+                Awaited::kPooled | Awaited::word_for(kMaxLinks + op.rank, op.sending,
+                                                     channel_of(own), state.chunk[own]);
             if ((idle + 1) % kSpinsPerCheck == 0)
                 block.may_still_come({word, op.signature, kP2p, control_of(own) + kBrokenAt},
                                      is_answered);

@@ -33,7 +33,7 @@ struct ShortRemote {
 
     OX_FN bool run() const {
         for (u32 at = first; kPrefetches && at < middle; ++at) fetch(arguments.messages[at]);
-        if (kPrefetches && has_own) fetch(arguments.call.own);
+        if (kPrefetches && has_own) fetch(arguments.messages[end]);
         if (block.thread.id() == 0 &&
             block.thread.load_relaxed(OX_FIELD(block.device_comm, DeviceComm, halted)))
             block.common.halted[0] = 1;
@@ -108,14 +108,15 @@ private:
         });
     }
 
-    // The one after the block's last message is the rank's own. All are of one length.
+    // The one after the block's last message is the rank's own. All that a block has are of one
+    // length.
     OX_FN void copy(u32 from, u32 to) const {
-        const u32 bytes = u32((first < end ? arguments.messages[first] : arguments.call.own).bytes);
+        const u32 bytes = u32(arguments.messages[first].bytes);
         const u32 rows = (bytes + RowTile::kBytes - 1) / RowTile::kBytes;
         for (u32 item = block.thread.id() / kWave; item < (to - from) * rows;
              item += block.thread.count() / kWave) {
             const u32 at = from + item / rows;
-            const P2pOp& op = at < end ? arguments.messages[at] : arguments.call.own;
+            const P2pOp& op = arguments.messages[at];
             const RowTile tile(item % rows, block.thread.id(), bytes);
             u32 words[RowTile::kWords];
             tile.load_rounded(op.source ? op.source : shared.slots[at], words);
@@ -124,7 +125,7 @@ private:
     }
 
     OX_FN void add_up() const {
-        const P2pOp& own = arguments.call.own;
+        const P2pOp& own = arguments.messages[end];
         const u32 sources = end - middle + 1;
         for (u32 byte = sizeof(Pack) * block.thread.id(); byte < own.bytes;
              byte += sizeof(Pack) * block.thread.count()) {
@@ -163,7 +164,8 @@ OX_FN void run(auto, Thread thread, ShortRemoteShared& shared,
     const u32 middle = traffic == kCollectives ? arguments.call.sends
                        : index < end           ? index + is_sending(arguments.messages[index].port)
                                                : end;
-    const bool has_own = arguments.call.own.bytes && (traffic == kCollectives || index == end);
+    const bool has_own =
+        arguments.messages[count].bytes && (traffic == kCollectives || index == end);
     const ShortRemote remote{block, shared, arguments, traffic, index, middle, end, has_own};
 
     if (thread.id() == 0) shared.common.halted[0] = shared.common.halted[1] = 0;

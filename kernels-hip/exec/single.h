@@ -29,13 +29,13 @@ OX_FN void run(auto family, Thread thread, BlockShared& common, const SingleArgu
         const bool may_run = block.start();
         if (kBarrierAwaitsStores) block.begin_single(channel, op.signature);
         done = may_run && Ll(block, op, channel).run(family);
+        if (done) block.end_single(channel, thread.id());
     } else if (OX_LIKELY(pattern.shortcut == kAllReduceShortcut)) {
         done = run_one_shot<true>(block, op, pattern, channel);
     } else {
         done = run_one_shot<false>(block, op, pattern, channel);
     }
-    if (!done) return block.hold();
-    if (!(family & kWithP2p)) block.end_single(channel, arguments.task);
+    if (!done) block.hold();
 }
 
 }  // namespace ox

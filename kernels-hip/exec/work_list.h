@@ -7,6 +7,7 @@
 #include "exec/p2p.h"
 #include "exec/pooled.h"
 #include "exec/rails.h"
+#include "exec/short_direct.h"
 #include "exec/simple.h"
 
 namespace ox {
@@ -60,6 +61,29 @@ OX_FN bool run_chunks(auto family, Block& block, WorkListShared& shared, bool al
     return is_direct ? direct.finish(number) : simple.finish(shared.task.launch);
 }
 
+OX_FN bool tries_shortcut(auto family, const Thread& thread, const Task& task) {
+#ifdef OX_HOST_LOOPS
+    // Its loops are slower than the host's own.
+    if (thread.count() == 1) return false;
+#endif
+    (void)thread;
+    return family == kDirectFeatures && task.is_short_direct;
+}
+
+// Returns false if the work list must run the call after all.
+OX_FN bool run_short_direct(Thread thread, WorkListShared& shared,
+                            const ShortDirectArguments& arguments, u32 channel) {
+    Block block{thread, shared.common, arguments.task.device_comm, arguments.task.geometry};
+    const ShortOutcome outcome =
+        ShortDirect{block, arguments, shared.collective.direct.views, channel}.run();
+    if (OX_LIKELY(outcome == kFinished)) return true;
+    thread.barrier();
+    if (outcome == kOutvoted) return false;
+    withdraw(block, channel);
+    block.hold();
+    return true;
+}
+
 // `appendix` is the call's schedule or its direct descriptor, if it has either.
 OX_FN bool run_channel(auto family, Block& block, WorkListShared& shared, const u8* appendix,
                        const u32& channel) {
@@ -67,10 +91,11 @@ OX_FN bool run_channel(auto family, Block& block, WorkListShared& shared, const 
     const bool is_shared = (family & kWithSchedule) && shared.channel_blocks.count > 1;
     const bool follows = is_shared && shared.channel_blocks.index > 0;
     u32& call = shared.collective.staged.call;
-    if ((channel == 0 || op.protocol == kSimple) && !follows && block.is_middle_thread())
+    const bool is_counted = follows || tries_shortcut(family, block.thread, shared.task);
+    if ((channel == 0 || op.protocol == kSimple) && !is_counted && block.is_middle_thread())
         call = u32(block.begin_collective(channel, op.signature));
     if (is_shared && !ChannelBarrier{block, shared.channel_blocks, channel}.start()) return false;
-    if (follows && block.is_middle_thread()) call = u32(block.collectives_begun(channel));
+    if (is_counted && block.is_middle_thread()) call = u32(block.collectives_begun(channel));
     const Direct direct(block, shared.collective.moves[0], shared.collective.direct, channel);
     const bool is_registered = (family & kWithDirect) && op.access == kRegistered;
     bool done = !is_registered || direct.ask(op, (const CollectiveOp*)appendix);
@@ -82,7 +107,7 @@ OX_FN bool run_channel(auto family, Block& block, WorkListShared& shared, const 
                    ? Ll(block, op, channel).run(family)
                    : run_chunks(family, block, shared, is_direct, schedule, channel);
     }
-    if ((family & kWithDirect) && !done && op.access == kRegistered) direct.withdraw();
+    if ((family & kWithDirect) && !done && op.access == kRegistered) withdraw(block, channel);
     return done;
 }
 
@@ -140,6 +165,10 @@ OX_FN bool run_collectives(auto family, Block& block, WorkListShared& shared) {
 
 OX_FN void run(auto family, Thread thread, WorkListShared& shared,
                const WorkListArguments& arguments, u32 index) {
+    const auto& single = (const ShortDirectArguments&)arguments;
+    if (!arguments.spilled && tries_shortcut(family, thread, single.task) &&
+        run_short_direct(thread, shared, single, index))
+        return;
     const u8* bytes =
         (const u8*)(arguments.spilled ? (const u64*)arguments.spilled : arguments.inline_words);
     const Task* found = (const Task*)bytes;

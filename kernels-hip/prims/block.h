@@ -32,6 +32,7 @@ struct Awaited {
     // Where the proxy tells that nothing more will cross a remote link; 0 for a local one.
     Address broken;
 
+    static constexpr u64 kPooled = 1 << 18;
     static_assert(kMaxChannels <= 256);
     OX_FN static u64 word_for(u32 peer, bool sending, u32 channel, u64 position) {
         return position << 32 | channel << 24 | 1u << 17 | u32(sending) << 16 | peer;
@@ -60,6 +61,13 @@ struct Block {
     OX_FN Link load_link(u32 peer) const {
         const Address link = OX_FIELD(device_comm, DeviceComm, links) + peer * sizeof(Link);
         return {load<u64>(link), load<u64>(link + 8), kFlushesPorts ? load<u64>(link + 16) : 0};
+    }
+
+    // The same, in flight together with the loads beside it.
+    OX_FN Link load_link_early(u32 peer) const {
+        const Address link = OX_FIELD(device_comm, DeviceComm, links) + peer * sizeof(Link);
+        return {thread.load_early(link), thread.load_early(link + 8),
+                kFlushesPorts ? load<u64>(link + 16) : 0};
     }
 
     // Returns false if the rank has failed or was stopped before.
@@ -102,13 +110,13 @@ struct Block {
 
     // Counts and times a collective in a launch of one small call.
     OX_FN void begin_single(u32 channel, u64 signature) const {
-        if (!keeps_books(channel)) return;
+        if (OX_LIKELY(!keeps_books(channel))) return;
         const u64 report_time = calls().report_time();
         begin_collective(0, signature);
         common.report_time = report_time;
     }
-    OX_FN void end_single(u32 channel, const Task& task) const {
-        if (keeps_books(channel)) calls().end(task, 1, true, common.report_time);
+    OX_FN void end_single(u32 channel, u32 id) const {
+        if ((channel | id) == 0) calls().end_single(common.report_time);
     }
 
     // In any other launch, one thread of each block calls these two. `index` counts the task's

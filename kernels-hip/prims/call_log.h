@@ -74,6 +74,14 @@ public:
         thread.store_relaxed(OX_FIELD(status(), Status, ended) + 8 * task.traffic, now);
     }
 
+    // The same for a launch of one small collective, in as few instructions as can be.
+    OX_FN void end_single(u64 report_time) const {
+        const u64 now = thread.now();
+        thread.store_relaxed(OX_FIELD(device_comm, DeviceComm, ended), now);
+        if (!OX_LIKELY(now < report_time))
+            thread.store_relaxed(OX_FIELD(status(), Status, ended), now);
+    }
+
     // The latest call is waiting for this peer.
     OX_FN void note_wait(Address page, Traffic traffic, u32 peer) const {
         const u32 index = index_of(traffic, u32(thread.load_relaxed(counter_of(traffic))));

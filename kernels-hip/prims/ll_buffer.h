@@ -104,11 +104,7 @@ public:
             if (!receive<2>({inbox(peer), inbox(peer) + sizeof(Line)}, {peer, peer}, header))
                 return false;
             if (operand) block.common.operands[peer] = element<u64, 8>(header[1], 0);
-            const u64 theirs = element<u64, 8>(header[0], 0);
-            if (!OX_LIKELY(theirs == signature) && !differ_in_type_alone(signature, theirs)) {
-                block.fail(kMismatch, peer, signature, theirs);
-                return false;
-            }
+            if (!compare(peer, element<u64, 8>(header[0], 0))) return false;
         }
         return true;
     }
@@ -129,8 +125,44 @@ public:
         const Address at = inbox(peer) + 2 * sizeof(Line);
         u32 words[2][2] = {};
         if (!receive<2>({at, at + sizeof(Line)}, {peer, peer}, words)) return false;
-        view = {element<u64, 8>(words[0], 0), element<u64, 8>(words[1], 0)};
+        view = {element<u64, 8>(words[0], 0) & ~Address(kVoteBits), element<u64, 8>(words[1], 0)};
         return true;
+    }
+
+    // A header and a view, for one peer.
+    OX_FN void send_question(const Link& link, u64 operand, View view) const {
+        const u64 words[] = {signature, operand, view.input, view.output};
+        for_each<4>([&](u32 i) OX_LAMBDA {
+            send(in(link.outbox) + i * sizeof(Line), u32(words[i]), u32(words[i] >> 32));
+        });
+    }
+
+    // `check_headers` and `receive_view` in one trip to memory, and an acquire. It keeps the votes.
+    OX_FN bool receive_question(u32 peer, View& view) const {
+        const Address at = inbox(peer);
+        Line lines[3];
+        const auto is_ready = [&]() OX_LAMBDA {
+            block.thread.load_lines({at, at + 2 * sizeof(Line), at + 3 * sizeof(Line)}, lines);
+            const bool has_acquired = !kCheapAcquire || acquires(at);
+            const bool has_view = has_arrived(lines[1]) && has_arrived(lines[2]);
+            return has_acquired && has_arrived(lines[0]) &&
+                   (has_view || !matches(payload_of(lines[0])));
+        };
+        if (!await(peer, is_ready)) return false;
+        if (!kCheapAcquire) acquires(at);
+        view = {payload_of(lines[1]), payload_of(lines[2])};
+        return compare(peer, payload_of(lines[0]));
+    }
+
+    // Waits for a line that carries no data, and acquires. Unless it `counts`, only a failure ends
+    // the wait.
+    OX_FN bool await_signal(u32 peer, u32 line, bool counts) const {
+        const Address at = inbox(peer) + line;
+        const auto is_ready = [&]() OX_LAMBDA {
+            return (kCheapAcquire ? acquires(at) : has_flag(block.thread.load_relaxed(at))) &&
+                   counts;
+        };
+        return await(peer, is_ready) && (kCheapAcquire || acquires(at));
     }
 
     // After a barrier that follows the round's last receive.
@@ -151,8 +183,28 @@ public:
     }
 
 private:
-    OX_FN bool has_arrived(Line line) const {
-        return u32(line.low >> 32) == flag && u32(line.high >> 32) == flag;
+    OX_FN bool has_flag(u64 word) const { return u32(word >> 32) == flag; }
+    OX_FN bool has_arrived(Line line) const { return has_flag(line.low) && has_flag(line.high); }
+    OX_FN bool acquires(Address at) const { return has_flag(block.thread.load_acquire(at)); }
+    OX_FN static u64 payload_of(Line line) { return u32(line.low) | line.high << 32; }
+
+    OX_FN bool matches(u64 theirs) const {
+        return OX_LIKELY(theirs == signature) || differ_in_type_alone(signature, theirs);
+    }
+    OX_FN bool compare(u32 peer, u64 theirs) const {
+        if (!matches(theirs)) block.fail(kMismatch, peer, signature, theirs);
+        return matches(theirs);
+    }
+
+    template <class Ready>
+    OX_FN bool await(u32 peer, Ready is_ready) const {
+        const u64 word = Awaited::word_for(peer, false, channel, ~sequence);
+        for (u32 spins = 1; !is_ready(); ++spins) {
+            block.thread.pause(spins);
+            if (OX_LIKELY(spins % kSpinsPerCheck != 0)) continue;
+            if (!block.may_still_come({word, signature, kCollectives, 0}, is_ready)) return false;
+        }
+        return true;
     }
 };
 

@@ -41,6 +41,8 @@ pub struct Costs {
     pub fence_bytes: f64,
     /// The most that one channel should send by LL in a trip.
     pub ll_bytes_a_channel: u64,
+    /// The same where the call could take the direct shortcut instead.
+    pub short_direct_bytes_a_channel: u64,
     /// On two ranks both all-reduces load the link alike, but one-shot reads and stages more
     /// memory. Past this size that makes it the slower.
     pub one_shot_all_reduce_bytes: u64,
@@ -77,6 +79,7 @@ impl Costs {
             trip_bytes,
             fence_bytes,
             ll_bytes_a_channel: LL_BYTES_A_CHANNEL,
+            short_direct_bytes_a_channel: 6 << 10,
             one_shot_all_reduce_bytes: 4 << 20,
             staging_factor: if fabric == Fabric::NvLink { 8.0 } else { 1.0 },
             // 400 Gb/s.

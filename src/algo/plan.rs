@@ -7,10 +7,10 @@ use arrayvec::ArrayVec;
 use super::cost::Cost;
 use super::p2p::{P2pCall, P2pSide};
 use super::placement::MAX_RINGS;
-use super::{Call, Class, MAX_HOST_RINGS, OneTrip, PlanContext, direct, shortcut};
+use super::{Call, Class, MAX_HOST_RINGS, OneTrip, PlanContext, direct, short_direct, shortcut};
 use crate::kernel_abi::{
     self, Access, MAX_CHANNEL_BLOCKS, MAX_LINKS, MAX_SCHEDULE_STEPS, Pattern, Place, Protocol,
-    ScheduleHeader, ScheduleStep, Shape,
+    ScheduleHeader, ScheduleStep, Shape, ShortDirectPlan,
 };
 use crate::settings;
 
@@ -52,6 +52,13 @@ pub struct Plan {
     pub one_trip: Option<OneTrip>,
 }
 
+#[derive(Clone, Copy)]
+pub struct ShortDirect {
+    pub plan: ShortDirectPlan,
+    /// Without the shortcut, the call is better staged.
+    pub is_needed: bool,
+}
+
 /// Steps with their links and addresses spelled out, for ranks that are not a full mesh.
 pub struct Schedule {
     pub header: ScheduleHeader,
@@ -81,6 +88,13 @@ impl Plan {
     /// Whether it matters if this rank's buffers are registered.
     pub fn can_be_direct(&self) -> bool {
         self.op.access == Access::Unregistered
+    }
+
+    /// What may run in the place of the direct form, if the call is alone in its launch.
+    pub fn short_direct(&self, call: &Call, context: &PlanContext) -> Option<ShortDirect> {
+        let plan = self.direct.and_then(|_| short_direct::plan(call, &self.op, context))?;
+        let limit = context.costs.ll_bytes_a_channel;
+        Some(ShortDirect { plan, is_needed: !direct::beats_ll(call, &self.op, context, limit) })
     }
 
     /// Adds the direct form, if there is one. This rank's buffers must be registered.

@@ -1,11 +1,9 @@
 //! How an LL call runs when it is launched alone, and when it can take the one-shot shortcut.
 
 use crate::kernel_abi::{
-    self, Access, CollectiveOp, Geometry, Operand, Pattern, Peers, Place, RedOp, Shape, Shortcut,
+    self, Access, CollectiveOp, Geometry, MAX_SHORT_RANKS, Operand, Pattern, Peers, Place, RedOp,
+    Shape, Shortcut,
 };
-
-/// `kernels-hip/exec/one_shot.h` keeps every link in registers.
-const MOST_RANKS: u32 = 8;
 
 /// The call's pattern, and its threads: one for each word, a wave that tells the host of the call,
 /// and a wave for the headers. Fewer threads start sooner.
@@ -22,8 +20,8 @@ fn pattern(op: &CollectiveOp, local: &Geometry) -> Option<Pattern> {
     let (steps, reduction) = (&op.steps[..op.step_count.into()], op.reduction);
     let sums_floats =
         reduction.is_common() && (reduction.op, reduction.operand) == (RedOp::Sum, Operand::Common);
-    let suits = (2..=MOST_RANKS).contains(&local.ranks)
-        && op.access == Access::Staged
+    let suits = (2..=MAX_SHORT_RANKS).contains(&local.ranks)
+        && op.access != Access::Registered
         && steps.iter().all(|step| step.stage == 0 || (step.stage, step.to) == (1, Peers::Nobody))
         && (sums_floats || reduction.op == RedOp::Copy)
         && (op.input | op.output | op.part_bytes).is_multiple_of(8)
@@ -32,7 +30,8 @@ fn pattern(op: &CollectiveOp, local: &Geometry) -> Option<Pattern> {
         return None;
     }
 
-    let (all, root, own) = (u8::MAX >> (MOST_RANKS - local.ranks), 1 << op.root, 1 << local.rank);
+    let (all, root, own) =
+        (u8::MAX >> (MAX_SHORT_RANKS - local.ranks), 1 << op.root, 1 << local.rank);
     let named = |peers| match peers {
         Peers::Nobody => 0,
         Peers::Root => root & !own,

@@ -9,7 +9,7 @@ use crate::comm::Engine;
 use crate::device::{self, Arguments, Event, Kernel, Launch, Stream};
 use crate::error::{Error, Result};
 use crate::kernel_abi::{
-    self, BLOCK_THREADS, P2pOp, Shortcut, Task, Traffic, short_remote, single,
+    self, BLOCK_THREADS, P2pOp, Shortcut, Task, Traffic, short_direct, short_remote, single,
 };
 use crate::kernel_abi::{DIRECT_FEATURES, SCHEDULE_FEATURES, WITH_DIRECT, WITH_P2P, WITH_SIMPLE};
 
@@ -39,6 +39,8 @@ impl Encoder {
         members.iter().try_for_each(|member| self.launch_copies(member, stream))?;
         self.assign_blocks(members)?;
         if let Some(launch) = self.put_single(&members[0].work) {
+            engine.device.launch(&launch, stream, ended)?;
+        } else if let Some(launch) = self.put_short_direct(&members[0].work) {
             engine.device.launch(&launch, stream, ended)?;
         } else if let Some(launch) = self.put_short_remote(members) {
             engine.device.launch(&launch, stream, ended)?;
@@ -107,13 +109,38 @@ impl Encoder {
         Some(Launch { threads, ..self.launch_of(kernel, single::WORDS, blocks) })
     }
 
+    /// The same for one registered collective. It is a work list too, in case a peer cannot follow.
+    fn put_short_direct(&mut self, work: &WorkList) -> Option<Launch<'_>> {
+        let (&[task], [op], &[Some(short)]) =
+            (&self.tasks[..], &work.collectives[..], &work.short_direct[..])
+        else {
+            return None;
+        };
+        if task.blocks != u32::from(op.channels) {
+            return None;
+        }
+        let offset = 8 * (short_direct::OP - 1) as u32;
+        self.arguments[0] = 0;
+        let after = self.put(1, &Task { offset, is_short_direct: 1, ..task });
+        let after = self.put(after, &short.plan);
+        self.put(after, &work.appendices[size_of_val(op) / 8..]);
+        let after = self.put(short_direct::OP, op);
+        let words = self.put(after, &work.appendices[..]);
+        Some(self.launch_of(Kernel::Direct, words, task.blocks))
+    }
+
     /// The same for work that is one trip to remote ranks.
     fn put_short_remote(&mut self, members: &[Member]) -> Option<Launch<'_>> {
-        let [Member { engine, work, .. }] = members else { return None };
+        let [Member { comm, engine, work, .. }] = members else { return None };
+        // A profiler would know the launch by its local operations alone.
+        if !work.local_p2p.is_empty() && comm.profiler().is_some() {
+            return None;
+        }
         let (agreement, task) = (&engine.agreement, *self.tasks.first()?);
         let short = ShortRemoteLaunch::of(work, &agreement.context, task, agreement.blocks)?;
         self.put(0, &short.call);
-        self.put(short_remote::MESSAGES, short.messages);
+        let after = self.put(short_remote::MESSAGES, short.messages);
+        self.put(after, &short.own);
         self.put(short_remote::ENDS, short.ends);
         Some(self.launch_of(Kernel::ShortRemote, short_remote::WORDS, short.blocks))
     }
@@ -275,7 +302,7 @@ fn new_task(member: &Member, traffic: Traffic, count: usize, blocks: u32) -> Res
         counts_launch: 0,
         blocks_a_channel: 1,
         pool_slots: 0,
-        unused: 0,
+        is_short_direct: 0,
         launch: network.map_or(u64::MAX, |network| network.next_launch()),
     })
 }

@@ -157,7 +157,7 @@ impl Comm {
             events.add_collective(info, (self.rank, self.ranks), plan.p2p.is_some());
         };
         group::add(self, stream, describe, |work| {
-            work.add_collective(&plan, &ends, buffers.as_ref(), context);
+            work.add_collective((&call, &plan), &ends, buffers.as_ref(), context);
             work.collective_microseconds += selection.cost.total();
             work.additions.extend(extras.bias.map(|bias| algo::addition(&call, bias, blocks)));
             work.events.extend(extras.event);

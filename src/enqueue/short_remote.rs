@@ -36,6 +36,7 @@ impl OneTripMessages {
 pub struct ShortRemoteLaunch<'a> {
     pub call: ShortRemoteCall,
     pub messages: &'a [P2pOp],
+    pub own: P2pOp,
     pub ends: &'a [RemoteEnd],
     pub blocks: u32,
 }
@@ -64,7 +65,7 @@ impl<'a> ShortRemoteLaunch<'a> {
         let p2p = Task {
             remote_ports: p2p_count as u16,
             counts_launch: 1,
-            ..task(Traffic::P2p, p2p_count)
+            ..task(Traffic::P2p, if p2p_count == 0 { 0 } else { blocks })
         };
         let counts = Task {
             remote_ports: 0,
@@ -77,13 +78,18 @@ impl<'a> ShortRemoteLaunch<'a> {
             tasks: [counts, p2p],
             signature: collective.map_or(0, |op| op.signature),
             operand: collective.filter(|_| p2p_count == 0).map_or(0, |op| op.operand),
-            own: own.unwrap_or_default(),
             reduction: collective.map_or(copy, |op| op.reduction),
             own_position: context.rank as u8,
             sends: messages.iter().filter(|it| it.is_send()).count() as u8,
             count: messages.len() as u64,
         };
-        (blocks <= most_blocks).then_some(Self { call, messages, ends, blocks })
+        (blocks <= most_blocks).then_some(Self {
+            call,
+            messages,
+            own: own.unwrap_or_default(),
+            ends,
+            blocks,
+        })
     }
 }
 

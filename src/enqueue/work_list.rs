@@ -8,12 +8,12 @@ use zerocopy::{Immutable, IntoBytes};
 use super::overlap::{Overlaps, Ranges};
 use super::pooled::PooledOps;
 use super::short_remote::OneTripMessages;
-use crate::algo::{self, Class, P2pCall, Plan, PlanContext, Reach, Schedule};
+use crate::algo::{self, Call, Class, P2pCall, Plan, PlanContext, Reach, Schedule, ShortDirect};
 use crate::comm::{Comm, Engine};
 use crate::device::{Capture, Stream};
 use crate::error::{Error, Result};
 use crate::health::IssuedOp;
-use crate::kernel_abi::{self, P2pOp, Pattern, RemoteEnd, WITH_P2P, WITH_RAILS};
+use crate::kernel_abi::{self, Access, P2pOp, Pattern, RemoteEnd, WITH_P2P, WITH_RAILS};
 use crate::mem::registry::RegisteredBuffers;
 use crate::mem::{Registration, StagingArea};
 use crate::transport::net::FifoKey;
@@ -34,7 +34,9 @@ pub struct WorkList {
     pub blocks_a_channel: Option<u32>,
     /// The first collective's [`Plan::single`].
     pub single: Option<(Pattern, u32)>,
-    /// The same for [`Plan::one_trip`].
+    /// Each collective's [`Plan::short_direct`].
+    pub short_direct: Vec<Option<ShortDirect>>,
+    /// The first collective's [`Plan::one_trip`].
     pub one_trip: OneTripMessages,
     /// Whether some collective is made of sends and receives.
     pub has_pairwise: bool,
@@ -93,7 +95,7 @@ impl WorkList {
     /// `buffers` are those on which the plan's direct form rests.
     pub fn add_collective(
         &mut self,
-        plan: &Plan,
+        (call, plan): (&Call, &Plan),
         ends: &RemoteEnds,
         buffers: Option<&RegisteredBuffers>,
         context: &PlanContext,
@@ -135,6 +137,7 @@ impl WorkList {
         }
         self.blocks_a_channel = self.blocks_a_channel.zip(blocks).map(|(a, b)| a.max(b));
         self.collectives.push(op);
+        self.short_direct.push(plan.short_direct(call, context));
         self.has_pairwise |= plan.p2p.is_some();
         plan.p2p_calls().for_each(|call| self.add_p2p(call, context));
     }
@@ -164,6 +167,13 @@ impl WorkList {
                 FifoKey { peer: port[0].peer(), class: Class::P2p, sending: port[0].is_send() };
             self.remote_ends.push(engine.remote_end(key)?);
             self.sent_on.extend(key.sending.then_some((key, u32::MAX)));
+        }
+        if self.collectives.len() > 1 || !self.local_p2p.is_empty() {
+            for (op, short) in self.collectives.iter_mut().zip(&self.short_direct) {
+                if short.is_some_and(|it| it.is_needed) {
+                    (op.access, op.appendix) = (Access::Unregistered, 0);
+                }
+            }
         }
         self.pooled.find(&self.remote_p2p, engine)?;
         self.link_rails(engine)
@@ -226,6 +236,7 @@ impl WorkList {
 
     pub fn clear(&mut self) {
         self.collectives.clear();
+        self.short_direct.clear();
         (self.collective_microseconds, self.single) = (0.0, None);
         self.appendices.clear();
         self.registrations.clear();

@@ -1,6 +1,6 @@
 //! Finds sends and receives that can never be matched, by passing a probe along them.
 //!
-//! A launch's sends and receives advance together, and launches run one after another. So one that
+//! A launch's sends and receives begin together, and launches run one after another. So one that
 //! waits for a peer, with nothing in flight, needs that peer's launch to end. The ranks are
 //! deadlocked if such waits lead back to the first of them, or to a rank that is stuck in a
 //! collective which the first has yet to begin.

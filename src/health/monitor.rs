@@ -315,7 +315,11 @@ fn in_flight(health: &Health, wait: &Waiting, now: u64) -> Option<bool> {
     }
     let theirs = health.remote.lock().flows(wait.peer, now).filter(|_| wait.lasted_ms >= FRESH)?;
     let traffic = usize::from(!wait.in_collective);
-    Some(health.flows(wait.peer)?[traffic].is_held_up(theirs[traffic], wait.sending))
+    let (own, theirs) = (health.flows(wait.peer)?[traffic], theirs[traffic]);
+    match wait.is_pooled {
+        true => own.is_rest_held_up(theirs, wait.sending),
+        false => Some(own.is_held_up(theirs, wait.sending)),
+    }
 }
 
 /// A rank that is merely late or paused is sent nothing.

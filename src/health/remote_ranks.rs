@@ -44,8 +44,8 @@ pub struct FlowCounts {
     pub taken: u64,
     /// Whether a receiving end exists, connected or not.
     pub receiving: bool,
-    /// Whether it has one for long sends, of which only the first chunk comes before it is wanted.
-    pub takes_long_sends: bool,
+    /// Whether its kernel waits for the rest of a long message.
+    pub has_requests: bool,
     /// Whether it will take no more on some channel.
     pub is_broken: bool,
 }
@@ -58,10 +58,19 @@ impl FlowCounts {
     /// slots whether or not a kernel wants the data.
     pub fn is_held_up(self, theirs: Self, sending: bool) -> bool {
         if sending {
-            let room = if theirs.takes_long_sends { 1 } else { SLOTS.into() };
-            !theirs.receiving || theirs.arrived.wrapping_sub(theirs.taken) < room
+            !theirs.receiving || theirs.arrived.wrapping_sub(theirs.taken) < SLOTS.into()
         } else {
             theirs.sent != self.arrived
+        }
+    }
+
+    /// The same for the rest of a long message, which may also be waiting for its turn at the peer.
+    /// Only the first chunk shows that the peer has not begun.
+    pub fn is_rest_held_up(self, theirs: Self, sending: bool) -> Option<bool> {
+        match sending {
+            true if theirs.has_requests => Some(true),
+            true => (theirs.arrived != theirs.taken).then_some(false),
+            false => self.is_held_up(theirs, false).then_some(true),
         }
     }
 }

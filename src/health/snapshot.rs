@@ -108,6 +108,9 @@ pub struct Waiting {
     pub seen_ms_ago: u64,
     /// Whether the network still holds what would end the wait, if that is known.
     pub in_flight: Option<bool>,
+    /// For the rest of a long message. Only its own rank needs to know.
+    #[serde(skip)]
+    pub is_pooled: bool,
 }
 
 impl Waiting {

@@ -42,6 +42,7 @@ fn waiting(rank: usize, collectives: u64, peer: usize, signature: u64) -> Snapsh
         lasted_ms: 1000,
         seen_ms_ago: 0,
         in_flight: Some(false),
+        is_pooled: false,
     };
     Snapshot { waits: vec![wait], ..idle(rank, collectives) }
 }
@@ -257,6 +258,13 @@ fn a_wait_is_damage_only_if_the_peer_is_past_it_and_nothing_is_on_its_way() {
     assert!(!flow(0, 4, 4).is_held_up(flow(4, 0, 0), false));
     assert!(flow(4, 0, 0).is_held_up(flow(0, 0, 0), true), "the two are still connecting");
     assert!(!flow(8, 0, 0).is_held_up(flow(0, 4, 0), true));
+
+    // The first chunk has been taken, and the rest waits for a connection or for its turn.
+    let (sender, receiver) = (flow(1, 0, 0), flow(0, 1, 1));
+    assert_eq!(receiver.is_rest_held_up(sender, false), None);
+    assert_eq!(sender.is_rest_held_up(receiver, true), None);
+    let asking = FlowCounts { has_requests: true, ..flow(0, 2, 1) };
+    assert_eq!(sender.is_rest_held_up(asking, true), Some(true));
 }
 
 #[test]

@@ -74,11 +74,12 @@ impl WaitTracker {
                 lasted_ms: last - first,
                 seen_ms_ago: now - last,
                 in_flight: None,
+                is_pooled: sample.wait.is_pooled(),
             })
             .collect();
         let edge = |wait: &Waiting| (wait.peer, wait.in_collective, wait.sending);
         let rank = |wait: &Waiting| (!wait.is_fresh(), u64::MAX - wait.lasted_ms);
-        waits.sort_by_key(|wait| (edge(wait), rank(wait)));
+        waits.sort_by_key(|wait| (edge(wait), !wait.is_fresh(), wait.is_pooled, rank(wait)));
         waits.dedup_by_key(|wait| edge(wait));
         waits.sort_by_key(rank);
         waits.truncate(MOST_LISTED);

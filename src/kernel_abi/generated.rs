@@ -21,6 +21,7 @@ pub const ARGUMENT_BYTES: u64 = 4000;
 pub const MAX_REQUESTS: usize = 16;
 pub const MAX_SHORT_OPS: usize = 4;
 pub const MAX_SHORT_MESSAGES: usize = 32;
+pub const MAX_SHORT_RANKS: u32 = 8;
 pub const MAX_CHANNEL_BLOCKS: u32 = 64;
 pub const BLOCK_THREADS: u32 = 512;
 #[repr(u8)]
@@ -302,7 +303,7 @@ pub struct Task {
     pub counts_launch: u8,
     pub blocks_a_channel: u8,
     pub pool_slots: u32,
-    pub unused: u32,
+    pub is_short_direct: u32,
     pub launch: u64,
 }
 #[repr(C)]
@@ -310,6 +311,31 @@ pub struct Task {
 pub struct WorkListArguments {
     pub spilled: Address,
     pub inline_words: [u64; 500],
+}
+pub const VOTE_ONE_STEP: u32 = 1;
+pub const VOTE_TWO_STEPS: u32 = 2;
+pub const VOTE_BITS: u32 = 15;
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct ShortDirectPlan {
+    pub bytes: u32,
+    pub chunk_bytes: u32,
+    pub part_bytes: u32,
+    pub part_chunk_bytes: u32,
+    pub source_at: u32,
+    pub from: u8,
+    pub votes: u8,
+    pub is_in_place: bool,
+    pub unused: u8,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct ShortDirectArguments {
+    pub spilled: Address,
+    pub task: Task,
+    pub plan: ShortDirectPlan,
+    pub views: [View; 8],
+    pub op: CollectiveOp,
 }
 #[repr(u8)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Default, Immutable, IntoBytes)]
@@ -343,7 +369,6 @@ pub struct ShortRemoteCall {
     pub tasks: [Task; 2],
     pub signature: u64,
     pub operand: u64,
-    pub own: P2pOp,
     pub reduction: Reduction,
     pub own_position: u8,
     pub sends: u8,
@@ -353,7 +378,7 @@ pub struct ShortRemoteCall {
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
 pub struct ShortRemoteArguments {
     pub call: ShortRemoteCall,
-    pub messages: [P2pOp; 32],
+    pub messages: [P2pOp; 33],
     pub ends: [RemoteEnd; 32],
 }
 #[repr(C)]

@@ -25,6 +25,15 @@ pub mod single {
     pub const WORDS: usize = size_of::<SingleArguments>() / 8;
 }
 
+/// Word numbers in `ShortDirectArguments`.
+pub mod short_direct {
+    use std::mem::offset_of;
+
+    use crate::kernel_abi::generated::ShortDirectArguments;
+
+    pub const OP: usize = offset_of!(ShortDirectArguments, op) / 8;
+}
+
 /// Word numbers in [`ShortRemoteArguments`].
 pub mod short_remote {
     use std::mem::offset_of;

@@ -60,4 +60,9 @@ impl Wait {
     pub fn is_sending(self) -> bool {
         self.0 >> 16 & 1 == 1
     }
+
+    /// Whether it is one of `exec/pooled.h`.
+    pub fn is_pooled(self) -> bool {
+        self.0 >> 18 & 1 == 1
+    }
 }

@@ -77,6 +77,18 @@ fn a_ring_in_which_all_receive_first_is_a_mismatch() {
 }
 
 #[test]
+fn long_sends_that_face_each_other_are_a_mismatch() {
+    for layout in [Layout::OneHost, Layout::Hosts(1)] {
+        let mut job = Job::start(2, layout, &[]);
+        job.request_all(|rank| Request::run(Op::Send(1 - rank, HUGE)));
+        job.all_fail(
+            INVALID_USAGE,
+            &["deadlock", "waits in a send of 16777216 bytes", "one group"],
+        );
+    }
+}
+
+#[test]
 fn transfers_and_collectives_that_wait_for_a_late_rank_are_no_mismatch() {
     for layout in Layout::BOTH {
         let mut job = Job::start(4, layout, &[]);

@@ -270,7 +270,7 @@ impl FlowSource for RemoteLinks {
             flow.taken = flow.taken.wrapping_add(total(false, remote_control::FREED));
             flow.is_broken |= fifo(false).is_some_and(|it| it.total(remote_control::BROKEN, 0) > 0);
             flow.receiving |= fifo(false).is_some();
-            flow.takes_long_sends |= class == Class::Pooled && fifo(false).is_some();
+            flow.has_requests |= fifo(false).is_some_and(|it| it.has_requests());
         }
         flow
     }

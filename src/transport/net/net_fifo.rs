@@ -11,7 +11,9 @@ use super::slots::GpuSlots;
 use crate::algo::Class;
 use crate::device::Device;
 use crate::error::Result;
-use crate::kernel_abi::{Address, CONTROL_BYTES, RemoteEnd, RemoteGeometry, remote_control};
+use crate::kernel_abi::{
+    ASKED, Address, CONTROL_BYTES, MAX_REQUESTS, RemoteEnd, RemoteGeometry, remote_control,
+};
 use crate::mem::RankMemory;
 use crate::transport::net::plugin::NetBuffer;
 
@@ -119,6 +121,17 @@ impl NetFifo {
 
     pub fn control(&self, channel: u32) -> &[AtomicU64] {
         &self.host.mapping.words()[channel as usize * CONTROL_BYTES as usize / 8..]
+    }
+
+    /// A request on a pooled link: its state, and its place.
+    pub fn request(&self, channel: u32, number: usize) -> &[AtomicU64] {
+        &self.control(self.geometry.channels + channel)[2 * number..]
+    }
+
+    pub fn has_requests(&self) -> bool {
+        let is_open = |channel, number| self.request(channel, number)[0].load(Relaxed) & ASKED != 0;
+        self.key.class == Class::Pooled
+            && (0..self.geometry.channels).any(|it| (0..MAX_REQUESTS).any(|at| is_open(it, at)))
     }
 
     /// How far one of the counters has come from `first`, over all channels.

@@ -16,6 +16,7 @@ use super::transport::NetTransport;
 use super::{connector, gpu_direct};
 use crate::algo::PlanContext;
 use crate::control::{self, ControlEndpoint, Topic, Tree};
+use crate::device::Peering;
 use crate::error::{Error, Result};
 use crate::kernel_abi::{Address, RemoteEnd};
 use crate::log;
@@ -23,7 +24,7 @@ use crate::mem::pool::DEDICATED_BYTES;
 use crate::mem::registry::NetworkUse;
 use crate::mem::{RankMemory, Role, reaper};
 use crate::os::Token;
-use crate::settings::Settings;
+use crate::settings::{Backend, Settings};
 use crate::topo::GpuId;
 use crate::transport::medium::LinkConfig;
 
@@ -168,6 +169,10 @@ impl RemoteLinks {
         // A plugin lets go of a buffer only when it closes, which may wait for the aborted kernel.
         if self.transport.kind == Kind::Plugin {
             return Err(Error::usage("an abort could not take the buffer back from a net plugin"));
+        }
+        let info = self.device.info();
+        if info.backend == Backend::Hip && info.peering != Peering::Coherent {
+            return Err(Error::usage("this GPU's kernels cannot write back its cache for a NIC"));
         }
         self.buffers.add(buffer, &*self.device, self.arena.as_ref().map(|arena| arena.access))
     }

@@ -37,9 +37,8 @@ impl ChannelPlace {
         &self.net_fifo.control(self.index)[number]
     }
 
-    /// Its state, and its place.
     fn request(&self, number: usize) -> &[AtomicU64] {
-        &self.net_fifo.control(self.net_fifo.geometry.channels + self.index)[2 * number..]
+        self.net_fifo.request(self.index, number)
     }
 }
 

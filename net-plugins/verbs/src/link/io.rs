@@ -61,8 +61,8 @@ impl VerbsIo {
         }
     }
 
-    /// A rail that refuses is retired. It is an error instead if none would be left, or if that is
-    /// the first rail and on the caller's own port.
+    /// A rail that refuses is retired. It is an error instead if none would be left, if that is the
+    /// first rail and on the caller's own port, or if the rails already serve memory of its kind.
     ///
     /// # Safety
     /// The memory and the scratch must outlive the registration.
@@ -74,16 +74,19 @@ impl VerbsIo {
         let mut region =
             Region::new(memory, scratch, self.role, self.fabric.settings.relaxed_ordering);
         let mut faults = Faults::new();
+        let is_host = memory.kind == MemoryKind::Host;
+        let is_alike = |it: &Memory| it.bytes > 0 && (it.kind == MemoryKind::Host) == is_host;
+        let has_other = self.regions.iter().flatten().any(|it| is_alike(&it.memory));
         for (index, rail) in self.rails.iter().enumerate() {
             let port = &self.fabric.ports[rail.port];
             let wanted = memory.bytes > 0 && rail.retired.is_none();
             // SAFETY: as the caller promises.
             let made = wanted.then(|| unsafe { region.register_on(&port.device) });
             if let Some(Err(cause)) = &made {
-                let kind = if memory.kind == MemoryKind::Host { "host" } else { "GPU" };
+                let kind = if is_host { "host" } else { "GPU" };
                 let (name, bytes) = (port.sysfs.name(), memory.bytes);
                 let text = format!("{name} refuses {bytes} bytes of {kind} memory: {cause}");
-                if index == 0 && rail.port == self.own_port {
+                if has_other || index == 0 && rail.port == self.own_port {
                     return Err(Error::new(ErrorKind::System, text));
                 }
                 faults.push((index, text));

@@ -5,7 +5,7 @@ use oxccl_net::{Level, Memory, MemoryKind};
 use crate::fail_over::goes_over;
 use crate::fixture::Fixture;
 use crate::traffic::Buffers::{self, Gpu, GpuWithScratch, Host};
-use crate::traffic::Traffic;
+use crate::traffic::{Traffic, describe};
 
 fn start(fixture: &Fixture, buffers: Buffers) -> Traffic {
     Traffic::new(&*fixture.host('a', "").1, &*fixture.host('b', "").1, 8, buffers).unwrap()
@@ -65,6 +65,18 @@ pub fn a_spare_that_refuses_is_done_without(fixture: &Fixture) {
     traffic.run(20);
     assert!(traffic.run_with(400, || fixture.set_link(0, false)).is_err());
     assert!((host.said(Level::Warning) + &host.said(Level::Info)).contains("rxe1b:1 refuses"));
+}
+
+pub fn a_spare_that_refuses_a_later_buffer_is_kept(fixture: &Fixture) {
+    let ((_, from), (_, to)) = (fixture.host('a', ""), fixture.host('b', ""));
+    let mut traffic = Traffic::new(&*from, &*to, 4, Gpu).unwrap();
+    fixture.sysfs().set("rxe1b", "refuses_over_8_mib", "");
+    let mut bytes = vec![0; 9 << 20];
+    let (memory, _file) = describe(&mut bytes, Gpu);
+    // SAFETY: it is refused.
+    let refused = unsafe { traffic.receiver.connection.register(memory) };
+    assert!(refused.unwrap_err().message.contains("rxe1b:1 refuses"));
+    traffic.run_with(400, || fixture.set_link(0, false)).unwrap();
 }
 
 pub fn soft_roce_says_that_it_has_none(fixture: &Fixture) {

@@ -60,6 +60,7 @@ fn main() {
         gpu_direct::a_flush_does_not_pass_relaxed_writes,
         gpu_direct::a_refusal_says_why_and_leaves_the_connection_usable,
         gpu_direct::a_spare_that_refuses_is_done_without,
+        gpu_direct::a_spare_that_refuses_a_later_buffer_is_kept,
         spreading::adaptive_routing_sends_plain_writes_and_then_a_notice,
         spreading::a_message_is_split_over_the_pairs,
         spreading::pieces_may_arrive_in_any_order,

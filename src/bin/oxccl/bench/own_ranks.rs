@@ -96,7 +96,10 @@ impl OwnRanks<'_> {
             let mut graphs = Vec::new();
             last.select()?;
             // Global mode would forbid the library's own threads to allocate during the capture.
-            let graph = last.stream.capture(CaptureMode::ThreadLocal, || {
+            // The inner graphs are instantiated meanwhile, which only the relaxed mode allows.
+            let mode =
+                if others.is_empty() { CaptureMode::ThreadLocal } else { CaptureMode::Relaxed };
+            let graph = last.stream.capture(mode, || {
                 graphs = nest(others, enqueue)?;
                 last.select()
             })?;

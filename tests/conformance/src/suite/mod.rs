@@ -25,6 +25,7 @@ mod registered;
 mod registered_lives;
 mod remote_transfers;
 mod rounding;
+mod short_direct;
 mod shrink;
 mod split;
 mod streams;
@@ -70,6 +71,7 @@ fn tests_for(options: &Options, gpus: Option<usize>) -> Vec<Test> {
         queries::register(&mut catalog);
         windows::register(&mut catalog);
         registered::register(&mut catalog);
+        short_direct::register(&mut catalog);
         registered_lives::register(&mut catalog);
         frameworks::register(&mut catalog);
         forks::register(&mut catalog);

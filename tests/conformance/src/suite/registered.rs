@@ -18,7 +18,7 @@ use crate::fixture::{Batch, BufferRequest, Comm, Context, group};
 const LEAST: usize = 64 * KIB;
 /// From here on, no call is staged for its size.
 pub const THRESHOLD: usize = 256 * KIB;
-const COLLECTIVES: [Kind; 8] = {
+pub const COLLECTIVES: [Kind; 8] = {
     use Kind::*;
     [AllReduce, Reduce, ReduceScatter, Broadcast, AllGather, AllToAll, Gather, Scatter]
 };
