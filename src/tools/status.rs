@@ -34,7 +34,7 @@ pub(super) struct CommReport {
     pub name: String,
     /// What the application calls it.
     pub label: Option<String>,
-    size: usize,
+    pub size: usize,
     /// When its latest record was made.
     #[serde(default)]
     pub unix_ms: u64,

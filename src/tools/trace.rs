@@ -11,7 +11,7 @@ use super::status::{CommReport, Report};
 use crate::algo::describe_signature;
 use crate::error::{Error, Result};
 use crate::health::snapshot::{RankId, Snapshot};
-use crate::health::{CallHistory, TimedCall, name_communicator};
+use crate::health::{CallHistory, TimedCall};
 use crate::kernel_abi::{HAS_RECEIVES, HAS_SENDS, P2P_BYTES_SHIFT};
 
 /// A shorter wait is not marked, nor one under a tenth of its call.
@@ -55,7 +55,9 @@ impl Trace {
         let mut rows = processes.len() + 1..;
         for communicator in &report.communicators {
             let drawing = CommDrawing::new(communicator, &offsets);
-            let name = name_communicator(&communicator.name, communicator.label.as_deref());
+            // Perfetto shows only the start of a row's name, so that must tell the rows apart.
+            let (hash, size) = (&communicator.name, communicator.size);
+            let group = communicator.label.clone().unwrap_or_else(|| format!("{size} ranks"));
             for rank in &communicator.ranks {
                 for (is_p2p, what) in [(false, "collectives"), (true, "transfers")] {
                     let track = (processes[&order(&rank.who)], rows.next().unwrap_or(0));
@@ -65,7 +67,7 @@ impl Trace {
                         None if !is_p2p => drawing.journal(rank, track, &mut slices),
                         None => {}
                     }
-                    let name = format!("{what} of rank {} in {name}", rank.rank());
+                    let name = format!("{group}: {what} of rank {} in {hash}", rank.rank());
                     let named = || describe("thread_name", track, json!({"name": name}));
                     events.extend((slices.len() > before).then(named));
                 }
