@@ -1,6 +1,6 @@
 # make demo                 build, and run a checked 4-rank all-reduce sweep
 # make test                 build, and run the tests that need no GPU and no virtual machine
-# make test-all             run everything that CI runs, in about 40 minutes on 2 cores
+# make test-all             run everything that CI runs, in about 45 minutes on 2 cores
 # make gpu-test             build, and run the GPU suite; GPU_TEST_FLAGS=--help lists its options
 # make lint                 run the formatters' checks, the linters and the link checker
 # make install PREFIX=DIR   build, and install the libraries, the headers and bin/oxccl

@@ -60,26 +60,26 @@ public:
     template <u32 Count>
     OX_FN bool receive(const Address (&at)[Count], const u32 (&peers)[Count],
                        u32 (&words)[Count][2]) const {
+        // Returns the first peer whose line is missing.
         const auto poll = [&]() OX_LAMBDA {
             Line lines[Count];
             block.thread.load_lines(at, lines);
-            u64 late = 0;
+            u32 missing = kMaxLinks;
             OX_UNROLL
-            for (u32 i = 0; i < Count; ++i) {
+            for (u32 i = Count; i-- > 0;) {
                 if (!at[i]) continue;
                 words[i][0] = u32(lines[i].low);
                 words[i][1] = u32(lines[i].high);
-                if (!has_arrived(lines[i])) late |= u64(1) << peers[i];
+                missing = has_arrived(lines[i]) ? missing : peers[i];
             }
-            return late;
+            return missing;
         };
         for (u32 spins = 1;; ++spins) {
-            const u64 late = poll();
-            if (!late) return true;
+            const u32 missing = poll();
+            if (missing == kMaxLinks) return true;
             block.thread.pause(spins);
             if (OX_LIKELY(spins % kSpinsPerCheck != 0)) continue;
-            const u32 missing = __builtin_ctzll(late);
-            const auto delivered = [&]() OX_LAMBDA { return !has(poll(), missing); };
+            const auto delivered = [&]() OX_LAMBDA { return poll() != missing; };
             const u64 word = Awaited::word_for(missing, false, channel, ~sequence);
             if (!block.may_still_come({word, signature, kCollectives, 0}, delivered)) return false;
         }

@@ -108,18 +108,6 @@ pub fn split(bytes: u64, channels: u32, grain: u64, longest: u32) -> (u32, u8) {
     (chunk as u32, bytes.div_ceil(chunk).min(channels) as u8)
 }
 
-pub fn knob(index: usize, default: u64) -> u64 {
-    static KNOBS: std::sync::OnceLock<Vec<u64>> = std::sync::OnceLock::new();
-    let all = KNOBS.get_or_init(|| {
-        std::env::var("KNOBS")
-            .unwrap_or_default()
-            .split(',')
-            .filter_map(|it| it.parse().ok())
-            .collect()
-    });
-    all.get(index).copied().unwrap_or(default)
-}
-
 /// The same for a tree, where a chunk becomes as many `messages` of a level, and a step sends so
 /// many `chunks` to other hosts.
 pub fn split_for_tree(
@@ -128,9 +116,9 @@ pub fn split_for_tree(
     (messages, chunks): (usize, usize),
     longest: u64,
 ) -> (u32, u8) {
-    let least = (messages as u64 * knob(1, REMOTE_GRAIN)).min(longest);
+    let least = (messages as u64 * REMOTE_GRAIN).min(longest);
     let channels = bytes.div_ceil(least).clamp(1, channels.into());
-    let deep = bytes / (channels * knob(0, CHUNKS_IN_PIPELINE));
-    let deep = deep.max(least).max(knob(2, PIPELINE_GRAIN) / chunks as u64);
+    let deep = bytes / (channels * CHUNKS_IN_PIPELINE);
+    let deep = deep.max(least).max(PIPELINE_GRAIN / chunks as u64);
     split(bytes, channels as u32, LINE_BYTES, (deep.min(longest) / LINE_BYTES * LINE_BYTES) as u32)
 }

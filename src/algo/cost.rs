@@ -79,7 +79,7 @@ impl Costs {
             trip_bytes,
             fence_bytes,
             ll_bytes_a_channel: LL_BYTES_A_CHANNEL,
-            short_direct_bytes_a_channel: 6 << 10,
+            short_direct_bytes_a_channel: 12 << 10,
             one_shot_all_reduce_bytes: 4 << 20,
             staging_factor: if fabric == Fabric::NvLink { 8.0 } else { 1.0 },
             // 400 Gb/s.

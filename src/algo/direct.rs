@@ -58,7 +58,7 @@ pub fn is_worth_asking(call: &Call, staged: &CollectiveOp, context: &PlanContext
         && context.costs.favours_direct(context.whole_bytes(call))
         && (parts != Parts::Counted || call.bytes().is_multiple_of(ALIGNMENT))
         && (beats_ll(context.costs.ll_bytes_a_channel)
-            || beats_ll(chunks::knob(7, context.costs.short_direct_bytes_a_channel))
+            || beats_ll(context.costs.short_direct_bytes_a_channel)
                 && short_direct::forms(call, staged, context) != 0)
 }
 

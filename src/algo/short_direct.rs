@@ -6,13 +6,13 @@ use crate::kernel_abi::{
     CollectiveOp, MAX_SHORT_RANKS, Operand, ShortDirectPlan, VOTE_ONE_STEP, VOTE_TWO_STEPS,
 };
 
-/// A block looks for an abort only between steps, and a long call's chunks stay in the cache.
+/// A block looks for an abort only between steps.
 const MOST_BYTES_A_CHANNEL: u64 = 4 << 20;
 
 /// The forms that the call has, whatever the rank and its buffers.
 pub fn forms(call: &Call, staged: &CollectiveOp, context: &PlanContext) -> u32 {
     let (ranks, reduction) = (context.local.ranks, staged.reduction);
-    let most = u64::from(staged.channels) * super::chunks::knob(5, MOST_BYTES_A_CHANNEL);
+    let most = u64::from(staged.channels) * MOST_BYTES_A_CHANNEL;
     let suits = ranks <= MAX_SHORT_RANKS
         && reduction.is_common()
         && reduction.operand == Operand::Common
@@ -30,9 +30,7 @@ fn is_small(call: &Call, context: &PlanContext) -> bool {
     let load = call.bytes() as f64 * if costs.shares_port { ranks - 1.0 } else { 1.0 };
     let is_too_large =
         call.collective == Collective::AllReduce && call.bytes() > costs.one_shot_all_reduce_bytes;
-    load * (1.0 - 2.0 / ranks)
-        <= (costs.trip_bytes + costs.fence_bytes) * super::chunks::knob(6, 100) as f64 / 100.0
-        && !is_too_large
+    load * (1.0 - 2.0 / ranks) <= costs.trip_bytes + costs.fence_bytes && !is_too_large
 }
 
 /// For a call that has a direct form.

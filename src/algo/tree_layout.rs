@@ -47,16 +47,8 @@ impl TreeLayout {
         let entries = scratch_entries(call, context, rails) as u64;
         let room = u64::from(context.scratch_bytes).checked_div(entries).unwrap_or(u64::MAX);
         let longest = room.min(messages as u64 * u64::from(remote.slot_bytes));
-        // A reduce's sums queue behind all that its channels have in flight, and then crowd one port.
-        let channels = match call.collective {
-            Collective::Reduce if cuts > 0 => {
-                let round = chunks::knob(3, 2) * messages as u64 * chunks::REMOTE_GRAIN;
-                (cut.part_bytes / round).clamp(1, remote.channels.into()) as u32
-            }
-            _ => remote.channels,
-        };
         let split @ (chunk, channels) =
-            chunks::split_for_tree(cut.part_bytes, channels, (messages, 1), longest);
+            chunks::split_for_tree(cut.part_bytes, remote.channels, (messages, 1), longest);
 
         let has_local_level = placement.most_local() > 1;
         let local_slot = context.local.slot_bytes[Traffic::Collectives as usize];

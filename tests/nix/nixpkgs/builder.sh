@@ -13,8 +13,8 @@ done
 [[ -n $doCheck ]] || export CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CXXFLAGS="-O1 -Dalways_inline="
 # The one hardening flag that is known to change what the tests see.
 [[ -z $doCheck || $hardeningDisable == *strictoverflow* ]] || export CCC_OVERRIDE_OPTIONS="# +-fwrapv"
-# The whole conformance suite under the sanitizers is for `make sanitize`.
-export ONLY="planted api c sample plugins ib_probe verbs"
+# The whole conformance suite and the unit tests under the sanitizers are for `make sanitize`.
+export ONLY="planted api c sample plugins verbs"
 
 runHook() { eval "${!1}"; }
 
