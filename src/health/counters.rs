@@ -47,10 +47,19 @@ pub fn unread(read: u64, begun: u64) -> RangeInclusive<u64> {
     read.max(begun.saturating_sub(KEPT)).saturating_add(1)..=begun
 }
 
+/// How far one traffic's calls have been added up.
+#[derive(Default)]
+struct CountedUntil {
+    /// Of the latest call that was added whole.
+    number: u64,
+    time_ns: u64,
+    wait_ns: u64,
+}
+
 #[derive(Default)]
 pub struct CallTimes {
-    /// By traffic: the number of the latest call that was added, and when it ended.
-    added: [(u64, u64); 2],
+    /// By traffic.
+    counted: [CountedUntil; 2],
     /// By kind, as the kernels number them.
     time_ns: [u64; CALL_KINDS],
     waits: BTreeMap<Option<usize>, u64>,
@@ -59,29 +68,38 @@ pub struct CallTimes {
 }
 
 impl CallTimes {
-    /// Adds the calls that have ended since the last time.
+    /// Adds what the calls have taken since the last time. One that still runs counts as far as it
+    /// has got, so that a long wait is not lost if many short calls push it out of the log.
     pub fn update(&mut self, begun: OpCounts, call: impl Fn(Traffic, u64) -> Option<TimedCall>) {
-        let mut ended = Vec::new();
+        let mut seen = Vec::new();
         for (traffic, begun) in begun.by_traffic() {
-            let (read, last_end) = self.added[traffic as usize];
-            let with_end = |number| call(traffic, number).and_then(|it| Some((it.ended_ns?, it)));
-            let calls = Vec::from_iter(unread(read, begun).map_while(with_end));
-            let (Some((_, first)), Some((end, last))) = (calls.first(), calls.last()) else {
-                continue;
-            };
-            self.added[traffic as usize] = (last.number, *end);
-            // Calls that have left the log count as if they were like those that are still there.
-            let missed = (first.number - read - 1) as f64 / calls.len() as f64;
-            let seen: u64 = calls.iter().map(|(end, call)| end - call.began_ns).sum();
-            let room = first.began_ns.saturating_sub(last_end) as f64 / seen.max(1) as f64;
-            let weight = 1.0 + missed.min(room);
-            ended.extend(calls.into_iter().map(|(end, call)| (end, traffic, call, weight)));
+            let counted = &mut self.counted[traffic as usize];
+            let with_end = |number| call(traffic, number).filter(|it| it.ended_ns.is_some());
+            let ended = Vec::from_iter(unread(counted.number, begun).map_while(with_end));
+            if let (Some(first), Some(last)) = (ended.first(), ended.last()) {
+                // Calls that have left the log count as if they were like those that are still there.
+                let missed = (first.number - counted.number - 1) as f64 / ended.len() as f64;
+                let time: u64 = ended.iter().map(|it| it.last_seen_ns() - it.began_ns).sum();
+                let room = first.began_ns.saturating_sub(counted.time_ns) as f64;
+                let weight = 1.0 + missed.min(room / time.max(1) as f64);
+                counted.number = last.number;
+                seen.extend(ended.into_iter().map(|call| (traffic, call, weight)));
+            }
+            let running = call(traffic, counted.number.saturating_add(1));
+            seen.extend(running.map(|call| (traffic, call, 1.0)));
         }
-        ended.sort_by_key(|call| call.0);
-        for (end, traffic, call, weight) in ended {
-            let (kind, began) = self.kind_and_start(traffic, &call, end);
-            self.time_ns[kind] += ((end - began) as f64 * weight) as u64;
-            add_wait(&mut self.waits, &call);
+        seen.sort_by_key(|it| it.1.last_seen_ns());
+        for (traffic, call, weight) in seen {
+            let (kind, began) = self.kind_and_start(traffic, &call, call.last_seen_ns());
+            let counted = &mut self.counted[traffic as usize];
+            let time = advance(&mut counted.time_ns, began, call.last_seen_ns());
+            self.time_ns[kind] += (time as f64 * weight) as u64;
+            if let Some((peer, until)) = call.waited {
+                let is_listed =
+                    self.waits.len() < MOST_PEERS || self.waits.contains_key(&Some(peer));
+                *self.waits.entry(is_listed.then_some(peer)).or_default() +=
+                    advance(&mut counted.wait_ns, call.began_ns, until);
+            }
         }
     }
 
@@ -112,14 +130,8 @@ impl CallTimes {
         collectives.into_iter().chain([p2p]).filter(|counter| counter.calls > 0).collect()
     }
 
-    /// With those of the calls that have yet to end.
-    pub fn waits(&self, call: impl Fn(Traffic, u64) -> Option<TimedCall>) -> Vec<WaitCounter> {
-        let mut waits = self.waits.clone();
-        for traffic in [Traffic::Collectives, Traffic::P2p] {
-            let running = call(traffic, self.added[traffic as usize].0 + 1);
-            running.inspect(|call| add_wait(&mut waits, call));
-        }
-        waits.into_iter().map(|(peer, time_ns)| WaitCounter { peer, time_ns }).collect()
+    pub fn waits(&self) -> Vec<WaitCounter> {
+        self.waits.iter().map(|(&peer, &time_ns)| WaitCounter { peer, time_ns }).collect()
     }
 }
 
@@ -127,9 +139,9 @@ fn collective_of(kind: usize) -> Option<Collective> {
     Collective::ALL.get(kind.checked_sub(1)?).copied()
 }
 
-fn add_wait(waits: &mut BTreeMap<Option<usize>, u64>, call: &TimedCall) {
-    if let Some((peer, until)) = call.waited {
-        let is_listed = waits.len() < MOST_PEERS || waits.contains_key(&Some(peer));
-        *waits.entry(is_listed.then_some(peer)).or_default() += until.saturating_sub(call.began_ns);
-    }
+/// Returns how much of the span lies after `counted`, which moves to its end.
+fn advance(counted: &mut u64, start: u64, end: u64) -> u64 {
+    let start = start.max(*counted);
+    *counted = end.max(*counted);
+    end.saturating_sub(start)
 }

@@ -56,7 +56,7 @@ impl Health {
         let times = self.times.lock();
         RankCounters {
             calls: times.calls(self.own.calls()),
-            waits: times.waits(|traffic, number| self.timed_call(traffic, number)),
+            waits: times.waits(),
             links: self.links.counters(),
         }
     }

@@ -36,6 +36,8 @@ fn calls_bytes_and_waits_are_counted() {
         let mut job = Job::start(2, layout, &[first]);
         job.request(0, Request::run(Op::Sum(LARGE)));
         sleep(SETTLE);
+        let running = total(&metrics(&job, 0), "call_seconds_total", "");
+        assert!(running > 0.0, "a call counts while it waits");
         job.request(1, Request::run(Op::Sum(LARGE)));
         job.all_finish();
         // More than the kernels' log holds.

@@ -160,6 +160,8 @@ fn a_link_at_half_speed_is_named_and_no_rank_is() {
     let mut scenario = Scenario::new(1, Fault::SlowLink);
     (scenario.training.shape, scenario.layout) = ([1, 3, 1], Layout::Hosts(1));
     scenario.slow_nic = Some(Some(1));
+    // These fit in the receivers' slots, so a loaded machine does not make the sends wait.
+    scenario.training.gradients = 1 << 16;
     scenario.check().unwrap();
 }
 

@@ -21,8 +21,8 @@ const HEAVY_PLACE: usize = 32;
 const LEAST_WORK_A_CALL_NS: f32 = 20_000.0;
 const LEAST_EXCESS: f64 = 0.05;
 pub const LEAST_SHARE: f64 = 0.02;
-/// A rank that was named stays so while it reaches this much of each limit.
-const HYSTERESIS: f64 = 0.7;
+/// A rank or a link that was named stays so while it reaches this much of each limit.
+pub const HYSTERESIS: f64 = 0.7;
 
 /// All ranks' work over the same calls.
 #[derive(Default)]

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
-use super::late_ranks::LEAST_SHARE;
+use super::late_ranks::{HYSTERESIS, LEAST_SHARE};
 use crate::health::link_meter::{Burst, LinkActivity, MeteredLink};
 
 /// A link is judged by about so many of its latest bursts, and by no fewer than the second.
@@ -52,6 +52,8 @@ pub struct SlowLinkJudge {
     links: BTreeMap<(usize, u8, usize), LinkHistory>,
     /// By sender and class, since its last report.
     blockages: HashMap<(usize, u8), u64>,
+    /// The senders and receivers of the last verdict.
+    named: Vec<(usize, usize)>,
 }
 
 impl SlowLinkJudge {
@@ -79,7 +81,7 @@ impl SlowLinkJudge {
         self.links.retain(|_, history| now - history.heard_at < FORGET_AFTER_MS);
     }
 
-    pub fn verdict(&self) -> Vec<LaggingLink> {
+    pub fn verdict(&mut self) -> Vec<LaggingLink> {
         let stride = self.links.len().div_ceil(MOST_COMPARED).max(1);
         let compared = Vec::from_iter(self.links.iter().step_by(stride));
         let judge = |(&(sender, _, receiver), history): (&(usize, u8, usize), &LinkHistory)| {
@@ -98,11 +100,15 @@ impl SlowLinkJudge {
             // A send also waits while its receiver has no room, and that is a late rank's doing.
             // Unless that happens in most bursts, the fastest was free of it.
             let is_held_up = history.sum(|it| it.blockages) >= history.sum(|it| it.bursts) / 4 * 3;
-            (rate < SLOW_RATIO * usual_rate && share >= LEAST_SHARE && !is_held_up).then(|| {
+            let scale = if self.named.contains(&(sender, receiver)) { HYSTERESIS } else { 1.0 };
+            let is_slow = 1.0 - rate / usual_rate > scale * (1.0 - SLOW_RATIO);
+            (is_slow && share >= scale * LEAST_SHARE && !is_held_up).then(|| {
                 let (port, observed_ms) = (history.port.clone(), elapsed_ns / 1_000_000);
                 LaggingLink { sender, receiver, port, rate, usual_rate, share, observed_ms }
             })
         };
-        self.links.iter().filter_map(judge).collect()
+        let slow = Vec::from_iter(self.links.iter().filter_map(judge));
+        self.named = slow.iter().map(|it| (it.sender, it.receiver)).collect();
+        slow
     }
 }

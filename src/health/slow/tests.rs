@@ -61,6 +61,21 @@ fn a_send_that_waits_for_its_receiver_is_no_slow_link() {
     assert_eq!(verdict(Burst { bytes: 1 << 18, time_ns: 500_000 }, 0), [], "it sends less at once");
 }
 
+#[test]
+fn a_link_near_the_limit_does_not_come_and_go() {
+    let mut judge = SlowLinkJudge::default();
+    let is_named = [75, 50, 75, 95, 75].map(|percent| {
+        let report = |peer, time_ns| {
+            let (bytes, fastest) = (64 << 20, Burst { bytes: 1 << 20, time_ns });
+            let link = MeteredLink { peer, class: 1, sending: true, port: "p".into() };
+            [(link, LinkActivity { bursts: 64, bytes, elapsed_ns: 1 << 28, fastest, blockages: 0 })]
+        };
+        judge.add(&[&report(1, 100_000_000 / percent), &report(0, 1_000_000)], 0);
+        !judge.verdict().is_empty()
+    });
+    assert_eq!(is_named, [false, true, true, false, false]);
+}
+
 fn slowdown(pid: u32, to: Option<u32>) -> Slowdown {
     let who = |pid| RankId { pid, host: format!("host{pid}"), ..RankId::default() };
     let link = to.map(|peer| SlowLink {
