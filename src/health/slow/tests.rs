@@ -29,10 +29,13 @@ fn named(ranks: usize, work: impl Fn(usize, usize) -> f64) -> Vec<usize> {
 fn a_delay_in_every_step_is_named_and_one_now_and_then_is_not() {
     let when = |is_so: bool, then: f64| if is_so { then } else { 0.0 };
     for ranks in [2, 3, 8] {
-        assert_eq!(named(ranks, |_, _| 10.0), []);
+        assert_eq!(named(ranks, |_, _| 10.0), [0_usize; 0]);
         assert_eq!(named(ranks, |rank, _| 10.0 + when(rank == 1, 1.0)), [1]);
-        assert_eq!(named(ranks, |rank, _| 10.0 + when(rank == 1, 0.2)), [], "too little");
-        assert_eq!(named(ranks, |rank, at| 10.0 + when(rank == 0 && at % 5 == 0, 500.0)), []);
+        assert_eq!(named(ranks, |rank, _| 10.0 + when(rank == 1, 0.2)), [0_usize; 0], "too little");
+        assert_eq!(
+            named(ranks, |rank, at| 10.0 + when(rank == 0 && at % 5 == 0, 500.0)),
+            [0_usize; 0]
+        );
         // A step of six calls, with the wait for data before its first.
         let loads = |rank, at| 2.0 + when(at % 6 == 0, 10.0 + when(rank == 1, 4.0));
         assert_eq!(named(ranks, loads), [1]);
