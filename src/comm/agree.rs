@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::init::CommConfig;
 use crate::algo::{self, Choices, Collective, DataType, Fabric, Hardware, Placement, PlanContext};
 use crate::control::{self, ServerAddress, Tree};
-use crate::device::{DeviceInfo, Fp8Encoding, Peering};
+use crate::device::{Device, DeviceInfo, Fp8Encoding, Peering};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Protocol;
 use crate::log;
@@ -189,6 +189,42 @@ fn separate_machines(tree: &mut Tree, all: &mut [Profile]) -> Result<()> {
     Ok(())
 }
 
+/// Collective. Replaces what is usual for NVIDIA's targets by what the driver says of these GPUs.
+/// A rank counts as linked only if NVLink leads to every other GPU of its host's ranks.
+pub fn ask_for_nvlink(tree: &mut Tree, device: &dyn Device, all: &mut [Profile]) -> Result<()> {
+    if all.iter().all(|profile| profile.device.backend != Backend::Cuda) {
+        return Ok(());
+    }
+    let (rank, own) = (tree.rank, &all[tree.rank]);
+    let is_neighbour = |other: &&Profile| {
+        [own, other].iter().all(|it| it.device.backend == Backend::Cuda && !it.p2p_disable)
+            && (own.machine, &own.host_id) == (other.machine, &other.host_id)
+            && own.device.bus != other.device.bus
+    };
+    let ask = |other: &Profile| {
+        let log = |reason: &Error| {
+            log::info!(Init, "rank {rank} goes by its GPU's model to tell of NVLink: {reason}");
+        };
+        device.peer_memory()?.is_linked_to(&other.device).inspect_err(log).ok()
+    };
+    let found = peering_by(&Vec::from_iter(all.iter().filter(is_neighbour).map(ask)));
+    if found == Some(Peering::Pcie) {
+        log::info!(Init, "rank {rank} has no NVLink to some GPU of its host");
+    }
+    for (profile, found) in all.iter_mut().zip(tree.all_gather(found)?) {
+        profile.device.peering = found.unwrap_or(profile.device.peering);
+    }
+    Ok(())
+}
+
+/// What the driver's answers settle, if anything. There is one for each other GPU.
+fn peering_by(answers: &[Option<bool>]) -> Option<Peering> {
+    if answers.contains(&Some(false)) {
+        return Some(Peering::Pcie);
+    }
+    (!answers.is_empty() && !answers.contains(&None)).then_some(Peering::Coherent)
+}
+
 fn place_on_hosts(all: &[Profile]) -> Placement {
     Placement::new(all.iter().enumerate().map(|(rank, profile)| {
         let has_peer_memory = profile.device.backend != Backend::Host && !profile.p2p_disable;
@@ -297,8 +333,7 @@ pub fn agree(
     if all.iter().any(|it| it.p2p_disable || it.device.backend != first.device.backend) {
         context.use_host_memory();
     }
-    let blocks =
-        if nic_rate.is_some() { allowed } else { context.local.channels };
+    let blocks = if nic_rate.is_some() { allowed } else { context.local.channels };
     if rank == 0 {
         first.note_shortfall(allowed, blocks);
     }
@@ -328,4 +363,12 @@ fn warn_of_surprises(all: &[Profile], sharers: Option<&Vec<usize>>) {
              without MPS"
         );
     }
+}
+
+#[test]
+fn one_missing_link_means_pcie_and_silence_settles_nothing() {
+    assert_eq!(peering_by(&[Some(true), Some(true)]), Some(Peering::Coherent));
+    assert_eq!(peering_by(&[Some(true), None, Some(false)]), Some(Peering::Pcie));
+    assert_eq!(peering_by(&[Some(true), None]), None);
+    assert_eq!(peering_by(&[]), None);
 }

@@ -112,7 +112,8 @@ impl Engine {
         let profile = Profile::new(device.info(), settings, &init.config)?;
         // Fills the pool. After the all-gather, every peer has done so too.
         reaper::retire_now();
-        let profiles = agree::gather(tree, profile, settings)?;
+        let mut profiles = agree::gather(tree, profile, settings)?;
+        agree::ask_for_nvlink(tree, &*device, &mut profiles)?;
         let (placement, links) = agree::place(tree, &profiles, settings)?;
         let transport =
             placement.spans_hosts().then(|| NetTransport::agree(tree, &device, settings));
@@ -154,7 +155,7 @@ impl Engine {
         let (device_comm, spill) =
             allocate_device_comm(&*device, &memory, &mut agreement.context, first_sequence)?;
         let reg_cache = algo::allows_direct(&agreement.context)
-            .then(|| RegCache::open(name, tree.rank, addresses.clone(), memory.clone()))
+            .then(|| RegCache::open(name, tree.rank, addresses.clone(), memory.clone(), settings))
             .transpose()?;
         let windows = WindowMapper::new(memory.clone(), addresses.clone());
         let network = transport.map(|transport| {

@@ -5,12 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::communicator::Comm;
+use super::engine::Engine;
 use super::host_call::HostCall;
+use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::health::PeerNeed;
 use crate::kernel_abi::Address;
 use crate::log;
-use crate::mem::{RegCache, registry};
+use crate::mem::RegCache;
+use crate::mem::registry::{self, CallBuffers, RegisteredBuffers};
 
 impl Comm {
     /// Not collective, though it gives the peers a second to map the buffer. Any buffer gets a
@@ -30,6 +33,22 @@ impl Comm {
         Ok(handle)
     }
 
+    /// The registrations of a call's buffers: the application's, or else those that a capture on
+    /// `stream` makes. An eager call makes none, since nothing would say when they should end.
+    pub fn registered(
+        &self,
+        engine: &Engine,
+        buffers: &CallBuffers,
+        stream: Stream,
+    ) -> Option<RegisteredBuffers> {
+        RegisteredBuffers::find(self.identity(), buffers, &*engine.device).or_else(|| {
+            // The launch asks again, and reports any error.
+            engine.device.streams()?.capture(stream).ok()??;
+            let cache = engine.reg_cache().ok().filter(|cache| cache.serves_graphs())?;
+            Some(RegisteredBuffers::capture(cache, buffers, |at, why| self.log_staged(at, why)))
+        })
+    }
+
     fn with_reg_cache<'a, T>(
         &'a self,
         buffer: Address,
@@ -41,10 +60,11 @@ impl Comm {
 
     /// Gives nothing, and logs why, if calls on `buffer` stay staged.
     fn unless_staged<T>(&self, buffer: Address, outcome: Result<T>) -> Option<T> {
-        let log = |reason: &Error| {
-            log::info!(Reg, "rank {}: calls on {buffer:#x} stay staged: {reason}", self.rank);
-        };
-        outcome.inspect_err(log).ok()
+        outcome.inspect_err(|reason| self.log_staged(buffer, reason)).ok()
+    }
+
+    fn log_staged(&self, buffer: Address, reason: &Error) {
+        log::info!(Reg, "rank {}: calls on {buffer:#x} stay staged: {reason}", self.rank);
     }
 
     /// Waits for nothing. Calls that were made before it, and their graphs, still work. It takes

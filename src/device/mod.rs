@@ -10,6 +10,7 @@ mod host;
 mod kernel;
 
 use std::any::Any;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -52,6 +53,7 @@ pub struct DeviceInfo {
     /// The rate of the clock by which kernels time their calls.
     pub clock_khz: u64,
     pub fp8: Fp8Encoding,
+    /// What is usual for its target. Init corrects that by [`PeerMemory::is_linked_to`].
     pub peering: Peering,
 }
 
@@ -119,6 +121,8 @@ pub trait VirtualMemory {
     fn allocate_shareable(&self, bytes: u64) -> Result<Region>;
     /// The shareable allocation that holds `address`.
     fn share(&self, address: Address) -> Result<Shareable>;
+    /// The serial number of the allocation that begins at `start`, if it has one now. It is quick.
+    fn serial(&self, start: Address) -> Option<u64>;
     /// Addresses with no memory behind them.
     fn reserve(&self, bytes: u64) -> Result<Region>;
     /// Maps a whole allocation into a reservation, which must outlive the result.
@@ -158,6 +162,8 @@ pub trait PeerMemory {
     fn allocate_for_application(&self, bytes: u64) -> Result<(Region, u64)>;
     /// A number that no other allocation has had. `None` if `address` is in none.
     fn identity(&self, address: Address) -> Result<Option<u64>>;
+    /// The allocation in this device's own memory that holds `address`, with its `identity`.
+    fn find_foreign(&self, address: Address) -> Result<(Range<Address>, u64)>;
 
     /// Of a whole allocation.
     fn export(&self, start: Address, bytes: u64, user: IpcUser) -> Result<Vec<u8>>;
@@ -165,6 +171,8 @@ pub trait PeerMemory {
     fn import(&self, handle: &[u8], user: IpcUser) -> Result<Region>;
     /// Makes the addresses of another device in this process usable.
     fn reach(&self, ordinal: i32) -> Result<()>;
+    /// Whether links of their own join this device and another on its host, by the driver's word.
+    fn is_linked_to(&self, peer: &DeviceInfo) -> Result<bool>;
     /// Where this device's kernels must store a 32-bit 1 between the data that they write to `peer`
     /// and its counter, if anywhere. After an error the peer's memory is not safe to use.
     fn flush_register(&self, peer: &DeviceInfo) -> Result<Option<Address>>;
@@ -261,6 +269,11 @@ pub struct Region {
 impl Region {
     fn new(address: Address, release: impl FnOnce() + Send + Sync + 'static) -> Self {
         Self { address, release: Some(Box::new(release)) }
+    }
+
+    /// One holder's share of a region, which the last to go releases.
+    pub fn share(region: Arc<Self>) -> Self {
+        Self::new(region.address, move || drop(region))
     }
 
     #[cfg(test)]

@@ -246,7 +246,8 @@ fn launch_together(members: &[Member], encoder: &mut Encoder) -> Result<()> {
     orders().try_for_each(|(engine, order)| order.before_launch(engine, streams, main, capture))?;
     if let Some(capture) = capture {
         let mut registrations = members.iter().flat_map(|member| &member.work.registrations);
-        registrations.try_for_each(|registration| streams.keep(capture, registration.clone()))?;
+        registrations
+            .try_for_each(|registration| order.keep_in_graph(streams, capture, registration))?;
         let mut areas = members.iter().flat_map(|member| &member.work.staging);
         areas.try_for_each(|area| streams.keep(capture, area.clone()))?;
     }

@@ -13,7 +13,6 @@ use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::kernel_abi::{Address, BLOCK_THREADS};
 use crate::log;
-use crate::mem::registry::RegisteredBuffers;
 use crate::profiler::{CollectiveInfo, GroupEvents, P2pInfo};
 
 /// One side of an uneven all-to-all: each rank's count and offset, in elements.
@@ -139,10 +138,10 @@ impl Comm {
         }
         let find = || {
             let input = call.input..call.input + input_bytes;
-            RegisteredBuffers::find(self.identity(), input, call.output..call.output + output_bytes)
+            self.registered(engine, &[input, call.output..call.output + output_bytes], stream)
         };
         let buffers = plan.can_be_direct().then(find).flatten();
-        if buffers.is_some() {
+        if buffers.as_ref().is_some_and(|it| it.are_mapped) {
             plan.use_registered(&call, context);
         }
         let describe = |events: &mut GroupEvents| {

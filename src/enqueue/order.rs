@@ -5,12 +5,14 @@
 //! and records the other after its last; inside the graph, each launch follows the one before.
 
 use std::any::Any;
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use crate::comm::Engine;
 use crate::device::{Capture, Stream, Streams};
 use crate::error::Result;
 use crate::mem::launches::{Events, Graph, Launches};
+use crate::mem::{GraphHold, Registration};
 
 impl Launches {
     /// Makes `stream` wait for the launches so far. A capturing graph keeps `engine` alive.
@@ -39,8 +41,29 @@ impl Launches {
         history.ever_captured = true;
         history.graphs.retain(|graph| graph.alive.strong_count() > 0);
         let alive = Arc::downgrade(&kept);
-        history.graphs.push(Graph { capture: capture.id, alive, record: None });
+        history.graphs.push(Graph {
+            capture: capture.id,
+            alive,
+            record: None,
+            kept: HashSet::new(),
+        });
         wait()
+    }
+
+    /// After [`Self::before_launch`]. The graph keeps each once, however many of its calls use it.
+    pub fn keep_in_graph(
+        &self,
+        streams: &dyn Streams,
+        capture: Capture,
+        registration: &Arc<Registration>,
+    ) -> Result<()> {
+        let (mut history, address) = (self.history.lock(), Arc::as_ptr(registration).addr());
+        let kept = history.graph_of(capture).map(|graph| &mut graph.kept);
+        if !kept.as_ref().is_some_and(|kept| kept.contains(&address)) {
+            streams.keep(capture, Arc::new(GraphHold(registration.clone())))?;
+            kept.map(|kept| kept.insert(address));
+        }
+        Ok(())
     }
 
     /// `led` says that the launch succeeded with this rank as its first member. An eager one has

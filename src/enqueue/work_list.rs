@@ -120,10 +120,10 @@ impl WorkList {
             for rank in 0..context.placement.ranks() {
                 append(&mut self.appendices, &[buffers.view_for(rank)]);
             }
-            for registration in buffers.registrations() {
-                if !self.registrations.iter().any(|known| Arc::ptr_eq(known, registration)) {
-                    self.registrations.push(registration.clone());
-                }
+        }
+        for registration in buffers.into_iter().flat_map(RegisteredBuffers::registrations) {
+            if !self.registrations.iter().any(|known| Arc::ptr_eq(known, registration)) {
+                self.registrations.push(registration.clone());
             }
         }
         let blocks = plan.blocks_a_channel();

@@ -2,6 +2,7 @@
 //! `enqueue/order.rs` keeps this up to date.
 
 use std::any::Any;
+use std::collections::HashSet;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -49,6 +50,8 @@ pub struct Graph {
     pub alive: Weak<dyn Any + Send + Sync>,
     /// After the rank's latest launch in the graph.
     pub record: Option<GraphRecord>,
+    /// The addresses of the registrations that it keeps.
+    pub kept: HashSet<usize>,
 }
 
 impl History {

@@ -17,7 +17,9 @@
 #![forbid(unsafe_code)]
 
 pub mod allocator;
+mod foreign;
 pub mod gate;
+mod graph_hold;
 pub mod launches;
 mod owner;
 mod peer_mapper;
@@ -29,6 +31,7 @@ pub mod sharing;
 mod staging;
 mod window;
 
+pub use graph_hold::GraphHold;
 pub use owner::{RankMemory, Role};
 pub use registration::{RegCache, Registration};
 pub use staging::{StagingArea, StagingCache};

@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix_futex_sync::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
@@ -20,6 +20,7 @@ use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
 use crate::log;
 use crate::os::{self, Token};
+use crate::settings::Backend;
 
 /// `number` names a registration among those of the rank that made it.
 #[derive(Serialize, Deserialize)]
@@ -30,13 +31,15 @@ enum MapMessage {
 }
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a freed buffer's mapping gets to go, before the next at its address is refused.
+const LONGEST_BLOCKED: Duration = Duration::from_millis(500);
 
 /// Where each rank has mapped an allocation, once all have.
 pub type Starts = Arc<OnceLock<Vec<Address>>>;
 
 /// A request that some peer has yet to answer.
 struct MapRequest {
-    _file: Option<SharedFiles>,
+    _files: Vec<SharedFiles>,
     starts: Vec<Option<Address>>,
     outcome: Starts,
 }
@@ -84,13 +87,13 @@ impl PeerMapper {
     }
 
     pub fn ask_to_map(&self, number: u64, exported: Exported, outcome: Starts) -> Result<()> {
-        let Exported { export, start, file, .. } = exported;
+        let Exported { export, start, files, .. } = exported;
         let mut requests = self.requests.lock();
         if requests.is_closed {
             return Err(Error::usage("a rank has left the communicator"));
         }
         let starts = (0..self.addresses.len()).map(|rank| (rank == self.rank).then_some(start));
-        let request = MapRequest { _file: file, starts: starts.collect(), outcome };
+        let request = MapRequest { _files: files, starts: starts.collect(), outcome };
         requests.pending.insert(number, request);
         drop(requests);
         self.send_to_all(&MapMessage::Map { number, export });
@@ -145,16 +148,22 @@ impl PeerMapper {
                 _ => Ok(()),
             };
             let fetched = export.fetch(&format!("rank {peer}"), &address, &is_open);
+            let since = Instant::now();
             Self::later(this, purpose, move |this| {
+                let device = &*this.memory.device;
+                let is_blocked = fetched.as_ref().is_ok_and(|it| it.is_blocked(device));
+                if is_blocked && since.elapsed() < LONGEST_BLOCKED {
+                    return false;
+                }
                 let map = || {
                     let fetched = fetched.as_ref().map_err(Error::clone);
                     let start = fetched.and_then(|fetched| this.map(purpose, &export, fetched));
                     this.send(peer, &MapMessage::Mapped { number, start });
                 };
-                if export.is_virtual() {
+                if export.is_virtual() || device.info().backend == Backend::Cuda {
                     return gate::map_if_safe(map);
                 }
-                // This holds up no launch, but it may wait for the peer.
+                // HSA holds up no launch, but it may wait for the peer.
                 map();
                 true
             });

@@ -61,10 +61,15 @@ pub fn retire_later(attempt: impl FnMut() -> bool + Send + 'static) {
     submit(|queue| queue.retiring.push(Box::new(attempt)));
 }
 
+/// Has the waiting tasks tried again now.
+pub fn wake() {
+    submit(|_| ());
+}
+
 /// Fills the pool from the ranks that have left, since the reaper may be late or stuck in a free.
 pub fn retire_now() {
     if attempt_all(|queue| &mut queue.retiring) {
-        submit(|_| ());
+        wake();
     }
 }
 
@@ -110,7 +115,7 @@ pub fn is_backlogged() -> bool {
 pub fn give_back(device: &Arc<dyn Device>, pieces: Vec<Arc<Piece>>) {
     if !pieces.is_empty() {
         pieces.into_iter().for_each(|piece| pool::put(device, piece, None));
-        submit(|_| ());
+        wake();
     }
 }
 

@@ -1,7 +1,8 @@
 //! This rank's allocations that its peers have mapped, so that collectives need no staging.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 
 use rustix_futex_sync::Mutex;
@@ -9,29 +10,58 @@ use rustix_futex_sync::Mutex;
 use super::owner::RankMemory;
 use super::peer_mapper::{PeerMapper, Starts};
 use super::reaper::{self, Deferred};
-use super::sharing;
+use super::sharing::{self, Allocation, AllocationKind, Exported};
 use crate::control::ServerAddress;
-use crate::error::Result;
+use crate::device::Device;
+use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
+use crate::log;
 use crate::os::Token;
+use crate::settings::Settings;
 
-/// One allocation. Every registered buffer in it holds this, and so do the groups and graphs that
-/// use one. Dropping it calls no runtime and never waits; the peers unmap it later.
+/// One allocation, or several side by side. Every registered buffer in it holds this, and so do the
+/// groups and graphs that use one. Dropping it calls no runtime and never waits; the peers unmap it
+/// later.
 pub struct Registration {
     mapper: Weak<PeerMapper>,
     pub(super) number: u64,
-    /// Where the allocation begins on this rank.
-    pub(super) allocation: Address,
+    /// On this rank.
+    range: Range<Address>,
+    pub(super) allocations: Vec<Allocation>,
     /// Empty until every peer has mapped it.
     pub(super) starts: Starts,
-    /// See [`sharing::Exported::hold`].
+    /// Whether the reaper keeps it for graphs that have ended.
+    pub(super) is_watched: AtomicBool,
+    /// See [`Exported::hold`].
     _hold: Arc<Deferred>,
 }
 
 impl Registration {
     /// Where `rank` sees an address in the allocation.
     pub(super) fn seen_by(&self, rank: usize, address: Address) -> Address {
-        self.starts.get().map_or(0, |starts| starts[rank] + (address - self.allocation))
+        self.starts.get().map_or(0, |starts| starts[rank] + (address - self.range.start))
+    }
+
+    /// Whether `buffer` lies in it, and not in later memory at the same addresses.
+    fn holds(&self, buffer: &Range<Address>, device: &dyn Device) -> bool {
+        let is_under =
+            |it: &&Allocation| it.range.start < buffer.end && buffer.start < it.range.end;
+        (self.range.start <= buffer.start && buffer.end <= self.range.end)
+            && self.allocations.iter().filter(is_under).all(|it| it.is_live(device))
+    }
+
+    /// Whether the rank has any graph, and all of the memory is still there.
+    pub(super) fn may_be_replayed(&self) -> bool {
+        self.mapper.upgrade().is_some_and(|mapper| {
+            mapper.memory.launches.as_ref().is_some_and(|launches| launches.are_in_graphs())
+                && self.holds(&self.range, &*mapper.memory.device)
+        })
+    }
+
+    /// Whether it is plain memory of the application's that has been freed.
+    pub(super) fn was_freed(&self, device: &dyn Device) -> bool {
+        let is_foreign = |it: &&Allocation| it.kind == AllocationKind::ForeignPlain;
+        self.allocations.iter().filter(is_foreign).any(|it| !it.is_live(device))
     }
 }
 
@@ -60,8 +90,13 @@ impl Drop for Registration {
 /// One rank's registrations. Peers map whole allocations, so all buffers in one share it.
 pub struct RegCache {
     mapper: Arc<PeerMapper>,
-    /// By the allocation's serial number and start.
-    known: Mutex<HashMap<(u64, Address), Weak<Registration>>>,
+    rank: usize,
+    /// By start and number.
+    known: Mutex<BTreeMap<(Address, u64), Weak<Registration>>>,
+    /// Whether any two ranks are in one process.
+    shares_process: bool,
+    graph_register: bool,
+    graph_register_virtual: bool,
 }
 
 impl RegCache {
@@ -71,41 +106,93 @@ impl RegCache {
         rank: usize,
         addresses: Arc<[ServerAddress]>,
         memory: Arc<RankMemory>,
+        settings: &Settings,
     ) -> Result<Self> {
-        let mapper = PeerMapper::open(name, rank, addresses, memory)?;
-        Ok(Self { mapper, known: Mutex::default() })
+        let shares_process =
+            (1..addresses.len()).any(|at| addresses[..at].contains(&addresses[at]));
+        let &Settings { graph_register, graph_register_virtual, .. } = settings;
+        let (mapper, known) = (PeerMapper::open(name, rank, addresses, memory)?, Mutex::default());
+        Ok(Self { mapper, rank, known, shares_process, graph_register, graph_register_virtual })
     }
 
-    /// Has the peers map the allocation that holds `buffer`, unless they have done so.
+    /// Whether captured calls register their buffers. Ranks in one process map nothing beside a
+    /// graph: see `gate`.
+    pub fn serves_graphs(&self) -> bool {
+        self.graph_register && !self.shares_process
+    }
+
+    /// Has the peers map what holds `buffer`, unless they have done so.
     pub fn register(&self, buffer: &Range<Address>) -> Result<Arc<Registration>> {
-        let exported = sharing::export(&*self.mapper.memory.device, buffer)?;
-        let (serial, start) = (exported.export.serial, exported.start);
-        let mut known = self.known.lock();
-        let registration = match known.get(&(serial, start)).and_then(Weak::upgrade) {
-            Some(registration) => registration,
-            None => {
-                let fresh = self.create(start, exported.hold.clone());
-                self.mapper.ask_to_map(fresh.number, exported, fresh.starts.clone())?;
-                known.retain(|_, registration| registration.strong_count() > 0);
-                known.insert((serial, start), Arc::downgrade(&fresh));
-                fresh
+        self.ask(buffer, false).inspect(|registration| self.await_answers(registration))
+    }
+
+    /// The same with no wait. It costs next to nothing if the peers have been asked before.
+    pub(super) fn ask(
+        &self,
+        buffer: &Range<Address>,
+        is_captured: bool,
+    ) -> Result<Arc<Registration>> {
+        let (device, mut known) = (&*self.mapper.memory.device, self.known.lock());
+        let before = known.range(..=(buffer.start, u64::MAX)).rev();
+        let mut live = before.filter_map(|(_, registration)| registration.upgrade());
+        if let Some(registration) = live.find(|it| it.holds(buffer, device)) {
+            return Ok(registration);
+        }
+        let exported = sharing::export_any(device, buffer)?;
+        exported.allocations.iter().try_for_each(|it| self.admit(it.kind, is_captured))?;
+        // It may hold freed memory at these addresses, which the peers must unmap first.
+        reaper::wake();
+        let fresh = self.create(&exported);
+        self.mapper.ask_to_map(fresh.number, exported, fresh.starts.clone())?;
+        let (rank, Range { start, end }, count) =
+            (self.rank, &fresh.range, fresh.allocations.len());
+        log::info!(
+            Reg,
+            "rank {rank} asks its peers to map {start:#x} to {end:#x}, in {count} allocations"
+        );
+        insert(&mut known, &fresh);
+        Ok(fresh)
+    }
+
+    fn admit(&self, kind: AllocationKind, is_captured: bool) -> Result<()> {
+        match kind {
+            // Such a peer has no mapping to keep the memory alive, should this rank abort and free.
+            AllocationKind::ForeignPlain if self.shares_process => {
+                Err(Error::usage("ranks share a process, and it is not from ncclMemAlloc"))
             }
-        };
-        drop(known);
+            // A program may put other memory at such addresses between two replays.
+            AllocationKind::ForeignVirtual if is_captured && !self.graph_register_virtual => {
+                Err(Error::usage("it is virtual memory, and NCCL_CUMEM_ENABLE=0"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// See [`PeerMapper::await_answers`].
+    pub(super) fn await_answers(&self, registration: &Registration) {
         self.mapper.await_answers(registration.number);
-        Ok(registration)
     }
 
     /// A registration for which no peer has been asked to map anything.
-    pub(super) fn create(&self, allocation: Address, _hold: Arc<Deferred>) -> Arc<Registration> {
-        let (mapper, number) = (Arc::downgrade(&self.mapper), self.mapper.next_number());
-        Arc::new(Registration { mapper, number, allocation, starts: Starts::default(), _hold })
+    pub(super) fn create(&self, exported: &Exported) -> Arc<Registration> {
+        Arc::new(Registration {
+            mapper: Arc::downgrade(&self.mapper),
+            number: self.mapper.next_number(),
+            range: exported.start..exported.start + exported.export.bytes,
+            allocations: exported.allocations.clone(),
+            starts: Starts::default(),
+            is_watched: AtomicBool::new(false),
+            _hold: exported.hold.clone(),
+        })
     }
 
     /// Lets later buffers in the allocation use a window's mappings too.
-    pub(super) fn remember(&self, serial: u64, registration: &Arc<Registration>) {
-        let mut known = self.known.lock();
-        known.retain(|_, registration| registration.strong_count() > 0);
-        known.entry((serial, registration.allocation)).or_insert(Arc::downgrade(registration));
+    pub(super) fn remember(&self, registration: &Arc<Registration>) {
+        insert(&mut self.known.lock(), registration);
     }
+}
+
+fn insert(known: &mut BTreeMap<(Address, u64), Weak<Registration>>, fresh: &Arc<Registration>) {
+    known.retain(|_, registration| registration.strong_count() > 0);
+    known.insert((fresh.range.start, fresh.number), Arc::downgrade(fresh));
 }

@@ -8,8 +8,10 @@ use std::sync::Arc;
 
 use rustix_futex_sync::RwLock;
 
-use super::registration::Registration;
+use super::registration::{RegCache, Registration};
 use super::window::Window;
+use crate::device::Device;
+use crate::error::Error;
 use crate::kernel_abi::{Address, View};
 use crate::os::PerProcess;
 
@@ -68,7 +70,9 @@ pub fn remove_all(comm: usize) {
 /// Before an allocation is freed: the next may take its address, while peers map the old one.
 pub(super) fn forget_allocation(start: Address) {
     let mut registry = REGISTRY.get().write();
-    registry.shared.retain(|_, (_, registration)| registration.allocation != start);
+    registry.shared.retain(|_, (_, registration)| {
+        registration.allocations.iter().all(|it| it.range.start != start)
+    });
     for entry in registry.handles.values_mut() {
         entry.for_network.take_if(|it| it.allocation == start);
     }
@@ -82,14 +86,20 @@ pub fn window(handle: Address) -> Option<(Arc<Window>, usize)> {
 }
 
 /// A call's input and its output, where this rank has one, each with its registration.
-pub struct RegisteredBuffers([Option<(Arc<Registration>, Address)>; 2]);
+pub struct RegisteredBuffers {
+    buffers: [Option<(Arc<Registration>, Address)>; 2],
+    /// Whether the peers have mapped both.
+    pub are_mapped: bool,
+}
+
+/// A call's input and its output. An empty range is a buffer that this rank does not have.
+pub type CallBuffers = [Range<Address>; 2];
 
 impl RegisteredBuffers {
-    /// Finds nothing unless the peers have mapped both. An empty range is a buffer that this rank
-    /// does not have.
-    pub fn find(comm: usize, input: Range<Address>, output: Range<Address>) -> Option<Self> {
+    /// Finds nothing unless the application has registered both, and the peers have mapped them.
+    pub fn find(comm: usize, [input, output]: &CallBuffers, device: &dyn Device) -> Option<Self> {
         let registry = REGISTRY.get().read();
-        let find = |buffer: Range<Address>| {
+        let find = |buffer: &Range<Address>| {
             if buffer.is_empty() {
                 return Some(None);
             }
@@ -98,18 +108,41 @@ impl RegisteredBuffers {
                 before.rfind(|(_, (end, it))| buffer.end <= *end && it.starts.get().is_some())?;
             Some(Some((registration.clone(), buffer.start)))
         };
-        Some(Self([find(input)?, find(output)?]))
+        let found = Self { buffers: [find(input)?, find(output)?], are_mapped: true };
+        drop(registry);
+        let is_stale = found.registrations().any(|it| it.was_freed(device));
+        (!is_stale).then_some(found)
+    }
+
+    /// Registers a captured call's buffers, and tells `refused` of any that cannot be shared. The
+    /// graph should keep the result even if it is not mapped, or each call would ask the peers anew.
+    pub fn capture(
+        cache: &RegCache,
+        buffers: &CallBuffers,
+        refused: impl Fn(Address, &Error),
+    ) -> Self {
+        let mut are_shared = true;
+        let buffers = buffers.each_ref().map(|buffer| {
+            let asked = (are_shared && !buffer.is_empty()).then(|| cache.ask(buffer, true))?;
+            are_shared = asked.as_ref().inspect_err(|error| refused(buffer.start, error)).is_ok();
+            Some((asked.ok()?, buffer.start))
+        });
+        let is_mapped = |(registration, _): &(Arc<Registration>, _)| {
+            cache.await_answers(registration);
+            registration.starts.get().is_some()
+        };
+        Self { are_mapped: are_shared && buffers.iter().flatten().all(is_mapped), buffers }
     }
 
     /// Where `rank` sees the buffers.
     pub fn view_for(&self, rank: usize) -> View {
-        let [input, output] = self.0.each_ref().map(|buffer| {
+        let [input, output] = self.buffers.each_ref().map(|buffer| {
             buffer.as_ref().map_or(0, |(registration, start)| registration.seen_by(rank, *start))
         });
         View { input, output }
     }
 
     pub fn registrations(&self) -> impl Iterator<Item = &Arc<Registration>> {
-        self.0.iter().flatten().map(|(registration, _)| registration)
+        self.buffers.iter().flatten().map(|(registration, _)| registration)
     }
 }

@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use rustix_futex_sync::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::foreign::{ForeignExport, ImportPath};
 use super::owner::Share;
 use super::pool::DEDICATED_BYTES;
 use super::reaper::Deferred;
@@ -17,20 +18,24 @@ use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
 use crate::os::{PerProcess, SharedFile, Token};
 
-/// What a peer needs in order to map an allocation.
+/// Each takes a descriptor in every rank while it is being mapped.
+const MOST_ALLOCATIONS: usize = 128;
+
+/// What a peer needs in order to map an allocation, or several that lie side by side.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Export {
     source: ExportSource,
-    /// See [`Shareable::serial`].
+    /// Of the first. See [`Allocation::serial`].
     pub serial: u64,
     pub bytes: u64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 enum ExportSource {
-    /// Fetches the file.
-    File(Token),
+    /// Each allocation's size, and what fetches its file.
+    Files(Vec<(u64, Token)>),
     Plain(PlainExport),
+    Foreign(ForeignExport),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -41,21 +46,55 @@ pub struct PlainExport {
     ordinal: i32,
 }
 
-/// An allocation of this rank's that peers may map.
+/// One of this process's, as it was when it was exported.
+#[derive(Clone)]
+pub struct Allocation {
+    pub range: Range<Address>,
+    /// Tells it from a later one of its kind at the same address.
+    serial: u64,
+    pub kind: AllocationKind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum AllocationKind {
+    Plain,
+    Virtual,
+    ForeignPlain,
+    ForeignVirtual,
+}
+
+impl Allocation {
+    /// Whether its addresses still lead to it. That is quick to tell.
+    pub fn is_live(&self, device: &dyn Device) -> bool {
+        use AllocationKind::*;
+        let start = self.range.start;
+        let serial = match self.kind {
+            Plain => find_plain(device, start).ok().flatten().map(|(_, export)| export.serial),
+            Virtual | ForeignVirtual => device.virtual_memory().serial(start),
+            ForeignPlain => device.peer_memory().and_then(|peers| peers.identity(start).ok()?),
+        };
+        serial == Some(self.serial)
+    }
+}
+
+/// Memory of this rank's that peers may map.
 pub struct Exported {
     pub export: Export,
     pub start: Address,
-    /// Peers can fetch the file while this lives.
-    pub file: Option<SharedFiles>,
+    /// In the order of their addresses.
+    pub allocations: Vec<Allocation>,
+    /// Peers can fetch the files while these live.
+    pub files: Vec<SharedFiles>,
     /// See [`Shareable::hold`].
     pub hold: Arc<Deferred>,
 }
 
 /// A peer's allocation, ready to be mapped.
 pub enum Fetched {
-    File(SharedFile),
+    Files(Vec<(u64, SharedFile)>),
     OtherProcess(PlainExport),
     ThisProcess(PlainExport),
+    Foreign(ServerAddress, ForeignExport),
 }
 
 #[derive(Clone)]
@@ -126,23 +165,97 @@ pub fn forget(start: Address) -> bool {
     plain.is_some_and(|plain| plain.is_live(start) == Ok(false))
 }
 
-/// The allocation that holds `buffer`.
+/// The one allocation that holds `buffer`, which must be from `ncclMemAlloc` or virtual.
 pub fn export(device: &dyn Device, buffer: &Range<Address>) -> Result<Exported> {
-    let exported = match find_plain(device, buffer.start)? {
-        Some((start, export)) => Exported { export, start, file: None, hold: Deferred::new(None) },
-        None => {
-            let Shareable { file, start, bytes, serial, hold } =
-                device.virtual_memory().share(buffer.start)?;
-            let hold = Deferred::new(hold);
-            let file = SharedFiles::new(vec![file])?;
-            let export = Export { source: ExportSource::File(file.token()), serial, bytes };
-            Exported { export, start, file: Some(file), hold }
-        }
-    };
-    if buffer.end - exported.start > exported.export.bytes {
+    match find_plain(device, buffer.start)? {
+        Some((start, export)) => whole(buffer, start, export, AllocationKind::Plain),
+        None => export_virtual(device, buffer, 1),
+    }
+}
+
+/// What holds `buffer`, whoever allocated it.
+pub fn export_any(device: &dyn Device, buffer: &Range<Address>) -> Result<Exported> {
+    if let Some((start, export)) = find_plain(device, buffer.start)? {
+        return whole(buffer, start, export, AllocationKind::Plain);
+    }
+    export_virtual(device, buffer, MOST_ALLOCATIONS).or_else(|first| {
+        let Some(peers) = device.peer_memory() else { return Err(first) };
+        let foreign = ForeignExport::new(peers, buffer.start)
+            .map_err(|error| error.within(format_args!("{first}, and it has no IPC handle")))?;
+        let (Range { start, end }, serial) = (foreign.range.clone(), foreign.identity);
+        let export = Export { source: ExportSource::Foreign(foreign), serial, bytes: end - start };
+        whole(buffer, start, export, AllocationKind::ForeignPlain)
+    })
+}
+
+/// Plain memory, of which one allocation must hold all of `buffer`.
+fn whole(
+    buffer: &Range<Address>,
+    start: Address,
+    export: Export,
+    kind: AllocationKind,
+) -> Result<Exported> {
+    if buffer.end - start > export.bytes {
         return Err(Error::argument("it spans more than one allocation"));
     }
-    Ok(exported)
+    let allocations =
+        vec![Allocation { range: start..start + export.bytes, serial: export.serial, kind }];
+    Ok(Exported { export, start, allocations, files: Vec::new(), hold: Deferred::new(None) })
+}
+
+/// The virtual allocations under `buffer`, unless there are more than `most`.
+fn export_virtual(device: &dyn Device, buffer: &Range<Address>, most: usize) -> Result<Exported> {
+    let (mut allocations, mut files, mut holds) = (Vec::new(), Vec::new(), Vec::new());
+    let mut end = buffer.start;
+    while end < buffer.end {
+        if allocations.len() == most {
+            return Err(Error::argument(match most {
+                1 => "it spans more than one allocation".into(),
+                _ => format!("it spans more than {most} allocations"),
+            }));
+        }
+        let Shareable { file, start, bytes, serial, hold } = device.virtual_memory().share(end)?;
+        let is_next = if allocations.is_empty() { start <= end } else { start == end };
+        if !is_next || start + bytes <= end {
+            return Err(Error::argument("the runtime does not tell where its allocations lie"));
+        }
+        end = start + bytes;
+        let kind =
+            hold.as_ref().map_or(AllocationKind::Virtual, |_| AllocationKind::ForeignVirtual);
+        allocations.push(Allocation { range: start..end, serial, kind });
+        files.push(SharedFiles::new(vec![file])?);
+        holds.extend(hold);
+    }
+    let first = allocations.first().ok_or_else(|| Error::argument("it is empty"))?;
+    let (start, serial) = (first.range.start, first.serial);
+    let sizes = allocations.iter().map(|it| it.range.end - it.range.start);
+    let source = ExportSource::Files(sizes.zip(files.iter().map(SharedFiles::token)).collect());
+    let export = Export { source, serial, bytes: end - start };
+    Ok(Exported { export, start, allocations, files, hold: Deferred::new(holds) })
+}
+
+/// Maps them side by side into a reservation, from `at`.
+pub fn map_files(
+    device: &dyn Device,
+    mut at: Address,
+    files: &[(u64, SharedFile)],
+) -> Result<Vec<Region>> {
+    let map = |(bytes, file): &(u64, SharedFile)| {
+        at += bytes;
+        device.virtual_memory().map(at - bytes, file, *bytes)
+    };
+    files.iter().map(map).collect()
+}
+
+fn import_path(owner: &ServerAddress, device: &dyn Device) -> ImportPath {
+    (*owner, device.info().ordinal)
+}
+
+impl Fetched {
+    /// See [`ForeignExport::is_blocked`].
+    pub fn is_blocked(&self, device: &dyn Device) -> bool {
+        matches!(self, Self::Foreign(owner, it) if it.is_blocked(import_path(owner, device)))
+    }
 }
 
 /// Passes over those that were freed in another way, which [`forget`] must still recognise.
@@ -164,15 +277,19 @@ fn find_plain(device: &dyn Device, address: Address) -> Result<Option<(Address, 
 impl Export {
     /// Whether a peer can choose where to map it.
     pub fn is_virtual(&self) -> bool {
-        matches!(self.source, ExportSource::File(_))
+        matches!(self.source, ExportSource::Files(_))
     }
 
     /// May wait for the process at `address`, which is that of `owner`.
     pub fn fetch(&self, owner: &str, address: &ServerAddress, cancel: Cancel) -> Result<Fetched> {
         match &self.source {
-            ExportSource::File(token) => {
-                control::fetch(owner, address, *token, cancel).map(|[file]| Fetched::File(file))
+            ExportSource::Files(tokens) => {
+                let fetch = |&(bytes, token)| {
+                    control::fetch(owner, address, token, cancel).map(|[file]| (bytes, file))
+                };
+                tokens.iter().map(fetch).collect::<Result<_>>().map(Fetched::Files)
             }
+            ExportSource::Foreign(foreign) => Ok(Fetched::Foreign(*address, foreign.clone())),
             ExportSource::Plain(plain) if *address == control::own_address()? => {
                 Ok(Fetched::ThisProcess(plain.clone()))
             }
@@ -220,11 +337,14 @@ impl Export {
     /// Returns where the allocation begins for our kernels, for as long as the share lives.
     pub fn map(&self, fetched: &Fetched, device: &dyn Device) -> Result<(Address, Share)> {
         match fetched {
-            Fetched::File(file) => {
+            Fetched::Files(files) => {
                 let reservation = device.virtual_memory().reserve(self.bytes)?;
                 let start = reservation.address();
-                let mapping = device.virtual_memory().map(start, file, self.bytes)?;
-                Ok((start, Deferred::new([mapping, reservation])))
+                let mappings = map_files(device, start, files)?;
+                Ok((start, Deferred::new(mappings.into_iter().chain([reservation]))))
+            }
+            Fetched::Foreign(owner, foreign) => {
+                foreign.open(import_path(owner, device), peer_memory(device)?)
             }
             Fetched::OtherProcess(plain) => {
                 let mapping =

@@ -131,7 +131,7 @@ impl WindowMapper {
             .map_err(|error| name_rank(error.within("the buffer cannot be shared")));
         let exported = exported.as_ref().map_err(Error::clone);
         let registration = reg_cache.zip(exported.clone().ok());
-        let registration = registration.map(|(cache, it)| cache.create(it.start, it.hold.clone()));
+        let registration = registration.map(|(cache, it)| cache.create(it));
         let own = exported.clone().map(|exported| WindowPart {
             export: exported.export.clone(),
             offset: buffer.start - exported.start,
@@ -151,7 +151,7 @@ impl WindowMapper {
                 let mut starts: Vec<_> = seen.iter().map(|it| it[tree.rank]).collect();
                 starts[tree.rank] = exported.start;
                 registration.starts.get_or_init(|| starts);
-                cache.remember(exported.export.serial, registration);
+                cache.remember(registration);
             }
             Ok((window, registration))
         }))
@@ -249,12 +249,12 @@ impl WindowMapper {
         let reserved = lead.map(reserve).transpose()?;
         let by_rank = parts.iter().enumerate().map(|(rank, WindowPart { export, offset, .. })| {
             let fetched = export.fetch(&tree.names()(rank), &self.addresses[rank], tree.cancel)?;
-            let (Fetched::File(file), Some((stride, first, reservation))) = (&fetched, &reserved)
+            let (Fetched::Files(files), Some((stride, first, reservation))) = (&fetched, &reserved)
             else {
                 return export.map(&fetched, device);
             };
             let at = first + rank as u64 * stride - offset;
-            let mapping = Deferred::new([device.virtual_memory().map(at, file, export.bytes)?]);
+            let mapping = Deferred::new(sharing::map_files(device, at, files)?);
             // The reservation goes after the last of the mappings in it.
             Ok((at, Arc::new((mapping, reservation.clone())) as Share))
         });

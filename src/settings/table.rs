@@ -114,10 +114,12 @@ variables! {
     P2P_LEVEL: bool = "NCCL_P2P_LEVEL", p2p_level(), default "SYS";
     /// 1 rules out links through shared host memory.
     SHM_DISABLE: bool = "NCCL_SHM_DISABLE", switch(), default "0";
-    /// 0 stages registered buffers and windows like any others.
+    /// 0 stages registered buffers, windows and graphs' buffers like any others.
     LOCAL_REGISTER: bool = "NCCL_LOCAL_REGISTER", switch(), default "1";
-    /// On HIP 7.15 or later, 1 makes `ncclMemAlloc` give virtual memory, so that kernels can read windows. CUDA always does.
-    CUMEM_ENABLE: bool = "NCCL_CUMEM_ENABLE", switch(), default "0";
+    /// 0 keeps captured calls from registering their buffers.
+    GRAPH_REGISTER: bool = "NCCL_GRAPH_REGISTER", switch(), default "1";
+    /// On HIP 7.15 or later, 1 makes `ncclMemAlloc` give virtual memory, so that kernels can read windows. CUDA always does. There, setting 0 keeps graphs from registering the application's own virtual memory.
+    CUMEM_ENABLE: bool = "NCCL_CUMEM_ENABLE", switch(), default "automatic";
     /// Ranks with different values count as being on different hosts.
     HOSTID: String = "NCCL_HOSTID", any_text(), default "automatic";
     /// Where rank 0 listens, as `HOST:PORT`, so that ranks need not pass a unique id around.

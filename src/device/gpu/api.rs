@@ -61,6 +61,7 @@ table!(CommonTable {
     allocate = "hipMalloc" | "cuMemAlloc_v2" (*mut u64, usize);
     free = "hipFree" | "cuMemFree_v2" (u64);
     pointer_attribute = "hipPointerGetAttribute" | "cuPointerGetAttribute" (*mut u64, c_uint, u64);
+    range = "hipMemGetAddressRange" | "cuMemGetAddressRange_v2" (*mut u64, *mut usize, u64);
     fill = "hipMemsetD8Async" | "cuMemsetD8Async" (u64, u8, usize, RawHandle);
     download = "hipMemcpyDtoHAsync" | "cuMemcpyDtoHAsync_v2" (*mut c_void, u64, usize, RawHandle);
     upload = "hipMemcpyHtoDAsync" | "cuMemcpyHtoDAsync_v2" (u64, *const c_void, usize, RawHandle);
@@ -125,7 +126,6 @@ table!(VirtualTable {
     create = "hipMemCreate" | "cuMemCreate" (*mut RawHandle, usize, *const hipMemAllocationProp, u64);
     retain = "hipMemRetainAllocationHandle" | "cuMemRetainAllocationHandle" (*mut RawHandle, u64);
     release = "hipMemRelease" | "cuMemRelease" (RawHandle);
-    range = "hipMemGetAddressRange" | "cuMemGetAddressRange_v2" (*mut u64, *mut usize, u64);
     export = "hipMemExportToShareableHandle" | "cuMemExportToShareableHandle" (*mut c_int, RawHandle, c_uint, u64);
     import = "hipMemImportFromShareableHandle" | "cuMemImportFromShareableHandle" (*mut RawHandle, *const c_void, c_uint);
     reserve = "hipMemAddressReserve" | "cuMemAddressReserve" (*mut u64, usize, usize, u64, u64);

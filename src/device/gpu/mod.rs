@@ -14,6 +14,7 @@ mod hiprtc;
 mod hsa;
 mod images;
 mod kernel_cache;
+mod nvml;
 mod peer_memory;
 mod streams;
 mod virtual_memory;

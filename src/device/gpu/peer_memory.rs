@@ -1,12 +1,13 @@
 //! A GPU's access to the plain memory of other GPUs and processes.
 
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use super::api::{self, IpcHandle, call, get};
 use super::device::Gpu;
 use super::driver::Api;
 use super::hsa::Ipc;
-use super::{hip, hip_targets};
+use super::{hip, hip_targets, nvml};
 use crate::device::{Device, DeviceInfo, HdpRegister, IpcUser, PeerMemory, Region};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
@@ -46,6 +47,21 @@ impl PeerMemory for Gpu {
         self.binding.with_relaxed(|api| identity(api, address))
     }
 
+    fn find_foreign(&self, address: Address) -> Result<(Range<Address>, u64)> {
+        // SAFETY: the runtime checks the address, and writes at most 64 bits to each local.
+        self.binding.with_relaxed(|api| unsafe {
+            let (mut start, mut bytes) = (0, 0);
+            call!(api.range(&mut start, &mut bytes, address))?;
+            let attribute = |which| get!(api.pointer_attribute(which, address));
+            if attribute(api::MEMORY_TYPE)? != u64::from(api::DEVICE_MEMORY)
+                || attribute(api::DEVICE_ORDINAL)? != self.info().ordinal as u64
+            {
+                return Err(Error::argument("it is not in this GPU's memory"));
+            }
+            Ok((start..start + bytes as u64, attribute(api::BUFFER_ID)?))
+        })
+    }
+
     fn export(&self, start: Address, bytes: u64, user: IpcUser) -> Result<Vec<u8>> {
         if let Some(hsa) = self.hsa_for(user) {
             return hsa.export(start, bytes);
@@ -80,6 +96,13 @@ impl PeerMemory for Gpu {
             let result = api.check(name, code);
             if code == api::PEER_ACCESS_ALREADY_ENABLED { Ok(()) } else { result }
         })
+    }
+
+    fn is_linked_to(&self, peer: &DeviceInfo) -> Result<bool> {
+        match (&self.binding.driver.hip, &self.info().bus, &peer.bus) {
+            (None, Some(own), Some(other)) => nvml::has_nvlink(own, other),
+            _ => Err(Error::device("only NVIDIA's driver is asked")),
+        }
     }
 
     fn flush_register(&self, peer: &DeviceInfo) -> Result<Option<Address>> {

@@ -53,17 +53,22 @@ impl Gpu {
         })
     }
 
-    /// Virtual memory that the application made itself.
-    fn share_foreign(&self, address: Address) -> Result<Shareable> {
+    /// Virtual memory that the application made itself: its start, its size and a handle to release.
+    fn retain_foreign(&self, address: Address) -> Result<(Address, usize, RawHandle)> {
         if self.info().backend != Backend::Cuda {
             return Err(Error::argument("it is not from ncclMemAlloc on this device"));
         }
-        let (mut start, mut bytes) = (0, 0);
+        let (common, mut start, mut bytes) = (&self.binding.driver.api, 0, 0);
         // SAFETY: the runtime checks the address, and the pointers are to locals.
         let memory = self.with_virtual(|api| unsafe {
-            call!(api.range(&mut start, &mut bytes, address))?;
+            call!(common.range(&mut start, &mut bytes, address))?;
             get!(api.retain(address))
         })?;
+        Ok((start, bytes, memory))
+    }
+
+    fn share_foreign(&self, address: Address) -> Result<Shareable> {
+        let (start, bytes, memory) = self.retain_foreign(address)?;
         let fresh = Arc::new((new_serial(), self.own_handle(memory)?));
         let mut foreign = self.foreign.lock();
         foreign.retain(|_, known| known.strong_count() > 0);
@@ -142,6 +147,16 @@ impl VirtualMemory for Gpu {
             }
             _ => self.share_foreign(address),
         }
+    }
+
+    fn serial(&self, start: Address) -> Option<u64> {
+        if let Some(&(_, _, serial)) = self.allocations.lock().get(&start) {
+            return Some(serial);
+        }
+        let (found, _, memory) = self.retain_foreign(start).ok()?;
+        let _handle = self.own_handle(memory).ok()?;
+        let known = self.foreign.lock().get(&memory).and_then(Weak::upgrade);
+        known.filter(|_| found == start).map(|known| known.0)
     }
 
     fn reserve(&self, bytes: u64) -> Result<Region> {

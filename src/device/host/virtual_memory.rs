@@ -57,6 +57,10 @@ impl VirtualMemory for Host {
         Ok(Shareable { file: holder.file.clone(), hold: None, ..*holder })
     }
 
+    fn serial(&self, start: Address) -> Option<u64> {
+        SHAREABLE.get().lock().get(&start).map(|shareable| shareable.serial)
+    }
+
     fn reserve(&self, bytes: u64) -> Result<Region> {
         let (bytes, flags) = (bytes as usize, MapFlags::PRIVATE | MapFlags::NORESERVE);
         // SAFETY: a new mapping at an address that the kernel picks aliases nothing.

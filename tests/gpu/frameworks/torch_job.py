@@ -7,6 +7,7 @@ import torch
 import torch._dynamo  # Optimizers need it. It takes seconds, better spent once before forking.
 import torch.distributed as dist
 import torch_collectives
+import torch_graph_buffers
 import torch_graphs
 import torch_groups
 import torch_pools
@@ -19,6 +20,7 @@ PARTS = (
     torch_transfers,
     torch_training,
     torch_graphs,
+    torch_graph_buffers,
     torch_pools,
     torch_groups,
 )

@@ -1,4 +1,9 @@
 // What the library's launches do to the application's graphs and captures.
+#include <signal.h>
+#include <unistd.h>
+
+#include <fstream>
+
 #include "app.h"
 
 namespace {
@@ -25,6 +30,62 @@ void double_first(const Member& member, ncclComm_t comm, hipStream_t stream) {
 
 void copy_first(const Member& member, int to, hipStream_t stream) {
     HIP(hipMemcpyDtoDAsync(member.output + to, member.input, sizeof(int), stream));
+}
+
+// An allocation that is large enough to share, with a sum over its start that needs no staging.
+struct SharedSum {
+    static constexpr size_t kCount = 1 << 20, kBytes = 4 * kCount;
+
+    // At `address`, if that is given.
+    explicit SharedSum(App& app, void* address = nullptr) : app(app), own(app.members[0]) {
+        if (address) standInReuseAddress(address);
+        HIP(hipMalloc(&buffer, kBytes));
+    }
+
+    void enqueue() const {
+        nccl(ncclAllReduce(buffer, buffer, kCount, ncclInt32, ncclSum, own.comm, own.stream));
+    }
+
+    hipGraph_t captured() const {
+        return capture(own.stream, [&] { enqueue(); });
+    }
+
+    // `run` must sum once on two ranks. No two checks have the same values.
+    void check(const std::function<void()>& run) const {
+        static int salt = 0;
+        std::vector<int> values(kCount, ++salt + own.rank);
+        HIP(hipMemcpyHtoDAsync(buffer, values.data(), kBytes, own.stream));
+        run();
+        app.wait();
+        HIP(hipMemcpyDtoHAsync(values.data(), buffer, kBytes, own.stream));
+        app.wait();
+        EXPECT(values == std::vector<int>(kCount, 2 * salt + 1), "the sum is wrong");
+    }
+
+    void check(hipGraph_t graph) const {
+        check([&] { replay(graph, own.stream); });
+    }
+
+    App& app;
+    const Member& own;
+    void* buffer;
+};
+
+void pause_process(pid_t process) {
+    kill(process, SIGSTOP);
+    await([&] {
+        std::string line;
+        std::getline(std::ifstream("/proc/" + std::to_string(process) + "/stat"), line);
+        return occurrences(line, ") T ") > 0;
+    });
+}
+
+void await_mappings(long count) {
+    await([&] { return live_count("IPC mappings") == count; }, standInLiveObjects);
+}
+
+void expect_direct_calls(const std::string& output, int count) {
+    EXPECT(occurrences(output, " " + std::to_string(count) + " with no staging") == 2, output);
 }
 
 }  // namespace
@@ -150,4 +211,129 @@ CHECK(memory_is_freed_beside_a_live_graph_without_a_query_of_its_event) {
         await([&] { return live_count("allocations") == allocations; }, standInLiveObjects);
         app.finish_sum(kSmall);
     });
+}
+
+CHECK(new_memory_at_a_registered_address_is_not_taken_for_the_old) {
+    set("NCCL_DEBUG", "INFO");
+    Ids ids;
+    const Countdown has_captured(2), has_unmapped(2);
+    const std::string output = run_processes(2, [&](int rank) {
+        {
+            App app(2, {rank});
+            app.init(ids);
+            const long before = live_count("IPC mappings");
+            const SharedSum first(app);
+            const hipGraph_t first_graph = first.captured();
+            first.check(first_graph);
+            HIP(hipGraphDestroy(first_graph));
+            HIP(hipFree(first.buffer));
+
+            const SharedSum second(app, first.buffer);
+            const hipGraph_t second_graph = second.captured();
+            has_captured.arrive_and_wait();
+            second.check(second_graph);
+            HIP(hipFree(second.buffer));
+
+            // Its address is still mapped for the second graph, so it is staged.
+            const SharedSum third(app, first.buffer);
+            const hipGraph_t third_graph = third.captured();
+            third.check(third_graph);
+            for (const hipGraph_t graph : {second_graph, third_graph}) HIP(hipGraphDestroy(graph));
+            await_mappings(before);
+            has_unmapped.arrive_and_wait();
+            HIP(hipFree(third.buffer));
+
+            const SharedSum by_hand(app, first.buffer);
+            void* handle;
+            nccl(ncclCommRegister(by_hand.own.comm, by_hand.buffer, SharedSum::kBytes, &handle));
+            by_hand.check([&] { by_hand.enqueue(); });
+            HIP(hipFree(by_hand.buffer));
+            const SharedSum last(app, first.buffer);
+            last.check([&] { last.enqueue(); });
+            HIP(hipFree(last.buffer));
+            app.destroy();
+        }
+        await_no_leaks(1);
+    });
+    expect_direct_calls(output, 3);
+}
+
+CHECK(an_updated_executable_keeps_its_buffers_mapped_until_they_are_freed) {
+    set("NCCL_DEBUG", "INFO");
+    Ids ids;
+    const Countdown has_counted(2), is_done(2);
+    const std::string output = run_processes(2, [&](int rank) {
+        App app(2, {rank});
+        app.init(ids);
+        const long before = live_count("IPC mappings");
+        const SharedSum first(app), second(app);
+        const hipGraph_t graphs[] = {first.captured(), second.captured()};
+        hipGraphExec_t executable;
+        hipGraphNode_t culprit;
+        int outcome;
+        HIP(hipGraphInstantiateWithFlags(&executable, graphs[0], 0));
+        HIP(hipGraphExecUpdate(executable, graphs[1], &culprit, &outcome));
+        for (const hipGraph_t graph : graphs) HIP(hipGraphDestroy(graph));
+        // Time for the library to unmap whatever it thinks is no longer needed.
+        usleep(100'000);
+        second.check([&] { HIP(hipGraphLaunch(executable, second.own.stream)); });
+        HIP(hipFree(second.buffer));
+        await_mappings(before + 1);
+        has_counted.arrive_and_wait();
+        HIP(hipGraphExecDestroy(executable));
+        await_mappings(before);
+        is_done.arrive_and_wait();
+        app.destroy();
+    });
+    expect_direct_calls(output, 1);
+}
+
+CHECK(communicators_open_a_handle_once_between_them) {
+    Ids ids;
+    const Countdown has_captured(2), has_counted(2);
+    run_processes(2, [&](int rank) {
+        App app(2, {rank}), other(2, {rank});
+        app.init(ids);
+        other.init(ids);
+        const long before = live_count("IPC mappings");
+        const SharedSum sum(app);
+        const hipGraph_t graph = sum.captured();
+        void* handle;
+        nccl(ncclCommRegister(other.members[0].comm, sum.buffer, SharedSum::kBytes, &handle));
+        has_captured.arrive_and_wait();
+        EXPECT(live_count("IPC mappings") == before + 1, standInLiveObjects());
+        nccl(ncclCommDeregister(other.members[0].comm, handle));
+        usleep(100'000);
+        sum.check(graph);
+        has_counted.arrive_and_wait();
+    });
+}
+
+// The first call waits for the peer, and the others do not.
+CHECK(a_capture_goes_on_without_a_peer_that_does_not_answer) {
+    set("NCCL_DEBUG", "INFO");
+    Ids ids;
+    const Countdown is_ready(2);
+    auto& peer = *static_cast<std::atomic<pid_t>*>(shared_memory(sizeof(pid_t)));
+    const std::string output = run_processes(2, [&](int rank) {
+        App app(2, {rank});
+        app.init(ids);
+        const SharedSum sum(app);
+        hipGraph_t graph = rank == 1 ? sum.captured() : nullptr;
+        if (rank == 1) peer = getpid();
+        is_ready.arrive_and_wait();
+        if (rank == 0) {
+            pause_process(peer);
+            // A second for each call would count as a hang.
+            const hipGraph_t many = capture(sum.own.stream, [&] {
+                for (int call = 0; call < 300; ++call) sum.enqueue();
+            });
+            graph = sum.captured();
+            kill(peer, SIGCONT);
+            HIP(hipGraphDestroy(many));
+        }
+        sum.check(graph);
+        app.destroy();
+    });
+    expect_direct_calls(output, 0);
 }

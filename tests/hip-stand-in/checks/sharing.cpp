@@ -240,10 +240,10 @@ CHECK(a_buffer_that_hip_has_freed_is_not_taken_for_the_next_at_its_address) {
         HIP(hipFree(buffer));
         standInReuseAddress(first);
         HIP(hipMalloc(&buffer, kBytes));
-        // Ordinary memory is not shared, let alone under the last buffer's handle.
+        // Under the last buffer's handle, the peer could not map it.
         if (rank == 0) nccl(ncclCommRegister(app.members[0].comm, buffer, kBytes, &handle));
         has_registered.arrive_and_wait();
-        EXPECT(live_count("IPC mappings") == mappings, standInLiveObjects());
+        EXPECT(live_count("IPC mappings") == mappings + rank, standInLiveObjects());
         has_counted.arrive_and_wait();
         nccl(ncclMemFree(buffer));
         EXPECT(live_count("allocations") == allocations, standInLiveObjects());

@@ -198,6 +198,19 @@ hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* executable, hipGraph_t h
     });
 }
 
+// Like HIP, it keeps its own user objects, and takes none of the graph's.
+hipError_t hipGraphExecUpdate(hipGraphExec_t handle, hipGraph_t graph, hipGraphNode_t* culprit,
+                              int* outcome) {
+    return serve([&] {
+        const auto executable = executables.at(handle);
+        std::vector<Node> nodes = in_running_order(*graph_at(graph));
+        require(nodes.size() == executable->nodes.size(), "the graphs differ in shape");
+        executable->nodes = std::move(nodes);
+        *culprit = nullptr;
+        *outcome = 0;
+    });
+}
+
 hipError_t hipGraphLaunch(hipGraphExec_t handle, hipStream_t stream_handle) {
     return serve([&] {
         wait_for_frees();

@@ -12,7 +12,9 @@ using namespace stand_in;
 namespace {
 
 constexpr unsigned kFineGrained = 1;
+constexpr int kMemoryType = 2;
 constexpr int kBufferId = 7;
+constexpr int kDeviceOrdinal = 9;
 constexpr unsigned kPortableAndMapped = 3;
 // New memory is not zero on a GPU. Spoiling its start shows that, and costs few page faults.
 constexpr size_t kSpoiltBytes = 64 << 10;
@@ -108,10 +110,17 @@ hipError_t hipPointerGetAttributes(hipPointerAttribute_t* attributes, const void
 
 hipError_t hipPointerGetAttribute(uint64_t* value, int attribute, void* address) {
     return serve([&] {
-        if (attribute != kBufferId) crash("the stand-in lacks that attribute");
         const Range* range = find_range(address);
         require(range, "it is not a device address");
-        *value = range->id;
+        if (attribute == kBufferId) {
+            *value = range->id;
+        } else if (attribute == kMemoryType) {
+            *value = range->host ? hipMemoryTypeHost : hipMemoryTypeDevice;
+        } else if (attribute == kDeviceOrdinal) {
+            *value = range->device.ordinal;
+        } else {
+            crash("the stand-in lacks that attribute");
+        }
     });
 }
 

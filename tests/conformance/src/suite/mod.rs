@@ -9,6 +9,7 @@ mod exact_buffers;
 mod failures;
 mod forks;
 mod frameworks;
+mod graph_buffers;
 mod graphs;
 mod groups;
 mod grow;
@@ -71,6 +72,7 @@ fn tests_for(options: &Options, gpus: Option<usize>) -> Vec<Test> {
         windows::register(&mut catalog);
         registered::register(&mut catalog);
         registered_lives::register(&mut catalog);
+        graph_buffers::register(&mut catalog);
         frameworks::register(&mut catalog);
         forks::register(&mut catalog);
         huge::register(&mut catalog);

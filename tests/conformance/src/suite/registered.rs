@@ -1,6 +1,6 @@
 //! Collectives on registered buffers, which peers may read with no staging.
 //!
-//! That needs a large call, and aligned buffers from `ncclMemAlloc` that every rank has registered.
+//! That needs a large call, and aligned buffers that every rank has registered.
 //! The results are the same either way, so these tests cannot tell which path a call took.
 
 use anyhow::Result;
@@ -18,7 +18,7 @@ use crate::fixture::{Batch, BufferRequest, Comm, Context, group};
 const LEAST: usize = 64 * KIB;
 /// From here on, no call is staged for its size.
 pub const THRESHOLD: usize = 256 * KIB;
-const COLLECTIVES: [Kind; 8] = {
+pub const COLLECTIVES: [Kind; 8] = {
     use Kind::*;
     [AllReduce, Reduce, ReduceScatter, Broadcast, AllGather, AllToAll, Gather, Scatter]
 };

@@ -57,6 +57,7 @@ macro_rules! table {
     ($($field:ident($($arg:ty),*) = $hip:ident | $cuda:ident;)*) => {
         pub(super) struct Driver {
             $(pub $field: Entry<unsafe extern "C" fn($($arg),*) -> c_int>,)*
+            pub symbols: Symbols,
             selector: Selector,
             hip_properties: Option<unsafe extern "C" fn(*mut HipProperties, c_int) -> c_int>,
             error_name: Option<unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int>,
@@ -65,18 +66,19 @@ macro_rules! table {
         impl Driver {
             /// # Safety
             /// `symbols` must be the vendor library that `selector` came from.
-            unsafe fn resolve(symbols: &Symbols, selector: Selector) -> Result<Self> {
+            unsafe fn resolve(symbols: Symbols, selector: Selector) -> Result<Self> {
                 let is_hip = matches!(selector, Selector::Hip(_));
                 let pick = |hip, cuda| if is_hip { hip } else { cuda };
                 // SAFETY: the table below follows both vendors' headers.
                 unsafe {
                     Ok(Self {
                         $($field: {
-                            Entry::find(symbols, pick(stringify!($hip), stringify!($cuda)))?
+                            Entry::find(&symbols, pick(stringify!($hip), stringify!($cuda)))?
                         },)*
                         error_name: symbols.optional(pick("hipDrvGetErrorName", "cuGetErrorName")),
                         hip_properties: symbols.optional(HIP_PROPERTIES),
                         selector,
+                        symbols,
                     })
                 }
             }
@@ -131,7 +133,8 @@ impl Driver {
                     library: "libamdhip64.so".into(),
                     reason: "no usable copy is on the library path or under ROCM_PATH".into(),
                 })?;
-            Self::resolve(&symbols, Selector::Hip(Entry::find(&symbols, "hipSetDevice")?))
+            let selector = Selector::Hip(Entry::find(&symbols, "hipSetDevice")?);
+            Self::resolve(symbols, selector)
         }
     }
 
@@ -141,7 +144,7 @@ impl Driver {
             let symbols = Symbols::open("libcuda.so.1".as_ref())?;
             let retain = Entry::find(&symbols, "cuDevicePrimaryCtxRetain")?;
             let set_current = Entry::find(&symbols, "cuCtxSetCurrent")?;
-            Self::resolve(&symbols, Selector::Cuda { retain, set_current })
+            Self::resolve(symbols, Selector::Cuda { retain, set_current })
         }
     }
 

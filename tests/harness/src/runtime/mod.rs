@@ -9,8 +9,10 @@ mod buffer;
 mod driver;
 mod graph;
 mod stream;
+mod virtual_memory;
 
 pub use backend::{Backend, Runtime};
 pub use buffer::Buffer;
 pub use graph::{CaptureMode, Graph};
 pub use stream::{Event, Stream};
+pub use virtual_memory::MappedPieces;

@@ -1,0 +1,90 @@
+//! Memory as PyTorch's expandable segments make it: several allocations, mapped side by side.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+use std::sync::Arc;
+
+use super::backend::{Backend, Runtime};
+use super::buffer::Buffer;
+use super::driver::{Driver, Handle};
+use crate::error::Result;
+
+/// Pinned memory on a device, which can be exported as a file descriptor.
+#[repr(C, align(8))]
+struct Properties([c_int; 8]);
+
+/// Calls a function that not every release of HIP has.
+macro_rules! call_by_name {
+    ($pieces:expr, $name:literal, $($argument:expr => $type:ty),*) => {{
+        let (driver, name) = match $pieces.backend {
+            Backend::Hip => (&$pieces.driver, concat!("hip", $name)),
+            _ => (&$pieces.driver, concat!("cu", $name)),
+        };
+        let function = driver.symbols.required::<unsafe extern "C" fn($($type),*) -> c_int>(name);
+        function.and_then(|function| driver.check(name, function($($argument),*)))
+    }};
+}
+
+/// Dropping it frees the memory, which no work may use by then.
+pub struct MappedPieces {
+    driver: Arc<Driver>,
+    backend: Backend,
+    base: *mut c_void,
+    len: usize,
+    /// Each piece's address and handle.
+    pieces: Vec<(*mut c_void, Handle)>,
+}
+
+impl MappedPieces {
+    pub const PIECE_BYTES: usize = 2 << 20;
+}
+
+impl Runtime {
+    /// Maps `count` allocations on the current GPU. The buffer is a view of them all.
+    ///
+    /// # Safety
+    /// The buffer must not be used once the pieces are dropped.
+    pub unsafe fn map_pieces(&self, count: usize) -> Result<(MappedPieces, Buffer)> {
+        const PINNED: c_int = 1;
+        const FILE_DESCRIPTOR: c_int = 1;
+        const ON_DEVICE: c_int = 1;
+        const READ_WRITE: c_int = 3;
+        let (driver, device) =
+            (self.gpu("virtual memory")?.clone(), self.current_device()? as c_int);
+        let (bytes, null) = (MappedPieces::PIECE_BYTES, ptr::null_mut());
+        let properties = Properties([PINNED, FILE_DESCRIPTOR, ON_DEVICE, device, 0, 0, 0, 0]);
+        let access = [ON_DEVICE, device, READ_WRITE];
+        let (backend, len, mut base) = (self.backend(), count * bytes, null);
+        let mut all = MappedPieces { driver, backend, base, len, pieces: Vec::new() };
+        // SAFETY: the types follow both vendors' headers, and each range lies in the reservation.
+        unsafe {
+            call_by_name!(all, "MemAddressReserve",
+                &mut base => *mut Handle, len => usize, bytes => usize, null => Handle, 0 => u64)?;
+            all.base = base;
+            for index in 0..count {
+                let (at, mut piece) = (base.wrapping_byte_add(index * bytes), null);
+                call_by_name!(all, "MemCreate", &mut piece => *mut Handle, bytes => usize,
+                    &properties => *const Properties, 0 => u64)?;
+                all.pieces.push((at, piece));
+                call_by_name!(all, "MemMap",
+                    at => Handle, bytes => usize, 0 => usize, piece => Handle, 0 => u64)?;
+            }
+            call_by_name!(all, "MemSetAccess",
+                base => Handle, len => usize, &access => *const [c_int; 3], 1 => usize)?;
+            Ok((all, self.view(base, len)))
+        }
+    }
+}
+
+impl Drop for MappedPieces {
+    fn drop(&mut self) {
+        // SAFETY: each is released once, and the runtime refuses what was never made.
+        unsafe {
+            for &(at, piece) in &self.pieces {
+                _ = call_by_name!(self, "MemUnmap", at => Handle, Self::PIECE_BYTES => usize);
+                _ = call_by_name!(self, "MemRelease", piece => Handle);
+            }
+            _ = call_by_name!(self, "MemAddressFree", self.base => Handle, self.len => usize);
+        }
+    }
+}
