@@ -148,7 +148,7 @@ impl RegCache {
             (self.rank, &fresh.range, fresh.allocations.len());
         log::info!(
             Reg,
-            "rank {rank} asks its peers to map {start:#x} to {end:#x}, in {count} allocations"
+            "rank {rank} asks its peers to map {start:#x} to {end:#x} (allocations: {count})"
         );
         insert(&mut known, &fresh);
         Ok(fresh)

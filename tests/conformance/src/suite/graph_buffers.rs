@@ -6,6 +6,7 @@ use std::io::{Read, Seek};
 use std::thread;
 
 use anyhow::{Context as _, Result, ensure};
+use oxccl_harness::api::DataType;
 use oxccl_harness::runtime::{Backend, CaptureMode, Graph, MappedPieces};
 use rustix::stdio::{dup2_stdout, stdout};
 
@@ -130,7 +131,8 @@ fn side_by_side(cx: &Context) -> Result<()> {
             unsafe { cx.runtime.map_pieces(POOL_BYTES / MappedPieces::PIECE_BYTES) }?;
         let pool = Pool { memory };
         let mut ops = sums(&mut generator, 1);
-        ops.push(generator.sized(Kind::AllReduce, 4 * MIB).aligned().out_of_place());
+        let count = MappedPieces::PIECE_BYTES / 4;
+        ops.push(generator.op(Kind::AllReduce, DataType::Int32, count).aligned().out_of_place());
         let mut batch = pool.batch(cx, ops)?;
         let graph = capture(&comm, &batch)?;
         (0..2).try_for_each(|_| replay(&comm, &graph, &mut batch))?;
