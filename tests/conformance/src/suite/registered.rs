@@ -1,6 +1,6 @@
 //! Collectives on registered buffers, which peers may read with no staging.
 //!
-//! That needs a large call, and aligned buffers from `ncclMemAlloc` that every rank has registered.
+//! That needs a large call, and aligned buffers that every rank has registered.
 //! The results are the same either way, so these tests cannot tell which path a call took.
 
 use anyhow::Result;
