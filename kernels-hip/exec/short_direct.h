@@ -189,6 +189,12 @@ private:
             }
             for_each<ThreadTile::kWords>(
                 [&](u32 i) OX_LAMBDA { held.packs[i / 4][i % 4] = sum.words[i]; });
+            // Such a barrier waits for a load only if a store depends on it.
+            if (!kBarrierAwaitsStores && kWave > 1) {
+                u32 any = 0;
+                for_each<count.kPacks>([&](u32 i) OX_LAMBDA { any |= sum.words[4 * i]; });
+                *(volatile u32*)block.common.operands = any;
+            }
             held.at = op().output + start + tile.offset;
             held.left = least<i32>(tile.left, ThreadTile::kBytes);
             return;

@@ -66,7 +66,8 @@ public:
             block.thread.load_lines(at, lines);
             u32 missing = kMaxLinks;
             OX_UNROLL
-            for (u32 i = Count; i-- > 0;) {
+            for (u32 done = 0; done < Count; ++done) {
+                const u32 i = Count - 1 - done;
                 if (!at[i]) continue;
                 words[i][0] = u32(lines[i].low);
                 words[i][1] = u32(lines[i].high);
@@ -140,17 +141,18 @@ public:
     // `check_headers` and `receive_view` in one trip to memory, and an acquire. It keeps the votes.
     OX_FN bool receive_question(u32 peer, View& view) const {
         const Address at = inbox(peer);
-        Line lines[3];
+        Line lines[4];
         const auto is_ready = [&]() OX_LAMBDA {
-            block.thread.load_lines({at, at + 2 * sizeof(Line), at + 3 * sizeof(Line)}, lines);
+            constexpr u32 kLine = sizeof(Line);
+            block.thread.load_lines({at, at + kLine, at + 2 * kLine, at + 3 * kLine}, lines);
             const bool has_acquired = !kCheapAcquire || acquires(at);
-            const bool has_view = has_arrived(lines[1]) && has_arrived(lines[2]);
+            const bool has_view = has_arrived(lines[2]) && has_arrived(lines[3]);
             return has_acquired && has_arrived(lines[0]) &&
                    (has_view || !matches(payload_of(lines[0])));
         };
         if (!await(peer, is_ready)) return false;
         if (!kCheapAcquire) acquires(at);
-        view = {payload_of(lines[1]), payload_of(lines[2])};
+        view = {payload_of(lines[2]), payload_of(lines[3])};
         return compare(peer, payload_of(lines[0]));
     }
 

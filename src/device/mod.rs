@@ -164,6 +164,8 @@ pub trait PeerMemory {
     fn identity(&self, address: Address) -> Result<Option<u64>>;
     /// The allocation in this device's own memory that holds `address`, with its `identity`.
     fn find_foreign(&self, address: Address) -> Result<(Range<Address>, u64)>;
+    /// Whether `address` lies in an expandable segment of PyTorch's allocator.
+    fn is_expandable_segment(&self, address: Address) -> Result<bool>;
 
     /// Of a whole allocation.
     fn export(&self, start: Address, bytes: u64, user: IpcUser) -> Result<Vec<u8>>;

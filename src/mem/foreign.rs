@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 use std::sync::{Arc, Weak};
+use std::time::{Duration, SystemTime};
 
 use rustix_futex_sync::Mutex;
 use serde::{Deserialize, Serialize};
@@ -18,6 +19,10 @@ use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
 use crate::os::PerProcess;
 
+/// The owner waits longer than this for its peers. Later it may have freed the memory, and ROCr would
+/// then wait for ever.
+const VALID_FOR: Duration = Duration::from_millis(800);
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ForeignExport {
     handle: Vec<u8>,
@@ -25,6 +30,7 @@ pub struct ForeignExport {
     pub range: Range<Address>,
     /// See [`PeerMemory::identity`].
     pub identity: u64,
+    made_at: SystemTime,
 }
 
 /// The process that owns an allocation, and the device of this one that opens it.
@@ -53,7 +59,7 @@ impl ForeignExport {
         // The runtime's own call refuses the kinds of memory that have no handle.
         peers.export(range.start, bytes, IpcUser::Application)?;
         let handle = peers.export(range.start, bytes, IpcUser::OurKernels)?;
-        Ok(Self { handle, range, identity })
+        Ok(Self { handle, range, identity, made_at: SystemTime::now() })
     }
 
     /// Whether a freed allocation at its addresses is still open. CUDA would refuse the new one.
@@ -74,6 +80,9 @@ impl ForeignExport {
                 "a freed buffer at its address is still mapped; destroy that one's graphs and \
                  registrations first",
             ));
+        }
+        if self.made_at.elapsed().is_ok_and(|age| age > VALID_FOR) {
+            return Err(Error::usage("its process was too busy to do so within a second"));
         }
         let mut all = OPEN.get().lock();
         all.retain(|open| open.mapping.strong_count() > 0);

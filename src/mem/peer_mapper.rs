@@ -92,6 +92,10 @@ impl PeerMapper {
         if requests.is_closed {
             return Err(Error::usage("a rank has left the communicator"));
         }
+        // Nobody would wait for the answers, so the memory could be freed before they come.
+        if export.is_foreign() && requests.pending.contains_key(&requests.overdue) {
+            return Err(Error::usage("a peer has yet to answer about another buffer"));
+        }
         let starts = (0..self.addresses.len()).map(|rank| (rank == self.rank).then_some(start));
         let request = MapRequest { _files: files, starts: starts.collect(), outcome };
         requests.pending.insert(number, request);

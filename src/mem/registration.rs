@@ -96,7 +96,6 @@ pub struct RegCache {
     /// Whether any two ranks are in one process.
     shares_process: bool,
     graph_register: bool,
-    graph_register_virtual: bool,
 }
 
 impl RegCache {
@@ -110,9 +109,8 @@ impl RegCache {
     ) -> Result<Self> {
         let shares_process =
             (1..addresses.len()).any(|at| addresses[..at].contains(&addresses[at]));
-        let &Settings { graph_register, graph_register_virtual, .. } = settings;
         let (mapper, known) = (PeerMapper::open(name, rank, addresses, memory)?, Mutex::default());
-        Ok(Self { mapper, rank, known, shares_process, graph_register, graph_register_virtual })
+        Ok(Self { mapper, rank, known, shares_process, graph_register: settings.graph_register })
     }
 
     /// Whether captured calls register their buffers. Ranks in one process map nothing beside a
@@ -136,10 +134,12 @@ impl RegCache {
         let before = known.range(..=(buffer.start, u64::MAX)).rev();
         let mut live = before.filter_map(|(_, registration)| registration.upgrade());
         if let Some(registration) = live.find(|it| it.holds(buffer, device)) {
+            // The application's own registration may end before the graph does.
+            registration.allocations.iter().try_for_each(|it| self.admit(it, is_captured))?;
             return Ok(registration);
         }
         let exported = sharing::export_any(device, buffer)?;
-        exported.allocations.iter().try_for_each(|it| self.admit(it.kind, is_captured))?;
+        exported.allocations.iter().try_for_each(|it| self.admit(it, is_captured))?;
         // It may hold freed memory at these addresses, which the peers must unmap first.
         reaper::wake();
         let fresh = self.create(&exported);
@@ -154,15 +154,19 @@ impl RegCache {
         Ok(fresh)
     }
 
-    fn admit(&self, kind: AllocationKind, is_captured: bool) -> Result<()> {
-        match kind {
+    fn admit(&self, allocation: &Allocation, is_captured: bool) -> Result<()> {
+        let is_expandable = || {
+            let peers = self.mapper.memory.device.peer_memory();
+            peers.map_or(Ok(false), |it| it.is_expandable_segment(allocation.range.start))
+        };
+        match allocation.kind {
             // Such a peer has no mapping to keep the memory alive, should this rank abort and free.
             AllocationKind::ForeignPlain if self.shares_process => {
                 Err(Error::usage("ranks share a process, and it is not from ncclMemAlloc"))
             }
-            // A program may put other memory at such addresses between two replays.
-            AllocationKind::ForeignVirtual if is_captured && !self.graph_register_virtual => {
-                Err(Error::usage("it is virtual memory, and NCCL_CUMEM_ENABLE=0"))
+            // Others put new memory at the same addresses between replays, to let a model sleep.
+            AllocationKind::ForeignVirtual if is_captured && !is_expandable()? => {
+                Err(Error::usage("it is virtual memory, and no expandable segment of PyTorch's"))
             }
             _ => Ok(()),
         }

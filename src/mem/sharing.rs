@@ -275,6 +275,11 @@ fn find_plain(device: &dyn Device, address: Address) -> Result<Option<(Address, 
 }
 
 impl Export {
+    /// Whether it is plain memory of the application's.
+    pub fn is_foreign(&self) -> bool {
+        matches!(self.source, ExportSource::Foreign(_))
+    }
+
     /// Whether a peer can choose where to map it.
     pub fn is_virtual(&self) -> bool {
         matches!(self.source, ExportSource::Files(_))

@@ -51,8 +51,6 @@ pub(crate) struct Settings {
     /// Whether registered buffers may spare collectives their staging.
     pub local_register: bool,
     pub graph_register: bool,
-    /// Whether that covers virtual memory that the application mapped itself.
-    pub graph_register_virtual: bool,
     /// Whether `ncclMemAlloc` should give virtual memory where that is not the default.
     pub virtual_memory: bool,
     pub host_id: Option<String>,
@@ -164,7 +162,6 @@ impl Settings {
         let max_ctas = upper.into_iter().flatten().min();
         let min_ctas =
             lower.into_iter().flatten().max().map(|min| min.min(max_ctas.unwrap_or(min)));
-        let virtual_memory = reader.get(&table::CUMEM_ENABLE);
         Self {
             backend: reader.get(&table::BACKEND),
             cache_dir: reader.get(&table::CACHE_DIR),
@@ -172,8 +169,7 @@ impl Settings {
             shm_disable: reader.get(&table::SHM_DISABLE).unwrap_or(false),
             local_register: reader.get(&table::LOCAL_REGISTER).unwrap_or(true),
             graph_register: reader.get(&table::GRAPH_REGISTER).unwrap_or(true),
-            graph_register_virtual: virtual_memory != Some(false),
-            virtual_memory: virtual_memory.unwrap_or(false),
+            virtual_memory: reader.get(&table::CUMEM_ENABLE).unwrap_or(false),
             host_id: reader.get(&table::HOSTID),
             comm_id: reader.get(&table::COMM_ID),
             network: Variables::read(reader),

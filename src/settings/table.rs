@@ -118,8 +118,8 @@ variables! {
     LOCAL_REGISTER: bool = "NCCL_LOCAL_REGISTER", switch(), default "1";
     /// 0 keeps captured calls from registering their buffers.
     GRAPH_REGISTER: bool = "NCCL_GRAPH_REGISTER", switch(), default "1";
-    /// On HIP 7.15 or later, 1 makes `ncclMemAlloc` give virtual memory, so that kernels can read windows. CUDA always does. There, setting 0 keeps graphs from registering the application's own virtual memory.
-    CUMEM_ENABLE: bool = "NCCL_CUMEM_ENABLE", switch(), default "automatic";
+    /// On HIP 7.15 or later, 1 makes `ncclMemAlloc` give virtual memory, so that kernels can read windows. CUDA always does.
+    CUMEM_ENABLE: bool = "NCCL_CUMEM_ENABLE", switch(), default "0";
     /// Ranks with different values count as being on different hosts.
     HOSTID: String = "NCCL_HOSTID", any_text(), default "automatic";
     /// Where rank 0 listens, as `HOST:PORT`, so that ranks need not pass a unique id around.

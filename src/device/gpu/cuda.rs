@@ -17,6 +17,7 @@ use crate::os::{Library, loaded_path};
 const MULTIPROCESSOR_COUNT: c_int = 16;
 const CAPABILITY_MAJOR: c_int = 75;
 const CAPABILITY_MINOR: c_int = 76;
+const RESERVED_BYTES: c_uint = 12;
 const RANGE_AS_DMA_BUF: c_uint = 1;
 
 table!(Cuda {
@@ -26,6 +27,7 @@ table!(Cuda {
     context_device = "cuCtxGetDevice" (*mut c_int);
     context_id = "cuCtxGetId" (RawHandle, *mut u64);
     retain_context = "cuDevicePrimaryCtxRetain" (*mut RawHandle, c_int);
+    total_memory = "cuDeviceTotalMem_v2" (*mut usize, c_int);
     enable_peer = "cuCtxEnablePeerAccess" (RawHandle, c_uint);
     error_string = "cuGetErrorString" (Code, *mut *const c_char);
 });
@@ -171,6 +173,18 @@ impl Vendor for Cuda {
 
     fn locks_events_in_replays(&self) -> bool {
         true
+    }
+
+    /// PyTorch reserves nine eighths of the GPU's memory for one, rounded up to a whole allocation.
+    fn is_expandable_segment(&self, api: &Api, ordinal: i32, address: Address) -> Result<bool> {
+        // SAFETY: the driver checks the ordinal and the address, and writes 64 bits.
+        let (total, reserved) = unsafe {
+            (
+                get!(self.total_memory(ordinal))?,
+                get!(api.pointer_attribute(RESERVED_BYTES, address))?,
+            )
+        };
+        Ok(reserved.checked_sub((total + total / 8) as u64).is_some_and(|over| over < 256 << 20))
     }
 
     fn check_virtual_memory(&self) -> Result<()> {

@@ -69,6 +69,10 @@ pub trait Vendor: Send + Sync {
         peer: &DeviceInfo,
     ) -> Result<Option<Address>>;
     fn dma_buf(&self, address: Address, bytes: usize) -> Result<(OwnedFd, u64)>;
+    /// See [`crate::device::PeerMemory::is_expandable_segment`].
+    fn is_expandable_segment(&self, _: &Api, _ordinal: i32, _: Address) -> Result<bool> {
+        Ok(false)
+    }
     /// Fails if this release's virtual memory is not safe to use.
     fn check_virtual_memory(&self) -> Result<()>;
     /// See [`crate::device::Streams::can_query_beside_replays`].

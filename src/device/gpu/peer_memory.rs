@@ -62,6 +62,11 @@ impl PeerMemory for Gpu {
         })
     }
 
+    fn is_expandable_segment(&self, address: Address) -> Result<bool> {
+        let ordinal = self.info().ordinal;
+        self.binding.with_relaxed(|api| api.vendor.is_expandable_segment(api, ordinal, address))
+    }
+
     fn export(&self, start: Address, bytes: u64, user: IpcUser) -> Result<Vec<u8>> {
         if let Some(hsa) = self.hsa_for(user) {
             return hsa.export(start, bytes);

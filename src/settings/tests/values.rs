@@ -87,7 +87,6 @@ fn each_variable_reaches_its_field() {
         ("NCCL_P2P_DISABLE", "1", Settings { p2p_disable: true, ..base() }),
         ("NCCL_CUMEM_ENABLE", "1", Settings { virtual_memory: true, ..base() }),
         ("NCCL_GRAPH_REGISTER", "0", Settings { graph_register: false, ..base() }),
-        ("NCCL_CUMEM_ENABLE", "0", Settings { graph_register_virtual: false, ..base() }),
         ("NCCL_LOCAL_REGISTER", "0", Settings { local_register: false, ..base() }),
         ("NCCL_P2P_DISABLE", "Off", base()),
         ("NCCL_P2P_LEVEL", "loc", Settings { p2p_disable: true, ..base() }),

@@ -20,9 +20,10 @@ use crate::fixture::{Batch, Comm, Context, Peers, group};
 
 pub fn register(catalog: &mut Catalog) {
     let ranks = catalog.typical_rank_count();
-    let tests: [(&str, Body); 9] = [
+    let tests: [(&str, Body); 10] = [
         ("every_collective", every_collective),
         ("allocations_side_by_side", side_by_side),
+        ("new_memory_between_replays", new_memory_between_replays),
         ("captures_at_different_times", different_times),
         ("a_peer_maps_and_unmaps_during_its_capture", during_a_capture),
         ("mixed_with_eager_calls", mixed_with_eager_calls),
@@ -128,7 +129,7 @@ fn side_by_side(cx: &Context) -> Result<()> {
         cx.case(format_args!("round {round}"));
         // SAFETY: the pool is dropped first.
         let (_pieces, memory) =
-            unsafe { cx.runtime.map_pieces(POOL_BYTES / MappedPieces::PIECE_BYTES) }?;
+            unsafe { cx.runtime.map_pieces(POOL_BYTES / MappedPieces::PIECE_BYTES, true) }?;
         let pool = Pool { memory };
         let mut ops = sums(&mut generator, 1);
         let count = MappedPieces::PIECE_BYTES / 4;
@@ -142,6 +143,23 @@ fn side_by_side(cx: &Context) -> Result<()> {
     }
     // HIP has no safe way to ask for the handle of the application's virtual memory.
     expect_direct(comm, if cx.runtime.backend() == Backend::Cuda { 2 * 3 * 2 } else { 0 })
+}
+
+/// As a server does that lets its model sleep, and keeps its graphs.
+fn new_memory_between_replays(cx: &Context) -> Result<()> {
+    let comm = Comm::new(cx)?;
+    // SAFETY: the pool is dropped first.
+    let (mut pieces, memory) =
+        unsafe { cx.runtime.map_pieces(POOL_BYTES / MappedPieces::PIECE_BYTES, false) }?;
+    let pool = Pool { memory };
+    let mut batch = pool.batch(cx, sums(&mut cx.generator(), 1))?;
+    let graph = capture(&comm, &batch)?;
+    replay(&comm, &graph, &mut batch)?;
+    pieces.replace()?;
+    batch.renew_inputs()?;
+    replay(&comm, &graph, &mut batch)?;
+    drop(graph);
+    expect_direct(comm, 0)
 }
 
 /// Each rank captures only once the replays of those before it are waiting for it.
