@@ -1,7 +1,7 @@
 # make metrics-test         set up, and have Prometheus scrape a slow job and check the alert rules
 # make slow-test            run 100 seeded jobs with a slow rank or link and 100 even ones, and count
-#                           the right verdicts; JOBS=N runs fewer. It takes 25 core-minutes, and a
-#                           machine that does nothing else. CI runs neither.
+#                           the right verdicts; JOBS=N runs fewer. It takes 12 minutes on 2
+#                           cores, which must do nothing else. CI runs neither.
 
 .PHONY: metrics-test slow-test
 

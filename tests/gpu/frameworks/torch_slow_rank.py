@@ -86,7 +86,7 @@ def main() -> None:
         for process in ranks:
             process.start()
         try:
-            watch(command, [process.pid for process in ranks], barrier)
+            watch(command, [process.pid or 0 for process in ranks], barrier)
         finally:
             # Ranks that wait here end by themselves, with no kernel running.
             if sys.exc_info()[0]:
