@@ -115,7 +115,7 @@ impl Costs {
     }
 
     /// One trip, with a message of `bytes` to each of `peers`.
-    pub fn to_each(&self, peers: usize, bytes: f64, class: Class) -> Cost {
+    pub fn fan_out(&self, peers: usize, bytes: f64, class: Class) -> Cost {
         let least = self.message_microseconds / self.network_microseconds_a_byte;
         self.remote(1, peers as f64 * bytes.max(least), class)
     }

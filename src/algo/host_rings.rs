@@ -5,50 +5,21 @@
 //! takes a ring forwards, and what comes down takes it backwards, so the two never share a FIFO.
 
 use arrayvec::ArrayVec;
-use serde::{Deserialize, Serialize};
 
-use super::placement::PRICE_OF_ORDER;
 use super::schedule::ScheduleBuilder;
 use super::{Call, Collective, Plan, PlanContext};
 use crate::kernel_abi::{MAX_SCHEDULE_STEPS, Place, ReducePhase, ScheduleStep, Shape};
 
-/// The channels of a large call take them in turn.
-pub const MAX_HOST_RINGS: usize = 4;
 /// With less for each local rank, the hops take longer than the forwarding that they spare.
 const LEAST_BYTES_A_RANK: u64 = 128 << 10;
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct HostRings {
-    /// Each lists the local ranks. There are none on a full mesh.
-    rings: Vec<Vec<usize>>,
-    /// Whether sums take them too, and so give up their fixed order.
-    reduces: bool,
-}
-
-impl HostRings {
-    /// The rates are bus bandwidths: of feeding all local ranks at once, of the rings, and of the
-    /// NICs. Sums keep their order if it is nearly free, as where the NICs are the slowest.
-    pub fn new(rings: Vec<Vec<usize>>, [mesh, on_rings, nics]: [f64; 3]) -> Self {
-        let reduces = on_rings.min(nics) > PRICE_OF_ORDER * mesh;
-        Self { rings: if on_rings > mesh { rings } else { Vec::new() }, reduces }
-    }
-
-    pub fn rings(&self) -> &[Vec<usize>] {
-        &self.rings
-    }
-
-    pub fn reduces(&self) -> bool {
-        self.reduces && !self.rings.is_empty()
-    }
-}
 
 /// The same on all ranks of a host.
 pub fn apply(call: &Call, context: &PlanContext) -> bool {
     let (placement, local) = (&context.placement, context.local.ranks as usize);
     let steps = || 4 * (placement.tree().radices().len() + 1) + 2 * (local - 2);
     let is_mesh_alone = matches!(call.collective, Collective::Reduce | Collective::ReduceScatter)
-        && !context.host_rings.reduces;
-    !context.host_rings.rings.is_empty()
+        && !context.host_rings.reduces();
+    !context.host_rings.rings().is_empty()
         && !is_mesh_alone
         && context.choices.rings[call.collective as usize] != Some(false)
         && local == placement.rails()
@@ -59,7 +30,7 @@ pub fn apply(call: &Call, context: &PlanContext) -> bool {
 /// `fill` pushes the steps of a tree along every rail.
 pub fn build(builder: ScheduleBuilder, mut fill: impl FnMut(&mut ScheduleBuilder)) -> Plan {
     let (call, context) = (builder.call, builder.context);
-    let rings = if apply(call, context) { &context.host_rings.rings[..] } else { &[] };
+    let rings = if apply(call, context) { context.host_rings.rings() } else { &[] };
     builder.build(rings.len().max(1), |builder, variant| {
         let first = builder.schedule.steps.len();
         fill(builder);
@@ -132,7 +103,7 @@ impl<'a> RingRewriter<'a> {
                 root.flatten().zip(lag).into_iter().for_each(|(root, lag)| self.collect(root, lag));
             }
             _ => {
-                self.context.host_rings.reduces.then(|| self.add_up());
+                self.context.host_rings.reduces().then(|| self.add_up());
                 self.share();
             }
         }

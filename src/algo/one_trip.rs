@@ -1,6 +1,6 @@
 //! Small calls that take one trip to remote ranks, in the form that `exec/short_remote.h` runs.
 
-use super::{Call, Class, Collective, Plan, PlanContext};
+use super::{Call, Class, Collective, OneTrip, Plan, PlanContext};
 use crate::kernel_abi::{self, Address, MAX_SHORT_MESSAGES, Operand, P2pOp};
 
 /// A block moves so much in about the time that the general kernels take to start.
@@ -11,10 +11,6 @@ pub fn is_short_message(op: &P2pOp) -> bool {
     (op.source | op.target | op.bytes).is_multiple_of(16)
         && op.bytes <= u64::from(op.chunk_bytes).min(MOST_BYTES / 4)
 }
-
-/// A collective in which each rank sends straight to the ranks that need its data.
-#[derive(Clone, Copy)]
-pub struct OneTrip(Call);
 
 impl Plan {
     /// For a plan on the tree of the hosts that cuts no message further.

@@ -7,7 +7,7 @@ use arrayvec::ArrayVec;
 use super::cost::Cost;
 use super::p2p::{P2pCall, P2pSide};
 use super::placement::MAX_RINGS;
-use super::{Call, Class, MAX_HOST_RINGS, OneTrip, PlanContext, direct, short_direct, shortcut};
+use super::{Call, Class, MAX_HOST_RINGS, PlanContext, direct, short_direct, shortcut};
 use crate::kernel_abi::{
     self, Access, MAX_CHANNEL_BLOCKS, MAX_LINKS, MAX_SCHEDULE_STEPS, Pattern, Place, Protocol,
     ScheduleHeader, ScheduleStep, Shape, ShortDirectPlan,
@@ -58,6 +58,10 @@ pub struct ShortDirect {
     /// Without the shortcut, the call is better staged.
     pub is_needed: bool,
 }
+
+/// A collective in which each rank sends straight to the ranks that need its data.
+#[derive(Clone, Copy)]
+pub struct OneTrip(pub(super) Call);
 
 /// Steps with their links and addresses spelled out, for ranks that are not a full mesh.
 pub struct Schedule {

@@ -38,7 +38,7 @@ fn applies(call: &Call, context: &PlanContext) -> bool {
 
 fn cost(call: &Call, context: &PlanContext) -> Cost {
     let bytes = call.bytes() as f64 * context.placement.rails() as f64;
-    context.costs.to_each(context.placement.hosts() - 1, bytes, Class::Rail)
+    context.costs.fan_out(context.placement.hosts() - 1, bytes, Class::Rail)
 }
 
 /// The schedule has no steps. It counts the call, and compares it with the local ranks'.

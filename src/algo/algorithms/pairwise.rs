@@ -19,7 +19,7 @@ pub const ALGORITHM: Algorithm = Algorithm {
 
 fn cost(call: &Call, context: &PlanContext) -> Cost {
     let remote_ranks = context.placement.ranks() - context.placement.rails();
-    context.costs.to_each(remote_ranks, call.bytes() as f64, Class::P2p)
+    context.costs.fan_out(remote_ranks, call.bytes() as f64, Class::P2p)
 }
 
 fn plan(call: &Call, context: &PlanContext, _: Protocol) -> Plan {
