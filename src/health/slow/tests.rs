@@ -29,10 +29,13 @@ fn named(ranks: usize, work: impl Fn(usize, usize) -> f64) -> Vec<usize> {
 fn a_delay_in_every_step_is_named_and_one_now_and_then_is_not() {
     let when = |is_so: bool, then: f64| if is_so { then } else { 0.0 };
     for ranks in [2, 3, 8] {
-        assert_eq!(named(ranks, |_, _| 10.0), []);
+        assert_eq!(named(ranks, |_, _| 10.0), [0_usize; 0]);
         assert_eq!(named(ranks, |rank, _| 10.0 + when(rank == 1, 1.0)), [1]);
-        assert_eq!(named(ranks, |rank, _| 10.0 + when(rank == 1, 0.2)), [], "too little");
-        assert_eq!(named(ranks, |rank, at| 10.0 + when(rank == 0 && at % 5 == 0, 500.0)), []);
+        assert_eq!(named(ranks, |rank, _| 10.0 + when(rank == 1, 0.2)), [0_usize; 0], "too little");
+        assert_eq!(
+            named(ranks, |rank, at| 10.0 + when(rank == 0 && at % 5 == 0, 500.0)),
+            [0_usize; 0]
+        );
         // A step of six calls, with the wait for data before its first.
         let loads = |rank, at| 2.0 + when(at % 6 == 0, 10.0 + when(rank == 1, 4.0));
         assert_eq!(named(ranks, loads), [1]);
@@ -59,6 +62,21 @@ fn a_send_that_waits_for_its_receiver_is_no_slow_link() {
     assert_eq!(verdict(half_speed, 3), [(0, 1)]);
     assert_eq!(verdict(half_speed, 30), []);
     assert_eq!(verdict(Burst { bytes: 1 << 18, time_ns: 500_000 }, 0), [], "it sends less at once");
+}
+
+#[test]
+fn a_link_near_the_limit_does_not_come_and_go() {
+    let mut judge = SlowLinkJudge::default();
+    let is_named = [75, 50, 75, 95, 75].map(|percent| {
+        let report = |peer, time_ns| {
+            let (bytes, fastest) = (64 << 20, Burst { bytes: 1 << 20, time_ns });
+            let link = MeteredLink { peer, class: 1, sending: true, port: "p".into() };
+            [(link, LinkActivity { bursts: 64, bytes, elapsed_ns: 1 << 28, fastest, blockages: 0 })]
+        };
+        judge.add(&[&report(1, 100_000_000 / percent), &report(0, 1_000_000)], 0);
+        !judge.verdict().is_empty()
+    });
+    assert_eq!(is_named, [false, true, true, false, false]);
 }
 
 fn slowdown(pid: u32, to: Option<u32>) -> Slowdown {
