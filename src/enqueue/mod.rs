@@ -11,6 +11,7 @@ mod encode;
 pub mod group;
 mod launch;
 mod log_lines;
+mod one_trip;
 mod operations;
 mod order;
 mod overlap;

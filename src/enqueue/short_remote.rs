@@ -1,37 +1,11 @@
 //! Whether a launch can take the shortcut of `exec/short_remote.h`, and with what.
 
-use super::work_list::{RemoteEnds, WorkList};
-use crate::algo::{self, OneTrip, PlanContext, Schedule};
+use super::work_list::WorkList;
+use crate::algo::{self, PlanContext};
 use crate::kernel_abi::{
     Format, MAX_SHORT_MESSAGES, Operand, P2pOp, RedOp, Reduction, RemoteEnd, ShortRemoteCall, Task,
     Traffic,
 };
-
-/// A collective's messages, with the sends first. Keeps its buffers between groups.
-#[derive(Default)]
-pub struct OneTripMessages {
-    own: Option<P2pOp>,
-    messages: Vec<P2pOp>,
-    ends: Vec<RemoteEnd>,
-}
-
-impl OneTripMessages {
-    pub fn set(&mut self, trip: OneTrip, schedule: &Schedule, ends: &RemoteEnds, rank: usize) {
-        self.own = trip.own(rank);
-        for sending in [true, false] {
-            let links = schedule.remote.iter().zip(ends).filter(|it| it.0.1[usize::from(sending)]);
-            for (&(peer, _), ends) in links {
-                self.messages.push(trip.message(peer.into(), sending));
-                self.ends.push(ends[usize::from(sending)]);
-            }
-        }
-    }
-
-    pub fn clear(&mut self) {
-        self.messages.clear();
-        self.ends.clear();
-    }
-}
 
 pub struct ShortRemoteLaunch<'a> {
     pub call: ShortRemoteCall,

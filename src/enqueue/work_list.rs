@@ -5,9 +5,9 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 use zerocopy::{Immutable, IntoBytes};
 
+use super::one_trip::OneTripMessages;
 use super::overlap::{Overlaps, Ranges};
 use super::pooled::PooledOps;
-use super::short_remote::OneTripMessages;
 use crate::algo::{self, Call, Class, P2pCall, Plan, PlanContext, Reach, Schedule, ShortDirect};
 use crate::comm::{Comm, Engine};
 use crate::device::{Capture, Stream};

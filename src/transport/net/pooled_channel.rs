@@ -141,8 +141,9 @@ impl PooledChannel {
         }
         let (buffer, offset) = if is_in_buffer {
             let range = at..at.saturating_add(bytes.into());
-            let Some(found) =
-                fifo.buffers().and_then(|all| segments.find(all, range, (pipe, fifo.key)))
+            let Some(found) = fifo
+                .buffers()
+                .and_then(|all| segments.find(all, range, pipe, (fifo.key.peer, fifo.key.sending)))
             else {
                 request[0].store(DECLINED, Release);
                 return Ok(true);

@@ -10,7 +10,6 @@ use std::sync::{Arc, Weak};
 
 use rustix_futex_sync::RwLock;
 
-use super::net_fifo::FifoKey;
 use super::plugin::{NetBuffer, Pipe};
 use super::slots::NicAccess;
 use crate::device::Device;
@@ -79,7 +78,8 @@ impl PipeSegments {
         &mut self,
         buffers: &NetworkBuffers,
         chunk: Range<Address>,
-        (pipe, key): (&mut Pipe, FifoKey),
+        pipe: &mut Pipe,
+        (peer, sending): (usize, bool),
     ) -> Option<(usize, usize)> {
         let suits = |it: &(_, Weak<_>)| contains(&it.0, &chunk) && it.1.strong_count() > 0;
         let index = self.0.iter().position(suits).or_else(|| {
@@ -93,7 +93,7 @@ impl PipeSegments {
                 }
             };
             pipe.add(segment).inspect_err(warn).ok()?;
-            let (peer, way) = (key.peer, if key.sending { "sent to" } else { "received from" });
+            let way = if sending { "sent to" } else { "received from" };
             log::info!(
                 Reg,
                 "the buffer at {:#x} is {way} rank {peer} with no staging",

@@ -143,6 +143,7 @@ impl Pipe {
         let (memory, own) =
             (buffer.memory()?, self.buffers.first().map_or(&buffer, |it| &it.buffer));
         // SAFETY: the buffers keep the memory and the scratch alive, and outlive the registration.
+        // HIP's plain memory is the exception: the NIC's driver pins that, or holds its dma-buf.
         let key = unsafe {
             match own.scratch {
                 Some(scratch) => self.connection.register_with_scratch(memory, scratch),
