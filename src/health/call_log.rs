@@ -1,7 +1,7 @@
 //! Reads what the kernels tell of their calls; `kernels-hip/prims/call_log.h` writes it.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use serde::{Deserialize, Serialize};
 
@@ -92,7 +92,8 @@ impl CallLog<'_> {
         let next = self.entry(traffic, number.wrapping_add(1));
         let wait = self.get(status::WAITED + self.index(traffic, number));
         let LoggedCall { signature, began, previous_end } = self.entry(traffic, number)?;
-        // The wait's time has lost its top bits. One from an older call comes out negative.
+        // The wait's time has lost its top bits. One from an older call comes out negative,
+        // since `WaitExpiry` clears it in time.
         let lasted = (wait & !0xffff).wrapping_sub(began << 16) as i64 >> 16;
         let waited = u64::try_from(lasted).ok().filter(|_| wait != 0).map(|it| began + it);
         let is_own = |end: &u64| *end >= began && *end != previous_end;
@@ -115,5 +116,40 @@ impl CallLog<'_> {
             ended_ns: ended.map(|end| nanoseconds(end.max(began))),
             waited: waited.and_then(|until| Some((rank_of(Peer::from_code(wait))?, until))),
         })
+    }
+}
+
+/// Clears the log's old waits. A wait stays until another replaces it, and has 48 bits of the clock.
+/// So after 39 hours at 1 GHz it would pass for one of a new call, far in the future.
+#[derive(Default)]
+pub struct WaitExpiry {
+    /// The time of the last sweep, and the words that it found.
+    last: Option<(u64, Vec<u64>)>,
+}
+
+impl WaitExpiry {
+    /// A wait is kept for one to two of these, so that a trace of a long stall still shows it.
+    const PERIOD_MS: u64 = 8 * 3_600_000;
+
+    /// For the rank's own log. `now` must run on while the process is paused, as the device's
+    /// clock does.
+    pub fn poll(&mut self, log: CallLog, now: u64) {
+        let (swept_at, seen) = self.last.get_or_insert((now, Vec::new()));
+        let elapsed = now.saturating_sub(*swept_at);
+        if elapsed < Self::PERIOD_MS {
+            return;
+        }
+        let words = &log.words[status::WAITED..][..2 * status::RECENT_CALLS];
+        seen.resize(words.len(), 0);
+        for (word, seen) in words.iter().zip(seen) {
+            let wait = word.load(Relaxed);
+            // After a long pause, all are old.
+            if wait == *seen || elapsed >= 2 * Self::PERIOD_MS {
+                // A kernel may write a new one meanwhile.
+                _ = word.compare_exchange(wait, 0, Relaxed, Relaxed);
+            }
+            *seen = wait;
+        }
+        *swept_at = now;
     }
 }

@@ -1,5 +1,6 @@
 //! Flight records: what a rank knew when it failed or stalled, as JSON in a private folder.
 
+use std::ffi::OsString;
 use std::fs::{self, DirBuilder, Metadata};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -50,6 +51,10 @@ pub struct FlightRecord {
     /// What slows the job, in any communicator.
     #[serde(default)]
     pub slow: Vec<Slowdown>,
+    /// Only in a process's answer: where its records go, if anywhere. JSON takes no path that is not
+    /// UTF-8, so this is the bytes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub record_dir: Option<OsString>,
 }
 
 impl FlightRecord {
@@ -66,6 +71,7 @@ impl FlightRecord {
             counters: Some(health.counters()),
             ports: link_meter::port_counters(),
             slow: slowdown::KNOWN.get().lock().clone(),
+            record_dir: None,
         }
     }
 

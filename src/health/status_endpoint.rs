@@ -7,7 +7,7 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{self, Path};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -121,7 +121,10 @@ impl StatusEndpoint {
             } else {
                 known.extend(health.host_snapshots().into_iter().map(|(at, it)| (at, it.brief())));
             }
-            let record = FlightRecord::new(health, None, known);
+            let mut record = FlightRecord::new(health, None, known);
+            // The command has a working directory of its own.
+            let root = health.policy.record_dir.as_ref().and_then(|it| path::absolute(it).ok());
+            record.record_dir = root.map(Into::into);
             let others = std::mem::take(&mut monitor.relay.surveyed_others);
             records.extend(others.into_iter().map(|it| FlightRecord::of_other(it, record.unix_ms)));
             records.push(record);

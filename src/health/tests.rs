@@ -1,9 +1,12 @@
 //! The reasoning, on made-up snapshots and with no clock.
 
 use std::collections::VecDeque;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use proptest::prelude::*;
 
+use super::call_log::{CallLog, WaitExpiry};
 use super::cause;
 use super::deadlock::{Probed, Prober};
 use super::page::StatusPage;
@@ -14,7 +17,7 @@ use super::waits::{WaitSample, WaitTracker};
 use super::{Snapshots, diagnose};
 use crate::control::Loss;
 use crate::error::ErrorKind;
-use crate::kernel_abi::{Wait, status};
+use crate::kernel_abi::{Traffic, Wait, status};
 
 const SUM: u64 = 1 << 60 | 10;
 const MOST_RANKS: usize = 16_384;
@@ -300,4 +303,32 @@ fn a_final_update_counts_even_if_the_loss_is_heard_first() {
 fn blank_page() -> std::sync::Arc<crate::os::Mapping> {
     let file = crate::os::SharedFile::new("oxccl-status", super::PAGE_BYTES).unwrap();
     file.map(0, super::PAGE_BYTES).unwrap().into()
+}
+
+#[test]
+fn an_old_wait_does_not_come_back_when_its_time_wraps() {
+    const HOUR_NS: u64 = 3_600_000_000_000;
+    // The watchdog looks every hour, or the process is paused for 40.
+    for (traffic, step) in [(Traffic::Collectives, 1), (Traffic::P2p, 1), (Traffic::P2p, 40)] {
+        let words = Vec::from_iter((0..status::KERNEL_WORDS).map(|_| AtomicU64::new(0)));
+        let (log, mut expiry) =
+            (CallLog { words: &words, first_sequence: 0 }, WaitExpiry::default());
+        let index = traffic as usize * status::RECENT_CALLS + 1;
+        let begin = |number, began: u64| {
+            let entry = &words[status::RECENT + status::ENTRY_WORDS * index..];
+            let values = [SUM, SUM ^ number ^ began, began];
+            entry.iter().zip(values).for_each(|(word, value)| word.store(value, Relaxed));
+        };
+        let wait = |number| log.call(traffic, number, 1_000_000, |_| Some(1)).unwrap().waited;
+        expiry.poll(log, 0);
+        begin(1, 1000);
+        words[status::WAITED + index].store(2000 << 16 | 1, Relaxed);
+        for hour in (step..=40).step_by(step as usize) {
+            expiry.poll(log, hour * HOUR_NS / 1_000_000);
+            assert!(hour > 8 || wait(1) == Some((1, 2000)), "it is kept at first");
+        }
+        let later = 1 + status::RECENT_CALLS as u64;
+        begin(later, 40 * HOUR_NS);
+        assert_eq!(wait(later), None);
+    }
 }

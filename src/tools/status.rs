@@ -18,10 +18,16 @@ use crate::health::snapshot::{RankState, SUSPECT, Snapshot};
 use crate::health::status_endpoint::StatusRequest;
 use crate::health::{self, Snapshots};
 
+/// A running job may wait for less than this in a slow step, or for a checkpoint.
+const STUCK_AFTER: Duration = Duration::from_secs(60);
+
 /// Displays as text for people.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Report {
     version: u32,
+    /// Whether it rests on flight records, and not only on what running jobs said. The first
+    /// release does not tell, and so its reports are judged as records are.
+    from_records: Option<bool>,
     pub(super) communicators: Vec<CommReport>,
     #[serde(default)]
     slow: Vec<SlowReport>,
@@ -74,8 +80,11 @@ impl Report {
             ));
         }
         let (mut records, mut problems) = (Vec::new(), Vec::new());
-        files.iter().try_for_each(|file| read(file, &mut records, &mut problems))?;
-        Ok(Self::new(records, problems))
+        let mut from_records = false;
+        for file in &files {
+            from_records |= read(file, &mut records, &mut problems)?;
+        }
+        Ok(Self { from_records: Some(from_records), ..Self::new(records, problems) })
     }
 
     fn new(mut records: Vec<FlightRecord>, problems: Vec<String>) -> Self {
@@ -86,7 +95,8 @@ impl Report {
             by_name.entry(record.communicator.clone()).or_default().push(record);
         }
         let communicators = by_name.into_values().map(CommReport::new).collect();
-        Self { version: record::VERSION, communicators, slow: slow.collect(), problems }
+        let (version, slow) = (record::VERSION, slow.collect());
+        Self { version, from_records: Some(false), communicators, slow, problems }
     }
 
     /// Records that make the same report, so that several reports can be joined.
@@ -110,13 +120,19 @@ impl Report {
         records
     }
 
+    fn rests_on_records(&self) -> bool {
+        self.from_records.unwrap_or(true)
+    }
+
     pub fn to_json(&self) -> Result<String> {
         serde_json::to_string_pretty(self).map_err(Error::internal)
     }
 
     /// Whether a rank has failed or is stuck, or a process does not answer. A wait that is shorter
-    /// than `patience` does not count.
-    pub fn has_trouble(&self, patience: Duration) -> bool {
+    /// than `patience` does not count. By default any wait in a flight record does.
+    pub fn has_trouble(&self, patience: Option<Duration>) -> bool {
+        let patience =
+            patience.unwrap_or(if self.rests_on_records() { Duration::ZERO } else { STUCK_AFTER });
         let is_troubled = |communicator: &CommReport| {
             let longest = communicator.ranks.iter().filter_map(longest_wait).max();
             let is_brief = longest.is_some_and(|ms| Duration::from_millis(ms) < patience);
@@ -139,7 +155,8 @@ fn find_records(path: &Path, depth: u32, files: &mut Vec<PathBuf>) -> Result<()>
     Ok(())
 }
 
-fn read(path: &Path, records: &mut Vec<FlightRecord>, problems: &mut Vec<String>) -> Result<()> {
+/// Returns whether the file is a flight record, or a report of some.
+fn read(path: &Path, records: &mut Vec<FlightRecord>, problems: &mut Vec<String>) -> Result<bool> {
     #[derive(Deserialize)]
     struct RecordHead {
         version: u32,
@@ -152,13 +169,14 @@ fn read(path: &Path, records: &mut Vec<FlightRecord>, problems: &mut Vec<String>
     match serde_json::from_slice(&bytes).map_err(malformed)? {
         RecordHead { version: record::VERSION, communicators: None } => {
             records.push(serde_json::from_slice(&bytes).map_err(malformed)?);
-            Ok(())
+            Ok(true)
         }
         RecordHead { version: record::VERSION, .. } => {
             let mut report: Report = serde_json::from_slice(&bytes).map_err(malformed)?;
             problems.append(&mut report.problems);
+            let from_records = report.rests_on_records();
             records.extend(report.into_records());
-            Ok(())
+            Ok(from_records)
         }
         RecordHead { version, .. } => Err(Error::argument(format!(
             "{name} has version {version}, and this command reads {}; use the command that came \

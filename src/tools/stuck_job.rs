@@ -8,12 +8,10 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use super::status::{live, longest_wait};
-use crate::error::{Error, Result};
 use crate::health::record::FlightRecord;
 use crate::health::snapshot::SUSPECT;
 use crate::health::status_endpoint::StatusRequest;
 pub use crate::settings::RunReport;
-use crate::settings::Settings;
 
 /// A process that has not said for this long that it is stuck is so no more.
 const QUIET: Duration = Duration::from_secs(3);
@@ -74,17 +72,20 @@ impl StuckJob {
         }
     }
 
-    /// Returns the folders of the records that it has written, which are none unless the job is
-    /// stuck.
-    pub fn save(&mut self) -> Result<BTreeSet<PathBuf>> {
+    /// Writes the records of the ranks that wait, each where its process would. Returns the folders,
+    /// and why any could not be written.
+    pub fn save(&mut self) -> (BTreeSet<PathBuf>, BTreeSet<String>) {
         self.0.retain(|_, process| process.heard_at.elapsed() < QUIET);
         self.ask(Duration::ZERO);
-        let mut records = self.0.values().flat_map(|process| &process.records).peekable();
-        let settings = records.peek().map(|_| Settings::read()).transpose()?;
-        let Some(root) = settings.and_then(|settings| settings.record_dir) else {
-            return Ok(BTreeSet::new());
-        };
-        let failed = |cause| Error::system(format!("write a record in {}", root.display()), cause);
-        records.map(|record| record.save_as(&root, "sigterm").map_err(failed)).collect()
+        let (mut folders, mut failures) = (BTreeSet::new(), BTreeSet::new());
+        for mut record in self.0.values_mut().flat_map(|process| process.records.drain(..)) {
+            let Some(root) = record.record_dir.take().map(PathBuf::from) else { continue };
+            match record.save_as(&root, "sigterm") {
+                Ok(folder) => folders.insert(folder),
+                Err(cause) => failures
+                    .insert(format!("cannot write a flight record in {}: {cause}", root.display())),
+            };
+        }
+        (folders, failures)
     }
 }

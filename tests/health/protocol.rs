@@ -79,6 +79,8 @@ pub struct Training {
     pub slow_rank: Option<usize>,
     /// How many times as long that rank takes.
     pub slowness: f64,
+    /// Whether each step ends with work that has no sends or receives around it.
+    pub has_optimizer: bool,
     /// Counts of elements.
     pub activations: usize,
     pub gradients: usize,

@@ -53,6 +53,8 @@ impl Scenario {
     pub fn new(seed: u64, fault: Fault) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         let shape = SHAPES[random.usize(..SHAPES.len())];
+        // A pure pipeline's ranks have no peers, so only an even job is one.
+        let shape = if fault == Fault::None && seed % 10 == 9 { [1, 1, 2] } else { shape };
         let culprit = random.usize(..shape.iter().product::<usize>());
         let spans_hosts = fault == Fault::SlowLink || random.bool();
         let training = Training {
@@ -65,6 +67,7 @@ impl Scenario {
             checkpoint_every: random.bool().then(|| random.usize(10..30)),
             slow_rank: (fault == Fault::LateRank).then_some(culprit),
             slowness: 1.1,
+            has_optimizer: seed % 2 == 1,
             activations: if spans_hosts { 1 << 16 } else { 1 << 12 },
             gradients: 1 << random.usize(17..=18),
         };
@@ -159,6 +162,7 @@ fn a_late_rank_is_named_on_another_host_and_logged_once() {
 fn a_link_at_half_speed_is_named_and_no_rank_is() {
     let mut scenario = Scenario::new(1, Fault::SlowLink);
     (scenario.training.shape, scenario.layout) = ([1, 3, 1], Layout::Hosts(1));
+    scenario.training.has_optimizer = false;
     scenario.slow_nic = Some(Some(1));
     // These fit in the receivers' slots, so a loaded machine does not make the sends wait.
     scenario.training.gradients = 1 << 16;
@@ -171,5 +175,15 @@ fn uneven_stages_and_checkpoints_accuse_nobody() {
     (scenario.layout, scenario.slow_nic) = (Layout::OneHost, None);
     let (shape, checkpoint_every) = ([2, 1, 2], Some(10));
     scenario.training = Training { shape, checkpoint_every, last_stage: 1.5, ..scenario.training };
+    scenario.check().unwrap();
+}
+
+#[test]
+fn stages_with_uneven_optimizer_steps_accuse_nobody() {
+    let mut scenario = Scenario::new(9, Fault::None);
+    (scenario.layout, scenario.slow_nic) = (Layout::OneHost, None);
+    let (shape, has_optimizer, steps) = ([1, 1, 2], true, 60);
+    scenario.training =
+        Training { shape, has_optimizer, steps, last_stage: 1.5, ..scenario.training };
     scenario.check().unwrap();
 }

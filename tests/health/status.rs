@@ -9,7 +9,7 @@ use std::thread::sleep;
 use std::time::Duration;
 use std::{env, fs};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use serde_json::{Value, json};
 
 use crate::job::{Job, Layout, REMOTE, SETTLE, assert_says};
@@ -162,26 +162,53 @@ fn the_exit_status_tells_of_trouble_and_saved_json_reads_back_the_same() {
     check(0, &["of 2 ranks"]);
     job.request(0, Request::run(Op::Sum(10)));
     sleep(3 * SETTLE);
-    check(TROUBLE, &["never made the call"]);
-    assert_eq!(command(&[&"status", &"--stuck-after=600", &pid]).0, 0);
+    // So far it may only be slow.
+    check(0, &["never made the call"]);
+    assert_eq!(command(&[&"status", &"--stuck-after=0.4", &pid]).0, TROUBLE);
+    assert_eq!(command(&[&"status", &"--stuck-after=0.4", &saved]).0, TROUBLE);
     job.kill(1);
     job.fails(0, REMOTE, &["died"]);
     check(TROUBLE, &["died"]);
     assert_eq!(command(&[&"status", &"--stuck-after=600", &pid]).0, TROUBLE);
 }
 
+#[test]
+fn a_pid_that_is_gone_is_trouble() {
+    let mut child = Background(Command::new("sleep").arg("60").spawn().unwrap());
+    let pid = child.0.id().to_string();
+    let ask = || command(&[&"status", &"--pid", &pid]);
+    assert_eq!(ask().0, 0, "it may yet make a communicator");
+    child.0.kill().unwrap();
+    let ended = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+    waitid(WaitId::Pid(Pid::from_child(&child.0)), ended).unwrap();
+    let unreaped = ask();
+    child.0.wait().unwrap();
+    for (code, text) in [unreaped, ask()] {
+        assert_eq!(code, TROUBLE);
+        assert_says(&text, &[&format!("process {pid} has ended")]);
+    }
+}
+
 /// The ranks are not children of this `oxccl run`, but know it as its children would.
 #[test]
 fn sigterm_leaves_records_of_a_stuck_job_even_if_its_ranks_go_first() {
-    for (is_stuck, ranks_go_first) in [(true, false), (true, true), (false, false)] {
+    // The ranks say where records go, from a working directory of their own.
+    let [plain, none] = ["records", "none"];
+    for (is_stuck, ranks_go_first, place) in
+        [(true, false, plain), (true, true, plain), (false, false, plain), (true, false, none)]
+    {
         let folder = tempfile::tempdir().unwrap();
-        let (records, mut run) = (folder.path().join("records"), oxccl());
+        let (records, mut run) = (folder.path().join(place), oxccl());
+        let unused = folder.path().join("unused");
         run.args(["run", "--quiet", "sh", "-c", "echo $OXCCL_RUN_SOCKET; exec sleep 60"]);
-        run.env("OXCCL_RECORD_DIR", &records).env("XDG_CACHE_HOME", folder.path());
+        run.env("OXCCL_RECORD_DIR", &unused).env("XDG_CACHE_HOME", folder.path());
         let (mut run, mut socket) =
             (Background(run.stdout(Stdio::piped()).spawn().unwrap()), String::new());
         BufReader::new(run.0.stdout.take().unwrap()).read_line(&mut socket).unwrap();
-        let mut job = Job::start(2, Layout::OneHost, &[("OXCCL_RUN_SOCKET", socket.trim())]);
+        let mut job = Job::start_with(2, Layout::OneHost, |_, command| {
+            command.env("OXCCL_RUN_SOCKET", socket.trim()).env("OXCCL_RECORD_DIR", place);
+            command.current_dir(folder.path());
+        });
         job.check_all_reduce();
         let late = format!("{}, which never made the call", job.name(1));
         if is_stuck {
@@ -191,9 +218,13 @@ fn sigterm_leaves_records_of_a_stuck_job_even_if_its_ranks_go_first() {
         let _job = (!ranks_go_first).then_some(job);
         kill_process(Pid::from_child(&run.0), Signal::TERM).unwrap();
         assert_eq!(run.0.wait().unwrap().signal(), Some(Signal::TERM.as_raw()));
-        assert_eq!(records.exists(), is_stuck);
-        if is_stuck {
+        assert_eq!([records.exists(), unused.exists()], [is_stuck && place != none, false]);
+        if records.exists() {
             assert_says(&status(&[&records]).unwrap(), &[&late]);
+            let (code, json) = command(&[&"status", &"--json", &records]);
+            let saved = folder.path().join("saved.json");
+            fs::write(&saved, json).unwrap();
+            assert_eq!([code, command(&[&"status", &saved]).0], [TROUBLE; 2]);
         }
     }
 }

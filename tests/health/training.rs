@@ -20,10 +20,13 @@ pub fn train(job: &Training, rank: usize, workspace: &Workspace, comms: &[RawCom
     let mut random = fastrand::Rng::with_seed(job.seed << 8 | rank as u64);
     let slowness = if job.slow_rank == Some(rank) { job.slowness } else { 1.0 };
     let weight = if stage + 1 == stages && stages > 1 { job.last_stage } else { 1.0 };
-    let mut pass = |from: Option<usize>, to: Option<usize>| {
-        from.map_or(Ok(()), |peer| call(3, Op::Receive(peer, job.activations)))?;
+    let mut work = |share: f64| {
         let noise = 1.0 + job.jitter * (2.0 * random.f64() - 1.0);
-        sleep(Duration::from_secs_f64(job.compute_ms / 1e3 * slowness * weight * noise));
+        Duration::from_secs_f64(share * job.compute_ms / 1e3 * slowness * weight * noise)
+    };
+    let pass = |from: Option<usize>, work: Duration, to: Option<usize>| {
+        from.map_or(Ok(()), |peer| call(3, Op::Receive(peer, job.activations)))?;
+        sleep(work);
         if tensor > 1 {
             call(1, Op::Sum(job.activations))?;
         }
@@ -31,13 +34,18 @@ pub fn train(job: &Training, rank: usize, workspace: &Workspace, comms: &[RawCom
     };
     let (before, after) = (stage.checked_sub(1), Some(stage + 1).filter(|&next| next < stages));
     for step in 1..=job.steps {
-        pass(before, after)?;
-        pass(after, before)?;
+        pass(before, work(1.0), after)?;
+        pass(after, work(1.0), before)?;
         if data > 1 {
             call(2, Op::Sum(job.gradients))?;
         }
         // The gradients' norm.
         call(0, Op::Sum(1))?;
+        if job.has_optimizer {
+            sleep(work(0.7));
+            // The loss.
+            call(0, Op::Sum(1))?;
+        }
         if job.checkpoint_every.is_some_and(|steps| step % steps == 0) {
             if rank == 0 {
                 sleep(Duration::from_secs_f64(10.0 * job.compute_ms / 1e3));

@@ -15,8 +15,8 @@ Examples:
   oxccl status FOLDER               what the flight records in a folder say
   oxccl status a.json b.json        what `oxccl status --json` printed earlier, or on other hosts
 
-The exit status is 3 if a job has failed or is stuck, or if a process does not answer. A job that is
-only slow gives 0.";
+The exit status is 3 if a job has failed or is stuck, or if a process does not answer or, with
+--pid, is gone. A job that is only slow gives 0.";
 
 /// 1 and 2 say that the command itself went wrong.
 const TROUBLE: u8 = 3;
@@ -32,9 +32,10 @@ pub struct StatusOptions {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// For the exit status, how long a rank must have waited to count as stuck
-    #[arg(long, value_name = "SECONDS", default_value = "0.4", value_parser = seconds)]
-    stuck_after: Duration,
+    /// For the exit status, how long a rank must have waited to count as stuck [default: 60, and 0
+    /// for flight records]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    stuck_after: Option<Duration>,
 }
 
 fn seconds(text: &str) -> Result<Duration> {

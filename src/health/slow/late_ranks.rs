@@ -17,6 +17,10 @@ const MOST_KEPT: usize = 512;
 const MOST_KEPT_OF_ALL_RANKS: usize = 1 << 18;
 /// A sample is heavy if it holds half the work of the one at this place from the top.
 const HEAVY_PLACE: usize = 32;
+/// A sample weighs at most so many times the one with this share of all above it. So a step's
+/// longest stretch counts in full, and a rare pause does not.
+const MOST_WEIGHT: f32 = 4.0;
+const RARE_ONE_IN: usize = 32;
 /// With less work between calls, it is the launches that differ.
 const LEAST_WORK_A_CALL_NS: f32 = 20_000.0;
 const LEAST_EXCESS: f64 = 0.05;
@@ -28,7 +32,11 @@ pub const HYSTERESIS: f64 = 0.7;
 #[derive(Default)]
 struct WorkSample {
     calls: f32,
+    /// With the stretches whose work could not be compared.
     elapsed_ns: f32,
+    /// How many stretches had sends or receives, and in how many the ranks' orders differed.
+    with_transfers: u32,
+    unlike: u32,
     /// By rank.
     own_ns: Vec<f32>,
     /// The middle one of those, and its neighbours.
@@ -70,14 +78,20 @@ pub struct LateRankJudge {
 impl LateRankJudge {
     /// `stretches` has one for each of two or more ranks, over so many `calls`.
     pub fn add(&mut self, calls: u64, stretches: &[Stretch]) {
-        // The stages of a pipeline need not have equal work.
-        if stretches.iter().any(|stretch| stretch.pattern != stretches[0].pattern) {
-            return;
-        }
         let open = &mut self.open;
         open.own_ns.resize(stretches.len(), 0.0);
-        open.own_ns.iter_mut().zip(stretches).for_each(|(own, it)| *own += it.own_ns as f32);
-        open.calls += calls as f32;
+        if stretches.iter().all(|it| it.pattern.is_some()) {
+            open.with_transfers += u32::from(stretches.iter().any(|it| it.pattern != Some(0)));
+            if stretches.iter().all(|it| it.pattern == stretches[0].pattern) {
+                open.own_ns
+                    .iter_mut()
+                    .zip(stretches)
+                    .for_each(|(own, it)| *own += it.own_ns as f32);
+                open.calls += calls as f32;
+            } else {
+                open.unlike += 1;
+            }
+        }
         open.elapsed_ns += stretches[0].elapsed_ns as f32;
         self.joined += 1;
         if self.joined < MOST_JOINED && open.own_ns.iter().all(|&own| own < LEAST_WORK_NS) {
@@ -93,12 +107,31 @@ impl LateRankJudge {
     }
 
     pub fn verdict(&mut self) -> Vec<LateRank> {
-        let ranks = self.samples.front().map_or(0, |sample| sample.own_ns.len());
+        if self.samples.is_empty() || self.spans_stages() {
+            self.named.clear();
+            return Vec::new();
+        }
+        let (ranks, longest) = (self.samples[0].own_ns.len(), self.longest_counted());
+        let test = |rank, least_work| self.test(rank, least_work, longest);
         // A delay once in a step, such as for data, shows only in the step's longest stretch.
-        let judge = |rank| self.test(rank, 0.0).or_else(|| self.test(rank, self.heavy(rank)));
+        let judge = |rank| test(rank, 0.0).or_else(|| test(rank, self.heavy(rank)));
         let late = Vec::from_iter((0..ranks).filter_map(judge));
         self.named = late.iter().map(|it| it.rank).collect();
         late
+    }
+
+    /// A pipeline's stages need not have equal work, even in stretches with no transfers. A single
+    /// exchange does not show stages, and nor does a transfer that now and then overtakes a call.
+    fn spans_stages(&self) -> bool {
+        let unlike: u32 = self.samples.iter().map(|it| it.unlike).sum();
+        unlike >= 2 && 4 * unlike >= self.samples.iter().map(|it| it.with_transfers).sum()
+    }
+
+    /// The most time that one sample counts for.
+    fn longest_counted(&self) -> f32 {
+        let mut times = Vec::from_iter(self.samples.iter().map(|sample| sample.elapsed_ns));
+        let place = times.len().div_ceil(RARE_ONE_IN).min(times.len() - 1);
+        MOST_WEIGHT * *times.select_nth_unstable_by(place, |a, b| b.total_cmp(a)).1
     }
 
     /// The least work of a heavy sample. Neither side's delay can make a sample one.
@@ -110,8 +143,8 @@ impl LateRankJudge {
     }
 
     /// A sign test on the latest samples that hold at least `least_work`.
-    fn test(&self, rank: usize, least_work: f32) -> Option<LateRank> {
-        let (mut own_ns, mut elapsed_ns, mut calls) = (0.0, 0.0, 0.0);
+    fn test(&self, rank: usize, least_work: f32, longest: f32) -> Option<LateRank> {
+        let (mut own_ns, mut elapsed_ns, mut counted_ns, mut calls) = (0.0, 0.0, 0.0, 0.0);
         // The part of the rank's work that the others did not need.
         let mut extra = Vec::with_capacity(JUDGED);
         for sample in &self.samples {
@@ -120,8 +153,10 @@ impl LateRankJudge {
                 break;
             }
             elapsed_ns += f64::from(sample.elapsed_ns);
+            let weight = (longest / sample.elapsed_ns.max(1.0)).min(1.0);
+            counted_ns += f64::from(weight * sample.elapsed_ns);
             if own.min(usual) >= least_work {
-                (own_ns, calls) = (own_ns + own, calls + sample.calls);
+                (own_ns, calls) = (own_ns + weight * own, calls + weight * sample.calls);
                 extra.push(f64::from((own - usual) / own.max(1.0)));
             }
         }
@@ -135,7 +170,7 @@ impl LateRankJudge {
         }
         let extra = *extra.select_nth_unstable_by(count / 2, f64::total_cmp).1;
         let excess = extra / (1.0 - extra).max(1e-6);
-        let share = (extra * f64::from(own_ns) / elapsed_ns.max(1.0)).min(1.0);
+        let share = (extra * f64::from(own_ns) / counted_ns.max(1.0)).min(1.0);
         let late = LateRank { rank, excess, share, observed_ms: (elapsed_ns / 1e6) as u64 };
         (excess >= scale * LEAST_EXCESS && share >= scale * LEAST_SHARE).then_some(late)
     }

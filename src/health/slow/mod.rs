@@ -18,6 +18,8 @@ use std::sync::Arc;
 use self::notices::{NoticeBoard, ProcessKey};
 use self::rounds::{Rounds, SlowMsg};
 use self::timeline::DeviceSums;
+use super::call_log::WaitExpiry;
+use super::clock;
 use super::counters::unread;
 use super::rank::Health;
 use super::slowdown::{self, Slowdown};
@@ -42,6 +44,7 @@ struct WatchedRank {
     /// By traffic: the number of the latest call that was read.
     read: [u64; 2],
     rounds: Rounds,
+    old_waits: WaitExpiry,
 }
 
 /// The watchdog's state for all of the process's ranks.
@@ -108,12 +111,13 @@ impl SlowMonitor {
         let (mut ranks, mut devices) = (HashMap::new(), HashMap::new());
         let (mut calls, mut most) = (Vec::new(), 0);
         for health in all {
+            let mut rank = self.ranks.remove(&key(health)).unwrap_or_default();
+            rank.old_waits.poll(health.own.calls(), clock::of_host());
             health.update_counters();
             let is_shared = sharers[&(health.name, ordinal(health))] > 1;
             let device = (ordinal(health), is_shared.then(|| key(health)));
             let known = || self.devices.get(&device).copied().unwrap_or_default();
             let sums: &mut DeviceSums = devices.entry(device).or_insert_with(known);
-            let mut rank = self.ranks.remove(&key(health)).unwrap_or_default();
             for (traffic, begun) in health.own.begun().by_traffic() {
                 let read = &mut rank.read[traffic as usize];
                 health.timed_call(traffic, *read).inspect(|latest| sums.extend(latest));

@@ -41,7 +41,7 @@ pub enum SlowMsg {
 
 #[derive(Serialize, Deserialize)]
 pub struct RoundAnswer {
-    stretches: Vec<Option<Stretch>>,
+    stretches: Vec<Stretch>,
     links: Vec<(MeteredLink, LinkActivity)>,
     receiving_port: Option<String>,
 }
@@ -155,7 +155,7 @@ impl RoundLeader {
     fn conclude(&mut self, health: &Health, now: u64) -> Vec<Slowdown> {
         let answers = Vec::from_iter(std::mem::take(&mut self.answers).into_iter().flatten());
         for (at, pair) in self.bounds.windows(2).enumerate() {
-            let each = answers.iter().map(|answer| *answer.stretches.get(at)?);
+            let each = answers.iter().map(|answer| answer.stretches.get(at).copied());
             if let Some(stretches) = each.collect::<Option<Vec<_>>>() {
                 self.late_ranks.add(pair[1] - pair[0], &stretches);
             }

@@ -1,6 +1,6 @@
 //! The judges, on made-up times. `tests/health/slow.rs` runs real jobs.
 
-use super::late_ranks::LateRankJudge;
+use super::late_ranks::{LateRank, LateRankJudge};
 use super::notices::NoticeBoard;
 use super::own_slowdowns;
 use super::slow_links::SlowLinkJudge;
@@ -18,7 +18,7 @@ fn named(ranks: usize, work: impl Fn(usize, usize) -> f64) -> Vec<usize> {
             (0..ranks).map(|rank| (1e6 * work(rank, at) * (0.95 + 0.1 * random.f64())) as u64);
         let own = Vec::from_iter(own);
         let elapsed_ns = own.iter().max().unwrap() + 100_000;
-        let stretch = |own_ns| Stretch { elapsed_ns, own_ns, pattern: 0 };
+        let stretch = |own_ns| Stretch { elapsed_ns, own_ns, pattern: Some(0) };
         judge.add(1, &Vec::from_iter(own.into_iter().map(stretch)));
         named.extend(judge.verdict().iter().map(|late| late.rank));
     }
@@ -41,6 +41,61 @@ fn a_delay_in_every_step_is_named_and_one_now_and_then_is_not() {
         assert_eq!(named(ranks, loads), [1]);
     }
     assert_eq!(named(4, |rank, _| 10.0 + when(rank >= 2, 2.0)), [2, 3], "a slow host");
+}
+
+/// Adds a stretch in which two ranks work so many `ms`.
+fn add(judge: &mut LateRankJudge, ms: [u64; 2], patterns: [Option<u32>; 2]) -> Vec<LateRank> {
+    let elapsed_ns = 1_000_000 * ms[0].max(ms[1]);
+    let stretch =
+        |it: usize| Stretch { elapsed_ns, own_ns: 1_000_000 * ms[it], pattern: patterns[it] };
+    judge.add(1, &[0, 1].map(stretch));
+    judge.verdict()
+}
+
+const NO_TRANSFERS: [Option<u32>; 2] = [Some(0); 2];
+const STAGES: [Option<u32>; 2] = [Some(1), Some(2)];
+
+#[test]
+fn stages_are_not_compared_even_where_they_send_nothing() {
+    for stage_ms in [3, 200] {
+        let judge = &mut LateRankJudge::default();
+        for _ in 0..200 {
+            add(judge, [stage_ms; 2], STAGES);
+            assert!(add(judge, [4, 5], NO_TRANSFERS).is_empty());
+        }
+    }
+}
+
+#[test]
+fn time_that_is_not_compared_still_counts() {
+    // Calls went unseen; or transfers that are alike came in another order once in ten steps.
+    for (patterns, every) in [([Some(1), None], 1), (STAGES, 10)] {
+        let (judge, mut late) = (&mut LateRankJudge::default(), Vec::new());
+        for step in 0..200 {
+            if step % every == 0 {
+                add(judge, [5 * every; 2], patterns);
+            }
+            late = add(judge, [4, 5], [Some(1); 2]);
+        }
+        assert!((0.09..0.11).contains(&late[0].share), "{late:?}");
+    }
+}
+
+#[test]
+fn a_long_pause_neither_hides_a_late_rank_nor_changes_its_cost() {
+    for (pause, patterns) in
+        [([30_000, 22], NO_TRANSFERS), ([20, 30_000], NO_TRANSFERS), ([30_000, 22], STAGES)]
+    {
+        let judge = &mut LateRankJudge::default();
+        for at in 0..300 {
+            if at == 100 {
+                add(judge, pause, patterns);
+            }
+            let late = add(judge, [20, 22], NO_TRANSFERS);
+            let is_right = matches!(late[..], [it] if (0.08..0.1).contains(&it.share));
+            assert!(at < 30 || is_right, "{at}: {late:?}");
+        }
+    }
 }
 
 #[test]

@@ -56,8 +56,9 @@ pub struct Stretch {
     pub elapsed_ns: u64,
     /// Outside all calls.
     pub own_ns: u64,
-    /// The order of its sends and receives, which tells a pipeline's stages apart.
-    pub pattern: u32,
+    /// The order of its sends and receives, which tells a pipeline's stages apart. It is 0 if
+    /// there are none. If some calls went unseen, neither this nor `own_ns` is known.
+    pub pattern: Option<u32>,
 }
 
 struct Mark {
@@ -92,18 +93,20 @@ impl Marks {
         bounds.split_off(bounds.len().saturating_sub(MOST_STRETCHES + 1))
     }
 
-    /// One for each two bounds in a row, where all calls between them were seen.
-    pub fn stretches(&self, bounds: &[u64]) -> Vec<Option<Stretch>> {
-        let find = |number| self.0.get(self.0.binary_search_by_key(number, |it| it.number).ok()?);
+    /// One for each two bounds in a row.
+    pub fn stretches(&self, bounds: &[u64]) -> Vec<Stretch> {
+        let find = |number| self.0.get(self.0.binary_search_by_key(&number, |it| it.number).ok()?);
         let between = |from: &Mark, to: &Mark| {
             let ((old_hash, old_count), (hash, count)) = (from.sums.pattern, to.sums.pattern);
             let shift = PATTERN_BASE.wrapping_pow(count.wrapping_sub(old_count));
-            (from.sums.losses == to.sums.losses).then(|| Stretch {
+            let pattern = hash.wrapping_sub(old_hash.wrapping_mul(shift));
+            Stretch {
                 elapsed_ns: to.began_ns.saturating_sub(from.began_ns),
                 own_ns: to.sums.own_ns.saturating_sub(from.sums.own_ns),
-                pattern: hash.wrapping_sub(old_hash.wrapping_mul(shift)),
-            })
+                pattern: (from.sums.losses == to.sums.losses).then_some(pattern),
+            }
         };
-        bounds.windows(2).map(|pair| between(find(&pair[0])?, find(&pair[1])?)).collect()
+        let known = |pair: &[u64]| Some(between(find(pair[0])?, find(pair[1])?));
+        bounds.windows(2).map(|pair| known(pair).unwrap_or_default()).collect()
     }
 }

@@ -1,5 +1,6 @@
 //! Finds this user's processes that hold communicators, and asks them all at once.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -9,6 +10,8 @@ use crate::error::{Error, Result};
 use crate::health::record::FlightRecord;
 use crate::health::status_endpoint::{self, StatusQuery, StatusReply, StatusRequest};
 
+const GONE: &str = "has ended, or never ran here";
+
 #[derive(Default)]
 pub struct LiveAnswers {
     pub records: Vec<FlightRecord>,
@@ -16,7 +19,7 @@ pub struct LiveAnswers {
     pub problems: Vec<(u32, String)>,
 }
 
-/// No `pids` means all.
+/// No `pids` means all. One that is given, and is gone or hidden, is a problem.
 pub fn ask(pids: &[u32], request: StatusRequest) -> Result<LiveAnswers> {
     let (mut answers, mut queries) = (LiveAnswers::default(), Vec::new());
     let mut note =
@@ -24,7 +27,15 @@ pub fn ask(pids: &[u32], request: StatusRequest) -> Result<LiveAnswers> {
     let folder = |pid| PathBuf::from(format!("/proc/{pid}"));
     let processes = fs::read_dir("/proc").map_err(|cause| Error::system("list /proc", cause))?;
     let all = processes.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    for pid in all.filter(|pid| pids.is_empty() || pids.contains(pid)) {
+    let found = BTreeSet::from_iter(all.filter(|pid| pids.is_empty() || pids.contains(pid)));
+    for &pid in BTreeSet::from_iter(pids) {
+        if !found.contains(&pid) || has_ended(&folder(pid)) {
+            note(pid, GONE.into());
+        } else if !is_own(&folder(pid)) || fs::read_dir(folder(pid).join("fd")).is_err() {
+            note(pid, "cannot be asked: it is another user's, or is not dumpable".into());
+        }
+    }
+    for pid in found {
         for path in status_endpoints(&folder(pid)) {
             match StatusQuery::begin(&path, own_pid(&folder(pid)).unwrap_or(pid), request) {
                 Ok(query) => queries.extend(query.map(|query| (pid, path, query))),
@@ -38,7 +49,8 @@ pub fn ask(pids: &[u32], request: StatusRequest) -> Result<LiveAnswers> {
             match query.poll() {
                 Ok(StatusReply::Done(answer)) => answers.records.extend(answer),
                 // It has ended meanwhile.
-                _ if !path.exists() => {}
+                _ if !path.exists() && pids.is_empty() => {}
+                _ if !path.exists() => note(*pid, GONE.into()),
                 Ok(StatusReply::Pending) => return true,
                 Ok(StatusReply::Silent) => note(*pid, "does not answer; is it paused?".into()),
                 Err(cause) => note(*pid, format!("gave no answer: {cause}")),
@@ -50,10 +62,19 @@ pub fn ask(pids: &[u32], request: StatusRequest) -> Result<LiveAnswers> {
     Ok(answers)
 }
 
+/// One that its parent has yet to reap is still listed.
+fn has_ended(process: &Path) -> bool {
+    let status = fs::read(process.join("status"));
+    status.map_or(true, |text| String::from_utf8_lossy(&text).contains("\nState:\tZ"))
+}
+
+fn is_own(process: &Path) -> bool {
+    fs::metadata(process).is_ok_and(|it| it.uid() == rustix::process::geteuid().as_raw())
+}
+
 /// Even root sees only its own.
 fn status_endpoints(process: &Path) -> Vec<PathBuf> {
-    let user = rustix::process::geteuid().as_raw();
-    if !fs::metadata(process).is_ok_and(|process| process.uid() == user) {
+    if !is_own(process) {
         return Vec::new();
     }
     let name = PathBuf::from(format!("/memfd:{} (deleted)", status_endpoint::NAME));

@@ -73,16 +73,15 @@ impl JobListener {
     }
 
     pub fn save_records(&self) {
-        match self.take_reports().save() {
-            Ok(folders) if folders.is_empty() => {}
-            Ok(folders) => {
-                let folders = Vec::from_iter(folders.iter().map(|it| it.display().to_string()));
-                let folders = folders.join(" ");
-                complain(format_args!(
-                    "the job was stuck at SIGTERM; see `oxccl status {folders}`"
-                ));
-            }
-            Err(error) => complain(format_args!("the job was stuck at SIGTERM, but {error}")),
+        // A wait may as well be a slow step's, so these do not say that the job was stuck.
+        let (folders, failures) = self.take_reports().save();
+        if !folders.is_empty() {
+            let folders = Vec::from_iter(folders.iter().map(|it| it.display().to_string()));
+            let folders = folders.join(" ");
+            complain(format_args!("ranks were waiting at SIGTERM; see `oxccl status {folders}`"));
+        }
+        for failure in failures {
+            complain(format_args!("ranks were waiting at SIGTERM, but oxccl {failure}"));
         }
     }
 }
