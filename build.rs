@@ -77,7 +77,8 @@ fn build() -> Result<()> {
     jobs.extend(amd.iter().map(|target| Box::new(|| compiler.amd(target)) as Job));
     if !nvidia.is_empty() {
         compiler.ptx("ptx", &[])?;
-        images.push("ptx");
+        deflate_ptx(&out).map_err(|error| format!("cannot compress the PTX: {error}"))?;
+        images.push("ptx.deflate");
         let ptxas = variable("OXCCL_PTXAS").unwrap_or_else(|| "ptxas".into());
         if runs(&ptxas) {
             images.extend(&nvidia);
@@ -102,6 +103,12 @@ fn build() -> Result<()> {
         let _ = writeln!(table, "    ({name:?}, &Aligned(*include_bytes!({path:?}))),");
     }
     fs::write(out.join("images.rs"), table + "]\n").map_err(|error| error.to_string())
+}
+
+/// The text would be a seventh of the library, and few GPUs need it.
+fn deflate_ptx(out: &Path) -> io::Result<()> {
+    let c_string = [fs::read(out.join("ptx"))?, vec![0]].concat();
+    fs::write(out.join("ptx.deflate"), miniz_oxide::deflate::compress_to_vec(&c_string, 6))
 }
 
 /// What hipRTC needs for a GPU that has no image: the entry file, its headers and our options.

@@ -93,7 +93,8 @@ private:
     OX_FN void each_rank(Work work) const {
         OX_NO_UNROLL
         for (u32 rank = block.reverse_id(); rank < ranks(); rank += block.thread.count()) {
-            if (!work(rank)) return;
+            // A wave has a thread for each rank, and without the loop sm_80 spills nothing.
+            if (!work(rank) || kWave >= kMaxShortRanks) return;
         }
     }
 
@@ -115,11 +116,13 @@ private:
                 buffer.send_question(link, op().operand, {view.input | own_votes(), view.output});
             return true;
         });
-        if (halted) block.common.halted[0] = 1;
+        if (halted) {
+            block.common.halted[0] = 1;
+            return;
+        }
         each_rank([&](u32 rank) OX_LAMBDA {
             View view = {op().input | own_votes(), op().output};
-            if (halted || (rank != block.geometry.rank && !buffer.receive_question(rank, view)))
-                return false;
+            if (rank != block.geometry.rank && !buffer.receive_question(rank, view)) return false;
             views[rank] = view;
             return true;
         });

@@ -147,8 +147,8 @@ public:
             block.thread.load_lines({at, at + kLine, at + 2 * kLine, at + 3 * kLine}, lines);
             const bool has_acquired = !kCheapAcquire || acquires(at);
             const bool has_view = has_arrived(lines[2]) && has_arrived(lines[3]);
-            return has_acquired && has_arrived(lines[0]) &&
-                   (has_view || !matches(payload_of(lines[0])));
+            const bool has_header = has_arrived(lines[0]), differs = !matches(payload_of(lines[0]));
+            return has_acquired & has_header & (has_view | differs);
         };
         if (!await(peer, is_ready)) return false;
         if (!kCheapAcquire) acquires(at);
@@ -191,10 +191,10 @@ private:
     OX_FN static u64 payload_of(Line line) { return u32(line.low) | line.high << 32; }
 
     OX_FN bool matches(u64 theirs) const {
-        return OX_LIKELY(theirs == signature) || differ_in_type_alone(signature, theirs);
+        return theirs == signature || differ_in_type_alone(signature, theirs);
     }
     OX_FN bool compare(u32 peer, u64 theirs) const {
-        if (!matches(theirs)) block.fail(kMismatch, peer, signature, theirs);
+        if (!OX_LIKELY(matches(theirs))) block.fail(kMismatch, peer, signature, theirs);
         return matches(theirs);
     }
 

@@ -6,6 +6,8 @@ use std::ffi::{c_char, c_int, c_uint};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::path::Path;
 
+use miniz_oxide::inflate::decompress_to_vec;
+
 use super::api::{self, Code, RawHandle, call, get, table};
 use super::driver::{Api, DeviceContext, Driver, Vendor, VendorInfo};
 use super::images;
@@ -131,9 +133,9 @@ impl Vendor for Cuda {
 
     fn load_module(&self, api: &Api, ordinal: i32, _: Option<&Path>) -> Result<RawHandle> {
         let (major, minor) = capability(api, ordinal)?;
-        // A cubin runs on later minor versions too. The driver reads PTX as a C string.
+        // A cubin runs on later minor versions too.
         let cubin = (0..=minor).rev().find_map(|minor| images::find(&format!("sm_{major}{minor}")));
-        let ptx = || images::find("ptx").map(|text| Cow::Owned([text, &[0]].concat()));
+        let ptx = || decompress_to_vec(images::find("ptx.deflate")?).ok().map(Cow::Owned);
         let image = cubin
             .map(Cow::Borrowed)
             .or_else(ptx)
