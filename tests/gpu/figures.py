@@ -108,6 +108,16 @@ def sweeps(bench: Bench, name: str, collectives: str, flags: str = "") -> None:
     by_ranks(name, {each: [summary(sweep, each) for sweep in found] for each in names})
 
 
+def graphs(bench: Bench) -> None:
+    flags = "--sizes 1K,32K,256K,1M,4M,16M,256M -n 20 -G 4 -w 2 --repeats 3 --fixed-buffers"
+    rows = {}
+    for ranks in RANKS:
+        for on, name in ((1, f"{ranks} ranks"), (0, f"{ranks} ranks, staged")):
+            (run,) = bench.run(f"graphs{on}", ranks, flags, bench.ours, NCCL_GRAPH_REGISTER=on)
+            rows[name] = list(map(number, column(run)))
+    table("From a graph", (size(row["bytes"]) for row in run["results"]), rows)
+
+
 def costs(bench: Bench) -> None:
     pairs = [bench.run("eager", ranks, "--sizes 1K -n 100 --repeats 21 --split") for ranks in RANKS]
     readers = {
@@ -169,9 +179,9 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     bench = Bench(**vars(parser.parse_args()))
     bench.folder.mkdir(parents=True, exist_ok=True)
-    sweeps(bench, "staged", COLLECTIVES)
+    sweeps(bench, "plain", COLLECTIVES)
     sweeps(bench, "windows", COLLECTIVES, "-R 2")
-    for part in (costs, buffers, few_blocks, tcp):
+    for part in (graphs, costs, buffers, few_blocks, tcp):
         part(bench)
     # The plot's legend names a file by its soname, which both libraries have.
     flags = f"-b 1K -e 256M -f 2 -n 10 -G 2 --svg {bench.folder / 'plot.svg'}"
