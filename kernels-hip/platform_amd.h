@@ -144,6 +144,10 @@ private:
     OX_FN static void write_back() {
         __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
         drain_on_gfx9();
+#if defined(__GFX10__) || defined(__GFX11__)
+        // The compiler drops its own after a barrier, where no check could see that it is safe.
+        asm volatile("s_waitcnt_vscnt null, 0x0" ::: "memory");
+#endif
     }
 };
 

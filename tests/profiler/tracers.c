@@ -62,10 +62,10 @@ static struct Table {
     Entry entries[43];
 } real;
 
-#define TRACED(X)                                                                               \
-    X(1, AllReduce)                                                                             \
-    X(4, Broadcast) X(9, Send) X(10, Recv) X(13, GroupStart) X(14, GroupEnd) X(21, CommDestroy) \
-        X(41, AlltoAll)
+#define TRACED(X)   \
+    X(1, AllReduce) \
+    X(4, Broadcast) \
+    X(9, Send) X(10, Recv) X(13, GroupStart) X(14, GroupEnd) X(21, CommDestroy) X(41, AlltoAll)
 
 #define DEFINE(index, name)                                                               \
     static int name(size_t a, size_t b, size_t c, size_t d, size_t e, size_t f, size_t g, \

@@ -21,9 +21,10 @@ std::string run_on(int ranks, const std::function<void(App&)>& body) {
 }
 
 std::string sizes(int channels, int slot_kib, int p2p_slot_kib, int p2p_channels) {
-    return "channels: " + std::to_string(channels) + ", ll_buffer_payload: 5120, slot_bytes: [" +
-           std::to_string(slot_kib << 10) + ", " + std::to_string(p2p_slot_kib << 10) +
-           "], p2p_channels: " + std::to_string(p2p_channels);
+    return "has " + std::to_string(channels) + " coll channels with slots of " +
+           std::to_string(slot_kib) + " KiB, " + std::to_string(p2p_channels) +
+           " p2p channels per peer with slots of " + std::to_string(p2p_slot_kib) +
+           " KiB, and LL buffers of 5120 bytes";
 }
 
 int filler(int rank, size_t index) { return int(index) + 1000 * rank; }
@@ -128,12 +129,12 @@ CHECK(gfx12_takes_ll_only_through_gpu_memory) {
             app.enqueue_sum(kSmall);
             app.finish_sum(kSmall);
         });
-        EXPECT(occurrences(log, std::string("protocol: ") + protocol) == 2, log);
+        EXPECT(occurrences(log, std::string(" proto ") + protocol) == 2, log);
     };
-    runs_by("Ll");
+    runs_by("LL");
     set("OXCCL_TEST_HIP_REFUSE_PEERS", "1");
-    runs_by("Simple");
+    runs_by("SIMPLE");
     set("OXCCL_TEST_HIP_REFUSE_PEERS", "0");
     set("NCCL_P2P_DISABLE", "1");
-    runs_by("Simple");
+    runs_by("SIMPLE");
 }

@@ -280,9 +280,8 @@ fn one_rank_cannot_share(cx: &Context) -> Result<()> {
 fn stays_staged(cx: &Context) -> Result<()> {
     let comm = Comm::new(cx)?;
     let mut batch = Batch::new(cx, sums(&mut cx.generator(), 1))?;
-    // A global capture forbids other threads to wait for their streams.
-    cx.barrier()?;
-    let graph = capture(&comm, &batch)?;
+    // In global mode, one thread's capture would forbid another's instantiation.
+    let graph = cx.stream().capture(CaptureMode::ThreadLocal, || comm.enqueue_all(&batch))?;
     cx.barrier()?;
     replay(&comm, &graph, &mut batch)?;
     expect_direct(comm, 0)

@@ -46,7 +46,7 @@ pub fn register(catalog: &mut Catalog) {
     add(catalog, "one_trip", Hosts::Blocks(3), 3, one_trip, |test| {
         _ = test.set("NCCL_MIN_CTAS", 8)
     });
-    add(catalog, "one_trip::failures", two(), 2, one_trip_fails, |_| {});
+    add(catalog, "one_trip::mismatch_and_absence", two(), 2, one_trip_fails, |_| {});
     if catalog.options.hosts.is_none() {
         add(catalog, "one_trip::3_threads_a_block", Hosts::Blocks(10), 10, one_trip, |test| {
             test.set("NCCL_MIN_CTAS", 20).set("OXCCL_HOST_THREADS", 3).host_only();
