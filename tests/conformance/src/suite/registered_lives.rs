@@ -12,7 +12,7 @@ use super::pools::{POOL_BYTES, Pool, Registration, Way};
 use super::registered::{THRESHOLD, eligible, eligible_pair, run};
 use super::windows::{expect_bytes, mem_alloc, mem_free, register_window};
 use super::{KIB, MIB};
-use crate::case::{Kind, noise};
+use crate::case::{Kind, OperatorKind, noise};
 use crate::catalog::{Body, Catalog, Test};
 use crate::fixture::{Batch, Comm, Context, exported, group, stall_on_first_touch};
 
@@ -33,7 +33,11 @@ pub fn register(catalog: &mut Catalog) {
     let on_one_host =
         |test: &mut Test| _ = test.isolated().host_only().one_host_only().oxccl_only();
     let name = "registered::nobody_takes_an_aborted_ranks_later_data";
-    on_one_host(catalog.add(name, 3, aborted_under_a_reader).set("OXCCL_HOST_THREADS", 4));
+    let general: Body = |cx| aborted_under_a_reader(cx, DataType::Int32);
+    let shortcut: Body = |cx| aborted_under_a_reader(cx, DataType::Float32);
+    for (name, body) in [(name.into(), general), (format!("{name}::alone"), shortcut)] {
+        on_one_host(catalog.add(&name, 3, body).set("OXCCL_HOST_THREADS", 4));
+    }
     let name = "registered::a_paused_peer_leaves_an_aborted_ranks_buffer_alone";
     on_one_host(catalog.add(name, 3, aborted_beside_a_paused_peer));
     let name = "registered::a_slow_call_is_not_stalled";
@@ -251,10 +255,11 @@ fn mismatched_calls(cx: &Context) -> Result<()> {
 
 /// Rank 2 stalls inside the call. Meanwhile rank 1, which has done its share, aborts and refills
 /// its input. What rank 2 then computes reaches rank 0, which must not take it for a result.
-fn aborted_under_a_reader(cx: &Context) -> Result<()> {
+fn aborted_under_a_reader(cx: &Context, data_type: DataType) -> Result<()> {
     let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     let (pool, _registration) = Pool::registered(&comm, Way::Register)?;
-    let op = generator.op(Kind::AllReduce, DataType::Int32, THRESHOLD / 4).aligned().out_of_place();
+    let op = generator.op_with(Kind::AllReduce, OperatorKind::SUM, data_type, THRESHOLD / 4);
+    let op = op.aligned().out_of_place();
     let (handle, batch, garbage) = (comm.handle(), pool.batch(cx, vec![op])?, noise(0, 0..2 * MIB));
     run(&comm, &batch)?;
     if cx.rank() == 2 {
