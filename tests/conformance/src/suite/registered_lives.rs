@@ -33,8 +33,9 @@ pub fn register(catalog: &mut Catalog) {
     let on_one_host =
         |test: &mut Test| _ = test.isolated().host_only().one_host_only().oxccl_only();
     let name = "registered::nobody_takes_an_aborted_ranks_later_data";
-    let general: Body = |cx| aborted_under_a_reader(cx, DataType::Int32);
-    let shortcut: Body = |cx| aborted_under_a_reader(cx, DataType::Float32);
+    let general: Body = |cx| aborted_under_a_reader(cx, DataType::Int32, THRESHOLD);
+    // In one step, so that rank 1 has signalled that it is done.
+    let shortcut: Body = |cx| aborted_under_a_reader(cx, DataType::Float32, 64 * KIB);
     for (name, body) in [(name.into(), general), (format!("{name}::alone"), shortcut)] {
         on_one_host(catalog.add(&name, 3, body).set("OXCCL_HOST_THREADS", 4));
     }
@@ -255,10 +256,10 @@ fn mismatched_calls(cx: &Context) -> Result<()> {
 
 /// Rank 2 stalls inside the call. Meanwhile rank 1, which has done its share, aborts and refills
 /// its input. What rank 2 then computes reaches rank 0, which must not take it for a result.
-fn aborted_under_a_reader(cx: &Context, data_type: DataType) -> Result<()> {
+fn aborted_under_a_reader(cx: &Context, data_type: DataType, bytes: usize) -> Result<()> {
     let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
     let (pool, _registration) = Pool::registered(&comm, Way::Register)?;
-    let op = generator.op_with(Kind::AllReduce, OperatorKind::SUM, data_type, THRESHOLD / 4);
+    let op = generator.op_with(Kind::AllReduce, OperatorKind::SUM, data_type, bytes / 4);
     let op = op.aligned().out_of_place();
     let (handle, batch, garbage) = (comm.handle(), pool.batch(cx, vec![op])?, noise(0, 0..2 * MIB));
     run(&comm, &batch)?;
