@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::host_links::name_rings;
 use super::init::CommConfig;
 use crate::algo::{self, Choices, Collective, DataType, Fabric, Hardware, Placement, PlanContext};
 use crate::control::{self, ServerAddress, Tree};
@@ -258,9 +259,7 @@ pub fn place(
     let placement = placement.with_rings(&rings, ratio);
     if !rings.is_empty() && tree.rank == 0 {
         let calls = if placement.reduces_on_rings() { "calls" } else { "copies" };
-        let name =
-            |ring: &Vec<_>| Vec::from_iter(ring.iter().map(ToString::to_string)).join(" -> ");
-        let rings = Vec::from_iter(rings.iter().map(name)).join(", ");
+        let rings = name_rings(&rings);
         log::info!(Init, "the GPUs are no full mesh, so large {calls} take the rings {rings}");
     }
     let fabric = if xgmi_links == Some(0) { Fabric::Pcie } else { fabric };

@@ -26,11 +26,18 @@ pub fn agree_on_rings(
     });
     let chosen = tree.all_gather(own)?.swap_remove(first).unwrap_or_default();
     if tree.rank == first && !chosen.rings().is_empty() {
-        let (calls, rings) = (if chosen.reduces() { "calls" } else { "copies" }, chosen.rings());
+        let calls = if chosen.reduces() { "calls" } else { "copies" };
+        let rings = name_rings(chosen.rings());
         log::info!(
             Init,
-            "rank {first}: this host's GPUs are no full mesh, so large {calls} take the rings {rings:?}"
+            "rank {first}: this host's GPUs are no full mesh, so large {calls} take the rings {rings}"
         );
     }
     Ok(chosen)
+}
+
+/// As the log shows them: `0 -> 1 -> 2, 0 -> 2 -> 1`.
+pub fn name_rings(rings: &[Vec<usize>]) -> String {
+    let name = |ring: &Vec<_>| Vec::from_iter(ring.iter().map(ToString::to_string)).join(" -> ");
+    Vec::from_iter(rings.iter().map(name)).join(", ")
 }
