@@ -18,7 +18,10 @@ const DEFAULT_TARGETS: &str = "gfx908,gfx90a,gfx942,gfx950,gfx1030,gfx1034,gfx11
 /// The driver compiles this PTX for any NVIDIA GPU that has no cubin.
 const PTX_TARGET: &str = "sm_70";
 
-/// ptxas needs more registers for this target, so it gets a PTX of its own with smaller batches.
+/// From this target on, the kernels convert fp8 and bf16 in hardware, and have a PTX of their own.
+const FIRST_WITH_FP8: u32 = 90;
+
+/// ptxas needs more registers for this target, so it gets smaller batches.
 const SHORT_OF_REGISTERS: &str = "sm_120";
 
 /// The root of the kernels' includes.
@@ -76,7 +79,7 @@ fn build() -> Result<()> {
     let mut images = amd.clone();
     jobs.extend(amd.iter().map(|target| Box::new(|| compiler.amd(target)) as Job));
     if !nvidia.is_empty() {
-        compiler.ptx("ptx", &[])?;
+        compiler.ptx("ptx", PTX_TARGET, &[])?;
         deflate_ptx(&out).map_err(|error| format!("cannot compress the PTX: {error}"))?;
         images.push("ptx.deflate");
         let ptxas = variable("OXCCL_PTXAS").unwrap_or_else(|| "ptxas".into());
@@ -206,19 +209,22 @@ impl Compiler<'_> {
             .arg(format!("-mcode-object-version={version}")))
     }
 
-    fn ptx(&self, image: &str, flags: &[&str]) -> Result<()> {
+    fn ptx(&self, image: &str, target: &str, flags: &[&str]) -> Result<()> {
         run(self
             .device(image)
             .args(flags)
             .args(["-x", "cuda", "--cuda-device-only", "--cuda-feature=+ptx78", "-S"])
             .args(["-nocudainc", "-nocudalib", "-Wno-unknown-cuda-version", "-fno-verbose-asm"])
-            .args([&format!("--cuda-gpu-arch={PTX_TARGET}"), "kernels-cuda/kernels.cu"]))
+            .args([&format!("--cuda-gpu-arch={target}"), "kernels-cuda/kernels.cu"]))
     }
 
     fn cubin(&self, ptxas: &str, target: &str) -> Result<()> {
-        let source = if target == SHORT_OF_REGISTERS { "small-batches.ptx" } else { "ptx" };
-        if target == SHORT_OF_REGISTERS {
-            self.ptx(source, &["-DOX_SMALL_BATCHES"])?;
+        let number = target.trim_matches(|it: char| !it.is_ascii_digit()).parse().unwrap_or(0);
+        let mut source = "ptx".to_string();
+        if number >= FIRST_WITH_FP8 {
+            source = format!("{target}.ptx");
+            let flags = (target == SHORT_OF_REGISTERS).then_some("-DOX_SMALL_BATCHES");
+            self.ptx(&source, &format!("sm_{FIRST_WITH_FP8}"), flags.as_slice())?;
         }
         run(Command::new(ptxas)
             .args([&format!("-arch={target}"), "--warn-on-spills", "--warn-on-local-memory-usage"])

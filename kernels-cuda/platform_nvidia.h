@@ -117,6 +117,38 @@ struct Thread {
     }
 };
 
+#if __CUDA_ARCH__ >= 900
+#define OX_NATIVE_BF16
+#define OX_NATIVE_FP8
+
+OX_FN u32 narrow_to_bf16(float low, float high) {
+    u32 word;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    return word;
+}
+
+template <bool IsE4m3, bool IsUpper>
+OX_FN FloatPair widen_fp8(u32 word) {
+    const u16 pair = IsUpper ? word >> 16 : word;
+    // E5M2 is the upper half of an fp16.
+    u32 halves = u32(pair >> 8) << 24 | u32(u8(pair)) << 8;
+    if (IsE4m3) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    return {__builtin_bit_cast(_Float16, u16(halves)),
+            __builtin_bit_cast(_Float16, u16(halves >> 16))};
+}
+
+template <bool IsE4m3>
+OX_FN u16 narrow_to_fp8(float low, float high) {
+    u16 pair;
+    if (IsE4m3) {
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    } else {
+        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    }
+    return pair;
+}
+#endif
+
 OX_FN void prefetch(Address at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 OX_FN u32 from_thread(u32 word, u32 thread) {

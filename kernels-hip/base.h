@@ -22,6 +22,11 @@ using Address = u64;
 // The widest access of one thread.
 typedef u32 Pack __attribute__((vector_size(16)));
 
+struct FloatPair {
+    float low;
+    float high;
+};
+
 // When stored data will be read: a FIFO slot soon, a user's output not by these kernels.
 enum Reuse { kSoon, kNotByUs };
 

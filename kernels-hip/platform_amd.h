@@ -151,6 +151,42 @@ private:
     }
 };
 
+#if defined(__gfx950__)
+#define OX_NATIVE_BF16
+OX_FN u32 narrow_to_bf16(float low, float high) {
+    const auto narrow = [](float wide) OX_LAMBDA -> u32 {
+        return wide != wide ? 0x7fff : __builtin_bit_cast(u16, __bf16(wide));
+    };
+    return narrow(low) | narrow(high) << 16;
+}
+#endif
+
+// Each of these converts its own encoding.
+#if defined(__gfx942__) || defined(__gfx950__) || defined(__gfx1200__) || defined(__gfx1201__)
+#define OX_NATIVE_FP8
+
+template <bool IsE4m3, bool IsUpper>
+OX_FN FloatPair widen_fp8(u32 word) {
+    const auto pair = IsE4m3 ? __builtin_amdgcn_cvt_pk_f32_fp8(word, IsUpper)
+                             : __builtin_amdgcn_cvt_pk_f32_bf8(word, IsUpper);
+    return {pair[0], pair[1]};
+}
+
+template <bool IsE4m3>
+OX_FN u16 narrow_to_fp8(float low, float high) {
+#ifdef OX_FNUZ_FP8
+    constexpr float kLargest = IsE4m3 ? 240 : 57344;
+#else
+    constexpr float kLargest = IsE4m3 ? 448 : 57344;
+#endif
+    // The instructions do not saturate.
+    low = __builtin_amdgcn_fmed3f(low, kLargest, -kLargest);
+    high = __builtin_amdgcn_fmed3f(high, kLargest, -kLargest);
+    return IsE4m3 ? __builtin_amdgcn_cvt_pk_fp8_f32(low, high, 0, false)
+                  : __builtin_amdgcn_cvt_pk_bf8_f32(low, high, 0, false);
+}
+#endif
+
 OX_FN void prefetch(Address) {}
 
 OX_FN u32 from_thread(u32 word, u32 thread) {

@@ -38,6 +38,9 @@ constexpr bool kBarrierAwaitsStores = true;
 // Whether prefetch does anything.
 constexpr bool kPrefetches = false;
 // If OX_EXPANDS_LOOPS is defined, for_each is unrolled by templates and not by the optimiser.
+// With OX_NATIVE_BF16 a platform has narrow_to_bf16, and with OX_NATIVE_FP8 widen_fp8 and
+// narrow_to_fp8. Each converts two neighbours, to the bits that prims/formats.h computes, but the
+// last may turn a NaN into anything.
 // fp8 is OCP unless OX_FNUZ_FP8 is defined, as it is when this build stands in for gfx942.
 
 // The C library's clock_gettime, under a name that its header does not declare.

@@ -185,6 +185,14 @@ OX_FN void reduce_batch(Operator<F>, Partial<Words>& partial, Batch<Words, Sourc
             for_each<kElements>([&](u32 i) OX_LAMBDA { wide[i] = divide<F>(wide[i], divisor); });
         }
     }
+#ifdef OX_NATIVE_BF16
+    if constexpr (__is_same(Op, Sum<Bf16>)) {
+        return for_each<Words>([&](u32 i) OX_LAMBDA {
+            partial.words[i] =
+                narrow_to_bf16(bit_cast<float>(wide[2 * i]), bit_cast<float>(wide[2 * i + 1]));
+        });
+    }
+#endif
     for_each<kElements>([&](u32 i) OX_LAMBDA {
         put_element<Bits, F::kBytes>(partial.words, i, Op::finish(wide[i], operand));
     });
