@@ -112,7 +112,7 @@ struct ScheduleStep {
     // How many of the links come before this rank: in a reduction, or in the remote links' indices.
     u8 own_position;
     bool input_is_merged;  // The input is an earlier step's result, and so is already scaled.
-    u8 unused;
+    bool first_is_last;    // A reduction begins with its second source, and ends with the first.
 };
 
 // One direction of a remote link. It is all zeros if that direction is not in use.
@@ -276,6 +276,10 @@ struct Geometry {
     u32 p2p_channels;
 };
 
+// A receive may wait long for its sender. So a launch of one wave waits in its place, and the
+// launch that has its blocks follows.
+enum Waiting : u8 { kInPlace, kOnlyWaits, kHasWaited };
+
 // One rank's collectives in a launch, or its sends and receives.
 struct Task {
     Address device_comm;
@@ -291,7 +295,9 @@ struct Task {
     u8 blocks_a_channel;
     // If not 0, the list holds PooledOps, and so many PoolSlots follow it.
     u32 pool_slots;
-    u32 is_short_direct;  // 1 in ShortDirectArguments.
+    u8 is_short_direct;  // 1 in ShortDirectArguments.
+    Waiting waiting;
+    u8 unused[2];
     // Counts the rank's eager launches. In a graph it has all bits set.
     u64 launch;
 };
@@ -301,22 +307,33 @@ struct WorkListArguments {
     u64 inline_words[kArgumentBytes / 8];
 };
 
+// A thread of exec/short_direct.h has so many packs in flight, shared out among the ranks.
+constexpr u32 kShortLoads = 8;
+
 // In the low bits of a view's input: the forms of exec/short_direct.h that its rank can run.
 constexpr u32 kVoteOneStep = 1, kVoteTwoSteps = 2, kVoteBits = 15;
 
-// In one step, a rank takes `bytes` at `source_at` in the inputs of the ranks `from`. It adds them
-// up, or puts them `part_bytes` apart in its output. In two steps, an all-reduce is cut into parts
-// of `part_bytes`. Each channel takes one chunk, and all lengths are whole packs.
+// What a rank does with the inputs that it takes: it adds them up, copies the root's, or puts them
+// `part_bytes` apart in its output.
+enum ShortWork : u8 { kAddUp, kCopyRoot, kCollect };
+
+// In one step, a rank takes `bytes` at `source_at` in the inputs of the ranks `from`. In two steps,
+// it takes its own part, of `part_bytes`, and then the parts that the ranks `parts_from` have made.
+// Each channel takes one chunk, and all lengths are whole packs.
 struct ShortDirectPlan {
     u32 bytes;
     u32 chunk_bytes;
     u32 part_bytes;
     u32 part_chunk_bytes;
     u32 source_at;
+    ShortWork work;
     u8 from;
+    u8 parts_from;
     u8 votes;
     bool is_in_place;  // Whether one step overwrites what peers read.
-    u8 unused;
+    // Whether parts go to the root through the slots of its FIFOs, for want of outputs.
+    bool is_relayed;
+    u8 unused[6];
 };
 
 // A work list of one registered collective, with more between the task and its list.

@@ -51,7 +51,7 @@ OX_FN ScheduleStep expand(const TemplateStep& step, const CollectiveOp& op,
             .piece_by = kNothing,
             .own_position = u8(position_in(from, geometry.rank)),
             .input_is_merged = false,
-            .unused = 0};
+            .first_is_last = false};
 }
 
 // A template's steps run in the order of a schedule of one round and one variant.

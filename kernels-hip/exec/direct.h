@@ -159,7 +159,7 @@ public:
     // After a barrier that follows the last of the channel's `data_ops`.
     OX_FN bool finish(u32 data_ops) const {
         const LlBuffer buffer = ll_buffer(rounds_before(data_ops) + 1);
-        if (channel == 0 && block.is_middle_thread()) block.count_direct_call();
+        if (channel == 0 && block.is_middle_thread()) block.count_direct_calls(1);
         // What was read is valid only if no peer had withdrawn its buffers by then.
         if (block.handles_header()) check_withdrawals();
         if (!block.sync()) return false;
@@ -198,6 +198,7 @@ private:
             View view = own;
             if (peer != block.geometry.rank && !buffer.receive_view(peer, view)) return;
             state.views[peer] = view;
+            moves.operands[peer] = block.common.operands[peer];
         }
     }
 

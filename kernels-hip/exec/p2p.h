@@ -13,7 +13,8 @@ struct Queues {
     u32 op[kMaxQueues];
     u64 offset[kMaxQueues];
     u64 count[kMaxQueues];
-    bool moving[kMaxQueues];
+    // Which of the pass's copies moves it, or kMaxQueues.
+    u16 copy[kMaxQueues];
     // By the parity of the pass, so that one pair is cleared while the other is read.
     u32 copies[2];
     u32 unfinished[2];
@@ -69,11 +70,17 @@ public:
             if (id == 0) queues.copies[pass ^ 1] = queues.unfinished[pass ^ 1] = 0;
             idle = copies ? 0 : idle + 1;
             if (!copies) block.thread.pause(idle);
-            copy_all(block.thread, moves, copies, 1, block.geometry.slot_bytes[kP2p]);
-            block.thread.barrier();
-            for (u32 queue = id; queue < total; queue += block.thread.count()) {
-                if (queues.moving[queue]) advance(queue);
-            }
+            u32 first = 0;
+            do {
+                const u32 end = remote_ports ? end_of_batch(moves, first, copies) : copies;
+                copy_all(block.thread, moves, first, end - first, 1,
+                         block.geometry.slot_bytes[kP2p]);
+                block.thread.barrier();
+                for (u32 queue = id; queue < total; queue += block.thread.count()) {
+                    if (queues.copy[queue] - first < end - first) advance(queue);
+                }
+                first = end;
+            } while (first < copies);
         }
     }
 
@@ -139,7 +146,7 @@ private:
 
     // Adds the queue's next chunk to this pass, if its slot is ready.
     OX_FN void try_start(u32 queue, u32 pass, u32 idle) {
-        queues.moving[queue] = false;
+        queues.copy[queue] = kMaxQueues;
         if (queues.op[queue] == length) drain(queue, pass, idle);
         if (queues.op[queue] >= length) return;
         queues.unfinished[pass] = 1;
@@ -169,7 +176,7 @@ private:
         moves.slots[copy] = slot;
         moves.outputs[copy] = output;
         moves.bytes[copy] = bytes;
-        queues.moving[queue] = true;
+        queues.copy[queue] = copy;
     }
 
     OX_FN void advance(u32 queue) {

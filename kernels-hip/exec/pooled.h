@@ -8,7 +8,7 @@
 
 namespace ox {
 
-// What a slot does once the pass's copies are made.
+// What a slot does once its copy is made.
 enum SlotDuty : u8 { kNoDuty, kAsk, kAdvanceAndAsk };
 
 struct PoolState {
@@ -17,6 +17,8 @@ struct PoolState {
     u32 op[kMaxQueues];
     u32 chunk[kMaxQueues];
     SlotDuty duty[kMaxQueues];
+    // Which of the pass's copies the duty follows. With none, that is the first.
+    u8 copy[kMaxQueues];
     bool has_asked[kMaxQueues];
     // The proxy could not use this operation's buffer.
     bool was_declined[kMaxQueues];
@@ -51,12 +53,18 @@ struct Pooled {
             idle = state.moved[pass] ? 0 : idle + 1;
             if (block.thread.id() == 0) clear(pass ^ 1);
             if (idle) block.thread.pause(idle);
-            copy_all(block.thread, state.moves, copies, 1, chunk_bytes());
-            block.thread.barrier();
-            each_slot([&](u32 own) OX_LAMBDA {
-                if (state.duty[own] == kAdvanceAndAsk) advance(own);
-                if (state.duty[own] != kNoDuty && has_work(own)) ask(own);
-            });
+            u32 first = 0;
+            do {
+                const u32 end = end_of_batch(state.moves, first, copies);
+                copy_all(block.thread, state.moves, first, end - first, 1, chunk_bytes());
+                block.thread.barrier();
+                each_slot([&](u32 own) OX_LAMBDA {
+                    if (copies && state.copy[own] - first >= end - first) return;
+                    if (state.duty[own] == kAdvanceAndAsk) advance(own);
+                    if (state.duty[own] != kNoDuty && has_work(own)) ask(own);
+                });
+                first = end;
+            } while (first < copies);
         }
         // Not before the caller has acted: peers should hear the cause, and not that a link closed.
         block.hold();
@@ -116,6 +124,7 @@ private:
 
     OX_FN void poll(u32 own, u32 pass, u32 idle) const {
         state.duty[own] = kNoDuty;
+        state.copy[own] = 0;
         if (!has_work(own)) return;
         state.unfinished[pass] = 1;
         if (state.has_asked[own] && !take_answer(own, idle)) return;
@@ -126,6 +135,7 @@ private:
         if (!has_arrived && (!op_of(own).sending || is_in_buffer(own))) return;
         const Address buffer = op_of(own).buffer + offset_of(own);
         const u32 copy = block.thread.fetch_increment(state.copies[pass]);
+        state.copy[own] = copy;
         state.moves.sources[copy] = has_arrived ? slot_of(own).address : buffer;
         state.moves.slots[copy] = has_arrived ? 0 : slot_of(own).address;
         state.moves.outputs[copy] = has_arrived ? buffer : 0;

@@ -22,6 +22,11 @@ struct alignas(16) Role {
     OX_FN static Role idle(const Part& part) { return {part, kNoEntry, kNoEntry, kNoEntry, false}; }
 };
 
+// Where in a reduction the source at `position` comes.
+OX_FN u32 turn_of(const ScheduleStep& step, u32 position) {
+    return !step.first_is_last ? position : position ? position - 1 : count_of(step.from);
+}
+
 // This rank's own two ports stand for its input and its output.
 OX_FN Role role_in(const ScheduleStep& step, const Part& part, u32 rank, u32 port) {
     const u32 link = peer_of(port);
@@ -35,12 +40,12 @@ OX_FN Role role_in(const ScheduleStep& step, const Part& part, u32 rank, u32 por
         role.slot = position_in(step.to, link);
     } else if (role.linked) {
         const u32 before = position_in(step.from, link);
-        role.source = before + (step.input_place && before >= step.own_position);
+        role.source = turn_of(step, before + (step.input_place && before >= step.own_position));
     } else if (link == rank && sending) {
         role.copy = 0;
         if (!step.to && !part.output) role.part.length = 0;
     } else if (link == rank && step.input_place) {
-        role.source = step.own_position;
+        role.source = turn_of(step, step.own_position);
     }
     return role;
 }
@@ -70,7 +75,7 @@ OX_FN DataOp data_op_of(const ScheduleStep& step, u32 longest) {
                        : step.phase == kMove ? 1
                                              : count_of(step.from) + 1,
             .targets = per_peer ? 1 : count_of(step.to),
-            .own = step.own_position,
+            .own = turn_of(step, step.own_position),
             .longest = longest};
 }
 

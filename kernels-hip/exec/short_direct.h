@@ -20,32 +20,37 @@ struct ShortDirect {
 
     OX_FN ShortOutcome run() const {
         const u32 id = block.thread.id();
+        // With no branch between them, these loads are in flight together.
+        const Link link = block.load_link_early(least(block.reverse_id(), ranks() - 1));
+        const bool halted =
+            block.thread.load_early(OX_FIELD(block.device_comm, DeviceComm, halted));
+        const u64 round = block.thread.load_early(block.sequence_at(channel));
         if (id == 0) block.common.halted[0] = block.common.halted[1] = 0;
         block.thread.barrier();
-        const LlBuffer buffer(block, op().signature, channel);
-        if (block.is_middle_thread()) {
-            block.begin_task(arguments.task, channel, nullptr);
-            if (channel == 0 || op().protocol == kSimple)
-                block.begin_collective(channel, op().signature);
-        }
-        if (block.handles_header()) ask(buffer);
+        const LlBuffer buffer(block, op().signature, channel, round);
+        if (block.handles_header()) ask(buffer, link, halted);
+        if (block.is_middle_thread()) begin();
         if (!block.sync()) return kFailed;
 
         u32 votes = kVoteBits;
         for_each<kMaxShortRanks>([&](u32 rank) OX_LAMBDA {
             if (rank < ranks()) votes &= u32(views[rank].input);
         });
-        if (!votes) return kOutvoted;
-        if (channel == 0 && block.is_middle_thread()) block.count_direct_call();
+        if (!OX_LIKELY(votes)) {
+            if (channel == 0 && block.is_middle_thread()) block.count_direct_calls(-1);
+            return kOutvoted;
+        }
+        // A store at the end would hold up the launch until it had landed.
+        buffer.count_round();
 
         const bool has_two_steps = !(votes & kVoteOneStep);
         const bool holds = !has_two_steps && plan().is_in_place;
         Held held = {};
-        if (op().reduction.op == kSum && plan().from) {
+        if (plan().work == kAddUp && (plan().from || has_two_steps))
             by_ranks([&](auto ranks) OX_LAMBDA { add_up(ranks, has_two_steps, holds, held); });
-        }
+        if (plan().work == kCopyRoot && plan().from) copy_root(has_two_steps);
         if (has_two_steps && !meet(buffer, false)) return kFailed;
-        if (has_two_steps || op().reduction.op != kSum)
+        if (has_two_steps ? plan().parts_from : plan().work == kCollect)
             by_ranks([&](auto ranks) OX_LAMBDA { collect(ranks, has_two_steps); });
         if (!meet(buffer, true)) return kFailed;
 
@@ -55,15 +60,13 @@ struct ShortDirect {
                     store_pack<kNotByUs>(held.at + i * kGap, held.packs[i]);
             });
         }
-        buffer.count_round();
         block.end_single(channel, id);
         buffer.clear_if_due();
         return kFinished;
     }
 
 private:
-    // A thread has so many loads in flight, shared out among the ranks.
-    static constexpr u32 kLoads = 8, kMostPacks = kLoads / 2, kGap = Tile<1>::kGap;
+    static constexpr u32 kMostPacks = kShortLoads / 2, kGap = Tile<1>::kGap;
 
     // Sums that replace an input, and so must wait until the peers have read that.
     struct Held {
@@ -74,7 +77,7 @@ private:
 
     template <u32 Ranks>
     struct RankCount {
-        static constexpr u32 kRanks = Ranks, kPacks = kLoads / Ranks;
+        static constexpr u32 kRanks = Ranks, kPacks = kShortLoads / Ranks;
     };
 
     OX_FN const CollectiveOp& op() const { return arguments.op; }
@@ -99,21 +102,31 @@ private:
     }
 
     OX_FN u32 own_votes() const {
-        const u32 packs = ranks() <= 2 ? kLoads / 2 : ranks() <= 4 ? kLoads / 4 : kLoads / 8;
+        u32 packs = 0;
+        by_ranks([&](auto count) OX_LAMBDA { packs = count.kPacks; });
         const bool can_hold = plan().chunk_bytes <= packs * sizeof(Pack) * block.thread.count();
         return plan().votes & ~(plan().is_in_place && !can_hold ? kVoteOneStep : 0);
     }
 
-    OX_FN void ask(const LlBuffer& buffer) const {
-        const bool halted =
-            block.thread.load_relaxed(OX_FIELD(block.device_comm, DeviceComm, halted));
+    // The call counts as direct from here, since a later store to the host would hold up its end.
+    OX_FN void begin() const {
+        block.begin_task(arguments.task, channel, nullptr);
+        if (channel == 0 || op().protocol == kSimple)
+            block.begin_collective(channel, op().signature);
+        if (channel == 0) block.count_direct_calls(1);
+    }
+
+    // `first` is the link to the thread's first rank.
+    OX_FN void ask(const LlBuffer& buffer, const Link& first, bool halted) const {
+        const u32 votes = own_votes();
         block.thread.fence_launches();
         each_rank([&](u32 rank) OX_LAMBDA {
-            const Link link = block.load_link_early(rank);
+            const Link link = rank == block.reverse_id() ? first : block.load_link(rank);
             const View view = arguments.views[rank];
-            block.common.links[rank] = link;
             if (!halted && rank != block.geometry.rank)
-                buffer.send_question(link, op().operand, {view.input | own_votes(), view.output});
+                buffer.send_question(link, op().operand, {view.input | votes, view.output});
+            block.common.links[rank] = link;
+            views[rank] = {op().input | votes, op().output};
             return true;
         });
         if (halted) {
@@ -121,10 +134,7 @@ private:
             return;
         }
         each_rank([&](u32 rank) OX_LAMBDA {
-            View view = {op().input | own_votes(), op().output};
-            if (rank != block.geometry.rank && !buffer.receive_question(rank, view)) return false;
-            views[rank] = view;
-            return true;
+            return rank == block.geometry.rank || buffer.receive_question(rank, views[rank]);
         });
     }
 
@@ -165,14 +175,40 @@ private:
         return share_of(least<i32>(left, plan().part_bytes), plan().part_chunk_bytes);
     }
 
+    // What the channel takes of the inputs.
+    struct Span {
+        u32 start;
+        u32 bytes;
+    };
+    OX_FN Span first_span(bool has_two_steps) const {
+        const u32 rank = block.geometry.rank;
+        if (!has_two_steps)
+            return {channel * plan().chunk_bytes, share_of(plan().bytes, plan().chunk_bytes)};
+        return {rank * plan().part_bytes + channel * plan().part_chunk_bytes, bytes_of_part(rank)};
+    }
+
+    OX_FN Address relay_in(Address end) const { return end + block.fifo_at(kCollectives, channel); }
+
+    OX_FN void copy_root(bool has_two_steps) const {
+        using ThreadTile = Tile<kShortLoads>;
+        const Span span = first_span(has_two_steps);
+        const Address source = input_of(op().root) + plan().source_at + span.start;
+        OX_NO_UNROLL
+        for (u32 index = block.thread.id() / kWave;; index += block.thread.count() / kWave) {
+            const ThreadTile tile(index, block.thread.id(), span.bytes);
+            if (tile.left <= 0) return;
+            u32 words[ThreadTile::kWords];
+            tile.load_rounded(source, words);
+            tile.store_rounded(op().output + span.start, words);
+        }
+    }
+
     OX_FN void add_up(auto count, bool has_two_steps, bool holds, Held& held) const {
         using ThreadTile = Tile<count.kPacks>;
-        const u32 rank = block.geometry.rank;
-        const u32 start = has_two_steps
-                              ? rank * plan().part_bytes + channel * plan().part_chunk_bytes
-                              : channel * plan().chunk_bytes;
-        const u32 bytes =
-            has_two_steps ? bytes_of_part(rank) : share_of(plan().bytes, plan().chunk_bytes);
+        const u32 start = first_span(has_two_steps).start, bytes = first_span(has_two_steps).bytes;
+        const bool relays = plan().is_relayed && op().root != block.geometry.rank;
+        const Address target =
+            relays ? relay_in(block.common.links[op().root].outbox) : op().output + start;
         OX_NO_UNROLL
         for (u32 index = block.thread.id() / kWave;; index += block.thread.count() / kWave) {
             const ThreadTile tile(index, block.thread.id(), bytes);
@@ -187,7 +223,7 @@ private:
             with_common_sum(op().reduction.format,
                             [&](auto kind) OX_LAMBDA { reduce_batch(kind, sum, batch, 0); });
             if (!holds) {
-                tile.store_rounded(op().output + start, sum.words);
+                tile.store_rounded(target, sum.words);
                 continue;
             }
             for_each<ThreadTile::kWords>(
@@ -198,7 +234,7 @@ private:
                 for_each<count.kPacks>([&](u32 i) OX_LAMBDA { any |= sum.words[4 * i]; });
                 *(volatile u32*)block.common.operands = any;
             }
-            held.at = op().output + start + tile.offset;
+            held.at = target + tile.offset;
             held.left = least<i32>(tile.left, ThreadTile::kBytes);
             return;
         }
@@ -206,7 +242,7 @@ private:
 
     OX_FN void collect(auto count, bool has_two_steps) const {
         using ThreadTile = Tile<count.kPacks>;
-        const u32 from = has_two_steps ? plan().from & ~(1u << block.geometry.rank) : plan().from;
+        const u32 from = has_two_steps ? plan().parts_from : plan().from;
         const u32 chunk_bytes = has_two_steps ? plan().part_chunk_bytes : plan().chunk_bytes;
         const u32 start = channel * chunk_bytes;
         const auto tile_of = [&](u32 peer, u32 index) OX_LAMBDA {
@@ -220,9 +256,11 @@ private:
              index += block.thread.count() / kWave) {
             u32 words[count.kRanks][ThreadTile::kWords];
             for_each<count.kRanks>([&](u32 peer) OX_LAMBDA {
-                const Address source = has_two_steps ? views[peer].output + peer * plan().part_bytes
-                                                     : input_of(peer) + plan().source_at;
-                tile_of(peer, index).load_rounded(source + start, words[peer]);
+                const Address source = !has_two_steps ? input_of(peer) + plan().source_at + start
+                                       : plan().is_relayed
+                                           ? relay_in(block.common.links[peer].inbox)
+                                           : views[peer].output + peer * plan().part_bytes + start;
+                tile_of(peer, index).load_rounded(source, words[peer]);
             });
             for_each<count.kRanks>([&](u32 peer) OX_LAMBDA {
                 const Address target = op().output + peer * plan().part_bytes + start;

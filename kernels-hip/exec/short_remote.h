@@ -135,8 +135,10 @@ private:
                 Batch<4, kSources> batch = {
                     {}, {}, least(kSources, sources - done), done == 0, done + kSources >= sources};
                 for_each<kSources>([&](u32 i) OX_LAMBDA {
-                    const u32 index = done + i, position = arguments.call.own_position;
-                    if (index >= sources) return;
+                    if (done + i >= sources) return;
+                    // The first host is added last.
+                    const u32 index = done + i + 1 < sources ? done + i + 1 : 0;
+                    const u32 position = arguments.call.own_position;
                     const Address source = index == position
                                                ? own.source
                                                : shared.slots[middle + index - (index > position)];

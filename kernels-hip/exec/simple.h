@@ -1,8 +1,9 @@
 // The Simple protocol: runs a template or a schedule over FIFOs.
 //
-// Between two steps the whole block waits, so three waves share what must be done then: the last
-// posts the step before, the first claims the slots of this one, and the middle one sets up the
-// next.
+// Three waves share what must be done between two steps: the last posts the step before, the first
+// claims the slots of this one, and the middle one sets up the next. In a long call the middle one
+// also tries to claim the next step's slots. If it gets them all, the other waves go straight on to
+// that step's data, and wait for no fence.
 #pragma once
 
 #include "exec/schedule.h"
@@ -22,6 +23,7 @@ struct alignas(16) Claim {
     u8 source;
     bool linked;
 };
+constexpr Claim kNoClaim = {0, 0, kNoEntry, false};
 
 // What the middle wave works out for a step, one step ahead.
 struct StepSetup {
@@ -29,6 +31,8 @@ struct StepSetup {
     u32 step;
     bool exists;
     bool receives;
+    // It holds the data op's number if that could not claim all its slots early.
+    u32 late;
     Claim claims[2 * kMaxLinks];
 };
 
@@ -48,6 +52,7 @@ struct SimpleState {
     // The LL round in which the headers are exchanged.
     u64 round;
     u32 call;
+    bool claims_early;
 };
 
 class Simple {
@@ -64,6 +69,7 @@ class Simple {
     u32 latest_step = 0;
     bool is_schedule = false;
     bool headers_due = false;
+    bool waits = true;
 
 public:
     OX_FN Simple(Block& block, Moves (&moves)[2], SimpleState& state, const CollectiveOp& op,
@@ -88,13 +94,18 @@ public:
             if (block.reverse_id() == 0) {
                 state.operand = operand;
                 state.round = buffer.round();
+                state.setups[0].late = state.setups[1].late = 0;
+                // With one chunk or no lag, a step may need what the one before has only just
+                // posted.
+                const bool runs_ahead = op.lag || op.step_count == 1;
+                state.claims_early = runs_ahead && !is_shared() && op.part_bytes > chunk_stride(op);
             }
         }
         schedule ? load_schedule(*schedule) : load_template();
         block.thread.barrier();
     }
 
-    // Waits for the slots of data op `number`, unless there is none. The first is set up here too.
+    // Gets the slots of data op `number`, unless there is none. The first is set up here too.
     OX_FN bool prepare(u32 number) {
         const StepSetup& current = state.setups[number % 2];
         for (u32 ahead = number ? 1 : 0;; ++ahead) {
@@ -104,14 +115,29 @@ public:
             block.thread.barrier();
         }
         latest_step = current.step;
+        waits = !state.claims_early || current.late == number;
+        if (!waits) return true;
         // Headers are checked before any data is used. The first sends hide their latency.
         const bool checks = headers_due && current.receives;
         headers_due &= !checks;
         if (checks && !ll_buffer().check_headers()) return true;
         for (u32 port = block.thread.id(); port < ports(); port += block.thread.count()) {
-            if (!claim(current.claims[port], port)) break;
+            if (!claim<true>(number % 2, port)) break;
         }
         return true;
+    }
+
+    // Whether a sync() must follow `prepare`.
+    OX_FN bool has_waited() const { return waits; }
+
+    // For the data op after the one that is about to run. Each port's thread has set it up itself.
+    OX_FN void claim_early(u32 number) {
+        if (!state.claims_early) return;
+        StepSetup& next = state.setups[number % 2];
+        for (u32 port = block.id_from_middle(); port < ports(); port += block.thread.count()) {
+            const bool needs_headers = headers_due && !is_sending(port) && next.claims[port].linked;
+            if (needs_headers || !claim<false>(number % 2, port)) next.late = number;
+        }
     }
 
     // Follows data op `number`.
@@ -228,8 +254,9 @@ private:
             setup.exists = exists;
             setup.receives = step.from;
         }
-        for (u32 port = block.id_from_middle(); exists && port < ports();
-             port += block.thread.count()) {
+        for (u32 port = block.id_from_middle(); port < ports(); port += block.thread.count()) {
+            setup.claims[port] = kNoClaim;
+            if (!exists) continue;
             const u32 rank = block.geometry.rank;
             const Role role =
                 is_schedule
@@ -254,13 +281,19 @@ private:
                 role.linked};
     }
 
-    OX_FN bool claim(const Claim claim, u32 port) {
+    // Does nothing if the port has its slot already.
+    template <bool Waits>
+    OX_FN bool claim(u32 parity, u32 port) {
+        StepSetup& setup = state.setups[parity];
+        const Claim claim = setup.claims[port];
         const FifoEnd end = end_of(port, state.claimed[port]);
         FifoEnd::Label label = {op.signature, state.call, claim.bytes, claim.operand,
                                 has_own_operands()};
+        if (claim.linked && !(Waits ? end.claim(label, !follows()) : end.try_claim(label)))
+            return false;
         state.claimed[port] += claim.linked;
-        if (claim.linked && !end.claim(label, !follows())) return false;
-        if (claim.source != kNoEntry) block.common.operands[claim.source] = label.operand;
+        if (claim.source != kNoEntry) moves[parity].operands[claim.source] = label.operand;
+        setup.claims[port] = kNoClaim;
         return true;
     }
 };

@@ -48,12 +48,12 @@ OX_FN bool run_chunks(auto family, Block& block, WorkListShared& shared, bool al
     is_direct ? direct.start() : simple.start(schedule);
     u32 number = 0;
     for (; is_direct ? direct.prepare(number) : simple.prepare(number); ++number) {
-        const Reduction reduction = op.reduction;
-        if (!block.sync()) return false;
+        if ((is_direct || simple.has_waited()) && !block.sync()) return false;
+        if (!is_direct) simple.claim_early(number + 1);
         // Read only now: held over the waits above, it would be spilled.
         const DataOp data_op =
             is_direct ? direct_state.data_op : staged_state.setups[number % 2].data_op;
-        run_data_op(family, block, moves[is_direct ? 0 : number % 2], data_op, reduction,
+        run_data_op(family, block, moves[is_direct ? 0 : number % 2], data_op, op.reduction,
                     staged_state.schedule.widening);
         block.thread.barrier();
         if (!is_direct) simple.post(number);

@@ -43,7 +43,7 @@ struct Awaited {
 // Shared memory that every protocol uses.
 struct BlockShared {
     Link links[kMaxLinks];
-    // Each source's operand, in the order of the reduction.
+    // Each rank's operand, from its header.
     u64 operands[kMaxLinks];
     // By the parity of the barrier that will report it, so that all threads see it at the same one.
     u32 halted[2];
@@ -123,9 +123,11 @@ struct Block {
     // blocks, and `p2p_ops` is null in a kernel that has none.
     OX_FN void begin_task(const Task& task, u32 index, const P2pOp* p2p_ops) const {
         const u64 report_time = calls().report_time();
-        if (p2p_ops && index == 0 && (task.counts_launch || task.remote_ports))
+        // The launch before has begun the call, which may have lasted any time since.
+        const bool has_begun = p2p_ops && task.waiting == kHasWaited;
+        if (p2p_ops && index == 0 && (task.counts_launch || task.remote_ports) && !has_begun)
             calls().begin_p2p(task, p2p_ops);
-        common.report_time = report_time;
+        common.report_time = has_begun ? least<u64>(report_time, 1) : report_time;
     }
     OX_FN void end_task(const Task& task, u32 blocks, bool is_first) const {
         // What remains are the copies that a group's sends go from.
@@ -134,10 +136,10 @@ struct Block {
             calls().end(task, blocks, is_first, common.report_time);
     }
 
-    OX_FN void count_direct_call() const {
+    OX_FN void count_direct_calls(i64 calls) const {
         const Address counter = OX_FIELD(device_comm, DeviceComm, direct_calls);
         const Address report = OX_FIELD(status(), Status, direct_calls);
-        const u64 number = load<u64>(counter) + 1;
+        const u64 number = load<u64>(counter) + calls;
         store<u64>(counter, number);
         thread.store_relaxed(report, number);
     }

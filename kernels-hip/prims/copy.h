@@ -18,7 +18,10 @@ struct MovesOf {
     Address outputs[Entries];
     u32 bytes[Entries];
 };
-using Moves = MovesOf<kMaxLinks>;
+struct Moves : MovesOf<kMaxLinks> {
+    // Each source's, in a reduction.
+    u64 operands[kMaxLinks];
+};
 
 // The slots of `moves` are aligned, and so are all sources of a reduction but the rank's own.
 template <u32 Packs>
@@ -66,13 +69,14 @@ OX_FN void copy_unaligned(const Thread& thread, const MovesOf<Entries>& moves, u
 }
 
 // Copy `i` goes from source `i` to output `i`, and to `slot_count` slots. None exceeds `longest`.
-// Neighbouring waves take different copies, so that every link is fed at once.
+// This makes so many `copies` from number `first` on. Neighbouring waves take different ones, so
+// that every link is fed at once.
 template <u32 Entries>
-OX_FN void copy_all(const Thread& thread, const MovesOf<Entries>& moves, u32 copies, u32 slot_count,
-                    u32 longest) {
+OX_FN void copy_all(const Thread& thread, const MovesOf<Entries>& moves, u32 first, u32 copies,
+                    u32 slot_count, u32 longest) {
 #ifdef OX_HOST_LOOPS
     if (thread.count() == 1) {
-        for (u32 copy = 0; copy < copies; ++copy) {
+        for (u32 copy = first; copy < first + copies; ++copy) {
             host_copy(moves.sources[copy], moves.slots + copy * slot_count, slot_count,
                       moves.bytes[copy]);
             host_copy(moves.sources[copy], moves.outputs + copy, 1, moves.bytes[copy]);
@@ -83,7 +87,7 @@ OX_FN void copy_all(const Thread& thread, const MovesOf<Entries>& moves, u32 cop
     using ThreadTile = Tile<kCopyPacks>;
     const u32 tiles = copies * ((longest + ThreadTile::kBytes - 1) / ThreadTile::kBytes);
     for (u32 index = thread.id() / kWave; index < tiles; index += thread.count() / kWave) {
-        const u32 copy = index % copies;
+        const u32 copy = first + index % copies;
         const Address source = moves.sources[copy];
         const Address output = moves.outputs[copy];
         const Address* slots = moves.slots + copy * slot_count;
@@ -107,6 +111,16 @@ OX_FN void copy_all(const Thread& thread, const MovesOf<Entries>& moves, u32 cop
             copy_unaligned(thread, moves, copy, slot_count, index / copies);
         }
     }
+}
+
+// Copies for the network go in batches, and each is handed on at once. Otherwise the NIC would idle
+// until the last is made. Returns where the batch that begins at `first` ends.
+template <u32 Entries>
+OX_FN u32 end_of_batch(const MovesOf<Entries>& moves, u32 first, u32 copies) {
+    constexpr u32 kBatchBytes = 128 << 10;
+    OX_NO_UNROLL
+    for (u32 bytes = 0; first < copies && bytes < kBatchBytes; ++first) bytes += moves.bytes[first];
+    return first;
 }
 
 }  // namespace ox

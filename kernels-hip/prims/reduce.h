@@ -2,6 +2,7 @@
 #pragma once
 
 #include "prims/copy.h"
+#include "prims/fp8_sum.h"
 #include "prims/red_op.h"
 
 namespace ox {
@@ -10,7 +11,6 @@ namespace ox {
 struct Reducer {
     const Thread& thread;
     const Moves& moves;
-    const u64* operands;
     Reduction reduction;
     u32 sources;
     u32 own;
@@ -21,17 +21,23 @@ struct Reducer {
         if (thread.count() == 1) {
             const Address first =
                 moves.outputs[0] || !slot_count ? moves.outputs[0] : moves.slots[0];
-            HostReduction{reduction, moves.sources, operands, sources, first, moves.bytes[0]}.run();
+            HostReduction{reduction, moves.sources, moves.operands, sources, first, moves.bytes[0]}
+                .run();
             return host_copy(first, moves.slots, slot_count, moves.bytes[0]);
         }
 #endif
         const Format format = reduction.format;
-        const bool is_common = reduction.op == kSum && moves.sources[own] &&
-                               (format == kF32 || format == kBf16 || format == kF16);
+        const bool is_sum = reduction.op == kSum && moves.sources[own];
+        const bool is_common = is_sum && (format == kF32 || format == kBf16 || format == kF16);
         // Either way a thread has as many loads in flight.
-        const u32 done = !is_common     ? 0
-                         : sources <= 2 ? sum_whole_tiles<2 * kReducePacks, 2>()
-                                        : sum_whole_tiles<kReducePacks, kBatch>();
+        u32 done = !is_common     ? 0
+                   : sources <= 2 ? sum_whole_tiles<2 * kReducePacks, 2>()
+                                  : sum_whole_tiles<kReducePacks, kBatch>();
+#ifdef OX_NATIVE_FP8
+        if ((family & kWithAnyRedOp) && is_sum && (format == kE4m3 || format == kE5m2) &&
+            sources <= Fp8Sum::kMostSources && Tile<1>::is_aligned(moves.sources[own]))
+            done = Fp8Sum{thread, moves, sources, slot_count}.sum_whole_tiles(format);
+#endif
         if (OX_LIKELY(done == moves.bytes[0])) return;
         if ((family & kWithAnyRedOp) && (format == kInt8 || format == kE4m3 || format == kE5m2))
             return reduce_from<true>(family, done);
@@ -60,7 +66,7 @@ private:
                 for_each<Sources>([&](u32 i) OX_LAMBDA {
                     if (i < batch.count && first + i != unaligned)
                         tile.load_straight(moves.sources[first + i], batch.words[i]);
-                    batch.operands[i] = operands[first + i];
+                    batch.operands[i] = moves.operands[first + i];
                 });
                 if (!OX_LIKELY(unaligned - first >= Sources)) {
                     u32 input[ThreadTile::kWords];
@@ -117,7 +123,7 @@ private:
             for_each<kBatch>([&](u32 i) OX_LAMBDA {
                 const bool is_peer = i < batch.count && first + i != own;
                 tile.load_rounded(is_peer ? moves.sources[first + i] : 0, batch.words[i]);
-                batch.operands[i] = operands[first + i];
+                batch.operands[i] = moves.operands[first + i];
             });
             put_own(batch, first, input);
             reduce_batch(op, partial, batch, reduction.divisor);

@@ -41,7 +41,8 @@ pub struct Costs {
     pub fence_bytes: f64,
     /// The most that one channel should send by LL in a trip.
     pub ll_bytes_a_channel: u64,
-    /// The same where the call could take the direct shortcut instead.
+    /// Of a call's count, past which the direct shortcut is faster than LL: a word for each thread
+    /// that has no other duty.
     pub short_direct_bytes_a_channel: u64,
     /// On two ranks both all-reduces load the link alike, but one-shot reads and stages more
     /// memory. Past this size that makes it the slower.
@@ -70,7 +71,7 @@ impl Costs {
             // MI300X.
             Fabric::Xgmi => (45.0, false, 32.0 * KIB, 128.0 * KIB),
             // H100.
-            Fabric::NvLink => (450.0, true, 256.0 * KIB, 1024.0 * KIB),
+            Fabric::NvLink => (450.0, true, 448.0 * KIB, 1344.0 * KIB),
         };
         Self {
             launch_microseconds: 4.0,
@@ -79,9 +80,9 @@ impl Costs {
             trip_bytes,
             fence_bytes,
             ll_bytes_a_channel: LL_BYTES_A_CHANNEL,
-            short_direct_bytes_a_channel: 12 << 10,
+            short_direct_bytes_a_channel: 3584,
             one_shot_all_reduce_bytes: 4 << 20,
-            staging_factor: if fabric == Fabric::NvLink { 8.0 } else { 1.0 },
+            staging_factor: if fabric == Fabric::NvLink { 14.0 } else { 1.0 },
             // 400 Gb/s.
             network_microseconds_a_byte: 1e-3 / 50.0,
             network_trip_microseconds: [8.0, 10.0, 10.0, 10.0, 8.0],

@@ -53,22 +53,23 @@ fn steps_of(call: &Call, parts: Parts, is_root: bool) -> (TemplateStep, Option<T
 /// on every rank.
 pub fn is_worth_asking(call: &Call, staged: &CollectiveOp, context: &PlanContext) -> bool {
     let parts = parts_of(call.collective, context.local.ranks);
-    let beats_ll = |limit| beats_ll(call, staged, context, limit);
+    let (costs, channels) = (&context.costs, u64::from(context.local.channels));
     allows_direct(context)
-        && context.costs.favours_direct(context.whole_bytes(call))
+        && costs.favours_direct(context.whole_bytes(call))
         && (parts != Parts::Counted || call.bytes().is_multiple_of(ALIGNMENT))
-        && (beats_ll(context.costs.ll_bytes_a_channel)
-            || beats_ll(context.costs.short_direct_bytes_a_channel)
+        && (beats_ll(call, staged, context)
+            || call.bytes() > channels * costs.short_direct_bytes_a_channel
                 && short_direct::forms(call, staged, context) != 0)
 }
 
-/// Whether the staged call is Simple, or sends more than `limit` bytes on a channel.
-pub fn beats_ll(call: &Call, staged: &CollectiveOp, context: &PlanContext, limit: u64) -> bool {
+/// Whether the staged call is Simple, or sends so much that it is slower even with no shortcut.
+pub fn beats_ll(call: &Call, staged: &CollectiveOp, context: &PlanContext) -> bool {
     let parts = parts_of(call.collective, context.local.ranks);
     let sends_twice = staged.stride != 0 && parts == Parts::Cut && call.collective.reduces();
     let trips = 1 + u64::from(sends_twice);
     let sent = staged.part_bytes.saturating_mul(trips * u64::from(context.local.ranks - 1));
-    staged.protocol == Protocol::Simple || sent > u64::from(staged.channels) * limit
+    let most = u64::from(staged.channels) * context.costs.ll_bytes_a_channel;
+    staged.protocol == Protocol::Simple || sent > most
 }
 
 /// Whether any call of the communicator could be direct. Reads over PCIe are too slow for it.

@@ -145,9 +145,7 @@ fn plain(channels: u32, needs: Needs) -> Geometry {
         (true, true) => (2 * STEP_BYTES / peers).min(REMOTE_SLOT_BYTES),
         (true, false) => REMOTE_SLOT_BYTES,
         (false, true) => least,
-        (false, false) => {
-            (ALL_STEPS_BYTES / (peers * u64::from(channels))).clamp(least, STEP_BYTES)
-        }
+        (false, false) => (ALL_STEPS_BYTES / (peers * u64::from(channels))).max(least),
     };
     let collective = needs.slot(usual, channel_budget / SLOTS_A_CHANNEL);
     let ll_buffer_payload = ll_buffer_payload(collective, needs);

@@ -112,6 +112,11 @@ impl Hardware {
         self.within_share(for_nics.next_multiple_of(USUAL_REMOTE_BLOCKS))
     }
 
+    /// How many blocks fill a link of this rate, in both directions.
+    pub fn blocks_for(self, gigabytes_a_second: f64) -> u32 {
+        (gigabytes_a_second / f64::from(self.block_gigabytes_a_second)).ceil() as u32
+    }
+
     fn within_share(self, blocks: u32) -> u32 {
         (self.share / COMMUNICATORS_AT_ONCE).clamp(1, blocks)
     }

@@ -1,6 +1,7 @@
 //! The one tree in which hosts' sums are added, whatever the call. It follows from their number alone.
 //!
-//! Neighbouring hosts form a group, whose sums are added in order and rounded once. Neighbouring
+//! Neighbouring hosts form a group, whose sums are added in order, but the first host's last, and
+//! rounded once. That host is the usual root of a reduce, and so need not send. Neighbouring
 //! groups then do the same, up to the root. A wide group takes fewer trips and roundings than pairs
 //! do, for the same bytes, but needs a link between every two members.
 

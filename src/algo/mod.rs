@@ -45,7 +45,9 @@ pub use geometry::{ByClass, Class, channels_for};
 pub use hardware::Hardware;
 pub use host_links::{HostRings, MAX_HOST_RINGS};
 pub use one_trip::is_short_message;
-pub use p2p::{P2pCall, Reach, local_copy, p2p_op, short_p2p_threads};
+pub use p2p::{
+    P2pCall, Reach, distance, is_awaited_apart, local_copy, p2p_blocks, p2p_op, short_p2p_threads,
+};
 pub use placement::Placement;
 pub use plan::{Algorithm, OneTrip, Plan, Schedule, ShortDirect};
 pub use pooled::{PooledPort, first_chunk, share_pool};

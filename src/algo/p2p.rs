@@ -7,6 +7,10 @@ use super::{Class, PlanContext};
 use crate::kernel_abi::{self, Address, Geometry, P2pOp, Traffic};
 
 const SHORT_BYTES_A_THREAD: u32 = 32;
+/// So many blocks may wait for a peer.
+const FEW_BLOCKS: u32 = 2;
+/// A send on its own overlaps with compute, so it has a block only for about 50 µs of work.
+const LONE_SEND_BYTES_A_BLOCK: u64 = 2 << 20;
 
 /// A send to `peer` or a receive from it.
 #[derive(Clone, Copy, Debug)]
@@ -68,6 +72,40 @@ pub fn p2p_op(call: P2pCall, context: &PlanContext) -> (Reach, P2pOp) {
     let (source, target) = if sending { (buffer, 0) } else { (0, buffer) };
     let port = kernel_abi::port(peer, sending);
     (reach, P2pOp { source, target, bytes, signature, chunk_bytes, port, first_channel, channels })
+}
+
+/// Of a remote operation, from its sender to its receiver.
+pub fn distance(op: &P2pOp, context: &PlanContext) -> usize {
+    let (own, peer) = (context.rank, op.peer());
+    let (from, to) = if op.is_send() { (own, peer) } else { (peer, own) };
+    context.placement.distance(from, to)
+}
+
+/// The blocks that pay for these local operations, sorted by port. Each takes a compute unit from the
+/// application for as long as it waits.
+pub fn p2p_blocks(ops: &[P2pOp], context: &PlanContext) -> u32 {
+    let local = &context.local;
+    let (Some(first), Some(last)) = (ops.first(), ops.last()) else { return 0 };
+    let is_short = short_p2p_threads(ops, local, local.channels).is_some();
+    if is_short || first.peer() != last.peer() || first.peer() == local.rank as usize {
+        return local.channels;
+    }
+    let rate = 1e-3 / context.costs.link_microseconds_a_byte;
+    let for_link = context.choices.hardware.blocks_for(rate);
+    let bytes = ops.iter().fold(0, |sum, op| op.bytes.saturating_add(sum));
+    let for_bytes = if first.is_send() { bytes / LONE_SEND_BYTES_A_BLOCK } else { u64::MAX };
+    let blocks = for_bytes.min(for_link.into()) as u32;
+    blocks.max(FEW_BLOCKS).next_power_of_two().min(local.channels)
+}
+
+/// Whether one wave should wait for these local operations, sorted by port, before `blocks` start.
+/// None of them can move before the first.
+pub fn is_awaited_apart(ops: &[P2pOp], blocks: u32) -> bool {
+    let Some(first) = ops.first() else { return false };
+    !first.is_send()
+        && ops.len() <= kernel_abi::MAX_SHORT_OPS
+        && ops.iter().all(|op| op.port == first.port)
+        && ops.iter().any(|op| blocks.min(op.channels.into()) > FEW_BLOCKS)
 }
 
 /// A rank's send to itself, paired with its receive.

@@ -133,6 +133,17 @@ impl Placement {
         (host.into(), local_rank.into())
     }
 
+    /// The place of `to` in the order in which `from` serves its peers: by host, and then by local
+    /// rank, each counted from its own and round. So ranks that all send to all have different
+    /// receivers at each moment.
+    pub fn distance(&self, from: usize, to: usize) -> usize {
+        let ((host, local_rank), (to_host, to_local_rank)) =
+            (self.local_rank_of(from), self.local_rank_of(to));
+        let ahead = |own: usize, other: usize, all: usize| (other + all - own) % all;
+        ahead(host, to_host, self.hosts()) * self.most_local
+            + ahead(local_rank, to_local_rank, self.most_local)
+    }
+
     /// How many local ranks every host has. The ranks with the same local rank form a rail.
     pub fn rails(&self) -> usize {
         self.fewest_local

@@ -55,6 +55,7 @@ pub struct Plan {
 #[derive(Clone, Copy)]
 pub struct ShortDirect {
     pub plan: ShortDirectPlan,
+    pub threads: u32,
     /// Without the shortcut, the call is better staged.
     pub is_needed: bool,
 }
@@ -97,8 +98,8 @@ impl Plan {
     /// What may run in the place of the direct form, if the call is alone in its launch.
     pub fn short_direct(&self, call: &Call, context: &PlanContext) -> Option<ShortDirect> {
         let plan = self.direct.and_then(|_| short_direct::plan(call, &self.op, context))?;
-        let limit = context.costs.ll_bytes_a_channel;
-        Some(ShortDirect { plan, is_needed: !direct::beats_ll(call, &self.op, context, limit) })
+        let threads = short_direct::threads(&plan, context);
+        Some(ShortDirect { plan, threads, is_needed: !direct::beats_ll(call, &self.op, context) })
     }
 
     /// Adds the direct form, if there is one. This rank's buffers must be registered.

@@ -6,6 +6,9 @@ use std::ops::Range;
 use super::{Class, PlanContext};
 use crate::kernel_abi::{Address, MAX_REQUESTS, P2pOp, PoolSlot, SLOTS};
 
+/// More would only wait in the NIC's queue, ahead of those for a receiver that has fallen behind.
+const SENDS_IN_FLIGHT: u32 = 16;
+
 /// If a remote operation is too long for its FIFO, the part of it that still goes there.
 ///
 /// A message that fits is sent at once, even if its receive comes later. The pool takes all others,
@@ -28,8 +31,9 @@ pub fn first_chunk(op: &P2pOp, context: &PlanContext) -> Option<P2pOp> {
 pub struct PooledPort {
     /// The address of its pool, and how many slots that has.
     pub pool: (Address, u32),
-    /// From the sender's rank up to the receiver's, and round.
+    /// From the sender to the receiver: see [`super::Placement::distance`].
     pub distance: usize,
+    pub sending: bool,
     /// Its operations, in the caller's numbering.
     pub ops: Range<usize>,
 }
@@ -49,7 +53,8 @@ pub fn share_pool(
     for ports in ports.chunk_by(|a, b| a.pool == b.pool) {
         let (pool, size) = ports[0].pool;
         let groups = ports.len().min(size as usize);
-        let turns = 1 << (size as usize / groups).min(MAX_REQUESTS).ilog2();
+        let wanted = if ports[0].sending { size.min(SENDS_IN_FLIGHT) } else { size };
+        let turns = 1 << (wanted as usize / groups).clamp(1, MAX_REQUESTS).ilog2();
         for group in 0..groups {
             let first_op = ops.len() as u32;
             ops.extend(ports[group..].iter().step_by(groups).flat_map(|port| port.ops.clone()));

@@ -3,6 +3,9 @@
 use super::call::{Call, DataType, Operator, Scalar};
 use crate::kernel_abi::{Format, Operand, RedOp, Reduction};
 
+/// The least size of an accumulator. Narrower types are rounded when they leave a step.
+pub const ACCUMULATOR_BYTES: u64 = 4;
+
 /// The reduction of `call`, and its operand.
 pub fn encode(call: &Call, ranks: u32) -> (Reduction, u64) {
     let data_type = call.data_type;

@@ -114,7 +114,7 @@ impl<'a> ScheduleBuilder<'a> {
             piece_by: PieceBy::Nothing,
             own_position: 0,
             input_is_merged: false,
-            unused: 0,
+            first_is_last: false,
         }
     }
 
@@ -222,6 +222,11 @@ impl ScheduleStep {
     /// Copies a part for each link, at the step's position plus the link's index.
     pub fn per_peer(self) -> Self {
         Self { shape: Shape::PerPeer, ..self }
+    }
+
+    /// Takes the terms of a level's members in the order of the tree.
+    pub fn ordered_on(self, level: &TreeLevel) -> Self {
+        Self { own_position: level.own as u8, first_is_last: level.number > 0, ..self }
     }
 
     /// Reduces what it receives with its input. With nothing to receive, it stays a copy.

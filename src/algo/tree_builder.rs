@@ -83,6 +83,7 @@ impl<'a, 'b> TreeBuilder<'a, 'b> {
         let roles = self.roles(level, bytes);
         match self.builder.call.collective {
             Collective::Broadcast => self.gather_from_root(&roles),
+            _ if self.layout.spares_root && level > 0 => return self.reduce_past_root(&roles),
             _ => self.gather(&roles),
         }
         if roles.has(roles.owners) && level < self.top {
@@ -153,14 +154,35 @@ impl<'a, 'b> TreeBuilder<'a, 'b> {
         let from = self.builder.links(level, senders, false);
         self.send_to_owners(roles, sends);
         if from != 0 {
-            let step = ScheduleStep { own_position: level.own as u8, ..roles.own_piece };
-            let step = self.reading(step).between(from, 0);
+            let step = self.reading(roles.own_piece.ordered_on(level)).between(from, 0);
             self.make(
                 if level.number == self.top { step.finishing() } else { step.merging() },
                 receives,
             );
             self.is_merged = true;
         }
+    }
+
+    /// The root's term is the last, so it sends nothing, and adds that to each owner's sum itself.
+    fn reduce_past_root(&mut self, roles: &Roles) {
+        let (level, [sends, receives]) = (&roles.level, self.stages(roles.level.number, false));
+        if !roles.has(roles.root) {
+            let from = self.builder.links(level, roles.owners, false);
+            self.send_to_owners(roles, sends);
+            let to = self.builder.links(level, roles.root, true);
+            let step = ScheduleStep { own_position: level.own as u8 - 1, ..roles.own_piece };
+            let step = self.reading(step).between(from, to).merging();
+            return self.builder.push(ScheduleStep { stage: receives, ..step });
+        }
+        let Pieces { bytes, end, .. } = roles.each_piece.pieces;
+        for owner in 1..level.members {
+            let start = end.min((owner as u32 - 1) * bytes);
+            let pieces = Pieces { start, bytes, end: end.min(start + bytes) };
+            let from = self.builder.links(level, 1 << owner, false);
+            let step = self.reading(ScheduleStep { pieces, own_position: 1, ..roles.own_piece });
+            self.builder.push(step.between(from, 0).writing_at(self.work).finishing());
+        }
+        self.held = Held::At(self.work);
     }
 
     fn gather_from_root(&mut self, roles: &Roles) {

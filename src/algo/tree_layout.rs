@@ -9,6 +9,7 @@
 
 use super::chunks::{self, Cut, LINE_BYTES, Parts};
 use super::cost::Cost;
+use super::reduction::ACCUMULATOR_BYTES;
 use super::schedule::ScheduleBuilder;
 use super::{Call, Class, Collective, PlanContext, geometry};
 use crate::kernel_abi::Traffic;
@@ -20,6 +21,8 @@ pub struct TreeLayout {
     pub cuts: usize,
     /// The pieces of a chunk on the host, where slots may be smaller than the chunk.
     pub rounds: usize,
+    /// Whether the root of a reduce only receives, so that calls in a row overlap.
+    pub spares_root: bool,
     pub cost: Cost,
     cut: Cut,
     class: Class,
@@ -57,7 +60,14 @@ impl TreeLayout {
         let steps = 2 * trips + if has_local_level { 4 * rounds } else { 0 };
         let cost =
             costs.pipelined(trips, bytes, class, chunks.saturating_sub(1).saturating_mul(steps));
-        Self { rails, cuts, rounds, cost, cut, class, split }
+        // Its term must be the last, and the others' sum must reach it unrounded.
+        let may_spare_root = (call.collective, call.root, cuts) == (Collective::Reduce, 0, 1)
+            && radices == [placement.ranks()]
+            && call.data_type.bytes() >= ACCUMULATOR_BYTES;
+        // It then takes a step for each owner, which may cost up to a trip.
+        let root_steps = chunks.saturating_mul(messages) as f64 * costs.step_microseconds;
+        let spares_root = may_spare_root && root_steps <= costs.remote(1, bytes, class).transfer;
+        Self { rails, cuts, rounds, spares_root, cost, cut, class, split }
     }
 
     pub fn builder<'a>(&self, call: &'a Call, context: &'a PlanContext) -> ScheduleBuilder<'a> {

@@ -9,7 +9,8 @@ use crate::comm::Engine;
 use crate::device::{self, Arguments, Event, Kernel, Launch, Stream};
 use crate::error::{Error, Result};
 use crate::kernel_abi::{
-    self, BLOCK_THREADS, P2pOp, Shortcut, Task, Traffic, short_direct, short_remote, single,
+    self, BLOCK_THREADS, P2pOp, Shortcut, Task, Traffic, Waiting, short_direct, short_remote,
+    single,
 };
 use crate::kernel_abi::{DIRECT_FEATURES, SCHEDULE_FEATURES, WITH_DIRECT, WITH_P2P, WITH_SIMPLE};
 
@@ -38,6 +39,9 @@ impl Encoder {
         let engine = &members[0].engine;
         members.iter().try_for_each(|member| self.launch_copies(member, stream))?;
         self.assign_blocks(members)?;
+        if let Some(launch) = self.put_wait(members) {
+            engine.device.launch(&launch, stream, None)?;
+        }
         if let Some(launch) = self.put_single(&members[0].work) {
             engine.device.launch(&launch, stream, ended)?;
         } else if let Some(launch) = self.put_short_direct(&members[0].work) {
@@ -88,6 +92,22 @@ impl Encoder {
         engine.device.launch(&self.launch_of(Kernel::P2p, used_words, task.blocks), stream, None)
     }
 
+    /// If one wave should wait for the work before its blocks start, that wave's launch.
+    fn put_wait(&mut self, members: &[Member]) -> Option<Launch<'_>> {
+        let ([Member { engine, work, .. }], [task]) = (members, &mut self.tasks[..]) else {
+            return None;
+        };
+        if !engine.has_streams() || !algo::is_awaited_apart(&work.local_p2p, task.blocks) {
+            return None;
+        }
+        task.waiting = Waiting::HasWaited;
+        let task = Task { waiting: Waiting::OnlyWaits, ..*task };
+        self.put(0, &task);
+        self.put(single::P2P_OPS, &work.local_p2p[..]);
+        let threads = engine.agreement.context.choices.hardware.wave;
+        Some(Launch { threads, ..self.launch_of(Kernel::ShortP2p, single::WORDS, 1) })
+    }
+
     /// If the work needs no work list, writes its arguments and returns its launch.
     fn put_single(&mut self, work: &WorkList) -> Option<Launch<'_>> {
         let &[task] = &self.tasks[..] else { return None };
@@ -126,7 +146,10 @@ impl Encoder {
         self.put(after, &work.appendices[size_of_val(op) / 8..]);
         let after = self.put(short_direct::OP, op);
         let words = self.put(after, &work.appendices[..]);
-        Some(self.launch_of(Kernel::Direct, words, task.blocks))
+        Some(Launch {
+            threads: short.threads,
+            ..self.launch_of(Kernel::Direct, words, task.blocks)
+        })
     }
 
     /// The same for work that is one trip to remote ranks.
@@ -188,7 +211,7 @@ impl Encoder {
             ),
             (
                 work.local_p2p.len(),
-                local.channels,
+                algo::p2p_blocks(&work.local_p2p, context),
                 local.channels.div_ceil(kernel_abi::MAX_QUEUES / (2 * local.ranks)),
             ),
             (work.remote_p2p.len(), remote.channels * remote_ports, fewest_remote_blocks),
@@ -303,6 +326,8 @@ fn new_task(member: &Member, traffic: Traffic, count: usize, blocks: u32) -> Res
         blocks_a_channel: 1,
         pool_slots: 0,
         is_short_direct: 0,
+        waiting: Waiting::InPlace,
+        unused: [0; 2],
         launch: network.map_or(u64::MAX, |network| network.next_launch()),
     })
 }

@@ -18,7 +18,7 @@ pub struct PooledOps {
 }
 
 impl PooledOps {
-    /// Gets the long ones among `remote`, which is sorted by port, their links and their slots.
+    /// Gets the long ones among `remote`, whose ports are together, their links and their slots.
     pub fn find(&mut self, remote: &[P2pOp], engine: &Engine) -> Result<()> {
         let context = &engine.agreement.context;
         let is_long = |(_, op): &(usize, &P2pOp)| algo::first_chunk(op, context).is_some();
@@ -28,9 +28,8 @@ impl PooledOps {
                 .network()?
                 .pooled_end(FifoKey { peer, class: Class::Pooled, sending }, &engine.memory)?;
             if self.long.last().is_none_or(|last| remote[last.0].port != op.port) {
-                let (from, to) = if sending { (context.rank, peer) } else { (peer, context.rank) };
-                let distance = (to + context.placement.ranks() - from) % context.placement.ranks();
-                self.ports.push(PooledPort { pool: end.pool, distance, ops: next..next });
+                let distance = algo::distance(op, context);
+                self.ports.push(PooledPort { pool: end.pool, distance, sending, ops: next..next });
             }
             self.ports.last_mut().into_iter().for_each(|port| port.ops.end += 1);
             self.long.push((index, end));

@@ -161,7 +161,9 @@ impl WorkList {
             let local_rank = engine.agreement.context.local.rank;
             pair_own_p2p(&mut self.local_p2p, local_rank as usize)?;
         }
-        self.remote_p2p.sort_by_key(|op| op.port);
+        // The kernels begin with the first ports.
+        let context = &engine.agreement.context;
+        self.remote_p2p.sort_by_key(|op| (!op.is_send(), algo::distance(op, context)));
         for port in self.remote_p2p.chunk_by(|a, b| a.port == b.port) {
             let key =
                 FifoKey { peer: port[0].peer(), class: Class::P2p, sending: port[0].is_send() };

@@ -110,7 +110,7 @@ pub struct ScheduleStep {
     pub piece_by: PieceBy,
     pub own_position: u8,
     pub input_is_merged: bool,
-    pub unused: u8,
+    pub first_is_last: bool,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Default, Immutable, IntoBytes)]
@@ -290,6 +290,13 @@ pub struct Geometry {
     pub slot_bytes: [u32; 2],
     pub p2p_channels: u32,
 }
+#[repr(u8)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
+pub enum Waiting {
+    InPlace = 0,
+    OnlyWaits = 1,
+    HasWaited = 2,
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
 pub struct Task {
@@ -303,7 +310,9 @@ pub struct Task {
     pub counts_launch: u8,
     pub blocks_a_channel: u8,
     pub pool_slots: u32,
-    pub is_short_direct: u32,
+    pub is_short_direct: u8,
+    pub waiting: Waiting,
+    pub unused: [u8; 2],
     pub launch: u64,
 }
 #[repr(C)]
@@ -312,9 +321,17 @@ pub struct WorkListArguments {
     pub spilled: Address,
     pub inline_words: [u64; 500],
 }
+pub const SHORT_LOADS: u32 = 8;
 pub const VOTE_ONE_STEP: u32 = 1;
 pub const VOTE_TWO_STEPS: u32 = 2;
 pub const VOTE_BITS: u32 = 15;
+#[repr(u8)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
+pub enum ShortWork {
+    AddUp = 0,
+    CopyRoot = 1,
+    Collect = 2,
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
 pub struct ShortDirectPlan {
@@ -323,10 +340,13 @@ pub struct ShortDirectPlan {
     pub part_bytes: u32,
     pub part_chunk_bytes: u32,
     pub source_at: u32,
+    pub work: ShortWork,
     pub from: u8,
+    pub parts_from: u8,
     pub votes: u8,
     pub is_in_place: bool,
-    pub unused: u8,
+    pub is_relayed: bool,
+    pub unused: [u8; 6],
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]

@@ -89,7 +89,7 @@ OX_KERNEL copy(u32 copies, u32 slot_count, u32 longest) {
     Thread{}.barrier();
     // Opaque, or the compiler would see that nothing fills it.
     asm volatile("" : : "v"(&moves) : "memory");
-    copy_all({}, moves, copies, slot_count, longest);
+    copy_all({}, moves, 0, copies, slot_count, longest);
 }
 
 OX_KERNEL arrive(Address output, Address word) {

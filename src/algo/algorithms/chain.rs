@@ -3,6 +3,7 @@
 
 use crate::algo::chunks::{Cut, Parts};
 use crate::algo::cost::Cost;
+use crate::algo::reduction::ACCUMULATOR_BYTES;
 use crate::algo::schedule::ScheduleBuilder;
 use crate::algo::{Algorithm, Call, Class, Collective, Plan, PlanContext};
 use crate::kernel_abi::Place::{Flat, Part};
@@ -27,9 +28,8 @@ fn cost(call: &Call, context: &PlanContext) -> Cost {
     context.costs.remote(2 * (context.placement.ranks() - 1), bytes, Class::Bulk)
 }
 
-/// Accumulators have at least 4 bytes.
 fn widening(call: &Call) -> u32 {
-    (4 / call.data_type.bytes()).max(1) as u32
+    (ACCUMULATOR_BYTES / call.data_type.bytes()).max(1) as u32
 }
 
 /// A reduce-scatter takes a round for each rank's part.

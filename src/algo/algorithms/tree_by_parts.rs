@@ -17,6 +17,9 @@ use crate::kernel_abi::Place::{Flat, Part};
 use crate::kernel_abi::{Protocol, ScheduleStep, Traffic};
 use crate::settings;
 
+/// With so few hosts in a group, the chunks of one turn do not keep a NIC busy for a whole trip.
+const NARROW_RADIX: usize = 4;
+
 pub const ALGORITHM: Algorithm = Algorithm {
     name: c"TREE",
     number: 0,
@@ -67,7 +70,8 @@ fn tiers(context: &PlanContext) -> ArrayVec<Tier<'_>, { 1 + MAX_HOST_LEVELS }> {
     let tier = |number| {
         let level = TreeLevel::of(placement, context.rank, number);
         let (below, period) = (unit / lowest, unit * level.radix / lowest);
-        let lag = period.min(longest_lag);
+        let turns = if number > 0 && level.radix <= NARROW_RADIX { 2 } else { 1 };
+        let lag = (turns * period).min(longest_lag);
         let entries = lag.checked_div(below).map_or(0, |late| level.radix + late);
         let tier = Tier { level, unit, period, lag, entries };
         unit *= level.radix;
@@ -127,8 +131,7 @@ fn reduce_scatter(builder: &mut ScheduleBuilder, tiers: &[Tier]) {
         };
         builder.push(at(stage, each).between(0, to));
         stage += tier.lag;
-        let sum =
-            ScheduleStep { own_position: each.own_position, ..at(stage, own).between(from, 0) };
+        let sum = at(stage, own).between(from, 0).ordered_on(&tier.level);
         let Some(above) = tiers.get(index + 1) else {
             return builder.push(sum.finishing().writing(call.output, Flat));
         };

@@ -33,7 +33,8 @@ fn random_case(random: &mut Rng, ranks: usize) -> Case {
     let collective = random.choice(SCHEDULED).unwrap();
     let most = if matches!(collective, ReduceScatter | AllGather) { 200 / ranks + 20 } else { 400 };
     let cells = if random.bool() { random.u64(..4) } else { random.u64(..most as u64) };
-    Case { root: random.usize(..ranks), in_place: random.bool(), ..Case::new(collective, cells) }
+    let (root, wide) = (random.usize(..ranks), cells % 3 == 0);
+    Case { root, wide, in_place: random.bool(), ..Case::new(collective, cells) }
 }
 
 #[test]
@@ -70,6 +71,21 @@ fn any_calls_are_right_back_to_back_in_any_placement() {
     }
     let untried = ALGORITHMS.iter().zip(tried).filter(|it| !it.1).map(|it| it.0.name);
     assert_eq!(Vec::from_iter(untried), [c"local"], "no call here suited these; add one that does");
+}
+
+#[test]
+fn the_first_host_sends_nothing_in_its_reduce_of_a_wide_type_and_the_bits_stay() {
+    for (hosts, wide, root) in
+        [(3, true, 0), (8, true, 0), (13, true, 0), (8, false, 0), (8, true, 1)]
+    {
+        let cluster = Cluster { trip_factor: 0.0, ..Cluster::new(0..hosts, 2) };
+        for (cells, in_place) in [(2, false), (301, true)] {
+            let case = Case { wide, root, in_place, ..Case::new(Reduce, cells) };
+            let loads = cluster.verify(&[case, case]).unwrap();
+            let sends = loads.keys().any(|&(from, _)| from == root);
+            assert_eq!(sends, !wide || root != 0, "{hosts} hosts, {case:?}");
+        }
+    }
 }
 
 /// With trips at full cost these calls cut on no level, and with free trips on all.

@@ -35,12 +35,24 @@ pub struct Case {
     pub registered: u64,
     /// The ranks that launch the call alone. They take the one-shot shortcut if it has one.
     pub alone: u64,
+    /// Whether the type is as wide as its accumulator.
+    pub wide: bool,
 }
 
 impl Case {
     pub fn new(collective: Collective, cells: u64) -> Self {
         let (planner, lag) = (Planner::Selection, None);
-        Self { collective, planner, cells, root: 0, in_place: false, lag, registered: 0, alone: 0 }
+        Self {
+            collective,
+            planner,
+            cells,
+            root: 0,
+            in_place: false,
+            lag,
+            registered: 0,
+            alone: 0,
+            wide: false,
+        }
     }
 
     /// What a rank scales its input by. The shortcut takes only plain sums of floats.
@@ -51,7 +63,8 @@ impl Case {
     /// It has no buffers yet.
     pub fn call(&self, rank: usize, cell: u64) -> Call {
         let (collective, scalar) = (self.collective, Scalar::Value(self.factor(rank)));
-        let data_type = if self.alone == 0 { DataType::U8 } else { DataType::F32 };
+        let integer = if self.wide { DataType::U32 } else { DataType::U8 };
+        let data_type = if self.alone == 0 { integer } else { DataType::F32 };
         let scales = collective.reduces() && self.alone == 0;
         let operator = if scales { Operator::PreMulSum(scalar) } else { Operator::Sum };
         let root = if collective.has_root() { self.root } else { 0 };
@@ -250,11 +263,12 @@ impl Judge {
                 (Some(copy), _) if self.sums_copies => (copy.finished().sum, got.bits),
                 (Some(copy), _) => (copy.sum, copy.bits),
                 (None, at) => {
+                    let wide = call.data_type == DataType::U32;
                     let first = || match self.order {
                         SumOrder::HostTree => {
-                            (model::reduced_by_hosts(placement, &self.factors, at), 0)
+                            (model::reduced_by_hosts(placement, &self.factors, at, wide), 0)
                         }
-                        _ => (model::reduced(&self.factors, at), got.bits),
+                        _ => (model::reduced(&self.factors, at, wide), got.bits),
                     };
                     let (ordered, first) = *self.reductions.entry(at).or_insert_with(first);
                     (ordered.sum, if self.order == SumOrder::Free { first } else { ordered.bits })

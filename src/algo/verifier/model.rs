@@ -35,8 +35,9 @@ impl Value {
         Self { sum: self.sum.wrapping_add(other.sum), bits }
     }
 
-    pub fn rounded(self) -> Self {
-        Self { bits: mix(self.bits, 0), ..self }
+    /// A `wide` type is its own accumulator.
+    pub fn rounded(self, wide: bool) -> Self {
+        if wide { self } else { Self { bits: mix(self.bits, 0), ..self } }
     }
 
     /// Stands for an average's division, which must happen exactly once.
@@ -103,20 +104,22 @@ impl Memory {
 }
 
 /// The reduction of every rank's scaled input at `offset`, in rank order and rounded once.
-pub fn reduced(factors: &[u64], offset: u64) -> Value {
+pub fn reduced(factors: &[u64], offset: u64, wide: bool) -> Value {
     let terms = factors.iter().enumerate().map(|(rank, &by)| Value::input(rank, offset).scaled(by));
-    terms.reduce(Value::plus).unwrap().finished().rounded()
+    terms.reduce(Value::plus).unwrap().finished().rounded(wide)
 }
 
 /// The same on the tree of the hosts: each group's terms in order, rounded once if there are several.
-pub fn reduced_by_hosts(placement: &Placement, factors: &[u64], offset: u64) -> Value {
+/// Above the hosts a group's first term comes last.
+pub fn reduced_by_hosts(placement: &Placement, factors: &[u64], offset: u64, wide: bool) -> Value {
     let add = |terms: &[Value]| match terms {
         [only] => *only,
-        _ => terms.iter().copied().reduce(Value::plus).unwrap().rounded(),
+        _ => terms.iter().copied().reduce(Value::plus).unwrap().rounded(wide),
     };
     let term = |&rank: &u16| Value::input(rank.into(), offset).scaled(factors[usize::from(rank)]);
     let of_host = |host| add(&Vec::from_iter(placement.members(host).iter().map(term)));
     let hosts: Vec<_> = (0..placement.hosts()).map(of_host).collect();
+    let add = |terms: &[Value]| add(&[&terms[1..], &terms[..1]].concat());
     let (tree, above) = (placement.tree(), &placement.tree().radices()[1..]);
     let of_group = |group| add(&hosts[tree.first_of(group)..tree.first_of(group + 1)]);
     let groups = (0..above.iter().product()).map(of_group).collect();

@@ -8,7 +8,7 @@ use super::model::{Memory, Value, link_of};
 use super::program::{Action, Program};
 use super::steps::{Move, Step};
 use crate::algo::{Class, Placement};
-use crate::kernel_abi::{Protocol, ReducePhase};
+use crate::kernel_abi::{Format, Protocol, ReducePhase};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Flaw {
@@ -222,7 +222,7 @@ impl<'a> Simulator<'a> {
                 } else {
                     turn.program.header.merged_operand
                 },
-                cells: (0..count).map(|cell| reduce(turn.step, &sources, cell)).collect(),
+                cells: (0..count).map(|cell| reduce(turn, &sources, cell)).collect(),
             },
         };
         moved.targets.iter().try_for_each(|&at| match link_of(at) {
@@ -277,12 +277,13 @@ impl<'a> Simulator<'a> {
     }
 }
 
-fn reduce(step: &Step, sources: &[Message], cell: usize) -> Value {
+fn reduce(turn: &Turn, sources: &[Message], cell: usize) -> Value {
+    let (step, wide) = (turn.step, turn.program.op.reduction.format == Format::Int32);
     let terms = sources.iter().map(|source| source.cells[cell].scaled(source.operand));
     let sum = terms.reduce(Value::plus).unwrap();
     match (step.phase, step.is_chained) {
-        (ReducePhase::Finish, _) => sum.finished().rounded(),
+        (ReducePhase::Finish, _) => sum.finished().rounded(wide),
         (_, true) => sum,
-        _ => sum.rounded(),
+        _ => sum.rounded(wide),
     }
 }

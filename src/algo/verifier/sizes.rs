@@ -159,7 +159,12 @@ fn ports_that_take_turns_at_a_pool_never_wait_in_a_circle() {
                 .filter(|(_, it)| rank == if sending { it.0 } else { it.1 });
             let port = |(at, &(from, to)): (usize, &(usize, usize))| {
                 let pool = (1 << random.u32(20..22), size);
-                PooledPort { pool, distance: (to + ranks - from) % ranks, ops: at..at + 1 }
+                PooledPort {
+                    pool,
+                    distance: (to + ranks - from) % ranks,
+                    sending: from == rank,
+                    ops: at..at + 1,
+                }
             };
             let (mut ports, mut ops, mut slots) = (Vec::from_iter(own.map(port)), vec![], vec![]);
             algo::share_pool(&mut ports, 16, &mut ops, &mut slots);

@@ -4,11 +4,13 @@
 //! ones are swept. When one of those moves, the call is of a new kind, so all are hot until the
 //! next.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::channel::Channel;
 use super::net_fifo::FifoKey;
 use super::sweep::Sweep;
+use crate::algo::Placement;
 
 /// A channel stays hot for so many calls. Time does not count: calls may be far apart.
 const HOT_CALLS: u64 = 8;
@@ -19,6 +21,7 @@ const MOST_WAITS: usize = 8;
 
 pub struct ChannelSet {
     rank: usize,
+    placement: Arc<Placement>,
     all: Vec<Channel>,
     is_sorted: bool,
     /// Indices into `all`; the hot ones in rising order.
@@ -29,9 +32,9 @@ pub struct ChannelSet {
 }
 
 impl ChannelSet {
-    pub fn new(rank: usize) -> Self {
+    pub fn new(rank: usize, placement: Arc<Placement>) -> Self {
         let (all, hot, cold, sweep) = Default::default();
-        Self { rank, all, is_sorted: true, hot, cold, sweep, call: 0 }
+        Self { rank, placement, all, is_sorted: true, hot, cold, sweep, call: 0 }
     }
 
     pub fn add(&mut self, mut channel: Channel) {
@@ -106,7 +109,7 @@ impl ChannelSet {
     fn sort(&mut self) {
         self.all.sort_by_cached_key(|channel| {
             let FifoKey { peer, class, sending } = channel.net_fifo.key;
-            (!sending, class as u8, channel.index, peer.wrapping_sub(self.rank))
+            (!sending, class as u8, channel.index, self.placement.distance(self.rank, peer))
         });
         self.is_sorted = true;
         self.heat_all();
@@ -202,6 +205,11 @@ mod tests {
         fifo
     }
 
+    /// `hosts` are by rank.
+    fn set_of(hosts: impl ExactSizeIterator<Item = u32> + Clone) -> ChannelSet {
+        ChannelSet::new(RANK, Placement::new(hosts).into())
+    }
+
     fn post(fifo: &NetFifo) {
         for channel in 0..GEOMETRY.channels {
             fifo.control(channel)[remote_control::POSTED].fetch_add(1, Release);
@@ -217,7 +225,7 @@ mod tests {
     fn sends_start_with_the_next_rank_wherever_the_pass_was() {
         let wanted = [0, 1].map(|channel| [3, 4, 5, 6, 0, 1].map(|peer| (peer, channel))).concat();
         for (posts_at, calls) in (0..wanted.len()).flat_map(|at| [(at, 0), (at, 100)]) {
-            let (mut set, wire) = (ChannelSet::new(RANK), Arc::default());
+            let (mut set, wire) = (set_of(0..7), Arc::default());
             let fifos = [4, 0, 6, 3, 1, 5].map(|peer| link(&mut set, &wire, peer, true));
             pass(&mut set);
             let mut polled = 0..;
@@ -235,7 +243,7 @@ mod tests {
 
     #[test]
     fn a_pass_polls_few_unused_channels_and_each_still_receives() {
-        let (mut set, wire) = (ChannelSet::new(RANK), Arc::<Wire>::default());
+        let (mut set, wire) = (set_of(0..35), Arc::<Wire>::default());
         let fifos = Vec::from_iter((3..35).map(|peer| link(&mut set, &wire, peer, false)));
         pass(&mut set);
         let arrived = |fifo: &Arc<NetFifo>| fifo.total(remote_control::POSTED, 0);

@@ -41,7 +41,7 @@ pub struct ProxyClient {
 impl ProxyClient {
     pub fn new(links: Arc<RemoteLinks>) -> Self {
         Self {
-            channels: ChannelSet::new(links.rank),
+            channels: ChannelSet::new(links.rank, links.placement.clone()),
             activity: Activity { begun: 0, expecting: false, replayable: false },
             links,
             last_move: Instant::now(),

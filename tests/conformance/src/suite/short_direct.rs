@@ -35,7 +35,8 @@ fn sizes(cx: &Context) -> Result<()> {
     let (pool, registration) = Pool::registered(&comm, Way::Register)?;
     let copies = COLLECTIVES.map(|kind| (kind, 200 * KIB));
     let sums = [64 * KIB, 100 * KIB, MIB].map(|bytes| (Kind::AllReduce, bytes));
-    for (kind, bytes) in copies.into_iter().chain(sums) {
+    let two_steps = [Kind::Reduce, Kind::Broadcast].map(|kind| (kind, 2 * MIB));
+    for (kind, bytes) in copies.into_iter().chain(sums).chain(two_steps) {
         for placement in [Placement::OutOfPlace, Placement::InPlace] {
             let op = Op { placement, ..op(cx, &mut generator, kind, bytes) };
             cx.case(format_args!("{op:?}"));
