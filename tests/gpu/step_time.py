@@ -1,105 +1,94 @@
-"""Time the steps of a job that mostly communicates, under DDP and then under FSDP2.
+"""Time whole steps of PyTorch jobs on 4 ranks, under oxccl and under a peer library.
 
-    LD_PRELOAD=build/lib/libnccl.so.2 python3 -m torch.distributed.run \\
-        --standalone --local-addr 127.0.0.1 --nproc-per-node 4 tests/gpu/step_time.py
-
-Ranks that share a GPU need MPS, and NCCL then needs NCCL_MULTI_RANK_GPU_ENABLE=1. Both jobs train
-the same model on the same data, so their losses should agree, whichever library carries them.
+The two libraries' results must agree. `tests/gpu/run --peer LIBRARY steps` runs this, with MPS
+where it is needed; the steps themselves are in frameworks/steps_job.py.
 """
 
 import argparse
-import ctypes
+import json
+import math
 import os
-import statistics
-import time
+import subprocess
+import sys
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import torch
-import torch.distributed as dist
-from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel
+from tables import table, versus
 
-LAYERS = 8
-SAMPLES_PER_RANK = 16
-WARM_UP_STEPS, TIMED_STEPS = 5, 20
+JOB = Path(__file__).parent / "frameworks" / "steps_job.py"
+# Beside matrix products, the peer's own default for collectives would fill a shared GPU.
+PEER_BLOCKS = 16
+# For each step, the budgets of blocks that oxccl and the peer get. None is the default.
+BUDGETS = {step: [(None, PEER_BLOCKS)] for step in ("decode", "moe", "ddp", "fsdp2")}
+BUDGETS["pipeline"] = [(None, None), (16, 16), (32, 32)]
 
-
-def collective_library() -> str:
-    """Return the file to which PyTorch's calls of ncclAllReduce resolve."""
-    # The loader looks in the global scope, where preloads are, and then in PyTorch's dependencies.
-    for scope in (None, torch._C.__file__):
-        if function := getattr(ctypes.CDLL(scope), "ncclAllReduce", None):
-            address = ctypes.cast(function, ctypes.c_void_p).value or 0
-            for mapping in Path("/proc/self/maps").read_text().splitlines():
-                start, end = (int(bound, 16) for bound in mapping.split()[0].split("-"))
-                if start <= address < end:
-                    return mapping.split(maxsplit=5)[-1]
-    return "a copy linked into PyTorch"
+Record = dict[str, Any]
 
 
-def make_model(width: int, device: torch.device) -> nn.Sequential:
-    torch.manual_seed(0)
-    layers = [nn.Linear(width, width, device=device) for _ in range(LAYERS)]
-    for layer in layers:
-        # With the default weights the signal fades, and the loss would hardly depend on gradients.
-        nn.init.xavier_uniform_(layer.weight)
-    return nn.Sequential(*(nn.Sequential(layer, nn.Tanh()) for layer in layers))
+class Case(NamedTuple):
+    step: str
+    blocks: int | None
+
+    def __str__(self) -> str:
+        return f"{self.step}_{self.blocks}_blocks" if self.blocks else self.step
 
 
-def with_ddp(model: nn.Sequential, device: torch.device) -> nn.Module:
-    return DistributedDataParallel(model, gradient_as_bucket_view=True)
+def measure(library: Path, cases: list[Case], log: Path) -> tuple[dict[str, list[Record]], bool]:
+    """Return each case's records, and whether the job passed. One launch saves the imports."""
+    environment = {key: value for key, value in os.environ.items() if key != "NCCL_MAX_CTAS"}
+    command = [sys.executable, JOB, "--ranks", "4", "--timeout", "25", *map(str, cases)]
+    with log.open("w") as output:
+        environment["LD_PRELOAD"] = str(library.resolve())
+        status = subprocess.run(command, env=environment, stdout=output, stderr=output).returncode
+    records: dict[str, list[Record]] = {}
+    others = []
+    for line in log.read_text().splitlines():
+        if line.startswith("measured "):
+            _, case, record = line.split(maxsplit=2)
+            records.setdefault(case, []).append(json.loads(record))
+        else:
+            others.append(line)
+    if status:
+        print(f"The job failed on {library}; {log} ends:", *others[-40:], "", sep="\n")
+    return records, status == 0
 
 
-def with_fsdp2(model: nn.Sequential, device: torch.device) -> nn.Module:
-    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type, mesh_dim_names=("shards",))
-    for module in (*model, model):
-        fully_shard(module, mesh=mesh)
-    return model
-
-
-def train(model: nn.Module, batch: torch.Tensor) -> tuple[float, float]:
-    """Return this rank's median step in milliseconds, and the last loss over all ranks."""
-    optimizer = torch.optim.SGD(model.parameters(), lr=1.0, foreach=False)
-    target, seconds = batch.flip(-1).tanh(), []
-    for _ in range(WARM_UP_STEPS + TIMED_STEPS):
-        began = time.perf_counter()
-        optimizer.zero_grad()
-        loss = nn.functional.mse_loss(model(batch), target)
-        loss.backward()
-        optimizer.step()
-        if batch.is_cuda:
-            torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - began)
-    total = loss.detach().clone()
-    dist.all_reduce(total)
-    return statistics.median(seconds[WARM_UP_STEPS:]) * 1e3, total.item() / dist.get_world_size()
+def difference(ours: Record, peer: Record) -> float:
+    """How far the results are apart, over their length. Zeros, which prove nothing, give NaN."""
+    return math.dist(ours["result"], peer["result"]) / (math.hypot(*peer["result"]) or math.nan)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--width", type=int, default=8192, help="8192 gives 537 million parameters")
-    parser.add_argument("--cpu", action="store_true", help="rehearse on the CPU, over gloo")
-    options = parser.parse_args()
-    if options.cpu:
-        device, backend, carrier = torch.device("cpu"), "gloo", "gloo"
-    else:
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-        torch.cuda.set_device(device)
-        backend, carrier = "nccl", collective_library()
-    dist.init_process_group(backend)
-    rank = dist.get_rank()
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"Steps: {', '.join(BUDGETS)}.")
+    for name in ("ours", "peer", "folder"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("steps", nargs="*", metavar="STEP", help="default: all")
+    parser.add_argument("--blocks", type=int, choices=(8, 16, 32), help="one budget for both")
+    options = parser.parse_intermixed_args()
+    if unknown := [step for step in options.steps if step not in BUDGETS]:
+        parser.error(f"no such step: {', '.join(unknown)}; see --help")
+    pairs = [
+        (Case(step, ours), Case(step, peer))
+        for step in options.steps or BUDGETS
+        for ours, peer in ([(options.blocks,) * 2] if options.blocks else BUDGETS[step])
+    ]
+    options.folder.mkdir(parents=True, exist_ok=True)
+    ours, passed = measure(options.ours, [pair[0] for pair in pairs], options.folder / "ours.log")
+    peer, control = measure(options.peer, [pair[1] for pair in pairs], options.folder / "peer.log")
 
-    torch.manual_seed(1 + rank)
-    batch = torch.randn(SAMPLES_PER_RANK, options.width).to(device)
-    for name, parallelize in (("DDP", with_ddp), ("FSDP2", with_fsdp2)):
-        step_ms, loss = train(parallelize(make_model(options.width, device), device), batch)
-        if rank == 0:
-            print(f"{name}: {step_ms:.2f} ms a step, loss {loss:.6f}, by {carrier}", flush=True)
-    dist.destroy_process_group()
+    rows, agreed = {}, []
+    for pair in pairs:
+        blocks = " / ".join(str(case.blocks or "default") for case in pair)
+        both = ours.get(str(pair[0]), []), peer.get(str(pair[1]), [])
+        for own, other in zip(*both, strict=False):
+            apart = difference(own, other)
+            agreed.append(apart <= own["tolerance"])
+            verdict = f"{apart:.1e}{'' if agreed[-1] else ', TOO FAR'}" if apart else "equal"
+            for what, time in own["ms"].items():
+                name = f"{own['title']}{what} ({blocks})"
+                rows[name] = [versus(time, other["ms"][what], 2), "" if what else verdict]
+    table("Step (blocks)", ["ms", "Results differ by"], rows)
+    sys.exit(not (passed and control and agreed and all(agreed)))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from ranks import Rank
+from ranks import Rank, all_reduce_address
 from torch._C._distributed_c10d import ErrorType
 
 BACKEND = "nccl"
@@ -25,13 +25,38 @@ def backend_of(group: dist.ProcessGroup | None = None) -> "dist.ProcessGroupNCCL
     return (group or dist.group.WORLD)._get_backend(device())
 
 
+def start(rank: Rank) -> int:
+    # On an error PyTorch's watchdog would sleep for a minute and then end the process with its
+    # kernels still running. `world` asks it what it saw instead.
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "25"
+    torch.set_num_threads(1)
+    torch.set_float32_matmul_precision("highest")  # No TF32.
+    torch.cuda.set_device(rank.index % torch.cuda.device_count())
+    # Loads the matrix library now, outside any scenario's time limit.
+    square = torch.ones(8, 8, device=device())
+    (square @ square).cpu()
+    return all_reduce_address(None)
+
+
+def abort() -> None:
+    if dist.is_initialized():
+        dist.distributed_c10d._abort_process_group()
+
+
 @contextmanager
-def world(rank: Rank, *, bound: bool = True, **variables: str) -> Iterator[None]:
-    """Provide a default group, with some environment variables set.
+def world(
+    rank: Rank, *, bound: bool = True, blocks: int | None = None, **variables: str
+) -> Iterator[None]:
+    """Provide a default group, with a budget of blocks and some environment variables set.
 
     One that is bound to a device connects at once and makes subgroups with ncclCommSplit. Otherwise
     each group makes its own communicator on first use.
     """
+    options = None
+    if blocks:
+        options = dist.ProcessGroupNCCL.Options()
+        options.config.max_ctas = blocks
     with mock.patch.dict(os.environ, variables):
         dist.init_process_group(
             BACKEND,
@@ -39,6 +64,7 @@ def world(rank: Rank, *, bound: bool = True, **variables: str) -> Iterator[None]
             rank=rank.index,
             world_size=rank.count,
             device_id=device() if bound else None,
+            pg_options=options,
         )
         # After an exception the group is left to be aborted, since destroying it could hang.
         yield
