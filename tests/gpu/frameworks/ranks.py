@@ -41,6 +41,7 @@ class Rank:
     count: int
     folder: Path
     barrier: Barrier
+    hosts: int
     files: int = 0
     checks: int = 0
     problems: list[str] = field(default_factory=list)
@@ -172,7 +173,7 @@ class RankGroup:
         self.pipes, self.processes = [], []
         for index in range(count):
             ours, theirs = context.Pipe()
-            rank = Rank(index, count, folder, self.barrier)
+            rank = Rank(index, count, folder, self.barrier, job.hosts)
             process = context.Process(target=serve, args=(job, rank, theirs, self.deadline))
             process.start()
             theirs.close()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from ranks import Rank
-from torch_world import device
+from torch_world import device, settle
 
 WARM_UPS, LOOPS = 2, 7
 SAMPLES = 128
@@ -28,13 +28,11 @@ def milliseconds(rank: Rank, step: Callable[[], object], steps_a_loop: int = 1) 
     """Return the median time of a step, from the ranks' common start until the last has ended."""
     times = []
     for _ in range(WARM_UPS + LOOPS):
-        torch.cuda.synchronize()
-        rank.meet()
+        settle(rank)
         began = time.perf_counter()
         for _ in range(steps_a_loop):
             step()
-        torch.cuda.synchronize()
-        rank.meet()
+        settle(rank)
         times.append(time.perf_counter() - began)
     return statistics.median(times[WARM_UPS:]) * 1e3 / steps_a_loop
 

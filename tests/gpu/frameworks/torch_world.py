@@ -76,6 +76,12 @@ def world(
             dist.destroy_process_group()
 
 
+def settle(rank: Rank) -> None:
+    """Wait until every rank's GPU work is done."""
+    torch.cuda.synchronize()
+    rank.meet()
+
+
 @functools.lru_cache(maxsize=32)
 def draw(seed: int, count: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(seed)

@@ -50,3 +50,37 @@ part_frameworks() {
         run_test frameworks-cupy framework_test cupy
     fi
 }
+
+# XLA would take another way in silence.
+ragged_test() {
+    local -x TF_CPP_MIN_LOG_LEVEL=0 TF_CPP_VMODULE=ragged_all_to_all_thunk=3
+    framework_test jax_ragged --ranks 2 || return
+    ((${#scenarios[@]})) || {
+        logged 2 "stores to windows" -F '(One-Shot NCCL) FINISHED' &&
+            logged 2 puts -F 'using Put+Signal path' &&
+            logged 2 "the device kernel" -F 'Device kernel: lsa_size=2'
+    }
+}
+
+part_symmetric() {
+    start_mps
+    if needs symmetric PyTorch has_module torch; then
+        run_test symmetric-torch framework_test torch_symmetric --ranks 4
+    fi
+    if needs symmetric JAX has_module jax; then
+        run_test symmetric-jax ragged_test
+    fi
+}
+
+part_bindings() {
+    needs bindings PyTorch has_module torch || return 0
+    start_mps
+    if needs bindings "nccl4py, installed or in --packages DIR" has_module nccl; then
+        run_test bindings-nccl4py framework_test nccl4py --ranks 4
+        # NCCL's puts need RDMA between hosts.
+        $control || run_test bindings-nccl4py-hosts framework_test nccl4py --ranks 4 --hosts 2
+    fi
+    if needs bindings "vLLM, installed or in --packages DIR" has_module vllm; then
+        run_test bindings-vllm framework_test vllm --ranks 4
+    fi
+}
