@@ -12,6 +12,7 @@ use super::init::Init;
 use super::log_lines;
 use super::scalars::Scalars;
 use super::state::{AtomicState, CommState, Transition};
+use crate::control::BootstrapId;
 use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::health::{self, Caller, RankState};
@@ -36,6 +37,8 @@ pub struct Comm {
     pub(super) late_failure: OnceLock<Error>,
     /// Numbers the host calls that all ranks make together.
     pub(super) host_calls: AtomicU64,
+    /// The last id that this rank made for newcomers, until a grow uses it.
+    pub(super) newcomers_id: Mutex<Option<BootstrapId>>,
     epoch: u32,
     /// The outcome of init.
     engine: OnceLock<Result<Arc<Engine>>>,
@@ -65,6 +68,7 @@ impl Comm {
             is_launch_deferred: AtomicBool::new(false),
             late_failure: OnceLock::new(),
             host_calls: AtomicU64::new(0),
+            newcomers_id: Mutex::new(None),
             epoch: os::epoch(),
             engine: OnceLock::new(),
             profiler: OnceLock::new(),

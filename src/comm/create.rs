@@ -164,7 +164,12 @@ impl Comm {
         call.map(HostCall::unnumbered)
     }
 
-    /// Collective, with newcomers that join `id`. One old rank must know the id; ranks are kept.
+    pub fn id_for_newcomers(&self) -> Result<BootstrapId> {
+        BootstrapId::new().inspect(|&id| *self.newcomers_id.lock() = Some(id))
+    }
+
+    /// Collective, with newcomers that join an id which one old rank passes, or else has made.
+    /// Ranks are kept.
     pub fn grow(
         self: &Arc<Self>,
         ranks: i64,
@@ -179,11 +184,13 @@ impl Comm {
                 self.ranks
             )));
         }
+        let own = (id, self.newcomers_id.lock().take());
         self.derive("ncclCommGrow", new, move |parent, init, number| {
             let ids = parent
-                .meet_all((number, "a grow"), PeerNeed::Present, |tree| tree.all_gather(id))?;
-            let id = ids.into_iter().flatten().next().ok_or_else(|| {
-                Error::usage("no old rank passed the unique id; pass it on the rank that made it")
+                .meet_all((number, "a grow"), PeerNeed::Present, |tree| tree.all_gather(own))?;
+            let passed = ids.iter().find_map(|ids| ids.0);
+            let id = passed.or_else(|| ids.iter().find_map(|ids| ids.1)).ok_or_else(|| {
+                Error::usage("no old rank has a unique id; call ncclCommGetUniqueId on one first")
             })?;
             let cancel = || parent.check_open();
             Engine::connect(Tree::from_unique_id(&id, parent.rank, ranks, &cancel)?, init).map(Some)

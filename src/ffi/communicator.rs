@@ -21,7 +21,7 @@ pub extern "C" fn ncclGetUniqueId(id: Out<Id>) -> c_int {
     guard("ncclGetUniqueId", || make_id(id, BootstrapId::for_job))
 }
 
-pub fn make_id(id: Out<Id>, make: fn() -> Result<BootstrapId>) -> Result<()> {
+pub fn make_id(id: Out<Id>, make: impl FnOnce() -> Result<BootstrapId>) -> Result<()> {
     control::configure(&Settings::read()?);
     id.required("uniqueId")?.set(Id(make()?.to_bytes()?));
     Ok(())

@@ -64,7 +64,7 @@ pub unsafe extern "C" fn ncclCommShrink(
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommGetUniqueId(comm: CommHandle, id: Out<Id>) -> c_int {
-    guard_on("ncclCommGetUniqueId", comm, |_| make_id(id, BootstrapId::new))
+    guard_on("ncclCommGetUniqueId", comm, |comm| make_id(id, || comm.id_for_newcomers()))
 }
 
 #[unsafe(no_mangle)]

@@ -91,7 +91,7 @@ fn repeated(cx: &Context) -> Result<()> {
 }
 
 /// Starts work that cannot finish, and checks that `stop` ends it.
-fn interrupt<T: Send>(
+pub fn interrupt<T: Send>(
     comm: &Comm,
     batch: &Batch,
     stop: impl FnOnce() -> Result<T> + Send,
@@ -160,7 +160,7 @@ fn bad_arguments(cx: &Context) -> Result<()> {
     comm.check()
 }
 
-fn revoke(api: &Api, handle: Handle) -> Result<()> {
+pub fn revoke(api: &Api, handle: Handle) -> Result<()> {
     // SAFETY: the call takes no pointer but the handle.
     Ok(api.check("ncclCommRevoke", unsafe { exported(api.comm_revoke)?(handle.raw, 0) })?)
 }
