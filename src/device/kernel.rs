@@ -16,6 +16,7 @@ pub enum Kernel {
     Schedule,
     P2p,
     Generic,
+    CopyEngines,
     AddBias,
     Store,
     Probe,
@@ -23,7 +24,7 @@ pub enum Kernel {
 }
 
 impl Kernel {
-    pub const NAMES: [&CStr; 13] = [
+    pub const NAMES: [&CStr; 14] = [
         c"ncclKernel_OneShot",
         c"ncclKernel_Ll",
         c"ncclKernel_ShortP2p",
@@ -33,6 +34,7 @@ impl Kernel {
         c"ncclKernel_Schedule",
         c"ncclKernel_P2p",
         c"ncclKernel_Generic",
+        c"ncclKernel_CopyEngines",
         c"ncclKernel_AddBias",
         c"ncclKernel_Store",
         c"ncclKernel_Probe",

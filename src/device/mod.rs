@@ -110,6 +110,33 @@ pub trait Device: Send + Sync {
     fn peer_memory(&self) -> Option<&dyn PeerMemory>;
     fn streams(&self) -> Option<&dyn Streams>;
     fn virtual_memory(&self) -> &dyn VirtualMemory;
+    /// The error says why there are none to be had.
+    fn copy_engines(&self) -> Result<&dyn CopyEngines>;
+}
+
+/// Work on a stream that takes no compute units.
+pub trait CopyEngines {
+    /// They may run in any order. The runtime must know their memory.
+    fn copy(&self, copies: &[DeviceCopy], stream: Stream, is_captured: bool) -> Result<()>;
+    /// Whether there is [`Self::enqueue_gate_ops`]. If not, kernels must do the same.
+    fn has_gate_ops(&self) -> bool;
+    /// They run in order, and a graph can replay them.
+    fn enqueue_gate_ops(&self, ops: &[GateOp], stream: Stream) -> Result<()>;
+}
+
+#[derive(Clone, Copy)]
+pub struct DeviceCopy {
+    pub target: Address,
+    pub source: Address,
+    pub bytes: u64,
+}
+
+/// A gate is a word of attached host memory that is 1 while it is open, and otherwise 0.
+#[derive(Clone, Copy)]
+pub enum GateOp {
+    Await(Address),
+    Open(Address),
+    Close(Address),
 }
 
 /// Memory that other ranks can map at addresses of their choice.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::connect::{is_connecting, wait_for_links};
+use super::copy_launch;
 use super::encode::Encoder;
 use super::overlap::Ranges;
 use super::work_list::{Member, WorkList};
@@ -241,6 +242,7 @@ fn launch_together(members: &[Member], encoder: &mut Encoder) -> Result<()> {
     let others =
         || members.iter().flat_map(|member| &member.work.streams).filter(|&&stream| stream != main);
 
+    let copying = copy_launch::sole_member(members);
     let _passing = gate::pass();
     others().try_for_each(|&other| streams.chain(&order.events.chain, other, main))?;
     orders().try_for_each(|(engine, order)| order.before_launch(engine, streams, main, capture))?;
@@ -248,6 +250,8 @@ fn launch_together(members: &[Member], encoder: &mut Encoder) -> Result<()> {
         let mut registrations = members.iter().flat_map(|member| &member.work.registrations);
         registrations
             .try_for_each(|registration| order.keep_in_graph(streams, capture, registration))?;
+        let mut calls = copying.iter().flat_map(|member| &member.work.copies);
+        calls.try_for_each(|(_, call)| streams.keep(capture, call.window.clone()))?;
         let mut areas = members.iter().flat_map(|member| &member.work.staging);
         areas.try_for_each(|area| streams.keep(capture, area.clone()))?;
     }
@@ -255,7 +259,10 @@ fn launch_together(members: &[Member], encoder: &mut Encoder) -> Result<()> {
     events.try_for_each(|&event| streams.record_foreign(event, main))?;
     // Some kernels may have been enqueued even if this fails, and they keep memory in use.
     let ended = capture.is_none().then_some(&order.events.finished);
-    let launched = encoder.launch(members, main, ended);
+    let launched = match copying {
+        Some(member) => copy_launch::launch(member, encoder, main, ended),
+        None => encoder.launch(members, main, ended),
+    };
     let noted = orders().enumerate().try_for_each(|(index, (_, order))| {
         order.after_launch(streams, main, capture, index == 0 && launched.is_ok())
     });

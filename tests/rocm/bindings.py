@@ -104,7 +104,9 @@ def check(release: tuple[int, int], wheel: Wheel, headers: list[str]) -> None:
         code += launch_with_event(wheel)
     declared = declarations(header, code)
     tests = [("release", f"HIP_VERSION / 100000 == {100 * release[0] + release[1]}"), *data_tests()]
-    functions = tables.functions()
+    if release > min(RELEASES):
+        tests += ((name, f"{name} == {value}") for name, value in tables.later_constants().items())
+    functions = tables.functions(release)
     if "hip/hiprtc.h" not in headers:
         functions = [each for each in functions if not each.name.startswith(("hiprtc", EXT_LAUNCH))]
     for function in functions:

@@ -20,7 +20,7 @@ UNHANDLED_DEVICE_ERROR = 1
 def missing_symbols(folder: Path) -> Iterator[str]:
     """A lookup in HIP also searches the HSA runtime that it needs."""
     hip, hiprtc = (ctypes.CDLL(f"{folder}/lib{name}.so.6") for name in ("amdhip64", "hiprtc"))
-    names = [function.name for function in tables.functions()]
+    names = [function.name for function in tables.functions((6, 3))]
     for name in names:
         if not hasattr(hiprtc if name.startswith("hiprtc") else hip, name):
             yield f"HIP lacks {name}"

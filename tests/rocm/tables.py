@@ -5,6 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parents[2] / "src/device/gpu"
+# What the oldest releases lack, with the first that we know to have it.
+LATER_FUNCTIONS = {"hipMemcpyBatchAsync": (7, 1)}
+# The constants of copy_engines.rs, by AMD's names. ROCm 6.0 has none, so they are not generated.
+LATER_CONSTANTS = {
+    "hipMemcpyDeviceToDeviceNoCU": "HIP_WITHOUT_COMPUTE_UNITS",
+    "hipMemcpySrcAccessOrderStream": "SOURCE_IN_STREAM_ORDER",
+    "hipMemcpyFlagPreferOverlapWithCompute": "OVERLAP_WITH_COMPUTE",
+}
 NAME = r'"((?:hip|hsa_)\w+)"'
 
 
@@ -22,14 +30,20 @@ def source() -> str:
     return "\n".join(text for text in texts if re.search(rf"table!\(.*= {NAME}", text, re.DOTALL))
 
 
-def functions() -> list[Function]:
+def functions(release: tuple[int, int]) -> list[Function]:
     rows = re.findall(rf'= {NAME}(?:\s+\| "\w+")?\s*\((.*?)\)(?: -> ([^;]+))?;\n', source(), re.S)
     if sorted(row[0] for row in rows) != sorted(re.findall(NAME, source())) or not rows:
         raise SystemExit(f"the tables in {FOLDER} were misread")
     return [
         Function(name, [each.strip() for each in types.split(",") if each], result or "Code")
         for name, types, result in rows
+        if LATER_FUNCTIONS.get(name, release) <= release
     ]
+
+
+def later_constants() -> dict[str, int]:
+    values = dict(re.findall(r"const (\w+): c_uint = (\d+);", source()))
+    return {theirs: int(values[ours]) for theirs, ours in LATER_CONSTANTS.items()}
 
 
 def generated() -> str:

@@ -97,9 +97,13 @@ impl Vendor for Cuda {
         false
     }
 
-    fn version(&self) -> Result<String> {
+    fn release(&self) -> Result<c_int> {
         // SAFETY: the call has no preconditions.
-        let version = unsafe { get!(self.version()) }?;
+        unsafe { get!(self.version()) }
+    }
+
+    fn version(&self) -> Result<String> {
+        let version = self.release()?;
         Ok(format!("{}.{}", version / 1000, version % 1000 / 10))
     }
 

@@ -2,15 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::ptr::null_mut;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use rustix_futex_sync::Mutex;
 
 use super::api::{self, RawHandle, call, get};
+use super::copy_engines::GpuCopyEngines;
 use super::driver::{Api, Binding, Driver, HipApi};
 use crate::device::{
-    self, Device, DeviceInfo, Event, Kernel, Launch, PeerMemory, Region, Stream, Streams,
-    VirtualMemory,
+    self, CopyEngines, Device, DeviceInfo, Event, Kernel, Launch, PeerMemory, Region, Stream,
+    Streams, VirtualMemory,
 };
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
@@ -26,6 +27,7 @@ pub struct Gpu {
     kernels: [RawHandle; Kernel::NAMES.len()],
     /// For set-up, which must not wait behind the application's work.
     stream: RawHandle,
+    copy_engines: OnceLock<Result<GpuCopyEngines>>,
 }
 
 /// A device's live shareable allocations, by start: the handle, the size and the serial number.
@@ -74,8 +76,8 @@ impl Gpu {
                 peering: (driver.info.peering)(&target),
                 target: Some(target),
             };
-            let (allocations, foreign) = Default::default();
-            Ok(Self { binding, allocations, foreign, info, kernels, stream })
+            let (allocations, foreign, copy_engines) = Default::default();
+            Ok(Self { binding, allocations, foreign, info, kernels, stream, copy_engines })
         })
     }
 
@@ -229,5 +231,10 @@ impl Device for Gpu {
 
     fn virtual_memory(&self) -> &dyn VirtualMemory {
         self
+    }
+
+    fn copy_engines(&self) -> Result<&dyn CopyEngines> {
+        let loaded = self.copy_engines.get_or_init(|| GpuCopyEngines::load(self.binding));
+        loaded.as_ref().map(|engines| engines as _).map_err(Error::clone)
     }
 }

@@ -50,6 +50,8 @@ pub trait Vendor: Send + Sync {
     fn take_error(&self, code: Code) -> String;
     /// Whether the application has yet to collect an error that one of ours would replace.
     fn has_pending_error(&self) -> bool;
+    /// The number by which the runtime tells its version.
+    fn release(&self) -> Result<c_int>;
     fn version(&self) -> Result<String>;
     fn current(&self) -> Result<i32>;
     fn context(&self, ordinal: i32) -> Result<DeviceContext>;

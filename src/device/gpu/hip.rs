@@ -71,13 +71,6 @@ pub fn hdp_register(api: &Api, ordinal: i32) -> Result<Address> {
     Ok(register)
 }
 
-impl Hip {
-    fn release(&self) -> Result<c_int> {
-        // SAFETY: the call has no preconditions.
-        unsafe { get!(self.version()) }
-    }
-}
-
 impl Vendor for Hip {
     fn take_error(&self, code: Code) -> String {
         // SAFETY: neither call has preconditions, and the text is static.
@@ -91,6 +84,11 @@ impl Vendor for Hip {
     fn has_pending_error(&self) -> bool {
         // SAFETY: the call has no preconditions.
         unsafe { (self.peek_error.call)() != api::SUCCESS }
+    }
+
+    fn release(&self) -> Result<c_int> {
+        // SAFETY: the call has no preconditions.
+        unsafe { get!(self.version()) }
     }
 
     fn version(&self) -> Result<String> {

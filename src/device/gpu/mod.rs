@@ -1,6 +1,7 @@
 //! The HIP and CUDA back ends: what they share is written once, over a [`driver::Vendor`].
 
 mod api;
+mod copy_engines;
 mod cuda;
 mod device;
 mod driver;

@@ -150,4 +150,8 @@ impl Device for Host {
     fn virtual_memory(&self) -> &dyn VirtualMemory {
         self
     }
+
+    fn copy_engines(&self) -> Result<&dyn super::CopyEngines> {
+        Err(Error::usage("the host back end has none"))
+    }
 }

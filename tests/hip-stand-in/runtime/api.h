@@ -104,6 +104,19 @@ struct StandInGraphShape {
     int event_nodes;
 };
 
+struct hipMemcpyAttributes {
+    int srcAccessOrder;
+    hipMemLocation srcLocHint;
+    hipMemLocation dstLocHint;
+    unsigned flags;
+};
+
+// What has run on a process's copy engines. Other copies within the GPUs are kernels of HIP's.
+struct StandInEngineWork {
+    size_t bytes;
+    long batches;
+};
+
 enum hipMemoryType : int { hipMemoryTypeUnregistered, hipMemoryTypeHost, hipMemoryTypeDevice };
 
 struct hipPointerAttribute_t {
@@ -137,6 +150,9 @@ long standInCostlyRecords();
 // Whether a kernel has ended with no flush of the caches, and no stream was waited for since.
 bool standInHasDirtyCaches();
 StandInGraphShape standInGraphShape(hipGraph_t graph);
+StandInEngineWork standInEngineWork();
+// While this is on, no copy on a copy engine begins.
+void standInPauseEngines(bool is_on);
 // Enqueues work of the application's own, which lasts until `is_over` returns true.
 hipError_t standInEnqueueWait(hipStream_t stream, bool (*is_over)());
 
@@ -187,6 +203,11 @@ int hsa_amd_ipc_memory_detach(void* address);
 hipError_t hipMemsetD8Async(void* target, unsigned char value, size_t bytes, hipStream_t stream);
 hipError_t hipMemcpyHtoDAsync(void* target, const void* source, size_t bytes, hipStream_t stream);
 hipError_t hipMemcpyDtoHAsync(void* target, const void* source, size_t bytes, hipStream_t stream);
+hipError_t hipMemcpyAsync(void* target, const void* source, size_t bytes, unsigned kind,
+                          hipStream_t stream);
+hipError_t hipMemcpyBatchAsync(void** targets, void** sources, size_t* sizes, size_t count,
+                               hipMemcpyAttributes* attributes, size_t* firsts,
+                               size_t attribute_count, size_t* failed, hipStream_t stream);
 hipError_t hipMemcpyDtoDAsync(void* target, const void* source, size_t bytes, hipStream_t stream);
 
 hipError_t hipMemGetAllocationGranularity(size_t* bytes, const hipMemAllocationProp* properties,

@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstring>
 
 #include "address_space.h"
@@ -10,6 +11,14 @@
 using namespace stand_in;
 
 namespace {
+
+constexpr unsigned kDeviceToDevice = 3, kWithoutComputeUnits = 1024;
+constexpr unsigned kOverlapWithCompute = 1, kPreferCopyEngine = 0x100;
+constexpr int kInStreamOrder = 1;
+
+std::atomic<size_t> engine_bytes = 0;
+std::atomic<long> batches = 0;
+std::atomic<bool> are_engines_paused = false;
 
 void require_device_memory(const void* address, size_t bytes) {
     const char* end = static_cast<const char*>(address) + bytes;
@@ -23,6 +32,16 @@ void require_device_memory(const void* address, size_t bytes) {
 
 Ticket copy(void* target, const void* source, size_t bytes, hipStream_t stream) {
     return enqueue(*stream_at(stream), [=] { std::memmove(target, source, bytes); });
+}
+
+void copy_within_devices(void* target, const void* source, size_t bytes, hipStream_t stream,
+                         bool is_on_engine) {
+    require(&stream_at(stream)->device == &current_device(), "the stream is of another device");
+    enqueue(*stream_at(stream), [=] {
+        while (is_on_engine && are_engines_paused) usleep(1000);
+        std::memmove(target, source, bytes);
+        if (is_on_engine) engine_bytes += bytes;
+    });
 }
 
 // HIP finishes a copy with pageable memory before it returns.
@@ -73,3 +92,43 @@ hipError_t hipMemcpyDtoDAsync(void* target, const void* source, size_t bytes, hi
         copy(target, source, bytes, stream);
     });
 }
+
+hipError_t hipMemcpyAsync(void* target, const void* source, size_t bytes, unsigned kind,
+                          hipStream_t stream) {
+    return serve([&] {
+        const bool is_on_engine = kind == kWithoutComputeUnits && !options().is_before(6, 1);
+        require(is_on_engine || kind == kDeviceToDevice, "the stand-in lacks that kind");
+        require_device_memory(target, bytes);
+        require_device_memory(source, bytes);
+        copy_within_devices(target, source, bytes, stream, is_on_engine);
+    });
+}
+
+// The copies run last to first, since they have no order.
+hipError_t hipMemcpyBatchAsync(void** targets, void** sources, size_t* sizes, size_t count,
+                               hipMemcpyAttributes* attributes, size_t* firsts,
+                               size_t attribute_count, size_t*, hipStream_t stream) {
+    return serve([&] {
+        if (options().is_before(7, 12)) crash("not even RCCL trusts this release's batches");
+        if (stream_at(stream)->capture) crash("a batch is not captured, and would run at once");
+        require(count > 0 && attribute_count == 1 && firsts[0] == 0, "bad arguments");
+        const unsigned flags = attributes->flags;
+        require(attributes->srcAccessOrder == kInStreamOrder &&
+                    (flags & ~(kOverlapWithCompute | kPreferCopyEngine)) == 0,
+                "the stand-in lacks those attributes");
+        for (size_t index = 0; index < count; ++index) {
+            require(sizes[index] > 0, "a copy is empty");
+            require_device_memory(targets[index], sizes[index]);
+            require_device_memory(sources[index], sizes[index]);
+        }
+        ++batches;
+        while (count-- > 0) {
+            copy_within_devices(targets[count], sources[count], sizes[count], stream,
+                                flags & kPreferCopyEngine);
+        }
+    });
+}
+
+StandInEngineWork standInEngineWork() { return {engine_bytes, batches}; }
+
+void standInPauseEngines(bool is_on) { are_engines_paused = is_on; }
