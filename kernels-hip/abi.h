@@ -373,6 +373,21 @@ struct ShortRemoteArguments {
     RemoteEnd ends[kMaxShortMessages];
 };
 
+// For either kernel of exec/copy_engines.h.
+struct CopyArguments {
+    u64 signature;
+    u64 place;
+    // The second kernel puts so many `words` there, of the task and the list.
+    Address spill;
+    u32 words;
+    bool is_end;
+    bool waits;  // Whether the kernels wait at the gates, since the stream cannot.
+    u16 unused;
+    Address states[kMaxLinks];  // Each rank's CopyState.
+    Task task;
+    u64 list[64];
+};
+
 struct StoreArguments {
     Address target;
     u64 count;

@@ -25,6 +25,7 @@ struct DeviceComm {
     // The rest starts at 0, and belongs to prims/call_log.h.
     u64 reports_ends;     // The host sets it to have every launch tell of its end.
     u64 blocks_ended[4];  // Only then: of the collectives, and of local, remote and pooled p2p.
+    u64 copied_calls;     // By exec/copy_engines.h.
     u64 ended[2];         // By Traffic: the clock when the latest launch ended.
     Line totals[kCallKinds];
 };
@@ -50,6 +51,28 @@ struct CallEntry {
     Line times;  // When it began, and when the launch before ended.
 };
 
+// What a rank assumes of a call on the copy engines. A tag is twice the call's number, plus 1.
+struct CopyClaim {
+    u64 tag;
+    u64 signature;
+    u64 place;
+};
+
+// See exec/copy_engines.h. The local peers' devices use it too.
+struct CopyState {
+    u64 current;    // The tag of the call under way, or 0.
+    u64 withdrawn;  // If not 0, the rank gave up the call with this tag, because of `culprit`.
+    u64 culprit;
+    u64 missed;  // The place of the latest claim that some peer did not share.
+    u64 copied;  // Counts the calls that ran on the copy engines.
+    u64 unused;
+    CopyClaim claims[2];  // By the parity of the call's number.
+    // Gates, which each peer opens with a 1: once its buffers may be read, and once it has read
+    // ours.
+    u64 ready[kMaxLinks];
+    u64 done[kMaxLinks];
+};
+
 // The start of the status page: host memory that the host and a running kernel both use.
 struct Status {
     u64 stop;
@@ -73,9 +96,10 @@ struct Status {
     CallEntry recent[2 * kRecentCalls];
     // For the same calls: when one was last seen in a long wait, above the peer's 16 bits.
     u64 waited[2 * kRecentCalls];
+    CopyState copies;
 };
 
-static_assert(sizeof(DeviceComm) == 3928 && sizeof(Status) == 41408);
+static_assert(sizeof(DeviceComm) == 3936 && sizeof(Status) == 42528);
 static_assert(__builtin_offsetof(Status, waits) % sizeof(Line) == 0 &&
               __builtin_offsetof(Status, totals) % sizeof(CallEntry) == 0);
 

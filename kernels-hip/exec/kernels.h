@@ -2,6 +2,7 @@
 // first. src/device/kernel.rs names the same kernels in the same order.
 #pragma once
 
+#include "exec/copy_engines.h"
 #include "exec/local.h"
 #include "exec/probe.h"
 #include "exec/short_remote.h"
@@ -20,6 +21,7 @@
     X(ncclKernel_Schedule, WorkListArguments, WorkListShared, kScheduleFeatures) \
     X(ncclKernel_P2p, WorkListArguments, WorkListShared, kWithP2p)               \
     X(ncclKernel_Generic, WorkListArguments, WorkListShared, ~0u)                \
+    X(ncclKernel_CopyEngines, CopyArguments, BlockShared, 0)                     \
     X(ncclKernel_AddBias, AddArguments, NothingShared, 0)                        \
     X(ncclKernel_Store, StoreArguments, NothingShared, 0)                        \
     X(ncclKernel_Probe, ProbeArguments, ProbeShared, 0)                          \

@@ -1,12 +1,13 @@
 //! A connected rank: all that its kernels need. Live graphs hold it too, so it may outlast its
 //! communicator.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rustix_futex_sync::Mutex;
 use zerocopy::IntoBytes;
 
 use super::agree::{self, Agreement, Profile};
+use super::copy_setup::CopySetup;
 use super::host_links::agree_on_rings;
 use super::init::Init;
 use crate::algo::{self, Class, PlanContext};
@@ -41,7 +42,8 @@ pub struct Engine {
     reg_cache: Option<RegCache>,
     pub(super) windows: WindowMapper,
     pub staging: Arc<StagingCache>,
-    status_page: Address,
+    pub(super) status_page: Address,
+    pub(super) copy_setup: OnceLock<Result<CopySetup>>,
     pub device_comm: Address,
     /// Where descriptors go that do not fit in a kernel's arguments, and how many words fit there.
     spill: Mutex<(Address, usize)>,
@@ -176,6 +178,7 @@ impl Engine {
             windows,
             staging: StagingCache::new(memory.clone()),
             status_page,
+            copy_setup: OnceLock::new(),
             device_comm,
             spill: Mutex::new((spill, FIRST_SPILL_WORDS)),
             scratch: Mutex::default(),

@@ -14,6 +14,8 @@ pub struct CommConfig {
     pub blocking: Option<bool>,
     pub min_ctas: Option<u32>,
     pub max_ctas: Option<u32>,
+    /// Whether `CTAPolicy` asks for no blocks.
+    pub zero_ctas: Option<bool>,
     /// What reports call the communicator.
     pub label: Option<String>,
     pub net_name: Option<String>,

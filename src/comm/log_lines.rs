@@ -46,6 +46,9 @@ pub fn closed(engine: &Engine, operations: u64, state: RankState) {
         Init,
         "oxccl rank {rank} carried {operations} operations, {direct} with no staging, in comm {hash:#x}"
     );
+    if let copied @ 1.. = engine.health.copied_calls() {
+        log::info!(Init, "oxccl rank {rank} ran {copied} on the copy engines, in comm {hash:#x}");
+    }
     let call = if state == RankState::Destroyed { "Destroy" } else { "Abort" };
     log::info!(Init, "{} - {call} COMPLETE", name_rank(engine));
 }

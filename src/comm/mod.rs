@@ -7,6 +7,8 @@
 
 mod agree;
 mod communicator;
+mod copy_engines;
+mod copy_setup;
 mod create;
 mod engine;
 pub mod host_call;

@@ -288,7 +288,7 @@ fn note_launch(members: &[Member], channels: u32) {
     }
 }
 
-fn new_task(member: &Member, traffic: Traffic, count: usize, blocks: u32) -> Result<Task> {
+pub fn new_task(member: &Member, traffic: Traffic, count: usize, blocks: u32) -> Result<Task> {
     let Member { engine, capture, .. } = member;
     let network = engine.network.as_ref().filter(|_| capture.is_none());
     Ok(Task {
@@ -333,7 +333,7 @@ fn pooled_task(member: &Member, all_blocks: u32) -> Result<Option<Task>> {
 }
 
 /// The smallest kernel that has the features that the members' work needs.
-fn kernel_for(members: &[Member]) -> Kernel {
+pub fn kernel_for(members: &[Member]) -> Kernel {
     let needs = members.iter().fold(0, |needs, member| needs | member.work.features());
     match needs {
         WITH_P2P => Kernel::P2p,

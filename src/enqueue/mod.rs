@@ -7,6 +7,8 @@
 #![forbid(unsafe_code)]
 
 mod connect;
+mod copy_call;
+mod copy_launch;
 mod encode;
 pub mod group;
 mod launch;

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::log_lines::{self, CallFields};
 use super::work_list::{self, RemoteEnds};
-use super::{group, overlap};
+use super::{copy_call, group, overlap};
 use crate::algo::{self, Call, DataType, P2pCall, Selection};
 use crate::comm::{Comm, Engine, Progress};
 use crate::device::Stream;
@@ -39,6 +39,8 @@ pub struct Extras {
     /// A buffer like the output, which is added to the result.
     pub bias: Option<Address>,
     pub most_blocks: Option<u32>,
+    /// Whether its `CTAPolicy` asks for no blocks.
+    pub zero_ctas: Option<bool>,
     /// An event of the caller's, to record when the launch is next in its stream.
     pub event: Option<usize>,
     pub profiler_tag: u64,
@@ -155,7 +157,10 @@ impl Comm {
             };
             events.add_collective(info, (self.rank, self.ranks), plan.p2p.is_some());
         };
+        let wants_copies = self.wants_zero_ctas(extras.zero_ctas);
+        let copies = wants_copies.then(|| copy_call::plan(self, engine, &call)).flatten();
         group::add(self, stream, describe, |work| {
+            work.copies.extend(copies.map(|it| (work.collectives.len(), it)));
             work.add_collective((&call, &plan), &ends, buffers.as_ref(), context);
             work.collective_microseconds += selection.cost.total();
             work.additions.extend(extras.bias.map(|bias| algo::addition(&call, bias, blocks)));

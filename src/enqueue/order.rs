@@ -12,7 +12,7 @@ use crate::comm::Engine;
 use crate::device::{Capture, Stream, Streams};
 use crate::error::Result;
 use crate::mem::launches::{Events, Graph, Launches};
-use crate::mem::{GraphHold, Registration};
+use crate::mem::{GraphHold, Registration, watch_graph_memory};
 
 impl Launches {
     /// Makes `stream` wait for the launches so far. A capturing graph keeps `engine` alive.
@@ -52,7 +52,7 @@ impl Launches {
 
     /// After [`Self::before_launch`]. The graph keeps each once, however many of its calls use it.
     pub fn keep_in_graph(
-        &self,
+        self: &Arc<Self>,
         streams: &dyn Streams,
         capture: Capture,
         registration: &Arc<Registration>,
@@ -60,7 +60,9 @@ impl Launches {
         let (mut history, address) = (self.history.lock(), Arc::as_ptr(registration).addr());
         let kept = history.graph_of(capture).map(|graph| &mut graph.kept);
         if !kept.as_ref().is_some_and(|kept| kept.contains(&address)) {
-            streams.keep(capture, Arc::new(GraphHold(registration.clone())))?;
+            let hold = Arc::new(GraphHold(registration.clone()));
+            watch_graph_memory(&hold, self);
+            streams.keep(capture, hold)?;
             kept.map(|kept| kept.insert(address));
         }
         Ok(())

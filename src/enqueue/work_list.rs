@@ -5,6 +5,7 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 use zerocopy::{Immutable, IntoBytes};
 
+use super::copy_call::CopyCall;
 use super::one_trip::OneTripMessages;
 use super::overlap::{Overlaps, Ranges};
 use super::pooled::PooledOps;
@@ -36,6 +37,8 @@ pub struct WorkList {
     pub single: Option<(Pattern, u32)>,
     /// Each collective's [`Plan::short_direct`].
     pub short_direct: Vec<Option<ShortDirect>>,
+    /// The collectives that may run on the copy engines, each with its index.
+    pub copies: Vec<(usize, CopyCall)>,
     /// The first collective's [`Plan::one_trip`].
     pub one_trip: OneTripMessages,
     /// Whether some collective is made of sends and receives.
@@ -237,6 +240,7 @@ impl WorkList {
     pub fn clear(&mut self) {
         self.collectives.clear();
         self.short_direct.clear();
+        self.copies.clear();
         (self.collective_microseconds, self.single) = (0.0, None);
         self.appendices.clear();
         self.registrations.clear();

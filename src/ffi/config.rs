@@ -74,6 +74,11 @@ impl Versioned {
         }
     }
 
+    /// `CTAPolicy`, whose flag 2 asks for no blocks.
+    fn zero_ctas(&self, offset: usize, since: u32) -> Result<Option<bool>> {
+        Ok(self.int("CTAPolicy", offset, since, 0..=3)?.map(|flags| flags & 2 != 0))
+    }
+
     /// `minCTAs` at `offset`, and `maxCTAs` after it.
     fn cta_bounds(&self, offset: usize, since: u32) -> Result<(Option<u32>, Option<u32>)> {
         let least = self.int("minCTAs", offset, since, 1..=c_int::MAX)?;
@@ -88,11 +93,10 @@ pub struct ConfigPtr(NonNull<c_void>);
 
 /// The fields that tune what oxccl does not have: each one's name, its offset, the version that
 /// brought it, and the value that asks for what oxccl does anyway.
-const UNUSED_FIELDS: [(&str, usize, u32, Option<c_int>); 17] = [
+const UNUSED_FIELDS: [(&str, usize, u32, Option<c_int>); 16] = [
     ("cgaClusterSize", 20, 21700, Some(0)),
     ("splitShare", 40, 21800, Some(0)),
     ("collnetEnable", 56, 22700, Some(0)),
-    ("CTAPolicy", 60, 22700, Some(0)),
     ("shrinkShare", 64, 22700, Some(0)),
     ("nvlsCTAs", 68, 22700, None),
     ("nChannelsPerNetPeer", 72, 22800, None),
@@ -125,7 +129,18 @@ pub fn read(config: Option<ConfigPtr>) -> Result<Option<CommConfig>> {
     let class = config.get::<c_int>(44, 22500).filter(|&class| class != UNSET && class != -1);
     let traffic_class = class.and_then(|class| class.try_into().ok());
     unused.extend((class.is_some() && traffic_class.is_none()).then_some("trafficClass"));
-    Ok(Some(CommConfig { blocking, min_ctas, max_ctas, label, net_name, traffic_class, unused }))
+    let zero_ctas = config.zero_ctas(60, 22700)?;
+    unused.extend((config.get::<c_int>(60, 22700) == Some(1)).then_some("CTAPolicy"));
+    Ok(Some(CommConfig {
+        blocking,
+        min_ctas,
+        max_ctas,
+        zero_ctas,
+        label,
+        net_name,
+        traffic_class,
+        unused,
+    }))
 }
 
 /// An argument that points to an `ncclCollConfig_t`.
@@ -147,5 +162,12 @@ pub fn read_for_collective(config: Option<CollConfigPtr>) -> Result<Extras> {
     }
     let event = config.get::<usize>(64, 23200).filter(|&event| event != 0);
     let profiler_tag = config.get(56, 0).unwrap_or(0);
-    Ok(Extras { bias: None, most_blocks: config.cta_bounds(24, 0)?.1, event, profiler_tag })
+    let zero_ctas = config.zero_ctas(52, 0)?;
+    Ok(Extras {
+        bias: None,
+        zero_ctas,
+        most_blocks: config.cta_bounds(24, 0)?.1,
+        event,
+        profiler_tag,
+    })
 }

@@ -9,6 +9,7 @@
 mod call_log;
 mod cause;
 mod clock;
+mod copy_gates;
 pub mod counters;
 mod deadlock;
 mod delivery;

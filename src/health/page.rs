@@ -80,6 +80,10 @@ impl StatusPage {
         Ok(Self { mapping: Arc::new(file.map(0, BYTES)?), first_sequence })
     }
 
+    pub fn mapping(&self) -> &Arc<Mapping> {
+        &self.mapping
+    }
+
     fn word(&self, index: usize) -> &AtomicU64 {
         &self.mapping.words()[index]
     }

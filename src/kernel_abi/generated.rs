@@ -383,6 +383,20 @@ pub struct ShortRemoteArguments {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct CopyArguments {
+    pub signature: u64,
+    pub place: u64,
+    pub spill: Address,
+    pub words: u32,
+    pub is_end: bool,
+    pub waits: bool,
+    pub unused: u16,
+    pub states: [Address; 64],
+    pub task: Task,
+    pub list: [u64; 64],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
 pub struct StoreArguments {
     pub target: Address,
     pub count: u64,
@@ -468,6 +482,7 @@ pub struct CallCounts {
     pub arrivals: [u64; 128],
     pub reports_ends: u64,
     pub blocks_ended: [u64; 4],
+    pub copied_calls: u64,
     pub ended: [u64; 2],
     pub totals: [Line; 16],
 }
@@ -494,6 +509,26 @@ pub struct CallEntry {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct CopyClaim {
+    pub tag: u64,
+    pub signature: u64,
+    pub place: u64,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct CopyState {
+    pub current: u64,
+    pub withdrawn: u64,
+    pub culprit: u64,
+    pub missed: u64,
+    pub copied: u64,
+    pub unused: u64,
+    pub claims: [CopyClaim; 2],
+    pub ready: [u64; 64],
+    pub done: [u64; 64],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
 pub struct Status {
     pub stop: u64,
     pub gone: u64,
@@ -510,4 +545,5 @@ pub struct Status {
     pub totals: [Line; 16],
     pub recent: [CallEntry; 1024],
     pub waited: [u64; 1024],
+    pub copies: CopyState,
 }

@@ -21,6 +21,8 @@ pub const TOTALS: usize = offset_of!(Status, totals) / 8;
 pub const RECENT: usize = offset_of!(Status, recent) / 8;
 pub const ENTRY_WORDS: usize = size_of::<CallEntry>() / 8;
 pub const WAITED: usize = offset_of!(Status, waited) / 8;
+/// In bytes.
+pub const COPY_STATE_AT: u64 = offset_of!(Status, copies) as u64;
 /// The host's own words may begin here.
 pub const KERNEL_WORDS: usize = size_of::<Status>() / 8;
 

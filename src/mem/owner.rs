@@ -47,6 +47,8 @@ pub(super) enum Use {
     Window(Address),
     /// A peer's registration, by the number that the peer gave it.
     Registration { peer: usize, number: u64 },
+    /// The local peers' status pages, on this rank's device.
+    PeerPages,
 }
 
 /// Memory that several uses may share. Dropping the last share hands it to the reaper.

@@ -59,6 +59,14 @@ pub struct Window {
 }
 
 impl Window {
+    /// If every rank's buffer has so many `bytes` at `offset`: a hash of where they all lie.
+    pub fn locate(&self, offset: u64, bytes: u64) -> Option<u64> {
+        use std::hash::{DefaultHasher, Hash, Hasher};
+        let mut hasher = DefaultHasher::new();
+        self.parts.iter().for_each(|it| (it.export.serial, it.offset + offset).hash(&mut hasher));
+        self.parts.iter().all(|part| offset + bytes <= part.bytes).then(|| hasher.finish())
+    }
+
     /// Where the application sees byte `offset` of the buffer of `rank`.
     pub fn peer_address(&self, offset: u64, rank: i64) -> Result<Address> {
         let last = self.parts.len() - 1;

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod choices;
+mod cta_policy;
 mod distance;
 mod file;
 mod grammar;
@@ -70,6 +71,8 @@ pub(crate) struct Settings {
     pub min_ctas: Option<u32>,
     /// At least 1.
     pub max_ctas: Option<u32>,
+    /// Whether `NCCL_CTA_POLICY` asks for no blocks.
+    pub zero_ctas: Option<bool>,
     /// Bytes of one FIFO between two ranks on one channel; at least 1.
     pub buffsize: Option<u64>,
     pub comm_blocking: Option<bool>,
@@ -181,6 +184,7 @@ impl Settings {
             topo_dump_file: reader.get(&table::TOPO_DUMP_FILE),
             min_ctas,
             max_ctas,
+            zero_ctas: reader.get(&table::CTA_POLICY),
             buffsize: reader.get(&table::BUFFSIZE),
             comm_blocking: reader.get(&table::COMM_BLOCKING),
             protocols: reader.get(&table::PROTO).unwrap_or_default(),

@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::choices::{Algorithms, Protocols, choice_list};
+use super::cta_policy::cta_policy;
 use super::distance::{gdr_level, p2p_level};
 use super::grammar::{
     Grammar, any_text, between, lenient, one_of, optional_path, path, positive, seconds,
@@ -142,6 +143,8 @@ variables! {
     MIN_NCHANNELS: u32 = "NCCL_MIN_NCHANNELS", positive(u32::MAX), default "automatic";
     /// Like `NCCL_MAX_CTAS`. If both are set, the smaller applies.
     MAX_NCHANNELS: u32 = "NCCL_MAX_NCHANNELS", positive(u32::MAX), default "automatic";
+    /// ZERO, or 2, has the copy engines run the collectives that only copy, on buffers in windows.
+    CTA_POLICY: bool = "NCCL_CTA_POLICY", cta_policy(), default "DEFAULT";
     /// Bytes of one FIFO between two ranks on one channel, rounded and clamped to a usable size.
     BUFFSIZE: u64 = "NCCL_BUFFSIZE", positive(u64::MAX), default "automatic";
     /// The protocols that collectives may use.

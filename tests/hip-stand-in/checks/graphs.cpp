@@ -258,6 +258,30 @@ CHECK(new_memory_at_a_registered_address_is_not_taken_for_the_old) {
     expect_direct_calls(output, 3);
 }
 
+// Only rank 0 replaces its buffer, so only it may warn.
+CHECK(a_graph_whose_memory_was_replaced_is_warned_of) {
+    Ids ids;
+    const std::string output = run_processes(2, [&](int rank) {
+        App app(2, {rank});
+        app.init(ids);
+        SharedSum sum(app);
+        const hipGraph_t graph = sum.captured();
+        sum.check(graph);
+        if (rank == 0) {
+            HIP(hipFree(sum.buffer));
+            standInReuseAddress(sum.buffer);
+            HIP(hipMalloc(&sum.buffer, SharedSum::kBytes));
+        }
+        // The library looks about once a second, and warns the second time.
+        for (int round = 0; round < 30; ++round) {
+            replay(graph, sum.own.stream);
+            app.wait();
+            usleep(100'000);
+        }
+    });
+    EXPECT(occurrences(output, "was freed and allocated anew") == 1, output);
+}
+
 CHECK(an_updated_executable_keeps_its_buffers_mapped_until_they_are_freed) {
     set("NCCL_DEBUG", "INFO");
     Ids ids;

@@ -50,7 +50,7 @@ fn logged(test: &mut Test) -> &mut Test {
 }
 
 /// What the process prints while all ranks run `work`. Of several threads, only the first gets it.
-fn printed_by(cx: &Context, work: impl FnOnce() -> Result<()>) -> Result<Option<String>> {
+pub fn printed_by(cx: &Context, work: impl FnOnce() -> Result<()>) -> Result<Option<String>> {
     let listens = cx.rank() == 0 || matches!(cx.peers, Peers::Processes(_));
     let (mut file, original) = (tempfile::tempfile()?, stdout().try_clone_to_owned()?);
     cx.barrier()?;
@@ -73,7 +73,7 @@ fn direct_calls(comm: Comm) -> Result<Option<usize>> {
 }
 
 /// Over PCIe, not even buffers from `ncclMemAlloc` are read directly.
-fn links_allow_direct_calls(cx: &Context) -> Result<bool> {
+pub fn links_allow_direct_calls(cx: &Context) -> Result<bool> {
     let comm = Comm::new(cx)?;
     let (pool, _registration) = Pool::registered(&comm, Way::Register)?;
     run(&comm, &pool.batch(cx, sums(&mut cx.generator(), 1))?)?;

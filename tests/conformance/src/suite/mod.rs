@@ -5,6 +5,7 @@ mod bias;
 mod chain;
 mod collectives;
 mod configs;
+mod copy_engines;
 mod exact_buffers;
 mod failures;
 mod forks;
@@ -75,6 +76,7 @@ fn tests_for(options: &Options, gpus: Option<usize>) -> Vec<Test> {
         short_direct::register(&mut catalog);
         registered_lives::register(&mut catalog);
         graph_buffers::register(&mut catalog);
+        copy_engines::register(&mut catalog);
         frameworks::register(&mut catalog);
         forks::register(&mut catalog);
         huge::register(&mut catalog);
