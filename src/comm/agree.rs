@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::kernel_abi::Protocol;
 use crate::log;
 use crate::os::{self, Token};
-use crate::settings::{self, Backend, Settings};
+use crate::settings::{self, Backend, CostsOf, Settings};
 use crate::topo::{GpuId, Topology};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -24,6 +24,8 @@ pub struct Profile {
     pub p2p_disable: bool,
     pub shm_disable: bool,
     registers: bool,
+    /// Whether there is a tuning profile to look for. Only rank 0 tells.
+    pub may_be_tuned: bool,
     /// Rank 0's names the communicator.
     name: Token,
     machine: u64,
@@ -41,6 +43,7 @@ struct Tuning {
     fifo_bytes: Option<u64>,
     choices: Choices,
     first_sequence: u64,
+    costs_of: Option<Fabric>,
 }
 
 #[derive(Clone, Debug)]
@@ -52,6 +55,8 @@ pub struct Agreement {
     pub blocks: u32,
     /// How many blocks this rank may run, with the other ranks on its GPU running as many.
     pub share: u32,
+    /// Whether peer memory failed between any two ranks when they were first linked.
+    pub fell_back: bool,
     /// An FNUZ rank and an OCP one, which would read the same fp8 bits as different numbers.
     fp8_conflict: Option<(usize, usize)>,
 }
@@ -103,6 +108,7 @@ impl Profile {
             p2p_disable: settings.p2p_disable,
             shm_disable: settings.shm_disable,
             registers: settings.local_register,
+            may_be_tuned: false,
             name: Token::new()?,
             machine: os::host_identity(),
             namespace: os::network_identity(),
@@ -113,6 +119,12 @@ impl Profile {
                 fifo_bytes: settings.buffsize,
                 choices: Choices { protocols, rings, reproducible, ..Choices::default() },
                 first_sequence: settings.first_sequence,
+                costs_of: settings.costs_of.map(|links| match links {
+                    CostsOf::Cpu => Fabric::Cpu,
+                    CostsOf::Pcie => Fabric::Pcie,
+                    CostsOf::Xgmi => Fabric::Xgmi,
+                    CostsOf::NvLink => Fabric::NvLink,
+                }),
             },
         })
     }
@@ -158,7 +170,9 @@ impl Profile {
 }
 
 /// Collective. Every rank's profile, by rank. The ranks also settle who gives which warning.
-pub fn gather(tree: &mut Tree, own: Profile, settings: &Settings) -> Result<Vec<Profile>> {
+pub fn gather(tree: &mut Tree, mut own: Profile, settings: &Settings) -> Result<Vec<Profile>> {
+    own.may_be_tuned =
+        tree.rank == 0 && settings.tuning_place().is_some_and(|it| it.is_worth_reading());
     let gathered = tree.all_gather((own, settings.notices.digests()))?;
     let (mut all, digests): (Vec<_>, Vec<_>) = gathered.into_iter().unzip();
     settings.notices.give_once(tree.rank, &digests);
@@ -329,6 +343,10 @@ pub fn agree(
     };
     let mut context =
         PlanContext::new(rank, Arc::new(placement), channels, first.tuning.fifo_bytes, choices);
+    if let Some(fabric) = first.tuning.costs_of {
+        let (placement, choices) = (context.placement.clone(), Choices { fabric, ..choices });
+        context.costs = PlanContext::new(rank, placement, channels, None, choices).costs;
+    }
     if all.iter().any(|it| it.p2p_disable || it.device.backend != first.device.backend) {
         context.use_host_memory();
     }
@@ -343,6 +361,7 @@ pub fn agree(
         first_sequence: first.tuning.first_sequence,
         blocks,
         share: share(&all[rank]),
+        fell_back: false,
         fp8_conflict: first_with(Fp8Encoding::Fnuz).zip(first_with(Fp8Encoding::Ocp)),
     })
 }
@@ -350,7 +369,7 @@ pub fn agree(
 fn warn_of_surprises(all: &[Profile], sharers: Option<&Vec<usize>>) {
     if let Some(other) = all.iter().position(|profile| profile.tuning != all[0].tuning) {
         log::alert!(
-            "ranks 0 and {other} differ in NCCL_PROTO, NCCL_ALGO, NCCL_BUFFSIZE or \
+            "ranks 0 and {other} differ in NCCL_PROTO, NCCL_ALGO, NCCL_BUFFSIZE, OXCCL_COSTS_OF or \
              OXCCL_FIRST_SEQUENCE; all use the values of rank 0"
         );
     }

@@ -20,6 +20,7 @@ mod table;
 mod tests;
 mod text;
 mod tools;
+mod tuning;
 mod unused;
 
 use std::path::PathBuf;
@@ -36,16 +37,19 @@ use reader::Reader;
 pub use run::RunReport;
 pub(crate) use run::report_to_run;
 use sources::Sources;
-pub(crate) use table::Backend;
 use table::OnError;
+pub(crate) use table::{Backend, CostsOf};
 pub(crate) use tools::ToolSettings;
+pub use tuning::TuningPlace;
 
 /// The user's settings at one moment. `None` leaves the choice to the library.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Settings {
     pub backend: Option<Backend>,
-    /// For kernels compiled at run time. `None` if the user has no home.
+    /// For kernels compiled at run time, and tuning profiles. `None` if the user has no home.
     pub cache_dir: Option<PathBuf>,
+    /// `Some(None)` if the user wants no tuning profile.
+    pub tuning: Option<Option<PathBuf>>,
     pub p2p_disable: bool,
     pub shm_disable: bool,
     /// Whether registered buffers may spare collectives their staging.
@@ -101,6 +105,7 @@ pub(crate) struct Settings {
     pub host_seed: u64,
     /// Where protocol counters start.
     pub first_sequence: u64,
+    pub costs_of: Option<CostsOf>,
     /// What the user is yet to be warned of.
     pub notices: Notices,
 }
@@ -130,6 +135,13 @@ impl Settings {
             _ = report_to_run(name, RunReport::Use);
         }
         reader.finish().inspect_err(|_| settings.notices.give()).map(|()| settings)
+    }
+
+    pub(crate) fn tuning_place(&self) -> Option<TuningPlace> {
+        match &self.tuning {
+            Some(named) => named.clone().map(TuningPlace::at),
+            None => self.cache_dir.as_deref().map(TuningPlace::in_cache),
+        }
     }
 
     /// Takes the network fields of an `ncclConfig_t`, where no variable overrides them.
@@ -165,6 +177,7 @@ impl Settings {
         Self {
             backend: reader.get(&table::BACKEND),
             cache_dir: reader.get(&table::CACHE_DIR),
+            tuning: reader.get(&table::TUNING),
             p2p_disable: p2p_off.contains(&Some(true)),
             shm_disable: reader.get(&table::SHM_DISABLE).unwrap_or(false),
             local_register: reader.get(&table::LOCAL_REGISTER).unwrap_or(true),
@@ -206,6 +219,7 @@ impl Settings {
             host_threads: reader.get(&table::HOST_THREADS),
             host_seed: reader.get(&table::HOST_SEED).unwrap_or(0),
             first_sequence: reader.get(&table::FIRST_SEQUENCE).unwrap_or(0),
+            costs_of: reader.get(&table::COSTS_OF),
             notices: Notices::default(),
         }
     }

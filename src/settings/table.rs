@@ -87,12 +87,27 @@ pub(super) enum OnError {
 const ON_ERROR_VALUES: &[(&str, OnError)] =
     &[("grace", OnError::Grace), ("return", OnError::Return), ("exit", OnError::Exit)];
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CostsOf {
+    Cpu,
+    Pcie,
+    Xgmi,
+    NvLink,
+}
+
+const LINKS: &[(&str, CostsOf)] = &[
+    ("cpu", CostsOf::Cpu),
+    ("pcie", CostsOf::Pcie),
+    ("xgmi", CostsOf::Xgmi),
+    ("nvlink", CostsOf::NvLink),
+];
+
 variables! {
     /// Forces a back end. Otherwise: the GPU runtime already loaded, else hip, cuda, host.
     BACKEND: Backend = "OXCCL_BACKEND", one_of(BACKENDS), default "automatic";
     /// The file to read instead of those in the home directory. Environment only.
     CONF_FILE: PathBuf = "NCCL_CONF_FILE", path(), default "none";
-    /// Where to keep kernels that hipRTC compiled for an AMD GPU that the build does not cover.
+    /// Where to keep tuning profiles, and kernels that hipRTC compiled for an AMD GPU that the build does not cover.
     CACHE_DIR: PathBuf = "OXCCL_CACHE_DIR", path(), default "oxccl in XDG_CACHE_HOME, or in ~/.cache";
 
     /// How much to log.
@@ -148,6 +163,8 @@ variables! {
     PROTO: Protocols = "NCCL_PROTO", choice_list(), default "all";
     /// The algorithms that collectives may use.
     ALGO: Algorithms = "NCCL_ALGO", choice_list(), default "all";
+    /// The profile that [`oxccl tune`](tune.md) wrote, or a folder of them. Rank 0 reads it for all ranks.
+    TUNING: Option<PathBuf> = "OXCCL_TUNING", optional_path(), default "tuning in OXCCL_CACHE_DIR";
     /// 1 makes reductions give the bits that they give on one host, wherever the ranks are. It costs bandwidth.
     REPRODUCIBLE: bool = "OXCCL_REPRODUCIBLE", switch(), default "0";
     /// 1 makes communicators blocking and 0 non-blocking, whatever their configuration says.
@@ -178,4 +195,6 @@ variables! {
     HOST_SEED: u64 = "OXCCL_HOST_SEED", between(0, u64::MAX), default "0";
     /// Test aid: where protocol counters start, to reach their wrap-around quickly.
     FIRST_SEQUENCE: u64 = "OXCCL_FIRST_SEQUENCE", between(0, u64::MAX), default "0";
+    /// Test aid: plans calls by the costs of this kind of link, whatever the real one is.
+    COSTS_OF: CostsOf = "OXCCL_COSTS_OF", one_of(LINKS), default "the real one";
 }

@@ -8,3 +8,4 @@ pub mod ports;
 pub mod status;
 pub mod stuck_job;
 pub mod trace;
+pub mod tune;

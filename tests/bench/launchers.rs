@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::command::{BRIEF, OXCCL, Outcome, bench, clean, run, stub};
 
 /// Starts one process a rank, as a launcher would. `variables` has `{}` where the rank goes.
-fn launch(ranks: usize, variables: &str, command: impl Fn(usize) -> Command) -> Vec<Outcome> {
+pub fn launch(ranks: usize, variables: &str, command: impl Fn(usize) -> Command) -> Vec<Outcome> {
     let start = |rank: usize| {
         let variables = variables.replace("{}", &rank.to_string());
         let pairs = variables.split_whitespace().map(|pair| pair.split_once('=').unwrap());
@@ -20,7 +20,7 @@ fn launch(ranks: usize, variables: &str, command: impl Fn(usize) -> Command) -> 
 }
 
 /// torchrun's variables for a job that no other test's ranks will join.
-fn torchrun(ranks: usize) -> String {
+pub fn torchrun(ranks: usize) -> String {
     let id = fastrand::u64(..);
     format!("RANK={{}} WORLD_SIZE={ranks} LOCAL_WORLD_SIZE={ranks} TORCHELASTIC_RUN_ID={id}")
 }

@@ -1,4 +1,4 @@
-//! `oxccl bench`, run as a user runs it, on the host back end.
+//! `oxccl bench` and `oxccl tune`, run as a user runs them, on the host back end.
 
 #![cfg(feature = "cli")]
 
@@ -8,3 +8,4 @@ mod launchers;
 mod layouts;
 mod registration;
 mod results;
+mod tune;

@@ -8,6 +8,7 @@ mod run;
 mod status;
 mod terminal;
 mod trace;
+mod tune;
 
 use std::io;
 use std::process::ExitCode;
@@ -22,6 +23,8 @@ enum Command {
     Run(run::RunOptions),
     /// Measure collectives and check their results, with this library or any other
     Bench(Box<bench::BenchOptions>),
+    /// Time every way to run each collective here, and write a profile that the library then uses
+    Tune(tune::TuneOptions),
     /// Describe this machine, test its GPUs and its network, and say how to fix what is wrong
     Doctor(doctor::DoctorOptions),
     /// Show the ranks of running jobs and who is stuck or slow, or explain flight records
@@ -38,6 +41,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(options) => run::run(&options),
         Command::Bench(options) => bench::run(&options),
+        Command::Tune(options) => tune::run(&options),
         Command::Doctor(options) => doctor::run(&options),
         Command::Status(options) => status::run(&options),
         Command::Metrics(options) => metrics::run(&options),

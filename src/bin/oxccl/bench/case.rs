@@ -73,7 +73,7 @@ impl Case {
     }
 
     /// This case with the largest count that fits in `size`, unless that loses all of it.
-    fn fitted(self, size: usize, ranks: usize, align_parts: bool) -> Option<Self> {
+    pub fn fitted(self, size: usize, ranks: usize, align_parts: bool) -> Option<Self> {
         let width = self.data_type.size();
         let parts = if self.collective.has_parts() { ranks } else { 1 };
         let unit = if self.collective.has_parts() && align_parts { PART_ALIGNMENT } else { width };

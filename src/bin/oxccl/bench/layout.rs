@@ -5,7 +5,7 @@ use std::env;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::options::BenchOptions;
+use super::job_options::JobOptions;
 
 const SPLIT_MASK: &str = "NCCL_TESTS_SPLIT_MASK";
 const SPLIT: &str = "NCCL_TESTS_SPLIT";
@@ -29,7 +29,7 @@ pub struct GroupPlace {
 }
 
 impl Layout {
-    pub fn new(options: &BenchOptions, processes: usize) -> Result<Self> {
+    pub fn new(options: &JobOptions, processes: usize) -> Result<Self> {
         let color = read_split()?;
         let mut by_color = BTreeMap::<_, Vec<_>>::new();
         (0..processes)

@@ -2,30 +2,33 @@
 //!
 //! The process that the user or a launcher starts is a supervisor, and loads no library. For each
 //! library it starts fresh workers, and rank 0's supervisor prints what they report. A worker is
-//! one rank, unless `-t` or `-g` gives it more.
+//! one rank, unless `-t` or `-g` gives it more. `oxccl tune` uses the public modules too.
 
-mod case;
-mod check;
-mod collective;
-mod communicator;
+pub mod case;
+pub mod check;
+pub mod collective;
+pub mod communicator;
 mod comparison;
 mod footprint;
-mod layout;
+pub mod job_options;
+pub mod launch;
+pub mod layout;
 mod library;
 mod memory;
-mod options;
-mod own_ranks;
-mod pattern;
-mod peers;
+pub mod options;
+pub mod own_ranks;
+pub mod pattern;
+pub mod peers;
 mod placement;
 mod plot;
+pub mod process;
 mod results;
-mod sizes;
+pub mod sizes;
 mod supervisor;
 mod table;
-mod timing;
+pub mod timing;
 mod worker;
-mod workload;
+pub mod workload;
 
 use std::process::ExitCode;
 
@@ -34,7 +37,7 @@ pub use options::BenchOptions;
 pub use placement::{Launched, RENDEZVOUS_ADVICE};
 
 pub fn run(options: &BenchOptions) -> anyhow::Result<ExitCode> {
-    match options.worker {
+    match options.job.worker {
         Some(library) => worker::run(options, library),
         None => supervisor::run(options),
     }

@@ -8,10 +8,10 @@ use oxccl_harness::api::DataType;
 use serde::Serialize;
 
 use super::collective::{Collective, Operation};
+use super::job_options::{JobOptions, MAX_RANKS};
 use super::library::Library;
 use super::sizes::Sizes;
 
-const MAX_RANKS: i64 = 1024;
 const MAX_ITERATIONS: i64 = 1_000_000;
 
 const EXAMPLES: &str = "\
@@ -26,19 +26,8 @@ Examples:
 #[derive(Args, Debug)]
 #[command(after_help = EXAMPLES, args_override_self = true)]
 pub struct BenchOptions {
-    /// Start this many ranks on this host [default: a launcher's; else one a GPU, at least 2]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
-    pub ranks: Option<u32>,
-
-    /// Ranks that each thread drives, each on the next GPU; alone, it makes one process
-    #[arg(short = 'g', long, value_name = "N", default_value_t = 1)]
-    #[arg(value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
-    pub ngpus: u32,
-
-    /// Threads in each process; alone, it makes one process
-    #[arg(short = 't', long, value_name = "N", default_value_t = 1)]
-    #[arg(value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
-    pub nthreads: u32,
+    #[command(flatten)]
+    pub job: JobOptions,
 
     /// Make the library take the ranks for this many hosts, in blocks, so that it uses the network
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
@@ -48,10 +37,6 @@ pub struct BenchOptions {
     #[arg(long = "library", value_name = "PATH", default_value = "builtin")]
     pub libraries: Vec<Library>,
 
-    /// Where ranks that a launcher started meet: rank 0's host, and a free port on it
-    #[arg(long, value_name = "HOST[:PORT]", conflicts_with = "ranks")]
-    pub rendezvous: Option<String>,
-
     /// Write JSON to FILE as well as the table, or with no FILE print it in place of the table
     #[arg(long, value_name = "FILE", num_args = 0..=1)]
     pub json: Option<Option<PathBuf>>,
@@ -60,34 +45,18 @@ pub struct BenchOptions {
     #[arg(long, value_name = "FILE")]
     pub svg: Option<PathBuf>,
 
-    /// Fail when start-up, or one row of the table, takes this long; 0 waits for ever
-    #[arg(short = 'T', long, value_name = "SECONDS", default_value_t = 0)]
-    pub timeout: u32,
-
     #[command(flatten)]
     pub selection: Selection,
 
     #[command(flatten)]
     pub method: Method,
-
-    /// Makes this process a worker that measures the library with this index.
-    #[arg(long, hide = true)]
-    pub worker: Option<usize>,
 }
 
 impl BenchOptions {
-    pub fn ranks_a_process(&self) -> usize {
-        self.ngpus as usize * self.nthreads as usize
-    }
-
     /// Refuses flags that contradict each other.
     pub fn check(&self) -> anyhow::Result<()> {
-        let (method, each) = (&self.method, self.ranks_a_process());
-        ensure!(each <= MAX_RANKS as usize, "-g times -t is {each}; use at most {MAX_RANKS}");
-        ensure!(
-            self.ranks.is_none_or(|ranks| (ranks as usize).is_multiple_of(each)),
-            "-g and -t put {each} ranks in each process; make --ranks a multiple of that"
-        );
+        self.job.check()?;
+        let method = &self.method;
         ensure!(
             method.blocking == Blocking::None || method.graph_launches == 0,
             "-z waits between iterations, which a graph cannot; leave -z or -G out"
@@ -244,9 +213,9 @@ pub enum Root {
 }
 
 /// One flag's values. clap would read a field written as `Vec` as a flag that repeats.
-type List<T> = Vec<T>;
+pub type List<T> = Vec<T>;
 
-fn choose<T: Copy + ToString>(text: &str, all: &[T]) -> Result<Vec<T>, String> {
+pub fn choose<T: Copy + ToString>(text: &str, all: &[T]) -> Result<Vec<T>, String> {
     if text == "all" {
         return Ok(all.to_vec());
     }

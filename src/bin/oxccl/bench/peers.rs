@@ -38,6 +38,10 @@ impl<'a> Peers<'a> {
         (self.job.rank(), self.thread) == (0, 0)
     }
 
+    pub fn has_other_threads(&self) -> bool {
+        !self.links.is_empty()
+    }
+
     /// Every thread's `values`, one after another in the order of their ranks.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, values: &[T]) -> Result<Vec<T>> {
         let garbled = |error| Error::Job(format!("ranks cannot exchange a value: {error}"));

@@ -4,18 +4,14 @@ use std::env;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-
-use super::options::BenchOptions;
 
 pub const RENDEZVOUS_ADVICE: &str = "Check that every rank has started, or choose where they meet \
     with --rendezvous HOST:PORT: rank 0's host, and a free port on it.";
 
 /// Below the ports that the kernel hands out, and clear of torchrun's 29400 and 29500.
 const PORTS: Range<u64> = 20_000..29_000;
-const JOIN_PATIENCE: Duration = Duration::from_secs(120);
 const MOST_RANKS: usize = 1 << 20;
 
 /// The environment variables that one launcher sets.
@@ -115,14 +111,6 @@ impl Launched {
     fn first_slurm_node(&self) -> Option<String> {
         variable("SLURM_STEP_NUM_TASKS").filter(|tasks| *tasks == self.size.to_string())?;
         variable("SLURM_STEP_NODELIST").map(|nodes| first_node(&nodes))
-    }
-}
-
-/// How long ranks wait for each other to start.
-pub fn join_patience(options: &BenchOptions) -> Duration {
-    match options.timeout {
-        0 => JOIN_PATIENCE,
-        seconds => Duration::from_secs(seconds.into()),
     }
 }
 

@@ -64,7 +64,7 @@ impl Sizes {
     }
 }
 
-fn parse_size(text: &str) -> Result<usize, &'static str> {
+pub fn parse_size(text: &str) -> Result<usize, &'static str> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let shift = match unit.to_ascii_uppercase().as_str() {
         "" | "B" => 0,

@@ -15,13 +15,20 @@ pub struct Times {
 }
 
 pub fn measure(all: &Workloads) -> Result<Times> {
-    let (ranks, method) = (all.ranks, all.method);
-    let (iters, calls) = (method.iters as usize, method.agg_iters as usize);
-    let slots = all.slots.min(iters.max(method.warmup_iters as usize) * calls);
+    let method = all.method;
+    let slots =
+        all.slots.min(method.iters.max(method.warmup_iters) as usize * method.agg_iters as usize);
     for work in &all.each {
         work.comm.select()?;
         (0..slots).try_for_each(|slot| work.write_input(slot, 0))?;
     }
+    measure_as_filled(all)
+}
+
+/// With whatever the buffers hold.
+pub fn measure_as_filled(all: &Workloads) -> Result<Times> {
+    let (ranks, method) = (all.ranks, all.method);
+    let (iters, calls) = (method.iters as usize, method.agg_iters as usize);
     // A rank that waits here sleeps, where inside a collective it would spin against the others.
     ranks.peers.barrier()?;
     all.enqueue(0..method.warmup_iters as usize, calls)?;

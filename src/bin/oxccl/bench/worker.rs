@@ -1,13 +1,10 @@
 //! One process of one library's run.
 
 use std::process::ExitCode;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use oxccl_harness::Error;
-use oxccl_harness::api::{Api, UniqueId};
-use oxccl_harness::job::{Job, JobSpec};
 use oxccl_harness::runtime::Runtime;
 
 use super::case::Case;
@@ -15,120 +12,45 @@ use super::check::{self, CheckResult};
 use super::communicator::Communicator;
 use super::footprint::Footprint;
 use super::layout::Layout;
-use super::library::Library;
 use super::options::{BenchOptions, Method};
 use super::own_ranks::OwnRanks;
 use super::pattern::Pattern;
 use super::peers::Peers;
-use super::placement::{self, Launched};
+use super::process::{self, Process, give_up};
 use super::results::{Device, Measurement, Progress, Setup};
 use super::timing;
-use super::workload::{Buffers, Workload, Workloads};
-use crate::terminal::complain;
-
-/// The exit status of a worker that stopped for a reason that has been printed.
-pub const EXPLAINED: u8 = 3;
-/// How long a rank of a failed job gets to stop its kernels.
-pub const TIME_TO_ABORT: Duration = Duration::from_secs(2);
+use super::workload::{Buffers, Workloads};
 
 pub fn run(options: &BenchOptions, library: usize) -> Result<ExitCode> {
-    let misuse = "--worker is for the command's own use";
-    let library = options.libraries.get(library).context(misuse)?;
-    let (spec, rank) = JobSpec::inherited()?.context(misuse)?;
-    let job = match Job::join(spec, rank, placement::join_patience(options)) {
-        Ok(job) => job,
-        Err(error) => {
-            complain(format_args!("{error}\n{}", placement::RENDEZVOUS_ADVICE));
-            return Ok(EXPLAINED.into());
-        }
-    };
-    // Rank 0's supervisor prints every failure that it knows of. Only a rank that a launcher
-    // started can outlive it, or be turned away by another job's.
-    let on_its_own = rank > 0 && options.ranks.is_none() && Launched::detect()?.is_some();
-    let exit = move |error: &Error| {
-        if on_its_own && matches!(error, Error::Job(_)) {
-            complain(format_args!("rank {rank} stops: {error}"));
-        }
-        // SAFETY: the process ends here. Exit handlers are skipped because they may wait for a
-        // kernel that will never finish.
-        unsafe { libc::_exit(EXPLAINED.into()) }
-    };
-    // For a rank that is stuck in the library, and so cannot see that the job has failed.
-    job.on_failure(move |error| {
-        thread::sleep(TIME_TO_ABORT);
-        exit(error)
-    })?;
-
-    if let Err(error) = take_part(&job, options, library) {
-        job.fail(format_args!("{error:#}"));
-        exit(job.await_failure());
-    }
-    job.finish()?;
-    Ok(ExitCode::SUCCESS)
-}
-
-/// What a process's threads share.
-struct Process<'a> {
-    options: &'a BenchOptions,
-    library: &'a Library,
-    layout: Layout,
-    cases: Vec<Case>,
-    runtime: Runtime,
-    api: Api,
-    /// Of every rank of the job.
-    devices: Vec<Device>,
-}
-
-fn take_part(job: &Job, options: &BenchOptions, library: &Library) -> Result<()> {
-    let (layout, method) = (Layout::new(options, job.size())?, &options.method);
-    let cases = Case::list(&options.selection, layout.ranks_a_group())?;
-    let plans = job.all_gather(&format!("{:?}", (&options.selection, method, &layout)))?;
-    ensure!(
-        plans[job.rank()] == plans[0],
-        "its flags differ from rank 0's; give every rank the same command line and NCCL_TESTS_SPLIT"
-    );
-    let runtime = Runtime::detect()?;
-    ensure!(
-        runtime.is_gpu() || method.graph_launches == 0,
-        "-G needs a GPU, and the back end is host; leave the flag out"
-    );
-    let devices = choose_devices(job, &layout, &runtime)?;
-    let process =
-        Process { options, library, layout, cases, runtime, api: library.open()?, devices };
-
-    // A failure goes out before the threads are joined, since the others stop only then.
-    let fail = |error: &anyhow::Error| job.fail(format_args!("{error:#}"));
-    let run = |peers: Peers| process.run_thread(&peers).inspect_err(fail);
-    thread::scope(|scope| {
-        let mut peers = Peers::for_threads(job, process.layout.threads);
-        let spawn = |peers| thread::Builder::new().spawn_scoped(scope, move || run(peers));
-        let others = peers.drain(1..).map(spawn).collect::<Result<Vec<_>, _>>();
-        let others = others.context("cannot start a thread; lower -t").inspect_err(fail)?;
-        peers.into_iter().try_for_each(run)?;
-        others.into_iter().try_for_each(|it| it.join().map_err(|_| anyhow!("a thread panicked"))?)
+    let library = options.libraries.get(library).context(process::MISUSE)?;
+    process::join(&options.job, |job| {
+        let (layout, method) = (Layout::new(&options.job, job.size())?, &options.method);
+        let cases = Case::list(&options.selection, layout.ranks_a_group())?;
+        let process = Process::new(job, layout, library, &(&options.selection, method))?;
+        ensure!(
+            process.runtime.is_gpu() || method.graph_launches == 0,
+            "-G needs a GPU, and the back end is host; leave the flag out"
+        );
+        let run = Run { process: &process, method, cases };
+        process.run_threads(job, |peers| run.run_thread(peers))
     })
 }
 
-impl Process<'_> {
+/// What a process's threads share.
+struct Run<'a> {
+    process: &'a Process<'a>,
+    method: &'a Method,
+    cases: Vec<Case>,
+}
+
+impl Run<'_> {
     fn run_thread(&self, peers: &Peers) -> Result<()> {
-        let (Self { layout, runtime, api, .. }, method) = (self, &self.options.method);
-        let first = (peers.job.rank() * layout.threads + peers.thread) * layout.ranks_a_thread;
-        let own = &self.devices[first..first + layout.ranks_a_thread];
-        let advice = init_advice(self.library, runtime, &self.devices);
-        let advise = |error| anyhow!("{error}{advice}");
+        let Self { process, method, .. } = *self;
+        let (Process { layout, runtime, devices, .. }, own) = (process, process.own_devices(peers));
         let free_before = free_gpu_bytes(peers, runtime, own)?;
         let before = Footprint::of_this_process()?;
-        let id = self.share_id(peers, first).map_err(advise)?;
-        let start = Instant::now();
-        let comms = own.iter().map(|device| {
-            let place = (layout.place(device.rank).rank, layout.ranks_a_group());
-            Communicator::new(api, runtime, device.index, place)
-        });
-        let comms = comms.collect::<Result<_, _>>()?;
-        let sleep = Duration::from_micros(method.sleep_us.into());
-        let mut ranks =
-            OwnRanks { peers, api, comms, has_other_groups: layout.groups() > 1, sleep };
-        ranks.init(id).map_err(advise)?;
+        let (ranks, start) =
+            process.connect(peers, Duration::from_micros(method.sleep_us.into()))?;
 
         let prepare = || {
             ranks.align()?;
@@ -137,7 +59,7 @@ impl Process<'_> {
             let free_after = free_gpu_bytes(peers, runtime, own)?;
             let split_time = method.split.then(|| ranks.time_split()).transpose()?;
             let figures = Vec::from_iter(own.iter().enumerate().map(|(index, device)| {
-                let sharers = self.devices.iter().filter(|other| other.is_same(device)).count();
+                let sharers = devices.iter().filter(|other| other.is_same(device)).count();
                 let gpu_bytes = free_before[index]
                     .zip(free_after[index])
                     .map(|(before, after)| (before.saturating_sub(after) / sharers) as u64);
@@ -154,16 +76,6 @@ impl Process<'_> {
         Ok(ranks.comms.into_iter().try_for_each(Communicator::destroy)?)
     }
 
-    /// The id that the first rank of this thread's group makes.
-    fn share_id(&self, peers: &Peers, first_own: usize) -> Result<UniqueId, Error> {
-        let maker = self.layout.place(first_own).first;
-        let made = (maker == first_own).then(|| self.api.unique_id()).transpose()?;
-        let ids = peers.all_gather(&[made.map(|id| id.0.to_vec())])?;
-        let bytes =
-            ids[maker / self.layout.ranks_a_thread].clone().and_then(|id| id.try_into().ok());
-        bytes.map(UniqueId).ok_or_else(|| Error::Job(format!("rank {maker} sent no id")))
-    }
-
     /// From each rank's time for init, what that cost on the host and on the GPU, and its split's time.
     fn setup(
         &self,
@@ -172,28 +84,20 @@ impl Process<'_> {
         let (times, init_costs, gpu_bytes, split_times): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
             figures.into_iter().collect();
         let milliseconds = |time: Duration| time.as_secs_f64() * 1e3;
-        let version = self.api.version()?;
+        let Process { library, api, runtime, devices, .. } = self.process;
+        let version = api.version()?;
         Ok(Setup {
-            library: self.library.to_string(),
-            path: self.library.loaded_file(&self.api),
+            library: library.to_string(),
+            path: library.loaded_file(api),
             version: format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100),
-            backend: self.runtime.backend(),
-            devices: self.devices.clone(),
+            backend: runtime.backend(),
+            devices: devices.clone(),
             init_ms: times.into_iter().max().map_or(0.0, milliseconds),
             init_costs,
             init_gpu_bytes: gpu_bytes.into_iter().max().flatten(),
             split_ms: split_times.into_iter().max().flatten().map(milliseconds),
         })
     }
-}
-
-/// The cause goes out first, or the peers' reaction to the abort would pass for it. Then kernels
-/// are stopped: a free would wait for them, and exiting under them can harm others on the GPU.
-fn give_up(ranks: &OwnRanks, error: anyhow::Error) -> anyhow::Error {
-    ranks.peers.job.fail(format_args!("{error:#}"));
-    ranks.peers.job.await_failure();
-    ranks.comms.iter().for_each(Communicator::abort);
-    error
 }
 
 /// One thread's measurements.
@@ -238,22 +142,13 @@ impl Worker<'_> {
         case: &Case,
         pattern: &Pattern,
     ) -> Result<(Measurement, Option<Measurement>)> {
-        let Self { ranks, method, buffers, layout } = *self;
+        let Self { ranks, method, buffers, .. } = *self;
         let prepared = ranks.comms.iter().map(|comm| comm.prepare(case));
         let prepared = prepared.collect::<Result<Vec<_>, _>>()?;
         let measure = |in_place| {
-            let each = ranks.comms.iter().zip(buffers).zip(&prepared);
-            let each = Vec::from_iter(each.map(|((comm, buffers), prepared)| Workload {
-                comm,
-                case,
-                method,
-                pattern,
-                buffers,
-                prepared,
-                in_place,
-            }));
-            let (slots, has_other_threads) = (buffers[0].slots(case, method), layout.threads > 1);
-            self.measure(case, &Workloads { ranks, method, slots, each, has_other_threads })
+            let work =
+                Workloads::new(ranks, (case, in_place), method, pattern, (buffers, &prepared));
+            self.measure(case, &work)
         };
         let out_of_place = measure(false)?;
         let in_place = case.collective.works_in_place().then(|| measure(true)).transpose()?;
@@ -295,24 +190,6 @@ impl Worker<'_> {
     }
 }
 
-/// Assigns a host's devices to its ranks in turn, and returns where every rank is.
-fn choose_devices(job: &Job, layout: &Layout, runtime: &Runtime) -> Result<Vec<Device>> {
-    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let hosts = job.all_gather(&host)?;
-    let earlier_here = hosts[..job.rank()].iter().filter(|other| **other == host).count();
-    let each = layout.ranks_a_process();
-    let mut own = Vec::new();
-    for local in 0..each {
-        let rank = job.rank() * each + local;
-        let index = (earlier_here * each + local) % runtime.device_count();
-        runtime.set_device(index)?;
-        runtime.fp8_encoding(index)?.adopt();
-        let (group, name) = (layout.place(rank).group, runtime.device_name(index)?);
-        own.push(Device { rank, group, host: host.clone(), index, name });
-    }
-    Ok(job.all_gather(&own)?.concat())
-}
-
 /// The figure is the whole GPU's, so no rank allocates while it is read.
 fn free_gpu_bytes(peers: &Peers, runtime: &Runtime, own: &[Device]) -> Result<Vec<Option<usize>>> {
     peers.barrier()?;
@@ -323,17 +200,4 @@ fn free_gpu_bytes(peers: &Peers, runtime: &Runtime, own: &[Device]) -> Result<Ve
     let free = own.iter().map(read).collect::<Result<_, _>>()?;
     peers.barrier()?;
     Ok(free)
-}
-
-/// The likely remedy if another library cannot start.
-fn init_advice(library: &Library, runtime: &Runtime, devices: &[Device]) -> &'static str {
-    let shared = |a: &Device| devices[..a.rank].iter().any(|b| a.is_same(b));
-    match library {
-        Library::Builtin => "",
-        Library::File(_) if !runtime.is_gpu() => "\nNo GPU is in use, and NCCL and RCCL need one.",
-        Library::File(_) if devices.iter().any(shared) => {
-            "\nRanks share a GPU. NCCL allows that from 2.30 on, with NCCL_MULTI_RANK_GPU_ENABLE=1."
-        }
-        Library::File(_) => "\nNCCL_DEBUG=WARN may say more.",
-    }
 }

@@ -123,11 +123,30 @@ pub struct Workloads<'a> {
     pub method: &'a Method,
     pub slots: usize,
     pub each: Vec<Workload<'a>>,
-    /// Whether the process has other threads with ranks.
-    pub has_other_threads: bool,
 }
 
-impl Workloads<'_> {
+impl<'a> Workloads<'a> {
+    /// `buffers` and `prepared` are by rank.
+    pub fn new(
+        ranks: &'a OwnRanks<'a>,
+        (case, in_place): (&'a Case, bool),
+        method: &'a Method,
+        pattern: &'a Pattern,
+        (buffers, prepared): (&'a [Buffers], &'a [Prepared]),
+    ) -> Self {
+        let each = ranks.comms.iter().zip(buffers).zip(prepared);
+        let each = Vec::from_iter(each.map(|((comm, buffers), prepared)| Workload {
+            comm,
+            case,
+            method,
+            pattern,
+            buffers,
+            prepared,
+            in_place,
+        }));
+        Self { ranks, method, slots: buffers[0].slots(case, method), each }
+    }
+
     /// Enqueues `iterations`, each a group of `calls` calls on every rank.
     pub fn enqueue(&self, iterations: Range<usize>, calls: usize) -> Result<()> {
         let mut slots = (0..self.slots).cycle().skip(iterations.start * calls % self.slots);
@@ -142,6 +161,6 @@ impl Workloads<'_> {
     /// Waits until the process's other threads have prepared too. The runtime may hold a copy or a
     /// new graph back until running kernels end, and those would be waiting for that thread.
     pub fn settle(&self) -> Result<()> {
-        if self.has_other_threads { self.ranks.peers.barrier() } else { Ok(()) }
+        if self.ranks.peers.has_other_threads() { self.ranks.peers.barrier() } else { Ok(()) }
     }
 }
