@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cost::Costs;
 use super::geometry::{self, Needs};
+use super::tuned_table::TunedTable;
 use super::{ByClass, Call, Class, Collective, Fabric, Hardware, HostRings, Placement};
 use crate::kernel_abi::{Address, Geometry, Protocol, RemoteGeometry};
 
@@ -37,6 +38,8 @@ pub struct PlanContext {
     pub remote: ByClass<RemoteGeometry>,
     pub choices: Choices,
     pub costs: Costs,
+    /// What `oxccl tune` found to be faster than the costs' choices.
+    pub tuned: Arc<TunedTable>,
     /// Where the device has [`Self::order_tables`].
     pub rings: Address,
     /// Those of this rank's host, in a cluster.
@@ -64,7 +67,18 @@ impl PlanContext {
         let remote = geometry::remote_geometries(&local, needs, placement.tree());
         let scratch_bytes = geometry::scratch_bytes(&local, &placement);
         let host_rings = HostRings::default();
-        Self { rank, placement, local, remote, choices, costs, rings: 0, host_rings, scratch_bytes }
+        Self {
+            rank,
+            placement,
+            local,
+            remote,
+            choices,
+            costs,
+            tuned: Arc::default(),
+            rings: 0,
+            host_rings,
+            scratch_bytes,
+        }
     }
 
     /// All ranks call this, once they know that some two are linked through host memory.

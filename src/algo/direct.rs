@@ -4,7 +4,7 @@
 //! from their inputs. If ranks share the work, a second takes the parts that they have made.
 
 use super::chunks::{self, COPY_STEP, Cut, Parts, SIMPLE_GRAIN};
-use super::{Call, Collective, Fabric, PlanContext, short_direct};
+use super::{Call, Collective, DirectForm, Fabric, PlanContext, short_direct};
 use crate::kernel_abi::Peers::{All, Nobody, Root};
 use crate::kernel_abi::Place::{Flat, Nowhere, Part};
 use crate::kernel_abi::{Access, CollectiveOp, Protocol, SLOTS, Shape, TemplateStep, Traffic};
@@ -75,6 +75,16 @@ pub fn beats_ll(call: &Call, staged: &CollectiveOp, context: &PlanContext, limit
 pub fn allows_direct(context: &PlanContext) -> bool {
     let PlanContext { placement, choices, .. } = context;
     choices.shares_buffers && choices.fabric != Fabric::Pcie && placement.has_only_local_peers()
+}
+
+/// What a tuned choice answers in the place of [`is_worth_asking`], unless the call lacks its form.
+pub fn is_tuned_to_ask(call: &Call, staged: &CollectiveOp, context: &PlanContext) -> Option<bool> {
+    let form = context.tuned.form(call)?;
+    let is_aligned = !call.collective.has_rank_parts() || call.bytes().is_multiple_of(ALIGNMENT);
+    if form == DirectForm::Staged || !is_aligned || !allows_direct(context) {
+        return Some(false);
+    }
+    (form == DirectForm::Chunked || short_direct::forms(call, staged, context) != 0).then_some(true)
 }
 
 /// The direct form of a call that is worth asking about, if this rank's buffers allow one.

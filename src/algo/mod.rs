@@ -30,6 +30,8 @@ mod shortcut;
 mod template;
 mod tree_builder;
 mod tree_layout;
+mod tuned;
+mod tuned_table;
 #[cfg(test)]
 mod verifier;
 
@@ -50,3 +52,5 @@ pub use placement::Placement;
 pub use plan::{Algorithm, OneTrip, Plan, Schedule, ShortDirect};
 pub use pooled::{PooledPort, first_chunk, share_pool};
 pub use select::{Selection, select};
+pub use tuned::{force_choice, tuned_table};
+pub use tuned_table::{DirectForm, TunedChoice, TunedRange, TunedRanges};

@@ -1,7 +1,7 @@
 //! Which algorithm serves a call. The choice depends only on what all ranks share.
 
 use super::cost::Cost;
-use super::{Algorithm, Call, Plan, PlanContext, algorithms};
+use super::{Algorithm, Call, Plan, PlanContext, algorithms, tuned};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Protocol;
 use crate::settings;
@@ -21,8 +21,12 @@ impl Selection {
 /// The cheapest algorithm that applies, among those that the settings and the numerics allow.
 #[inline]
 pub fn select(call: &Call, context: &PlanContext) -> Result<Selection> {
+    let rings = algorithms::needs_rings(call, context);
+    if let Some((algorithm, cost)) = tuned::selection(call, context, rings) {
+        return Ok(Selection { algorithm, cost });
+    }
     // If no algorithm of the wanted kind may run, one of the other kind does.
-    cheapest(call, context, algorithms::needs_rings(call, context))
+    cheapest(call, context, rings)
         .or_else(|| cheapest(call, context, None))
         .ok_or_else(|| Error::internal(format_args!("no algorithm applies to {call:?}")))
 }

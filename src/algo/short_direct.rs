@@ -1,7 +1,7 @@
 //! Direct calls in the form that `kernels-hip/exec/short_direct.h` runs, if they are launched alone.
 
 use super::chunks::{Cut, LINE_BYTES, Parts};
-use super::{Call, Collective, PlanContext};
+use super::{Call, Collective, DirectForm, PlanContext};
 use crate::kernel_abi::{
     CollectiveOp, MAX_SHORT_RANKS, Operand, ShortDirectPlan, VOTE_ONE_STEP, VOTE_TWO_STEPS,
 };
@@ -14,6 +14,7 @@ pub fn forms(call: &Call, staged: &CollectiveOp, context: &PlanContext) -> u32 {
     let (ranks, reduction) = (context.local.ranks, staged.reduction);
     let most = u64::from(staged.channels) * MOST_BYTES_A_CHANNEL;
     let suits = ranks <= MAX_SHORT_RANKS
+        && context.tuned.form(call) != Some(DirectForm::Chunked)
         && reduction.is_common()
         && reduction.operand == Operand::Common
         && call.bytes().is_multiple_of(16)
@@ -26,6 +27,9 @@ pub fn forms(call: &Call, staged: &CollectiveOp, context: &PlanContext) -> u32 {
 
 /// Whether a second step would cost more than it takes off the busiest link.
 fn is_small(call: &Call, context: &PlanContext) -> bool {
+    if let Some(form) = context.tuned.form(call) {
+        return form == DirectForm::OneStep;
+    }
     let (costs, ranks) = (&context.costs, f64::from(context.local.ranks));
     let load = call.bytes() as f64 * if costs.shares_port { ranks - 1.0 } else { 1.0 };
     let is_too_large =

@@ -104,13 +104,14 @@ impl Template {
             Protocol::Simple if local.ranks == 1 => (P2P_GRAIN, LOCAL_CHUNK),
             Protocol::Simple => (SIMPLE_GRAIN, local.slot_bytes[Traffic::Collectives as usize]),
         };
-        let split @ (chunk_bytes, channels) =
-            chunks::split(cut.part_bytes, local.channels, grain, longest);
+        let most = context.tuned.get(call).map_or(local.channels, |it| it.channels.into());
+        let split @ (chunk_bytes, channels) = chunks::split(cut.part_bytes, most, grain, longest);
         let chunks = context.choices.ranks_a_gpu * u32::from(channels) * (local.ranks - 1);
         let in_flight = u64::from(chunks) * u64::from(chunk_bytes) * MAX_TEMPLATE_STEPS as u64;
         let own = if context.rank == call.root { self.root } else { self.others };
         let op = chunks::descriptor(call, local.ranks as usize, cut, split, protocol);
-        let asks = direct::is_worth_asking(call, &op, context);
+        let asks = direct::is_tuned_to_ask(call, &op, context)
+            .unwrap_or_else(|| direct::is_worth_asking(call, &op, context));
         let op = kernel_abi::CollectiveOp {
             access: if asks { Access::Unregistered } else { Access::Staged },
             root: call.root as u8,

@@ -9,6 +9,7 @@ use zerocopy::IntoBytes;
 use super::agree::{self, Agreement, Profile};
 use super::host_links::agree_on_rings;
 use super::init::Init;
+use super::tuning::agree_on_choices;
 use crate::algo::{self, Class, PlanContext};
 use crate::control::Tree;
 use crate::device::Device;
@@ -88,6 +89,8 @@ impl Engine {
             if engine.local.get_mut().fell_back {
                 engine.agreement.context.use_host_memory();
             }
+            let linked = (&engine.profiles[..], engine.local.get_mut().fell_back);
+            agree_on_choices(tree, &mut engine.agreement, linked, &init.settings)?;
             if let Some(network) = &engine.network {
                 let (ends, fell_back) = (engine.local_ends(), engine.local.lock().fell_back);
                 network.choose_send_paths(

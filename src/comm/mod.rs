@@ -17,6 +17,8 @@ mod register;
 mod scalars;
 mod state;
 mod suspend;
+mod tuner;
+mod tuning;
 
 pub use communicator::Comm;
 pub use create::NewComm;
@@ -24,3 +26,4 @@ pub use engine::Engine;
 pub use host_call::{HostCall, Progress};
 pub use init::{CommConfig, Init};
 pub use register::peer_address;
+pub use tuning::{TunedMachine, TuningFile};

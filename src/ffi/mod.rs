@@ -25,6 +25,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use self::handles::CommHandle;
+pub(crate) use self::handles::find as find_comm;
 use crate::comm::{Comm, Progress};
 use crate::enqueue::group;
 use crate::error::{Error, Result};

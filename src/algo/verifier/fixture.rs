@@ -10,7 +10,7 @@ use super::simulator::{Flaw, Loads, Simulator};
 use crate::algo::template::Template;
 use crate::algo::{
     Algorithm, Call, Choices, Class, Collective, DataType, HostRings, Operator, Placement,
-    PlanContext, Scalar, host_rings, select,
+    PlanContext, Scalar, TunedRanges, host_rings, select, tuned_table,
 };
 use crate::kernel_abi::{Access, Address, Protocol, RedOp, SLOTS, Shortcut, View};
 use crate::settings::AlgoChoice;
@@ -65,6 +65,7 @@ pub struct Cluster {
     pub channels: u32,
     pub fifo_bytes: Option<u64>,
     pub choices: Choices,
+    pub tuned: TunedRanges,
     /// By host; those after the last have none.
     pub host_rings: Vec<HostRings>,
     /// Scales what trips and steps cost across hosts, so that small calls take large ones' plans.
@@ -85,6 +86,7 @@ impl Cluster {
             channels,
             fifo_bytes: Some(0),
             choices,
+            tuned: TunedRanges::default(),
             host_rings: Vec::new(),
             trip_factor: 1.0,
             credits,
@@ -103,6 +105,7 @@ impl Cluster {
         );
         let host = self.placement.local_rank_of(rank).0;
         context.host_rings = self.host_rings.get(host).cloned().unwrap_or_default();
+        context.tuned = tuned_table(&self.tuned, &context).into();
         let costs = &mut context.costs;
         costs.network_trip_microseconds.iter_mut().for_each(|time| *time *= self.trip_factor);
         costs.step_microseconds *= self.trip_factor;

@@ -15,3 +15,4 @@ mod simulator;
 mod sizes;
 mod steps;
 mod traces;
+mod tuned;
