@@ -105,6 +105,17 @@ impl Hardware {
         self.within_share(for_links.max(USUAL_CHANNELS))
     }
 
+    /// The same for the first communicator of so many `ranks` that share a GPU: it takes what the later
+    /// ones leave. Kernels wait for good only if those of all ranks but one can fill the GPU.
+    pub fn channels_of_first(self, ranks: u32) -> u32 {
+        let usual = self.usual_channels();
+        let Some(room) = (self.share.saturating_mul(ranks) - 1).checked_div(ranks - 1) else {
+            return usual;
+        };
+        let left = room.saturating_sub((COMMUNICATORS_AT_ONCE - 1) * usual).min(self.share);
+        usual.max(1 << left.max(1).ilog2())
+    }
+
     /// The same across hosts, where the NICs of a host's ranks together carry so much. The bus
     /// bandwidth can be as high as that, and every rank must move it.
     pub fn usual_blocks_across_hosts(self, gigabytes_a_second: u32) -> u32 {
@@ -119,6 +130,15 @@ impl Hardware {
 
     fn within_share(self, blocks: u32) -> u32 {
         (self.share / COMMUNICATORS_AT_ONCE).clamp(1, blocks)
+    }
+}
+
+#[test]
+fn on_a_shared_gpu_the_first_communicator_leaves_room_for_three_more() {
+    for (ranks, channels) in [(1, 32), (2, 64), (3, 32), (4, 16), (8, 4), (16, 2)] {
+        let hardware = Hardware::of(Some("sm_90"), 132 / ranks, 0);
+        assert_eq!(hardware.channels_of_first(ranks), channels, "{ranks} ranks");
+        assert!((ranks - 1) * (channels + 3 * hardware.usual_channels()) < 132);
     }
 }
 

@@ -26,6 +26,8 @@ pub struct Profile {
     registers: bool,
     /// Whether there is a tuning profile to look for. Only rank 0 tells.
     pub may_be_tuned: bool,
+    /// Whether the process has no other communicator.
+    pub is_first: bool,
     /// Rank 0's names the communicator.
     name: Token,
     machine: u64,
@@ -109,6 +111,7 @@ impl Profile {
             shm_disable: settings.shm_disable,
             registers: settings.local_register,
             may_be_tuned: false,
+            is_first: false,
             name: Token::new()?,
             machine: os::host_identity(),
             namespace: os::network_identity(),
@@ -325,8 +328,11 @@ pub fn agree(
         all.iter().map(|it| Hardware::of(it.device.target.as_deref(), share(it), xgmi_links));
     let hardware = hardware.reduce(Hardware::and).unwrap_or_default();
     // Ranks may differ in their NICs and so in their blocks, but not in the channels that follow.
-    let usual =
-        nic_rate.map_or(hardware.usual_channels(), |it| hardware.usual_blocks_across_hosts(it));
+    let usual = match nic_rate {
+        Some(rate) => hardware.usual_blocks_across_hosts(rate),
+        None if all.iter().all(|it| it.is_first) => hardware.channels_of_first(ranks_a_gpu),
+        None => hardware.usual_channels(),
+    };
     let allowed =
         all.iter().map(|profile| profile.blocks(share(profile), usual)).min().unwrap_or(1);
     let channels = algo::channels_for(allowed, &placement);

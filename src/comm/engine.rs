@@ -20,6 +20,7 @@ use crate::kernel_abi::{self, Address, Link, RemoteEnd};
 use crate::log;
 use crate::mem::pool::{self, PieceKind};
 use crate::mem::{RankMemory, RegCache, Role, StagingCache, WindowMapper, gate, reaper};
+use crate::os::PerProcess;
 use crate::settings::Backend;
 use crate::topo::GpuId;
 use crate::transport::net::{FifoKey, NetConfig, NetTransport, RemoteLinks};
@@ -29,6 +30,9 @@ use crate::transport::{self, FifoLayout, LinkConfig, LinkEnd, Linked, SavedFifos
 const FIRST_SPILL_WORDS: usize = 16 << 10;
 const CALL_COUNTS_AT: u64 = size_of::<kernel_abi::DeviceComm>() as u64;
 const COUNTERS_AT: u64 = CALL_COUNTS_AT + 8 * kernel_abi::CALL_COUNT_WORDS as u64;
+
+/// Each of the process's engines holds a share of this.
+static ENGINES: PerProcess<Arc<()>> = PerProcess::new();
 
 pub struct Engine {
     pub device: Arc<dyn Device>,
@@ -46,6 +50,7 @@ pub struct Engine {
     pub(super) status_page: Address,
     pub(super) copy_setup: OnceLock<Result<CopySetup>>,
     pub device_comm: Address,
+    _counted: Arc<()>,
     /// Where descriptors go that do not fit in a kernel's arguments, and how many words fit there.
     spill: Mutex<(Address, usize)>,
     /// 0 until a schedule needs it.
@@ -114,7 +119,8 @@ impl Engine {
     /// Collective. Makes all but the local links.
     fn new(tree: &mut Tree, init: &Init) -> Result<Self> {
         let (device, settings) = (init.device()?, &init.settings);
-        let profile = Profile::new(device.info(), settings, &init.config)?;
+        let mut profile = Profile::new(device.info(), settings, &init.config)?;
+        profile.is_first = Arc::strong_count(ENGINES.get()) == 1;
         // Fills the pool. After the all-gather, every peer has done so too.
         reaper::retire_now();
         let mut profiles = agree::gather(tree, profile, settings)?;
@@ -183,6 +189,7 @@ impl Engine {
             status_page,
             copy_setup: OnceLock::new(),
             device_comm,
+            _counted: ENGINES.get().clone(),
             spill: Mutex::new((spill, FIRST_SPILL_WORDS)),
             scratch: Mutex::default(),
             local: Mutex::default(),
