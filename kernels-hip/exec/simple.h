@@ -28,7 +28,6 @@ constexpr Claim kNoClaim = {0, 0, kNoEntry, false};
 // What the middle wave works out for a step, one step ahead.
 struct StepSetup {
     DataOp data_op;
-    u32 step;
     bool exists;
     bool receives;
     // It holds the data op's number if that could not claim all its slots early.
@@ -46,6 +45,8 @@ struct SimpleState {
     Role roles[kMaxTemplateSteps][kPortsWithRoles];
     // By the parity of the data op, as the moves are.
     StepSetup setups[2];
+    // By the data op's number. One is posted while the next but one is set up.
+    u8 step_of[4];
     ScheduleHeader schedule;
     ScheduleStep steps[kMaxScheduleSteps];
     u64 operand;
@@ -66,7 +67,6 @@ class Simple {
     const u32& channel;
     ChannelBlocks& blocks;
     StepOrder order;
-    u32 latest_step = 0;
     bool is_schedule = false;
     bool headers_due = false;
     bool waits = true;
@@ -108,13 +108,13 @@ public:
     // Gets the slots of data op `number`, unless there is none. The first is set up here too.
     OX_FN bool prepare(u32 number) {
         const StepSetup& current = state.setups[number % 2];
+        waits = true;
         for (u32 ahead = number ? 1 : 0;; ++ahead) {
             if (ahead && !current.exists) return false;
-            if (block.id_from_middle() < ports()) set_up((number + ahead) % 2);
+            if (block.id_from_middle() < ports()) set_up(number + ahead);
             if (ahead) break;
             block.thread.barrier();
         }
-        latest_step = current.step;
         waits = !state.claims_early || current.late == number;
         if (!waits) return true;
         // Headers are checked before any data is used. The first sends hide their latency.
@@ -142,7 +142,7 @@ public:
 
     // Follows data op `number`.
     OX_FN void post(u32 number) {
-        const ScheduleStep& step = state.steps[latest_step];
+        const ScheduleStep& step = state.steps[state.step_of[number % 4]];
         if (is_shared() && block.reverse_id() < ports()) {
             const ChannelBarrier barrier{block, blocks, channel};
             if (block.reverse_id() == 0) barrier.arrive();
@@ -241,7 +241,8 @@ private:
         return op.reduction.operand != kCommon || (is_schedule && op.reduction.op == kSum);
     }
 
-    OX_FN void set_up(u32 parity) {
+    OX_FN void set_up(u32 number) {
+        const u32 parity = number % 2;
         StepSetup& setup = state.setups[parity];
         u32 index = 0;
         Item item = {};
@@ -250,7 +251,7 @@ private:
         const Slice slice = is_schedule ? Slice(step, blocks.index, blocks.count) : Slice(op);
         if (block.id_from_middle() == 0) {
             setup.data_op = data_op_of(step, slice.bytes);
-            setup.step = index;
+            state.step_of[number % 4] = index;
             setup.exists = exists;
             setup.receives = step.from;
         }
