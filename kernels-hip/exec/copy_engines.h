@@ -150,7 +150,7 @@ private:
         const u64 number = load<u64>(counter) + 1;
         store<u64>(counter, number);
         thread.store_relaxed(copied, number);
-        block.count_direct_call();
+        block.count_direct_calls(1);
     }
 
     // The kernel that follows counts the call anew.
