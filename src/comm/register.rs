@@ -12,8 +12,8 @@ use crate::error::{Error, Result};
 use crate::health::PeerNeed;
 use crate::kernel_abi::Address;
 use crate::log;
-use crate::mem::RegCache;
 use crate::mem::registry::{self, CallBuffers, RegisteredBuffers};
+use crate::mem::{LsaTeam, RegCache, Window, WindowFlags, WindowRequest};
 
 impl Comm {
     /// Not collective, though it gives the peers a second to map the buffer. Any buffer gets a
@@ -79,24 +79,26 @@ impl Comm {
     }
 
     /// Collective. If some rank's buffer cannot be shared, every rank says why and gets no window.
-    /// Across hosts there is nothing to do.
     pub fn register_window(
         self: &Arc<Self>,
         buffer: Address,
         bytes: u64,
+        flags: WindowFlags,
         publish: impl FnOnce(Address) + Send + 'static,
-    ) -> Result<Option<HostCall>> {
+    ) -> Result<HostCall> {
         self.working_engine()?;
         let range = range_of(buffer, bytes)?;
-        if self.hosts()? > 1 {
-            log::warning!("no window: the communicator spans hosts; split it by host first");
-            return Ok(None);
-        }
-        Ok(Some(HostCall::new(self, false, move |comm, number| {
-            let call = (number?, "a window's registration");
+        Ok(HostCall::new(self, false, move |comm, number| {
+            let (call, engine) = ((number?, "a window's registration"), comm.engine()?);
             let opened = comm.meet_all(call, PeerNeed::Working, |tree| {
-                let reg_cache = comm.with_reg_cache(buffer, Ok);
-                comm.engine()?.windows.open(tree, &range, reg_cache, |error| comm.blame(error))
+                let is_local = engine.network.is_none();
+                let reg_cache = is_local.then(|| comm.with_reg_cache(buffer, Ok)).flatten();
+                let request = WindowRequest { reg_cache, ..engine.window_request(&range, flags) };
+                let opened = engine.windows.open(tree, request, |error| comm.blame(error))?;
+                if opened.is_ok() {
+                    engine.prepare_puts(tree)?;
+                }
+                Ok(opened)
             })?;
             match opened {
                 Ok((window, registration)) => comm.while_open(|| {
@@ -109,7 +111,7 @@ impl Comm {
                 ),
             }
             Ok(())
-        })))
+        }))
     }
 
     /// Local, and waits for nothing: the reaper unmaps later. It takes NULL.
@@ -119,15 +121,30 @@ impl Comm {
     }
 
     pub fn window_buffer(&self, handle: Address) -> Result<Address> {
+        self.window(handle).map(|window| window.buffer)
+    }
+
+    pub fn window(&self, handle: Address) -> Result<Arc<Window>> {
         let own = registry::window(handle).filter(|(_, comm)| *comm == self.identity());
-        own.map(|(window, _)| window.buffer).ok_or_else(|| unknown_window(handle))
+        own.map(|(window, _)| window).ok_or_else(|| unknown_window(handle))
     }
 }
 
-/// Where this rank sees byte `offset` of the buffer of `rank` in a window.
+/// Where this rank sees byte `offset` of the buffer of `rank` in a window, or 0 if it does not.
 pub fn peer_address(handle: Address, offset: u64, rank: i64) -> Result<Address> {
     let (window, _) = registry::window(handle).ok_or_else(|| unknown_window(handle))?;
     window.peer_address(offset, rank)
+}
+
+/// The same for a rank by its number in the LSA team.
+pub fn lsa_address(handle: Address, offset: u64, member: i64) -> Result<Address> {
+    let (window, _) = registry::window(handle).ok_or_else(|| unknown_window(handle))?;
+    let LsaTeam { first, size } = window.team;
+    if !(0..size as i64).contains(&member) {
+        let last = size - 1;
+        return Err(Error::argument(format!("LSA rank {member} is out of range; use 0 to {last}")));
+    }
+    window.peer_address(offset, first as i64 + member)
 }
 
 fn unknown_window(handle: Address) -> Error {

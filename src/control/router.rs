@@ -21,6 +21,7 @@ pub enum Topic {
     Links,
     Registrations,
     Slowdowns,
+    Puts,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

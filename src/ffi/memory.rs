@@ -4,11 +4,11 @@ use std::ffi::c_int;
 
 use super::handles::CommHandle;
 use super::{Out, guard, guard_grouped, guard_on, on};
-use crate::comm::{Progress, peer_address};
+use crate::comm::{lsa_address, peer_address};
 use crate::enqueue::group;
 use crate::error::Error;
 use crate::kernel_abi::Address;
-use crate::mem::allocator;
+use crate::mem::{WindowFlags, allocator};
 
 const SUSPEND_MEMORY: c_int = 1;
 
@@ -39,20 +39,19 @@ pub extern "C" fn ncclCommDeregister(comm: CommHandle, handle: Address) -> c_int
     guard_on("ncclCommDeregister", comm, |comm| comm.deregister(handle))
 }
 
-/// The flags ask for orderings and for symmetric use, which every window here has.
 pub unsafe extern "C" fn ncclCommWindowRegister(
     comm: CommHandle,
     buffer: Address,
     bytes: usize,
     window: Out<Address>,
-    _flags: c_int,
+    flags: c_int,
 ) -> c_int {
     guard_grouped("ncclCommWindowRegister", || {
         let out = window.cleared("win")?;
         on(comm, |comm| {
             let publish = move |handle| out.set(handle);
-            let call = comm.register_window(buffer, bytes as u64, publish)?;
-            call.map_or(Ok(Progress::Done), group::defer)
+            let flags = WindowFlags::new(flags as u32)?;
+            group::defer(comm.register_window(buffer, bytes as u64, flags, publish)?)
         })
     })
 }
@@ -70,21 +69,23 @@ extern "C" fn ncclWinGetUserPtr(comm: CommHandle, window: Address, buffer: Out<A
 }
 
 macro_rules! peer_pointers {
-    ($($name:ident)*) => {$(
+    ($($name:ident = $find:ident;)*) => {$(
         #[unsafe(no_mangle)]
         extern "C" fn $name(
             window: Address, offset: usize, rank: c_int, pointer: Out<Address>,
         ) -> c_int {
             guard(stringify!($name), || {
                 let out = pointer.cleared("outPtr")?;
-                peer_address(window, offset as u64, rank.into()).map(|address| out.set(address))
+                $find(window, offset as u64, rank.into()).map(|address| out.set(address))
             })
         }
     )*};
 }
 
-// A window's ranks are all on one host, so a rank's number on its host (LSA) is its rank.
-peer_pointers!(ncclGetPeerDevicePointer ncclGetLsaDevicePointer);
+peer_pointers! {
+    ncclGetPeerDevicePointer = peer_address;
+    ncclGetLsaDevicePointer = lsa_address;
+}
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommSuspend(comm: CommHandle, flags: c_int) -> c_int {

@@ -10,7 +10,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde::{Deserialize, Serialize};
 
-use super::snapshot::{Cause, Snapshot, Waiting, name_p2p};
+use super::snapshot::{Cause, Snapshot, Waiting, is_one_sided, name_p2p};
 
 /// A finding must recur this much later to count, since its parts were seen at different times.
 const CONFIRMATION: u64 = 400;
@@ -26,6 +26,8 @@ pub struct Probe {
     length: usize,
     /// The first few ranks, and what each waits in.
     path: Vec<(usize, String)>,
+    /// Whether any of the waits is for signals.
+    has_signals: bool,
 }
 
 pub enum Probed {
@@ -72,7 +74,16 @@ impl Prober {
             return Vec::new();
         }
         let (origin, collectives) = (own.rank(), own.begun.collectives);
-        Probe { origin, collectives, round: now, digest: 0, length: 0, path: Vec::new() }.pass(own)
+        Probe {
+            origin,
+            collectives,
+            round: now,
+            digest: 0,
+            length: 0,
+            path: Vec::new(),
+            has_signals: false,
+        }
+        .pass(own)
     }
 
     pub fn receive(&mut self, own: &Snapshot, probe: Probe, now: u64) -> Probed {
@@ -105,6 +116,7 @@ impl Probe {
             let mut probe = self.clone();
             probe.digest = digest((self.digest, own.rank(), own.begun, wait.peer, wait.sending));
             probe.length += 1;
+            probe.has_signals |= is_one_sided(wait.signature);
             if probe.path.len() < WAITS_NAMED {
                 let call = name_p2p(wait.peer, wait.sending, wait.signature);
                 probe.path.push((own.rank(), call));
@@ -138,6 +150,11 @@ impl Probe {
             ),
         };
         let steps = steps.join(", while ");
+        if self.has_signals {
+            let remedy = "a communicator's calls run in order, so make each put before the waits \
+                          that depend on it";
+            return Cause::usage(ranks, format!("mismatched calls deadlock: {steps}; {remedy}"));
+        }
         Cause::usage(ranks, format!("mismatched calls deadlock at {place}: {steps}; {remedy}"))
     }
 }

@@ -4,11 +4,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::page::KernelFault;
-use super::snapshot::{Cause, RankState, Snapshot, is_collective, name_collective, name_time};
+use super::snapshot::{
+    Cause, RankState, Snapshot, is_collective, is_one_sided, name_collective, name_p2p, name_time,
+};
 use super::{Health, cause, record, report};
 use crate::algo::signatures_match;
 use crate::error::{Error, ErrorKind, Result};
-use crate::kernel_abi::status;
+use crate::kernel_abi::{WAITS_FOR_SIGNALS, status};
 use crate::{log, os};
 
 /// How long a remote rank gets to say what happened, before this one reports what it knows.
@@ -34,6 +36,9 @@ impl FailedOp {
     fn name(self, own: &Snapshot) -> String {
         match self.number(own) {
             Some(number) => name_collective(number, self.signature) + ",",
+            None if is_one_sided(self.signature) => {
+                name_p2p(self.peer, self.signature & WAITS_FOR_SIGNALS == 0, self.signature)
+            }
             None => format!("a transfer of {} bytes with rank {}", self.signature, self.peer),
         }
     }

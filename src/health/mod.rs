@@ -20,6 +20,7 @@ pub mod link_meter;
 mod messages;
 mod monitor;
 mod names;
+mod one_sided;
 mod page;
 mod processes;
 mod rank;
@@ -29,6 +30,7 @@ mod relay;
 mod release;
 mod remote_ranks;
 mod report;
+mod signals;
 mod slow;
 pub mod slowdown;
 pub mod snapshot;
@@ -53,13 +55,13 @@ pub use delivery::Unreceived;
 pub use diagnosis::{Snapshots, diagnose, name_group};
 pub use host_calls::PeerNeed;
 pub use names::name_communicator;
-pub use page::BYTES as PAGE_BYTES;
 pub use processes::note_joining;
 pub use rank::{FlowSource, Health};
 pub use recorder::IssuedOp;
 pub use release::{Claim, MemorySharers};
 pub use remote_ranks::{FlowCounts, PeerStatus};
 pub use report::{last_error, remember, report};
+pub use signals::{SignalArea, SignalShape};
 pub use snapshot::{Caller, RankState};
 
 use self::messages::{HealthInbox, SlowInbox};
@@ -82,8 +84,9 @@ pub struct Membership {
     pub local: Vec<usize>,
     /// Where the kernels' counts start.
     pub first_sequence: u64,
-    /// [`PAGE_BYTES`] of zeroed memory for this rank's status page.
+    /// [`SignalShape::page_bytes`] of zeroed memory for this rank's status page.
     pub page: (Arc<Mapping>, SharedFile),
+    pub signals: SignalShape,
 }
 
 /// What a network proxy needs to decide when it may sleep.
@@ -104,7 +107,8 @@ impl Health {
         membership: Membership,
         settings: &Settings,
     ) -> Result<Arc<Self>> {
-        let Membership { name, addresses, local: ranks_on_host, first_sequence, page } = membership;
+        let Membership { name, addresses, local: ranks_on_host, first_sequence, page, signals } =
+            membership;
         let (rank, inbox) = (tree.rank, Arc::<HealthInbox>::default());
         let handler = Arc::downgrade(&inbox);
         let endpoint =
@@ -113,9 +117,12 @@ impl Health {
         let handler = Arc::downgrade(&slow_inbox);
         let slow_endpoint =
             ControlEndpoint::open(name, Topic::Slowdowns, rank, addresses.clone(), handler)?;
+        let area = SignalArea::new(page.0.clone(), signals, addresses.len());
         let own = StatusPage::create(page.0, first_sequence);
         let files = SharedFiles::new(vec![page.1, watchdog::liveness()?])?;
-        let entries = tree.all_gather((files.token(), ProcessInfo::own(settings)))?;
+        let entries = tree.all_gather(((files.token(), ProcessInfo::own(settings)), signals))?;
+        let (entries, shapes): (Vec<_>, Vec<_>) = entries.into_iter().unzip();
+        SignalShape::check_equal(&shapes)?;
         let (tokens, processes): (Vec<_>, Vec<_>) = entries.into_iter().unzip();
         let processes = Arc::new(ProcessTable::new(processes));
         let known = processes.clone();
@@ -124,8 +131,9 @@ impl Health {
         let local = others.map(|(local_rank, &rank)| {
             let [page, liveness] =
                 control::fetch(&tree.names()(rank), &addresses[rank], tokens[rank], tree.cancel)?;
-            let (page, liveness) =
-                (StatusPage::open(&page, first_sequence)?, Liveness::watch(&liveness)?);
+            let page =
+                StatusPage::open(&page, signals.page_bytes(addresses.len()), first_sequence)?;
+            let liveness = Liveness::watch(&liveness)?;
             Ok(LocalPeer { rank, local_rank, page, liveness })
         });
         let local = local.collect::<Result<_>>()?;
@@ -144,6 +152,8 @@ impl Health {
                 run_socket: settings.run_socket.clone(),
             },
             own,
+            signals: area,
+            signal_flows: Mutex::default(),
             ranks_on_host,
             local,
             endpoint,

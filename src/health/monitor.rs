@@ -9,9 +9,10 @@ use super::deadlock::{self, Findings, Probe, Probed, Prober};
 use super::failure::FailedOp;
 use super::messages::{HealthMsg, InboxItem};
 use super::relay::TreeRelay;
-use super::snapshot::{Cause, FRESH, SUSPECT, Snapshot, Waiting};
+use super::snapshot::{Cause, FRESH, SUSPECT, Snapshot, Waiting, is_one_sided};
 use super::stall::{self, StallDetector};
 use super::waits::{WaitSample, WaitTracker};
+use crate::kernel_abi::BY_PROXY;
 use crate::log;
 
 const PERIOD: u64 = 50;
@@ -310,13 +311,16 @@ fn fail(health: &Health, own: &Snapshot, cause: Cause) {
 }
 
 fn in_flight(health: &Health, wait: &Waiting, now: u64) -> Option<bool> {
+    let is_proxied = is_one_sided(wait.signature) && wait.signature & BY_PROXY != 0;
     if !health.is_remote(wait.peer) {
-        return Some(false);
+        return (!is_proxied).then_some(false);
     }
     let theirs = health.remote.lock().flows(wait.peer, now).filter(|_| wait.lasted_ms >= FRESH)?;
     let traffic = usize::from(!wait.in_collective);
     let (own, theirs) = (health.flows(wait.peer)?[traffic], theirs[traffic]);
     match wait.is_pooled {
+        // A put needs no call of its target.
+        _ if is_proxied => Some(wait.sending || theirs.signals[1] != own.signals[0]),
         true => own.is_rest_held_up(theirs, wait.sending),
         false => Some(own.is_held_up(theirs, wait.sending)),
     }

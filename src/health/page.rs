@@ -12,14 +12,17 @@ use zerocopy::IntoBytes;
 use super::call_log::CallLog;
 use super::clock;
 use super::recorder::{self, Recorder};
-use super::snapshot::{Caller, Cause, FirstCause, OpCounts, RankState, SILENCE, Snapshot, Waiting};
+use super::snapshot::{
+    Caller, Cause, FirstCause, OpCounts, RankState, SILENCE, Snapshot, Waiting, is_one_sided,
+};
 use crate::error::Result;
 use crate::kernel_abi::{Peer, Traffic, Wait, status};
 use crate::os::{Mapping, SharedFile};
 
+/// Without the words of `signals.rs`, which follow.
 pub const BYTES: u64 = 56 << 10;
 // The host's own words follow the kernels'.
-const STATE: usize = status::KERNEL_WORDS;
+pub const STATE: usize = status::KERNEL_WORDS;
 const HOST_CALLS_BEGUN: usize = STATE + 1;
 const CLOSED: usize = STATE + 2;
 const EXITING: usize = STATE + 3;
@@ -61,7 +64,7 @@ pub struct RankDevice {
 }
 
 pub struct StatusPage {
-    mapping: Arc<Mapping>,
+    pub mapping: Arc<Mapping>,
     first_sequence: u64,
 }
 
@@ -76,8 +79,8 @@ impl StatusPage {
         page
     }
 
-    pub fn open(file: &SharedFile, first_sequence: u64) -> Result<Self> {
-        Ok(Self { mapping: Arc::new(file.map(0, BYTES)?), first_sequence })
+    pub fn open(file: &SharedFile, bytes: u64, first_sequence: u64) -> Result<Self> {
+        Ok(Self { mapping: Arc::new(file.map(0, bytes)?), first_sequence })
     }
 
     fn word(&self, index: usize) -> &AtomicU64 {
@@ -266,6 +269,9 @@ impl StatusPage {
         let journal = self.recorder().snapshot(begun, local, entries);
         let host_calls = self.word(HOST_CALLS_BEGUN).load(Relaxed);
         let is_done = journal.finished == begun;
+        let mut waits: Vec<Waiting> = self.read(WAITING).unwrap_or_default();
+        // One-sided calls are not counted.
+        waits.retain(|wait| !is_done || (is_one_sided(wait.signature) && wait.is_fresh()));
         let unheard = clock::of_host().saturating_sub(self.word(HEARTBEAT).load(Relaxed));
         // A page of zeroes reads as a cause with no text.
         let cause = || self.read::<Cause>(CAUSE).filter(|cause| !cause.text.is_empty());
@@ -283,7 +289,7 @@ impl StatusPage {
             first_cause: self.read(FIRST_CAUSE).flatten(),
             host_calls: host_calls / 2,
             idle_in_host_call: host_calls % 2 == 1,
-            waits: self.read(WAITING).filter(|_| !is_done).unwrap_or_default(),
+            waits,
             waits_elsewhere: Some(self.word(WAITS_ELSEWHERE).load(Relaxed)).filter(|&n| n != 0),
             recent: self.recent(begun.collectives),
             ..journal

@@ -1,5 +1,6 @@
 //! One rank's health state, and one way to look at any of its peers, local or remote.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -15,6 +16,7 @@ use super::messages::{HealthInbox, HealthMsg, SlowInbox};
 use super::page::StatusPage;
 use super::processes::ProcessTable;
 use super::remote_ranks::{FlowCounts, Flows, RemoteRanks};
+use super::signals::SignalArea;
 use super::snapshot::{FirstCause, OpCounts, RankId, RankState, Snapshot};
 use crate::control::ControlEndpoint;
 use crate::error::Error;
@@ -36,11 +38,14 @@ pub fn all() -> Vec<Arc<Health>> {
 /// runtime, which may itself be stuck.
 pub struct Health {
     pub(super) name: u64,
-    pub(super) rank: usize,
+    pub rank: usize,
     pub(super) processes: Arc<ProcessTable>,
     pub(super) label: OnceLock<String>,
     pub(super) policy: HealthPolicy,
     pub(super) own: StatusPage,
+    pub signals: SignalArea,
+    /// By remote rank: the signals that came from it, and those that set out for it.
+    pub(super) signal_flows: Mutex<HashMap<usize, [u64; 2]>>,
     /// The ranks that share memory with this one, itself included, in rising order.
     pub(super) ranks_on_host: Vec<usize>,
     /// All of those but this one.
@@ -184,7 +189,9 @@ impl Health {
 
     pub(super) fn flows(&self, peer: usize) -> Flows {
         let flow_source = self.flow_source.get()?.upgrade()?;
-        Some([Traffic::Collectives, Traffic::P2p].map(|traffic| flow_source.flow(peer, traffic)))
+        let signals = self.signal_flows.lock().get(&peer).copied().unwrap_or_default();
+        let p2p = FlowCounts { signals, ..flow_source.flow(peer, Traffic::P2p) };
+        Some([flow_source.flow(peer, Traffic::Collectives), p2p])
     }
 
     pub fn has_left(&self) -> bool {

@@ -100,6 +100,13 @@ impl Recorder<'_> {
         self.set_counts(ISSUED, issued);
     }
 
+    /// Such calls are listed, but not numbered.
+    pub fn note_one_sided(self, peer: usize, sending: bool, signature: u64, captured: bool) {
+        let flags =
+            IS_P2P | (u64::from(sending) * IS_SENDING) | (u64::from(captured) * IS_CAPTURED);
+        self.append([(clock::of_host() << FLAG_BITS) | flags, signature, peer as u64]);
+    }
+
     fn append(self, words: [u64; 3]) {
         let head = self.get(HEAD);
         let at = RING + 4 * (head as usize % ENTRIES);

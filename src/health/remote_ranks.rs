@@ -48,6 +48,8 @@ pub struct FlowCounts {
     pub has_requests: bool,
     /// Whether it will take no more on some channel.
     pub is_broken: bool,
+    /// The signals of one-sided calls that have arrived, and those that have set out.
+    pub signals: [u64; 2],
 }
 
 /// For collectives, then for p2p. Absent once the network has closed.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::call_log::CallHistory;
 use crate::algo::describe_signature;
 use crate::error::ErrorKind;
-use crate::kernel_abi::Traffic;
+use crate::kernel_abi::{ONE_SIDED, Traffic, WAITS_FOR_SIGNALS};
 
 /// A wait counts as going on if a kernel told of it within this many milliseconds.
 pub const FRESH: u64 = 250;
@@ -218,11 +218,24 @@ pub fn is_collective(signature: u64) -> bool {
     signature >> 60 != 0
 }
 
+/// Whether it is that of a put, or of a wait for signals.
+pub fn is_one_sided(signature: u64) -> bool {
+    !is_collective(signature) && signature & ONE_SIDED != 0
+}
+
 pub fn name_collective(number: u64, signature: u64) -> String {
     format!("collective {number}, {}", describe_signature(signature))
 }
 
 pub fn name_p2p(peer: usize, sending: bool, signature: u64) -> String {
+    if is_one_sided(signature) {
+        return match (sending, signature % WAITS_FOR_SIGNALS) {
+            (true, 0) => format!("a signal to rank {peer}"),
+            (true, bytes) => format!("a put of {bytes} bytes to rank {peer}"),
+            (false, 1) => format!("a wait for a signal from rank {peer}"),
+            (false, count) => format!("a wait for {count} signals from rank {peer}"),
+        };
+    }
     let (verb, preposition) = if sending { ("send", "to") } else { ("receive", "from") };
     match is_collective(signature) {
         true => format!("a {verb} {preposition} rank {peer} for {}", describe_signature(signature)),
@@ -310,7 +323,8 @@ impl Snapshot {
             tally.filter(|_| !of.replayable).map(|t| if sending { t.sends } else { t.receives })
         };
         let own = count(self, waiter.rank(), !wait.sending);
-        own.zip(count(waiter, self.rank(), wait.sending)).is_some_and(|(own, theirs)| own >= theirs)
+        let both = own.zip(count(waiter, self.rank(), wait.sending));
+        both.is_some_and(|(own, theirs)| own >= theirs) && !is_one_sided(wait.signature)
     }
 
     /// Without what only a comparison of calls needs.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rustix_futex_sync::Mutex;
 
+use super::owner::Share;
 use super::reaper::Deferred;
 use super::{registry, sharing};
 use crate::device::{self, Device};
@@ -27,6 +28,28 @@ pub fn allocate(bytes: u64) -> Result<Address> {
     let (address, memory) = allocate_on(&device, bytes, settings.virtual_memory)?;
     ALLOCATED.get().lock().insert(address, memory);
     Ok(address)
+}
+
+/// The same kind of memory, for a window of the library's own. It lasts as long as the share.
+pub fn allocate_own(
+    device: &Arc<dyn Device>,
+    bytes: u64,
+    settings: &Settings,
+) -> Result<(Address, Share)> {
+    struct OwnAllocation {
+        start: Address,
+        _memory: Arc<Deferred>,
+    }
+
+    impl Drop for OwnAllocation {
+        fn drop(&mut self) {
+            sharing::forget_own(self.start);
+        }
+    }
+
+    let (start, _memory) = allocate_on(device, bytes, settings.virtual_memory)?;
+    let own = Arc::new(OwnAllocation { start, _memory });
+    device.zero(start, bytes).map(|()| (start, own as Share))
 }
 
 fn allocate_on(

@@ -30,9 +30,11 @@ pub mod registry;
 pub mod sharing;
 mod staging;
 mod window;
+mod window_table;
 
 pub use graph_hold::GraphHold;
-pub use owner::{RankMemory, Role};
+pub use owner::{RankMemory, Role, Share};
 pub use registration::{RegCache, Registration};
 pub use staging::{StagingArea, StagingCache};
-pub use window::WindowMapper;
+pub use window::{LsaTeam, Window, WindowFlags, WindowMapper, WindowRequest, WindowSpan};
+pub use window_table::{HostWindow, NicView, WindowId, WindowMemory, WindowTable};

@@ -10,11 +10,12 @@ use rustix_futex_sync::Mutex;
 
 use super::launches::Launches;
 use super::pool::{self, Piece};
-use super::reaper;
+use super::reaper::{self, Deferred};
 use crate::device::Device;
 use crate::error::Result;
 use crate::health::{Health, RankState};
 use crate::kernel_abi::Address;
+use crate::os::Mapping;
 
 /// A device that reports errors for this long runs nothing any more.
 const LASTING_ERROR: Duration = Duration::from_secs(5);
@@ -47,10 +48,12 @@ pub(super) enum Use {
     Window(Address),
     /// A peer's registration, by the number that the peer gave it.
     Registration { peer: usize, number: u64 },
+    /// Of the status pages of local peers, for as long as the rank lives.
+    Signals,
 }
 
 /// Memory that several uses may share. Dropping the last share hands it to the reaper.
-pub(super) type Share = Arc<dyn Send + Sync>;
+pub type Share = Arc<dyn Send + Sync>;
 
 /// Dropping it calls no runtime and never waits.
 pub struct RankMemory {
@@ -95,6 +98,14 @@ impl RankMemory {
         let address = piece.address();
         self.pieces.lock().push((role, piece));
         address
+    }
+
+    /// Lets kernels reach a local peer's status page, and returns where.
+    pub fn attach_page(&self, page: Arc<Mapping>) -> Result<Address> {
+        let region = self.device.attach(page)?;
+        let address = region.address();
+        self.begin_use(Use::Signals, vec![Deferred::new([region])]);
+        Ok(address)
     }
 
     /// Takes out the first piece that is wanted.

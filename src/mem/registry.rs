@@ -20,6 +20,8 @@ struct Registry {
     handles: HashMap<Address, RegistryEntry>,
     /// The buffers that peers map, by communicator, start and handle, each with its end.
     shared: BTreeMap<(usize, Address, Address), (Address, Arc<Registration>)>,
+    /// The windows whose memory has not been freed, by the same.
+    windows: BTreeMap<(usize, Address, Address), Arc<Window>>,
 }
 
 struct RegistryEntry {
@@ -46,6 +48,7 @@ pub fn add(
     for_network: Option<NetworkUse>,
 ) {
     let (mut registry, window) = (REGISTRY.get().write(), window.map(Arc::new));
+    registry.windows.extend(window.clone().map(|it| ((comm, buffer.start, handle), it)));
     registry
         .handles
         .insert(handle, RegistryEntry { comm, buffer: buffer.start, window, for_network });
@@ -58,6 +61,7 @@ pub fn remove(comm: usize, handle: Address) -> bool {
     let own = registry.handles.get(&handle).filter(|it| it.comm == comm);
     let Some(&RegistryEntry { buffer, .. }) = own else { return false };
     registry.shared.remove(&(comm, buffer, handle));
+    registry.windows.remove(&(comm, buffer, handle));
     registry.handles.remove(&handle).is_some()
 }
 
@@ -65,6 +69,7 @@ pub fn remove_all(comm: usize) {
     let mut registry = REGISTRY.get().write();
     registry.handles.retain(|_, it| it.comm != comm);
     registry.shared.retain(|&(owner, ..), _| owner != comm);
+    registry.windows.retain(|&(owner, ..), _| owner != comm);
 }
 
 /// Before an allocation is freed: the next may take its address, while peers map the old one.
@@ -73,6 +78,7 @@ pub(super) fn forget_allocation(start: Address) {
     registry.shared.retain(|_, (_, registration)| {
         registration.allocations.iter().all(|it| it.range.start != start)
     });
+    registry.windows.retain(|_, window| window.allocation != start);
     for entry in registry.handles.values_mut() {
         entry.for_network.take_if(|it| it.allocation == start);
     }
@@ -83,6 +89,19 @@ pub fn window(handle: Address) -> Option<(Arc<Window>, usize)> {
     let registry = REGISTRY.get().read();
     let RegistryEntry { comm, window, .. } = registry.handles.get(&handle)?;
     Some((window.clone()?, *comm))
+}
+
+/// A window of `comm` that holds all of this rank's `buffer`.
+pub fn window_around(comm: usize, buffer: &Range<Address>) -> Option<Arc<Window>> {
+    let registry = REGISTRY.get().read();
+    let before = registry.windows.range((comm, 0, 0)..=(comm, buffer.start, u64::MAX));
+    before.map(|(_, window)| window).rfind(|it| buffer.end <= it.end()).cloned()
+}
+
+pub fn windows_of(comm: usize) -> Vec<Arc<Window>> {
+    let registry = REGISTRY.get().read();
+    let own = registry.windows.range((comm, 0, 0)..=(comm, u64::MAX, u64::MAX));
+    own.map(|(_, window)| window.clone()).collect()
 }
 
 /// A call's input and its output, where this rank has one, each with its registration.

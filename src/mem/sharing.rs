@@ -165,6 +165,11 @@ pub fn forget(start: Address) -> bool {
     plain.is_some_and(|plain| plain.is_live(start) == Ok(false))
 }
 
+/// The same for memory that the application never had. This calls no runtime.
+pub fn forget_own(start: Address) {
+    PLAIN.get().lock().remove(&start);
+}
+
 /// The one allocation that holds `buffer`, which must be from `ncclMemAlloc` or virtual.
 pub fn export(device: &dyn Device, buffer: &Range<Address>) -> Result<Exported> {
     match find_plain(device, buffer.start)? {

@@ -15,6 +15,7 @@ mod mismatch;
 mod names;
 mod protocol;
 mod rank;
+mod signals;
 mod slow;
 mod slow_study;
 mod stall;

@@ -20,6 +20,10 @@ pub enum Op {
     Broadcast(usize, usize),
     Send(usize, usize),
     Receive(usize, usize),
+    /// To this peer.
+    Signal(usize),
+    /// For a signal from this peer.
+    Wait(usize),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -110,7 +114,9 @@ pub struct Reply {
 impl Op {
     pub fn count(self) -> usize {
         use Op::*;
-        let (Sum(n) | Max(n) | AllGather(n) | Broadcast(_, n) | Send(_, n) | Receive(_, n)) = self;
-        n
+        match self {
+            Sum(n) | Max(n) | AllGather(n) | Broadcast(_, n) | Send(_, n) | Receive(_, n) => n,
+            Signal(_) | Wait(_) => 0,
+        }
     }
 }

@@ -22,7 +22,7 @@ oxccl_harness::linked! {
     ncclCommGetAsyncError ncclCommCount ncclCommCuDevice ncclCommUserRank ncclRedOpCreatePreMulSum
     ncclRedOpDestroy ncclAllReduce ncclReduce ncclBroadcast ncclBcast ncclAllGather ncclSend
     ncclReduceScatter ncclRecv ncclGroupStart ncclGroupEnd ncclCommSplit ncclCommShrink
-    ncclCommSuspend
+    ncclCommSuspend ncclSignal ncclWaitSignal
 }
 
 pub fn serve_if_asked() {

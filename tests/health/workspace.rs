@@ -74,6 +74,10 @@ impl Workspace {
                 }
                 Op::Send(peer, n) => (api.send)(input, n, int, peer as c_int, comm, stream),
                 Op::Receive(peer, n) => (api.recv)(output, n, int, peer as c_int, comm, stream),
+                Op::Signal(peer) => api.signal.unwrap()(peer as c_int, 0, 0, 0, comm, stream),
+                Op::Wait(peer) => {
+                    api.wait_signal.unwrap()(1, &[1, peer as c_int, 0, 0], comm, stream)
+                }
             }
         };
         api.check("the operation", code)
@@ -105,7 +109,7 @@ impl Workspace {
                 Op::Max(_) => ranks - 1..ranks,
                 Op::AllGather(_) => 0..1,
                 Op::Broadcast(from, _) | Op::Receive(from, _) => from..from + 1,
-                Op::Send(..) => continue,
+                Op::Send(..) | Op::Signal(_) | Op::Wait(_) => continue,
             };
             let sum = |index| senders.clone().map(|rank| element(rank, index)).sum();
             let mut got = vec![0; 4 * op.count()];

@@ -74,6 +74,11 @@ pub trait Net: Send + Sync {
     fn listen_for_p2p(&self, device: usize) -> Result<(Box<dyn Opening>, Handle)> {
         self.listen(device)
     }
+    /// As [`Self::listen_for_p2p`], for a connection that will expose windows. A transport that
+    /// can do so lets no other connection reach what this one registers.
+    fn listen_for_puts(&self, device: usize) -> Result<(Box<dyn Opening>, Handle)> {
+        self.listen_for_p2p(device)
+    }
     /// Begins the sending end.
     fn connect(&self, device: usize, handle: &Handle) -> Result<Box<dyn Opening>>;
 

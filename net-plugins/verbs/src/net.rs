@@ -11,7 +11,7 @@ use rustix_futex_sync::Mutex;
 use crate::discovery;
 use crate::fabric::{self, Fabric, Port};
 use crate::fork::LeakInChild;
-use crate::link::{EventThread, Region, SideChannel, VerbsOpening};
+use crate::link::{ConnectionUse, EventThread, Region, SideChannel, VerbsOpening};
 use crate::pairing::{self, Offer};
 use crate::protocol::Role;
 use crate::settings::{CrossNic, Settings};
@@ -52,7 +52,7 @@ impl VerbsNet {
         device: usize,
         role: Role,
         side: SideChannel,
-        is_p2p: bool,
+        purpose: ConnectionUse,
     ) -> Result<Box<dyn Opening>> {
         if self.fabric.is_inherited() {
             let text = "RDMA devices do not survive a fork; start the process with exec or spawn";
@@ -67,13 +67,17 @@ impl VerbsNet {
             known.upgrade().map_or_else(|| EventThread::start(Arc::clone(&self.fabric)), Ok)?;
         *known = Arc::downgrade(&event_thread);
         let offer = self.fabric.offer(device, &self.groups);
-        Ok(Box::new(VerbsOpening::new(event_thread, self.tcp.clone(), role, offer, side, is_p2p)))
+        Ok(Box::new(VerbsOpening::new(event_thread, self.tcp.clone(), role, offer, side, purpose)))
     }
 
-    fn begin_receiver(&self, device: usize, is_p2p: bool) -> Result<(Box<dyn Opening>, Handle)> {
+    fn begin_receiver(
+        &self,
+        device: usize,
+        purpose: ConnectionUse,
+    ) -> Result<(Box<dyn Opening>, Handle)> {
         let side = SideChannel::listen(&*self.tcp)?;
         let handle = side.handle;
-        Ok((self.begin(device, Role::Receiver, side, is_p2p)?, handle))
+        Ok((self.begin(device, Role::Receiver, side, purpose)?, handle))
     }
 }
 
@@ -87,17 +91,21 @@ impl Net for VerbsNet {
     }
 
     fn listen(&self, device: usize) -> Result<(Box<dyn Opening>, Handle)> {
-        self.begin_receiver(device, false)
+        self.begin_receiver(device, ConnectionUse::Collectives)
     }
 
     fn listen_for_p2p(&self, device: usize) -> Result<(Box<dyn Opening>, Handle)> {
-        self.begin_receiver(device, true)
+        self.begin_receiver(device, ConnectionUse::P2p)
+    }
+
+    fn listen_for_puts(&self, device: usize) -> Result<(Box<dyn Opening>, Handle)> {
+        self.begin_receiver(device, ConnectionUse::Puts)
     }
 
     fn connect(&self, device: usize, handle: &Handle) -> Result<Box<dyn Opening>> {
         let mut side = SideChannel::listen(&*self.tcp)?;
         side.connect(&*self.tcp, handle)?;
-        self.begin(device, Role::Sender, side, false)
+        self.begin(device, Role::Sender, side, ConnectionUse::Collectives)
     }
 
     fn with_merged(&self, groups: &[Vec<usize>]) -> Option<Arc<dyn Net>> {

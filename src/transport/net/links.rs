@@ -136,7 +136,7 @@ impl RemoteLinks {
     }
 
     /// Where the link's slots should be, or why they cannot be on a GPU.
-    fn place_for(&self, key: FifoKey) -> Result<PoolPlace> {
+    pub(super) fn place_for(&self, key: FifoKey) -> Result<PoolPlace> {
         let rail = |rank| self.placement.local_rank_of(rank).1;
         let refusal =
             self.refusal_of_other_rails.as_ref().filter(|_| rail(key.peer) != rail(self.rank));

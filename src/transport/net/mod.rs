@@ -28,6 +28,7 @@ mod pooled_channel;
 mod proxy;
 mod proxy_client;
 mod proxy_waker;
+pub mod put;
 mod registered;
 mod relay;
 mod send_paths;

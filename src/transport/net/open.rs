@@ -12,6 +12,7 @@ use super::log_lines;
 use super::net_fifo::{FifoKey, NetFifo, PooledEnd};
 use super::plugin::{self, Kind};
 use super::send_paths::{SendPaths, Sender};
+use super::slots::NicAccess;
 use super::transport::NetTransport;
 use super::{connector, gpu_direct};
 use crate::algo::PlanContext;
@@ -166,6 +167,11 @@ impl RemoteLinks {
         if !self.may_register {
             return Err(Error::usage("NCCL_LOCAL_REGISTER=0"));
         }
+        self.buffers.add(buffer, &*self.device, self.access_to_buffers()?)
+    }
+
+    /// How the NIC reaches the application's GPU memory. It fails if no transport may be given any.
+    pub(super) fn access_to_buffers(&self) -> Result<Option<NicAccess>> {
         // A plugin lets go of a buffer only when it closes, which may wait for the aborted kernel.
         if self.transport.kind == Kind::Plugin {
             return Err(Error::usage("an abort could not take the buffer back from a net plugin"));
@@ -174,6 +180,6 @@ impl RemoteLinks {
         if info.backend == Backend::Hip && info.peering != Peering::Coherent {
             return Err(Error::usage("this GPU's kernels cannot write back its cache for a NIC"));
         }
-        self.buffers.add(buffer, &*self.device, self.arena.as_ref().map(|arena| arena.access))
+        Ok(self.arena.as_ref().map(|arena| arena.access))
     }
 }

@@ -22,7 +22,7 @@ use crate::mem::sharing;
 /// Short enough to register quickly, and to show a peer little of the buffer.
 const SEGMENT_BYTES: u64 = 32 << 20;
 /// A segment reaches this far into the next, so that no chunk spans two.
-const LONGEST_CHUNK: u64 = 256 << 10;
+pub const LONGEST_CHUNK: u64 = 256 << 10;
 
 /// Those of one rank.
 #[derive(Default)]
@@ -35,6 +35,25 @@ fn contains(outer: &Range<Address>, inner: &Range<Address>) -> bool {
     outer.start <= inner.start && inner.end <= outer.end
 }
 
+/// The range as a transport takes it, and the start of its allocation.
+pub fn nic_buffer(
+    range: &Range<Address>,
+    device: &dyn Device,
+    access: Option<NicAccess>,
+) -> Result<(NetBuffer, Address)> {
+    let sharing::Exported { export, start, hold, .. } = sharing::export(device, range)?;
+    let whole = match (device.peer_memory(), access) {
+        (None, _) => NetBuffer::applications(hold, start, export.bytes as usize),
+        (Some(_), None) => return Err(Error::usage("the NIC cannot reach the GPU")),
+        (Some(gpu), Some(access)) => {
+            let dma_buf = access.by_dma_buf.then(|| gpu.dma_buf(start, export.bytes));
+            let dma_buf = dma_buf.transpose()?.map(|(file, at)| (Arc::new(file), at));
+            NetBuffer::gpu(hold, start, export.bytes as usize, dma_buf)
+        }
+    };
+    Ok((whole.part(range.clone()), start))
+}
+
 impl NetworkBuffers {
     /// `access` is absent without GPUDirect.
     pub fn add(
@@ -43,20 +62,11 @@ impl NetworkBuffers {
         device: &dyn Device,
         access: Option<NicAccess>,
     ) -> Result<NetworkUse> {
-        let sharing::Exported { export, start, hold, .. } = sharing::export(device, range)?;
-        let whole = match (device.peer_memory(), access) {
-            (None, _) => NetBuffer::applications(hold, start, export.bytes as usize),
-            (Some(_), None) => return Err(Error::usage("the NIC cannot reach the GPU")),
-            (Some(gpu), Some(access)) => {
-                let dma_buf = access.by_dma_buf.then(|| gpu.dma_buf(start, export.bytes));
-                let dma_buf = dma_buf.transpose()?.map(|(file, at)| (Arc::new(file), at));
-                NetBuffer::gpu(hold, start, export.bytes as usize, dma_buf)
-            }
-        };
-        let (buffer, mut all) = (Arc::new(whole.part(range.clone())), self.all.write());
+        let (buffer, allocation) = nic_buffer(range, device, access)?;
+        let (buffer, mut all) = (Arc::new(buffer), self.all.write());
         all.retain(|known| known.1.strong_count() > 0);
         all.push((range.clone(), Arc::downgrade(&buffer)));
-        Ok(NetworkUse { allocation: start, _permit: buffer })
+        Ok(NetworkUse { allocation, _permit: buffer })
     }
 
     pub fn holds(&self, range: Range<Address>) -> bool {
@@ -68,7 +78,7 @@ impl NetworkBuffers {
     }
 }
 
-/// The segments that a pipe has after its own buffer, in its order.
+/// The segments that a pipe has after its other buffers, in its order.
 #[derive(Default)]
 pub struct PipeSegments(Vec<(Range<Address>, Weak<NetBuffer>)>);
 
@@ -79,30 +89,48 @@ impl PipeSegments {
         buffers: &NetworkBuffers,
         chunk: Range<Address>,
         pipe: &mut Pipe,
-        (peer, sending): (usize, bool),
+        link: (usize, bool),
     ) -> Option<(usize, usize)> {
+        let warn = |why: &Error| {
+            if !buffers.has_warned.swap(true, Relaxed) {
+                log::alert!("sends and receives on a registered buffer are staged: {why}");
+            }
+        };
         let suits = |it: &(_, Weak<_>)| contains(&it.0, &chunk) && it.1.strong_count() > 0;
-        let index = self.0.iter().position(suits).or_else(|| {
-            let (whole, start) =
-                (buffers.find(&chunk)?, chunk.start / SEGMENT_BYTES * SEGMENT_BYTES);
-            let segment = whole.part(start..start + SEGMENT_BYTES + LONGEST_CHUNK);
-            let range = segment.range();
-            let warn = |why: &Error| {
-                if !buffers.has_warned.swap(true, Relaxed) {
-                    log::alert!("sends and receives on a registered buffer are staged: {why}");
-                }
-            };
-            pipe.add(segment).inspect_err(warn).ok()?;
-            let way = if sending { "sent to" } else { "received from" };
-            log::info!(
-                Reg,
-                "the buffer at {:#x} is {way} rank {peer} with no staging",
-                range.start
-            );
-            self.0.push((range, Arc::downgrade(&whole)));
-            Some(self.0.len() - 1)
-        })?;
-        Some((index + 1, (chunk.start - self.0[index].0.start) as usize))
+        match self.0.iter().position(suits) {
+            Some(index) => Some(self.place(index, chunk.start, pipe)),
+            None => self.find_in(&buffers.find(&chunk)?, chunk, pipe, link).inspect_err(warn).ok(),
+        }
+    }
+
+    /// The same for a chunk of `whole`.
+    pub fn find_in(
+        &mut self,
+        whole: &Arc<NetBuffer>,
+        chunk: Range<Address>,
+        pipe: &mut Pipe,
+        (peer, sending): (usize, bool),
+    ) -> Result<(usize, usize)> {
+        let suits = |it: &(_, Weak<_>)| contains(&it.0, &chunk) && it.1.as_ptr() == &**whole;
+        if let Some(index) = self.0.iter().position(suits) {
+            return Ok(self.place(index, chunk.start, pipe));
+        }
+        let start = chunk.start / SEGMENT_BYTES * SEGMENT_BYTES;
+        let segment = whole.part(start..start + SEGMENT_BYTES + LONGEST_CHUNK);
+        let range = segment.range();
+        pipe.add(segment)?;
+        let way = if sending { "sent to" } else { "received from" };
+        log::info!(Reg, "the buffer at {:#x} is {way} rank {peer} with no staging", range.start);
+        self.0.push((range, Arc::downgrade(whole)));
+        Ok(self.place(self.0.len() - 1, chunk.start, pipe))
+    }
+
+    fn number(&self, index: usize, pipe: &Pipe) -> usize {
+        pipe.buffer_count() - self.0.len() + index
+    }
+
+    fn place(&self, index: usize, address: Address, pipe: &Pipe) -> (usize, usize) {
+        (self.number(index, pipe), (address - self.0[index].0.start) as usize)
     }
 
     pub fn has_stale(&self) -> bool {
@@ -112,7 +140,7 @@ impl PipeSegments {
     /// Takes the NIC's access away from buffers that are no longer registered.
     pub fn remove_stale(&mut self, pipe: &mut Pipe) -> Result<()> {
         for index in (0..self.0.len()).rev() {
-            if self.0[index].1.strong_count() == 0 && pipe.remove(index + 1)? {
+            if self.0[index].1.strong_count() == 0 && pipe.remove(self.number(index, pipe))? {
                 self.0.remove(index);
             }
         }

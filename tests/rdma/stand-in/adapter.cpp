@@ -87,7 +87,7 @@ Region* find(Pair& pair, uint32_t key, bool remote, uint64_t at, uint32_t bytes,
     if (found == regions.end()) return nullptr;
     Region* region = found->second;
     bool inside = at >= region->iova && at + bytes <= region->iova + region->length;
-    bool allowed = (region->access & access) == access;
+    bool allowed = (region->access & access) == access && region->pd == pair.pd;
     return inside && allowed && (!remote || pair.set.qp_access_flags & access) ? region : nullptr;
 }
 
@@ -97,6 +97,8 @@ char* place(const Region& region, uint64_t at) {
 
 void tally(Region& region, uint64_t& total, uint32_t bytes, const std::string& what) {
     if (total < kTraffic && total + bytes >= kTraffic) {
+        if (region.pd->handle > 0)
+            journal(context_of(region.context), "in a later domain: " + region.kind);
         const char* order = region.access & IBV_ACCESS_RELAXED_ORDERING ? " relaxed" : " strict";
         std::string gpu = region.gpu < 0 ? "" : " gpu=" + std::to_string(region.gpu);
         journal(context_of(region.context), what + " " + region.kind + " offset=" +

@@ -21,6 +21,7 @@ ibv_mr* refuse(int error) {
 bool is_refused(ibv_pd* domain, const GpuPlace& place, size_t bytes) {
     Context& context = context_of(domain->context);
     return has_file(context, "refuses_gpu") ||
+           (has_file(context, "refuses_windows") && domain->handle > 0) ||
            (has_file(context, "refuses_over_8_mib") && bytes > 8 << 20) ||
            (has_file(context, "refuses_imports") && place.process != getpid());
 }
@@ -48,13 +49,16 @@ extern "C" {
 ibv_pd* ibv_alloc_pd(ibv_context* context) {
     std::lock_guard held(world().lock);
     ++context_of(context).children;
-    return new ibv_pd{context, 0};
+    return new ibv_pd{context, context_of(context).domains++};
 }
 
 int ibv_dealloc_pd(ibv_pd* domain) {
     std::lock_guard held(world().lock);
     Context& context = context_of(domain->context);
-    require(context.regions.empty(), "a domain is freed after its registrations");
+    for (const auto& [key, region] : context.regions)
+        require(region->pd != domain, "a domain is freed after its registrations");
+    for (const auto& [number, pair] : world().pairs)
+        require(pair->pd != domain, "a domain is freed after its pairs");
     --context.children;
     delete domain;
     return 0;

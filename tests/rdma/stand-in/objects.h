@@ -56,6 +56,8 @@ struct Context : ibv_context {
     std::map<uint32_t, Region*> regions;
     uint64_t bytes_written = 0, bytes_read = 0;
     int children = 0;
+    // How many were ever made. A domain's handle is its number.
+    uint32_t domains = 0;
 };
 
 struct Completions : ibv_cq {

@@ -131,6 +131,7 @@ ibv_qp* ibv_create_qp(ibv_pd* domain, ibv_qp_init_attr* asked) {
     require(asked->send_cq->context == domain->context, "a pair and its queue share a device");
     auto* pair = new Pair();
     pair->context = domain->context;
+    pair->pd = domain;
     pair->send_cq = asked->send_cq;
     pair->limits = asked->cap;
     const Context& context = context_of(pair->context);

@@ -21,7 +21,9 @@ pub struct Device {
     pub(super) library: &'static Library,
     pub(super) context: NonNull<ibv_context>,
     pub(super) domain: *mut c_void,
-    pub(super) pipelines: Option<Pipelines>,
+    pub(super) pipelines: Option<Arc<Pipelines>>,
+    /// Whose context it is, if only the domain is this one's.
+    owner: Option<Arc<Device>>,
 }
 
 // SAFETY: libibverbs' calls are thread-safe.
@@ -52,18 +54,30 @@ impl Device {
             "libibverbs does not list it; install its provider, and in a container pass in \
              /dev/infiniband",
         )??;
-        let mut device = Self { library, context, domain: ptr::null_mut(), pipelines: None };
+        let mut device =
+            Self { library, context, domain: ptr::null_mut(), pipelines: None, owner: None };
         // SAFETY: the context is open.
         let domain = unsafe { (library.alloc_pd)(context.as_ptr()) };
         device.domain = made("ibv_alloc_pd", domain)?.as_ptr();
         if let Some(function) = device.operations().post_send {
             // SAFETY: the domain has just been made, and the function is its provider's.
-            device.pipelines = unsafe { Pipelines::find(device.domain, function as *const c_void) };
+            let found = unsafe { Pipelines::find(device.domain, function as *const c_void) };
+            device.pipelines = found.map(Arc::new);
         }
         fcntl_getfl(&device)
             .and_then(|flags| fcntl_setfl(&device, flags | OFlags::NONBLOCK))
             .map_err(|error| failure("fcntl on its event queue", error.into()))?;
         Ok(Arc::new(device))
+    }
+
+    /// The same device with a new domain, whose registrations no other's queue pairs can reach.
+    pub fn with_own_domain(self: &Arc<Self>) -> Result<Arc<Self>, String> {
+        let &Self { library, context, .. } = &**self;
+        // SAFETY: the context is open.
+        let domain =
+            made("ibv_alloc_pd", unsafe { (library.alloc_pd)(context.as_ptr()) })?.as_ptr();
+        let (pipelines, owner) = (self.pipelines.clone(), Some(self.clone()));
+        Ok(Arc::new(Self { library, context, domain, pipelines, owner }))
     }
 
     pub fn is_ionic(&self) -> bool {
@@ -130,7 +144,9 @@ impl Drop for Device {
             if !self.domain.is_null() {
                 (self.library.dealloc_pd)(self.domain);
             }
-            (self.library.close_device)(self.context.as_ptr());
+            if self.owner.is_none() {
+                (self.library.close_device)(self.context.as_ptr());
+            }
         }
     }
 }

@@ -48,7 +48,7 @@ impl Pipelines {
     /// Runs `create` with the domain limited to the pipeline whose turn it is.
     ///
     /// # Safety
-    /// `domain` must be the one that these were found for, and live.
+    /// `domain` must be live, and of the device that these were found for.
     pub unsafe fn place<T>(
         &self,
         domain: *mut c_void,

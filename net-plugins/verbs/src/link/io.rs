@@ -9,12 +9,14 @@ use super::SideChannel;
 use super::queues::Queues;
 use super::region::Region;
 use crate::fabric::Fabric;
-use crate::ibv::Registration;
 use crate::ibv::abi::ibv_sge;
+use crate::ibv::{Device, Registration};
 use crate::protocol::{ControlMessage, Event, Grant, MAX_RAILS, RailIo, Role, Signal, Span};
 
 struct RailResources {
     port: usize,
+    /// The port's, perhaps with a domain of its own.
+    device: Arc<Device>,
     queues: Option<Queues>,
     changes_seen: u64,
     /// Why it is never to be opened again.
@@ -42,18 +44,23 @@ impl VerbsIo {
         fabric: Arc<Fabric>,
         role: Role,
         own_port: usize,
-        ports: &[usize],
+        ports: Vec<(usize, Arc<Device>)>,
         queue_pairs: usize,
         side: SideChannel,
     ) -> Self {
-        let rail =
-            |&port: &usize| RailResources { port, queues: None, changes_seen: 0, retired: None };
-        let limits = ports.iter().map(|&port| fabric.ports[port].longest_message);
+        let rail = |(port, device)| RailResources {
+            port,
+            device,
+            queues: None,
+            changes_seen: 0,
+            retired: None,
+        };
+        let limits = ports.iter().map(|(port, _)| fabric.ports[*port].longest_message);
         Self {
-            rails: ports.iter().map(rail).collect(),
             regions: Vec::new(),
             side: Some(side),
             longest_message: limits.min().unwrap_or(0),
+            rails: ports.into_iter().map(rail).collect(),
             fabric,
             role,
             own_port,
@@ -81,7 +88,7 @@ impl VerbsIo {
             let port = &self.fabric.ports[rail.port];
             let wanted = memory.bytes > 0 && rail.retired.is_none();
             // SAFETY: as the caller promises.
-            let made = wanted.then(|| unsafe { region.register_on(&port.device) });
+            let made = wanted.then(|| unsafe { region.register_on(&rail.device) });
             if let Some(Err(cause)) = &made {
                 let kind = if is_host { "host" } else { "GPU" };
                 let (name, bytes) = (port.sysfs.name(), memory.bytes);
@@ -167,7 +174,8 @@ impl RailIo for VerbsIo {
         let rail = &mut self.rails[rail];
         rail.retired.clone().map_or(Ok(()), Err)?;
         self.fabric.collect_events(&self.fabric.ports[rail.port]);
-        let mut queues = Queues::new(&self.fabric, rail.port, self.role, self.queue_pairs)?;
+        let mut queues =
+            Queues::new(&self.fabric, (rail.port, &rail.device), self.role, self.queue_pairs)?;
         peer.inspect(|peer| queues.connect(peer));
         let address = postcard::to_stdvec(&queues.address).map_err(|error| error.to_string())?;
         rail.queues = Some(queues);

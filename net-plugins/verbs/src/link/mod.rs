@@ -11,6 +11,6 @@ mod region;
 mod side_channel;
 
 pub use event_thread::EventThread;
-pub use opening::VerbsOpening;
+pub use opening::{ConnectionUse, VerbsOpening};
 pub use region::Region;
 pub use side_channel::SideChannel;

@@ -31,10 +31,20 @@ struct Hello {
     is_p2p: bool,
 }
 
+/// What a connection is for. Only its receiver knows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ConnectionUse {
+    Collectives,
+    P2p,
+    /// It exposes windows, and so gets protection domains of its own.
+    Puts,
+}
+
 struct Handshake {
     event_thread: Arc<EventThread>,
     tcp: Arc<dyn Net>,
     role: Role,
+    purpose: ConnectionUse,
     side: SideChannel,
     own: Hello,
     peer: Option<Hello>,
@@ -55,7 +65,7 @@ impl VerbsOpening {
         role: Role,
         offer: Offer,
         mut side: SideChannel,
-        is_p2p: bool,
+        purpose: ConnectionUse,
     ) -> Self {
         let fabric = event_thread.fabric();
         // An ionic card needs a pair on each of its pipelines.
@@ -67,10 +77,10 @@ impl VerbsOpening {
             offer,
             queue_pairs,
             p2p_queue_pairs: fabric.settings.p2p_queue_pairs.unwrap_or(queue_pairs),
-            is_p2p,
+            is_p2p: purpose != ConnectionUse::Collectives,
         };
         side.send(&own);
-        let handshake = Handshake { event_thread, tcp, role, side, own, peer: None };
+        let handshake = Handshake { event_thread, tcp, role, purpose, side, own, peer: None };
         Self(LeakInChild::new(OpeningStage::Handshake(Box::new(handshake))))
     }
 }
@@ -89,7 +99,7 @@ impl Handshake {
     }
 
     fn agree(self) -> Result<VerbsConnection> {
-        let Self { event_thread, role, side, own, peer, .. } = self;
+        let Self { event_thread, role, purpose, side, own, peer, .. } = self;
         let refuse = |text: String| Err(Error::new(ErrorKind::InvalidUsage, text));
         let is_sound = |peer: &Hello| (1..=MAX_OFFERED).contains(&peer.offer.ports.len());
         let Some(peer) = peer.filter(|peer| peer.version == VERSION && is_sound(peer)) else {
@@ -126,7 +136,13 @@ impl Handshake {
         let wanted = |end: &Hello| if to.is_p2p { end.p2p_queue_pairs } else { end.queue_pairs };
         let queue_pairs = wanted(&peer).clamp(1, wanted(&own));
         let own_port = own.offer.ports[0].index;
-        let io = VerbsIo::new(fabric, role, own_port, &ports, queue_pairs, side);
+        let with_device = |port: usize| match (&fabric.ports[port].device, purpose) {
+            (device, ConnectionUse::Puts) => Ok((port, device.with_own_domain()?)),
+            (device, _) => Ok((port, device.clone())),
+        };
+        let ports: std::result::Result<_, String> = ports.into_iter().map(with_device).collect();
+        let ports = ports.map_err(|cause| Error::new(ErrorKind::System, cause))?;
+        let io = VerbsIo::new(fabric, role, own_port, ports, queue_pairs, side);
         Ok(VerbsConnection::new(End::new(io, role, rails, limits), event_thread))
     }
 }

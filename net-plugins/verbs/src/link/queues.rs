@@ -13,7 +13,7 @@ use super::region::FlushTarget;
 use crate::discovery::LinkLayer;
 use crate::fabric::{Fabric, Source};
 use crate::ibv::abi::{self, ibv_qp_attr, ibv_sge};
-use crate::ibv::{Completion, CompletionQueue, PairUse, QueuePair, SignalBuffers, Work};
+use crate::ibv::{Completion, CompletionQueue, Device, PairUse, QueuePair, SignalBuffers, Work};
 use crate::protocol::{Event, Grant, LONGEST_SIGNAL, Role, Signal, WINDOW};
 
 /// Receives on a pair, and signals in flight: a window of messages or grants, and a few others.
@@ -61,11 +61,10 @@ pub struct Queues {
 impl Queues {
     pub fn new(
         fabric: &Arc<Fabric>,
-        port: usize,
+        (port, device): (usize, &Arc<Device>),
         role: Role,
         pairs: usize,
     ) -> Result<Self, String> {
-        let device = &fabric.ports[port].device;
         let source = fabric.ports[port].source(&fabric.settings)?;
         let settings = &fabric.settings;
         let adaptive =

@@ -75,6 +75,12 @@ pub(crate) fn open(settings: &Settings, device: &Arc<dyn Device>) -> Result<Vec<
     Ok(usable)
 }
 
+/// The built-in TCP transport, even if `NCCL_NET` names another.
+pub(crate) fn open_tcp(settings: &Settings) -> Result<Arc<dyn Net>> {
+    let tcp = built_in(TCP, Ok(()), &settings.network, oxccl_net_socket::open);
+    tcp.net.map_err(|why| Error::new(ErrorKind::System, why.to_string()))
+}
+
 /// Says so if `NCCL_NET_PLUGIN` names nothing that this host has. Only the first communicator's
 /// rank 0 does: if that has the plugin, it has warned of the ranks that lack it.
 pub(crate) fn warn_if_missing(chosen: &dyn Net, rank: usize, settings: &Settings) {

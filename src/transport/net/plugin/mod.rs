@@ -10,7 +10,7 @@ mod tests;
 mod threads;
 
 pub(crate) use candidate::{Candidate, Kind, Unusable};
-pub(crate) use choose::{notices, open, survey, warn_if_missing, warn_if_slow};
+pub(crate) use choose::{notices, open, open_tcp, survey, warn_if_missing, warn_if_slow};
 pub(crate) use pipe::{NetBuffer, Pipe};
 pub(crate) use probe::try_registration;
 

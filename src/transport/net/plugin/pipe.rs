@@ -103,7 +103,7 @@ fn fits(offset: usize, bytes: usize, within: usize) -> bool {
 
 #[derive(Clone, Copy)]
 enum RequestStage {
-    Moving { request: Request, key: Key, address: usize },
+    Moving { request: Request, key: Key, address: usize, is_on_gpu: bool },
     Flushing { request: Request, key: Key, bytes: usize },
     Ended { bytes: usize },
 }
@@ -118,7 +118,7 @@ struct PipeBuffer {
 pub(crate) struct Pipe {
     // Before the buffers, so that it is dropped first, and every access with it.
     connection: Box<dyn Connection>,
-    /// Its own, and then those that were added. All are on the host, or all on one GPU.
+    /// Its own, and then those that were added.
     buffers: Vec<PipeBuffer>,
     requests: VecDeque<RequestStage>,
     /// A connection that has failed is not called again.
@@ -154,6 +154,10 @@ impl Pipe {
         Ok(self.buffers.len() - 1)
     }
 
+    pub fn buffer_count(&self) -> usize {
+        self.buffers.len()
+    }
+
     /// Later buffers move down by one. False while a request is on this one.
     pub fn remove(&mut self, number: usize) -> Result<bool> {
         let own = self.buffers[number].key;
@@ -187,12 +191,12 @@ impl Pipe {
             if pipe.requests.len() == MOST_IN_FLIGHT {
                 return Ok(false);
             }
-            let address = memory.address + offset;
+            let (address, is_on_gpu) = (memory.address + offset, memory.kind != MemoryKind::Host);
             // Before the call, in which TCP may send all of it.
             let offered = pipe.meter.as_ref().filter(|it| it.is_sending()).map(|_| Instant::now());
             // SAFETY: the range is registered, and safe code sees it only as atomics or not at all.
             let request = unsafe { pipe.connection.post(key, address, bytes) }?;
-            let stage = |request| RequestStage::Moving { request, key, address };
+            let stage = |request| RequestStage::Moving { request, key, address, is_on_gpu };
             pipe.requests.extend(request.map(stage));
             match (pipe.meter.as_mut().filter(|_| request.is_some()), offered) {
                 (Some(meter), Some(offered)) => meter.note_send(offered),
@@ -232,14 +236,14 @@ impl Pipe {
     /// Only the oldest request: a later one may report that the peer has closed, which must not
     /// hide a good message.
     fn advance(&mut self) -> Result<()> {
-        let Self { connection, buffers, requests, .. } = self;
+        let Self { connection, requests, .. } = self;
         let Some(stage) = requests.front_mut() else { return Ok(()) };
-        if let RequestStage::Moving { request, key, address } = *stage
+        if let RequestStage::Moving { request, key, address, is_on_gpu } = *stage
             // SAFETY: the request is this connection's, and in flight.
             && let Some(bytes) = unsafe { connection.test(request) }?
         {
             *stage = RequestStage::Ended { bytes };
-            if buffers[0].memory.kind != MemoryKind::Host && bytes > 0 {
+            if is_on_gpu && bytes > 0 {
                 // SAFETY: the message lies in the range that was posted.
                 if let Some(request) = unsafe { connection.flush(key, address, bytes) }? {
                     *stage = RequestStage::Flushing { request, key, bytes };

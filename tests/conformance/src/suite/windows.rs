@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{fs, ptr, thread};
 
 use anyhow::{Context as _, Result, ensure};
-use oxccl_harness::api::{DataType, RawWindow, RedOp, WindowHead};
+use oxccl_harness::api::{DataType, RawWindow, RedOp, ResultCode, WindowHead};
 use oxccl_harness::reference::{Operator, reduce};
 use oxccl_harness::runtime::{Backend, Buffer};
 
@@ -15,10 +15,16 @@ use super::suspend::shared_mappings;
 use super::{KIB, MIB};
 use crate::case::{hash, noise};
 use crate::catalog::{Body, Catalog, Layout};
-use crate::fixture::{Comm, Context, Slot, code_of, compare, exported, group, refuses_each};
+use crate::fixture::{
+    Comm, Context, Slot, code_of, compare, exported, group, refuses, refuses_each,
+};
+use crate::hosts::Hosts;
 
 /// `NCCL_WIN_COLL_SYMMETRIC`.
-const SYMMETRIC: c_int = 1;
+pub const SYMMETRIC: c_int = 1;
+pub const STRICT_ORDERING: c_int = 2;
+pub const GIN_ONLY: c_int = 4;
+const CFT_COUNTED: c_int = 8;
 /// What each rank writes into each peer's buffer.
 const NOTE_BYTES: usize = 100;
 
@@ -42,6 +48,15 @@ pub fn register(catalog: &mut Catalog) {
         .oxccl_only()
         .one_host_only();
     catalog.add_as(Layout::Threads, "windows::whole_allocations", ranks, whole_allocations);
+    catalog.add_own("windows", ranks, &[("every_field", every_field), ("flags", flags)]);
+    if catalog.options.hosts.is_none() {
+        // In the second, a host has more ranks than its team, and they are not all in a row.
+        for names in ["aabb", "aabbaa"] {
+            let hosts = Hosts::Listed(names.chars().map(Into::into).collect());
+            let name = format!("windows::every_field::on_{names}");
+            catalog.add(&name, names.len(), every_field).on(&hosts).oxccl_only();
+        }
+    }
 }
 
 /// Memory from `ncclMemAlloc`. A test that fails leaves it allocated, since work may still use it.
@@ -60,10 +75,19 @@ pub fn mem_free(cx: &Context, memory: Buffer) -> Result<()> {
 
 /// The slot has the handle once the call, or its group, has ended.
 pub fn register_window(comm: &Comm, start: *mut c_void, len: usize) -> Result<Slot> {
+    register_with_flags(comm, start, len, SYMMETRIC)
+}
+
+pub fn register_with_flags(
+    comm: &Comm,
+    start: *mut c_void,
+    len: usize,
+    flags: c_int,
+) -> Result<Slot> {
     let (api, slot) = (comm.cx.api, Slot::new());
     let register = exported(api.comm_window_register)?;
     // SAFETY: the slot lasts, and the library checks the range.
-    let code = unsafe { register(comm.handle().raw, start, len, slot.pointer(), SYMMETRIC) };
+    let code = unsafe { register(comm.handle().raw, start, len, slot.pointer(), flags) };
     api.check("ncclCommWindowRegister", code)?;
     Ok(slot)
 }
@@ -205,6 +229,82 @@ fn whole_allocations(cx: &Context) -> Result<()> {
         deregister_window(&comm, window)?;
         mem_free(cx, memory)
     })
+}
+
+/// `length` little-endian numbers of `bytes` each, from the device.
+fn read_numbers(cx: &Context, at: usize, bytes: usize, length: usize) -> Result<Vec<usize>> {
+    let mut all = vec![0; bytes * length];
+    // SAFETY: the callers pass a window, or what it points to.
+    unsafe { cx.runtime.view(at as _, all.len()) }.download(0, &mut all, cx.stream())?;
+    let number = |it: &[u8]| it.iter().rfold(0, |sum, &byte| sum << 8 | usize::from(byte));
+    Ok(all.chunks(bytes).map(number).collect())
+}
+
+/// Checks the struct of NCCL 2.32.7, and finds each peer as its `ncclGetPeerPointer` does.
+/// Returns the network's handle.
+fn check_fields(comm: &Comm, memory: &Buffer, flags: c_int) -> Result<usize> {
+    let (cx, rank, hosts) = (comm.cx, comm.cx.rank(), &comm.cx.test.hosts);
+    let fits = |size: &usize| {
+        cx.ranks.is_multiple_of(*size)
+            && hosts.chunks(*size).all(|team| team.iter().all(|host| *host == team[0]))
+    };
+    let size = (1..=cx.ranks).rfind(fits).unwrap_or(1);
+    let window = register_with_flags(comm, memory.at(0), memory.len(), flags)?.get();
+    let head = read_head(cx, window)?;
+    let field = |offset, bytes| anyhow::Ok(read_numbers(cx, window.addr() + offset, bytes, 1)?[0]);
+    let got =
+        [field(16, 4)?, field(20, 4)?, field(28, 4)?, field(32, 4)?, field(36, 4)?, field(80, 4)?];
+    let want = [rank % size, rank, 0, 0, flags as usize, 1];
+    ensure!(got == want, "the window has {got:?}, not {want:?}");
+    let handles = read_numbers(cx, window.addr() + 40, 8, 4)?;
+    let segment = read_numbers(cx, field(72, 8)?, 8, 5)?;
+    ensure!(segment[..4] == handles && segment[4] == memory.len(), "its segment is {segment:?}");
+    let all = cx.gather(handles[0].to_le_bytes().into())?;
+    ensure!(handles[0] != 0 && all.iter().all(|it| *it == all[0]), "the handles are {all:?}");
+
+    memory.upload(0, &noise(rank as u64, 0..100), cx.stream())?;
+    cx.barrier()?;
+    for (peer, distance) in read_numbers(cx, field(96, 8)?, 4, cx.ranks)?.into_iter().enumerate() {
+        let is_reached = peer / size == rank / size && (flags & GIN_ONLY == 0 || peer == rank);
+        let pointer = peer_pointer(cx, window, 0, peer as c_int)?;
+        ensure!(pointer.is_null() != is_reached, "rank {peer}'s buffer is at {pointer:?}");
+        let has_place = is_reached && !head.lsa_flat_base.is_null();
+        ensure!((distance as i32 != i32::MIN) == has_place, "rank {peer} is {distance:#x} away");
+        if has_place {
+            let found =
+                [head.lsa_flat_base.wrapping_byte_add(distance << 32), head.buffer_of(peer % size)];
+            ensure!(found == [pointer; 2], "rank {peer} is at {found:?}, not {pointer:?}");
+        }
+        if is_reached {
+            // SAFETY: the window maps the peer's buffer there.
+            let theirs = unsafe { cx.runtime.view(pointer, 100) };
+            expect_bytes(cx, &theirs, 0, &noise(peer as u64, 0..100))?;
+        }
+    }
+    cx.barrier()?;
+    sum_in(comm, memory)?;
+    deregister_window(comm, window).map(|()| handles[0])
+}
+
+fn every_field(cx: &Context) -> Result<()> {
+    let (comm, memory) = (Comm::new(cx)?, mem_alloc(cx, 64 * KIB)?);
+    let handles = [check_fields(&comm, &memory, SYMMETRIC)?, check_fields(&comm, &memory, 0)?];
+    ensure!(handles[0] != handles[1], "two windows have the handle {}", handles[0]);
+    mem_free(cx, memory)
+}
+
+fn flags(cx: &Context) -> Result<()> {
+    let (comm, memory) = (Comm::new(cx)?, mem_alloc(cx, 64 * KIB)?);
+    let register = |flags| code_of(register_with_flags(&comm, memory.at(0), KIB, flags).map(drop));
+    refuses_each(
+        cx,
+        &[("counted", &|| register(CFT_COUNTED)), ("unknown", &|| register(1 << 20))],
+    )?;
+    let lone = || register(if cx.rank() == 0 { GIN_ONLY } else { 0 });
+    refuses(cx, "a flag on one rank", ResultCode::INVALID_USAGE, lone)?;
+    check_fields(&comm, &memory, GIN_ONLY)?;
+    check_fields(&comm, &memory, SYMMETRIC | STRICT_ORDERING)?;
+    mem_free(cx, memory)
 }
 
 fn parts_in_a_group(cx: &Context) -> Result<()> {
