@@ -264,7 +264,7 @@ struct WindowPart {
 }
 
 struct WindowMappings {
-    /// Where the buffer of local rank 0 lies, and the distance to the next, if that is fixed.
+    /// Where the reservation begins, and the stride in it. Windows that share it differ in their lead.
     flat: Option<(Address, u64)>,
     /// Where each allocation begins.
     starts: Vec<(Address, Share)>,
@@ -452,7 +452,9 @@ impl WindowMapper {
             allocation: buffer.start - parts[rank].offset,
             team,
             rank,
-            flat: flat.map(|(base, stride)| (base + first * stride, (stride / STRIDE_UNIT) as u32)),
+            flat: flat.zip(lead).map(|((base, stride), lead)| {
+                (base + lead + first * stride, (stride / STRIDE_UNIT) as u32)
+            }),
             mapped,
             addresses: self.addresses.clone(),
             open: self.table.open(memory, &self.memory),
@@ -491,22 +493,23 @@ impl WindowMapper {
             let stride = span.unwrap_or(1).next_multiple_of(STRIDE_UNIT);
             let places = wanted.last().map_or(0, |last| last.0 as u64) + 1;
             let reservation = device.virtual_memory().reserve(stride * places)?;
-            Ok((reservation.address() + lead, stride, Deferred::new([reservation])))
+            Ok((reservation.address(), lead, stride, Deferred::new([reservation])))
         };
         let reserved = lead.map(reserve).transpose()?;
         let starts = wanted.iter().map(|&(local_rank, rank, WindowPart { export, offset, .. })| {
             let fetched = export.fetch(&tree.names()(rank), &self.addresses[rank], tree.cancel)?;
-            let (Fetched::Files(files), Some((first, stride, reservation))) = (&fetched, &reserved)
+            let (Fetched::Files(files), Some((base, lead, stride, reservation))) =
+                (&fetched, &reserved)
             else {
                 return export.map(&fetched, device);
             };
-            let at = first + local_rank as u64 * stride - offset;
+            let at = base + lead + local_rank as u64 * stride - offset;
             let mapping = Deferred::new(sharing::map_files(device, at, files)?);
             // The reservation goes after the last of the mappings in it.
             Ok((at, Arc::new((mapping, reservation.clone())) as Share))
         });
         let starts = starts.collect::<Result<_>>()?;
-        let flat = reserved.map(|(first, stride, _)| (first, stride));
+        let flat = reserved.map(|(base, _, stride, _)| (base, stride));
         Ok(WindowMappings { flat, starts, _hold })
     }
 }
