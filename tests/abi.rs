@@ -223,7 +223,7 @@ fn unsupported_calls_refuse_and_say_so() {
             _ if name.starts_with("ncclTeam") => {
                 assert_eq!(call::<Team>(&library, name, 0), Team([0; 3]), "{name}");
             }
-            _ if name.starts_with("ncclParam") || name.ends_with("Signal") => {
+            _ if name.starts_with("ncclParam") => {
                 assert_eq!(call::<c_int>(&library, name, 0), INVALID_ARGUMENT, "{name}");
             }
             _ => assert_eq!(call::<c_int>(&library, name, 0), INVALID_USAGE, "{name}"),

@@ -272,6 +272,7 @@ impl Comm {
         if engine.health.has_left() {
             return Ok(());
         }
+        engine.puts.drain();
         // A device that reports errors has lost the chunks anyway, as after a reset.
         let leftovers = || engine.leftovers().unwrap_or_default();
         engine.health.finish(state, leftovers, || self.check_open())
@@ -298,7 +299,10 @@ impl Comm {
     /// Ends the operations in flight. A shrink does only this, so its caller may still finalize.
     pub(super) fn stop(&self) -> Result<()> {
         self.state.apply(Transition::Stop);
-        self.engine().map(|engine| engine.health.leave(RankState::Revoked))
+        let engine = self.engine()?;
+        engine.health.leave(RankState::Revoked);
+        engine.puts.close();
+        Ok(())
     }
 
     /// So that a call which stops the operations in flight is not refused because of one.
@@ -341,6 +345,7 @@ impl Comm {
         if let Ok(engine) = self.engine() {
             engine.health.leave(state);
             engine.health.flush_updates();
+            engine.puts.close();
         }
         // The caller may free the stream and buffers next.
         self.await_deferred_launch();

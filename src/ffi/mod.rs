@@ -15,6 +15,7 @@ mod dump;
 mod general;
 mod handles;
 mod memory;
+mod one_sided;
 mod queries;
 mod string_map;
 mod torchrun;

@@ -4,7 +4,7 @@
 //! vendor library that is mapped beside this one. Each answers as NCCL does where it lacks the
 //! feature, which is what callers' fallbacks test for.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_void};
 
 use super::SUCCESS;
 use crate::error::ErrorKind;
@@ -72,12 +72,6 @@ unsupported! {
 
 unsupported! {
     returns c_int = |_| ErrorKind::InvalidArgument as c_int;
-
-    // One-sided transfers.
-    ncclPutSignal(send: Ptr, count: usize, datatype: c_int, peer: c_int, window: Ptr,
-        offset: usize, signal: c_int, context: c_int, flags: c_uint, comm: Ptr, stream: Ptr);
-    ncclSignal(peer: c_int, signal: c_int, context: c_int, flags: c_uint, comm: Ptr, stream: Ptr);
-    ncclWaitSignal(count: c_int, signals: Ptr, comm: Ptr, stream: Ptr);
 
     // Settings by name: no key is known, and so no handle is valid.
     ncclParamBind(param: OutPtr, key: *const c_char) clears param;

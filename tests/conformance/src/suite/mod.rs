@@ -18,6 +18,7 @@ mod huge;
 mod life_cycle;
 mod mixtures;
 mod non_blocking;
+mod one_sided;
 mod overlaps;
 mod pools;
 mod queries;
@@ -71,6 +72,7 @@ fn tests_for(options: &Options, gpus: Option<usize>) -> Vec<Test> {
         tuned_calls::register(&mut catalog);
         queries::register(&mut catalog);
         windows::register(&mut catalog);
+        one_sided::register(&mut catalog);
         registered::register(&mut catalog);
         short_direct::register(&mut catalog);
         registered_lives::register(&mut catalog);
