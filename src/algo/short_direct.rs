@@ -9,11 +9,14 @@ use crate::kernel_abi::{
 
 /// A block looks for an abort only between steps.
 const MOST_BYTES_A_CHANNEL: u64 = 4 << 20;
+/// With more ranks than this its tiles are so small that chunks are faster from a quarter of that.
+const FEW_RANKS: u32 = 4;
 
 /// The forms that the call has, whatever the rank and its buffers.
 pub fn forms(call: &Call, staged: &CollectiveOp, context: &PlanContext) -> u32 {
     let (ranks, reduction) = (context.local.ranks, staged.reduction);
-    let most = u64::from(staged.channels) * MOST_BYTES_A_CHANNEL;
+    let most =
+        u64::from(staged.channels) * MOST_BYTES_A_CHANNEL / if ranks > FEW_RANKS { 4 } else { 1 };
     let suits = ranks <= MAX_SHORT_RANKS
         && context.tuned.form(call) != Some(DirectForm::Chunked)
         && reduction.is_common()

@@ -50,24 +50,32 @@ impl TreeLayout {
         let entries = scratch_entries(call, context, rails) as u64;
         let room = u64::from(context.scratch_bytes).checked_div(entries).unwrap_or(u64::MAX);
         let longest = room.min(messages as u64 * u64::from(remote.slot_bytes));
-        let split @ (chunk, channels) =
-            chunks::split_for_tree(cut.part_bytes, remote.channels, (messages, 1), longest);
+        let split_for = |messages| {
+            chunks::split_for_tree(cut.part_bytes, remote.channels, (messages, 1), longest)
+        };
+        let chunks_of = |(chunk, channels): (u32, u8)| {
+            cut.part_bytes.div_ceil(u64::from(chunk) * u64::from(channels)) as usize
+        };
 
-        let has_local_level = placement.most_local() > 1;
-        let local_slot = context.local.slot_bytes[Traffic::Collectives as usize];
-        let rounds = if has_local_level { chunk.div_ceil(local_slot) as usize } else { 1 };
-        let chunks = cut.part_bytes.div_ceil(u64::from(chunk) * u64::from(channels)) as usize;
-        let steps = 2 * trips + if has_local_level { 4 * rounds } else { 0 };
-        let cost =
-            costs.pipelined(trips, bytes, class, chunks.saturating_sub(1).saturating_mul(steps));
         // Its term must be the last, and the others' sum must reach it unrounded.
         let may_spare_root = (call.collective, call.root, cuts) == (Collective::Reduce, 0, 1)
             && radices == [placement.ranks()]
             && call.data_type.bytes() >= ACCUMULATOR_BYTES;
-        // It then takes a step for each owner, which may cost up to a trip.
-        let root_steps = chunks.saturating_mul(messages) as f64 * costs.step_microseconds;
-        let spares_root = may_spare_root && root_steps <= costs.remote(1, bytes, class).transfer;
-        Self { rails, cuts, rounds, spares_root, cost, cut, class, split }
+        // It then takes a step for each piece. So pieces are longer, and the steps may cost a trip.
+        let spared = may_spare_root.then(|| split_for(2 * messages)).filter(|&split| {
+            let steps = chunks_of(split).saturating_mul(messages) as f64;
+            steps * costs.step_microseconds <= costs.remote(1, bytes, class).transfer
+        });
+        let split @ (chunk, _) = spared.unwrap_or_else(|| split_for(messages));
+
+        let has_local_level = placement.most_local() > 1;
+        let local_slot = context.local.slot_bytes[Traffic::Collectives as usize];
+        let rounds = if has_local_level { chunk.div_ceil(local_slot) as usize } else { 1 };
+        let chunks = chunks_of(split);
+        let steps = 2 * trips + if has_local_level { 4 * rounds } else { 0 };
+        let cost =
+            costs.pipelined(trips, bytes, class, chunks.saturating_sub(1).saturating_mul(steps));
+        Self { rails, cuts, rounds, spares_root: spared.is_some(), cost, cut, class, split }
     }
 
     pub fn builder<'a>(&self, call: &'a Call, context: &'a PlanContext) -> ScheduleBuilder<'a> {

@@ -29,9 +29,17 @@ impl PooledOps {
                 .pooled_end(FifoKey { peer, class: Class::Pooled, sending }, &engine.memory)?;
             if self.long.last().is_none_or(|last| remote[last.0].port != op.port) {
                 let distance = algo::distance(op, context);
-                self.ports.push(PooledPort { pool: end.pool, distance, sending, ops: next..next });
+                self.ports.push(PooledPort {
+                    pool: end.pool,
+                    distance,
+                    sending,
+                    bytes: 0,
+                    ops: next..next,
+                });
             }
-            self.ports.last_mut().into_iter().for_each(|port| port.ops.end += 1);
+            if let Some(port) = self.ports.last_mut() {
+                (port.ops.end, port.bytes) = (next + 1, port.bytes.saturating_add(op.bytes));
+            }
             self.long.push((index, end));
         }
         let slot_bytes = context.remote[Class::Pooled as usize].slot_bytes;

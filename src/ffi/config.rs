@@ -9,6 +9,7 @@ use zerocopy::FromBytes;
 use crate::comm::CommConfig;
 use crate::enqueue::Extras;
 use crate::error::{Error, Result};
+use crate::health::SignalShape;
 
 pub const API_MAGIC: u32 = 0xcafe_beef;
 const UNSET: c_int = c_int::MIN;
@@ -93,7 +94,7 @@ pub struct ConfigPtr(NonNull<c_void>);
 
 /// The fields that tune what oxccl does not have: each one's name, its offset, the version that
 /// brought it, and the value that asks for what oxccl does anyway.
-const UNUSED_FIELDS: [(&str, usize, u32, Option<c_int>); 16] = [
+const UNUSED_FIELDS: [(&str, usize, u32, Option<c_int>); 14] = [
     ("cgaClusterSize", 20, 21700, Some(0)),
     ("splitShare", 40, 21800, Some(0)),
     ("collnetEnable", 56, 22700, Some(0)),
@@ -102,11 +103,9 @@ const UNUSED_FIELDS: [(&str, usize, u32, Option<c_int>); 16] = [
     ("nChannelsPerNetPeer", 72, 22800, None),
     ("nvlinkCentricSched", 76, 22800, Some(0)),
     ("graphUsageMode", 80, 22900, Some(2)),
-    ("numRmaCtx", 84, 22900, Some(0)),
     ("maxP2pPeers", 88, 23000, None),
     ("graphStreamOrdering", 92, 23005, Some(1)),
     ("launchOrderImplicit", 96, 23100, Some(0)),
-    ("numRmaSig", 100, 23100, Some(0)),
     ("rmaEagerInit", 104, 23100, Some(0)),
     ("hostCftMode", 108, 23100, None),
     ("nvlsHostMode", 112, 23200, None),
@@ -131,7 +130,10 @@ pub fn read(config: Option<ConfigPtr>) -> Result<Option<CommConfig>> {
     unused.extend((class.is_some() && traffic_class.is_none()).then_some("trafficClass"));
     let zero_ctas = config.zero_ctas(60, 22700)?;
     unused.extend((config.get::<c_int>(60, 22700) == Some(1)).then_some("CTAPolicy"));
+    let contexts = config.int("numRmaCtx", 84, 22900, 0..=c_int::MAX)?;
+    let signals = SignalShape::new(contexts, config.int("numRmaSig", 100, 23100, 0..=c_int::MAX)?)?;
     Ok(Some(CommConfig {
+        signals,
         blocking,
         min_ctas,
         max_ctas,
