@@ -4,6 +4,13 @@
 #ifndef NCCL_H_
 #define NCCL_H_
 
+/* The release of NCCL whose API this is. Build systems read these lines. */
+#define NCCL_MAJOR 2
+#define NCCL_MINOR 32
+#define NCCL_PATCH 7
+#define NCCL_SUFFIX ""
+#define NCCL_VERSION_CODE 23207
+
 /* Programs count on this header for CUDA's own. The host back end needs none of them. */
 #ifdef __has_include
 #if !__has_include(<cuda_runtime.h>)

@@ -139,7 +139,8 @@ fn the_libraries_need_only_the_c_runtime_and_stay_loaded() {
 #[test]
 #[ignore = "needs an installed tree: run `make test`"]
 fn every_declared_function_is_exported() {
-    for (header, soname) in ["include/rccl/rccl.h", "include/nccl.h"].into_iter().zip(SONAMES) {
+    let headers = ["include/rccl/rccl.h", "include/nccl.h", "include/nccl_device.h"];
+    for (header, soname) in headers.into_iter().zip([SONAMES[0], SONAMES[1], SONAMES[1]]) {
         let source = output(compiler(C).args(["-E", "-P"]).arg(installed(header)));
         let mut declared = calls_in(&source);
         assert!(declared.contains("pncclAllReduce"), "{header} declares {declared:?}");
@@ -155,6 +156,15 @@ fn c_and_cpp_programs_run_through_each_header() {
     for language in [C, CPP] {
         assert_program_passes(language, "tests/c/any_header.c", &["-lnccl"]);
         assert_program_passes(language, "tests/c/any_header.c", &["-lrccl", "-DUSE_RCCL"]);
+    }
+}
+
+#[test]
+#[ignore = "needs an installed tree: run `make test`"]
+fn kernels_from_each_device_header_run_on_the_host() {
+    for flags in [&["-lnccl"][..], &["-lrccl", "-DUSE_RCCL"]] {
+        let flags = [flags, &["-DOXCCL_HOST_KERNELS"]].concat();
+        assert_program_passes(["c++", "-xc++", "-std=c++14"], "tests/c/device_api.cu", &flags);
     }
 }
 
@@ -211,19 +221,13 @@ fn unsupported_calls_refuse_and_say_so() {
     assert!(names.contains("mscclRunAlgo"), "found only {names:?}");
     for name in names {
         match name {
-            "ncclTeamRankToWorld" | "ncclTeamRankToLsa" | "ncclLLA2ACalcSlots" => {
-                assert_eq!(call::<c_int>(&library, name, 0), -1, "{name}");
-            }
-            "ncclParamDumpAll" => call::<()>(&library, name, 0),
-            "ncclGetLsaMultimemDevicePointer"
-            | "ncclGetMultimemDevicePointer"
-            | "ncclParamGetAllParameterKeys" => {
+            "ncclGetLsaMultimemDevicePointer" | "ncclGetMultimemDevicePointer" => {
                 assert_eq!(call::<c_int>(&library, name, 0), 0, "{name}");
             }
             _ if name.starts_with("ncclTeam") => {
                 assert_eq!(call::<Team>(&library, name, 0), Team([0; 3]), "{name}");
             }
-            _ if name.starts_with("ncclParam") || name.ends_with("Signal") => {
+            _ if name.ends_with("Signal") => {
                 assert_eq!(call::<c_int>(&library, name, 0), INVALID_ARGUMENT, "{name}");
             }
             _ => assert_eq!(call::<c_int>(&library, name, 0), INVALID_USAGE, "{name}"),
@@ -239,12 +243,4 @@ fn unsupported_calls_refuse_and_say_so() {
     let out = (&raw mut pointer).expose_provenance();
     call::<c_int>(&library, "ncclGetMultimemDevicePointer", out);
     assert!(pointer.is_null(), "a refusal left its out-pointer set");
-
-    type ListKeys = unsafe extern "C" fn(&mut *mut c_void, &mut c_int) -> c_int;
-    let mut count = 1;
-    // SAFETY: this is the call's type.
-    unsafe {
-        library.get::<ListKeys>("ncclParamGetAllParameterKeys").unwrap()(&mut pointer, &mut count)
-    };
-    assert_eq!(count, 0, "the list of keys is not empty");
 }

@@ -16,14 +16,6 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* From 2.28 on, programs expect a C++ device API beside this header. So it declares 2.27.7, and
- * the newer host calls too. ncclGetVersion reports what the library itself provides. */
-#define NCCL_MAJOR 2
-#define NCCL_MINOR 27
-#define NCCL_PATCH 7
-#define NCCL_SUFFIX ""
-#define NCCL_VERSION_CODE 22707
-
 /* A version as one number. The major version weighed less up to 2.8. */
 #define NCCL_VERSION(major, minor, patch) \
     ((major) * ((major) <= 2 && (minor) <= 8 ? 1000 : 10000) + (minor) * 100 + (patch))
@@ -101,15 +93,30 @@ typedef struct {
 #define NCCL_CONFIG_UNDEF_PTR NULL
 #define NCCL_UNDEF_FLOAT (-1.0f)
 
-/* The version of the structs that 2.27.7 does not have. */
-#define OXCCL_NEWER_STRUCTS NCCL_VERSION(2, 32, 3)
+/* The version of the structs that rccl.h declares ahead of its release. */
+#define OXCCL_NEWER_STRUCTS NCCL_VERSION(2, 32, 7)
 
 #define NCCL_CTA_POLICY_DEFAULT 0
 #define NCCL_CTA_POLICY_EFFICIENCY 1
 #define NCCL_CTA_POLICY_ZERO 2
 
+typedef enum {
+    ncclHostCftDefault = NCCL_CONFIG_UNDEF_INT,
+    ncclHostCftEnable = 1,
+    ncclHostCftDisable = 2,
+    ncclHostCftFallback = 3
+} ncclHostCftMode_t;
+
+typedef enum {
+    ncclNvlsHostModeDefault = NCCL_CONFIG_UNDEF_INT,
+    ncclNvlsHostModeEnable = 0,
+    ncclNvlsHostModeDisableTransport = 1,
+    ncclNvlsHostModeDisableSymmetricMultimem = 2,
+    ncclNvlsHostModeDisable = INT_MAX
+} ncclNvlsHostMode_t;
+
 /* A communicator's options. Environment variables override them. */
-typedef struct ncclConfig_v22700 {
+typedef struct ncclConfig_v23100 {
     size_t size;
     unsigned int magic;
     unsigned int version;
@@ -125,13 +132,34 @@ typedef struct ncclConfig_v22700 {
     int CTAPolicy;
     int shrinkShare;
     int nvlsCTAs;
+    int nChannelsPerNetPeer;
+    int nvlinkCentricSched;
+    int graphUsageMode;
+    int numRmaCtx; /* Contexts for one-sided calls. */
+    int maxP2pPeers;
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 32, 0)
+    int graphStreamOrdering;
+    int launchOrderImplicit;
+    int numRmaSig; /* Signals for one-sided calls. */
+    int rmaEagerInit;
+    int hostCftMode;
+    int nvlsHostMode;
+#endif
 } ncclConfig_t;
 
-#define NCCL_CONFIG_INITIALIZER                                                                  \
-    {sizeof(ncclConfig_t),  NCCL_API_MAGIC,        NCCL_VERSION_CODE,     NCCL_CONFIG_UNDEF_INT, \
-     NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_PTR, \
-     NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_PTR, NCCL_CONFIG_UNDEF_INT, \
-     NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT}
+#define OXCCL_THREE_UNSET NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 32, 0)
+#define OXCCL_LAST_CONFIG_FIELDS OXCCL_THREE_UNSET, OXCCL_THREE_UNSET, OXCCL_THREE_UNSET
+#else
+#define OXCCL_LAST_CONFIG_FIELDS OXCCL_THREE_UNSET
+#endif
+
+#define NCCL_CONFIG_INITIALIZER                                              \
+    {                                                                        \
+        sizeof(ncclConfig_t),  NCCL_API_MAGIC,        NCCL_VERSION_CODE,     \
+        NCCL_CONFIG_UNDEF_INT, OXCCL_THREE_UNSET,     NCCL_CONFIG_UNDEF_PTR, \
+        NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_PTR, \
+        OXCCL_THREE_UNSET,     OXCCL_THREE_UNSET,     OXCCL_LAST_CONFIG_FIELDS}
 
 /* ---- The library ---- */
 
@@ -240,6 +268,8 @@ typedef struct ncclWindow_vidmem* ncclWindow_t;
 #define NCCL_WIN_DEFAULT 0
 #define NCCL_WIN_COLL_SYMMETRIC 1
 #define NCCL_WIN_STRICT_ORDERING 2
+#define NCCL_WIN_GIN_ONLY 4
+#define NCCL_WIN_CFT_COUNTED 8
 #define NCCL_WIN_REQUIRED_ALIGNMENT 4096
 OXCCL_CALL(ncclResult_t, ncclCommWindowRegister,
            (ncclComm_t comm, void* buffer, size_t bytes, ncclWindow_t* window, int flags));
@@ -460,7 +490,9 @@ typedef struct ncclEncryptionConfig_v23200 {
 
 OXCCL_CALL(ncclResult_t, ncclSetEncryption, (const ncclEncryptionConfig_t* config));
 
-/* ---- Settings by name ---- */
+/* ---- Settings by name ----
+ *
+ * The keys are the variables' names. A text stays valid until the thread repeats the call. */
 
 OXCCL_CALL(ncclResult_t, ncclParamBind, (struct ncclParamHandle** param, const char* key));
 OXCCL_CALL(ncclResult_t, ncclParamGetI8, (struct ncclParamHandle* param, int8_t* value));

@@ -4,6 +4,13 @@
 #ifndef NCCL_H_
 #define NCCL_H_
 
+/* The release of RCCL whose API this is. Build systems read these lines. */
+#define NCCL_MAJOR 2
+#define NCCL_MINOR 30
+#define NCCL_PATCH 4
+#define NCCL_SUFFIX ""
+#define NCCL_VERSION_CODE 23004
+
 /* Programs count on this header for HIP's own. The host back end needs none of them, and they
  * compile only once a HIP platform is chosen. */
 #ifdef __has_include

@@ -42,7 +42,7 @@ impl Versioned {
     }
 
     /// The field at `offset`, if the struct has it by its size, and by version `since`.
-    fn get<T: FromBytes>(&self, offset: usize, since: u32) -> Option<T> {
+    pub fn get<T: FromBytes>(&self, offset: usize, since: u32) -> Option<T> {
         let exists = offset + size_of::<T>() <= self.head.size && since <= self.head.version;
         // SAFETY: the field lies within the size that `new` was promised, and any bits are a `T`.
         exists.then(|| unsafe { self.start.byte_add(offset).cast::<T>().read_unaligned() })

@@ -14,8 +14,14 @@ use crate::{health, log, settings};
 pub extern "C" fn ncclGetVersion(version: Out<c_int>) -> c_int {
     guard("ncclGetVersion", || {
         torchrun::delete_stale_dump_signal();
-        version.required("version").map(|out| out.set(log::NCCL_VERSION))
+        version.required("version").map(|out| out.set(log::ApiVersion::own().0 as c_int))
     })
+}
+
+/// The loader calls this for `librccl.so.1` alone: see scripts/link.
+#[unsafe(no_mangle)]
+extern "C" fn oxccl_loaded_as_rccl() {
+    log::ApiVersion::adopt_rccl();
 }
 
 pub extern "C" fn ncclGetErrorString(result: c_int) -> *const c_char {

@@ -1,17 +1,13 @@
 //! Questions about a communicator, and about how it would run a call.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr::NonNull;
-
-use zerocopy::{Immutable, IntoBytes};
+use std::ffi::{CStr, c_char, c_int};
 
 use super::collectives::data_type;
-use super::config::{API_MAGIC, Versioned};
 use super::handles::CommHandle;
-use super::{IN_PROGRESS, Out, SUCCESS, guard, guard_on, null};
+use super::{IN_PROGRESS, Out, SUCCESS, guard, guard_on};
 use crate::algo::{ALGORITHMS, Call, Collective, Operator};
 use crate::comm::Comm;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::health;
 use crate::kernel_abi::Protocol;
 
@@ -40,54 +36,6 @@ pub extern "C" fn ncclCommUserRank(comm: CommHandle, rank: Out<c_int>) -> c_int 
 
 pub extern "C" fn ncclCommCuDevice(comm: CommHandle, device: Out<c_int>) -> c_int {
     query("ncclCommCuDevice", comm, device, |comm| comm.init.ordinal)
-}
-
-/// `ncclCommProperties_t` after its head. What stays zero describes features that oxccl lacks.
-#[derive(Immutable, IntoBytes)]
-#[repr(C)]
-struct CommProperties {
-    rank: c_int,
-    ranks: c_int,
-    device: c_int,
-    management_device: c_int,
-    device_api: [u8; 8],
-    hosts: c_int,
-    one_sided: [u8; 12],
-    hash: u64,
-    network: [u8; 88],
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommQueryProperties(comm: CommHandle, properties: *mut c_void) -> c_int {
-    const HEAD_BYTES: usize = 16;
-    guard_on("ncclCommQueryProperties", comm, |comm| {
-        let start = NonNull::new(properties).ok_or_else(|| null("props"))?;
-        // SAFETY: see `ffi`.
-        let versioned =
-            unsafe { Versioned::new(start, API_MAGIC, "NCCL_COMM_PROPERTIES_INITIALIZER") };
-        let as_usage = |error: Error| Error::new(ErrorKind::InvalidUsage, error.to_string());
-        let head = versioned.map_err(as_usage)?.head;
-        let all = CommProperties {
-            rank: comm.rank as c_int,
-            ranks: comm.ranks as c_int,
-            device: comm.init.ordinal,
-            management_device: comm.init.ordinal,
-            device_api: [0; 8],
-            hosts: comm.hosts()? as c_int,
-            one_sided: [0; 12],
-            hash: comm.hash()?,
-            network: [0; 88],
-        };
-        let end = match head.version {
-            ..=22903 => 40,
-            22904..23100 => 56,
-            _ => HEAD_BYTES + size_of_val(&all),
-        };
-        let known = &all.as_bytes()[..end.min(head.size).saturating_sub(HEAD_BYTES)];
-        // SAFETY: see `ffi`; the copy ends within the struct's own size.
-        unsafe { properties.cast::<u8>().add(HEAD_BYTES).copy_from(known.as_ptr(), known.len()) };
-        Ok(())
-    })
 }
 
 /// RCCL's own algorithms keep their numbers, for callers that list them; ours follow.

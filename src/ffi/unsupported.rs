@@ -7,20 +7,13 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use super::SUCCESS;
+use super::device_api::Team;
 use crate::error::ErrorKind;
 
 /// A handle, a stream, a buffer or a struct that is never looked into.
 type Ptr = *const c_void;
 /// Where a call returns a pointer or a handle.
 type OutPtr = *mut *mut c_void;
-
-/// `ncclTeam_t`.
-#[repr(C)]
-struct Team {
-    ranks: c_int,
-    rank: c_int,
-    stride: c_int,
-}
 
 /// Defines calls that record their refusal and return `$answer(result_code)`.
 ///
@@ -47,20 +40,14 @@ unsupported! {
 
     ncclSetEncryption(config: Ptr);
 
-    // The host side of the device API.
-    ncclDevCommCreate(comm: Ptr, requirements: Ptr, device_comm: Ptr);
-    ncclDevCommDestroy(comm: Ptr, device_comm: Ptr);
+    // The device API's parts for NVIDIA's fabric, and for NCCL's own kernels.
     ncclGetMultimemDeviceLeInfo(window: Ptr, offset: usize, id: *mut u32, at: *mut usize);
     ncclGetPeerDeviceLeInfo(window: Ptr, offset: usize, peer: c_int, id: *mut u32, at: *mut usize);
     ncclGetCftDeviceLeInfo(window: Ptr, offset: usize, peer: c_int, team: Team, id: *mut u32,
         at: *mut usize);
-    ncclLsaBarrierCreateRequirement(team: Team, barriers: c_int, handle: Ptr, requirement: Ptr);
-    ncclGinBarrierCreateRequirement(comm: Ptr, team: Team, barriers: c_int, handle: Ptr,
-        requirement: Ptr);
     ncclGinInboxA2ACreateRequirement(team: Team, blocks: c_int, log2_size: c_int, handle: Ptr,
         requirement: Ptr);
     ncclGinOutboxCreateRequirement(blocks: c_int, log2_size: c_int, handle: Ptr, requirement: Ptr);
-    ncclLLA2ACreateRequirement(blocks: c_int, slots: c_int, handle: Ptr, requirement: Ptr);
 
     // RCCL's retired MSCCL calls.
     mscclLoadAlgo(path: *const c_char, algorithm: *mut c_int, rank: c_int);
@@ -78,53 +65,20 @@ unsupported! {
         offset: usize, signal: c_int, context: c_int, flags: c_uint, comm: Ptr, stream: Ptr);
     ncclSignal(peer: c_int, signal: c_int, context: c_int, flags: c_uint, comm: Ptr, stream: Ptr);
     ncclWaitSignal(count: c_int, signals: Ptr, comm: Ptr, stream: Ptr);
-
-    // Settings by name: no key is known, and so no handle is valid.
-    ncclParamBind(param: OutPtr, key: *const c_char) clears param;
-    ncclParamGet(param: Ptr, value: Ptr, capacity: c_int, length: *mut c_int);
-    ncclParamGetI8(param: Ptr, value: *mut i8);
-    ncclParamGetI16(param: Ptr, value: *mut i16);
-    ncclParamGetI32(param: Ptr, value: *mut i32);
-    ncclParamGetI64(param: Ptr, value: *mut i64);
-    ncclParamGetU8(param: Ptr, value: *mut u8);
-    ncclParamGetU16(param: Ptr, value: *mut u16);
-    ncclParamGetU32(param: Ptr, value: *mut u32);
-    ncclParamGetU64(param: Ptr, value: *mut u64);
-    ncclParamGetStr(param: Ptr, value: OutPtr) clears value;
-    ncclParamGetParameter(key: *const c_char, value: OutPtr, length: *mut c_int) clears value, length;
 }
 
-// Here a lack is no error: the pointer is NULL, or the list empty.
+// Here a lack is no error: the pointer is NULL.
 unsupported! {
     returns c_int = |_| SUCCESS;
 
     ncclGetLsaMultimemDevicePointer(window: Ptr, offset: usize, out: OutPtr) clears out;
     ncclGetMultimemDevicePointer(window: Ptr, offset: usize, multimem: Ptr, out: OutPtr) clears out;
-    ncclParamGetAllParameterKeys(keys: OutPtr, length: *mut c_int) clears keys, length;
 }
 
-// These have no result code, so they return what no working call would: an empty team...
+// These have no result code, so they return what no working call would: an empty team.
 unsupported! {
-    returns Team = |_| Team { ranks: 0, rank: 0, stride: 0 };
+    returns Team = |_| Team::default();
 
-    ncclTeamWorld(comm: Ptr);
-    ncclTeamLsa(comm: Ptr);
-    ncclTeamRail(comm: Ptr);
     ncclTeamCft(comm: Ptr, mode: c_int);
     ncclTeamCftMultimem(comm: Ptr);
-}
-
-// ...or a negative rank or count.
-unsupported! {
-    returns c_int = |_| -1;
-
-    ncclTeamRankToWorld(comm: Ptr, team: Team, rank: c_int);
-    ncclTeamRankToLsa(comm: Ptr, team: Team, rank: c_int);
-    ncclLLA2ACalcSlots(elements: c_int, element_bytes: c_int);
-}
-
-unsupported! {
-    returns () = |_| ();
-
-    ncclParamDumpAll();
 }

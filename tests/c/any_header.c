@@ -19,8 +19,11 @@
 #error "the header's version macros disagree"
 #endif
 
-#if defined(OXCCL_API_H_) && NCCL_VERSION_CODE != NCCL_VERSION(2, 27, 7)
-#error "our headers declare 2.27.7"
+/* What each library reports, and each of our headers declares. */
+#ifdef USE_RCCL
+#define LIBRARY_VERSION NCCL_VERSION(2, 30, 4)
+#else
+#define LIBRARY_VERSION NCCL_VERSION(2, 32, 7)
 #endif
 
 #define CHECK(condition)                                                                        \
@@ -165,7 +168,10 @@ int main(void) {
     int version = 0;
 
     CALL(ncclGetVersion(&version));
-    CHECK(version == NCCL_VERSION(2, 30, 4));
+    CHECK(version == LIBRARY_VERSION);
+#if defined(OXCCL_API_H_) && NCCL_MINOR > 27
+    CHECK(version == NCCL_VERSION_CODE);
+#endif
     CALL(ncclGetUniqueId(&id));
     CALL(ncclGetUniqueId(&id_for_polling));
     for (int rank = 0; rank < RANKS; rank++) {

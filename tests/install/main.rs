@@ -11,7 +11,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 const OXCCL: &str = env!("CARGO_BIN_EXE_oxccl");
-const OURS: &str = "23004\n";
+const OURS: &str = "23207\n";
 const VENDORS: &str = "1\n";
 const UNUSED: &str = "no process of";
 /// As wheels are linked. It beats `LD_LIBRARY_PATH`.

@@ -8,6 +8,7 @@ if(rccl_FOUND)
 endif()
 
 find_package(rccl 2.20 REQUIRED)
+file(WRITE "${CMAKE_BINARY_DIR}/version" "${rccl_VERSION}")
 find_package(Threads REQUIRED)
 add_executable(all_reduce all_reduce.c)
 target_link_libraries(all_reduce PRIVATE roc::rccl Threads::Threads)

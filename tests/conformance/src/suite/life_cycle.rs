@@ -192,6 +192,8 @@ fn ids_and_error_strings(cx: &Context) -> Result<()> {
 
 fn version(cx: &Context) -> Result<()> {
     let version = cx.api.version()?;
-    ensure!(version == 23004, "ncclGetVersion: got {version}, want 23004");
+    let is_rccl = cx.api.origin().rsplit('/').next().is_some_and(|name| name.contains("rccl"));
+    let want = if is_rccl { 23004 } else { 23207 };
+    ensure!(version == want, "ncclGetVersion: got {version}, want {want}");
     Ok(())
 }

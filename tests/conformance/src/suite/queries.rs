@@ -6,6 +6,7 @@ use std::ptr;
 use anyhow::{Result, ensure};
 use oxccl_harness::api::{Config, DataType, ResultCode, SimInfo};
 
+use super::dev_comms::lsa_size;
 use super::failures::sum;
 use super::{KIB, MIB};
 use crate::case::Kind;
@@ -94,16 +95,17 @@ fn query_properties(comm: &Comm, version: u32, size: usize) -> Result<Vec<u8>> {
 pub fn properties(cx: &Context) -> Result<()> {
     let parent = Comm::new(cx)?;
     let comm = parent.reversed(None)?;
+    let lsa_teams = cx.ranks / lsa_size(cx);
     // The version, the size, and where the fields end that both cover.
     for (version, size, end) in [
         (22902, 40, 40),
         (22907, 56, 56),
         (23004, 56, 56),
-        (23100, 144, 144),
-        (23200, 152, 152),
+        (23102, 144, 144),
+        (23207, 152, 152),
         (24000, 256, 152),
         (22902, 152, 40),
-        (23200, 40, 40),
+        (23207, 40, 40),
     ] {
         cx.case(format_args!("properties of version {version} and {size} bytes"));
         let bytes = query_properties(&comm, version, size)?;
@@ -112,13 +114,22 @@ pub fn properties(cx: &Context) -> Result<()> {
         let want =
             [size, version as usize, cx.ranks - 1 - cx.rank(), cx.ranks, cx.workspaces[0].device];
         ensure!(got == want, "size, version, rank, nRanks and cudaDev are {got:?}, want {want:?}");
-        ensure!(bytes[32..34] == [0, 0], "it claims the device API or multimem");
+        // What a GPU can do is tested where device communicators are made.
+        let is_known = version != 24000 && (!cx.runtime.is_gpu() || bytes[32] == 1);
+        let has_gin = is_known && version >= 23000;
+        let gin_type = if has_gin { 2 } else { 0 };
+        let got = (bytes[32] == 1, bytes[33], int_at(36));
+        let want = (has_gin || (is_known && lsa_teams == 1), 0, gin_type);
+        ensure!(got == want, "the device API, multimem and GIN are {got:?}, want {want:?}");
         if end >= 56 {
-            let (lsa_teams, hosts) = (int_at(40), cx.test.host_count());
-            ensure!(lsa_teams == hosts, "nLsaTeams is {lsa_teams}, with {hosts} hosts");
-            ensure!(bytes[44] == 0, "it claims hostRmaSupport");
+            let (got, want) = ([40, 44, 48].map(int_at), [lsa_teams, 1, gin_type]);
+            ensure!(got == want, "nLsaTeams, RMA and railed GIN are {got:?}, want {want:?}");
         }
-        ensure!(bytes[..end].iter().skip(72).all(|&byte| byte == 0), "it claims GIN or CFT");
+        if end >= 144 {
+            let types = Vec::from_iter((0..64).filter(|kind| bytes[72 + kind] != 0));
+            ensure!(types == Vec::from_iter(has_gin.then_some(2)), "the GIN types are {types:?}");
+            ensure!(bytes[144..end].iter().all(|&byte| byte == 0), "it claims CFT");
+        }
         ensure!(bytes[end..].iter().all(|&byte| byte == UNWRITTEN), "it wrote past byte {end}");
     }
     let hash = |comm| anyhow::Ok(query_properties(comm, 23200, 152)?[56..64].to_vec());
