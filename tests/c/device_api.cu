@@ -12,6 +12,7 @@
 #include <unistd.h>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <string>
 
 #define CHECK(condition)                                                                           \
@@ -238,6 +239,7 @@ static void runRank(ncclUniqueId id, int rank, int ranks, int ranksAHost) {
     const ncclDevCommRequirements none = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
     ncclDevCommRequirements asked = none;
     ncclDevResourceRequirements lines;
+    memset(&lines, 0xff, sizeof lines);
     CALL(ncclLLA2ACreateRequirement(2, ncclLLA2ACalcSlots(kMostRanks, sizeof(Triple)), &job.lines,
                                     &lines));
     asked.resourceRequirementsList = &lines;

@@ -16,6 +16,7 @@ use crate::device::Peering;
 use crate::error::{Error, Result};
 use crate::health::PeerNeed;
 use crate::kernel_abi::Address;
+use crate::mem::gate;
 use crate::os::SharedFile;
 use crate::settings::Backend;
 
@@ -145,6 +146,7 @@ impl Comm {
             let queues =
                 Arc::new(Mutex::new(GinQueues::new(layout, mapping, signals.id, self.rank)));
             dev_comm.queues = Some(queues.clone());
+            dev_comm.no_frees = engine.has_streams().then(gate::forbid_frees);
             engine.puts.prepare(&engine.memory)?;
             engine
                 .puts

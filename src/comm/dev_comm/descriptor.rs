@@ -47,7 +47,7 @@ pub fn decode(
             shape.format.number
         )));
     }
-    let place = |word: usize| {
+    let place = |word: usize| -> Result<_> {
         let (offset, handle) = (bits(word, 1, 63), bits(word + 1, 1, 63));
         let window = WindowId::try_from(handle).ok().filter(|&id| id != signals.window);
         let unknown = || Error::argument(format!("{handle:#x} is no window; pass a live one"));

@@ -24,11 +24,13 @@ pub struct DevComm {
     pub host: Option<(Arc<Mapping>, Region)>,
     pub signals: Option<HostWindow>,
     pub queues: Option<Arc<Mutex<GinQueues>>>,
+    /// Present with GIN on a GPU, whose kernels wait for the proxy's copies.
+    pub no_frees: Option<Arc<()>>,
 }
 
 impl DevComm {
     pub fn new(table: DeviceWindowList) -> Self {
-        Self { table, resources: None, host: None, signals: None, queues: None }
+        Self { table, resources: None, host: None, signals: None, queues: None, no_frees: None }
     }
 
     /// `comm` is the communicator's identity.
@@ -42,6 +44,7 @@ impl DevComm {
     /// Has the waits of the application's kernels give up.
     fn release_kernels(&mut self) {
         self.host.iter().for_each(|(mapping, _)| mapping.words()[0].store(1, Release));
+        self.no_frees = None;
         let Some(queues) = self.queues.take() else { return };
         queues.lock().stop();
         if let Err(error) = os::spawn("gin", move || gin_queues::discard_while_mapped(&queues)) {

@@ -159,7 +159,8 @@ impl ResourcePlan {
             Ok(ResourcePlace { buffer: (start / HANDLE_UNIT) as u32, first_signal, first_counter })
         };
         let resources = asked.resources.iter().map(&mut place).collect::<Result<_>>()?;
-        let mut lsa = |count| Ok([place(&Resource::lsa_barriers(count, lsa_size))?.buffer, count]);
+        let mut lsa =
+            |count| place(&Resource::lsa_barriers(count, lsa_size)).map(|it| [it.buffer, count]);
         let (lsa_barrier, hybrid_lsa_barrier) =
             (lsa(asked.lsa_barriers)?, lsa(asked.hybrid_barriers)?);
         let mut gin = |count, stride| {

@@ -73,7 +73,7 @@ unsafe extern "C" fn ncclCommQueryProperties(comm: CommHandle, properties: *mut 
             hash: comm.hash()?,
             least_gin_stride: has_gin.into(),
             gin_connection: has_gin.into(),
-            has_gin_type: std::array::from_fn(|kind| has_gin && kind == GIN_PROXY.into()),
+            has_gin_type: std::array::from_fn(|kind| has_gin && kind == usize::from(GIN_PROXY)),
             dev_comm_bytes: Release::of(ApiVersion::own())?.dev_comm_bytes(),
             fabric: [0; 8],
         };

@@ -1,7 +1,7 @@
 //! Reads `ncclDevCommRequirements` and its lists, and makes nodes for those.
 
-use std::ffi::{c_int, c_void};
-use std::ptr::{NonNull, null, null_mut};
+use std::ffi::c_int;
+use std::ptr::NonNull;
 
 use super::release::{OWN_HEADER, Release};
 use super::teams::Team;
@@ -14,6 +14,11 @@ use crate::log::ApiVersion;
 
 /// A longer list has a loop.
 const MOST_NODES: usize = 1 << 16;
+
+/// A node of 2.28.3 ends before its GIN fields.
+const SHORT_NODE_BYTES: usize = 32;
+/// As a node's alignment, it says that only those bytes were filled in.
+const SHORT_NODE: u64 = 0x0cc1;
 
 /// Where a resource's numbers go.
 pub struct ResourceOuts {
@@ -125,9 +130,13 @@ impl RequirementsPtr {
 
     pub fn read(&self, is_on_hip: bool) -> Result<CallerRequirements> {
         let (mut release, mut version, fields) = self.fields(is_on_hip)?;
-        let node_bytes = if release == Release::V2_28_3 { 32 } else { 56 };
+        let node_bytes = if release == Release::V2_28_3 { SHORT_NODE_BYTES } else { 56 };
         // SAFETY: the type's promise.
-        let (nodes, teams) = unsafe { (fields.list(16, node_bytes)?, fields.list(24, 32)?) };
+        let (mut nodes, teams) = unsafe { (fields.list(16, node_bytes)?, fields.list(24, 32)?) };
+        for node in nodes.iter_mut().filter(|node| node.word(16) as u64 == SHORT_NODE) {
+            node.0[16..24].fill(0);
+            node.0[SHORT_NODE_BYTES..].fill(0);
+        }
         if fields.flag(32) || teams.iter().any(|team| team.flag(20)) {
             return Err(Error::argument(
                 "oxccl has no multimem; ask for it only where the properties have multimemSupport",
@@ -214,39 +223,26 @@ fn read_gin(
     Ok(Some(GinRequest { format, stride, contexts, depth }))
 }
 
-/// `ncclDevResourceRequirements`.
-#[repr(C)]
-struct ResourceNode {
-    next: *const c_void,
-    bytes: u64,
-    alignment: u64,
-    out_buffer: *mut u32,
-    gin: ResourceNodeGin,
-}
-
-/// The part that 2.28.3 lacks.
-#[repr(C)]
-struct ResourceNodeGin {
-    signals: u32,
-    counters: u32,
-    out_first_signal: *mut u32,
-    out_first_counter: *mut u32,
-}
-
 /// Every kind of handle: a number that the creation fills in, and a count.
 type Handle = Out<[u32; 2]>;
 
-impl ResourceNode {
-    fn fill(node: Out<Self>, handle: Handle, resource: Resource, count: u32) -> Result<()> {
-        let (node, handle) = (node.required("outReq")?, handle.required("outHandle")?);
+/// An argument that is NULL, or has room for an `ncclDevResourceRequirements` of any release.
+#[repr(transparent)]
+struct NodeOut(Out<[u64; 7]>);
+
+impl NodeOut {
+    fn fill(self, handle: Handle, resource: Resource, count: u32) -> Result<()> {
+        let (node, handle) = (self.0.required("outReq")?, handle.required("outHandle")?);
         handle.set([0, count]);
-        let Resource { bytes, alignment, signals, counters } = resource;
-        let (first, nowhere) = (handle.0.cast(), null_mut());
-        let (out_buffer, out_first_signal) =
-            if signals == 0 { (first, nowhere) } else { (nowhere, first) };
-        let gin =
-            ResourceNodeGin { signals, counters, out_first_signal, out_first_counter: nowhere };
-        node.set(Self { next: null(), bytes, alignment, out_buffer, gin });
+        let (Resource { bytes, alignment, signals, .. }, first) = (resource, handle.0 as u64);
+        match () {
+            () if signals > 0 => node.set([0, 0, 0, 0, signals.into(), first, 0]),
+            () if ApiVersion::own() == ApiVersion::NCCL => {
+                node.set([0, bytes, alignment, first, 0, 0, 0])
+            }
+            // Nothing here tells whether the caller is of RCCL 2.28.3.
+            () => Out(node.0.cast()).set([0, bytes, SHORT_NODE, first]),
+        }
         Ok(())
     }
 }
@@ -256,11 +252,11 @@ extern "C" fn ncclLsaBarrierCreateRequirement(
     team: Team,
     barriers: c_int,
     handle: Handle,
-    node: Out<ResourceNode>,
+    node: NodeOut,
 ) -> c_int {
     guard("ncclLsaBarrierCreateRequirement", || {
         let (barriers, ranks) = (count("nBarriers", barriers)?, count("the team", team.ranks)?);
-        ResourceNode::fill(node, handle, Resource::lsa_barriers(barriers, ranks), barriers)
+        node.fill(handle, Resource::lsa_barriers(barriers, ranks), barriers)
     })
 }
 
@@ -270,11 +266,11 @@ extern "C" fn ncclGinBarrierCreateRequirement(
     team: Team,
     barriers: c_int,
     handle: Handle,
-    node: Out<ResourceNode>,
+    node: NodeOut,
 ) -> c_int {
     guard_on("ncclGinBarrierCreateRequirement", comm, |_| {
         let (barriers, ranks) = (count("nBarriers", barriers)?, count("the team", team.ranks)?);
-        ResourceNode::fill(node, handle, Resource::gin_barriers(barriers, ranks), 0)
+        node.fill(handle, Resource::gin_barriers(barriers, ranks), 0)
     })
 }
 
@@ -283,11 +279,11 @@ extern "C" fn ncclLLA2ACreateRequirement(
     blocks: c_int,
     slots: c_int,
     handle: Handle,
-    node: Out<ResourceNode>,
+    node: NodeOut,
 ) -> c_int {
     guard("ncclLLA2ACreateRequirement", || {
         let (blocks, slots) = (count("nBlocks", blocks)?, count("nSlots", slots)?);
-        ResourceNode::fill(node, handle, Resource::ll_all_to_all(blocks, slots), slots)
+        node.fill(handle, Resource::ll_all_to_all(blocks, slots), slots)
     })
 }
 
