@@ -128,7 +128,8 @@ impl GinQueues {
             let context = index / self.layout.shape.peers as usize;
             self.host.words()[self.layout.counter_word(context, counter)].fetch_add(1, Release);
         }
-        while queue.taken.pop_front_if(|slot| slot.is_complete).is_some() {
+        while queue.taken.front().is_some_and(|slot| slot.is_complete) {
+            queue.taken.pop_front();
             queue.completed = queue.completed.wrapping_add(1);
         }
         self.publish(index);
