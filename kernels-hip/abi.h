@@ -373,6 +373,45 @@ struct ShortRemoteArguments {
     RemoteEnd ends[kMaxShortMessages];
 };
 
+// A put with its signal, or a wait for signals. Its words lie in status pages: see
+// src/health/signals.rs.
+struct OneSidedOp {
+    // For the proxy, these two are offsets in the windows. A source in window 0 is an address.
+    Address source;
+    Address target;
+    u64 bytes;       // In a wait, the number of signals.
+    Address signal;  // The count to raise or to wait for. For the proxy, where it says it is done.
+    Address mark;    // Set while a direct put writes. In a wait, the count of signals taken.
+    Address gone;    // Set once the peer has left. A wait for a direct peer has none.
+    u32 source_window;
+    u32 target_window;
+    u32 slot;     // Which of the peer's signals for this rank.
+    u32 signals;  // What a direct put adds to it.
+    u16 rank;
+    u16 peer;  // As in Port.
+    u32 first_block;
+};
+
+constexpr u32 kMaxOneSidedOps = 32;
+// In the signature of such an operation, above its `bytes`.
+constexpr u64 kOneSided = u64(1) << 59, kByProxy = u64(1) << 58, kWaitsForSignals = u64(1) << 57;
+
+struct OneSidedArguments {
+    Address device_comm;
+    Address status;
+    // Where the proxy finds the puts that are its own, and their number.
+    Address requests;
+    Address posted;
+    Geometry geometry;
+    u32 blocks;
+    u32 piece_bytes;
+    // `ops` holds so many of each, in this order.
+    u32 direct_puts;
+    u32 proxied_puts;
+    u32 waits;
+    OneSidedOp ops[kMaxOneSidedOps];
+};
+
 struct StoreArguments {
     Address target;
     u64 count;

@@ -102,6 +102,8 @@ struct Thread {
     // Pushes the stores before the last barrier through a peer's PCIe port (HDP), by its register.
     OX_FN void flush_port(Address at) const { __atomic_store_n((u32*)at, 1, __ATOMIC_RELEASE); }
     OX_FN void fence() const { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+    // The same, and it also keeps later loads behind earlier stores.
+    OX_FN void fence_all() const { fence(); }
     // A fence for what earlier launches wrote and later ones read, unless launches imply one.
     OX_FN void fence_launches() const {}
 

@@ -14,7 +14,6 @@ use libloading::Library;
 const SONAMES: [&str; 2] = ["librccl.so.1", "libnccl.so.2"];
 const EXPORTS: &str = include_str!("../src/ffi/exports.txt");
 const UNSUPPORTED: &str = include_str!("../src/ffi/unsupported.rs");
-const INVALID_ARGUMENT: c_int = 4;
 const INVALID_USAGE: c_int = 5;
 
 const C: [&str; 3] = ["cc", "-xc", "-std=c99"];
@@ -226,9 +225,6 @@ fn unsupported_calls_refuse_and_say_so() {
             }
             _ if name.starts_with("ncclTeam") => {
                 assert_eq!(call::<Team>(&library, name, 0), Team([0; 3]), "{name}");
-            }
-            _ if name.ends_with("Signal") => {
-                assert_eq!(call::<c_int>(&library, name, 0), INVALID_ARGUMENT, "{name}");
             }
             _ => assert_eq!(call::<c_int>(&library, name, 0), INVALID_USAGE, "{name}"),
         }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "exec/local.h"
+#include "exec/one_sided.h"
 #include "exec/probe.h"
 #include "exec/short_remote.h"
 #include "exec/single.h"
@@ -20,6 +21,7 @@
     X(ncclKernel_Schedule, WorkListArguments, WorkListShared, kScheduleFeatures) \
     X(ncclKernel_P2p, WorkListArguments, WorkListShared, kWithP2p)               \
     X(ncclKernel_Generic, WorkListArguments, WorkListShared, ~0u)                \
+    X(ncclKernel_OneSided, OneSidedArguments, OneSidedShared, 0)                 \
     X(ncclKernel_AddBias, AddArguments, NothingShared, 0)                        \
     X(ncclKernel_Store, StoreArguments, NothingShared, 0)                        \
     X(ncclKernel_Probe, ProbeArguments, ProbeShared, 0)                          \

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix_futex_sync::Mutex;
 
+use super::dev_comm::DevComms;
 use super::engine::Engine;
 use super::init::Init;
 use super::log_lines;
@@ -25,6 +26,7 @@ pub struct Comm {
     pub ranks: usize,
     pub init: Init,
     pub scalars: Scalars,
+    pub(super) dev_comms: DevComms,
     /// How many it has carried, for the log.
     pub operations: AtomicU64,
     pub(super) state: AtomicState,
@@ -59,6 +61,7 @@ impl Comm {
             ranks: ranks as usize,
             init,
             scalars: Scalars::default(),
+            dev_comms: DevComms::default(),
             operations: AtomicU64::new(0),
             state: AtomicState::default(),
             in_progress: AtomicU32::new(0),
@@ -179,10 +182,6 @@ impl Comm {
         Err(Error::usage(format!("the communicator was {refusal}")))
     }
 
-    pub fn hosts(&self) -> Result<usize> {
-        Ok(self.ready_engine()?.agreement.context.placement.hosts())
-    }
-
     /// The same on all ranks, and different for every communicator.
     pub fn hash(&self) -> Result<u64> {
         Ok(self.ready_engine()?.agreement.name.short())
@@ -267,11 +266,13 @@ impl Comm {
 
     /// Ends the rank's calls, and fails if any data that they sent or were sent is lost.
     fn finish(&self, state: RankState) -> Result<()> {
+        self.dev_comms.await_sent(None, || self.check_open().and(self.status()).is_ok());
         self.flush()?;
         let engine = self.engine()?;
         if engine.health.has_left() {
             return Ok(());
         }
+        engine.puts.drain();
         // A device that reports errors has lost the chunks anyway, as after a reset.
         let leftovers = || engine.leftovers().unwrap_or_default();
         engine.health.finish(state, leftovers, || self.check_open())
@@ -298,7 +299,11 @@ impl Comm {
     /// Ends the operations in flight. A shrink does only this, so its caller may still finalize.
     pub(super) fn stop(&self) -> Result<()> {
         self.state.apply(Transition::Stop);
-        self.engine().map(|engine| engine.health.leave(RankState::Revoked))
+        self.dev_comms.release_kernels();
+        let engine = self.engine()?;
+        engine.health.leave(RankState::Revoked);
+        engine.puts.close();
+        Ok(())
     }
 
     /// So that a call which stops the operations in flight is not refused because of one.
@@ -341,9 +346,11 @@ impl Comm {
         if let Ok(engine) = self.engine() {
             engine.health.leave(state);
             engine.health.flush_updates();
+            engine.puts.close();
         }
         // The caller may free the stream and buffers next.
         self.await_deferred_launch();
+        self.dev_comms.close(state == RankState::Aborted);
         registry::remove_all(self.identity());
         self.profiler().into_iter().for_each(|profiler| profiler.close());
         if let Ok(engine) = self.engine() {

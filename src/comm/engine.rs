@@ -13,13 +13,14 @@ use crate::algo::{self, Class, PlanContext};
 use crate::control::Tree;
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::health::{Health, Membership, PAGE_BYTES, Unreceived};
+use crate::health::{Health, Membership, Unreceived};
 use crate::kernel_abi::{self, Address, Link, RemoteEnd};
 use crate::log;
 use crate::mem::pool::{self, PieceKind};
 use crate::mem::{RankMemory, RegCache, Role, StagingCache, WindowMapper, gate, reaper};
 use crate::settings::Backend;
 use crate::topo::GpuId;
+use crate::transport::net::put::Puts;
 use crate::transport::net::{FifoKey, NetConfig, NetTransport, RemoteLinks};
 use crate::transport::{self, FifoLayout, LinkConfig, LinkEnd, Linked, SavedFifos};
 
@@ -37,11 +38,12 @@ pub struct Engine {
     pub health: Arc<Health>,
     /// Absent on one host.
     pub network: Option<Arc<RemoteLinks>>,
+    pub puts: Arc<Puts>,
     /// Absent where every call is staged.
     reg_cache: Option<RegCache>,
     pub(super) windows: WindowMapper,
     pub staging: Arc<StagingCache>,
-    status_page: Address,
+    pub status_page: Address,
     pub device_comm: Address,
     /// Where descriptors go that do not fit in a kernel's arguments, and how many words fit there.
     spill: Mutex<(Address, usize)>,
@@ -136,11 +138,13 @@ impl Engine {
         if tree.rank == 0 {
             NetTransport::dump_topology(transport.as_ref(), device.info().backend, &gpus, settings);
         }
+        let signals = init.config.signals;
+        let page_bytes = signals.page_bytes(profiles.len());
         let (status, file) =
-            pool::shared_host(&*device, PieceKind::StatusPage, "oxccl-status", PAGE_BYTES)?;
+            pool::shared_host(&*device, PieceKind::StatusPage, "oxccl-status", page_bytes)?;
         let page = (status.mapping.clone().ok_or_else(|| Error::internal("no page"))?, file);
         let membership =
-            Membership { name, addresses: addresses.clone(), local, first_sequence, page };
+            Membership { name, addresses: addresses.clone(), local, first_sequence, page, signals };
         let health = match Health::connect(tree, membership, settings) {
             Ok(health) => health,
             Err(error) => {
@@ -161,10 +165,13 @@ impl Engine {
         let network = transport.map(|transport| {
             let context = &agreement.context;
             let ordinals = profiles.iter().map(|profile| profile.device.ordinal).collect();
+            let addresses = addresses.clone();
             let config = NetConfig { name, addresses, context, gpus, ordinals, first_sequence };
             RemoteLinks::open(transport, config, &memory, settings)
         });
         let network = network.transpose()?;
+        let table = windows.table.clone();
+        let puts = Puts::open(name, addresses, &memory, table, network.clone(), settings)?;
         Ok(Self {
             device,
             agreement,
@@ -172,6 +179,7 @@ impl Engine {
             profiles,
             health,
             network,
+            puts,
             reg_cache,
             windows,
             staging: StagingCache::new(memory.clone()),
@@ -263,6 +271,11 @@ impl Engine {
     pub(super) fn reg_cache(&self) -> Result<&RegCache> {
         let usable = self.reg_cache.as_ref().filter(|_| !self.local.lock().fell_back);
         usable.ok_or_else(|| Error::usage("the links or the settings rule it out"))
+    }
+
+    /// Whether peer memory failed between any two ranks.
+    pub(super) fn fell_back(&self) -> bool {
+        self.local.lock().fell_back
     }
 
     pub fn network(&self) -> Result<&Arc<RemoteLinks>> {

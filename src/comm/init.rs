@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::device::{self, Device, Runtime};
 use crate::error::{Error, Result};
+use crate::health::SignalShape;
 use crate::kernel_abi::MAX_RANKS;
 use crate::settings::Settings;
 use crate::{control, log, topo};
@@ -18,6 +19,8 @@ pub struct CommConfig {
     pub label: Option<String>,
     pub net_name: Option<String>,
     pub traffic_class: Option<u8>,
+    /// `numRmaCtx` and `numRmaSig`.
+    pub signals: SignalShape,
     /// The fields that ask for something which oxccl does not do.
     pub unused: Vec<&'static str>,
 }

@@ -8,6 +8,7 @@
 mod agree;
 mod communicator;
 mod create;
+pub mod dev_comm;
 mod engine;
 pub mod host_call;
 mod host_links;
@@ -17,10 +18,11 @@ mod register;
 mod scalars;
 mod state;
 mod suspend;
+mod windows;
 
 pub use communicator::Comm;
 pub use create::NewComm;
 pub use engine::Engine;
 pub use host_call::{HostCall, Progress};
 pub use init::{CommConfig, Init};
-pub use register::peer_address;
+pub use register::{lsa_address, peer_address};

@@ -105,7 +105,8 @@ impl Comm {
                     let handle = window.handle;
                     registry::add(comm.identity(), handle, range, Some(window), registration, None);
                     publish(handle);
-                })?,
+                    comm.dev_comms.note_windows(comm.identity())
+                })??,
                 Err(reason) => log::warning!(
                     "no window: {reason}; allocate every rank's buffer with ncclMemAlloc"
                 ),

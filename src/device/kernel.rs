@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use crate::kernel_abi::ARGUMENT_WORDS;
+use crate::kernel_abi::{ARGUMENT_WORDS, OneSidedArguments};
 
 /// In the order of `kernels-hip/exec/kernels.h`, which says what each can run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +16,7 @@ pub enum Kernel {
     Schedule,
     P2p,
     Generic,
+    OneSided,
     AddBias,
     Store,
     Probe,
@@ -23,7 +24,7 @@ pub enum Kernel {
 }
 
 impl Kernel {
-    pub const NAMES: [&CStr; 13] = [
+    pub const NAMES: [&CStr; 14] = [
         c"ncclKernel_OneShot",
         c"ncclKernel_Ll",
         c"ncclKernel_ShortP2p",
@@ -33,6 +34,7 @@ impl Kernel {
         c"ncclKernel_Schedule",
         c"ncclKernel_P2p",
         c"ncclKernel_Generic",
+        c"ncclKernel_OneSided",
         c"ncclKernel_AddBias",
         c"ncclKernel_Store",
         c"ncclKernel_Probe",
@@ -66,6 +68,7 @@ impl<'a> Launch<'a> {
                 1 + ARGUMENT_WORDS
             }
             Kernel::Store => 2 + ARGUMENT_WORDS,
+            Kernel::OneSided => size_of::<OneSidedArguments>() / 8,
             _ => self.used_words,
         }
     }

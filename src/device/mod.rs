@@ -8,6 +8,7 @@ mod gpu;
 mod hdp;
 mod host;
 mod kernel;
+pub mod staged;
 
 use std::any::Any;
 use std::ops::Range;

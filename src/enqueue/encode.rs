@@ -2,6 +2,7 @@
 
 use zerocopy::{Immutable, IntoBytes};
 
+use super::one_sided_launch;
 use super::short_remote::ShortRemoteLaunch;
 use super::work_list::{Member, WorkList, append};
 use crate::algo::{self, Class};
@@ -36,11 +37,13 @@ impl Encoder {
         ended: Option<&Event>,
     ) -> Result<()> {
         let engine = &members[0].engine;
+        one_sided_launch::launch(members, &mut self.arguments, stream, ended)?;
+        let Some(first) = members.iter().find(|it| it.work.is_two_sided()) else { return Ok(()) };
         members.iter().try_for_each(|member| self.launch_copies(member, stream))?;
         self.assign_blocks(members)?;
-        if let Some(launch) = self.put_single(&members[0].work) {
+        if let Some(launch) = self.put_single(&first.work) {
             engine.device.launch(&launch, stream, ended)?;
-        } else if let Some(launch) = self.put_short_direct(&members[0].work) {
+        } else if let Some(launch) = self.put_short_direct(&first.work) {
             engine.device.launch(&launch, stream, ended)?;
         } else if let Some(launch) = self.put_short_remote(members) {
             engine.device.launch(&launch, stream, ended)?;

@@ -11,6 +11,9 @@ mod encode;
 pub mod group;
 mod launch;
 mod log_lines;
+mod one_sided;
+mod one_sided_call;
+mod one_sided_launch;
 mod one_trip;
 mod operations;
 mod order;
@@ -19,4 +22,5 @@ mod pooled;
 mod short_remote;
 mod work_list;
 
+pub use one_sided::{PutCall, SignalName};
 pub use operations::{Extents, Extras};

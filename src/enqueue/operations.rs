@@ -69,7 +69,7 @@ impl Comm {
         })
     }
 
-    fn engine_for(&self, stream: Stream) -> Result<&Arc<Engine>> {
+    pub(super) fn engine_for(&self, stream: Stream) -> Result<&Arc<Engine>> {
         let engine = self.working_engine()?;
         if !engine.has_streams() && stream != Stream::NULL {
             return Err(Error::argument(

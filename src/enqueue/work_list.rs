@@ -5,6 +5,7 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 use zerocopy::{Immutable, IntoBytes};
 
+use super::one_sided_call::OneSidedCall;
 use super::one_trip::OneTripMessages;
 use super::overlap::{Overlaps, Ranges};
 use super::pooled::PooledOps;
@@ -44,6 +45,8 @@ pub struct WorkList {
     pub appendices: Vec<u64>,
     /// These keep the peers' addresses valid.
     pub registrations: Vec<Arc<Registration>>,
+    /// In the order of their calls. They run before all the rest.
+    pub one_sided: Vec<OneSidedCall>,
     pub local_p2p: Vec<P2pOp>,
     pub remote_p2p: Vec<P2pOp>,
     /// One for each port of the remote sends and receives.
@@ -202,6 +205,11 @@ impl WorkList {
         self.collectives.iter().fold(p2p | rails, |needs, op| needs | op.features())
     }
 
+    /// Whether it has anything but one-sided calls.
+    pub fn is_two_sided(&self) -> bool {
+        !self.collectives.is_empty() || self.p2p_ops().next().is_some()
+    }
+
     pub fn p2p_ops(&self) -> impl Iterator<Item = &P2pOp> {
         self.local_p2p.iter().chain(&self.remote_p2p)
     }
@@ -240,6 +248,7 @@ impl WorkList {
         (self.collective_microseconds, self.single) = (0.0, None);
         self.appendices.clear();
         self.registrations.clear();
+        self.one_sided.clear();
         self.local_p2p.clear();
         self.remote_p2p.clear();
         self.remote_ends.clear();

@@ -9,6 +9,7 @@ use zerocopy::FromBytes;
 use crate::comm::CommConfig;
 use crate::enqueue::Extras;
 use crate::error::{Error, Result};
+use crate::health::SignalShape;
 
 pub const API_MAGIC: u32 = 0xcafe_beef;
 const UNSET: c_int = c_int::MIN;
@@ -88,7 +89,7 @@ pub struct ConfigPtr(NonNull<c_void>);
 
 /// The fields that tune what oxccl does not have: each one's name, its offset, the version that
 /// brought it, and the value that asks for what oxccl does anyway.
-const UNUSED_FIELDS: [(&str, usize, u32, Option<c_int>); 17] = [
+const UNUSED_FIELDS: [(&str, usize, u32, Option<c_int>); 15] = [
     ("cgaClusterSize", 20, 21700, Some(0)),
     ("splitShare", 40, 21800, Some(0)),
     ("collnetEnable", 56, 22700, Some(0)),
@@ -98,11 +99,9 @@ const UNUSED_FIELDS: [(&str, usize, u32, Option<c_int>); 17] = [
     ("nChannelsPerNetPeer", 72, 22800, None),
     ("nvlinkCentricSched", 76, 22800, Some(0)),
     ("graphUsageMode", 80, 22900, Some(2)),
-    ("numRmaCtx", 84, 22900, Some(0)),
     ("maxP2pPeers", 88, 23000, None),
     ("graphStreamOrdering", 92, 23005, Some(1)),
     ("launchOrderImplicit", 96, 23100, Some(0)),
-    ("numRmaSig", 100, 23100, Some(0)),
     ("rmaEagerInit", 104, 23100, Some(0)),
     ("hostCftMode", 108, 23100, None),
     ("nvlsHostMode", 112, 23200, None),
@@ -125,7 +124,18 @@ pub fn read(config: Option<ConfigPtr>) -> Result<Option<CommConfig>> {
     let class = config.get::<c_int>(44, 22500).filter(|&class| class != UNSET && class != -1);
     let traffic_class = class.and_then(|class| class.try_into().ok());
     unused.extend((class.is_some() && traffic_class.is_none()).then_some("trafficClass"));
-    Ok(Some(CommConfig { blocking, min_ctas, max_ctas, label, net_name, traffic_class, unused }))
+    let contexts = config.int("numRmaCtx", 84, 22900, 0..=c_int::MAX)?;
+    let signals = SignalShape::new(contexts, config.int("numRmaSig", 100, 23100, 0..=c_int::MAX)?)?;
+    Ok(Some(CommConfig {
+        signals,
+        blocking,
+        min_ctas,
+        max_ctas,
+        label,
+        net_name,
+        traffic_class,
+        unused,
+    }))
 }
 
 /// An argument that points to an `ncclCollConfig_t`.

@@ -16,6 +16,7 @@ mod dump;
 mod general;
 mod handles;
 mod memory;
+mod one_sided;
 mod parameters;
 mod queries;
 mod string_map;

@@ -4,11 +4,10 @@
 //! vendor library that is mapped beside this one. Each answers as NCCL does where it lacks the
 //! feature, which is what callers' fallbacks test for.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_void};
 
 use super::SUCCESS;
 use super::device_api::Team;
-use crate::error::ErrorKind;
 
 /// A handle, a stream, a buffer or a struct that is never looked into.
 type Ptr = *const c_void;
@@ -55,16 +54,6 @@ unsupported! {
         recv_offsets: Ptr, count: usize, datatype: c_int, root: c_int, peer: c_int, op: c_int,
         algorithm: c_int, comm: Ptr, stream: Ptr);
     mscclUnloadAlgo(algorithm: c_int);
-}
-
-unsupported! {
-    returns c_int = |_| ErrorKind::InvalidArgument as c_int;
-
-    // One-sided transfers.
-    ncclPutSignal(send: Ptr, count: usize, datatype: c_int, peer: c_int, window: Ptr,
-        offset: usize, signal: c_int, context: c_int, flags: c_uint, comm: Ptr, stream: Ptr);
-    ncclSignal(peer: c_int, signal: c_int, context: c_int, flags: c_uint, comm: Ptr, stream: Ptr);
-    ncclWaitSignal(count: c_int, signals: Ptr, comm: Ptr, stream: Ptr);
 }
 
 // Here a lack is no error: the pointer is NULL.

@@ -382,6 +382,42 @@ pub struct ShortRemoteArguments {
     pub ends: [RemoteEnd; 32],
 }
 #[repr(C)]
+#[derive(Debug, Copy, Clone, Default, FromBytes, Immutable, IntoBytes)]
+pub struct OneSidedOp {
+    pub source: Address,
+    pub target: Address,
+    pub bytes: u64,
+    pub signal: Address,
+    pub mark: Address,
+    pub gone: Address,
+    pub source_window: u32,
+    pub target_window: u32,
+    pub slot: u32,
+    pub signals: u32,
+    pub rank: u16,
+    pub peer: u16,
+    pub first_block: u32,
+}
+pub const MAX_ONE_SIDED_OPS: u32 = 32;
+pub const ONE_SIDED: u64 = 576460752303423488;
+pub const BY_PROXY: u64 = 288230376151711744;
+pub const WAITS_FOR_SIGNALS: u64 = 144115188075855872;
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct OneSidedArguments {
+    pub device_comm: Address,
+    pub status: Address,
+    pub requests: Address,
+    pub posted: Address,
+    pub geometry: Geometry,
+    pub blocks: u32,
+    pub piece_bytes: u32,
+    pub direct_puts: u32,
+    pub proxied_puts: u32,
+    pub waits: u32,
+    pub ops: [OneSidedOp; 32],
+}
+#[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
 pub struct StoreArguments {
     pub target: Address,

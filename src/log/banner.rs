@@ -4,10 +4,8 @@ use std::fmt::Display;
 
 use tracing::level_filters::LevelFilter;
 
+use super::version::ApiVersion;
 use super::{Level, first_time, line, sink};
-
-/// The release of NCCL and RCCL whose interface this library has, as `ncclGetVersion` gives it.
-pub(crate) const NCCL_VERSION: i32 = 23004;
 
 /// Names this library, its path and its back end, once per process.
 pub(crate) fn banner(backend: impl Display) {
@@ -30,8 +28,7 @@ fn text(backend: &impl Display) -> String {
     let maps = String::from_utf8_lossy(&maps);
     let version = env!("CARGO_PKG_VERSION");
     let path = mapped_file(&maps, version.as_ptr().addr()).unwrap_or("an unknown path");
-    let nccl =
-        format!("{}.{}.{}", NCCL_VERSION / 10_000, NCCL_VERSION / 100 % 100, NCCL_VERSION % 100);
+    let nccl = ApiVersion::own();
     format!("NCCL version {nccl}+oxccl (oxccl {version} at {path}, {backend} back end)")
 }
 

@@ -16,17 +16,19 @@ mod once;
 mod output;
 mod ranks;
 mod sink;
+mod version;
 
 use std::fmt::Arguments;
 use std::panic::Location;
 
 use tracing::level_filters::LevelFilter;
 
-pub(crate) use banner::{NCCL_VERSION, banner};
+pub(crate) use banner::banner;
 pub(crate) use filter::{Level, Subsystem, Subsystems};
 pub(crate) use once::{first_time, was_said};
 pub(crate) use ranks::{name_ranks, name_runs};
 pub(crate) use sink::{LogConfig, configure, set_device};
+pub(crate) use version::ApiVersion;
 
 /// Logs an INFO line: `info!(Init, "rank {rank} is ready")`.
 macro_rules! info {

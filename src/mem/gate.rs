@@ -37,6 +37,8 @@ struct Gate {
     /// Ranks of one communicator have shared this process. It stays set, since their threads may go
     /// on waiting for each other through other communicators.
     shares_process: AtomicBool,
+    /// Each other holder is a [`forbid_frees`].
+    holds: Arc<()>,
     /// While frees are overdue: when the busy ranks were last looked at, and what was seen.
     progress: Mutex<Option<(Instant, Vec<RankProgress>)>>,
 }
@@ -53,6 +55,12 @@ pub fn watch(launches: &Arc<Launches>, shares_process: bool) {
     let mut ranks = gate.ranks.lock();
     ranks.retain(|rank| rank.strong_count() > 0);
     ranks.push(Arc::downgrade(launches));
+}
+
+/// Nothing is freed while the result lives: for the application's kernels that wait for a copy of
+/// ours, which a free may hold up. Nobody tells us when those run.
+pub fn forbid_frees() -> Arc<()> {
+    GATE.get().holds.clone()
 }
 
 /// To be held over a launch.
@@ -85,7 +93,7 @@ pub fn map_if_safe(map: impl FnOnce()) -> bool {
 pub fn free_while_safe(mut free_one: impl FnMut() -> bool) -> bool {
     let gate = GATE.get();
     // Each condition is tried with the gate open first, so that a refusal delays no launch.
-    if gate.may_replay() {
+    if gate.may_replay() || Arc::strong_count(&gate.holds) > 1 {
         return false;
     }
     let patience = match gate.is_idle() {

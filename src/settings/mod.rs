@@ -12,6 +12,7 @@ mod grammar;
 mod launcher;
 mod network;
 mod notices;
+pub(crate) mod parameters;
 mod reader;
 mod run;
 mod sources;

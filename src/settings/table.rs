@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::choices::{Algorithms, Protocols, choice_list};
 use super::distance::{gdr_level, p2p_level};
 use super::grammar::{
-    Grammar, any_text, between, lenient, one_of, optional_path, path, positive, seconds,
+    Grammar, Reading, any_text, between, lenient, one_of, optional_path, path, positive, seconds,
     subsystem_list, switch,
 };
 use crate::log::{Level, Subsystems};
@@ -33,6 +33,17 @@ macro_rules! variables {
         )+
 
         pub(super) const NAMES: &[&str] = &[$($name),+];
+
+        /// Whether `value` would take effect for the variable `name`, and that variable's default.
+        pub(super) fn judge(name: &str, value: &[u8]) -> Option<(bool, &'static str)> {
+            match name {
+                $($name => {
+                    let reading = (($constant.grammar)().read)(value);
+                    Some((matches!(reading, Reading::Valid(_) | Reading::Caveat(..)), $default))
+                })+
+                _ => None,
+            }
+        }
 
         /// The name, allowed values, default and description of each variable.
         #[cfg(test)]

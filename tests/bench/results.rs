@@ -50,7 +50,7 @@ fn json_names_the_setup_and_the_method() {
     assert_eq!(document["method"]["average"], "max");
     assert_eq!(document["environment"]["NCCL_MAX_CTAS"], "4");
     let library = &document["runs"][0];
-    assert_eq!([&library["library"], &library["version"]], ["builtin", "2.30.4"]);
+    assert_eq!([&library["library"], &library["version"]], ["builtin", "2.32.7"]);
     assert_eq!(library["backend"], "host");
     assert_eq!(library["devices"][3]["rank"], 3);
     for cost in ["resident_bytes", "descriptors", "threads", "cpu_us"] {

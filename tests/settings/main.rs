@@ -19,7 +19,7 @@ use tracing::span;
 use self::child::{Child, Output};
 
 const INVALID_ARGUMENT: c_int = 4;
-const BANNER: &str = "NCCL version 2.30.4+oxccl (oxccl ";
+const BANNER: &str = "NCCL version 2.32.7+oxccl (oxccl ";
 
 unsafe extern "C" {
     safe fn ncclGetUniqueId(id: &mut [u64; 16]) -> c_int;

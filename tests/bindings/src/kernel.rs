@@ -82,7 +82,7 @@ impl ParseCallbacks for RustNames {
         let own: &[&str] = match (item.kind, item.name) {
             (_, "Link" | "Pattern" | "RemoteEnd" | "Shortcut") => &["Default"],
             (_, "P2pOp" | "ProbeLink" | "ScratchRing") => &["Default"],
-            (_, "ProbeResult") => &["Default", "FromBytes"],
+            (_, "OneSidedOp" | "ProbeResult") => &["Default", "FromBytes"],
             (_, "Protocol") => &["Serialize", "Deserialize"],
             (TypeKind::Struct, "TemplateStep" | "Pieces") => &["PartialEq", "Eq"],
             _ => &[],

@@ -52,7 +52,7 @@ static int is_version_of(const char* name, const char* stem) {
     return rest != NULL && (*rest == '\0' || *rest == '.');
 }
 
-static void keep(char path[PATH_MAX], const char* value) {
+static void keep(char* path, const char* value) {
     for (size_t i = 0; value != NULL && value[i] != '\0' && i < PATH_MAX - 1; i++) {
         path[i] = value[i];
     }
@@ -66,6 +66,16 @@ __attribute__((constructor)) static void read_paths(int count, char** arguments,
     }
 }
 
+/* The two libraries report different versions. A process gets only the one that it asks for first.
+ */
+static void choose(int is_rccl) {
+    static int has_chosen;
+    char* name = (char*)file_name(library);
+    if (!has_chosen++ && !is_rccl && after(name, "librccl.so.1") != NULL) {
+        keep(name, "libnccl.so.2");
+    }
+}
+
 unsigned la_version(unsigned version) { return version; }
 
 char* la_objsearch(const char* path, uintptr_t* cookie, unsigned stage) {
@@ -74,6 +84,7 @@ char* la_objsearch(const char* path, uintptr_t* cookie, unsigned stage) {
     if (stage != LA_SER_ORIG || *library == '\0' || !(is_rccl || is_version_of(name, "libnccl"))) {
         return (char*)path;
     }
+    choose(is_rccl);
     /* PyTorch calls ROCm SMI without linking it, and counts on RCCL to bring it in. */
     const char* requester = file_name(((const struct link_map*)*cookie)->l_name);
     return is_rccl && *bridge != '\0' && is_version_of(requester, "libtorch_hip") ? bridge

@@ -127,7 +127,7 @@ fn vllm(cx: &Context) -> Result<()> {
     cx.case("symmetric memory, then sleep and wake-up");
     let memory = mem_alloc(cx, MIB)?;
     let window = register_window(&comm, memory.at(0), memory.len())?.get();
-    ensure!(window.is_null() == (cx.test.host_count() > 1), "the registration gave {window:?}");
+    ensure!(!window.is_null(), "the registration gave {window:?}");
     sum_in(&comm, &memory)?;
     suspend(&comm)?;
     resume(&comm)?;

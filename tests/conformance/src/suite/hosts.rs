@@ -4,7 +4,6 @@ use anyhow::{Result, ensure};
 use oxccl_harness::api::DataType;
 
 use super::rounding::{same_bits_in_any_batch, same_bits_within_a_bound};
-use super::windows::{deregister_window, mem_alloc, mem_free, register_window, sum_in};
 use super::{KIB, MIB, collectives, graphs, overlaps, queries, variants};
 use crate::case::Kind;
 use crate::catalog::{Body, Catalog, Test};
@@ -45,7 +44,6 @@ pub fn register(catalog: &mut Catalog) {
             });
             add(catalog, "replays", graphs::replays, |test| _ = test.gpu_only());
             add(catalog, "properties", queries::properties, plain);
-            add(catalog, "no_windows", no_windows, plain);
         }
     }
     if catalog.options.hosts.is_none() {
@@ -84,13 +82,4 @@ fn many_hosts(cx: &Context) -> Result<()> {
         }
     }
     same_bits_in_any_batch(cx, 200 * KIB)
-}
-
-fn no_windows(cx: &Context) -> Result<()> {
-    let (comm, memory) = (Comm::new(cx)?, mem_alloc(cx, 64 * KIB)?);
-    let window = register_window(&comm, memory.at(0), memory.len())?.get();
-    ensure!(window.is_null(), "the registration gave {window:?}, not NULL");
-    sum_in(&comm, &memory)?;
-    deregister_window(&comm, window)?;
-    mem_free(cx, memory)
 }

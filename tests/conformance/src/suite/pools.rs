@@ -83,8 +83,7 @@ impl Pool {
             }
             Way::Window => register_window(comm, start, range.len())?.get(),
         };
-        // Across hosts there are no windows, and the calls must work all the same.
-        ensure!(!registered.is_null() || cx.test.host_count() > 1, "{way:?} gave NULL");
+        ensure!(!registered.is_null(), "{way:?} gave NULL");
         Ok(Registration { handle, way, registered })
     }
 

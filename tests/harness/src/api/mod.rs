@@ -130,6 +130,11 @@ table! {
         win_get_user_ptr = ncclWinGetUserPtr(RawComm, RawWindow, *mut Dst);
         get_peer_device_pointer = ncclGetPeerDevicePointer(RawWindow, usize, Rank, *mut Dst);
         get_lsa_device_pointer = ncclGetLsaDevicePointer(RawWindow, usize, Rank, *mut Dst);
+        put_signal = ncclPutSignal(
+            Src, usize, Type, Rank, RawWindow, usize, c_int, c_int, u32, RawComm, RawStream
+        );
+        signal = ncclSignal(Rank, c_int, c_int, u32, RawComm, RawStream);
+        wait_signal = ncclWaitSignal(c_int, *const [c_int; 4], RawComm, RawStream);
         get_algo_info = rcclGetAlgoInfo(
             RawComm, c_int, u64, Type, c_int, c_int, c_int, *mut c_int, *mut c_int, *mut c_int
         );
