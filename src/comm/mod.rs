@@ -10,6 +10,7 @@ mod communicator;
 mod copy_engines;
 mod copy_setup;
 mod create;
+pub mod dev_comm;
 mod engine;
 pub mod host_call;
 mod host_links;
