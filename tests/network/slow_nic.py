@@ -45,6 +45,10 @@ class Layout:
         """The size with each rank's part aligned."""
         return max(size // (16 * self.ranks), 1) * 16 * self.ranks
 
+    def iterations(self, size: int) -> int:
+        """A loop pays for two trips more than its calls do, so short calls need many."""
+        return 10 if size <= LARGEST_SMALL or self.ranks_a_host > 1 else 2
+
     def nic_bytes(self, collective: str, size: int) -> float:
         """What the busiest NIC must carry in one direction."""
         remote = (self.hosts - 1) / self.hosts
@@ -147,7 +151,7 @@ class Bench:
             "--hosts": layout.hosts,
             "--collective": ",".join(options.collectives),
             "--sizes": ",".join(map(str, nominal)),
-            "--iters": options.iters or (10 if sizes[0] <= LARGEST_SMALL else 2),
+            "--iters": options.iters or layout.iterations(sizes[0]),
             "--warmup_iters": 1,
             "--repeats": options.repeats,
             "--average": options.average,
@@ -217,7 +221,7 @@ def parse_options() -> argparse.Namespace:
     add("--collectives", type=parse_collectives, default=COLLECTIVES, help="default: all")
     add("--sizes", type=parse_sizes, help="default: 1K,4K,...,64M with one rank a host, else 64M")
     add("--slowdown", type=positive, default=1, help="slow the NIC by this factor more")
-    add("--iters", type=positive, help="calls in a loop (default: 10, and 2 above 1M)")
+    add("--iters", type=positive, help="calls in a loop (default: 10; one rank a host: 2 above 1M)")
     add("--repeats", type=positive, default=3, help="loops, whose median counts (default: 3)")
     add("--average", choices=("max", "mean"), default="max", help="over the ranks (default: max)")
     return parser.parse_args()
