@@ -276,10 +276,6 @@ struct Geometry {
     u32 p2p_channels;
 };
 
-// A receive may wait long for its sender. So a launch of one wave waits in its place, and the
-// launch that has its blocks follows.
-enum Waiting : u8 { kInPlace, kOnlyWaits, kHasWaited };
-
 // One rank's collectives in a launch, or its sends and receives.
 struct Task {
     Address device_comm;
@@ -296,7 +292,8 @@ struct Task {
     // If not 0, the list holds PooledOps, and so many PoolSlots follow it.
     u32 pool_slots;
     u8 is_short_direct;  // 1 in ShortDirectArguments.
-    Waiting waiting;
+    // If not 0, the list only receives, and so many blocks stay if they must wait for the sender.
+    u8 waiting_blocks;
     u8 unused[2];
     // Counts the rank's eager launches. In a graph it has all bits set.
     u64 launch;

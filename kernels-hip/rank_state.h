@@ -25,8 +25,10 @@ struct DeviceComm {
     // The rest starts at 0, and belongs to prims/call_log.h.
     u64 reports_ends;     // The host sets it to have every launch tell of its end.
     u64 blocks_ended[4];  // Only then: of the collectives, and of local, remote and pooled p2p.
-    u64 copied_calls;     // By exec/copy_engines.h.
-    u64 ended[2];         // By Traffic: the clock when the latest launch ended.
+    u64 staying_blocks;   // These two by exec/lone_receive.h. They are 0 between launches.
+    u64 blocks_told;
+    u64 copied_calls;  // By exec/copy_engines.h.
+    u64 ended[2];      // By Traffic: the clock when the latest launch ended.
     Line totals[kCallKinds];
 };
 
@@ -99,7 +101,7 @@ struct Status {
     CopyState copies;
 };
 
-static_assert(sizeof(DeviceComm) == 3936 && sizeof(Status) == 42528);
+static_assert(sizeof(DeviceComm) == 3952 && sizeof(Status) == 42528);
 static_assert(__builtin_offsetof(Status, waits) % sizeof(Line) == 0 &&
               __builtin_offsetof(Status, totals) % sizeof(CallEntry) == 0);
 

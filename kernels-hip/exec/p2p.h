@@ -38,7 +38,8 @@ class P2p {
     const u64& launch;
 
 public:
-    OX_FN P2p(Block& block, Queues& queues, const Task& task, const P2pOp* list, u32 index)
+    OX_FN P2p(Block& block, Queues& queues, const Task& task, const P2pOp* list, u32 index,
+              u32 blocks)
         : block(block),
           moves(queues.moves),
           queues(queues),
@@ -46,7 +47,7 @@ public:
           length(task.count),
           remote_ports(task.remote_ports),
           index(index),
-          blocks(task.blocks),
+          blocks(blocks),
           launch(task.launch) {}
 
     OX_FN bool run() {

@@ -19,6 +19,7 @@ struct PoolState {
     SlotDuty duty[kMaxQueues];
     // Which of the pass's copies the duty follows. With none, that is the first.
     u8 copy[kMaxQueues];
+    static_assert(kMaxQueues <= 256);
     bool has_asked[kMaxQueues];
     // The proxy could not use this operation's buffer.
     bool was_declined[kMaxQueues];

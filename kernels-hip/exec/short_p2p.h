@@ -6,9 +6,8 @@
 
 namespace ox {
 
-// The operations are local, each has a port of its own, and no channel has two chunks of one. Or
-// one block `only_waits`, for the first chunk of any receive.
-OX_FN bool run_short_p2p(Block& block, const P2pOp* list, u32 index, bool only_waits) {
+// The operations are local, each has a port of its own, and no channel has two chunks of one.
+OX_FN bool run_short_p2p(Block& block, const P2pOp* list, u32 index) {
     for (; index >= list->channels; ++list) index -= list->channels;
     const P2pOp op = *list;
     const u32 turn = op.first_channel + index;
@@ -36,7 +35,6 @@ OX_FN bool run_short_p2p(Block& block, const P2pOp* list, u32 index, bool only_w
         if (!halted) end_at(count).claim(label);
     }
     if (!block.sync()) return false;
-    if (only_waits) return true;
 
     using ThreadTile = Tile<2>;
     for (u32 row = id / kWave;; row += block.thread.count() / kWave) {

@@ -17,13 +17,12 @@ OX_FN void run(auto family, Thread thread, BlockShared& common, const SingleArgu
     if (family & kWithP2p) {
         const bool is_timer = block.reverse_id() == 0;
         if (is_timer) block.begin_task(arguments.task, channel, arguments.p2p_ops);
-        const bool only_waits = arguments.task.waiting == kOnlyWaits;
-        done = run_short_p2p(block, arguments.p2p_ops, channel, only_waits);
+        done = run_short_p2p(block, arguments.p2p_ops, channel);
         u32 blocks = 0;
         OX_UNROLL
         for (u32 i = 0; i < kMaxShortOps; ++i)
             blocks += i < arguments.task.count ? arguments.p2p_ops[i].channels : 0;
-        if (done && is_timer && !only_waits) block.end_task(arguments.task, blocks, channel == 0);
+        if (done && is_timer) block.end_task(arguments.task, blocks, channel == 0);
     } else if (family & kWithLl) {
         // The first sends must not wait for the writes to the host.
         if (!kBarrierAwaitsStores) block.begin_single(channel, op.signature);

@@ -4,6 +4,7 @@
 
 #include "exec/direct.h"
 #include "exec/ll.h"
+#include "exec/lone_receive.h"
 #include "exec/p2p.h"
 #include "exec/pooled.h"
 #include "exec/rails.h"
@@ -163,6 +164,15 @@ OX_FN bool run_collectives(auto family, Block& block, WorkListShared& shared) {
     return true;
 }
 
+OX_FN bool run_p2p(Block& block, WorkListShared& shared, u32 index) {
+    const Task& task = shared.task;
+    const P2pOp* list = (const P2pOp*)shared.list;
+    const u32 blocks =
+        task.waiting_blocks ? blocks_that_stay(block, task, *list, index) : task.blocks;
+    if (index >= blocks) return block.sync();
+    return P2p(block, shared.queues, task, list, index, blocks).run();
+}
+
 OX_FN void run(auto family, Thread thread, WorkListShared& shared,
                const WorkListArguments& arguments, u32 index) {
     const auto& single = (const ShortDirectArguments&)arguments;
@@ -189,14 +199,13 @@ OX_FN void run(auto family, Thread thread, WorkListShared& shared,
     const bool may_run = starting.start();
 
     const Task& task = shared.task;
-    const P2pOp* p2p_ops = (const P2pOp*)shared.list;
     Block block{thread, shared.common, task.device_comm, task.geometry, starting.parity};
     const bool is_p2p = !(family & kWithSimple) || ((family & kWithP2p) && task.traffic == kP2p);
     const bool is_pooled = (family & kWithP2p) && task.pool_slots;
     const bool done =
         may_run &&
         (is_pooled ? Pooled{block, shared.pool, task, (const PooledOp*)shared.list, index}.run()
-         : is_p2p  ? P2p(block, shared.queues, task, p2p_ops, index).run()
+         : is_p2p  ? run_p2p(block, shared, index)
                    : run_collectives(family, block, shared));
     if (!done) block.hold();
     if (done && block.is_middle_thread())

@@ -123,11 +123,9 @@ struct Block {
     // blocks, and `p2p_ops` is null in a kernel that has none.
     OX_FN void begin_task(const Task& task, u32 index, const P2pOp* p2p_ops) const {
         const u64 report_time = calls().report_time();
-        // The launch before has begun the call, which may have lasted any time since.
-        const bool has_begun = p2p_ops && task.waiting == kHasWaited;
-        if (p2p_ops && index == 0 && (task.counts_launch || task.remote_ports) && !has_begun)
+        if (p2p_ops && index == 0 && (task.counts_launch || task.remote_ports))
             calls().begin_p2p(task, p2p_ops);
-        common.report_time = has_begun ? least<u64>(report_time, 1) : report_time;
+        common.report_time = report_time;
     }
     OX_FN void end_task(const Task& task, u32 blocks, bool is_first) const {
         // What remains are the copies that a group's sends go from.

@@ -9,8 +9,9 @@ use crate::kernel_abi::{self, Address, Geometry, P2pOp, Traffic};
 const SHORT_BYTES_A_THREAD: u32 = 32;
 /// So many blocks may wait for a peer.
 const FEW_BLOCKS: u32 = 2;
-/// A send on its own overlaps with compute, so it has a block only for about 50 µs of work.
-const LONE_SEND_BYTES_A_BLOCK: u64 = 2 << 20;
+/// A pipeline's transfers overlap with its compute, so they take only the blocks to end in this time.
+const LONE_SEND_MICROSECONDS: f64 = 80.0;
+const LATE_RECEIVE_MICROSECONDS: f64 = 300.0;
 
 /// A send to `peer` or a receive from it.
 #[derive(Clone, Copy, Debug)]
@@ -91,21 +92,29 @@ pub fn p2p_blocks(ops: &[P2pOp], context: &PlanContext) -> u32 {
         return local.channels;
     }
     let rate = 1e-3 / context.costs.link_microseconds_a_byte;
-    let for_link = context.choices.hardware.blocks_for(rate);
-    let bytes = ops.iter().fold(0, |sum, op| op.bytes.saturating_add(sum));
-    let for_bytes = if first.is_send() { bytes / LONE_SEND_BYTES_A_BLOCK } else { u64::MAX };
-    let blocks = for_bytes.min(for_link.into()) as u32;
-    blocks.max(FEW_BLOCKS).next_power_of_two().min(local.channels)
+    let for_link = context.choices.hardware.blocks_for(rate).max(FEW_BLOCKS).next_power_of_two();
+    let only_sends = first.is_send();
+    let for_bytes =
+        if only_sends { blocks_within(LONE_SEND_MICROSECONDS, ops, context) } else { u32::MAX };
+    for_link.min(for_bytes).min(local.channels)
 }
 
-/// Whether one wave should wait for these local operations, sorted by port, before `blocks` start.
-/// None of them can move before the first.
-pub fn is_awaited_apart(ops: &[P2pOp], blocks: u32) -> bool {
-    let Some(first) = ops.first() else { return false };
-    !first.is_send()
-        && ops.len() <= kernel_abi::MAX_SHORT_OPS
-        && ops.iter().all(|op| op.port == first.port)
-        && ops.iter().any(|op| blocks.min(op.channels.into()) > FEW_BLOCKS)
+/// How many blocks stay for these local operations, sorted by port, if the peer is late. Only receives
+/// from one peer can tell that before they begin.
+pub fn waiting_blocks(ops: &[P2pOp], context: &PlanContext) -> u32 {
+    let is_lone_receive = ops.iter().all(|op| !op.is_send() && op.port == ops[0].port);
+    if !is_lone_receive || ops.iter().all(|op| u32::from(op.channels) <= 2 * FEW_BLOCKS) {
+        return u32::MAX;
+    }
+    blocks_within(LATE_RECEIVE_MICROSECONDS, ops, context)
+}
+
+/// So many blocks move the operations' bytes in about that time.
+fn blocks_within(microseconds: f64, ops: &[P2pOp], context: &PlanContext) -> u32 {
+    let bytes: f64 = ops.iter().map(|op| op.bytes as f64).sum();
+    // They move in one direction alone.
+    let blocks = context.choices.hardware.blocks_for(bytes / microseconds / 2e3);
+    blocks.clamp(FEW_BLOCKS, kernel_abi::MAX_CHANNELS).next_power_of_two()
 }
 
 /// A rank's send to itself, paired with its receive.

@@ -26,7 +26,7 @@ pub struct Profile {
     registers: bool,
     /// Whether there is a tuning profile to look for. Only rank 0 tells.
     pub may_be_tuned: bool,
-    /// Whether the process has no other communicator.
+    /// Whether no other rank has begun its init in the process.
     pub is_first: bool,
     /// Rank 0's names the communicator.
     name: Token,

@@ -1,6 +1,8 @@
 //! A connected rank: all that its kernels need. Live graphs hold it too, so it may outlast its
 //! communicator.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use rustix_futex_sync::Mutex;
@@ -32,8 +34,8 @@ const FIRST_SPILL_WORDS: usize = 16 << 10;
 const CALL_COUNTS_AT: u64 = size_of::<kernel_abi::DeviceComm>() as u64;
 const COUNTERS_AT: u64 = CALL_COUNTS_AT + 8 * kernel_abi::CALL_COUNT_WORDS as u64;
 
-/// Each of the process's engines holds a share of this.
-static ENGINES: PerProcess<Arc<()>> = PerProcess::new();
+/// Whether any of the process's ranks has begun its init.
+static HAS_HAD_RANK: PerProcess<AtomicBool> = PerProcess::new();
 
 pub struct Engine {
     pub device: Arc<dyn Device>,
@@ -52,7 +54,6 @@ pub struct Engine {
     pub status_page: Address,
     pub(super) copy_setup: OnceLock<Result<CopySetup>>,
     pub device_comm: Address,
-    _counted: Arc<()>,
     /// Where descriptors go that do not fit in a kernel's arguments, and how many words fit there.
     spill: Mutex<(Address, usize)>,
     /// 0 until a schedule needs it.
@@ -122,7 +123,7 @@ impl Engine {
     fn new(tree: &mut Tree, init: &Init) -> Result<Self> {
         let (device, settings) = (init.device()?, &init.settings);
         let mut profile = Profile::new(device.info(), settings, &init.config)?;
-        profile.is_first = Arc::strong_count(ENGINES.get()) == 1;
+        profile.is_first = !HAS_HAD_RANK.get().swap(true, Relaxed);
         // Fills the pool. After the all-gather, every peer has done so too.
         reaper::retire_now();
         let mut profiles = agree::gather(tree, profile, settings)?;
@@ -197,7 +198,6 @@ impl Engine {
             status_page,
             copy_setup: OnceLock::new(),
             device_comm,
-            _counted: ENGINES.get().clone(),
             spill: Mutex::new((spill, FIRST_SPILL_WORDS)),
             scratch: Mutex::default(),
             local: Mutex::default(),

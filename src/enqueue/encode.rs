@@ -10,8 +10,7 @@ use crate::comm::Engine;
 use crate::device::{self, Arguments, Event, Kernel, Launch, Stream};
 use crate::error::{Error, Result};
 use crate::kernel_abi::{
-    self, BLOCK_THREADS, P2pOp, Shortcut, Task, Traffic, Waiting, short_direct, short_remote,
-    single,
+    self, BLOCK_THREADS, P2pOp, Shortcut, Task, Traffic, short_direct, short_remote, single,
 };
 use crate::kernel_abi::{DIRECT_FEATURES, SCHEDULE_FEATURES, WITH_DIRECT, WITH_P2P, WITH_SIMPLE};
 
@@ -42,9 +41,6 @@ impl Encoder {
         let Some(first) = members.iter().find(|it| it.work.is_two_sided()) else { return Ok(()) };
         members.iter().try_for_each(|member| self.launch_copies(member, stream))?;
         self.assign_blocks(members)?;
-        if let Some(launch) = self.put_wait(members) {
-            engine.device.launch(&launch, stream, None)?;
-        }
         if let Some(launch) = self.put_single(&first.work) {
             engine.device.launch(&launch, stream, ended)?;
         } else if let Some(launch) = self.put_short_direct(&first.work) {
@@ -95,25 +91,9 @@ impl Encoder {
         engine.device.launch(&self.launch_of(Kernel::P2p, used_words, task.blocks), stream, None)
     }
 
-    /// If one wave should wait for the work before its blocks start, that wave's launch.
-    fn put_wait(&mut self, members: &[Member]) -> Option<Launch<'_>> {
-        let ([Member { engine, work, .. }], [task]) = (members, &mut self.tasks[..]) else {
-            return None;
-        };
-        if !engine.has_streams() || !algo::is_awaited_apart(&work.local_p2p, task.blocks) {
-            return None;
-        }
-        task.waiting = Waiting::HasWaited;
-        let task = Task { waiting: Waiting::OnlyWaits, ..*task };
-        self.put(0, &task);
-        self.put(single::P2P_OPS, &work.local_p2p[..]);
-        let threads = engine.agreement.context.choices.hardware.wave;
-        Some(Launch { threads, ..self.launch_of(Kernel::ShortP2p, single::WORDS, 1) })
-    }
-
     /// If the work needs no work list, writes its arguments and returns its launch.
     fn put_single(&mut self, work: &WorkList) -> Option<Launch<'_>> {
-        let &[task] = &self.tasks[..] else { return None };
+        let &[task @ Task { waiting_blocks: 0, .. }] = &self.tasks[..] else { return None };
         let (kernel, blocks, threads) = if let [op] = &work.collectives[..] {
             let (pattern, threads) = work.single.filter(|_| task.blocks == op.channels as u32)?;
             self.put(single::PATTERN, &pattern);
@@ -245,6 +225,10 @@ impl Encoder {
                 task.traffic = Traffic::P2p;
                 task.counts_launch = std::mem::take(&mut counts_launch);
             }
+            if kind == 1 {
+                let waiting = algo::waiting_blocks(&work.local_p2p, context).max(fewest);
+                task.waiting_blocks = if waiting < blocks { waiting as u8 } else { 0 };
+            }
             if kind == 2 {
                 // There are two ports for each rank at most.
                 (task.remote_ports, task.geometry.channels) =
@@ -329,7 +313,7 @@ pub fn new_task(member: &Member, traffic: Traffic, count: usize, blocks: u32) ->
         blocks_a_channel: 1,
         pool_slots: 0,
         is_short_direct: 0,
-        waiting: Waiting::InPlace,
+        waiting_blocks: 0,
         unused: [0; 2],
         launch: network.map_or(u64::MAX, |network| network.next_launch()),
     })

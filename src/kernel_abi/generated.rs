@@ -290,13 +290,6 @@ pub struct Geometry {
     pub slot_bytes: [u32; 2],
     pub p2p_channels: u32,
 }
-#[repr(u8)]
-#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
-pub enum Waiting {
-    InPlace = 0,
-    OnlyWaits = 1,
-    HasWaited = 2,
-}
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
 pub struct Task {
@@ -311,7 +304,7 @@ pub struct Task {
     pub blocks_a_channel: u8,
     pub pool_slots: u32,
     pub is_short_direct: u8,
-    pub waiting: Waiting,
+    pub waiting_blocks: u8,
     pub unused: [u8; 2],
     pub launch: u64,
 }
@@ -538,6 +531,8 @@ pub struct CallCounts {
     pub arrivals: [u64; 128],
     pub reports_ends: u64,
     pub blocks_ended: [u64; 4],
+    pub staying_blocks: u64,
+    pub blocks_told: u64,
     pub copied_calls: u64,
     pub ended: [u64; 2],
     pub totals: [Line; 16],

@@ -1,5 +1,7 @@
 //! Send and receive, and the all-to-all that shares their queues.
 
+use std::time::Duration;
+
 use anyhow::Result;
 
 use super::{KIB, MIB};
@@ -14,6 +16,10 @@ pub fn register(catalog: &mut Catalog) {
         catalog.add("transfers::rings_larger_than_any_fifo", ranks, large_rings);
         catalog.add("transfers::uneven_all_to_all", ranks, uneven_all_to_all).oxccl_only();
     }
+    let ranks = catalog.typical_rank_count();
+    catalog
+        .add("transfers::either_end_is_late", ranks, either_end_is_late)
+        .set("NCCL_MIN_CTAS", 16);
 }
 
 /// Each rank sends `bytes` to the rank `distance` further on.
@@ -51,6 +57,22 @@ fn stay_in_order(cx: &Context) -> Result<()> {
         comm.run_as_group(messages.clone())?;
         cx.case(format_args!("100 messages between {pairs:?} back to back"));
         comm.run_back_to_back(messages)?;
+    }
+    Ok(())
+}
+
+/// A receive that must wait goes on with fewer blocks.
+fn either_end_is_late(cx: &Context) -> Result<()> {
+    let (comm, mut generator) = (Comm::new(cx)?, cx.generator());
+    for (late, bytes) in [(0, MIB + 5), (0, 9 * MIB), (1, MIB + 5), (1, 9 * MIB), (0, 100 * KIB)] {
+        cx.case(format_args!("{bytes} bytes, with rank {late} late"));
+        let batch = comm.batch(vec![generator.transfer(0, 1, bytes)])?;
+        cx.barrier()?;
+        if cx.rank() == late {
+            std::thread::sleep(Duration::from_millis(30));
+        }
+        comm.enqueue_all(&batch)?;
+        comm.finish(&batch)?;
     }
     Ok(())
 }
