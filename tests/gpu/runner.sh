@@ -20,6 +20,11 @@ within() {
     esac
 }
 
+# shown SECONDS COMMAND...: as `within`, but tables go to the suite's own output, row by row.
+shown() {
+    within "$1" bash -c 'exec "$@" >&3' - "${@:2}" 3>&1
+}
+
 stop_command() {
     [[ -z $child ]] || { kill "$child" && wait "$child"; } || true
 }
@@ -75,4 +80,10 @@ needs() {
         skip "$1" "needs $2"
     fi
     return 1
+}
+
+# measures PART: whether a part that runs only by name, and beside the peer, is to run.
+measures() {
+    ((${#named[@]})) &&
+        needs "$1" "--peer LIBRARY, without --control" test "${peer:-$library}" != "$library"
 }

@@ -23,17 +23,6 @@ part_compare() {
     done
 }
 
-# shown SECONDS COMMAND...: as `within`, but tables go to the suite's own output, row by row.
-shown() {
-    within "$1" bash -c 'exec "$@" >&3' - "${@:2}" 3>&1
-}
-
-# measures PART: whether a part that runs only by name, and beside the peer, is to run.
-measures() {
-    ((${#named[@]})) &&
-        needs "$1" "--peer LIBRARY, without --control" test "${peer:-$library}" != "$library"
-}
-
 part_figures() {
     measures figures || return 0
     start_mps
@@ -46,6 +35,12 @@ part_steps() {
     start_mps
     run_test steps shown 300 python3 "$here/step_time.py" "$library" "$peer" "$logs/steps" \
         "${steps_flags[@]}"
+}
+
+part_tune() {
+    ((${#named[@]})) && needs tune "our library, not --control" test "$control" = false || return 0
+    start_mps
+    run_test tune shown 600 python3 "$here/tune.py" "$build/bin/oxccl" --ranks 4 -T 30
 }
 
 part_slow-nic() {
