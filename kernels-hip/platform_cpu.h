@@ -38,6 +38,9 @@ constexpr bool kBarrierAwaitsStores = true;
 // Whether prefetch does anything.
 constexpr bool kPrefetches = false;
 // If OX_EXPANDS_LOOPS is defined, for_each is unrolled by templates and not by the optimiser.
+// With OX_NATIVE_BF16 a platform has narrow_to_bf16, and with OX_NATIVE_FP8 widen_fp8 and
+// narrow_to_fp8. Each converts two neighbours, to the bits that prims/formats.h computes, but the
+// last may turn a NaN into anything.
 // fp8 is OCP unless OX_FNUZ_FP8 is defined, as it is when this build stands in for gfx942.
 
 // The C library's clock_gettime, under a name that its header does not declare.
@@ -102,6 +105,8 @@ struct Thread {
     // Pushes the stores before the last barrier through a peer's PCIe port (HDP), by its register.
     OX_FN void flush_port(Address at) const { __atomic_store_n((u32*)at, 1, __ATOMIC_RELEASE); }
     OX_FN void fence() const { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+    // The same, and it also keeps later loads behind earlier stores.
+    OX_FN void fence_all() const { fence(); }
     // A fence for what earlier launches wrote and later ones read, unless launches imply one.
     OX_FN void fence_launches() const {}
 

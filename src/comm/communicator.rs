@@ -12,6 +12,7 @@ use super::init::Init;
 use super::log_lines;
 use super::scalars::Scalars;
 use super::state::{AtomicState, CommState, Transition};
+use crate::control::BootstrapId;
 use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::health::{self, Caller, RankState};
@@ -36,6 +37,8 @@ pub struct Comm {
     pub(super) late_failure: OnceLock<Error>,
     /// Numbers the host calls that all ranks make together.
     pub(super) host_calls: AtomicU64,
+    /// The last id that this rank made for newcomers, until a grow uses it.
+    pub(super) newcomers_id: Mutex<Option<BootstrapId>>,
     epoch: u32,
     /// The outcome of init.
     engine: OnceLock<Result<Arc<Engine>>>,
@@ -65,6 +68,7 @@ impl Comm {
             is_launch_deferred: AtomicBool::new(false),
             late_failure: OnceLock::new(),
             host_calls: AtomicU64::new(0),
+            newcomers_id: Mutex::new(None),
             epoch: os::epoch(),
             engine: OnceLock::new(),
             profiler: OnceLock::new(),
@@ -272,6 +276,7 @@ impl Comm {
         if engine.health.has_left() {
             return Ok(());
         }
+        engine.puts.drain();
         // A device that reports errors has lost the chunks anyway, as after a reset.
         let leftovers = || engine.leftovers().unwrap_or_default();
         engine.health.finish(state, leftovers, || self.check_open())
@@ -298,7 +303,10 @@ impl Comm {
     /// Ends the operations in flight. A shrink does only this, so its caller may still finalize.
     pub(super) fn stop(&self) -> Result<()> {
         self.state.apply(Transition::Stop);
-        self.engine().map(|engine| engine.health.leave(RankState::Revoked))
+        let engine = self.engine()?;
+        engine.health.leave(RankState::Revoked);
+        engine.puts.close();
+        Ok(())
     }
 
     /// So that a call which stops the operations in flight is not refused because of one.
@@ -341,6 +349,7 @@ impl Comm {
         if let Ok(engine) = self.engine() {
             engine.health.leave(state);
             engine.health.flush_updates();
+            engine.puts.close();
         }
         // The caller may free the stream and buffers next.
         self.await_deferred_launch();

@@ -9,6 +9,7 @@ use zerocopy::FromBytes;
 use crate::comm::CommConfig;
 use crate::enqueue::Extras;
 use crate::error::{Error, Result};
+use crate::health::SignalShape;
 
 pub const API_MAGIC: u32 = 0xcafe_beef;
 const UNSET: c_int = c_int::MIN;
@@ -74,6 +75,11 @@ impl Versioned {
         }
     }
 
+    /// `CTAPolicy`, whose flag 2 asks for no blocks.
+    fn zero_ctas(&self, offset: usize, since: u32) -> Result<Option<bool>> {
+        Ok(self.int("CTAPolicy", offset, since, 0..=3)?.map(|flags| flags & 2 != 0))
+    }
+
     /// `minCTAs` at `offset`, and `maxCTAs` after it.
     fn cta_bounds(&self, offset: usize, since: u32) -> Result<(Option<u32>, Option<u32>)> {
         let least = self.int("minCTAs", offset, since, 1..=c_int::MAX)?;
@@ -88,21 +94,18 @@ pub struct ConfigPtr(NonNull<c_void>);
 
 /// The fields that tune what oxccl does not have: each one's name, its offset, the version that
 /// brought it, and the value that asks for what oxccl does anyway.
-const UNUSED_FIELDS: [(&str, usize, u32, Option<c_int>); 17] = [
+const UNUSED_FIELDS: [(&str, usize, u32, Option<c_int>); 14] = [
     ("cgaClusterSize", 20, 21700, Some(0)),
     ("splitShare", 40, 21800, Some(0)),
     ("collnetEnable", 56, 22700, Some(0)),
-    ("CTAPolicy", 60, 22700, Some(0)),
     ("shrinkShare", 64, 22700, Some(0)),
     ("nvlsCTAs", 68, 22700, None),
     ("nChannelsPerNetPeer", 72, 22800, None),
     ("nvlinkCentricSched", 76, 22800, Some(0)),
     ("graphUsageMode", 80, 22900, Some(2)),
-    ("numRmaCtx", 84, 22900, Some(0)),
     ("maxP2pPeers", 88, 23000, None),
     ("graphStreamOrdering", 92, 23005, Some(1)),
     ("launchOrderImplicit", 96, 23100, Some(0)),
-    ("numRmaSig", 100, 23100, Some(0)),
     ("rmaEagerInit", 104, 23100, Some(0)),
     ("hostCftMode", 108, 23100, None),
     ("nvlsHostMode", 112, 23200, None),
@@ -125,7 +128,21 @@ pub fn read(config: Option<ConfigPtr>) -> Result<Option<CommConfig>> {
     let class = config.get::<c_int>(44, 22500).filter(|&class| class != UNSET && class != -1);
     let traffic_class = class.and_then(|class| class.try_into().ok());
     unused.extend((class.is_some() && traffic_class.is_none()).then_some("trafficClass"));
-    Ok(Some(CommConfig { blocking, min_ctas, max_ctas, label, net_name, traffic_class, unused }))
+    let zero_ctas = config.zero_ctas(60, 22700)?;
+    unused.extend((config.get::<c_int>(60, 22700) == Some(1)).then_some("CTAPolicy"));
+    let contexts = config.int("numRmaCtx", 84, 22900, 0..=c_int::MAX)?;
+    let signals = SignalShape::new(contexts, config.int("numRmaSig", 100, 23100, 0..=c_int::MAX)?)?;
+    Ok(Some(CommConfig {
+        signals,
+        blocking,
+        min_ctas,
+        max_ctas,
+        zero_ctas,
+        label,
+        net_name,
+        traffic_class,
+        unused,
+    }))
 }
 
 /// An argument that points to an `ncclCollConfig_t`.
@@ -147,5 +164,12 @@ pub fn read_for_collective(config: Option<CollConfigPtr>) -> Result<Extras> {
     }
     let event = config.get::<usize>(64, 23200).filter(|&event| event != 0);
     let profiler_tag = config.get(56, 0).unwrap_or(0);
-    Ok(Extras { bias: None, most_blocks: config.cta_bounds(24, 0)?.1, event, profiler_tag })
+    let zero_ctas = config.zero_ctas(52, 0)?;
+    Ok(Extras {
+        bias: None,
+        zero_ctas,
+        most_blocks: config.cta_bounds(24, 0)?.1,
+        event,
+        profiler_tag,
+    })
 }

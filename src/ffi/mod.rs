@@ -15,6 +15,7 @@ mod dump;
 mod general;
 mod handles;
 mod memory;
+mod one_sided;
 mod queries;
 mod string_map;
 mod torchrun;
@@ -25,6 +26,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use self::handles::CommHandle;
+pub(crate) use self::handles::find as find_comm;
 use crate::comm::{Comm, Progress};
 use crate::enqueue::group;
 use crate::error::{Error, Result};

@@ -1,10 +1,12 @@
 //! On one host, in one trip: each rank sends its data straight to every rank that needs it.
 
 use crate::algo::chunks::Parts::{Counted, Whole};
+use crate::algo::cost::Cost;
 use crate::algo::template::{self, Template, fused, receive_parts, send_parts, symmetric};
 use crate::algo::{Algorithm, Call, Collective, PlanContext};
 use crate::kernel_abi::Peers::{All, Nobody, Root};
 use crate::kernel_abi::Place::{Flat, Nowhere, Part};
+use crate::kernel_abi::Protocol::Ll;
 use crate::settings;
 
 pub const ALGORITHM: Algorithm = Algorithm {
@@ -13,7 +15,7 @@ pub const ALGORITHM: Algorithm = Algorithm {
     nccl_algo: Some(settings::AlgoChoice::Mesh),
     keeps_rank_order: true,
     applies,
-    cost: |call, context| template::cost(call, context, 1, call.bytes()),
+    cost,
     plan: |call, context, protocol| template_of(call.collective).plan(call, context, protocol),
 };
 
@@ -21,6 +23,17 @@ fn applies(call: &Call, context: &PlanContext) -> bool {
     let is_too_large = call.collective == Collective::AllReduce
         && call.bytes() > context.costs.one_shot_all_reduce_bytes;
     context.placement.has_only_local_peers() && !is_too_large
+}
+
+/// A fence counts against it where two trips would need none.
+fn cost(call: &Call, context: &PlanContext) -> Cost {
+    let (cost, ranks) = (template::cost(call, context, 1, call.bytes()), context.local.ranks);
+    let could_take_ll =
+        || template::cost(call, context, 2, call.bytes() / u64::from(ranks)).protocol == Ll;
+    match cost.protocol != Ll && ranks > 2 && !call.collective.has_rank_parts() && could_take_ll() {
+        true => Cost { transfer: cost.total(), signalling: 0.0, ..cost },
+        false => cost,
+    }
 }
 
 fn template_of(collective: Collective) -> &'static Template {
