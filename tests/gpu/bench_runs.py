@@ -16,8 +16,8 @@ Sweep = dict[tuple[str, int, str], tuple[float, float]]
 
 
 def share(ranks: int) -> dict[str, int]:
-    """The setting under which the blocks of all ranks fit on one GPU at once."""
-    return {"NCCL_MAX_CTAS": BLOCKS_IN_ALL // ranks}
+    """With NCCL's defaults, the blocks of more than two ranks do not fit on one GPU at once."""
+    return {"NCCL_MAX_CTAS": BLOCKS_IN_ALL // ranks} if ranks > 2 else {}
 
 
 def column(run: Run, field: str = "time_us") -> list[float]:
@@ -41,8 +41,8 @@ class Bench:
     ranks: list[int]
     # Where None, each table has its own.
     collectives: str | None
-    # Whether oxccl gets its `share` too, in place of its defaults.
-    capped: bool
+    # Whether oxccl keeps its defaults where the others need a `share`.
+    our_defaults: bool
     vllm_kernel: Path | None
 
     def run(self, library: Path, name: str, ranks: int, flags: str, **variables: int) -> Run:
@@ -60,13 +60,11 @@ class Bench:
         return run
 
     def run_ours(self, name: str, ranks: int, flags: str, **variables: int) -> Run:
-        settings = share(ranks) if self.capped else {}
+        settings = {} if self.our_defaults else share(ranks)
         return self.run(self.ours, f"{name}-ours", ranks, flags, **settings | variables)
 
     def run_peer(self, name: str, ranks: int, flags: str, **variables: int) -> Run:
-        # With NCCL's defaults, the blocks of more than two ranks do not fit on one GPU.
-        settings = share(ranks) if self.capped or ranks > 2 else {}
-        return self.run(self.peer, f"{name}-peer", ranks, flags, **settings | variables)
+        return self.run(self.peer, f"{name}-peer", ranks, flags, **share(ranks) | variables)
 
     def run_both(self, name: str, ranks: int, flags: str, **variables: int) -> tuple[Run, Run]:
         ours = self.run_ours(name, ranks, flags, **variables)

@@ -1,21 +1,26 @@
 """Measure the tables of docs/performance.md beside a peer library, and print them in Markdown.
 
-oxccl has its default settings. So has the peer with 2 ranks; with more it needs NCCL_MAX_CTAS to
-fit on one GPU. `tests/gpu/run --peer LIBRARY figures` runs this, with MPS where it is needed.
+With 2 ranks no variable is set. With more, NCCL needs NCCL_MAX_CTAS to fit on one GPU, and both
+get the same. `tests/gpu/run --peer LIBRARY figures` runs this, with MPS where it is needed.
 """
 
 import argparse
 import statistics
+from dataclasses import replace
 from pathlib import Path
 
-from bench_runs import FORMS, Bench, Sweep, column, paired, share
+from bench_runs import FORMS, Bench, Sweep, column, paired
 from tables import KIB, MIB, TIMES, number, size, table, versus
 
 COLLECTIVES = "all_reduce,all_gather,reduce_scatter,broadcast,alltoall,sendrecv,reduce"
-# Small calls come from a graph, or the cost of launching would hide the kernels'.
-SMALL = "-b 1K -e 1M -f 2 -n 20 -G 10"
+# Small calls come from a graph, or the cost of launching would hide the kernels'. A replay
+# costs up to 35 µs itself, which only a long graph hides.
+SMALL = "-b 1K -e 1M -f 2 -n 100 -G 2"
 LARGE = "-b 2M -e 256M -f 2 -n 5 -w 2"
-FROM_GRAPHS = "--sizes 1K,32K,256K,1M,4M,16M,256M -n 20 -G 2 -w 2 --fixed-buffers"
+FROM_GRAPHS = (
+    "--sizes 1K,32K,256K,1M,4M -n 100 -G 2 -w 2 --fixed-buffers",
+    "--sizes 16M,256M -n 20 -G 1 -w 2 --fixed-buffers",
+)
 
 
 def by_ranks(bench: Bench, title: str, rows: dict[str, list[str]]) -> None:
@@ -74,21 +79,24 @@ def graphs(bench: Bench) -> None:
     rows = {}
     for ranks in bench.ranks:
         for on, name in ((1, f"{ranks} ranks"), (0, f"{ranks} ranks, staged")):
-            run = bench.run_ours(f"graphs{on}", ranks, FROM_GRAPHS, NCCL_GRAPH_REGISTER=on)
-            rows[name] = list(map(number, column(run)))
-    table("From a graph", (size(row["bytes"]) for row in run["results"]), rows)
+            runs = [
+                bench.run_ours(f"graphs{on}{index}", ranks, flags, NCCL_GRAPH_REGISTER=on)
+                for index, flags in enumerate(FROM_GRAPHS)
+            ]
+            rows[name] = [number(time) for run in runs for time in column(run)]
+    table("From a graph", (size(row["bytes"]) for run in runs for row in run["results"]), rows)
 
 
 def vllm(bench: Bench) -> None:
     if not bench.vllm_kernel:
         print("The table `vllm` needs --vllm-kernel FILE, and is left out.\n")
         return
-    rows, gains = {}, []
+    rows, gains, beside = {}, [], replace(bench, peer=bench.vllm_kernel)
     for ranks in bench.ranks:
-        ours = bench.run_ours("vllm", ranks, FROM_GRAPHS)
-        theirs = bench.run(bench.vllm_kernel, "vllm-kernel", ranks, FROM_GRAPHS, **share(ranks))
-        # That kernel has no in-place form.
-        sweep = paired(ours, theirs, FORMS[:1])
+        sweep: Sweep = {}
+        for index, flags in enumerate(FROM_GRAPHS):
+            # That kernel has no in-place form.
+            sweep |= paired(*beside.run_both(f"vllm{index}", ranks, flags), FORMS[:1])
         rows[f"{ranks} ranks"] = [versus(*pair) for pair in sweep.values()]
         gains += [(other / own, key[1], ranks) for key, (own, other) in sweep.items()]
     table("oxccl / vLLM's kernel", (size(key[1]) for key in sweep), rows)
@@ -168,8 +176,7 @@ def tcp(bench: Bench) -> None:
 
 
 def plot(bench: Bench) -> None:
-    # One run gives both libraries the same settings, which only for 2 ranks can be none. The
-    # legend names a file by its soname, which both have.
+    # The legend names a file by its soname, which both libraries have.
     flags = f"--library {bench.peer} -b 1K -e 256M -f 2 -n 10 -G 2 --svg {bench.folder}/plot.svg"
     bench.run(Path("builtin"), "plot", 2, flags)
 
@@ -186,7 +193,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, action="append", help="default: 2, 4 and 8")
     parser.add_argument("--collectives", help="a comma list, for the tables that have several")
     parser.add_argument(
-        "--capped", action="store_true", help="give both NCCL_MAX_CTAS = 128 / ranks, always"
+        "--our-defaults", action="store_true", help="set no variable for oxccl, with any ranks"
     )
     parser.add_argument("--vllm-kernel", type=Path, metavar="FILE", help="see tests/gpu/README.md")
     options = vars(parser.parse_intermixed_args())
