@@ -4,8 +4,12 @@ mod pytorch;
 mod serving;
 mod tensorflow;
 mod tensors;
+mod windows;
+
+use oxccl_harness::api::Config;
 
 use crate::catalog::{Catalog, Layout};
+use crate::fixture::non_blocking;
 
 pub fn register(catalog: &mut Catalog) {
     let ranks = catalog.rank_count_near(4);
@@ -21,6 +25,10 @@ pub fn register(catalog: &mut Catalog) {
             ("sglang", serving::sglang),
             ("pytorch", pytorch::collectives),
             ("pytorch_reconfigures", pytorch::reconfigure),
+            ("pytorch_puts", |cx| windows::pytorch_puts(cx, Config::default())),
+            ("pytorch_puts_non_blocking", |cx| windows::pytorch_puts(cx, non_blocking())),
+            ("pytorch_symmetric_memory", windows::pytorch_symmetric_memory),
+            ("xla_ragged_all_to_all", windows::xla_ragged_all_to_all),
         ],
     );
 }
