@@ -11,10 +11,10 @@ from jax_job import AXIS, ROWS, mesh, sample, spread, start
 from ranks import Rank
 
 # Each rank sends each rank, itself included, two slices of fewer rows than this. Some are empty.
-SLICES_A_PEER, MOST_ROWS, COLUMNS = 2, 40, 1001
+SLICES_A_PEER, MOST_ROWS = 2, 40
+# XLA packs its buffers, and NCCL refuses a window that does not start on 4,096 bytes.
+COLUMNS = 1024
 UNWRITTEN = 96
-
-SYMMETRIC_MODE = {"xla_gpu_ragged_all_to_all_mode": "COLLECTIVES_SYMMETRIC_MEMORY"}
 
 
 def exchange(
@@ -60,16 +60,21 @@ def stores_to_windows(rank: Rank) -> None:
 
 
 def puts(rank: Rank) -> None:
-    no_kernels = {
+    options = {
+        "xla_gpu_ragged_all_to_all_mode": "COLLECTIVES_SYMMETRIC_MEMORY",
         "xla_gpu_experimental_ragged_all_to_all_use_barrier_with_nccl": False,
         "xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback": True,
     }
-    check(rank, SYMMETRIC_MODE | no_kernels)
+    check(rank, options)
 
 
 def device_kernel(rank: Rank) -> None:
-    check(rank, SYMMETRIC_MODE | {"xla_gpu_experimental_ragged_all_to_all_use_device_kernel": True})
+    options = {
+        "xla_gpu_experimental_ragged_all_to_all_use_device_kernel": True,
+        "xla_gpu_experimental_enable_nccl_symmetric_buffers": True,
+    }
+    check(rank, options)
 
 
 if __name__ == "__main__":
-    ranks.main(ranks.Job((stores_to_windows, puts, device_kernel), start))
+    ranks.main(ranks.Job((puts, stores_to_windows, device_kernel), start))

@@ -141,7 +141,7 @@ def sleep_and_wake_up(rank: Rank) -> None:
 
 
 def gin_query(rank: Rank) -> None:
-    """vLLM asks PyTorch's communicator, to choose its kernels for experts."""
+    """vLLM asks PyTorch's communicator, before it uses DeepEP v2."""
     with world(rank):
         kind = utilities.query_nccl_gin_type(dist.group.WORLD)
         rank.check(kind is not None, "the query failed")

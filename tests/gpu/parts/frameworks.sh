@@ -64,7 +64,9 @@ ragged_test() {
 
 part_symmetric() {
     start_mps
-    if needs symmetric PyTorch has_module torch; then
+    if $control; then
+        skip symmetric-torch "NCCL 2.29 and later refuse the device communicator of PyTorch 2.11"
+    elif needs symmetric PyTorch has_module torch; then
         run_test symmetric-torch framework_test torch_symmetric --ranks 4
     fi
     if needs symmetric JAX has_module jax; then

@@ -28,6 +28,7 @@ pub fn register(catalog: &mut Catalog) {
             ("pytorch_puts", |cx| windows::pytorch_puts(cx, Config::default())),
             ("pytorch_puts_non_blocking", |cx| windows::pytorch_puts(cx, non_blocking())),
             ("pytorch_symmetric_memory", windows::pytorch_symmetric_memory),
+            ("pytorch_operators", windows::pytorch_operators),
             ("xla_ragged_all_to_all", windows::xla_ragged_all_to_all),
         ],
     );

@@ -17,6 +17,8 @@ use crate::suite::{KIB, MIB};
 
 /// The tokens on each rank. One with none passes a count of 0.
 const TOKENS: [usize; 4] = [81, 0, 20, 57];
+/// `NCCL_GIN_TYPE_PROXY`.
+const GIN_PROXY: usize = 2;
 
 /// After `distributed/device_communicators/pynccl.py` of vLLM 0.36, which only ever aborts.
 pub fn vllm(cx: &Context) -> Result<()> {
@@ -55,14 +57,18 @@ pub fn vllm(cx: &Context) -> Result<()> {
     thread::spawn(move || handle.abort()).join().expect("abort does not panic")
 }
 
-/// vLLM passes a struct of its own, of 144 bytes.
+/// vLLM passes a struct of its own, of 144 bytes. It refuses DeepEP v2 where there is no GIN.
 fn expect_properties(comm: &Comm, version: c_int) -> Result<()> {
     let (cx, mut room) = (comm.cx, GuardedStruct::versioned(144, Config::MAGIC, version as _, 0)?);
     let query = exported(cx.api.comm_query_properties)?;
     // SAFETY: the struct is as long as it says.
     cx.api.check("ncclCommQueryProperties", unsafe { query(comm.handle().raw, room.pointer()) })?;
-    let got = [16, 20].map(|offset| DataType::Uint32.load(room.bytes(), offset / 4) as usize);
-    ensure!(got == [cx.rank(), cx.ranks], "rank and nRanks are {got:?}");
+    let got =
+        [16, 20, 36, 48].map(|offset| DataType::Uint32.load(room.bytes(), offset / 4) as usize);
+    ensure!(
+        got == [cx.rank(), cx.ranks, GIN_PROXY, GIN_PROXY],
+        "rank, nRanks and both GIN types are {got:?}"
+    );
     Ok(())
 }
 

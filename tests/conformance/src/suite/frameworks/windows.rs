@@ -9,10 +9,12 @@ use oxccl_harness::runtime::Buffer;
 use super::tensors::token;
 use crate::case::Placement;
 use crate::fixture::{Comm, Context, Handle, Slot, exported, group};
+use crate::suite::dev_comms::{DevComm, RELEASES, field, lsa_size};
 use crate::suite::one_sided::{Calls, data, neighbours};
 use crate::suite::pools::{Pool, Way};
 use crate::suite::windows::{
-    SYMMETRIC, deregister_window, expect_bytes, mem_alloc, mem_free, register_window, sum_in,
+    SYMMETRIC, deregister_window, expect_bytes, mem_alloc, mem_free, peer_pointer, register_window,
+    sum_in,
 };
 use crate::suite::{KIB, MIB};
 
@@ -80,6 +82,35 @@ pub fn pytorch_symmetric_memory(cx: &Context) -> Result<()> {
     }
     comm.check()?;
     comm.handle().destroy()
+}
+
+/// After `symm_mem` of PyTorch 2.15. It asks for each peer's pointer, and each operator makes a
+/// device communicator of its own, which is left for the communicator's end to free.
+pub fn pytorch_operators(cx: &Context) -> Result<()> {
+    let (comm, memory, team) = (Comm::new(cx)?, mem_alloc(cx, 4 * KIB)?, lsa_size(cx));
+    memory.upload(0, &data(cx.rank(), 0, memory.len()), cx.stream())?;
+    let window = window_of(comm.handle(), &memory)?;
+    cx.barrier()?;
+    for peer in 0..cx.ranks {
+        let theirs = peer_pointer(cx, window, 0, peer as c_int)?;
+        let is_near = peer / team == cx.rank() / team;
+        ensure!(theirs.is_null() != is_near, "rank {peer}'s buffer is at {theirs:?}");
+        if is_near {
+            // SAFETY: the window maps so many bytes of that rank there.
+            let theirs = unsafe { cx.runtime.view(theirs, memory.len()) };
+            expect_bytes(cx, &theirs, 0, &data(peer, 0, memory.len()))?;
+        }
+    }
+    let release = RELEASES.into_iter().find(|it| it.version == 23007).context("no 2.30.7")?;
+    for barriers in [256, 16] {
+        cx.case(format_args!("a device communicator with {barriers} barriers"));
+        let made = DevComm::ask(release, &[(field::LSA_BARRIERS, barriers)])?.create(&comm)?;
+        let got = [0, 4, 16].map(|at| made.get::<u32>(release.rank_at + at) as usize);
+        ensure!(got == [cx.rank(), cx.ranks, team], "rank, nRanks and lsaSize are {got:?}");
+    }
+    cx.barrier()?;
+    comm.handle().destroy()?;
+    mem_free(cx, memory)
 }
 
 /// After `ragged_all_to_all_thunk.cc` of XLA. The source is in no window, every rank puts to itself
