@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use anyhow::{Context as _, Result, ensure};
 use oxccl_harness::api::{Config, RawWindow};
-use oxccl_harness::runtime::Buffer;
+use oxccl_harness::runtime::{Backend, Buffer};
 
 use super::tensors::token;
 use crate::case::Placement;
@@ -102,7 +102,9 @@ pub fn pytorch_operators(cx: &Context) -> Result<()> {
         }
     }
     let release = RELEASES.into_iter().find(|it| it.version == 23007).context("no 2.30.7")?;
-    for barriers in [256, 16] {
+    // PyTorch for ROCm is built without those operators.
+    let operators: &[c_int] = if cx.runtime.backend() == Backend::Hip { &[] } else { &[256, 16] };
+    for &barriers in operators {
         cx.case(format_args!("a device communicator with {barriers} barriers"));
         let made = DevComm::ask(release, &[(field::LSA_BARRIERS, barriers)])?.create(&comm)?;
         let got = [0, 4, 16].map(|at| made.get::<u32>(release.rank_at + at) as usize);
