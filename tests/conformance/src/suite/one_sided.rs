@@ -64,19 +64,19 @@ pub fn register(catalog: &mut Catalog) {
 
 /// One rank's calls, on one signal.
 #[derive(Clone, Copy)]
-struct Calls<'a> {
-    handle: Handle,
-    stream: &'a Stream,
-    context: c_int,
-    signal: c_int,
+pub struct Calls<'a> {
+    pub handle: Handle,
+    pub stream: &'a Stream,
+    pub context: c_int,
+    pub signal: c_int,
 }
 
 impl<'a> Calls<'a> {
-    fn of(comm: &Comm<'a>) -> Self {
+    pub fn of(comm: &Comm<'a>) -> Self {
         Self { handle: comm.handle(), stream: &comm.cx.workspaces[0].stream, context: 0, signal: 0 }
     }
 
-    fn put(
+    pub fn put(
         self,
         (source, len): (*mut c_void, usize),
         peer: usize,
@@ -103,7 +103,7 @@ impl<'a> Calls<'a> {
         Ok(api.check("ncclPutSignal", code)?)
     }
 
-    fn signal(self, peer: usize) -> Result<()> {
+    pub fn signal(self, peer: usize) -> Result<()> {
         let Self { handle: Handle { api, raw }, stream, context, signal } = self;
         // SAFETY: the library checks all of it.
         let code =
@@ -112,7 +112,7 @@ impl<'a> Calls<'a> {
     }
 
     /// For so many signals of each peer.
-    fn wait(self, waits: &[(usize, c_int)]) -> Result<()> {
+    pub fn wait(self, waits: &[(usize, c_int)]) -> Result<()> {
         let Self { handle: Handle { api, raw }, stream, context, signal } = self;
         let all = Vec::from_iter(
             waits.iter().map(|&(peer, count)| [count, peer as c_int, signal, context]),
@@ -147,11 +147,11 @@ impl Exposed {
 }
 
 /// The next rank, and the one before.
-fn neighbours(cx: &Context) -> (usize, usize) {
+pub fn neighbours(cx: &Context) -> (usize, usize) {
     ((cx.rank() + 1) % cx.ranks, (cx.rank() + cx.ranks - 1) % cx.ranks)
 }
 
-fn data(rank: usize, round: usize, len: usize) -> Vec<u8> {
+pub fn data(rank: usize, round: usize, len: usize) -> Vec<u8> {
     noise(hash(rank as u64, round as u64), 0..len)
 }
 

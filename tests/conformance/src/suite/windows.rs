@@ -98,7 +98,7 @@ pub fn deregister_window(comm: &Comm, window: RawWindow) -> Result<()> {
     Ok(comm.cx.api.check("ncclCommWindowDeregister", code)?)
 }
 
-fn peer_pointer(
+pub fn peer_pointer(
     cx: &Context,
     window: RawWindow,
     offset: usize,
