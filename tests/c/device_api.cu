@@ -68,6 +68,8 @@ KERNEL loadsAndStores(Job job) {
     const ncclTeam team = ncclTeamLsa(job.comm);
     const int first = ncclTeamRankToWorld(job.comm, team, 0);
     EXPECT(ncclFindWindow(cta, job.comm, job.own->sums) == job.window);
+    // A window maps the buffer anew, and a GPU's caches may keep the two addresses apart.
+    job.own = (Memory*)ncclGetLocalPointer(job.window, 0);
     ncclLsaBarrierSession<ncclCoopCta> barrier(cta, job.comm, ncclTeamTagLsa(), 1);
     for (int round = 0; round < kRounds; ++round) {
         fill(job, round);
@@ -213,6 +215,8 @@ static void run(void (*kernel)(Job), const Job& job) {
 #ifdef __CUDACC__
     CHECK(cudaMemset(job.own, 0, sizeof line) == cudaSuccess);
     kernel<<<1, 128>>>(job);
+    // A cudaMemcpy that waited for the kernel would hold up the proxy's copies.
+    CHECK(cudaDeviceSynchronize() == cudaSuccess);
     CHECK(cudaMemcpy(&line, job.own, sizeof line, cudaMemcpyDeviceToHost) == cudaSuccess);
 #else
     kernel(job);

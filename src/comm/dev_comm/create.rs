@@ -143,8 +143,9 @@ impl Comm {
             let contexts_at = window.buffer + layout.contexts_at();
             device
                 .upload(contexts_at, &layout.context_table(window.buffer, host, signals.address))?;
-            let queues =
-                Arc::new(Mutex::new(GinQueues::new(layout, mapping, signals.id, self.rank)));
+            let tag = engine.windows.table.gin_tag;
+            let queues = GinQueues::new(layout, mapping, signals.id, tag, self.rank);
+            let queues = Arc::new(Mutex::new(queues));
             dev_comm.queues = Some(queues.clone());
             dev_comm.no_frees = engine.has_streams().then(gate::forbid_frees);
             engine.puts.prepare(&engine.memory)?;
@@ -185,10 +186,14 @@ impl Comm {
         Ok((dev_comm, view))
     }
 
+    /// For one device communicator's proxy, or for all.
+    pub fn await_gin(&self, resource_window: Option<Address>) {
+        self.dev_comms.await_sent(resource_window, || self.check_open().and(self.status()).is_ok());
+    }
+
     /// Not collective. It waits only until what the kernels have put is on its way.
     pub fn destroy_dev_comm(&self, resource_window: Address) -> Result<()> {
-        self.dev_comms
-            .await_sent(Some(resource_window), || self.check_open().and(self.status()).is_ok());
+        self.await_gin(Some(resource_window));
         self.dev_comms.remove(resource_window).map(drop).ok_or_else(|| {
             Error::argument("devComm is not a live device communicator of this communicator")
         })

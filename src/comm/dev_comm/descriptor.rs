@@ -5,7 +5,7 @@
 
 use super::requirements::GinShape;
 use crate::error::{Error, Result};
-use crate::mem::WindowId;
+use crate::mem::GinTag;
 use crate::transport::net::put::{PutData, PutSignal, WindowPlace};
 
 pub const SLOT_WORDS: usize = 16;
@@ -37,6 +37,7 @@ pub fn decode(
     words: &[u64; USED_WORDS],
     shape: &GinShape,
     signals: WindowPlace,
+    tag: GinTag,
 ) -> Result<GinOperation> {
     let bits = |word: usize, from: u32, count: u32| words[word] >> from & ((1 << count) - 1);
     let (format, bytes, operation) = (bits(0, 1, 4), bits(0, 7, 57), bits(7, 8, 16));
@@ -49,8 +50,9 @@ pub fn decode(
     }
     let place = |word: usize| -> Result<_> {
         let (offset, handle) = (bits(word, 1, 63), bits(word + 1, 1, 63));
-        let window = WindowId::try_from(handle).ok().filter(|&id| id != signals.window);
-        let unknown = || Error::argument(format!("{handle:#x} is no window; pass a live one"));
+        let window = tag.id(handle).filter(|&id| id != signals.window);
+        let unknown =
+            || Error::argument(format!("{handle:#x} is no window of this communicator; pass one"));
         Ok(WindowPlace { window: window.ok_or_else(unknown)?, offset })
     };
     let below = |kind: &str, number: u64, count: u32| match number < count.into() {

@@ -12,7 +12,7 @@ use super::descriptor::{self, USED_WORDS};
 use super::gin_memory::GinLayout;
 use crate::error::{Error, Result};
 use crate::health::Health;
-use crate::mem::WindowId;
+use crate::mem::{GinTag, WindowId};
 use crate::os::Mapping;
 use crate::transport::net::put::{Put, PutActivity, PutClient, PutData, PutSignal, WindowPlace};
 
@@ -40,6 +40,7 @@ pub struct GinQueues {
     layout: GinLayout,
     host: Arc<Mapping>,
     signals: WindowId,
+    tag: GinTag,
     /// The rank of each context's first queue.
     first_peer: usize,
     queues: Vec<GinQueue>,
@@ -48,23 +49,40 @@ pub struct GinQueues {
 }
 
 impl GinQueues {
-    pub fn new(layout: GinLayout, host: Arc<Mapping>, signals: WindowId, rank: usize) -> Self {
+    pub fn new(
+        layout: GinLayout,
+        host: Arc<Mapping>,
+        signals: WindowId,
+        tag: GinTag,
+        rank: usize,
+    ) -> Self {
         let queues = (0..layout.queues()).map(|_| GinQueue::default()).collect();
         let first_peer = rank % layout.shape.stride as usize;
-        Self { layout, host, signals, first_peer, queues, is_stopped: false }
+        Self { layout, host, signals, tag, first_peer, queues, is_stopped: false }
     }
 
     pub fn stop(&mut self) {
         self.is_stopped = true;
     }
 
-    /// Whether all that kernels have posted is complete, or never will be.
-    pub fn is_settled(&self) -> bool {
-        let is_empty = |(index, queue): (usize, &GinQueue)| {
-            let next = &self.host.words()[self.layout.slot_word(index, queue.next())];
-            queue.taken.is_empty() && next.load(Relaxed) & 1 == 0
+    /// For each queue, how many descriptors kernels have begun to write.
+    pub fn posted(&self) -> Vec<u32> {
+        let count = |(index, queue): (usize, &GinQueue)| {
+            let is_begun = |ahead: &u32| {
+                let slot = self.layout.slot_word(index, queue.next().wrapping_add(*ahead));
+                self.host.words()[slot].load(Relaxed) & 1 != 0
+            };
+            let waiting = (0..self.layout.shape.depth).take_while(is_begun).count();
+            queue.next().wrapping_add(waiting as u32)
         };
-        self.is_stopped || self.queues.iter().enumerate().all(is_empty)
+        self.queues.iter().enumerate().map(count).collect()
+    }
+
+    /// Whether so many are complete, or never will be.
+    pub fn has_settled(&self, posted: &[u32]) -> bool {
+        let has_reached =
+            |(queue, &count): (&GinQueue, &u32)| queue.completed.wrapping_sub(count) as i32 >= 0;
+        self.is_stopped || self.queues.iter().zip(posted).all(has_reached)
     }
 
     /// Empties a queue's next slot, if a kernel has written all of it.
@@ -108,7 +126,7 @@ impl GinQueues {
         let token = (index as u64) << 32 | u64::from(queue.next());
         let signals =
             WindowPlace { window: self.signals, offset: self.layout.signal_bytes_before(context) };
-        let decoded = descriptor::decode(words, shape, signals);
+        let decoded = descriptor::decode(words, shape, signals, self.tag);
         let counter = decoded.as_ref().ok().and_then(|operation| operation.counter);
         queue.taken.push_back(TakenSlot { is_complete: false, counter });
         match decoded.map(|operation| (operation.data, operation.signal)).map_err(blame)? {

@@ -87,22 +87,30 @@ impl DevComms {
         all.iter().position(is_it).map(|index| all.remove(index))
     }
 
-    /// After a window was registered. One that is gone stays listed until then.
+    /// After a window was registered or deregistered.
     pub fn note_windows(&self, comm: usize) -> Result<()> {
         self.0.lock().iter_mut().try_for_each(|it| it.update_table(comm))
     }
 
     /// A kernel may end before the proxy has sent what it posted, and a peer may be waiting for
-    /// that. This waits for all device communicators, or for one.
-    pub fn await_sent(&self, resource_window: Option<Address>, is_worthwhile: impl Fn() -> bool) {
+    /// that.
+    pub(super) fn await_sent(
+        &self,
+        resource_window: Option<Address>,
+        is_worthwhile: impl Fn() -> bool,
+    ) {
         let is_meant = |it: &&DevComm| {
             resource_window.is_none()
                 || resource_window == it.resources.as_ref().map(|it| it.handle)
         };
         let all =
             Vec::from_iter(self.0.lock().iter().filter(is_meant).flat_map(|it| it.queues.clone()));
-        while !all.iter().all(|queues| queues.lock().is_settled()) && is_worthwhile() {
-            std::thread::sleep(Duration::from_micros(100));
+        for queues in all {
+            // Other kernels may go on posting.
+            let posted = queues.lock().posted();
+            while !queues.lock().has_settled(&posted) && is_worthwhile() {
+                std::thread::sleep(Duration::from_micros(100));
+            }
         }
     }
 

@@ -120,9 +120,11 @@ extern "C" fn ncclDevCommCreate(
     guard_grouped("ncclDevCommCreate", || {
         on(comm, |comm| {
             let dev_comm = DevCommOut(dev_comm.0.required("outDevComm")?);
-            let is_on_hip = comm.working_engine()?.device.info().backend == Backend::Hip;
+            let engine = comm.working_engine()?;
+            let is_on_hip = engine.device.info().backend == Backend::Hip;
+            let is_one_team = engine.lsa_team().size == comm.ranks;
             let CallerRequirements { release, version, requirements, outs } =
-                requirements.ok_or_else(|| null("reqs"))?.read(is_on_hip)?;
+                requirements.ok_or_else(|| null("reqs"))?.read(is_on_hip, is_one_team)?;
             let publish = move |view: &DevCommView| {
                 for (out, place) in outs.iter().zip(&view.resources) {
                     out.buffer.set(place.buffer);

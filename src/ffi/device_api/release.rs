@@ -22,7 +22,8 @@ pub enum Release {
 }
 
 impl Release {
-    /// Structs say their version from 2.29 on.
+    /// Structs say their version from 2.29 on. No headers of 2.29.5, 2.29.6, 2.30.5 and 2.30.6 are
+    /// published: their ranges are those of NCCL 2.30.7's `src/devcomm/` and `gin_host.cc`.
     pub fn of(version: ApiVersion) -> Result<Self> {
         Ok(match version.0 {
             22902..=22903 => Self::V2_29_2,

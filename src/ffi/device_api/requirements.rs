@@ -128,7 +128,7 @@ impl RequirementsPtr {
         }
     }
 
-    pub fn read(&self, is_on_hip: bool) -> Result<CallerRequirements> {
+    pub fn read(&self, is_on_hip: bool, is_one_team: bool) -> Result<CallerRequirements> {
         let (mut release, mut version, fields) = self.fields(is_on_hip)?;
         let node_bytes = if release == Release::V2_28_3 { SHORT_NODE_BYTES } else { 56 };
         // SAFETY: the type's promise.
@@ -166,15 +166,18 @@ impl RequirementsPtr {
         };
         // Until then barriers did not ask for GIN, and PyTorch has rail barriers that it never uses.
         if release < Release::V2_29_5 {
-            let hybrid = std::mem::take(&mut requirements.hybrid_barriers);
-            requirements.lsa_barriers = requirements.lsa_barriers.max(hybrid);
             requirements.rail_barriers = 0;
+            if is_one_team {
+                let hybrid = std::mem::take(&mut requirements.hybrid_barriers);
+                requirements.lsa_barriers = requirements.lsa_barriers.max(hybrid);
+            }
         }
         if fields.flag(104) {
             version = ApiVersion::own();
             release = Release::of(version)?;
         }
-        requirements.gin = read_gin(&fields, release, version, requirements.uses_gin())?;
+        requirements.gin =
+            read_gin(&fields, release, version, requirements.uses_gin(), is_one_team)?;
         let out = |node: &Fields, at| Out(node.word(at) as *mut u32);
         let outs = nodes.iter().map(|node| ResourceOuts {
             buffer: out(node, 24),
@@ -190,10 +193,12 @@ fn read_gin(
     release: Release,
     version: ApiVersion,
     is_used: bool,
+    is_one_team: bool,
 ) -> Result<Option<GinRequest>> {
     let connection = if fields.flag(56) { 1 } else { fields.int(72) };
     let Some(format) = release.gin_format() else {
-        if !is_used && (connection == 0 || release == Release::V2_29_5) {
+        // NCCL lets such a caller name a connection that it has no need of.
+        if !is_used && (connection == 0 || release == Release::V2_29_5 && is_one_team) {
             return Ok(None);
         }
         return Err(Error::usage(format!(

@@ -32,7 +32,9 @@ pub fn register(catalog: &mut Catalog) {
     }
     catalog.add_as(Layout::OneThread, "device_api::in_a_group", ranks, in_a_group).host_only();
     if catalog.options.hosts.is_none() {
-        for (name, body) in [("teams", teams as Body), ("every_release", every_release)] {
+        let across: [(&str, Body); 3] =
+            [("teams", teams), ("every_release", every_release), ("old_gin", old_gin)];
+        for (name, body) in across {
             let test = catalog.add(&format!("device_api::{name}::on_two_hosts"), 4, body);
             test.on(&Hosts::Blocks(2)).oxccl_only().host_only();
         }
@@ -173,6 +175,7 @@ fn finding_windows(cx: &Context) -> Result<()> {
         windows.push(open(page, 100)?);
     }
     deregister_window(&comm, windows[0])?;
+    ensure!(find_window(&made, memory.at(0) as usize).is_none(), "a deregistered window is listed");
     windows[0] = open(0, 100)?;
     for (page, &window) in windows.iter().enumerate() {
         let got = [99, 100].map(|at| find_window(&made, memory.at(page * PAGE + at) as usize));
@@ -215,6 +218,17 @@ fn refusals(cx: &Context) -> Result<()> {
         ensure!(release.version == NEWEST.version || names_both, "a version is missing: {message}");
     }
     DevComm::ask(NEWEST, &[])?.create(&comm)?;
+    comm.check()
+}
+
+/// One LSA team can do without GIN, and several cannot.
+fn old_gin(cx: &Context) -> Result<()> {
+    let comm = Comm::new(cx)?;
+    for (release, field) in [(RELEASES[0], BARRIERS), (RELEASES[2], CONNECTION)] {
+        let asked = DevComm::ask(release, &[(field, 1)])?;
+        let create = || asked.try_create(cx, comm.handle().raw);
+        refuses(cx, "GIN before 2.30", ResultCode::INVALID_USAGE, create)?;
+    }
     comm.check()
 }
 

@@ -11,7 +11,7 @@ use oxccl_harness::runtime::Buffer;
 use super::MIB;
 use super::dev_comms::field::*;
 use super::dev_comms::{DevComm, NEWEST, RELEASES, wait_until, word};
-use super::windows::{expect_bytes, mem_alloc, register_window};
+use super::windows::{deregister_window, expect_bytes, mem_alloc, register_window};
 use crate::case::noise;
 use crate::catalog::{Body, Catalog};
 use crate::fixture::{Comm, Context, expect_code, exported};
@@ -78,6 +78,7 @@ struct Gin {
     context: GinContext,
     format: u64,
     memory: Buffer,
+    registered: *mut c_void,
     window: u64,
 }
 
@@ -92,7 +93,7 @@ impl Gin {
         };
         let release = RELEASES.into_iter().find(|it| it.version == version).unwrap_or(NEWEST);
         let memory = mem_alloc(comm.cx, WINDOW_BYTES as usize)?;
-        let window: *mut c_void = register_window(comm, memory.at(0), memory.len())?.get();
+        let registered = register_window(comm, memory.at(0), memory.len())?.get();
         let fields = [
             (CONNECTION, 1),
             (CONTEXTS, 2),
@@ -104,11 +105,11 @@ impl Gin {
         // SAFETY: the structs are live, and have these fields.
         let (context, window) = unsafe {
             let context = made.get::<*const GinContext>(handles_at).byte_add(context_bytes).read();
-            (context, window.byte_add(40).cast::<u64>().read())
+            (context, registered.byte_add(40).cast::<u64>().read())
         };
         let got = (context.peers as usize, context.depth);
         ensure!(got == (comm.cx.ranks, QUEUE_DEPTH), "the context's peers and depth are {got:?}");
-        Ok(Self { made, context, format, memory, window })
+        Ok(Self { made, context, format, memory, registered, window })
     }
 
     /// How many of a queue's slots were claimed, and how many are complete.
@@ -211,23 +212,23 @@ fn every_format(cx: &Context) -> Result<()> {
 
 /// Each fails its sender's communicator, never completes, and changes nothing at its target.
 fn bad_descriptors(cx: &Context) -> Result<()> {
-    type Bad = fn(&Gin) -> Descriptor;
+    type Bad<'a> = &'a dyn Fn(&Gin) -> Descriptor;
+    // Its window has the same number as those of the cases.
+    let other_comm = Comm::new(cx)?;
+    let other = Gin::new(&other_comm, NEWEST.version)?;
     let cases: [(&str, Bad); 12] = [
-        ("signal 3", |gin| gin.signal(3)),
-        ("counter 2", |gin| Descriptor { counter: 2, ..gin.copy(PUT | COUNTER, 0, 8, 8) }),
-        ("is unknown", |gin| gin.copy(PUT | GET, 0, 8, 8)),
-        ("is unknown", |gin| gin.copy(IN_WINDOW, 8, 0, 0)),
-        ("9 bytes", |gin| gin.copy(PUT | INLINE, 1, 8, 9)),
-        ("format", |gin| Descriptor { format: Some(1), ..gin.signal(0) }),
-        ("window", |gin| Descriptor {
-            target: [1 << 32 | gin.window, 8],
-            ..gin.copy(PUT, 0, 0, 8)
-        }),
-        ("window", |gin| Descriptor { source: [999, 0], ..gin.copy(PUT, 0, 8, 8) }),
-        ("", |gin| gin.copy(PUT, 0, WINDOW_BYTES - 7, 8)),
-        ("", |gin| gin.copy(PUT, WINDOW_BYTES - 7, 8, 8)),
-        ("", |gin| gin.copy(GET, u64::MAX >> 1, 8, 8)),
-        ("", |gin| gin.copy(IN_WINDOW | INCREMENT, 12, 0, 0)),
+        ("signal 3", &|gin| gin.signal(3)),
+        ("counter 2", &|gin| Descriptor { counter: 2, ..gin.copy(PUT | COUNTER, 0, 8, 8) }),
+        ("is unknown", &|gin| gin.copy(PUT | GET, 0, 8, 8)),
+        ("is unknown", &|gin| gin.copy(IN_WINDOW, 8, 0, 0)),
+        ("9 bytes", &|gin| gin.copy(PUT | INLINE, 1, 8, 9)),
+        ("format", &|gin| Descriptor { format: Some(1), ..gin.signal(0) }),
+        ("window", &|gin| Descriptor { target: [other.window, 8], ..gin.copy(PUT, 0, 0, 8) }),
+        ("window", &|gin| Descriptor { source: [gin.window + 999, 0], ..gin.copy(PUT, 0, 8, 8) }),
+        ("", &|gin| gin.copy(PUT, 0, WINDOW_BYTES - 7, 8)),
+        ("", &|gin| gin.copy(PUT, WINDOW_BYTES - 7, 8, 8)),
+        ("", &|gin| gin.copy(GET, u64::MAX >> 1, 8, 8)),
+        ("", &|gin| gin.copy(IN_WINDOW | INCREMENT, 12, 0, 0)),
     ];
     for (index, (words, bad)) in cases.into_iter().enumerate() {
         let comm = Comm::new(cx)?;
@@ -259,7 +260,8 @@ fn bad_descriptors(cx: &Context) -> Result<()> {
 
 /// A kernel may end, and its rank leave, before the proxy has looked at its last descriptor.
 fn destroy_sends_what_was_posted(cx: &Context) -> Result<()> {
-    for ends_communicator in [false, true] {
+    for ended in ["the device communicator", "the communicator", "the window"] {
+        cx.case(format_args!("ending {ended}"));
         let comm = Comm::new(cx)?;
         let gin = Gin::new(&comm, NEWEST.version)?;
         if cx.rank() == 1 {
@@ -267,9 +269,10 @@ fn destroy_sends_what_was_posted(cx: &Context) -> Result<()> {
         } else {
             gin.post(1, gin.copy(PUT, 0, 0, WINDOW_BYTES))?;
             gin.post(1, gin.signal(0))?;
-            match ends_communicator {
-                true => comm.handle().destroy()?,
-                false => cx.api.check("ncclDevCommDestroy", gin.made.destroy(&comm))?,
+            match ended {
+                "the communicator" => comm.handle().destroy()?,
+                "the window" => deregister_window(&comm, gin.registered)?,
+                _ => cx.api.check("ncclDevCommDestroy", gin.made.destroy(&comm))?,
             }
         }
         cx.barrier()?;
