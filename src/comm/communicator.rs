@@ -270,7 +270,7 @@ impl Comm {
 
     /// Ends the rank's calls, and fails if any data that they sent or were sent is lost.
     fn finish(&self, state: RankState) -> Result<()> {
-        self.dev_comms.await_sent(None, || self.check_open().and(self.status()).is_ok());
+        self.await_gin(None);
         self.flush()?;
         let engine = self.engine()?;
         if engine.health.has_left() {

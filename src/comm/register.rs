@@ -115,10 +115,13 @@ impl Comm {
         }))
     }
 
-    /// Local, and waits for nothing: the reaper unmaps later. It takes NULL.
+    /// Local, and waits only for what GIN has yet to send: the reaper unmaps later. It takes NULL.
     pub fn deregister_window(&self, handle: Address) -> Result<()> {
-        (handle != 0).then(|| self.window_buffer(handle)).transpose()?;
-        self.deregister(handle)
+        // Held until kernels can no longer find it.
+        let _window = (handle != 0).then(|| self.window(handle)).transpose()?;
+        self.await_gin(None);
+        self.deregister(handle)?;
+        self.dev_comms.note_windows(self.identity())
     }
 
     pub fn window_buffer(&self, handle: Address) -> Result<Address> {

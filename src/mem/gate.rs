@@ -63,6 +63,10 @@ pub fn forbid_frees() -> Arc<()> {
     GATE.get().holds.clone()
 }
 
+pub fn forbids_frees() -> bool {
+    Arc::strong_count(&GATE.get().holds) > 1
+}
+
 /// To be held over a launch.
 pub fn pass() -> Option<RwLockReadGuard<'static, ()>> {
     let gate = GATE.get();
@@ -93,7 +97,7 @@ pub fn map_if_safe(map: impl FnOnce()) -> bool {
 pub fn free_while_safe(mut free_one: impl FnMut() -> bool) -> bool {
     let gate = GATE.get();
     // Each condition is tried with the gate open first, so that a refusal delays no launch.
-    if gate.may_replay() || Arc::strong_count(&gate.holds) > 1 {
+    if gate.may_replay() || forbids_frees() {
         return false;
     }
     let patience = match gate.is_idle() {

@@ -19,6 +19,7 @@
 pub mod allocator;
 mod foreign;
 pub mod gate;
+mod gin_handle;
 mod graph_hold;
 pub mod launches;
 mod owner;
@@ -34,6 +35,7 @@ mod stale_graphs;
 mod window;
 mod window_table;
 
+pub use gin_handle::GinTag;
 pub use graph_hold::GraphHold;
 pub use owner::{RankMemory, Role, Share};
 pub use registration::{RegCache, Registration};

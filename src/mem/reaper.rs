@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 use std::mem::take;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use rustix_futex_sync::{Condvar, Mutex};
@@ -150,6 +150,15 @@ fn attempt_all(list: fn(&mut ReaperQueue) -> &mut Vec<Attempt>) -> bool {
 fn free_some() -> bool {
     let queue = &REAPER.get().queue;
     let has_frees = queue.lock().has_frees();
+    static HELD: Once = Once::new();
+    if gate::forbids_frees() && is_backlogged() {
+        HELD.call_once(|| {
+            log::warning!(
+                "the GPU memory of ended windows and communicators stays in use while a device \
+                 communicator with GIN exists; destroy that to get the memory back"
+            )
+        });
+    }
     let free_one = || {
         let close = queue.lock().closes.pop_front();
         if let Some(close) = close {

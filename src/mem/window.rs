@@ -216,8 +216,8 @@ impl Window {
         Ok(own.unwrap_or(*start) + part.offset + offset)
     }
 
-    fn upload(&self, flags: WindowFlags) -> Result<()> {
-        let (handle, network_handles) = (self.handle, [self.id.into(); 4]);
+    fn upload(&self, flags: WindowFlags, gin_handle: u64) -> Result<()> {
+        let (handle, network_handles) = (self.handle, [gin_handle; 4]);
         let (first_buffer, stride_units) = self.flat.unwrap_or_default();
         let (lsa_rank, bytes) = ((self.rank - self.team.first) as u32, self.bytes_of(self.rank));
         let buffer = |rank| self.mapped(rank).map_or(0, |it| it.start + it.part.offset);
@@ -468,7 +468,7 @@ impl WindowMapper {
             addresses: self.addresses.clone(),
             open: self.table.open(memory, &self.memory),
         };
-        window.upload(request.flags)?;
+        window.upload(request.flags, self.table.gin_tag.handle(id))?;
         for (&(_, peer, part), (_, share)) in wanted.iter().zip(starts) {
             if let Some(number) = part.registration.filter(|_| peer != rank) {
                 self.memory.begin_use(Use::Registration { peer, number }, vec![share.clone()]);

@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 
 use rustix_futex_sync::RwLock;
 
+use super::gin_handle::GinTag;
 use super::owner::{RankMemory, Share};
 use super::reaper;
 use crate::error::{Error, Result};
@@ -58,6 +59,7 @@ impl WindowMemory {
 
 #[derive(Default)]
 pub struct WindowTable {
+    pub gin_tag: GinTag,
     all: RwLock<HashMap<WindowId, Arc<WindowMemory>>>,
     last_id: AtomicU32,
     has_calls: AtomicBool,

@@ -30,12 +30,13 @@ checks: all
 	$(RUN) OXCCL_TEST_CODE_OBJECT="$(OUT)/empty_kernel.co" OXCCL_TEST_MACHINES="$(OUT)/machines" \
 	    OXCCL_TEST_COMMAND="$(BUILD)/bin/oxccl" "$(OUT)/run-checks" $(ONLY)
 
-# The huge counts test the kernels, as on the host back end, and would take minutes. The second run
-# is on virtual memory.
+# The huge counts test the kernels, as on the host back end, and would take minutes. The later runs
+# are on virtual memory.
 conformance: $(RUNTIME)
 	$(CONFORMANCE) --ranks $(RANKS) --timeout 120 --skip huge:: $(ONLY)
 	NCCL_CUMEM_ENABLE=1 OXCCL_TEST_HIP_VERSION=71500000 \
 	    $(CONFORMANCE) --ranks $(RANKS) --timeout 120 $(or $(ONLY),windows::)
+	NCCL_CUMEM_ENABLE=1 OXCCL_TEST_HIP_VERSION=71500000 $(CONFORMANCE) --ranks $(RANKS) device_api::
 
 $(RUNTIME): $(RUNTIME_OBJECTS)
 	$(COMPILE) -shared -Wl,-soname,$(@F),-z,defs,-z,nodelete -o $@ $^

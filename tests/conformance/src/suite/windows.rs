@@ -259,7 +259,7 @@ fn check_fields(comm: &Comm, memory: &Buffer, flags: c_int) -> Result<usize> {
     let handles = read_numbers(cx, window.addr() + 40, 8, 4)?;
     let segment = read_numbers(cx, field(72, 8)?, 8, 5)?;
     ensure!(segment[..4] == handles && segment[4] == memory.len(), "its segment is {segment:?}");
-    let all = cx.gather(handles[0].to_le_bytes().into())?;
+    let all = cx.gather(handles[0].to_le_bytes()[..4].into())?;
     ensure!(handles[0] != 0 && all.iter().all(|it| *it == all[0]), "the handles are {all:?}");
 
     memory.upload(0, &noise(rank as u64, 0..100), cx.stream())?;
