@@ -80,7 +80,7 @@ fn build() -> Result<()> {
     jobs.extend(amd.iter().map(|target| Box::new(|| compiler.amd(target)) as Job));
     if !nvidia.is_empty() {
         compiler.ptx("ptx", PTX_TARGET, &[])?;
-        deflate_ptx(&out).map_err(|error| format!("cannot compress the PTX: {error}"))?;
+        deflate(&out.join("ptx"), &out.join("ptx.deflate"))?;
         images.push("ptx.deflate");
         let ptxas = variable("OXCCL_PTXAS").unwrap_or_else(|| "ptxas".into());
         if runs(&ptxas) {
@@ -108,10 +108,12 @@ fn build() -> Result<()> {
     fs::write(out.join("images.rs"), table + "]\n").map_err(|error| error.to_string())
 }
 
-/// The text would be a seventh of the library, and few GPUs need it.
-fn deflate_ptx(out: &Path) -> io::Result<()> {
-    let c_string = [fs::read(out.join("ptx"))?, vec![0]].concat();
-    fs::write(out.join("ptx.deflate"), miniz_oxide::deflate::compress_to_vec(&c_string, 6))
+/// NVIDIA's images would be two fifths of the library. Each gets a final NUL, which PTX needs.
+fn deflate(source: &Path, target: &Path) -> Result<()> {
+    let compress = |image| miniz_oxide::deflate::compress_to_vec(&[image, vec![0]].concat(), 6);
+    fs::read(source)
+        .and_then(|image| fs::write(target, compress(image)))
+        .map_err(|error| format!("cannot compress {}: {error}", source.display()))
 }
 
 /// What hipRTC needs for a GPU that has no image: the entry file, its headers and our options.
@@ -226,9 +228,11 @@ impl Compiler<'_> {
             let flags = (target == SHORT_OF_REGISTERS).then_some("-DOX_SMALL_BATCHES");
             self.ptx(&source, &format!("sm_{FIRST_WITH_FP8}"), flags.as_slice())?;
         }
+        let cubin = self.out.join(format!("{target}.cubin"));
         run(Command::new(ptxas)
             .args([&format!("-arch={target}"), "--warn-on-spills", "--warn-on-local-memory-usage"])
             .args(self.strict.then_some("--warning-as-error"))
-            .args([self.out.join(source), "-o".into(), self.out.join(target)]))
+            .args([self.out.join(source), "-o".into(), cubin.clone()]))?;
+        deflate(&cubin, &self.out.join(target))
     }
 }

@@ -1,7 +1,6 @@
 //! Where CUDA's driver API differs from HIP. Each device is used through its primary context,
 //! which is the one that the runtime API uses.
 
-use std::borrow::Cow;
 use std::ffi::{c_char, c_int, c_uint};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::path::Path;
@@ -139,10 +138,9 @@ impl Vendor for Cuda {
         let (major, minor) = capability(api, ordinal)?;
         // A cubin runs on later minor versions too.
         let cubin = (0..=minor).rev().find_map(|minor| images::find(&format!("sm_{major}{minor}")));
-        let ptx = || decompress_to_vec(images::find("ptx.deflate")?).ok().map(Cow::Owned);
         let image = cubin
-            .map(Cow::Borrowed)
-            .or_else(ptx)
+            .or_else(|| images::find("ptx.deflate"))
+            .and_then(|image| decompress_to_vec(image).ok())
             .ok_or_else(|| images::missing(&format!("sm_{major}{minor}")))?;
         // SAFETY: the image is whole, and the driver copies it.
         unsafe { get!(api.load_module(image.as_ptr())) }

@@ -1,4 +1,4 @@
-//! The kernels that `build.rs` compiled, by target name.
+//! The kernels that `build.rs` compiled, by target name. NVIDIA's are deflated.
 
 use crate::error::Error;
 
