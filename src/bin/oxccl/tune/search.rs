@@ -29,6 +29,8 @@ const HOPELESS: (f64, f64) = (1.5, 30.0);
 /// With no other size near, a choice is trusted up to this factor from its own.
 pub const REACH: usize = 2;
 const BISECTIONS: usize = 2;
+/// Of a call's microseconds. It is long enough that few calls are made to find the real time.
+const FIRST_GUESS: f64 = 500.0;
 
 /// `None` for a choice is whatever the library does by itself.
 pub trait Stopwatch {
@@ -106,7 +108,9 @@ impl<'a> Search<'a> {
     pub fn measure(&mut self, watch: &dyn Stopwatch, case: &Case) -> Result<Point> {
         let expected = match self.last {
             Some((last, _, time)) => time * case.bytes as f64 / last.bytes as f64,
-            None => watch.time(case, Run { choice: None, buffers: BufferKind::Plain }, f64::MAX)?,
+            None => {
+                watch.time(case, Run { choice: None, buffers: BufferKind::Plain }, FIRST_GUESS)?
+            }
         };
         let mut samples =
             Samples { watch, case, expected, times: HashMap::new(), candidates: vec![] };

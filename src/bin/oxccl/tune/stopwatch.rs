@@ -21,6 +21,8 @@ use crate::bench::{check, timing};
 const LOOP_MICROSECONDS: f64 = 1000.0;
 /// A shorter call is replayed from a graph, or the host's time to launch it would hide the kernel's.
 const LONG_CALL_MICROSECONDS: f64 = 400.0;
+/// On a GPU, one such call shows its time.
+const STEADY_CALL_MICROSECONDS: f64 = 3000.0;
 /// As in `oxccl bench`, so that as much of the data stays in the cache.
 const CALLS_IN_A_GRAPH: f64 = 20.0;
 
@@ -107,7 +109,11 @@ impl<'a> RankStopwatch<'a> {
 
     fn method(&self, expected: f64) -> Method {
         let calls = LOOP_MICROSECONDS / expected;
-        if !self.ranks.comms[0].runtime.is_gpu() || expected > LONG_CALL_MICROSECONDS {
+        let is_gpu = self.ranks.comms[0].runtime.is_gpu();
+        if is_gpu && expected > STEADY_CALL_MICROSECONDS {
+            return Method { warmup_iters: 0, repeats: 1, ..ONE_CALL };
+        }
+        if !is_gpu || expected > LONG_CALL_MICROSECONDS {
             return Method { iters: calls.ceil().clamp(1.0, 200.0) as u32, ..ONE_CALL };
         }
         let iters = calls.ceil().min(CALLS_IN_A_GRAPH);
