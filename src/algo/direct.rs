@@ -4,7 +4,7 @@
 //! from their inputs. If ranks share the work, a second takes the parts that they have made.
 
 use super::chunks::{self, COPY_STEP, Cut, Parts, SIMPLE_GRAIN};
-use super::{Call, Collective, Fabric, PlanContext, short_direct};
+use super::{Call, Collective, DirectForm, Fabric, PlanContext, short_direct};
 use crate::kernel_abi::Peers::{All, Nobody, Root};
 use crate::kernel_abi::Place::{Flat, Nowhere, Part};
 use crate::kernel_abi::{Access, CollectiveOp, Protocol, SLOTS, Shape, TemplateStep, Traffic};
@@ -53,28 +53,39 @@ fn steps_of(call: &Call, parts: Parts, is_root: bool) -> (TemplateStep, Option<T
 /// on every rank.
 pub fn is_worth_asking(call: &Call, staged: &CollectiveOp, context: &PlanContext) -> bool {
     let parts = parts_of(call.collective, context.local.ranks);
-    let beats_ll = |limit| beats_ll(call, staged, context, limit);
+    let (costs, channels) = (&context.costs, u64::from(context.local.channels));
     allows_direct(context)
-        && context.costs.favours_direct(context.whole_bytes(call))
+        && costs.favours_direct(context.whole_bytes(call))
         && (parts != Parts::Counted || call.bytes().is_multiple_of(ALIGNMENT))
-        && (beats_ll(context.costs.ll_bytes_a_channel)
-            || beats_ll(context.costs.short_direct_bytes_a_channel)
+        && (beats_ll(call, staged, context)
+            || call.bytes() > channels * costs.short_direct_bytes_a_channel
                 && short_direct::forms(call, staged, context) != 0)
 }
 
-/// Whether the staged call is Simple, or sends more than `limit` bytes on a channel.
-pub fn beats_ll(call: &Call, staged: &CollectiveOp, context: &PlanContext, limit: u64) -> bool {
+/// Whether the staged call is Simple, or sends so much that it is slower even with no shortcut.
+pub fn beats_ll(call: &Call, staged: &CollectiveOp, context: &PlanContext) -> bool {
     let parts = parts_of(call.collective, context.local.ranks);
     let sends_twice = staged.stride != 0 && parts == Parts::Cut && call.collective.reduces();
     let trips = 1 + u64::from(sends_twice);
     let sent = staged.part_bytes.saturating_mul(trips * u64::from(context.local.ranks - 1));
-    staged.protocol == Protocol::Simple || sent > u64::from(staged.channels) * limit
+    let most = u64::from(staged.channels) * context.costs.ll_bytes_a_channel;
+    staged.protocol == Protocol::Simple || sent > most
 }
 
 /// Whether any call of the communicator could be direct. Reads over PCIe are too slow for it.
 pub fn allows_direct(context: &PlanContext) -> bool {
     let PlanContext { placement, choices, .. } = context;
     choices.shares_buffers && choices.fabric != Fabric::Pcie && placement.has_only_local_peers()
+}
+
+/// What a tuned choice answers in the place of [`is_worth_asking`], unless the call lacks its form.
+pub fn is_tuned_to_ask(call: &Call, staged: &CollectiveOp, context: &PlanContext) -> Option<bool> {
+    let form = context.tuned.form(call)?;
+    let is_aligned = !call.collective.has_rank_parts() || call.bytes().is_multiple_of(ALIGNMENT);
+    if form == DirectForm::Staged || !is_aligned || !allows_direct(context) {
+        return Some(false);
+    }
+    (form == DirectForm::Chunked || short_direct::forms(call, staged, context) != 0).then_some(true)
 }
 
 /// The direct form of a call that is worth asking about, if this rank's buffers allow one.

@@ -1,25 +1,29 @@
 //! A connected rank: all that its kernels need. Live graphs hold it too, so it may outlast its
 //! communicator.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rustix_futex_sync::Mutex;
 use zerocopy::IntoBytes;
 
 use super::agree::{self, Agreement, Profile};
+use super::copy_setup::CopySetup;
 use super::host_links::agree_on_rings;
 use super::init::Init;
+use super::tuning::agree_on_choices;
 use crate::algo::{self, Class, PlanContext};
 use crate::control::Tree;
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::health::{Health, Membership, PAGE_BYTES, Unreceived};
+use crate::health::{Health, Membership, Unreceived};
 use crate::kernel_abi::{self, Address, Link, RemoteEnd};
 use crate::log;
 use crate::mem::pool::{self, PieceKind};
 use crate::mem::{RankMemory, RegCache, Role, StagingCache, WindowMapper, gate, reaper};
+use crate::os::PerProcess;
 use crate::settings::Backend;
 use crate::topo::GpuId;
+use crate::transport::net::put::Puts;
 use crate::transport::net::{FifoKey, NetConfig, NetTransport, RemoteLinks};
 use crate::transport::{self, FifoLayout, LinkConfig, LinkEnd, Linked, SavedFifos};
 
@@ -27,6 +31,9 @@ use crate::transport::{self, FifoLayout, LinkConfig, LinkEnd, Linked, SavedFifos
 const FIRST_SPILL_WORDS: usize = 16 << 10;
 const CALL_COUNTS_AT: u64 = size_of::<kernel_abi::DeviceComm>() as u64;
 const COUNTERS_AT: u64 = CALL_COUNTS_AT + 8 * kernel_abi::CALL_COUNT_WORDS as u64;
+
+/// Each of the process's engines holds a share of this.
+static ENGINES: PerProcess<Arc<()>> = PerProcess::new();
 
 pub struct Engine {
     pub device: Arc<dyn Device>,
@@ -37,12 +44,15 @@ pub struct Engine {
     pub health: Arc<Health>,
     /// Absent on one host.
     pub network: Option<Arc<RemoteLinks>>,
+    pub puts: Arc<Puts>,
     /// Absent where every call is staged.
     reg_cache: Option<RegCache>,
     pub(super) windows: WindowMapper,
     pub staging: Arc<StagingCache>,
-    status_page: Address,
+    pub status_page: Address,
+    pub(super) copy_setup: OnceLock<Result<CopySetup>>,
     pub device_comm: Address,
+    _counted: Arc<()>,
     /// Where descriptors go that do not fit in a kernel's arguments, and how many words fit there.
     spill: Mutex<(Address, usize)>,
     /// 0 until a schedule needs it.
@@ -88,6 +98,8 @@ impl Engine {
             if engine.local.get_mut().fell_back {
                 engine.agreement.context.use_host_memory();
             }
+            let linked = (&engine.profiles[..], engine.local.get_mut().fell_back);
+            agree_on_choices(tree, &mut engine.agreement, linked, &init.settings)?;
             if let Some(network) = &engine.network {
                 let (ends, fell_back) = (engine.local_ends(), engine.local.lock().fell_back);
                 network.choose_send_paths(
@@ -109,7 +121,8 @@ impl Engine {
     /// Collective. Makes all but the local links.
     fn new(tree: &mut Tree, init: &Init) -> Result<Self> {
         let (device, settings) = (init.device()?, &init.settings);
-        let profile = Profile::new(device.info(), settings, &init.config)?;
+        let mut profile = Profile::new(device.info(), settings, &init.config)?;
+        profile.is_first = Arc::strong_count(ENGINES.get()) == 1;
         // Fills the pool. After the all-gather, every peer has done so too.
         reaper::retire_now();
         let mut profiles = agree::gather(tree, profile, settings)?;
@@ -136,11 +149,13 @@ impl Engine {
         if tree.rank == 0 {
             NetTransport::dump_topology(transport.as_ref(), device.info().backend, &gpus, settings);
         }
+        let signals = init.config.signals;
+        let page_bytes = signals.page_bytes(profiles.len());
         let (status, file) =
-            pool::shared_host(&*device, PieceKind::StatusPage, "oxccl-status", PAGE_BYTES)?;
+            pool::shared_host(&*device, PieceKind::StatusPage, "oxccl-status", page_bytes)?;
         let page = (status.mapping.clone().ok_or_else(|| Error::internal("no page"))?, file);
         let membership =
-            Membership { name, addresses: addresses.clone(), local, first_sequence, page };
+            Membership { name, addresses: addresses.clone(), local, first_sequence, page, signals };
         let health = match Health::connect(tree, membership, settings) {
             Ok(health) => health,
             Err(error) => {
@@ -161,10 +176,13 @@ impl Engine {
         let network = transport.map(|transport| {
             let context = &agreement.context;
             let ordinals = profiles.iter().map(|profile| profile.device.ordinal).collect();
+            let addresses = addresses.clone();
             let config = NetConfig { name, addresses, context, gpus, ordinals, first_sequence };
             RemoteLinks::open(transport, config, &memory, settings)
         });
         let network = network.transpose()?;
+        let table = windows.table.clone();
+        let puts = Puts::open(name, addresses, &memory, table, network.clone(), settings)?;
         Ok(Self {
             device,
             agreement,
@@ -172,11 +190,14 @@ impl Engine {
             profiles,
             health,
             network,
+            puts,
             reg_cache,
             windows,
             staging: StagingCache::new(memory.clone()),
             status_page,
+            copy_setup: OnceLock::new(),
             device_comm,
+            _counted: ENGINES.get().clone(),
             spill: Mutex::new((spill, FIRST_SPILL_WORDS)),
             scratch: Mutex::default(),
             local: Mutex::default(),
@@ -263,6 +284,11 @@ impl Engine {
     pub(super) fn reg_cache(&self) -> Result<&RegCache> {
         let usable = self.reg_cache.as_ref().filter(|_| !self.local.lock().fell_back);
         usable.ok_or_else(|| Error::usage("the links or the settings rule it out"))
+    }
+
+    /// Whether peer memory failed between any two ranks.
+    pub(super) fn fell_back(&self) -> bool {
+        self.local.lock().fell_back
     }
 
     pub fn network(&self) -> Result<&Arc<RemoteLinks>> {

@@ -7,7 +7,10 @@
 
 mod agree;
 mod communicator;
+mod copy_engines;
+mod copy_setup;
 mod create;
+pub mod dev_comm;
 mod engine;
 pub mod host_call;
 mod host_links;
@@ -17,10 +20,14 @@ mod register;
 mod scalars;
 mod state;
 mod suspend;
+mod tuner;
+mod tuning;
+mod windows;
 
 pub use communicator::Comm;
 pub use create::NewComm;
 pub use engine::Engine;
 pub use host_call::{HostCall, Progress};
 pub use init::{CommConfig, Init};
-pub use register::peer_address;
+pub use register::{lsa_address, peer_address};
+pub use tuning::{TunedMachine, TuningFile};

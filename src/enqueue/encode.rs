@@ -2,6 +2,7 @@
 
 use zerocopy::{Immutable, IntoBytes};
 
+use super::one_sided_launch;
 use super::short_remote::ShortRemoteLaunch;
 use super::work_list::{Member, WorkList, append};
 use crate::algo::{self, Class};
@@ -9,7 +10,8 @@ use crate::comm::Engine;
 use crate::device::{self, Arguments, Event, Kernel, Launch, Stream};
 use crate::error::{Error, Result};
 use crate::kernel_abi::{
-    self, BLOCK_THREADS, P2pOp, Shortcut, Task, Traffic, short_direct, short_remote, single,
+    self, BLOCK_THREADS, P2pOp, Shortcut, Task, Traffic, Waiting, short_direct, short_remote,
+    single,
 };
 use crate::kernel_abi::{DIRECT_FEATURES, SCHEDULE_FEATURES, WITH_DIRECT, WITH_P2P, WITH_SIMPLE};
 
@@ -36,11 +38,16 @@ impl Encoder {
         ended: Option<&Event>,
     ) -> Result<()> {
         let engine = &members[0].engine;
+        one_sided_launch::launch(members, &mut self.arguments, stream, ended)?;
+        let Some(first) = members.iter().find(|it| it.work.is_two_sided()) else { return Ok(()) };
         members.iter().try_for_each(|member| self.launch_copies(member, stream))?;
         self.assign_blocks(members)?;
-        if let Some(launch) = self.put_single(&members[0].work) {
+        if let Some(launch) = self.put_wait(members) {
+            engine.device.launch(&launch, stream, None)?;
+        }
+        if let Some(launch) = self.put_single(&first.work) {
             engine.device.launch(&launch, stream, ended)?;
-        } else if let Some(launch) = self.put_short_direct(&members[0].work) {
+        } else if let Some(launch) = self.put_short_direct(&first.work) {
             engine.device.launch(&launch, stream, ended)?;
         } else if let Some(launch) = self.put_short_remote(members) {
             engine.device.launch(&launch, stream, ended)?;
@@ -88,6 +95,22 @@ impl Encoder {
         engine.device.launch(&self.launch_of(Kernel::P2p, used_words, task.blocks), stream, None)
     }
 
+    /// If one wave should wait for the work before its blocks start, that wave's launch.
+    fn put_wait(&mut self, members: &[Member]) -> Option<Launch<'_>> {
+        let ([Member { engine, work, .. }], [task]) = (members, &mut self.tasks[..]) else {
+            return None;
+        };
+        if !engine.has_streams() || !algo::is_awaited_apart(&work.local_p2p, task.blocks) {
+            return None;
+        }
+        task.waiting = Waiting::HasWaited;
+        let task = Task { waiting: Waiting::OnlyWaits, ..*task };
+        self.put(0, &task);
+        self.put(single::P2P_OPS, &work.local_p2p[..]);
+        let threads = engine.agreement.context.choices.hardware.wave;
+        Some(Launch { threads, ..self.launch_of(Kernel::ShortP2p, single::WORDS, 1) })
+    }
+
     /// If the work needs no work list, writes its arguments and returns its launch.
     fn put_single(&mut self, work: &WorkList) -> Option<Launch<'_>> {
         let &[task] = &self.tasks[..] else { return None };
@@ -126,7 +149,10 @@ impl Encoder {
         self.put(after, &work.appendices[size_of_val(op) / 8..]);
         let after = self.put(short_direct::OP, op);
         let words = self.put(after, &work.appendices[..]);
-        Some(self.launch_of(Kernel::Direct, words, task.blocks))
+        Some(Launch {
+            threads: short.threads,
+            ..self.launch_of(Kernel::Direct, words, task.blocks)
+        })
     }
 
     /// The same for work that is one trip to remote ranks.
@@ -188,7 +214,7 @@ impl Encoder {
             ),
             (
                 work.local_p2p.len(),
-                local.channels,
+                algo::p2p_blocks(&work.local_p2p, context),
                 local.channels.div_ceil(kernel_abi::MAX_QUEUES / (2 * local.ranks)),
             ),
             (work.remote_p2p.len(), remote.channels * remote_ports, fewest_remote_blocks),
@@ -288,7 +314,7 @@ fn note_launch(members: &[Member], channels: u32) {
     }
 }
 
-fn new_task(member: &Member, traffic: Traffic, count: usize, blocks: u32) -> Result<Task> {
+pub fn new_task(member: &Member, traffic: Traffic, count: usize, blocks: u32) -> Result<Task> {
     let Member { engine, capture, .. } = member;
     let network = engine.network.as_ref().filter(|_| capture.is_none());
     Ok(Task {
@@ -303,6 +329,8 @@ fn new_task(member: &Member, traffic: Traffic, count: usize, blocks: u32) -> Res
         blocks_a_channel: 1,
         pool_slots: 0,
         is_short_direct: 0,
+        waiting: Waiting::InPlace,
+        unused: [0; 2],
         launch: network.map_or(u64::MAX, |network| network.next_launch()),
     })
 }
@@ -333,7 +361,7 @@ fn pooled_task(member: &Member, all_blocks: u32) -> Result<Option<Task>> {
 }
 
 /// The smallest kernel that has the features that the members' work needs.
-fn kernel_for(members: &[Member]) -> Kernel {
+pub fn kernel_for(members: &[Member]) -> Kernel {
     let needs = members.iter().fold(0, |needs, member| needs | member.work.features());
     match needs {
         WITH_P2P => Kernel::P2p,

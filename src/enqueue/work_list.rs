@@ -5,6 +5,8 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 use zerocopy::{Immutable, IntoBytes};
 
+use super::copy_call::CopyCall;
+use super::one_sided_call::OneSidedCall;
 use super::one_trip::OneTripMessages;
 use super::overlap::{Overlaps, Ranges};
 use super::pooled::PooledOps;
@@ -36,6 +38,8 @@ pub struct WorkList {
     pub single: Option<(Pattern, u32)>,
     /// Each collective's [`Plan::short_direct`].
     pub short_direct: Vec<Option<ShortDirect>>,
+    /// The collectives that may run on the copy engines, each with its index.
+    pub copies: Vec<(usize, CopyCall)>,
     /// The first collective's [`Plan::one_trip`].
     pub one_trip: OneTripMessages,
     /// Whether some collective is made of sends and receives.
@@ -44,6 +48,8 @@ pub struct WorkList {
     pub appendices: Vec<u64>,
     /// These keep the peers' addresses valid.
     pub registrations: Vec<Arc<Registration>>,
+    /// In the order of their calls. They run before all the rest.
+    pub one_sided: Vec<OneSidedCall>,
     pub local_p2p: Vec<P2pOp>,
     pub remote_p2p: Vec<P2pOp>,
     /// One for each port of the remote sends and receives.
@@ -161,7 +167,9 @@ impl WorkList {
             let local_rank = engine.agreement.context.local.rank;
             pair_own_p2p(&mut self.local_p2p, local_rank as usize)?;
         }
-        self.remote_p2p.sort_by_key(|op| op.port);
+        // The kernels begin with the first ports.
+        let context = &engine.agreement.context;
+        self.remote_p2p.sort_by_key(|op| (!op.is_send(), algo::distance(op, context)));
         for port in self.remote_p2p.chunk_by(|a, b| a.port == b.port) {
             let key =
                 FifoKey { peer: port[0].peer(), class: Class::P2p, sending: port[0].is_send() };
@@ -202,6 +210,11 @@ impl WorkList {
         self.collectives.iter().fold(p2p | rails, |needs, op| needs | op.features())
     }
 
+    /// Whether it has anything but one-sided calls.
+    pub fn is_two_sided(&self) -> bool {
+        !self.collectives.is_empty() || self.p2p_ops().next().is_some()
+    }
+
     pub fn p2p_ops(&self) -> impl Iterator<Item = &P2pOp> {
         self.local_p2p.iter().chain(&self.remote_p2p)
     }
@@ -237,9 +250,11 @@ impl WorkList {
     pub fn clear(&mut self) {
         self.collectives.clear();
         self.short_direct.clear();
+        self.copies.clear();
         (self.collective_microseconds, self.single) = (0.0, None);
         self.appendices.clear();
         self.registrations.clear();
+        self.one_sided.clear();
         self.local_p2p.clear();
         self.remote_p2p.clear();
         self.remote_ends.clear();

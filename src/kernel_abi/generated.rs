@@ -110,7 +110,7 @@ pub struct ScheduleStep {
     pub piece_by: PieceBy,
     pub own_position: u8,
     pub input_is_merged: bool,
-    pub unused: u8,
+    pub first_is_last: bool,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Default, Immutable, IntoBytes)]
@@ -290,6 +290,13 @@ pub struct Geometry {
     pub slot_bytes: [u32; 2],
     pub p2p_channels: u32,
 }
+#[repr(u8)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
+pub enum Waiting {
+    InPlace = 0,
+    OnlyWaits = 1,
+    HasWaited = 2,
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
 pub struct Task {
@@ -303,7 +310,9 @@ pub struct Task {
     pub counts_launch: u8,
     pub blocks_a_channel: u8,
     pub pool_slots: u32,
-    pub is_short_direct: u32,
+    pub is_short_direct: u8,
+    pub waiting: Waiting,
+    pub unused: [u8; 2],
     pub launch: u64,
 }
 #[repr(C)]
@@ -312,9 +321,17 @@ pub struct WorkListArguments {
     pub spilled: Address,
     pub inline_words: [u64; 500],
 }
+pub const SHORT_LOADS: u32 = 8;
 pub const VOTE_ONE_STEP: u32 = 1;
 pub const VOTE_TWO_STEPS: u32 = 2;
 pub const VOTE_BITS: u32 = 15;
+#[repr(u8)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Immutable, IntoBytes)]
+pub enum ShortWork {
+    AddUp = 0,
+    CopyRoot = 1,
+    Collect = 2,
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
 pub struct ShortDirectPlan {
@@ -323,10 +340,13 @@ pub struct ShortDirectPlan {
     pub part_bytes: u32,
     pub part_chunk_bytes: u32,
     pub source_at: u32,
+    pub work: ShortWork,
     pub from: u8,
+    pub parts_from: u8,
     pub votes: u8,
     pub is_in_place: bool,
-    pub unused: u8,
+    pub is_relayed: bool,
+    pub unused: [u8; 6],
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
@@ -380,6 +400,56 @@ pub struct ShortRemoteArguments {
     pub call: ShortRemoteCall,
     pub messages: [P2pOp; 33],
     pub ends: [RemoteEnd; 32],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct CopyArguments {
+    pub signature: u64,
+    pub place: u64,
+    pub spill: Address,
+    pub words: u32,
+    pub is_end: bool,
+    pub waits: bool,
+    pub unused: u16,
+    pub states: [Address; 64],
+    pub task: Task,
+    pub list: [u64; 64],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Default, FromBytes, Immutable, IntoBytes)]
+pub struct OneSidedOp {
+    pub source: Address,
+    pub target: Address,
+    pub bytes: u64,
+    pub signal: Address,
+    pub mark: Address,
+    pub gone: Address,
+    pub source_window: u32,
+    pub target_window: u32,
+    pub slot: u32,
+    pub signals: u32,
+    pub rank: u16,
+    pub peer: u16,
+    pub first_block: u32,
+}
+pub const MAX_ONE_SIDED_OPS: u32 = 32;
+pub const ONE_SIDED: u64 = 576460752303423488;
+pub const BY_PROXY: u64 = 288230376151711744;
+pub const WAITS_FOR_SIGNALS: u64 = 144115188075855872;
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct OneSidedArguments {
+    pub device_comm: Address,
+    pub status: Address,
+    pub requests: Address,
+    pub posted: Address,
+    pub geometry: Geometry,
+    pub blocks: u32,
+    pub piece_bytes: u32,
+    pub direct_puts: u32,
+    pub proxied_puts: u32,
+    pub waits: u32,
+    pub ops: [OneSidedOp; 32],
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
@@ -468,6 +538,7 @@ pub struct CallCounts {
     pub arrivals: [u64; 128],
     pub reports_ends: u64,
     pub blocks_ended: [u64; 4],
+    pub copied_calls: u64,
     pub ended: [u64; 2],
     pub totals: [Line; 16],
 }
@@ -494,6 +565,26 @@ pub struct CallEntry {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct CopyClaim {
+    pub tag: u64,
+    pub signature: u64,
+    pub place: u64,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct CopyState {
+    pub current: u64,
+    pub withdrawn: u64,
+    pub culprit: u64,
+    pub missed: u64,
+    pub copied: u64,
+    pub unused: u64,
+    pub claims: [CopyClaim; 2],
+    pub ready: [u64; 64],
+    pub done: [u64; 64],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
 pub struct Status {
     pub stop: u64,
     pub gone: u64,
@@ -510,4 +601,5 @@ pub struct Status {
     pub totals: [Line; 16],
     pub recent: [CallEntry; 1024],
     pub waited: [u64; 1024],
+    pub copies: CopyState,
 }
