@@ -1,6 +1,7 @@
 //! For `oxccl tune`: forces choices on a communicator of the linked library, and stores the best.
 
 use std::io;
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -56,16 +57,26 @@ pub fn try_saving(path: &Path) -> io::Result<()> {
     TuningFile::try_writing(path)
 }
 
-/// If `path` holds a valid profile for `machine`, the other collectives keep their choices.
-pub fn save(
-    path: &Path,
-    machine: &TunedMachine,
-    tuned: Vec<(String, Vec<TunedRange>)>,
-) -> io::Result<()> {
+/// What a run found for one collective.
+pub struct TunedCollective {
+    pub name: String,
+    /// The sizes that it speaks for, also where it keeps the defaults.
+    pub measured: RangeInclusive<u64>,
+    pub ranges: Vec<TunedRange>,
+}
+
+/// If `path` holds a valid profile for `machine`, what was not measured keeps its choices.
+pub fn save(path: &Path, machine: &TunedMachine, tuned: Vec<TunedCollective>) -> io::Result<()> {
     let mut all =
         TuningFile::read(path).and_then(|old| old.ranges_for(machine)).unwrap_or_default();
-    for (name, ranges) in tuned {
-        all[collective_named(&name).map_err(io::Error::other)? as usize] = ranges;
+    for TunedCollective { name, measured, ranges } in tuned {
+        let old = &mut all[collective_named(&name).map_err(io::Error::other)? as usize];
+        let (first, last) = measured.into_inner();
+        let below = old.iter().filter(|it| it.from < first);
+        let below = below.map(|&it| TunedRange { to: it.to.min(first - 1), ..it });
+        let above = old.iter().filter(|it| it.to > last);
+        let above = above.map(|&it| TunedRange { from: it.from.max(last + 1), ..it });
+        *old = below.chain(ranges).chain(above).collect();
     }
     TuningFile::new(machine.clone(), &all).write(path)
 }

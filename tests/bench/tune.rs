@@ -80,8 +80,8 @@ fn the_library_finds_the_profile_and_runs_what_tuning_chose() {
     let (outcome, tuned) = run("--verbose");
     let [profile] = &files_in(&cache.path().join("tuning"))[..] else { panic!("not one file") };
     assert!(outcome.stdout.ends_with(&format!("# Profile: {}\n", profile.display())));
-    assert_eq!(outcome.rows().len(), 2 * 3 * 2);
-    for text in ["Gain on plain", "Gain on registered", "two-shot LL ", "RING", "direct two-step"] {
+    assert_eq!(outcome.rows().len(), 3 * (3 + 2));
+    for text in ["Gain on plain", "Gain on in-place", "two-shot LL ", "RING", "direct two-step"] {
         assert!(outcome.stdout.contains(text), "no '{text}' in:\n{}", outcome.stdout);
     }
 
@@ -247,17 +247,21 @@ fn in_a_shared_folder_other_machines_profiles_are_passed_over_in_silence() {
 }
 
 #[test]
-fn writing_replaces_the_file_whole_and_keeps_links_and_other_collectives() {
+fn writing_replaces_the_file_whole_and_keeps_links_and_what_was_not_measured() {
     let cache = tempdir().unwrap();
     let at = |name| cache.path().join(name);
-    fs::write(at("real"), PROFILE.to_string()).unwrap();
+    let gather = |sizes| choice("gather", sizes, "one-shot LL 1 chunked");
+    let mut old = PROFILE.clone();
+    old["choices"] = json!([PROFILE["choices"][0], gather((1, 1 << 20))]);
+    fs::write(at("real"), old.to_string()).unwrap();
     fs::hard_link(at("real"), at("old")).unwrap();
     symlink("real", at("profile")).unwrap();
-    let written = written_by(tune("", cache.path()), &cache);
-    assert_eq!(written["choices"][0], PROFILE["choices"][0]);
+    let written = written_by(tune("-b 4K -e 4K", cache.path()), &cache);
+    let choices = written["choices"].as_array().unwrap();
+    assert_eq!(choices[..2], [PROFILE["choices"][0].clone(), gather((1, 2048))]);
+    assert_eq!(choices.last(), Some(&gather((8193, 1 << 20))));
     assert!(at("profile").is_symlink() && files_in(cache.path()).len() == 3);
-    assert_eq!(fs::read_to_string(at("old")).unwrap(), PROFILE.to_string());
-    assert_ne!(fs::read_to_string(at("real")).unwrap(), PROFILE.to_string());
+    assert_eq!(fs::read_to_string(at("old")).unwrap(), old.to_string());
 
     let _socket = std::os::unix::net::UnixListener::bind(at("socket")).unwrap();
     run(tune("--output socket", cache.path())).fails(1, "it is no plain file");

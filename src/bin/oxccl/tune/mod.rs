@@ -6,6 +6,7 @@
 mod options;
 mod ranges;
 mod results;
+mod samples;
 mod search;
 mod stopwatch;
 mod supervisor;

@@ -76,7 +76,7 @@ pub struct Scope {
     #[arg(value_parser = value_parser!(u32).range(2..))]
     stepfactor: u32,
 
-    /// Stop measuring after this long, and leave the larger sizes to the defaults
+    /// Stop measuring after this long, and leave the larger sizes as they are
     #[arg(long, value_name = "SECONDS", default_value_t = 100)]
     #[arg(value_parser = value_parser!(u32).range(1..))]
     pub time_limit: u32,

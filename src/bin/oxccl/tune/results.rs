@@ -4,6 +4,7 @@ use oxccl::tools::tune::{TunedChoice, TunedMachine};
 use serde::{Deserialize, Serialize};
 
 use crate::bench::case::Case;
+use crate::bench::collective::Collective;
 
 #[derive(Clone, Copy, Debug, derive_more::Display, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum BufferKind {
@@ -12,6 +13,22 @@ pub enum BufferKind {
     /// By the application, or by a capture.
     #[display("registered")]
     Registered,
+    /// The same for an all-reduce in place, which has one step only if its sums fit in registers.
+    #[display("in-place")]
+    InPlace,
+}
+
+impl BufferKind {
+    pub const ALL: [Self; 3] = [Self::Plain, Self::Registered, Self::InPlace];
+
+    /// Those on which a collective's choices can differ.
+    pub fn for_calls(collective: Collective, machine: &TunedMachine) -> &'static [Self] {
+        match (machine.direct, collective) {
+            (false, _) => &Self::ALL[..1],
+            (true, Collective::AllReduce) => &Self::ALL,
+            (true, _) => &Self::ALL[..2],
+        }
+    }
 }
 
 /// One candidate at one size.

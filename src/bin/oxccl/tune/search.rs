@@ -1,8 +1,8 @@
 //! Finds one collective's fastest choice, size by size. All ranks get the same times, and so take
 //! the same steps.
 //!
-//! Every candidate is timed once, and the leaders several times. The winner and the default are
-//! then timed anew, since the fastest of many noisy times is too good to be true.
+//! The winner and the default are timed anew, since the fastest of many noisy times is too good to
+//! be true.
 
 use std::collections::HashMap;
 
@@ -10,17 +10,13 @@ use anyhow::Result;
 use oxccl::tools::tune::{DirectForm, TunedChoice, TunedMachine};
 
 use super::options::{Scope, case_of};
-use super::results::{BufferKind, Comparison, Point, Trial, geometric_mean};
+use super::results::{BufferKind, Comparison, Point, geometric_mean};
+use super::samples::{Run, Samples, Stopwatch};
 use crate::bench::case::Case;
-use crate::bench::timing::median;
+use crate::bench::collective::Collective;
 
 /// A communicator's own number is tried too.
-const CHANNELS: [u8; 11] = [96, 64, 48, 32, 24, 16, 12, 8, 4, 2, 1];
-/// How many candidates are timed again, if they are within this factor of the fastest.
-const LEADERS: (usize, f64) = (2, 1.1);
-const SAMPLES: usize = 3;
-/// A leader that was only lucky gives way to another, which then needs its samples.
-const MOST_ROUNDS: usize = 6;
+const CHANNELS: [u8; 13] = [96, 64, 48, 32, 24, 16, 12, 8, 6, 4, 3, 2, 1];
 /// Less may be noise.
 const LEAST_GAIN: f64 = 1.02;
 /// A candidate that is this many times and this many microseconds behind lacks bandwidth, and will
@@ -32,59 +28,16 @@ const BISECTIONS: usize = 2;
 /// Of a call's microseconds. It is long enough that few calls are made to find the real time.
 const FIRST_GUESS: f64 = 500.0;
 
-/// `None` for a choice is whatever the library does by itself.
-pub trait Stopwatch {
-    /// What really runs if `choice` is asked for.
-    fn planned(&self, case: &Case, choice: Option<TunedChoice>) -> Result<TunedChoice>;
-
-    /// One call's microseconds. `expected` is roughly the fastest candidate's.
-    fn time(&self, case: &Case, run: Run, expected: f64) -> Result<f64>;
-
-    /// Fails if the result is wrong.
-    fn verify(&self, case: &Case, run: Run) -> Result<()>;
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Run {
-    pub choice: Option<TunedChoice>,
-    pub buffers: BufferKind,
-}
-
-impl Run {
-    /// The run whose time stands for `choice` on `buffers`. Staged calls do not care about those.
-    fn for_time_of(choice: TunedChoice, buffers: BufferKind) -> Self {
-        let staged = TunedChoice { form: DirectForm::Staged, ..choice };
-        match buffers == BufferKind::Plain || choice == staged {
-            true => Self { choice: Some(staged), buffers: BufferKind::Plain },
-            false => Self { choice: Some(choice), buffers },
-        }
-    }
-}
-
 pub struct Search<'a> {
     scope: &'a Scope,
     ranks: usize,
-    pub kinds: &'static [BufferKind],
+    kinds: &'static [BufferKind],
     /// Those with the most channels first.
     staged: Vec<TunedChoice>,
     /// For how many sizes in a row a candidate has been hopeless.
     strikes: HashMap<TunedChoice, u8>,
     /// The last size, its choice and its fastest time.
     last: Option<(Case, Option<TunedChoice>, f64)>,
-}
-
-/// The times at one size.
-struct Samples<'a> {
-    watch: &'a dyn Stopwatch,
-    case: &'a Case,
-    expected: f64,
-    times: HashMap<Run, Vec<f64>>,
-    /// Each as it is asked for, and as it runs.
-    candidates: Vec<(TunedChoice, TunedChoice)>,
-}
-
-pub fn kinds_on(machine: &TunedMachine) -> &'static [BufferKind] {
-    if machine.direct { &[BufferKind::Plain, BufferKind::Registered] } else { &[BufferKind::Plain] }
 }
 
 /// A direct form's speed does not depend on the staged one that it would replace.
@@ -96,11 +49,11 @@ fn strike_key(choice: TunedChoice) -> TunedChoice {
 }
 
 impl<'a> Search<'a> {
-    pub fn new(scope: &'a Scope, machine: &TunedMachine) -> Self {
+    pub fn new(scope: &'a Scope, collective: Collective, machine: &TunedMachine) -> Self {
         let most = machine.channels as u8;
         let channels = [most].into_iter().chain(CHANNELS.into_iter().filter(|&it| it < most));
         let staged = channels.flat_map(TunedChoice::all_with).collect();
-        let (ranks, kinds) = (machine.ranks as usize, kinds_on(machine));
+        let (ranks, kinds) = (machine.ranks as usize, BufferKind::for_calls(collective, machine));
         Self { scope, ranks, kinds, staged, strikes: HashMap::new(), last: None }
     }
 
@@ -112,10 +65,9 @@ impl<'a> Search<'a> {
                 watch.time(case, Run { choice: None, buffers: BufferKind::Plain }, FIRST_GUESS)?
             }
         };
-        let mut samples =
-            Samples { watch, case, expected, times: HashMap::new(), candidates: vec![] };
+        let mut samples = Samples::new(watch, case, self.kinds, expected);
         self.screen(&mut samples)?;
-        // One choice serves both kinds of buffer. A check asks what each could have by itself.
+        // One choice serves all kinds of buffer. A check asks what each could have by itself.
         let goals = match self.scope.check {
             true => Vec::from_iter(self.kinds.chunks(1)),
             false => Vec::from_iter(self.kinds.chunks(1).chain([self.kinds])),
@@ -125,7 +77,7 @@ impl<'a> Search<'a> {
 
         let (choice, comparisons) = match self.scope.check {
             true => {
-                let compare = |&kind| samples.compare(samples.winner(&[kind]), kind, 5);
+                let compare = |&kind| samples.compare(samples.winner(&[kind]), kind);
                 (None, self.kinds.iter().map(compare).collect::<Result<_>>()?)
             }
             false => self.decide(&samples)?,
@@ -174,7 +126,7 @@ impl<'a> Search<'a> {
     /// The winner, if it beats the default when both are timed anew.
     fn decide(&self, samples: &Samples) -> Result<(Option<TunedChoice>, Vec<Comparison>)> {
         let (winner, kinds) = (samples.winner(self.kinds), self.kinds.iter());
-        let compared = kinds.clone().map(|&kind| samples.compare(winner, kind, SAMPLES));
+        let compared = kinds.clone().map(|&kind| samples.compare(winner, kind));
         let mut comparisons = compared.collect::<Result<Vec<_>>>()?;
         let gains = || comparisons.iter().map(Comparison::gain);
         if gains().any(|gain| gain >= LEAST_GAIN) && geometric_mean(gains()) > 1.0 {
@@ -207,103 +159,6 @@ impl<'a> Search<'a> {
             *(if gain > 1.0 { &mut high } else { &mut low }) = middle.bytes;
         }
         Ok(Some(between(low, high).max(low + 1)))
-    }
-}
-
-impl Samples<'_> {
-    /// Times `choice`, unless it cannot run as asked or runs as an earlier one does.
-    fn add(&mut self, choice: TunedChoice) -> Result<()> {
-        let runs = self.watch.planned(self.case, Some(choice))?;
-        let is_as_asked = TunedChoice { channels: choice.channels, ..runs } == choice;
-        if is_as_asked && self.candidates.iter().all(|known| known.1 != runs) {
-            self.candidates.push((choice, runs));
-            self.sample(Run::for_time_of(choice, BufferKind::Registered))?;
-        }
-        Ok(())
-    }
-
-    fn sample(&mut self, run: Run) -> Result<()> {
-        let time = self.watch.time(self.case, run, self.expected)?;
-        self.times.entry(run).or_default().push(time);
-        Ok(())
-    }
-
-    fn time_of(&self, choice: TunedChoice, buffers: BufferKind) -> f64 {
-        median(&self.times[&Run::for_time_of(choice, buffers)])
-    }
-
-    fn fastest(&self, buffers: BufferKind) -> f64 {
-        self.candidates.iter().map(|it| self.time_of(it.0, buffers)).fold(f64::MAX, f64::min)
-    }
-
-    /// Best first, by how far each is behind the fastest on its worse kind of buffer.
-    fn ranking(&self, kinds: &[BufferKind]) -> Vec<((TunedChoice, TunedChoice), f64)> {
-        let fastest = Vec::from_iter(kinds.iter().map(|&kind| (kind, self.fastest(kind))));
-        let score = |choice| {
-            let lags = fastest.iter().map(|&(kind, best)| self.time_of(choice, kind) / best);
-            // The better kind breaks a tie.
-            lags.clone().fold(0.0, f64::max) + 0.01 * (geometric_mean(lags) - 1.0)
-        };
-        // On plain buffers a direct form is its staged one over again.
-        let has_forms = kinds.contains(&BufferKind::Registered);
-        let all = self.candidates.iter().filter(|it| has_forms || it.0.form == DirectForm::Staged);
-        let mut ranking = Vec::from_iter(all.map(|&it| (it, score(it.0))));
-        ranking.sort_by(|a, b| a.1.total_cmp(&b.1));
-        ranking
-    }
-
-    /// There is none for a reduction that must stay on rings.
-    fn winner(&self, kinds: &[BufferKind]) -> Option<TunedChoice> {
-        self.ranking(kinds).first().map(|it| it.0.0)
-    }
-
-    fn time_leaders(&mut self, goals: &[&[BufferKind]]) -> Result<()> {
-        for _ in 0..MOST_ROUNDS {
-            let mut runs = Vec::new();
-            for &kinds in goals {
-                let ranking = self.ranking(kinds);
-                let is_close = |it: &&(_, f64)| it.1 <= LEADERS.1 * ranking[0].1;
-                for &((choice, _), _) in ranking.iter().take(LEADERS.0).filter(is_close) {
-                    for run in kinds.iter().map(|&kind| Run::for_time_of(choice, kind)) {
-                        let is_due = self.times[&run].len() < SAMPLES && !runs.contains(&run);
-                        runs.extend(is_due.then_some(run));
-                    }
-                }
-            }
-            runs.into_iter().try_for_each(|run| self.sample(run))?;
-        }
-        Ok(())
-    }
-
-    /// In turns, so that a drift meets both. What runs alike is timed once.
-    fn compare(
-        &self,
-        choice: Option<TunedChoice>,
-        buffers: BufferKind,
-        rounds: usize,
-    ) -> Result<Comparison> {
-        let planned = |choice| {
-            let runs = self.watch.planned(self.case, choice)?;
-            let form = if buffers == BufferKind::Plain { DirectForm::Staged } else { runs.form };
-            anyhow::Ok(TunedChoice { form, ..runs })
-        };
-        let (plans, mut times) = ([planned(None)?, planned(choice)?], [vec![], vec![]]);
-        let sides = if plans[0] == plans[1] { 1 } else { 2 };
-        for _ in 0..rounds {
-            for (choice, times) in [None, choice].into_iter().zip(&mut times).take(sides) {
-                times.push(self.watch.time(self.case, Run { choice, buffers }, self.expected)?);
-            }
-        }
-        let trial = |at: usize| Trial { buffers, choice: plans[at], time_us: median(&times[at]) };
-        Ok(Comparison { before: trial(0), after: trial(sides - 1) })
-    }
-
-    fn trials(&self) -> Vec<Trial> {
-        let trial = |&(choice, runs): &(TunedChoice, TunedChoice)| {
-            let buffers = Run::for_time_of(choice, BufferKind::Registered).buffers;
-            Trial { buffers, choice: runs, time_us: self.time_of(choice, buffers) }
-        };
-        self.candidates.iter().map(trial).collect()
     }
 }
 

@@ -1,5 +1,6 @@
 //! Forces a choice on a thread's ranks, and times it with the benchmark's loops.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -8,7 +9,7 @@ use oxccl_harness::api::DataType;
 
 use super::options::case_of;
 use super::results::BufferKind;
-use super::search::{Run, Stopwatch};
+use super::samples::{Run, Stopwatch};
 use crate::bench::case::Case;
 use crate::bench::collective::{Collective, Operation};
 use crate::bench::options::{Average, Blocking, Method, Registration};
@@ -23,8 +24,10 @@ const LOOP_MICROSECONDS: f64 = 1000.0;
 const LONG_CALL_MICROSECONDS: f64 = 400.0;
 /// On a GPU, one such call shows its time.
 const STEADY_CALL_MICROSECONDS: f64 = 3000.0;
-/// As in `oxccl bench`, so that as much of the data stays in the cache.
-const CALLS_IN_A_GRAPH: f64 = 20.0;
+/// So many hide what a replay itself costs.
+const CALLS_IN_A_GRAPH: f64 = 100.0;
+/// Of an even share of the time that is left. The largest sizes come last, and need the rest.
+const SHARE_OF_A_SIZE: f64 = 0.4;
 
 const ONE_CALL: Method = Method {
     iters: 1,
@@ -52,18 +55,23 @@ pub struct RankStopwatch<'a> {
     ranks: &'a OwnRanks<'a>,
     tuned: &'a [TunedRank],
     pattern: Pattern,
-    /// By kind, and then by rank.
+    /// Plain and perhaps registered, and then by rank.
     buffers: Vec<Vec<Buffers>>,
     deadline: Instant,
+    /// When the present size began, and its share of the time.
+    share: Cell<(Instant, Duration)>,
+    /// See [`Stopwatch::spent`]. All ranks have the same.
+    spent: Cell<f64>,
 }
 
 impl<'a> RankStopwatch<'a> {
     pub fn new(
         (ranks, tuned): (&'a OwnRanks<'a>, &'a [TunedRank]),
         cases: &[Case],
-        kinds: &[BufferKind],
+        can_be_direct: bool,
         limit: Duration,
     ) -> Result<Self> {
+        let kinds = &BufferKind::ALL[..1 + usize::from(can_be_direct)];
         let allocate = |&kind| {
             let is_plain = kind == BufferKind::Plain;
             let local_register = if is_plain { Registration::None } else { Registration::Local };
@@ -72,9 +80,11 @@ impl<'a> RankStopwatch<'a> {
         let buffers = kinds.iter().map(allocate).collect::<Result<_>>()?;
         let size = ranks.comms[0].ranks;
         let pattern = Pattern::new(DataType::Float32, Some(Operation::Sum), size);
-        let watch = Self { ranks, tuned, pattern, buffers, deadline: Instant::now() + limit };
+        let (now, spent) = (Instant::now(), Cell::default());
+        let (deadline, share) = (now + limit, Cell::new((now, limit)));
+        let watch = Self { ranks, tuned, pattern, buffers, deadline, share, spent };
 
-        // No call is in place, so the inputs last.
+        // No call writes to these inputs.
         let largest = cases.iter().map(|case| case.bytes).max().unwrap_or(0);
         let whole = case_of(Collective::AllReduce, largest, size).context("no size")?;
         for &kind in kinds {
@@ -87,6 +97,14 @@ impl<'a> RankStopwatch<'a> {
             })?;
         }
         Ok(watch)
+    }
+
+    /// `left` counts that size too.
+    pub fn begin_size(&self, left: usize) {
+        let now = Instant::now();
+        let share = (self.deadline - now).mul_f64(SHARE_OF_A_SIZE / left as f64);
+        self.share.set((now, share));
+        self.spent.set(0.0);
     }
 
     pub fn release(self) -> Result<()> {
@@ -102,9 +120,17 @@ impl<'a> RankStopwatch<'a> {
         work: impl FnOnce(&Workloads) -> Result<T>,
     ) -> Result<T> {
         let prepared = self.ranks.comms.iter().map(|comm| comm.prepare(case));
-        let memory =
-            (&self.buffers[kind as usize][..], &prepared.collect::<Result<Vec<_>, _>>()?[..]);
-        work(&Workloads::new(self.ranks, (case, false), method, &self.pattern, memory))
+        let memory = (
+            &self.buffers[usize::from(kind != BufferKind::Plain)][..],
+            &prepared.collect::<Result<Vec<_>, _>>()?[..],
+        );
+        work(&Workloads::new(
+            self.ranks,
+            (case, kind == BufferKind::InPlace),
+            method,
+            &self.pattern,
+            memory,
+        ))
     }
 
     fn method(&self, expected: f64) -> Method {
@@ -117,7 +143,7 @@ impl<'a> RankStopwatch<'a> {
             return Method { iters: calls.ceil().clamp(1.0, 200.0) as u32, ..ONE_CALL };
         }
         let iters = calls.ceil().min(CALLS_IN_A_GRAPH);
-        let graph_launches = (calls / iters / 2.0).ceil().min(5.0) as u32;
+        let graph_launches = (calls / iters).ceil().min(3.0) as u32;
         Method { iters: iters as u32, graph_launches, ..ONE_CALL }
     }
 }
@@ -137,14 +163,20 @@ impl Stopwatch for RankStopwatch<'_> {
             Ok(self.ranks.check_health().map(|()| times.whole)?)
         });
         let times = times.with_context(|| format!("{runs}, on {} buffers", run.buffers))?;
-        let is_late = Instant::now() > self.deadline;
-        let (times, are_late): (Vec<_>, Vec<_>) =
-            self.ranks.peers.all_gather(&[(times, is_late)])?.into_iter().unzip();
+        let ((start, share), is_late) = (self.share.get(), Instant::now() > self.deadline);
+        let own = (times, is_late, start.elapsed().div_duration_f64(share));
+        let (times, are_late, spent): (Vec<_>, Vec<_>, Vec<_>) =
+            self.ranks.peers.all_gather(&[own])?.into_iter().collect();
+        self.spent.set(spent[0]);
         if are_late.contains(&true) {
             bail!(OutOfTime);
         }
         let loops = timing::combine(&times.concat(), method.average);
         Ok(loops.into_iter().fold(f64::MAX, f64::min).max(1e-3))
+    }
+
+    fn spent(&self) -> f64 {
+        self.spent.get()
     }
 
     fn verify(&self, case: &Case, run: Run) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::Instant;
 
@@ -47,7 +47,7 @@ pub fn run(options: &TuneOptions) -> Result<ExitCode> {
         return outcome.map(|()| ExitCode::FAILURE);
     };
     // First, so that a closed pipe loses no measurement.
-    let saved = outcome.and_then(|()| save(options, &setup, &points, path.as_ref()));
+    let saved = outcome.and_then(|()| save(options, &setup, &points, path.as_deref()));
     if let Some(mut json) = json {
         writeln!(json, "{:#}", table::json(&setup, &points)).context("cannot write the JSON")?;
     }
@@ -65,21 +65,15 @@ pub fn run(options: &TuneOptions) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn save(
-    options: &TuneOptions,
-    setup: &Setup,
-    points: &[Point],
-    path: Option<&PathBuf>,
-) -> Result<()> {
+fn save(options: &TuneOptions, setup: &Setup, points: &[Point], path: Option<&Path>) -> Result<()> {
     ensure!(!points.is_empty(), "no size was measured within the time limit; raise --time-limit");
     let Some(path) = path else { return Ok(()) };
-    let is_measured = |it: &&_| points.iter().any(|point| point.case.collective == **it);
-    let measured = options.scope.collectives.iter().filter(is_measured);
-    let tuned = measured.map(|&it| (it.to_string(), ranges::of(points, it, setup.is_gpu)));
+    let tuned =
+        options.scope.collectives.iter().filter_map(|&it| ranges::of(points, it, setup.is_gpu));
     tune::save(path, &setup.machine, tuned.collect()).with_context(|| cannot_write(path))
 }
 
-fn cannot_write(path: &PathBuf) -> String {
+fn cannot_write(path: &Path) -> String {
     format!("cannot write the profile {path:?}; name another place with --output")
 }
 

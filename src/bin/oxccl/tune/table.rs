@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::options::{TuneOptions, usual_cases, usual_largest};
 use super::results::{BufferKind, Comparison, Point, Setup, Trial, geometric_mean};
-use super::search::{REACH, kinds_on};
+use super::search::REACH;
 
 pub fn write(
     out: &mut impl Write,
@@ -22,10 +22,7 @@ pub fn write(
         "# {} ranks on {device_name}, linked by {}; channels: {}",
         machine.ranks, machine.links, machine.channels
     )?;
-    writeln!(
-        out,
-        "# Times: microseconds for one call on floats, out of place, on the slowest rank"
-    )?;
+    writeln!(out, "# Times: microseconds for one call on floats, on the slowest rank")?;
     writeln!(out, "# Choices: algorithm, protocol, channels, and the form on registered buffers")?;
     let [before, after] = if options.scope.check { ["now", "best"] } else { ["default", "tuned"] };
     let mut collectives = Vec::new();
@@ -44,16 +41,19 @@ pub fn write(
         }
     }
     writeln!(out, "#")?;
-    for (index, kind) in kinds_on(machine).iter().enumerate() {
-        let gain = |point: &Point| point.comparisons[index].gain();
-        let Some(most) = points.iter().max_by(|a, b| gain(a).total_cmp(&gain(b))) else { break };
+    for kind in BufferKind::ALL {
+        let gain = |point: &Point| {
+            let found = point.comparisons.iter().find(|it| it.before.buffers == kind)?;
+            Some((found.gain(), point.case))
+        };
+        let gains = points.iter().filter_map(gain);
+        let Some((most, case)) = gains.clone().max_by(|a, b| a.0.total_cmp(&b.0)) else { continue };
         writeln!(
             out,
-            "# Gain on {kind} buffers: {:.2}x in the geometric mean; {:.2}x for {} of {} bytes",
-            geometric_mean(points.iter().map(gain)),
-            gain(most),
-            most.case.collective,
-            most.case.bytes
+            "# Gain on {kind} buffers: {:.2}x in the geometric mean; {most:.2}x for {} of {} bytes",
+            geometric_mean(gains.map(|it| it.0)),
+            case.collective,
+            case.bytes
         )?;
     }
     Ok(())
@@ -85,13 +85,14 @@ fn write_point(out: &mut impl Write, point: &Point, is_verbose: bool) -> Result<
         BufferKind::Plain => {
             format!("{} {}", it.choice.algorithm_name(), it.choice.protocol_name())
         }
-        _ => format!("direct {}", it.choice.form.name()),
+        BufferKind::Registered => format!("direct {}", it.choice.form.name()),
+        BufferKind::InPlace => format!("in-place {}", it.choice.form.name()),
     };
     let mut trials = point.trials.clone();
     trials.sort_by_key(|it| (it.buffers as u8, name(it), it.choice.channels));
     for alike in trials.chunk_by(|a, b| name(a) == name(b)) {
         let times = alike.iter().map(|it| format!("  {}: {:.2}", it.choice.channels, it.time_us));
-        writeln!(out, "#{:12}{:<16}{}", "", name(&alike[0]), String::from_iter(times))?;
+        writeln!(out, "#{:12}{:<17}{}", "", name(&alike[0]), String::from_iter(times))?;
     }
     Ok(())
 }

@@ -8,7 +8,7 @@ use oxccl::tools::tune::TunedRank;
 
 use super::options::{Scope, TuneOptions};
 use super::results::{Progress, Setup};
-use super::search::{Search, kinds_on};
+use super::search::Search;
 use super::stopwatch::{OutOfTime, RankStopwatch};
 use crate::bench::Library;
 use crate::bench::communicator::Communicator;
@@ -45,13 +45,13 @@ fn tune(process: &Process, ranks: &OwnRanks, scope: &Scope) -> Result<()> {
     };
     let (tuned, machine, cases) = describe().map_err(fail)?;
     let limit = Duration::from_secs(scope.time_limit.into());
-    let watch =
-        RankStopwatch::new((ranks, &tuned), &cases, kinds_on(&machine), limit).map_err(fail)?;
+    let watch = RankStopwatch::new((ranks, &tuned), &cases, machine.direct, limit).map_err(fail)?;
 
     let mut searches =
-        Vec::from_iter(scope.collectives.iter().map(|_| Search::new(scope, &machine)));
+        Vec::from_iter(scope.collectives.iter().map(|&it| Search::new(scope, it, &machine)));
     let mut measure_all = || {
-        for case in &cases {
+        for (done, case) in cases.iter().enumerate() {
+            watch.begin_size(cases.len() - done);
             let index = scope.collectives.iter().take_while(|&&it| it != case.collective).count();
             match searches[index].measure(&watch, case) {
                 Err(error) if error.is::<OutOfTime>() => break,
