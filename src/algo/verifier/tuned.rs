@@ -34,8 +34,7 @@ fn every_choice_takes_effect_and_is_right_or_is_left_out() {
         let ranks = [2, 3, 5][seed as usize / 4 % 3];
         let cluster = Cluster { seed, ..always(choice, ranks) };
         for collective in Collective::ALL {
-            // Past the size at which the costs give up one-shot.
-            let runs = planned(collective, 5 << 13, &cluster.context(0));
+            let runs = planned(collective, 1920, &cluster.context(0));
             let is_ring = choice.algorithm_name() == "RING";
             let is_taken = runs == choice
                 || is_ring && TunedChoice { channels: choice.channels, ..runs } == choice;
@@ -59,15 +58,17 @@ fn every_choice_takes_effect_and_is_right_or_is_left_out() {
             }
         }
     }
-    // On all channels, since a block takes only so much by the shortcut.
     let count = |collective: Collective| {
         taken.iter().filter(|it| it.0 == collective as u8 && it.1.channels == CHANNELS).count()
     };
     let least =
-        [(AllReduce, 16), (Reduce, 12), (Broadcast, 13), (ReduceScatter, 4), (AllGather, 5)];
+        [(AllReduce, 16), (Reduce, 12), (Broadcast, 17), (ReduceScatter, 6), (AllGather, 7)];
     assert_eq!(least.map(|(it, least)| (it, count(it).min(least))), least);
     assert!(direct_calls > 0);
     assert!(taken.iter().any(|it| it.1.channels == 1 && it.1.algorithm_name() == "two-shot"));
+    // Far past the size at which the costs give up one-shot.
+    let one_shot = every_choice().find(|it| it.algorithm_name() == "one-shot").unwrap();
+    assert_eq!(planned(AllReduce, 1 << 20, &always(one_shot, 4).context(0)), one_shot);
 }
 
 #[test]
