@@ -7,7 +7,7 @@
 // otherwise the call itself. Every rank sees the same claims, and neither kernel touches the links,
 // so that call runs as if no copy had been tried.
 //
-// The waits between them are on gates in the status page, which src/health/copy_gates.rs opens
+// The waits between them are on gates in the status pages, which src/health/copy_gates.rs opens
 // where a peer never will.
 #pragma once
 
@@ -29,8 +29,8 @@ public:
         const u64 tag = tag_of(block.collectives_begun(0) + 1);
         // A rank that has failed waits for nobody, and claims nothing.
         each_peer([&](u32 peer) OX_LAMBDA {
-            thread.store_relaxed(done(rank(), peer), halted);
-            if (halted) thread.store_relaxed(ready(rank(), peer), 1);
+            set(done(rank(), peer), halted);
+            if (halted) set(ready(rank(), peer), true);
         });
         thread.barrier();
         if (thread.id() == 0) {
@@ -40,11 +40,11 @@ public:
             block.begin_collective(0, arguments.signature);
         }
         thread.barrier();
-        if (!halted) each_peer([&](u32 peer) OX_LAMBDA { open(ready(peer, rank())); });
+        if (!halted) each_peer([&](u32 peer) OX_LAMBDA { set(ready(peer, rank()), true); });
         if (!arguments.waits) return;
         each_peer([&](u32 peer) OX_LAMBDA {
             await(ready(rank(), peer));
-            thread.store_relaxed(ready(rank(), peer), 0);
+            set(ready(rank(), peer), false);
         });
         thread.fence();
     }
@@ -56,11 +56,11 @@ public:
         thread.barrier();
         if (!halted) {
             if (arguments.waits) {
-                each_peer([&](u32 peer) OX_LAMBDA { open(done(peer, rank())); });
+                each_peer([&](u32 peer) OX_LAMBDA { set(done(peer, rank()), true); });
                 each_peer([&](u32 peer) OX_LAMBDA { await(done(rank(), peer)); });
                 thread.barrier();
+                thread.fence();
             }
-            thread.fence();
             OX_NO_UNROLL
             for (u32 other = thread.id(); other < ranks(); other += thread.count())
                 check(other, tag);
@@ -72,15 +72,14 @@ public:
         for (u32 word = thread.id(); word < arguments.words; word += thread.count())
             store<u64>(arguments.spill + 8 * word, ((const u64*)&arguments.task)[word]);
         // A peer that ran a kernel has not closed its gate.
-        if (runs_again)
-            each_peer([&](u32 peer) OX_LAMBDA { thread.store_relaxed(ready(peer, rank()), 0); });
+        if (runs_again) each_peer([&](u32 peer) OX_LAMBDA { set(ready(peer, rank()), false); });
         thread.barrier();
         if (thread.id() == 0) {
             store<u32>(OX_FIELD(arguments.spill, Task, count), runs_again);
             thread.store_relaxed(OX_FIELD(state(rank()), CopyState, current), 0);
             if (is_valid) runs_again ? take_back() : count();
         }
-        thread.fence();
+        runs_again ? thread.fence() : thread.fence_launches();
     }
 
 private:
@@ -93,11 +92,14 @@ private:
     OX_FN Address claim_of(u32 rank, u64 tag) const {
         return OX_FIELD(state(rank), CopyState, claims) + tag / 2 % 2 * sizeof(CopyClaim);
     }
+    OX_FN Address word_of(u32 rank, u32 peer) const {
+        return OX_FIELD(state(rank), CopyState, gates) + peer / kGatesInWord * sizeof(GateWord);
+    }
     OX_FN Address ready(u32 waiter, u32 peer) const {
-        return OX_FIELD(state(waiter), CopyState, ready) + 8 * peer;
+        return OX_FIELD(word_of(waiter, peer), GateWord, ready) + peer % kGatesInWord;
     }
     OX_FN Address done(u32 waiter, u32 peer) const {
-        return OX_FIELD(state(waiter), CopyState, done) + 8 * peer;
+        return OX_FIELD(word_of(peer, waiter), GateWord, done) + waiter % kGatesInWord;
     }
 
     OX_FN bool is_halted() const {
@@ -112,9 +114,13 @@ private:
         }
     }
 
-    OX_FN void open(Address gate) const { thread.store_release(gate, 1); }
+    OX_FN static void set(Address gate, bool is_open) {
+        __atomic_store_n((OX_GLOBAL u8*)gate, is_open, __ATOMIC_RELAXED);
+    }
     OX_FN void await(Address gate) const {
-        for (u32 spins = 1; !thread.load_relaxed(gate); ++spins) thread.pause(spins);
+        const Address word = gate - gate % sizeof(GateWord);
+        for (u32 spins = 1; !u8(thread.load_relaxed(word) >> 8 * (gate - word)); ++spins)
+            thread.pause(spins);
     }
 
     OX_FN void claim(u64 tag) const {

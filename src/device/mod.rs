@@ -131,12 +131,12 @@ pub struct DeviceCopy {
     pub bytes: u64,
 }
 
-/// A gate is a word of attached host memory that is 1 while it is open, and otherwise 0.
+/// On a word of attached host memory.
 #[derive(Clone, Copy)]
 pub enum GateOp {
-    Await(Address),
-    Open(Address),
-    Close(Address),
+    AwaitValue(Address, u32),
+    AwaitAnyBit(Address, u32),
+    Write(Address, u64),
 }
 
 /// Memory that other ranks can map at addresses of their choice.

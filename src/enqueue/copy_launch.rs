@@ -11,7 +11,8 @@ use super::encode::{Encoder, kernel_for, new_task};
 use super::work_list::{Member, WorkList, append};
 use crate::device::{self, Arguments, Event, GateOp, Kernel, Launch, Stream};
 use crate::error::{Error, Result};
-use crate::kernel_abi::{Address, BLOCK_THREADS, CopyArguments, CopyState, Task, Traffic};
+use crate::kernel_abi::status::gate_of;
+use crate::kernel_abi::{Address, BLOCK_THREADS, CopyArguments, GateWord, Task, Traffic};
 
 /// A thread for each rank.
 const GATE_THREADS: u32 = 64;
@@ -107,30 +108,36 @@ fn launch_call(
         let launch = Launch::one_block(Kernel::CopyEngines, &arguments, size_of_val(gates) / 8);
         device.launch(&Launch { threads: GATE_THREADS, ..launch }, stream, None)
     };
-    let (rank, ranks) = (member.comm.rank, member.comm.ranks);
-    let peers = || (1..ranks).map(|turn| (rank + turn) % ranks);
-    let gate = |row: usize, waiter: usize, peer: usize| -> Address {
-        setup.states[waiter] + (row + 8 * peer) as u64
-    };
-    let ready = |peer| gate(offset_of!(CopyState, ready), rank, peer);
-    let done = |waiter, peer| gate(offset_of!(CopyState, done), waiter, peer);
+    let ops =
+        (!gates.waits).then(|| gate_ops(&setup.states[..member.comm.ranks], member.comm.rank));
 
     engines.copy(call.first.as_slice(), stream, capture.is_some())?;
     launch_gates(&gates)?;
-    if !gates.waits {
-        engines.enqueue_gate_ops(&Vec::from_iter(peers().map(ready).map(GateOp::Await)), stream)?;
-    }
+    ops.iter().try_for_each(|[before, _]| engines.enqueue_gate_ops(before, stream))?;
     engines.copy(&call.copies, stream, capture.is_some())?;
-    if !gates.waits {
-        // A peer that hears that this rank is done may announce its next call.
-        let ops = (peers().map(ready).map(GateOp::Close))
-            .chain(peers().map(|peer| GateOp::Open(done(peer, rank))))
-            .chain(peers().map(|peer| GateOp::Await(done(rank, peer))));
-        engines.enqueue_gate_ops(&Vec::from_iter(ops), stream)?;
-    }
+    ops.iter().try_for_each(|[_, after]| engines.enqueue_gate_ops(after, stream))?;
     launch_gates(&CopyArguments { is_end: true, ..gates })?;
 
     arguments[0] = gates.spill;
     let launch = Launch::one_block(kernel_for(std::slice::from_ref(&member)), &arguments, 1);
     device.launch(&Launch { threads: BLOCK_THREADS, ..launch }, stream, ended)
+}
+
+/// What the stream does at the gates before the copies, and after them.
+fn gate_ops(states: &[Address], rank: usize) -> [Vec<GateOp>; 2] {
+    let peers = Vec::from_iter((0..states.len()).filter(|&peer| peer != rank));
+    let (mut before, mut after) = (Vec::new(), Vec::new());
+    let done_at = offset_of!(GateWord, done) as u64;
+    for in_word in peers.chunk_by(|&a, &b| gate_of(a).0 == gate_of(b).0) {
+        let word = states[rank] + gate_of(in_word[0]).0;
+        let all: u32 = in_word.iter().map(|&peer| gate_of(peer).1).sum();
+        before.push(GateOp::AwaitValue(word, all));
+        // It closes `ready` too, which a peer may open for its next call as soon as it sees `done`.
+        after.push(GateOp::Write(word, u64::from(all) << (8 * done_at)));
+    }
+    let (word_at, bit) = gate_of(rank);
+    after.extend(
+        peers.iter().map(|&peer| GateOp::AwaitAnyBit(states[peer] + word_at + done_at, bit)),
+    );
+    [before, after]
 }

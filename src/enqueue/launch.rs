@@ -250,6 +250,9 @@ fn launch_together(members: &[Member], encoder: &mut Encoder) -> Result<()> {
         let mut registrations = members.iter().flat_map(|member| &member.work.registrations);
         registrations
             .try_for_each(|registration| order.keep_in_graph(streams, capture, registration))?;
+        for Member { engine, work, .. } in members {
+            engine.memory.launches.iter().for_each(|order| order.watch_buffers(capture, work));
+        }
         let mut calls = copying.iter().flat_map(|member| &member.work.copies);
         calls.try_for_each(|(_, call)| streams.keep(capture, call.window.clone()))?;
         let mut areas = members.iter().flat_map(|member| &member.work.staging);

@@ -8,11 +8,12 @@ use std::any::Any;
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use super::work_list::WorkList;
 use crate::comm::Engine;
 use crate::device::{Capture, Stream, Streams};
 use crate::error::Result;
 use crate::mem::launches::{Events, Graph, Launches};
-use crate::mem::{GraphHold, Registration, watch_graph_memory};
+use crate::mem::{GraphHold, Registration, watch_graph};
 
 impl Launches {
     /// Makes `stream` wait for the launches so far. A capturing graph keeps `engine` alive.
@@ -52,7 +53,7 @@ impl Launches {
 
     /// After [`Self::before_launch`]. The graph keeps each once, however many of its calls use it.
     pub fn keep_in_graph(
-        self: &Arc<Self>,
+        &self,
         streams: &dyn Streams,
         capture: Capture,
         registration: &Arc<Registration>,
@@ -60,12 +61,16 @@ impl Launches {
         let (mut history, address) = (self.history.lock(), Arc::as_ptr(registration).addr());
         let kept = history.graph_of(capture).map(|graph| &mut graph.kept);
         if !kept.as_ref().is_some_and(|kept| kept.contains(&address)) {
-            let hold = Arc::new(GraphHold(registration.clone()));
-            watch_graph_memory(&hold, self);
-            streams.keep(capture, hold)?;
+            streams.keep(capture, Arc::new(GraphHold(registration.clone())))?;
             kept.map(|kept| kept.insert(address));
         }
         Ok(())
+    }
+
+    /// After [`Self::before_launch`]. A replay is to fail once the buffers of `work` are freed.
+    pub fn watch_buffers(self: &Arc<Self>, capture: Capture, work: &WorkList) {
+        let alive = self.history.lock().graph_of(capture).map(|graph| graph.alive.clone());
+        alive.inspect(|alive| watch_graph(self, alive, &work.collectives, &work.registrations));
     }
 
     /// `led` says that the launch succeeded with this rank as its first member. An eager one has

@@ -15,7 +15,7 @@ use super::page::StatusPage;
 use super::rank::LocalPeer;
 use super::snapshot::RankState;
 use crate::error::Result;
-use crate::kernel_abi::{CallEntry, CopyClaim, CopyState, status};
+use crate::kernel_abi::{CallEntry, CopyClaim, CopyState, GateWord, status};
 use crate::log;
 use crate::os::{self, Mapping};
 
@@ -42,12 +42,21 @@ impl<'a> CopyWords<'a> {
         self.at(offset_of!(CopyState, current)).load(SeqCst)
     }
 
-    fn ready(self, local_rank: usize) -> &'a AtomicU64 {
-        self.at(offset_of!(CopyState, ready) + 8 * local_rank)
+    /// `row` is an offset in [`GateWord`]. Returns the gate's word, and its bit.
+    fn gate(self, row: usize, local_rank: usize) -> (&'a AtomicU64, u64) {
+        let (word_at, bit) = status::gate_of(local_rank);
+        (self.at(word_at as usize), u64::from(bit) << (8 * row))
     }
 
-    fn done(self, local_rank: usize) -> &'a AtomicU64 {
-        self.at(offset_of!(CopyState, done) + 8 * local_rank)
+    /// Whether the rank has read what it needs from this other one.
+    fn is_done_with(self, local_rank: usize) -> bool {
+        let (word, bit) = self.gate(offset_of!(GateWord, done), local_rank);
+        word.load(SeqCst) & bit != 0
+    }
+
+    fn open(self, row: usize, local_rank: usize) {
+        let (word, bit) = self.gate(row, local_rank);
+        word.fetch_or(bit, SeqCst);
     }
 
     fn claim(self, tag: u64, offset: usize) -> u64 {
@@ -63,12 +72,6 @@ impl<'a> CopyWords<'a> {
 
     fn runs_a_kernel(self, tag: u64) -> bool {
         self.has_begun(tag) && self.claim(tag, offset_of!(CopyClaim, tag)) != tag
-    }
-
-    /// In this order, since the stream may go on as soon as it is ready.
-    fn open(self, local_rank: usize) {
-        self.done(local_rank).store(1, SeqCst);
-        self.ready(local_rank).store(1, SeqCst);
     }
 }
 
@@ -129,12 +132,22 @@ impl Health {
             }
             return;
         }
-        for LocalPeer { local_rank, page, .. } in &self.local {
+        for peer @ LocalPeer { local_rank, page, .. } in &self.local {
             if call.opened >> local_rank & 1 == 0 && CopyWords::of(page).runs_a_kernel(tag) {
                 call.opened |= 1 << local_rank;
-                own.open(*local_rank);
+                self.open_gates(peer);
             }
         }
+    }
+
+    /// In this order, since the stream may go on as soon as the peer seems ready.
+    fn open_gates(&self, peer: &LocalPeer) {
+        CopyWords::of(&peer.page).open(offset_of!(GateWord, done), self.own_local_rank());
+        CopyWords::of(&self.own).open(offset_of!(GateWord, ready), peer.local_rank);
+    }
+
+    fn has_heard_from(&self, peer: &LocalPeer) -> bool {
+        CopyWords::of(&peer.page).is_done_with(self.own_local_rank())
     }
 
     fn own_local_rank(&self) -> usize {
@@ -148,8 +161,8 @@ impl Health {
             return Some(self.own_local_rank());
         }
         let gone = own.0[status::GONE].load(SeqCst);
-        let mut peers = self.local.iter().map(|peer| peer.local_rank);
-        peers.find(|&peer| gone >> peer & 1 == 1 && own.done(peer).load(SeqCst) == 0)
+        let is_lost = |it: &&LocalPeer| gone >> it.local_rank & 1 == 1 && !self.has_heard_from(it);
+        self.local.iter().find(is_lost).map(|peer| peer.local_rank)
     }
 
     /// Every rank must see that before this one's stream goes on, and its buffers change.
@@ -159,16 +172,14 @@ impl Health {
             own.at(offset_of!(CopyState, culprit)).store(culprit as u64, SeqCst);
             withdrawn.store(tag, SeqCst);
         }
-        self.local.iter().for_each(|peer| own.open(peer.local_rank));
+        self.local.iter().for_each(|peer| self.open_gates(peer));
     }
 
     /// While its own copies run, the rank waits for nobody.
     fn awaited(&self, own: CopyWords, tag: u64) -> Option<usize> {
         let is_absent = |peer: &&LocalPeer| !CopyWords::of(&peer.page).has_begun(tag);
-        let is_behind = |peer: &&LocalPeer| {
-            let has_heard = CopyWords::of(&peer.page).done(self.own_local_rank()).load(SeqCst) != 0;
-            has_heard && own.done(peer.local_rank).load(SeqCst) == 0
-        };
+        let is_behind =
+            |peer: &&LocalPeer| own.is_done_with(peer.local_rank) && !self.has_heard_from(peer);
         let peer = self.local.iter().find(is_absent).or_else(|| self.local.iter().find(is_behind));
         peer.map(|peer| peer.local_rank)
     }

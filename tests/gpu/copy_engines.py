@@ -112,7 +112,8 @@ def measure(gather: Gather, multiply: Callable[[], None]) -> str:
     gather_alone = time_steps(gather, lambda: None)[1]
     gather.check()
     gather.fill()
-    # Before and after, since the clocks drift as the GPU warms.
+    # Before and after, and not on a cold GPU, since its clocks drift as it warms.
+    time_steps(None, multiply)
     before = time_steps(None, multiply)[0]
     beside, step = time_steps(gather, multiply)
     gather.check()

@@ -32,8 +32,9 @@ const HIP_7_12: c_int = 71_200_000;
 const CUDA_12_5: c_int = 12_050;
 
 const CUDA_WAIT_32: u64 = 1;
-const CUDA_WRITE_32: u64 = 2;
+const CUDA_WRITE_64: u64 = 5;
 const CUDA_WAIT_FOR_EQUAL: u64 = 1;
+const CUDA_WAIT_FOR_ANY_BIT: u64 = 2;
 /// Beside NULL, the handle of the stream that is ordered with all others. It takes no batch.
 const LEGACY_STREAM: Stream = Stream(1);
 
@@ -155,14 +156,18 @@ impl CopyEngines for GpuCopyEngines {
         };
         // `CUstreamBatchMemOpParams`: the operation, the address, the value and the flags.
         let encode = |op: &GateOp| match *op {
-            GateOp::Await(gate) => [CUDA_WAIT_32, gate, 1, CUDA_WAIT_FOR_EQUAL, 0, 0],
-            GateOp::Open(gate) => [CUDA_WRITE_32, gate, 1, 0, 0, 0],
-            GateOp::Close(gate) => [CUDA_WRITE_32, gate, 0, 0, 0, 0],
+            GateOp::AwaitValue(at, value) => {
+                [CUDA_WAIT_32, at, value.into(), CUDA_WAIT_FOR_EQUAL, 0, 0]
+            }
+            GateOp::AwaitAnyBit(at, bits) => {
+                [CUDA_WAIT_32, at, bits.into(), CUDA_WAIT_FOR_ANY_BIT, 0, 0]
+            }
+            GateOp::Write(at, value) => [CUDA_WRITE_64, at, value, 0, 0, 0],
         };
         // The driver takes fewer than 256 at a time.
         self.binding.with(|_| {
-            ops.chunks(3 * MAX_LINKS).try_for_each(|ops| {
-                let mut ops: ArrayVec<_, { 3 * MAX_LINKS }> = ops.iter().map(encode).collect();
+            ops.chunks(2 * MAX_LINKS).try_for_each(|ops| {
+                let mut ops: ArrayVec<_, { 2 * MAX_LINKS }> = ops.iter().map(encode).collect();
                 // SAFETY: as in `copy_one`; the list is read during the call.
                 unsafe { call!(api.memory_ops(stream.0, ops.len() as c_uint, ops.as_mut_ptr(), 0)) }
             })

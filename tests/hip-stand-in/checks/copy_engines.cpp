@@ -1,6 +1,8 @@
 // The zero CTA policy: which of HIP's copies it uses, and what only a paused or dead rank shows.
 #include <unistd.h>
 
+#include <cstdlib>
+#include <regex>
 #include <utility>
 
 #include "app.h"
@@ -117,6 +119,50 @@ CHECK(a_window_that_hip_cannot_map_gets_kernels) {
     set("OXCCL_TEST_HIP_FAIL", "hipIpcOpenMemHandle");
     const std::string output = gather_twice(0, 0);
     EXPECT(occurrences(output, "cannot map a peer's buffer") == 1, output);
+}
+
+CHECK(a_copy_that_hip_refuses_fails_both_ranks) {
+    set("NCCL_CTA_POLICY", "2");
+    Ids ids;
+    const Countdown has_failed(1);
+    run_processes(2, [&](int rank) {
+        if (rank == 0) setenv("OXCCL_TEST_HIP_FAIL", "hipMemcpyAsync", 1);
+        WindowGather gather(rank, ids);
+        try {
+            gather.enqueue();
+            EXPECT(rank == 1);
+            gather.expect_failure("hipMemcpyAsync");
+            has_failed.arrive();
+        } catch (const Failure& failure) {
+            EXPECT(rank == 0 && occurrences(failure.message, "hipMemcpyAsync"), failure.message);
+            has_failed.wait();
+        }
+    });
+}
+
+// Rank 1 has no policy, so rank 0 begins its call twice.
+CHECK(the_counters_have_each_call_once_whoever_runs_it) {
+    for (const bool is_agreed : {true, false}) {
+        Ids ids;
+        const Countdown has_counted(2);
+        const std::string output = run_processes(2, [&](int rank) {
+            if (rank == 0 || is_agreed) setenv("NCCL_CTA_POLICY", "2", 1);
+            WindowGather gather(rank, ids);
+            for (int round = 0; round < 3; ++round) {
+                gather.enqueue();
+                gather.finish();
+            }
+            const std::string command = " metrics --pid " + std::to_string(getpid());
+            EXPECT(std::system((std::getenv("OXCCL_TEST_COMMAND") + command).c_str()) == 0);
+            has_counted.arrive_and_wait();
+        });
+        for (const auto& [name, value] : {std::pair("calls", 3ul), {"call_bytes", 3 * kBytes}}) {
+            const std::regex line(std::string("oxccl_") + name + "_total.*allgather.* " +
+                                  std::to_string(value) + "(\\.0)?\n");
+            const std::sregex_iterator first(output.begin(), output.end(), line);
+            EXPECT(std::distance(first, {}) == 2, output);
+        }
+    }
 }
 
 // Rank 0 has told rank 1 that it is done, so only its withdrawal can fail that one.

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <fstream>
+#include <utility>
 
 #include "app.h"
 
@@ -258,10 +259,10 @@ CHECK(new_memory_at_a_registered_address_is_not_taken_for_the_old) {
     expect_direct_calls(output, 3);
 }
 
-// Only rank 0 replaces its buffer, so only it may warn.
-CHECK(a_graph_whose_memory_was_replaced_is_warned_of) {
+CHECK(replays_fail_soon_after_their_buffer_was_replaced) {
     Ids ids;
-    const std::string output = run_processes(2, [&](int rank) {
+    const Countdown has_failed(1);
+    run_processes(2, [&](int rank) {
         App app(2, {rank});
         app.init(ids);
         SharedSum sum(app);
@@ -272,14 +273,41 @@ CHECK(a_graph_whose_memory_was_replaced_is_warned_of) {
             standInReuseAddress(sum.buffer);
             HIP(hipMalloc(&sum.buffer, SharedSum::kBytes));
         }
-        // The library looks about once a second, and warns the second time.
-        for (int round = 0; round < 30; ++round) {
-            replay(graph, sum.own.stream);
-            app.wait();
-            usleep(100'000);
+        try {
+            for (;; usleep(20'000)) {
+                replay(graph, sum.own.stream);
+                app.wait();
+            }
+        } catch (const Failure& failure) {
+            EXPECT(failure.result == (rank == 0 ? ncclInvalidUsage : ncclRemoteError) &&
+                       occurrences(failure.message, "a graph was replayed after its buffer"),
+                   failure.message);
         }
+        if (rank == 1) has_failed.arrive();
+        has_failed.wait();
+        nccl(ncclCommAbort(std::exchange(app.members[0].comm, nullptr)));
     });
-    EXPECT(occurrences(output, "was freed and allocated anew") == 1, output);
+}
+
+// Its successor makes the very same call, first from a graph and then eagerly.
+CHECK(a_graph_whose_buffer_was_freed_fails_nobody_while_it_is_not_replayed) {
+    for (const bool is_captured : {true, false}) {
+        Ids ids;
+        run_processes(2, [&](int rank) {
+            App app(2, {rank});
+            app.init(ids);
+            const SharedSum first(app), second(app);
+            first.check(first.captured());
+            HIP(hipFree(first.buffer));
+            const hipGraph_t graph = is_captured ? second.captured() : nullptr;
+            void* handle;
+            nccl(ncclCommRegister(second.own.comm, second.buffer, SharedSum::kBytes, &handle));
+            // The library looks two or three times meanwhile.
+            for (int round = 0; round < 10; ++round, usleep(100'000)) {
+                is_captured ? second.check(graph) : second.check([&] { second.enqueue(); });
+            }
+        });
+    }
 }
 
 CHECK(an_updated_executable_keeps_its_buffers_mapped_until_they_are_freed) {
