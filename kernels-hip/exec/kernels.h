@@ -4,6 +4,7 @@
 
 #include "exec/copy_engines.h"
 #include "exec/local.h"
+#include "exec/one_sided.h"
 #include "exec/probe.h"
 #include "exec/short_remote.h"
 #include "exec/single.h"
@@ -22,6 +23,7 @@
     X(ncclKernel_P2p, WorkListArguments, WorkListShared, kWithP2p)               \
     X(ncclKernel_Generic, WorkListArguments, WorkListShared, ~0u)                \
     X(ncclKernel_CopyEngines, CopyArguments, BlockShared, 0)                     \
+    X(ncclKernel_OneSided, OneSidedArguments, OneSidedShared, 0)                 \
     X(ncclKernel_AddBias, AddArguments, NothingShared, 0)                        \
     X(ncclKernel_Store, StoreArguments, NothingShared, 0)                        \
     X(ncclKernel_Probe, ProbeArguments, ProbeShared, 0)                          \

@@ -46,7 +46,9 @@ impl Engine {
         let mut states = [0; MAX_LINKS];
         let mut note = |rank: usize, page| states[rank] = page + status::COPY_STATE_AT;
         note(self.rank, self.status_page);
-        self.memory.attach_peer_pages(note)?;
+        for (local_rank, page) in self.health.peer_pages() {
+            note(local_rank, self.memory.attach_page(page)?);
+        }
         self.health.watch_copies()?;
         Ok(CopySetup::new(states))
     }

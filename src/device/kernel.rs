@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use crate::kernel_abi::ARGUMENT_WORDS;
+use crate::kernel_abi::{ARGUMENT_WORDS, OneSidedArguments};
 
 /// In the order of `kernels-hip/exec/kernels.h`, which says what each can run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +17,7 @@ pub enum Kernel {
     P2p,
     Generic,
     CopyEngines,
+    OneSided,
     AddBias,
     Store,
     Probe,
@@ -24,7 +25,7 @@ pub enum Kernel {
 }
 
 impl Kernel {
-    pub const NAMES: [&CStr; 14] = [
+    pub const NAMES: [&CStr; 15] = [
         c"ncclKernel_OneShot",
         c"ncclKernel_Ll",
         c"ncclKernel_ShortP2p",
@@ -35,6 +36,7 @@ impl Kernel {
         c"ncclKernel_P2p",
         c"ncclKernel_Generic",
         c"ncclKernel_CopyEngines",
+        c"ncclKernel_OneSided",
         c"ncclKernel_AddBias",
         c"ncclKernel_Store",
         c"ncclKernel_Probe",
@@ -68,6 +70,7 @@ impl<'a> Launch<'a> {
                 1 + ARGUMENT_WORDS
             }
             Kernel::Store => 2 + ARGUMENT_WORDS,
+            Kernel::OneSided => size_of::<OneSidedArguments>() / 8,
             _ => self.used_words,
         }
     }

@@ -22,7 +22,11 @@ const GATE_THREADS: u32 = 64;
 pub fn sole_member(members: &[Member]) -> Option<&Member> {
     let wanting = members.iter().find(|member| !member.work.copies.is_empty())?;
     let work = &wanting.work;
-    if members.len() > 1 || work.p2p_ops().next().is_some() || !work.additions.is_empty() {
+    if members.len() > 1
+        || work.p2p_ops().next().is_some()
+        || !work.additions.is_empty()
+        || !work.one_sided.is_empty()
+    {
         Obstacle::Group.log(&wanting.engine);
         return None;
     }

@@ -301,8 +301,9 @@ fn a_final_update_counts_even_if_the_loss_is_heard_first() {
 }
 
 fn blank_page() -> std::sync::Arc<crate::os::Mapping> {
-    let file = crate::os::SharedFile::new("oxccl-status", super::PAGE_BYTES).unwrap();
-    file.map(0, super::PAGE_BYTES).unwrap().into()
+    let bytes = super::SignalShape::default().page_bytes(8);
+    let file = crate::os::SharedFile::new("oxccl-status", bytes).unwrap();
+    file.map(0, bytes).unwrap().into()
 }
 
 #[test]

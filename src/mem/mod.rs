@@ -32,10 +32,12 @@ pub mod sharing;
 mod staging;
 mod stale_graphs;
 mod window;
+mod window_table;
 
 pub use graph_hold::GraphHold;
-pub use owner::{RankMemory, Role};
+pub use owner::{RankMemory, Role, Share};
 pub use registration::{RegCache, Registration};
 pub use staging::{StagingArea, StagingCache};
 pub use stale_graphs::watch_graph_memory;
-pub use window::{Window, WindowMapper};
+pub use window::{LsaTeam, Window, WindowFlags, WindowMapper, WindowRequest, WindowSpan};
+pub use window_table::{HostWindow, NicView, WindowId, WindowMemory, WindowTable};

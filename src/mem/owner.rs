@@ -47,12 +47,12 @@ pub(super) enum Use {
     Window(Address),
     /// A peer's registration, by the number that the peer gave it.
     Registration { peer: usize, number: u64 },
-    /// The local peers' status pages, on this rank's device.
+    /// Of the status pages of local peers, for as long as the rank lives.
     PeerPages,
 }
 
 /// Memory that several uses may share. Dropping the last share hands it to the reaper.
-pub(super) type Share = Arc<dyn Send + Sync>;
+pub type Share = Arc<dyn Send + Sync>;
 
 /// Dropping it calls no runtime and never waits.
 pub struct RankMemory {
@@ -63,6 +63,8 @@ pub struct RankMemory {
     /// Whether any rank of the communicator has a GPU. If not, nothing has to wait for a kernel.
     has_gpus: bool,
     pieces: Mutex<Vec<(Role, Arc<Piece>)>>,
+    /// Where the device sees local peers' status pages, by their addresses on the host.
+    pub(super) peer_pages: Mutex<HashMap<usize, Address>>,
     uses: Mutex<HashMap<Use, Vec<Share>>>,
 }
 
@@ -74,7 +76,9 @@ impl RankMemory {
         has_gpus: bool,
     ) -> Result<Arc<Self>> {
         let (pieces, uses) = (Mutex::new(vec![(Role::StatusPage, status_page)]), Mutex::default());
-        let mut memory = Self { device, health, launches: None, has_gpus, pieces, uses };
+        let peer_pages = Mutex::default();
+        let mut memory =
+            Self { device, health, launches: None, has_gpus, pieces, peer_pages, uses };
         if let Some(streams) = memory.device.streams() {
             let (device, health) = (memory.device.clone(), memory.health.clone());
             memory.launches = Some(Arc::new(Launches::new(device, streams, health)?));

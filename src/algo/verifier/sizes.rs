@@ -142,6 +142,26 @@ fn long_sends_keep_chunks_of_256_kib_at_any_rank_count() {
     }
 }
 
+#[test]
+fn sends_to_several_peers_keep_few_chunks_in_flight_and_the_longest_gets_most() {
+    let turns = |sending, sizes: &[u64]| {
+        let port = |(at, &bytes)| PooledPort {
+            pool: (1 << 20, 32),
+            distance: at,
+            sending,
+            bytes,
+            ops: at..at + 1,
+        };
+        let (mut ports, mut slots) = (Vec::from_iter(sizes.iter().enumerate().map(port)), vec![]);
+        algo::share_pool(&mut ports, 16, &mut vec![], &mut slots);
+        Vec::from_iter(slots.iter().filter(|slot| slot.turn == 0).map(|slot| slot.turns))
+    };
+    assert_eq!(turns(true, &[5]), [16]);
+    assert_eq!(turns(true, &[5; 8]), [1; 8]);
+    assert_eq!(turns(true, &[5, 5, 5, 40, 5]), [1, 1, 1, 4, 1]);
+    assert_eq!(turns(false, &[5; 8]), [4; 8]);
+}
+
 /// Each rank sends to some of the others at once. A message moves if it is first for a slot at
 /// both ends.
 #[test]
@@ -162,7 +182,8 @@ fn ports_that_take_turns_at_a_pool_never_wait_in_a_circle() {
                 PooledPort {
                     pool,
                     distance: (to + ranks - from) % ranks,
-                    sending: from == rank,
+                    sending,
+                    bytes: 1 + at as u64,
                     ops: at..at + 1,
                 }
             };
