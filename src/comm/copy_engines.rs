@@ -16,9 +16,9 @@ impl Comm {
         self.init.settings.zero_ctas.or(for_call).or(self.init.config.zero_ctas).unwrap_or(false)
     }
 
-    /// A window that holds so many `bytes` at `start`, and that direct calls may use.
+    /// A window that holds so many `bytes` at `start`.
     pub fn window_holding(&self, start: Address, bytes: u64) -> Option<Arc<Window>> {
-        registry::window_holding(self.identity(), start..start.checked_add(bytes)?)
+        registry::window_around(self.identity(), &(start..start.checked_add(bytes)?))
     }
 }
 
@@ -44,10 +44,9 @@ impl Engine {
             return Err(Error::usage("ranks share a process; give each its own"));
         }
         let mut states = [0; MAX_LINKS];
-        let mut note = |rank: usize, page| states[rank] = page + status::COPY_STATE_AT;
-        note(self.rank, self.status_page);
-        for (local_rank, page) in self.health.peer_pages() {
-            note(local_rank, self.memory.attach_page(page)?);
+        for (rank, state) in states.iter_mut().enumerate().take(self.profiles.len()) {
+            let peers = self.health.page_of(rank).map(|page| self.memory.attach_page(page));
+            *state = peers.unwrap_or(Ok(self.status_page))? + status::COPY_STATE_AT;
         }
         self.health.watch_copies()?;
         Ok(CopySetup::new(states))

@@ -61,10 +61,10 @@ impl Obstacle {
                 })
             }
             Self::Missed => engine.health.log_missed_place(),
-            Self::Group => {
-                say("a group also has sends, receives, a bias or another communicator; give its \
-                 collectives a group of their own")
-            }
+            Self::Group => say(
+                "a group also has sends, receives, puts, a bias or another communicator; give its \
+                 collectives a group of their own",
+            ),
         }
     }
 }
@@ -145,8 +145,11 @@ fn try_plan(comm: &Comm, engine: &Engine, call: &Call) -> Result<CopyCall, Obsta
     let first = own.filter(|copy| copy.target == read.start + part(rank));
     // Each rank starts at another peer, so that copies made in turn use different links.
     let peers = (1..ranks).map(|turn| (rank + turn) % ranks).filter(is_source).map(|from| {
-        let source = window.peer_address(offset + part(from), from as i64);
-        Ok(DeviceCopy { target: target(from), source: source.map_err(Obstacle::Unmapped)?, bytes })
+        match window.peer_address(offset + part(from), from as i64).map_err(Obstacle::Unmapped)? {
+            // The window is for the network alone.
+            0 => Err(Obstacle::NoWindow),
+            source => Ok(DeviceCopy { target: target(from), source, bytes }),
+        }
     });
     let copies = peers.chain(own.filter(|_| first.is_none()).map(Ok)).collect::<Result<_, _>>()?;
     Ok(CopyCall { place, first, copies, window })

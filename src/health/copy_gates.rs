@@ -17,7 +17,7 @@ use super::snapshot::RankState;
 use crate::error::Result;
 use crate::kernel_abi::{CallEntry, CopyClaim, CopyState, GateWord, status};
 use crate::log;
-use crate::os::{self, Mapping};
+use crate::os;
 
 /// A call for which some peer runs a kernel is late by this much.
 const PERIOD: Duration = Duration::from_millis(1);
@@ -30,7 +30,7 @@ struct CopyWords<'a>(&'a [AtomicU64]);
 
 impl<'a> CopyWords<'a> {
     fn of(page: &'a StatusPage) -> Self {
-        Self(page.mapping().words())
+        Self(page.mapping.words())
     }
 
     /// `offset` is one in [`CopyState`].
@@ -84,11 +84,6 @@ struct WatchedCall {
 }
 
 impl Health {
-    /// By local rank. This rank's own is left out.
-    pub fn peer_pages(&self) -> impl Iterator<Item = (usize, Arc<Mapping>)> {
-        self.local.iter().map(|peer| (peer.local_rank, peer.page.mapping().clone()))
-    }
-
     /// How many collectives have run on the copy engines.
     pub fn copied_calls(&self) -> u64 {
         CopyWords::of(&self.own).at(offset_of!(CopyState, copied)).load(Relaxed)
@@ -133,7 +128,9 @@ impl Health {
             return;
         }
         for peer @ LocalPeer { local_rank, page, .. } in &self.local {
-            if call.opened >> local_rank & 1 == 0 && CopyWords::of(page).runs_a_kernel(tag) {
+            // `current` comes last: once this rank has left the call, the peer may replace its claim.
+            let is_due = CopyWords::of(page).runs_a_kernel(tag) && own.current() == tag;
+            if is_due && call.opened >> local_rank & 1 == 0 {
                 call.opened |= 1 << local_rank;
                 self.open_gates(peer);
             }

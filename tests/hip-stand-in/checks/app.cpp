@@ -1,5 +1,9 @@
 #include "app.h"
 
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
 #include <numeric>
 #include <sstream>
 #include <utility>
@@ -131,6 +135,20 @@ long live_count(const std::string& wanted) {
         if (kind == wanted) return count;
     }
     return 0;
+}
+
+void expect_totals(const std::string& kind, size_t calls, size_t bytes) {
+    const std::string command = " metrics --pid " + std::to_string(getpid());
+    FILE* const pipe = popen((std::getenv("OXCCL_TEST_COMMAND") + command).c_str(), "r");
+    std::string text;
+    for (int letter; pipe && (letter = std::fgetc(pipe)) != EOF;) text += char(letter);
+    EXPECT(pipe && pclose(pipe) == 0, text);
+    const auto total = [&](const std::string& name) {
+        const size_t at = text.find('"' + kind + '"', text.find("\noxccl_" + name + "_total{"));
+        EXPECT(at != text.npos, text);
+        return size_t(std::stod(text.substr(text.find("} ", at) + 2)));
+    };
+    EXPECT(total("calls") == calls && total("call_bytes") == bytes, text);
 }
 
 void use_virtual_memory() {

@@ -100,6 +100,9 @@ void send(const Member& member);
 // How many objects of a kind the process holds, as standInLiveObjects names them.
 long live_count(const std::string& kind);
 
+// Checks what `oxccl metrics` says of the process's one rank.
+void expect_totals(const std::string& kind, size_t calls, size_t bytes);
+
 // For the processes that start later: the only HIP and setting with which the library maps memory.
 void use_virtual_memory();
 

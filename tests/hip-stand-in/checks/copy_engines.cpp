@@ -2,7 +2,6 @@
 #include <unistd.h>
 
 #include <cstdlib>
-#include <regex>
 #include <utility>
 
 #include "app.h"
@@ -145,23 +144,16 @@ CHECK(the_counters_have_each_call_once_whoever_runs_it) {
     for (const bool is_agreed : {true, false}) {
         Ids ids;
         const Countdown has_counted(2);
-        const std::string output = run_processes(2, [&](int rank) {
+        run_processes(2, [&](int rank) {
             if (rank == 0 || is_agreed) setenv("NCCL_CTA_POLICY", "2", 1);
             WindowGather gather(rank, ids);
             for (int round = 0; round < 3; ++round) {
                 gather.enqueue();
                 gather.finish();
             }
-            const std::string command = " metrics --pid " + std::to_string(getpid());
-            EXPECT(std::system((std::getenv("OXCCL_TEST_COMMAND") + command).c_str()) == 0);
+            expect_totals("allgather", 3, 3 * kBytes);
             has_counted.arrive_and_wait();
         });
-        for (const auto& [name, value] : {std::pair("calls", 3ul), {"call_bytes", 3 * kBytes}}) {
-            const std::regex line(std::string("oxccl_") + name + "_total.*allgather.* " +
-                                  std::to_string(value) + "(\\.0)?\n");
-            const std::sregex_iterator first(output.begin(), output.end(), line);
-            EXPECT(std::distance(first, {}) == 2, output);
-        }
     }
 }
 

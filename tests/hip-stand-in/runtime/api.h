@@ -150,6 +150,8 @@ long standInCostlyRecords();
 // Whether a kernel has ended with no flush of the caches, and no stream was waited for since.
 bool standInHasDirtyCaches();
 StandInGraphShape standInGraphShape(hipGraph_t graph);
+// How many blocks of this process are on a compute unit now.
+int standInRunningBlocks();
 StandInEngineWork standInEngineWork();
 // While this is on, no copy on a copy engine begins.
 void standInPauseEngines(bool is_on);

@@ -1,5 +1,6 @@
 #include "kernels.h"
 
+#include <atomic>
 #include <cstring>
 #include <span>
 #include <thread>
@@ -17,6 +18,8 @@ namespace {
 
 // A GPU's local memory.
 constexpr size_t kSharedBytes = 64 << 10;
+
+std::atomic<int> running_blocks = 0;
 
 // There are far more blocks than cores, so spinning would only keep the peer from running.
 void pause(void*, unsigned spins) {
@@ -42,7 +45,9 @@ struct Block {
 void run_blocks(const Kernel& kernel, Device& device, unsigned blocks, const void* arguments) {
     const auto run = [&](unsigned index) {
         Block block{kernel, arguments, index};
+        ++running_blocks;
         oxccl_host_with_default_floats(Block::run, &block);
+        --running_blocks;
         device.free_units.release();
     };
     std::vector<std::jthread> threads;
@@ -107,3 +112,5 @@ Work kernel_work(const Kernel& kernel, Device& device, unsigned blocks, const vo
 }
 
 }  // namespace stand_in
+
+int standInRunningBlocks() { return stand_in::running_blocks; }
