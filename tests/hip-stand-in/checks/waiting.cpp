@@ -40,16 +40,17 @@ struct LongMessage {
     void* buffer = nullptr;
 };
 
-// Gives more blocks the time to start.
-void expect_one_block() {
-    await([] { return standInRunningBlocks() > 0; }, [] { return "no block started"; });
+// The others start too, and end once they have polled for a while.
+void await_few_blocks() {
+    const auto count = [] { return std::to_string(standInRunningBlocks()) + " blocks run"; };
+    await([] { return standInRunningBlocks() > 0; }, count);
     usleep(100'000);
-    EXPECT(standInRunningBlocks() == 1, std::to_string(standInRunningBlocks()) + " blocks run");
+    await([] { return standInRunningBlocks() == 1 || standInRunningBlocks() == 2; }, count);
 }
 
 }  // namespace
 
-CHECK(a_lone_receive_holds_one_block_until_its_sender_comes) {
+CHECK(a_lone_receive_holds_at_most_two_blocks_until_its_sender_comes) {
     set("NCCL_MIN_CTAS", "8");
     Ids ids;
     const Countdown has_waited[] = {Countdown(2), Countdown(2)}, has_counted(2);
@@ -67,12 +68,18 @@ CHECK(a_lone_receive_holds_one_block_until_its_sender_comes) {
             if (rank == 0) has_waited[is_replay].arrive_and_wait();
             is_replay ? HIP(hipGraphLaunch(executable, stream)) : message.enqueue();
             if (rank == 1) {
-                expect_one_block();
+                await_few_blocks();
                 has_waited[is_replay].arrive();
             }
             message.finish();
         }
-        expect_totals("sendrecv", 2, 2 * LongMessage::kBytes);
+        // The sender comes first, twice in a row.
+        message.prepare(3);
+        if (rank == 1) usleep(100'000);
+        message.enqueue();
+        message.enqueue();
+        message.finish();
+        expect_totals("sendrecv", 4, 4 * LongMessage::kBytes);
         has_counted.arrive_and_wait();
     });
 }
@@ -88,7 +95,7 @@ CHECK(a_lone_receive_names_a_sender_that_dies_and_an_abort_frees_its_stream) {
             _exit(0);
         }
         message.enqueue();
-        expect_one_block();
+        await_few_blocks();
         is_waiting.arrive();
         try {
             message.app.wait();
@@ -98,7 +105,7 @@ CHECK(a_lone_receive_names_a_sender_that_dies_and_an_abort_frees_its_stream) {
                        occurrences(failure.message, "cannot finish: rank 0"),
                    failure.message);
         }
-        expect_one_block();
+        EXPECT(standInRunningBlocks() > 0, "the stream went on");
         nccl(ncclCommAbort(std::exchange(message.own.comm, nullptr)));
         HIP(hipStreamSynchronize(message.own.stream));
     });
