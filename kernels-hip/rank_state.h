@@ -58,6 +58,15 @@ struct CopyClaim {
     u64 place;
 };
 
+constexpr u32 kGatesInWord = 4;
+
+// A rank's gates with some of its peers. Each is 1 while it is open. They are packed because a
+// stream takes about as long for each word that it awaits or writes.
+struct GateWord {
+    u8 ready[kGatesInWord];  // The peer's buffers may be read. This rank waits for it.
+    u8 done[kGatesInWord];   // This rank has read them. The peer waits for it.
+};
+
 // See exec/copy_engines.h. The local peers' devices use it too.
 struct CopyState {
     u64 current;    // The tag of the call under way, or 0.
@@ -67,10 +76,7 @@ struct CopyState {
     u64 copied;  // Counts the calls that ran on the copy engines.
     u64 unused;
     CopyClaim claims[2];  // By the parity of the call's number.
-    // Gates, which each peer opens with a 1: once its buffers may be read, and once it has read
-    // ours.
-    u64 ready[kMaxLinks];
-    u64 done[kMaxLinks];
+    GateWord gates[kMaxLinks / kGatesInWord];
 };
 
 // The start of the status page: host memory that the host and a running kernel both use.
@@ -99,7 +105,7 @@ struct Status {
     CopyState copies;
 };
 
-static_assert(sizeof(DeviceComm) == 3936 && sizeof(Status) == 42528);
+static_assert(sizeof(DeviceComm) == 3936 && sizeof(Status) == 41632);
 static_assert(__builtin_offsetof(Status, waits) % sizeof(Line) == 0 &&
               __builtin_offsetof(Status, totals) % sizeof(CallEntry) == 0);
 

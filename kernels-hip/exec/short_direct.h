@@ -28,8 +28,10 @@ struct ShortDirect {
         if (id == 0) block.common.halted[0] = block.common.halted[1] = 0;
         block.thread.barrier();
         const LlBuffer buffer(block, op().signature, channel, round);
+        // The host must hear of the call while it waits, and on the CPU one thread may do both.
+        if (kWave == 1 && block.is_middle_thread()) begin();
         if (block.handles_header()) ask(buffer, link, halted);
-        if (block.is_middle_thread()) begin();
+        if (kWave > 1 && block.is_middle_thread()) begin();
         if (!block.sync()) return kFailed;
 
         u32 votes = kVoteBits;

@@ -83,10 +83,6 @@ impl StatusPage {
         Ok(Self { mapping: Arc::new(file.map(0, bytes)?), first_sequence })
     }
 
-    pub fn mapping(&self) -> &Arc<Mapping> {
-        &self.mapping
-    }
-
     fn word(&self, index: usize) -> &AtomicU64 {
         &self.mapping.words()[index]
     }

@@ -142,6 +142,12 @@ impl Recorder<'_> {
         self.get(TALLIES + 2 * local_rank + usize::from(sending))
     }
 
+    /// Whether an entry is an eager collective with this signature.
+    pub fn has_eager(self, signature: u64) -> bool {
+        let is_eager = |at| self.get(at + 1) & (IS_P2P | IS_CAPTURED) == 0;
+        (RING..WORDS).step_by(4).any(|at| self.get(at + 2) == signature && is_eager(at))
+    }
+
     pub fn is_replayable(self) -> bool {
         self.get(REPLAYABLE) != 0
     }

@@ -570,6 +570,13 @@ pub struct CopyClaim {
     pub signature: u64,
     pub place: u64,
 }
+pub const GATES_IN_WORD: u32 = 4;
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct GateWord {
+    pub ready: [u8; 4],
+    pub done: [u8; 4],
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
 pub struct CopyState {
@@ -580,8 +587,7 @@ pub struct CopyState {
     pub copied: u64,
     pub unused: u64,
     pub claims: [CopyClaim; 2],
-    pub ready: [u64; 64],
-    pub done: [u64; 64],
+    pub gates: [GateWord; 16],
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]

@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 
 pub use super::generated::RECENT_CALLS;
-use super::generated::{CallEntry, FaultKind, MAX_LINKS, Status};
+use super::generated::{CallEntry, CopyState, FaultKind, GATES_IN_WORD, MAX_LINKS, Status};
 
 pub const STOP: usize = offset_of!(Status, stop) / 8;
 pub const GONE: usize = offset_of!(Status, gone) / 8;
@@ -31,6 +31,13 @@ pub const PEER_GONE: u64 = FaultKind::PeerGone as u64;
 pub const MISMATCH: u64 = FaultKind::Mismatch as u64;
 pub const SUSPENDED: u64 = FaultKind::Suspended as u64;
 pub const OUT_OF_STEP: u64 = FaultKind::OutOfStep as u64;
+
+/// Where a [`CopyState`] has the gates with a local rank, and the bit that opens either in its half
+/// of that word.
+pub fn gate_of(local_rank: usize) -> (u64, u32) {
+    let (word, byte) = (local_rank / GATES_IN_WORD as usize, local_rank % GATES_IN_WORD as usize);
+    ((offset_of!(CopyState, gates) + 8 * word) as u64, 1 << (8 * byte))
+}
 
 /// How a kernel names a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -38,6 +38,6 @@ pub use graph_hold::GraphHold;
 pub use owner::{RankMemory, Role, Share};
 pub use registration::{RegCache, Registration};
 pub use staging::{StagingArea, StagingCache};
-pub use stale_graphs::watch_graph_memory;
+pub use stale_graphs::watch_graph;
 pub use window::{LsaTeam, Window, WindowFlags, WindowMapper, WindowRequest, WindowSpan};
 pub use window_table::{HostWindow, NicView, WindowId, WindowMemory, WindowTable};

@@ -91,14 +91,6 @@ pub fn window(handle: Address) -> Option<(Arc<Window>, usize)> {
     Some((window.clone()?, *comm))
 }
 
-/// A window of `comm` that holds `buffer`, among those that direct calls may use.
-pub fn window_holding(comm: usize, buffer: Range<Address>) -> Option<Arc<Window>> {
-    let registry = REGISTRY.get().read();
-    let before = registry.shared.range((comm, 0, 0)..=(comm, buffer.start, u64::MAX)).rev();
-    let mut holding = before.filter(|(_, (end, _))| buffer.end <= *end);
-    holding.find_map(|((.., handle), _)| registry.handles.get(handle)?.window.clone())
-}
-
 /// A window of `comm` that holds all of this rank's `buffer`.
 pub fn window_around(comm: usize, buffer: &Range<Address>) -> Option<Arc<Window>> {
     let registry = REGISTRY.get().read();

@@ -51,7 +51,7 @@ pub struct PlainExport {
 pub struct Allocation {
     pub range: Range<Address>,
     /// Tells it from a later one of its kind at the same address.
-    serial: u64,
+    pub serial: u64,
     pub kind: AllocationKind,
 }
 
