@@ -28,8 +28,8 @@ struct ShortDirect {
         if (id == 0) block.common.halted[0] = block.common.halted[1] = 0;
         block.thread.barrier();
         const LlBuffer buffer(block, op().signature, channel, round);
-        if (block.handles_header()) ask(buffer, link, halted);
         if (block.is_middle_thread()) begin();
+        if (block.handles_header()) ask(buffer, link, halted);
         if (!block.sync()) return kFailed;
 
         u32 votes = kVoteBits;
