@@ -93,7 +93,10 @@ impl Comm {
             let opened = comm.meet_all(call, PeerNeed::Working, |tree| {
                 let is_local = engine.network.is_none();
                 let reg_cache = is_local.then(|| comm.with_reg_cache(buffer, Ok)).flatten();
-                let request = WindowRequest { reg_cache, ..engine.window_request(&range, flags) };
+                let needs_peers =
+                    reg_cache.is_some() || engine.local_peers().any(|it| engine.puts_directly(it));
+                let request = engine.window_request(&range, flags);
+                let request = WindowRequest { reg_cache, needs_peers, ..request };
                 let opened = engine.windows.open(tree, request, |error| comm.blame(error))?;
                 if opened.is_ok() {
                     engine.prepare_puts(tree)?;

@@ -34,6 +34,7 @@ impl Engine {
             local: self.agreement.context.ranks_on_host(),
             team: self.lsa_team(),
             reg_cache: None,
+            needs_peers: true,
             expose: Box::new(|buffer, start, share| self.puts.expose(buffer, start, share)),
             owned: None,
         }
@@ -77,13 +78,25 @@ impl Engine {
         is_shared && is_ordered
     }
 
+    pub(super) fn local_peers(&self) -> impl Iterator<Item = usize> {
+        let local = self.agreement.context.ranks_on_host().iter().map(|&rank| usize::from(rank));
+        local.filter(|&peer| peer != self.rank)
+    }
+
+    /// Where kernels see the status page of a local rank.
+    pub fn page_of(&self, rank: usize) -> Result<Address> {
+        self.health.page_of(rank).map_or(Ok(self.status_page), |page| self.memory.attach_page(page))
+    }
+
     /// Collective. Does what might wait for running kernels, before any can wait for a put.
     pub(super) fn prepare_puts(&self, tree: &mut Tree) -> Result<()> {
-        let local = self.agreement.context.ranks_on_host().iter().map(|&rank| usize::from(rank));
+        if self.health.signals.shape.slots() == 0 {
+            return Ok(());
+        }
         let mut needs_proxy = self.network.is_some();
-        for peer in local.filter(|&peer| peer != self.rank) {
+        for peer in self.local_peers() {
             match self.puts_directly(peer) {
-                true => _ = self.puts.page_of(peer, &self.memory)?,
+                true => _ = self.page_of(peer)?,
                 false => needs_proxy = true,
             }
         }
@@ -101,8 +114,10 @@ impl Comm {
         let gpu = |rank: usize| &engine.profiles[rank].device.identity;
         match () {
             () if !engine.has_streams() => 1,
-            // No link bounds a copy within one GPU.
-            () if gpu(peer) == gpu(self.rank) && !is_limited => engine.agreement.share,
+            // No link bounds a copy within one GPU, and these blocks need not all run at once.
+            () if gpu(peer) == gpu(self.rank) && !is_limited => {
+                engine.device.info().resident_blocks
+            }
             () => engine.agreement.blocks,
         }
     }

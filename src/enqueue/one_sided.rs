@@ -85,13 +85,14 @@ impl Comm {
         if !is_direct {
             op.gone = word_at(own, area.broken(rank, sending));
         }
+        if is_direct || !sending {
+            op.count = engine.puts.arguments().state + area.count_at(rank, slot, sending);
+        }
         let kind = if !sending {
             op.signal = word_at(own, area.arrived(rank, slot));
-            op.mark = word_at(own, area.taken(rank, slot));
             OneSidedKind::Wait
         } else if is_direct {
-            let page =
-                if rank == self.rank { own } else { engine.puts.page_of(rank, &engine.memory)? };
+            let page = engine.page_of(rank)?;
             op.signal = word_at(page, area.arrived(self.rank, slot));
             op.mark = word_at(page, area.writer(engine.agreement.context.local.rank as usize));
             op.gone = word_at(page, SignalArea::LEFT);
@@ -148,8 +149,7 @@ impl Comm {
         calls: Vec<OneSidedCall>,
         stream: Stream,
     ) -> Result<Progress> {
-        let proxied =
-            calls.iter().filter(|it| it.kind != OneSidedKind::DirectPut && it.op.gone != 0);
+        let proxied = calls.iter().filter(|call| call.involves_proxy());
         engine.puts.link(proxied.map(|call| (call.op.rank.into(), call.is_put())))?;
         for OneSidedCall { op, .. } in calls.iter().filter(|_| log_lines::is_wanted()) {
             let (buffers, count, root) = ((op.source, op.target), op.bytes, op.rank.into());

@@ -28,12 +28,22 @@ impl OneSidedCall {
         self.kind != OneSidedKind::Wait
     }
 
-    /// Whether one writes what the other reads or writes, so that they cannot run together.
+    pub fn involves_proxy(&self) -> bool {
+        self.kind != OneSidedKind::DirectPut && self.op.gone != 0
+    }
+
+    /// Whether they cannot run together: one writes what the other reads or writes, or they must
+    /// land in order.
     pub fn conflicts_with(&self, other: &Self) -> bool {
         let disturbs = |writer: &Self, other: &Self| {
             let written = writer.spans[1].as_ref();
             written.is_some_and(|it| other.spans.iter().flatten().any(|span| it.overlaps(span)))
         };
-        disturbs(self, other) || disturbs(other, self)
+        let is_strict = |it: &Self| {
+            it.kind == OneSidedKind::DirectPut
+                && it.windows[1].as_ref().is_some_and(|it| it.is_strict())
+        };
+        let must_follow = self.op.rank == other.op.rank && is_strict(self) && is_strict(other);
+        must_follow || disturbs(self, other) || disturbs(other, self)
     }
 }

@@ -9,14 +9,14 @@ use super::one_sided_call::{OneSidedCall, OneSidedKind};
 use super::work_list::Member;
 use crate::device::{Arguments, Event, Kernel, Launch, Stream};
 use crate::error::Result;
-use crate::health::SignalArea;
 use crate::kernel_abi::{
     BLOCK_THREADS, MAX_ONE_SIDED_OPS, ONE_SIDED, OneSidedArguments, OneSidedOp,
 };
 
 const MOST_CALLS: usize = MAX_ONE_SIDED_OPS as usize;
-/// What a block of a GPU has in flight.
-const PIECE_BYTES: u32 = 64 << 10;
+/// What a thread of a GPU has in flight.
+const THREAD_BYTES: u32 = 128;
+const HOST_PIECE_BYTES: u32 = 1 << 20;
 /// Two waves, so that a kernel's checks run side by side.
 const FEWEST_THREADS: u32 = 128;
 
@@ -86,12 +86,15 @@ fn launch_calls(
             call.windows.iter().flatten().try_for_each(|it| streams.keep(capture, it.clone()))?;
         }
     }
-    let (contents, threads) = encode(member, calls);
-    let count = (contents.direct_puts + contents.proxied_puts + contents.waits) as usize;
+    let (mut contents, threads) = encode(member, calls);
+    if calls.iter().any(OneSidedCall::involves_proxy) {
+        contents.number = engine.puts.note_launch(capture.is_some());
+    }
+    let count =
+        (contents.direct_puts + contents.proxied_puts) as usize + usize::from(contents.waits);
     let bytes = offset_of!(OneSidedArguments, ops) + count * size_of::<OneSidedOp>();
     arguments.as_mut_bytes()[..bytes].copy_from_slice(&contents.as_bytes()[..bytes]);
     let (kernel, blocks) = (Kernel::OneSided, contents.blocks);
-    engine.puts.note_launch();
     engine.device.launch(
         &Launch { kernel, arguments, used_words: bytes / 8, blocks, threads },
         stream,
@@ -109,9 +112,18 @@ fn encode(Member { engine, .. }: &Member, calls: &[OneSidedCall]) -> (OneSidedAr
     let of_kind = |kind| calls.iter().filter(move |call| call.kind == kind);
     let at = |word: usize| engine.status_page + 8 * word as u64;
     let direct = || of_kind(OneSidedKind::DirectPut);
-    let piece_bytes = if engine.has_streams() { PIECE_BYTES } else { 16 * PIECE_BYTES };
-    let pieces = |op: &OneSidedOp| op.bytes.div_ceil(piece_bytes.into());
     let most_blocks = direct().map(|call| call.most_blocks).max().unwrap_or(1);
+    let serves = engine.puts.stages() && direct().count() < calls.len();
+    // Small blocks spread a short copy over more of the GPU.
+    let bytes: u64 = direct().map(|call| call.op.bytes).sum();
+    let wanted = bytes.div_ceil((most_blocks * THREAD_BYTES).into()).min(BLOCK_THREADS.into());
+    let threads = if serves {
+        BLOCK_THREADS
+    } else {
+        (wanted as u32).next_power_of_two().max(FEWEST_THREADS)
+    };
+    let piece_bytes = if engine.has_streams() { threads * THREAD_BYTES } else { HOST_PIECE_BYTES };
+    let pieces = |op: &OneSidedOp| op.bytes.div_ceil(piece_bytes.into());
     let blocks = direct().map(|call| pieces(&call.op)).sum::<u64>().clamp(1, most_blocks.into());
 
     // A word has one writer in a kernel, so calls on the same signal are added up.
@@ -134,18 +146,14 @@ fn encode(Member { engine, .. }: &Member, calls: &[OneSidedCall]) -> (OneSidedAr
         }
     }
     let contents = OneSidedArguments {
-        device_comm: engine.device_comm,
-        status: engine.status_page,
-        requests: at(SignalArea::REQUESTS),
-        posted: at(SignalArea::POSTED),
-        geometry: engine.agreement.context.local,
         blocks: blocks as u32,
         piece_bytes,
+        serves: serves.into(),
         direct_puts: direct_puts as u32,
         proxied_puts: (puts - direct_puts) as u32,
-        waits: (ops.len() - puts) as u32,
+        waits: (ops.len() - puts) as u16,
         ops: std::array::from_fn(|index| ops.get(index).copied().unwrap_or_default()),
+        ..*engine.puts.arguments()
     };
-    let is_short = direct().all(|call| call.op.bytes <= 16 * u64::from(FEWEST_THREADS));
-    (contents, if is_short { FEWEST_THREADS } else { BLOCK_THREADS })
+    (contents, threads)
 }

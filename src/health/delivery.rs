@@ -39,7 +39,7 @@ impl Health {
     /// For an idle rank that will make no more calls. `state` is `Finalized` or `Destroyed`.
     ///
     /// It waits for remote peers to take the data of this rank's collectives, as the call itself
-    /// does on one host, and for its sends to reach their processes. `leftovers` reads the FIFOs,
+    /// does on one host, and for its sends and puts to reach their processes. `leftovers` reads the FIFOs,
     /// and is needed only where graphs send and receive uncounted.
     pub fn finish(
         &self,
@@ -172,6 +172,14 @@ fn judge(
     }
     let is_taken = |traffic: usize| theirs[traffic].taken >= ours[traffic].sent;
     let has_landed = |traffic: usize| theirs[traffic].landed >= ours[traffic].sent;
+    // A rank that leaves with no wait for a signal has given up that put's data.
+    if theirs[P2P].signals[0] < ours[P2P].signals[1] && !peer.is_some_and(Snapshot::has_left) {
+        let Some(peer) = peer.filter(|_| theirs[P2P].refuses_puts) else {
+            return Delivery::Pending;
+        };
+        let text = format!("the link to {} failed with puts on it; see its log", peer.who);
+        return Delivery::Lost(Cause::remote(rank, text));
+    }
     if is_taken(COLLECTIVES) && is_taken(P2P) {
         return Delivery::Delivered;
     }

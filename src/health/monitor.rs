@@ -313,7 +313,10 @@ fn fail(health: &Health, own: &Snapshot, cause: Cause) {
 fn in_flight(health: &Health, wait: &Waiting, now: u64) -> Option<bool> {
     let is_proxied = is_one_sided(wait.signature) && wait.signature & BY_PROXY != 0;
     if !health.is_remote(wait.peer) {
-        return (!is_proxied).then_some(false);
+        return match is_proxied {
+            true => Some(wait.sending || health.has_signal_in_flight(wait.peer)?),
+            false => Some(false),
+        };
     }
     let theirs = health.remote.lock().flows(wait.peer, now).filter(|_| wait.lasted_ms >= FRESH)?;
     let traffic = usize::from(!wait.in_collective);

@@ -1,12 +1,13 @@
 //! What one-sided calls and their proxy ask of a rank's health, and tell it.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
 use super::Health;
 use super::remote_ranks::PeerStatus;
 use super::snapshot::RankState;
+use crate::kernel_abi::{Traffic, WRITING};
 use crate::os::Mapping;
 
 impl Health {
@@ -18,6 +19,29 @@ impl Health {
     /// A signal has set out for `peer`, or has arrived from it.
     pub fn count_signal(&self, peer: usize, sending: bool) {
         self.signal_flows.lock().entry(peer).or_default()[usize::from(sending)] += 1;
+        if let Some(local_rank) = self.local_rank_of(peer).filter(|_| sending) {
+            self.signals.word(self.signals.proxied(local_rank)).fetch_add(1, Relaxed);
+        }
+    }
+
+    pub(super) fn signal_flow(&self, peer: usize) -> [u64; 2] {
+        self.signal_flows.lock().get(&peer).copied().unwrap_or_default()
+    }
+
+    /// Whether the proxy of a local `peer` has begun to send a signal that has yet to arrive.
+    pub(super) fn has_signal_in_flight(&self, peer: usize) -> Option<bool> {
+        let at = self.signals.proxied(self.local_rank_of(self.rank)?);
+        let sent = self.local_peer(peer)?.page.mapping.words()[at].load(Relaxed);
+        Some(sent != self.signal_flow(peer)[0])
+    }
+
+    /// Whether the remote rank `peer` has finished, but stays for signals that have yet to arrive.
+    pub fn is_delivering_signals(&self, peer: usize) -> bool {
+        let remote = self.remote.lock();
+        let stays = remote.departure(peer).is_some_and(|gone| !gone.closed);
+        let theirs = remote.final_flows(peer).filter(|_| stays);
+        drop(remote);
+        theirs.is_some_and(|it| it[Traffic::P2p as usize].signals[1] > self.signal_flow(peer)[0])
     }
 
     /// Of any rank of this host, this one too.
@@ -40,14 +64,19 @@ impl Health {
         }
     }
 
-    /// For a rank that has left: a local peer that may still write into its windows, and whether
-    /// that one's process lives. Any other will see that it has left before it writes.
-    pub fn writer(&self) -> Option<(usize, bool)> {
+    /// For a rank that has left: whether any local peer's kernel has ever put here.
+    pub fn has_writers(&self) -> bool {
         fence(SeqCst);
-        let signals = &self.signals;
-        let marked = self.local.iter();
-        let marked =
-            marked.filter(|it| signals.word(signals.writer(it.local_rank)).load(Acquire) != 0);
-        marked.map(|peer| (peer.rank, !peer.liveness.is_dead())).max_by_key(|&(_, lives)| lives)
+        self.local.iter().any(|peer| self.mark_of(peer.local_rank) != 0)
+    }
+
+    /// A local peer that is writing into this rank's windows, and whether its process lives.
+    pub fn writer(&self) -> Option<(usize, bool)> {
+        let writing = self.local.iter().filter(|peer| self.mark_of(peer.local_rank) == WRITING);
+        writing.map(|peer| (peer.rank, !peer.liveness.is_dead())).max_by_key(|&(_, lives)| lives)
+    }
+
+    fn mark_of(&self, local_rank: usize) -> u64 {
+        self.signals.word(self.signals.writer(local_rank)).load(Acquire)
     }
 }

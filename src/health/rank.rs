@@ -44,7 +44,7 @@ pub struct Health {
     pub(super) policy: HealthPolicy,
     pub(super) own: StatusPage,
     pub signals: SignalArea,
-    /// By remote rank: the signals that came from it, and those that set out for it.
+    /// By rank: the signals that the proxy has had from it, and those that it has begun to send.
     pub(super) signal_flows: Mutex<HashMap<usize, [u64; 2]>>,
     /// The ranks that share memory with this one, itself included, in rising order.
     pub(super) ranks_on_host: Vec<usize>,
@@ -189,8 +189,9 @@ impl Health {
 
     pub(super) fn flows(&self, peer: usize) -> Flows {
         let flow_source = self.flow_source.get()?.upgrade()?;
-        let signals = self.signal_flows.lock().get(&peer).copied().unwrap_or_default();
-        let p2p = FlowCounts { signals, ..flow_source.flow(peer, Traffic::P2p) };
+        let refuses_puts = self.signals.word(self.signals.broken(peer, false)).load(Acquire) != 0;
+        let (signals, p2p) = (self.signal_flow(peer), flow_source.flow(peer, Traffic::P2p));
+        let p2p = FlowCounts { signals, refuses_puts, ..p2p };
         Some([flow_source.flow(peer, Traffic::Collectives), p2p])
     }
 

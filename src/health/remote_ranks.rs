@@ -50,6 +50,8 @@ pub struct FlowCounts {
     pub is_broken: bool,
     /// The signals of one-sided calls that have arrived, and those that have set out.
     pub signals: [u64; 2],
+    /// Whether no more of those can arrive.
+    pub refuses_puts: bool,
 }
 
 /// For collectives, then for p2p. Absent once the network has closed.

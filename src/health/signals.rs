@@ -3,6 +3,7 @@
 //! They lie there because the rank's kernels, its proxy and its local peers all have that page from
 //! init on, so a signal needs no set-up and no call by its target.
 
+use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -10,16 +11,16 @@ use serde::{Deserialize, Serialize};
 
 use super::page;
 use crate::error::{Error, Result};
-use crate::kernel_abi::{MAX_LINKS, MAX_ONE_SIDED_OPS, OneSidedOp};
+use crate::kernel_abi::{MAX_LINKS, MAX_ONE_SIDED_OPS, OneSidedPage, OneSidedState};
 use crate::os::Mapping;
 
-/// Each costs 16 bytes of pinned memory for each rank.
+/// Each costs 8 bytes of pinned memory and 16 of the device's, for each rank.
 const MOST_SLOTS: u64 = 1024;
 
-const WRITERS: usize = SignalArea::POSTED + 16;
-const DONE: usize = WRITERS + MAX_LINKS;
-const BROKEN: usize =
-    SignalArea::REQUESTS + MAX_ONE_SIDED_OPS as usize * size_of::<OneSidedOp>() / 8;
+const WRITERS: usize = SignalArea::PAGE + size_of::<OneSidedPage>() / 8;
+const PROXIED: usize = WRITERS + MAX_LINKS;
+const DONE: usize = PROXIED + MAX_LINKS;
+const BROKEN: usize = DONE + MAX_ONE_SIDED_OPS as usize;
 
 /// How many signals a rank has for each peer. A slot is one signal of one context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,7 +37,7 @@ impl Default for SignalShape {
 
 impl SignalShape {
     pub fn new(contexts: Option<u32>, signals: Option<u32>) -> Result<Self> {
-        let [contexts, signals] = [contexts, signals].map(|count| count.unwrap_or(1).max(1));
+        let (contexts, signals) = (contexts.unwrap_or(1), signals.unwrap_or(1).max(1));
         if u64::from(contexts) * u64::from(signals) > MOST_SLOTS {
             return Err(Error::argument(format!(
                 "config.numRmaCtx is {contexts} and numRmaSig {signals}; keep their product within \
@@ -55,6 +56,9 @@ impl SignalShape {
     }
 
     pub fn slot(self, context: i32, signal: i32) -> Result<u32> {
+        if self.contexts == 0 {
+            return Err(Error::argument("config.numRmaCtx is 0, which turns one-sided calls off"));
+        }
         let check = |name, value: i32, count: u32, field| {
             u32::try_from(value).ok().filter(|&value| value < count).ok_or_else(|| {
                 let last = count - 1;
@@ -73,7 +77,7 @@ impl SignalShape {
 
     /// Of a whole status page.
     pub fn page_bytes(self, ranks: usize) -> u64 {
-        (8 * (BROKEN + 2 * ranks * (1 + self.slots())) as u64).next_multiple_of(64 << 10)
+        (8 * (BROKEN + ranks * (2 + self.slots())) as u64).next_multiple_of(64 << 10)
     }
 }
 
@@ -87,9 +91,16 @@ pub struct SignalArea {
 impl SignalArea {
     /// Not 0 once the rank has left.
     pub const LEFT: usize = page::STATE;
-    /// How many requests a kernel has posted for the proxy, which sets it back to 0.
-    pub const POSTED: usize = page::BYTES as usize / 8;
-    pub const REQUESTS: usize = DONE + MAX_ONE_SIDED_OPS as usize;
+    /// A `OneSidedPage`, and its fields.
+    pub const PAGE: usize = page::BYTES as usize / 8;
+    pub const POSTED: usize = Self::PAGE + offset_of!(OneSidedPage, posted) / 8;
+    pub const ENDED: usize = Self::PAGE + offset_of!(OneSidedPage, ended) / 8;
+    pub const IS_SERVING: usize = Self::PAGE + offset_of!(OneSidedPage, is_serving) / 8;
+    pub const IS_COPYING: usize = Self::PAGE + offset_of!(OneSidedPage, is_copying) / 8;
+    pub const COPIES_MADE: usize = Self::PAGE + offset_of!(OneSidedPage, copies_made) / 8;
+    pub const COPIES_ASKED: usize = Self::PAGE + offset_of!(OneSidedPage, copies_asked) / 8;
+    pub const COPY: usize = Self::PAGE + offset_of!(OneSidedPage, copy) / 8;
+    pub const REQUESTS: usize = Self::PAGE + offset_of!(OneSidedPage, requests) / 8;
 
     pub(super) fn new(mapping: Arc<Mapping>, shape: SignalShape, ranks: usize) -> Self {
         Self { mapping, shape, ranks }
@@ -100,9 +111,14 @@ impl SignalArea {
         &self.mapping.words()[number]
     }
 
-    /// Set by a local rank's kernel while it may write into this rank's windows.
+    /// The mark of a local rank whose kernels write into this rank's windows.
     pub fn writer(&self, local_rank: usize) -> usize {
         WRITERS + local_rank
+    }
+
+    /// How many signals the proxy has begun to send to a local rank.
+    pub(super) fn proxied(&self, local_rank: usize) -> usize {
+        PROXIED + local_rank
     }
 
     /// Set by the proxy once it has finished with a request's source.
@@ -120,8 +136,14 @@ impl SignalArea {
         BROKEN + 2 * self.ranks + peer * self.shape.slots() + slot as usize
     }
 
-    /// How many of those the rank's waits have taken.
-    pub fn taken(&self, peer: usize, slot: u32) -> usize {
-        self.arrived(peer, slot) + self.ranks * self.shape.slots()
+    /// The offset from the device's `OneSidedState` of the count of signals that direct puts have
+    /// sent to `peer`, or that waits have taken from it.
+    pub fn count_at(&self, peer: usize, slot: u32, sending: bool) -> u64 {
+        let index = 2 * (peer * self.shape.slots() + slot as usize) + usize::from(sending);
+        (size_of::<OneSidedState>() + 8 * index) as u64
+    }
+
+    pub fn device_bytes(&self) -> u64 {
+        self.count_at(self.ranks, 0, false)
     }
 }

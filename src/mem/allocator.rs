@@ -7,7 +7,7 @@ use rustix_futex_sync::Mutex;
 
 use super::owner::Share;
 use super::reaper::Deferred;
-use super::{registry, sharing};
+use super::{registry, sharing, window_table};
 use crate::device::{self, Device};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
@@ -82,6 +82,7 @@ fn allocate_on(
 
 pub fn free(address: Address) -> Result<()> {
     registry::forget_allocation(address);
+    window_table::forget_allocation(address);
     let is_another = sharing::forget(address);
     // The free may wait for the GPU, so it happens after the lock is released.
     let memory = ALLOCATED.get().lock().remove(&address);

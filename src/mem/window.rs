@@ -166,6 +166,10 @@ impl Window {
         self.open.memory.bytes_of(rank)
     }
 
+    pub fn is_strict(&self) -> bool {
+        self.open.memory.is_strict
+    }
+
     /// Of this rank's buffer.
     pub fn end(&self) -> Address {
         self.buffer + self.bytes_of(self.rank)
@@ -299,6 +303,8 @@ pub struct WindowRequest<'a> {
     pub team: LsaTeam,
     /// With one, the buffer is registered for direct calls as well.
     pub reg_cache: Option<&'a RegCache>,
+    /// Whether the window is of no use unless the local peers' buffers can be mapped.
+    pub needs_peers: bool,
     pub expose: ExposeWindow<'a>,
     /// The memory, if it is to go with the window.
     pub owned: Option<Share>,
@@ -349,8 +355,16 @@ impl WindowMapper {
             )));
         }
         let window = parts.and_then(|parts| {
-            let hold = exported.clone()?.hold.clone();
-            self.make(tree, &request, &parts, hold).map_err(name_rank)
+            let hold = &exported.clone()?.hold;
+            let make = |maps_peers| self.make(tree, &request, &parts, maps_peers, hold.clone());
+            let maps_peers = flags.0 & WindowFlags::GIN_ONLY == 0;
+            match make(maps_peers).map_err(&name_rank) {
+                Err(why) if maps_peers && !request.needs_peers => {
+                    log::warning!("a window takes puts, but has no peers' pointers: {why}");
+                    make(false).map_err(name_rank)
+                }
+                made => made,
+            }
         });
         // After this, every rank's window is open for puts.
         let starts = |it: &Window| Vec::from_iter(it.mapped.iter().map(|it| it.start));
@@ -377,7 +391,7 @@ impl WindowMapper {
         let (address, _share) = (region.address(), Deferred::new([region]));
         let all = tree.all_gather((self.table.propose_id(), bytes))?;
         let (id, sizes) = (all[0].0, all.iter().map(|it| it.1).collect());
-        let (start, on_host) = (address, Some(mapping.clone()));
+        let (start, on_host) = (address, Some(mapping));
         let memory = WindowMemory {
             id,
             start,
@@ -385,11 +399,11 @@ impl WindowMapper {
             sizes,
             is_strict: false,
             on_host,
-            for_nic: None,
+            for_nic: Mutex::default(),
             _share,
         };
-        let _open = self.table.open(memory, &self.memory);
-        tree.barrier().map(|()| HostWindow { id, address, mapping, _open })
+        let _open = self.table.open(memory, address, &self.memory);
+        tree.barrier().map(|()| HostWindow { id, address, _open })
     }
 
     fn make(
@@ -397,10 +411,10 @@ impl WindowMapper {
         tree: &Tree,
         request: &WindowRequest,
         parts: &[WindowPart],
+        maps_peers: bool,
         hold: Arc<Deferred>,
     ) -> Result<Window> {
         let (device, rank, team) = (&self.memory.device, tree.rank, request.team);
-        let maps_peers = request.flags.0 & WindowFlags::GIN_ONLY == 0;
         let local = request.local.iter().map(|&rank| usize::from(rank)).enumerate();
         let wanted = local.filter(|&(_, other)| maps_peers || other == rank);
         let wanted =
@@ -448,17 +462,18 @@ impl WindowMapper {
             sizes: parts.iter().map(|part| part.bytes).collect(),
             is_strict: parts.iter().any(|it| it.flags.0 & WindowFlags::STRICT_ORDERING != 0),
             on_host: None,
-            for_nic: (request.expose)(buffer, start, _share.clone()),
+            for_nic: Mutex::new((request.expose)(buffer, start, _share.clone())),
             _share,
         };
         let first = request.local.partition_point(|&other| usize::from(other) < team.first) as u64;
+        let allocation = buffer.start - parts[rank].offset;
         let window = Window {
             memory: Arc::downgrade(&self.memory),
             device: device.clone(),
             handle,
             id,
             buffer: buffer.start,
-            allocation: buffer.start - parts[rank].offset,
+            allocation,
             team,
             rank,
             flat: flat.zip(lead).map(|((base, stride), lead)| {
@@ -466,7 +481,7 @@ impl WindowMapper {
             }),
             mapped,
             addresses: self.addresses.clone(),
-            open: self.table.open(memory, &self.memory),
+            open: self.table.open(memory, allocation, &self.memory),
         };
         window.upload(request.flags)?;
         for (&(_, peer, part), (_, share)) in wanted.iter().zip(starts) {

@@ -2,17 +2,18 @@
 
 use std::any::Any;
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Weak};
 
-use rustix_futex_sync::RwLock;
+use rustix_futex_sync::{Mutex, RwLock};
 
 use super::owner::{RankMemory, Share};
 use super::reaper;
 use crate::error::{Error, Result};
+use crate::health::SignalArea;
 use crate::kernel_abi::Address;
-use crate::os::Mapping;
+use crate::os::{Mapping, PerProcess};
 
 /// Never 0, never reused in a communicator, and the same on all its ranks.
 pub type WindowId = u32;
@@ -20,7 +21,7 @@ pub type WindowId = u32;
 /// A window as a transport takes it.
 pub type NicView = Arc<dyn Any + Send + Sync>;
 
-/// This rank's part of a window. It stays valid even if the application frees its buffer.
+/// This rank's part of a window. `start` stays valid even if the application frees its buffer.
 pub struct WindowMemory {
     pub id: WindowId,
     /// Where the runtime's copies see the first byte.
@@ -34,7 +35,7 @@ pub struct WindowMemory {
     /// Present in a window that holds only signals.
     pub on_host: Option<Arc<Mapping>>,
     /// Absent if the network's data is staged.
-    pub for_nic: Option<NicView>,
+    pub for_nic: Mutex<Option<NicView>>,
     pub(super) _share: Share,
 }
 
@@ -56,11 +57,25 @@ impl WindowMemory {
     }
 }
 
+/// The windows that a transport may use, each after the start of its allocation.
+type ExposedWindows = Vec<(Address, Weak<WindowMemory>)>;
+
+static EXPOSED: PerProcess<Mutex<ExposedWindows>> = PerProcess::new();
+
+/// Before an allocation is freed. A NIC knows a window by the application's addresses, which the
+/// next allocation may take.
+pub(super) fn forget_allocation(start: Address) {
+    let freed: Vec<_> = EXPOSED.get().lock().extract_if(.., |it| it.0 == start).collect();
+    freed.iter().filter_map(|it| it.1.upgrade()).for_each(|it| *it.for_nic.lock() = None);
+}
+
 #[derive(Default)]
 pub struct WindowTable {
     all: RwLock<HashMap<WindowId, Arc<WindowMemory>>>,
     last_id: AtomicU32,
-    has_calls: AtomicBool,
+    /// Of the launches that involve the proxy: how many were eager, and whether any was captured.
+    launches: AtomicU64,
+    has_graphs: AtomicBool,
 }
 
 impl WindowTable {
@@ -77,17 +92,24 @@ impl WindowTable {
         })
     }
 
-    /// From now on, a window that goes stays open for the launches that were made before.
-    pub fn note_call(&self) {
-        self.has_calls.store(true, Relaxed);
+    /// A window that goes stays open for the launches before. Returns `OneSidedArguments::number`.
+    pub fn note_launch(&self, is_captured: bool) -> u64 {
+        self.has_graphs.fetch_or(is_captured, Relaxed);
+        if is_captured { 0 } else { self.launches.fetch_add(1, Relaxed) + 1 }
     }
 
     pub(super) fn open(
         self: &Arc<Self>,
         memory: WindowMemory,
+        allocation: Address,
         rank: &Arc<RankMemory>,
     ) -> OpenWindow {
         let memory = Arc::new(memory);
+        if memory.for_nic.lock().is_some() {
+            let mut exposed = EXPOSED.get().lock();
+            exposed.retain(|it| it.1.strong_count() > 0);
+            exposed.push((allocation, Arc::downgrade(&memory)));
+        }
         self.all.write().insert(memory.id, memory.clone());
         OpenWindow { memory, table: Arc::downgrade(self), rank: Arc::downgrade(rank) }
     }
@@ -102,17 +124,23 @@ pub(super) struct OpenWindow {
 
 impl Drop for OpenWindow {
     fn drop(&mut self) {
+        let Some(table) = self.table.upgrade() else { return };
+        let (launches, has_graphs) = (table.launches.load(Relaxed), table.has_graphs.load(Relaxed));
         let (table, rank, id) = (self.table.clone(), self.rank.clone(), self.memory.id);
-        let has_calls = table.upgrade().is_some_and(|table| table.has_calls.load(Relaxed));
-        let may_run = |rank: &RankMemory| rank.launches.is_some() && !rank.health.has_left();
-        let close = move || drop(table.upgrade().map(|table| table.all.write().remove(&id)));
-        if !has_calls || !rank.upgrade().is_some_and(|rank| may_run(&rank)) {
-            return close();
+        // Only the runtime can tell whether a replay has ended, and only the reaper may ask it.
+        let try_close = move |may_ask: bool| {
+            let is_over = rank.upgrade().is_none_or(|rank| {
+                let has_ended =
+                    rank.health.signals.word(SignalArea::ENDED).load(Acquire) >= launches;
+                rank.health.has_left()
+                    || (has_ended && (!has_graphs || (may_ask && rank.is_seen_idle())))
+            });
+            table.upgrade().filter(|_| is_over).map(|table| table.all.write().remove(&id));
+            is_over
+        };
+        if !try_close(false) {
+            reaper::do_later(move || try_close(true));
         }
-        reaper::do_later(move || {
-            let is_over = rank.upgrade().is_none_or(|rank| !may_run(&rank) || rank.is_seen_idle());
-            is_over.then(&close).is_some()
-        });
     }
 }
 
@@ -121,6 +149,5 @@ pub struct HostWindow {
     pub id: WindowId,
     /// Where kernels see it.
     pub address: Address,
-    pub mapping: Arc<Mapping>,
     pub(super) _open: OpenWindow,
 }

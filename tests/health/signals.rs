@@ -2,6 +2,8 @@
 
 use std::thread::sleep;
 
+use rustix::process::Signal;
+
 use crate::job::{Job, Layout, REMOTE, SETTLE, assert_says};
 use crate::protocol::{Op, Request};
 
@@ -41,4 +43,19 @@ fn a_wait_for_a_killed_rank_fails_and_so_does_a_signal_to_it() {
         job.request(3, Request::run(Op::Signal(0)));
         job.fails(3, REMOTE, &["a signal to rank 0", &cause]);
     }
+}
+
+#[test]
+fn a_destroy_waits_until_its_signals_have_reached_a_paused_rank() {
+    let mut job = Job::start(2, Layout::Hosts(1), &[("OXCCL_STALL_WARNING", "1")]);
+    job.all_succeed(|rank| Request::Run(vec![Op::Signal(1 - rank), Op::Wait(1 - rank)]));
+    job.signal(1, Signal::STOP);
+    sleep(SETTLE);
+    job.request(0, Request::run(Op::Signal(1)));
+    job.succeeds(0);
+    job.request(0, Request::Destroy);
+    assert_says(&job.only_warning(), &["rank 0 cannot end the communicator", &job.name(1)]);
+    job.signal(1, Signal::CONT);
+    job.request(1, Request::run(Op::Wait(0)));
+    job.all_finish();
 }

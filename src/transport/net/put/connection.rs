@@ -85,7 +85,7 @@ impl PutConnection {
         offset: u64,
         bytes: u64,
     ) -> Option<Result<(usize, usize)>> {
-        let whole = window.for_nic.clone()?.downcast::<NetBuffer>().ok()?;
+        let whole = window.for_nic.lock().clone()?.downcast::<NetBuffer>().ok()?;
         let start = whole.range().start + offset;
         Some(self.segments.find_in(&whole, start..start + bytes, &mut self.pipe, self.link))
     }

@@ -8,6 +8,7 @@ use oxccl_net::Net;
 use rustix_futex_sync::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::copier::Copier;
 use super::operation::WindowPlace;
 use super::staging;
 use crate::algo::Class;
@@ -32,6 +33,7 @@ pub enum PutMessage {
 pub struct PutContext {
     pub device: Arc<dyn Device>,
     pub health: Arc<Health>,
+    pub copier: Copier,
     pub windows: Arc<WindowTable>,
     pub network: Option<Arc<RemoteLinks>>,
     pub settings: Settings,

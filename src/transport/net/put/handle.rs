@@ -1,7 +1,5 @@
 //! What a rank's calls see of its puts. The proxy starts when one of them, or a peer, first needs it.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::mpsc::{self, Sender};
@@ -12,12 +10,13 @@ use std::time::{Duration, Instant};
 use rustix_futex_sync::Mutex;
 
 use super::context::PutContext;
+use super::copier::Copier;
 use super::operation::PutClient;
 use super::proxy::{self, PutCommand};
 use crate::control::{self, ControlEndpoint, Handler, Loss, ServerAddress, Topic};
 use crate::error::{Error, Result};
-use crate::health::Caller;
-use crate::kernel_abi::Address;
+use crate::health::{Caller, SignalArea};
+use crate::kernel_abi::{Address, Geometry, OneSidedArguments};
 use crate::log;
 use crate::mem::{NicView, RankMemory, Share, WindowTable};
 use crate::os::Token;
@@ -29,28 +28,65 @@ use crate::transport::net::registered::nic_buffer;
 
 /// Abort must return within a second.
 const LONGEST_CLOSE: Duration = Duration::from_millis(400);
+/// A GPU that has seen this rank trusts that for a millisecond. See `exec/one_sided.h`.
+const LONGEST_TRUST: Duration = Duration::from_millis(10);
 const PAUSE: Duration = Duration::from_micros(100);
+
+/// What every kernel of one-sided calls needs to know of its rank.
+pub struct PutPlaces {
+    pub device_comm: Address,
+    /// Zeroed, and of [`SignalArea::device_bytes`].
+    pub state: Address,
+    pub status_page: Address,
+    pub geometry: Geometry,
+}
+
+impl PutPlaces {
+    fn arguments(self, memory: &RankMemory) -> OneSidedArguments {
+        let Self { device_comm, state, status_page, geometry } = self;
+        let clock_khz = memory.launches.as_ref().map(|_| memory.device.info().clock_khz);
+        OneSidedArguments {
+            device_comm,
+            state,
+            status: status_page,
+            page: status_page + 8 * SignalArea::PAGE as u64,
+            left: status_page + 8 * SignalArea::LEFT as u64,
+            number: 0,
+            ticks_a_millisecond: clock_khz.unwrap_or(0),
+            geometry,
+            blocks: 1,
+            piece_bytes: 0,
+            serves: 0,
+            waits: 0,
+            direct_puts: 0,
+            proxied_puts: 0,
+            ops: Default::default(),
+        }
+    }
+}
 
 pub struct Puts {
     context: Arc<PutContext>,
     proxy: OnceLock<Result<(Sender<PutCommand>, JoinHandle<()>)>>,
-    /// Where kernels see the status pages of local peers, by rank.
-    pages: Mutex<HashMap<usize, Address>>,
+    /// Held while the staging memory is pinned.
+    pinning: Mutex<()>,
 }
 
 impl Puts {
     /// Local. All ranks must have done this before any puts.
     pub fn open(
-        name: Token,
-        addresses: Arc<[ServerAddress]>,
+        (name, addresses): (Token, Arc<[ServerAddress]>),
         memory: &RankMemory,
+        places: PutPlaces,
         windows: Arc<WindowTable>,
         network: Option<Arc<RemoteLinks>>,
         settings: &Settings,
     ) -> Result<Arc<Self>> {
+        let (device, health) = (memory.device.clone(), memory.health.clone());
         let context = Arc::new(PutContext {
-            device: memory.device.clone(),
-            health: memory.health.clone(),
+            copier: Copier::new(device.clone(), health.clone(), places.arguments(memory)),
+            device,
+            health,
             windows,
             network,
             settings: settings.clone(),
@@ -60,7 +96,7 @@ impl Puts {
             links: Mutex::default(),
             idle_passes: 0.into(),
         });
-        let puts = Arc::new(Self { context, proxy: OnceLock::new(), pages: Mutex::default() });
+        let puts = Arc::new(Self { context, proxy: OnceLock::new(), pinning: Mutex::default() });
         let (rank, handler) = (memory.health.rank, Arc::downgrade(&puts));
         let endpoint = ControlEndpoint::open(name, Topic::Puts, rank, addresses, handler)?;
         puts.context.endpoint.get_or_init(|| endpoint);
@@ -89,25 +125,26 @@ impl Puts {
         thread.filter(|it| !it.is_finished()).inspect(|it| it.thread().unpark()).is_some()
     }
 
-    /// Just before a kernel of one-sided calls is launched.
-    pub fn note_launch(&self) {
-        self.context.windows.note_call();
+    /// Those of a kernel with no operations.
+    pub fn arguments(&self) -> &OneSidedArguments {
+        &self.context.copier.arguments
+    }
+
+    /// Whether the proxy may ask kernels for copies.
+    pub fn stages(&self) -> bool {
+        self.context.copier.staging.get().is_some()
+    }
+
+    /// Just before the launch of calls that involve the proxy. Returns its number.
+    pub fn note_launch(&self, is_captured: bool) -> u64 {
         self.wake();
+        self.context.windows.note_launch(is_captured)
     }
 
+    /// For the puts of the application's own kernels.
     pub fn add_client(&self, client: Box<dyn PutClient>) -> Result<()> {
+        self.context.copier.uses_runtime.get_or_init(|| ());
         self.send(PutCommand::Client(client))
-    }
-
-    /// Where kernels see the status page of a local peer.
-    pub fn page_of(&self, peer: usize, memory: &RankMemory) -> Result<Address> {
-        Ok(*match self.pages.lock().entry(peer) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(place) => {
-                let page = self.context.health.page_of(peer);
-                place.insert(memory.attach_page(page.ok_or_else(|| Error::internal("no page"))?)?)
-            }
-        })
     }
 
     /// Offers a window to the transport. `start` is in a mapping that lasts as long as `share`.
@@ -133,8 +170,9 @@ impl Puts {
     /// Does now what may wait for running kernels: pins the staging memory, and connects a plugin.
     pub fn prepare(&self, memory: &RankMemory) -> Result<()> {
         if memory.launches.is_some() {
-            let (block, _turn) = (self.context.staging(Some(memory))?, self.pages.lock());
-            block.address(memory)?;
+            let (block, _turn) = (self.context.staging(Some(memory))?, self.pinning.lock());
+            let address = block.address(memory)?;
+            self.context.copier.staging.get_or_init(|| address);
         }
         let peers = (0..self.context.health.signals.ranks).filter(|&it| self.connects_early(it));
         self.link(peers.flat_map(|peer| [(peer, false), (peer, true)]))
@@ -177,6 +215,9 @@ impl Puts {
     /// For a rank that has left. Waits until neither its proxy nor a peer touches its windows.
     pub fn close(&self) {
         let (health, start) = (&self.context.health, Instant::now());
+        if health.has_writers() && self.arguments().ticks_a_millisecond > 0 {
+            thread::sleep(LONGEST_TRUST);
+        }
         while (self.wake() || health.writer().is_some()) && start.elapsed() < LONGEST_CLOSE {
             thread::sleep(PAUSE);
         }

@@ -7,6 +7,7 @@
 
 mod connection;
 mod context;
+mod copier;
 mod handle;
 mod operation;
 mod peer;
@@ -17,5 +18,5 @@ mod requests;
 mod sender;
 mod staging;
 
-pub use handle::Puts;
+pub use handle::{PutPlaces, Puts};
 pub use operation::{Put, PutActivity, PutClient, PutData, PutSignal, WindowPlace};

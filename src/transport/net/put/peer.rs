@@ -78,7 +78,7 @@ impl PutPeer {
             (PutData::Get { .. }, _) => self.gets.push_back(origin),
             _ => {}
         }
-        if let PutSignal::Count(_) = put.signal {
+        if !matches!(put.signal, PutSignal::None) {
             all.context.health.count_signal(self.rank, true);
         }
         self.sender.queue.push_back(queued);
@@ -210,14 +210,17 @@ impl PutPeer {
                 self.break_link(sending, Some(why), all);
             }
             PutFault::Fatal(why) => {
-                all.context.health.fail(why.clone());
+                // A copy is cut off by the rank's departure, which is no failure.
+                if !all.context.health.has_left() {
+                    all.context.health.fail(why.clone());
+                }
                 self.break_link(sending, Some(why), all);
             }
         }
     }
 
     /// Fails all that needs the link. With no cause, the peer has left.
-    fn break_link(&mut self, sending: bool, cause: Option<Error>, all: &mut PutResources) {
+    pub fn break_link(&mut self, sending: bool, cause: Option<Error>, all: &mut PutResources) {
         let (context, link) = (all.context, &mut self.links[usize::from(sending)]);
         let (area, who) = (&context.health.signals, context.health.who(self.rank));
         let why = match (&*link, cause) {
@@ -248,7 +251,7 @@ impl PutPeer {
     /// Runs every `period`. What a peer sent before it left may arrive after that news.
     pub fn review(&mut self, period: Duration, all: &mut PutResources) {
         let status = all.context.health.status_of(self.rank);
-        if status != PeerStatus::Live {
+        if status != PeerStatus::Live && !all.context.health.is_delivering_signals(self.rank) {
             self.quiet += period;
         }
         for sending in [false, true] {
@@ -274,11 +277,6 @@ impl PutPeer {
                 _ => {}
             }
         }
-    }
-
-    /// As the rank leaves.
-    pub fn close(mut self, all: &mut PutResources) {
-        [false, true].into_iter().for_each(|sending| self.break_link(sending, None, all));
     }
 }
 

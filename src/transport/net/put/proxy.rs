@@ -1,5 +1,5 @@
-//! The thread that carries one rank's puts. It is apart from the proxy of FIFOs, since it calls the
-//! GPU's runtime.
+//! The thread that carries one rank's puts. It is apart from the proxy of FIFOs, since it waits
+//! for copies.
 
 use std::collections::BTreeMap;
 use std::mem::take;
@@ -83,7 +83,12 @@ impl PutProxy<'_> {
                 thread::yield_now();
             }
         }
-        take(&mut self.peers).into_values().for_each(|peer| peer.close(&mut self.all));
+        self.peers.values_mut().for_each(|peer| peer.break_link(false, None, &mut self.all));
+        // A transport may still hold what it has taken from a rank that is finishing.
+        while !context.health.has_ended() {
+            thread::sleep(Duration::from_micros(200));
+        }
+        self.peers.values_mut().for_each(|peer| peer.break_link(true, None, &mut self.all));
         if let Some(links) = &context.network {
             close(&links.affinity, self.all.retired);
         }

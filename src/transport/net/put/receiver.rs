@@ -10,7 +10,6 @@ use super::context::PutContext;
 use super::operation::{PutSignal, WindowPlace};
 use super::record::{self, MESSAGE_WORDS, PutAction, PutRecord};
 use super::staging::{CHUNK_BYTES, StagingSlots};
-use crate::device::staged;
 use crate::error::{Error, Result};
 use crate::mem::WindowMemory;
 
@@ -67,7 +66,9 @@ impl PutReceiver {
                 }
                 if let &PutBuffer::Staged(slot) = buffer {
                     let target = window.start + record.target.offset;
-                    staged::copy_in(&*context.device, target, staging.place(slot, bytes))
+                    context
+                        .copier
+                        .copy(target, staging.place(slot, bytes), false)
                         .map_err(refuse)?;
                 }
                 connection.release(buffer, staging);
@@ -132,26 +133,27 @@ fn check(context: &PutContext, record: PutRecord) -> Result<Option<Arc<WindowMem
 fn raise(context: &PutContext, peer: usize, signal: PutSignal) -> Result<()> {
     let (health, area) = (&context.health, &context.health.signals);
     match signal {
-        PutSignal::None => {}
+        PutSignal::None => return Ok(()),
         PutSignal::Count(slot) if slot as usize >= area.shape.slots() => {
             return Err(Error::internal(format!("there is no signal {slot}")));
         }
         PutSignal::Count(slot) => {
             area.word(area.arrived(peer, slot)).fetch_add(1, Release);
-            health.count_signal(peer, false);
         }
-        PutSignal::Add { place, value } => {
-            let window = context.signal_at(health.rank, place)?;
-            if let Some(mapping) = &window.on_host {
-                mapping.words()[place.offset as usize / 8].fetch_add(value, Release);
-                return Ok(());
-            }
-            let (address, mut word) = (window.start + place.offset, [0; 8]);
-            context.device.download(&mut word, address)?;
-            fence(Release);
-            let sum = u64::from_ne_bytes(word).wrapping_add(value);
-            context.device.upload(address, &sum.to_ne_bytes())?;
-        }
+        PutSignal::Add { place, value } => add(context, place, value)?,
     }
+    health.count_signal(peer, false);
     Ok(())
+}
+
+fn add(context: &PutContext, place: WindowPlace, value: u64) -> Result<()> {
+    let window = context.signal_at(context.health.rank, place)?;
+    if let Some(mapping) = &window.on_host {
+        mapping.words()[place.offset as usize / 8].fetch_add(value, Release);
+        return Ok(());
+    }
+    let (address, mut word) = (window.start + place.offset, [0; 8]);
+    context.device.download(&mut word, address)?;
+    fence(Release);
+    context.device.upload(address, &u64::from_ne_bytes(word).wrapping_add(value).to_ne_bytes())
 }

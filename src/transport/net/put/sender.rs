@@ -9,7 +9,6 @@ use super::context::PutContext;
 use super::operation::{PutOrigin, PutSignal, WindowPlace};
 use super::record::{self, MOST_RECORDS, PutAction, PutRecord};
 use super::staging::{CHUNK_BYTES, StagingSlots};
-use crate::device::staged;
 use crate::error::Result;
 use crate::kernel_abi::Address;
 use crate::mem::WindowMemory;
@@ -84,6 +83,7 @@ impl PutSender {
             self.announce(context, connection, staging).map_err(PutFault::Fatal)?;
         }
         while let Some(Outgoing { buffer, bytes, .. }) = self.messages.get(self.posted)
+            && !context.health.has_left()
             && connection.post(buffer, *bytes).map_err(PutFault::Link)?
         {
             (self.posted, moved) = (self.posted + 1, true);
@@ -158,11 +158,11 @@ fn chunk_of(
     let (mapping, range) = staging.place(slot, bytes as usize);
     match &mut put.source {
         PutSource::Window(window, offset) => {
-            staged::copy_out(&*context.device, window.start + *offset, (mapping, range))?;
+            context.copier.copy(window.start + *offset, (mapping, range), true)?;
             *offset += bytes;
         }
         PutSource::Buffer(address) => {
-            staged::copy_out(&*context.device, *address, (mapping, range))?;
+            context.copier.copy(*address, (mapping, range), true)?;
             *address += bytes;
         }
         PutSource::Value(value) => mapping.words()[range.start / 8].store(*value, Relaxed),

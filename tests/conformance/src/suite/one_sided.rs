@@ -48,6 +48,9 @@ pub fn register(catalog: &mut Catalog) {
         };
         tests.iter().for_each(|&(name, body)| add(catalog, Layout::Processes, name, body, |_| {}));
         add(catalog, Layout::Processes, "replays", replays, |test| _ = test.gpu_only());
+        add(catalog, Layout::Processes, "a_free_behind_a_wait", free_behind_wait, |test| {
+            _ = test.gpu_only()
+        });
         add(catalog, Layout::Processes, "a_deregistered_target", deregistered_target, |test| {
             let is_apart = test.hosts.first() != test.hosts.get(1);
             test.requires(is_apart, "needs ranks 0 and 1 on different hosts");
@@ -56,8 +59,10 @@ pub fn register(catalog: &mut Catalog) {
     }
     catalog.add_own("one_sided", 1, &[("all_to_all_in_a_group", all_to_all)]);
     catalog.add_as(Layout::Threads, "one_sided::all_to_all_in_a_group", ranks, all_to_all);
-    let test = catalog.add("one_sided::without_peer_memory", ranks, all_to_all);
-    test.set("NCCL_P2P_DISABLE", 1).oxccl_only();
+    for (name, body) in [("all_to_all", all_to_all as Body), ("waits_for_each_other", deadlock)] {
+        let test = catalog.add(&format!("one_sided::without_peer_memory::{name}"), ranks, body);
+        test.set("NCCL_P2P_DISABLE", 1).oxccl_only();
+    }
     let test = catalog.add("one_sided::every_size::3_threads_a_block", 2, every_size);
     test.set("OXCCL_HOST_THREADS", 3).host_only().oxccl_only();
 }
@@ -296,6 +301,9 @@ fn expect_none_left(comm: &Comm, calls: Calls) -> Result<()> {
 fn signals(cx: &Context) -> Result<()> {
     let unequal = code_of(init_with_signals(cx, 1 + c_int::from(cx.rank() == 1), 1).map(drop));
     ensure!(unequal == ResultCode::INVALID_USAGE, "unequal numbers of contexts gave {unequal}");
+    let off = Comm::of(cx, vec![init_with_signals(cx, 0, 1)?]);
+    refuses_each(cx, &[("a signal with no contexts", &|| code_of(Calls::of(&off).signal(0)))])?;
+    Exposed::new(&off, KIB, SYMMETRIC)?.free(&off)?;
     let (comm, (next, before)) = (Comm::of(cx, vec![init_with_signals(cx, 2, 3)?]), neighbours(cx));
     let named = |context, signal| Calls { context, signal, ..Calls::of(&comm) };
     cx.case("extra signals stay, also over a suspension");
@@ -330,6 +338,25 @@ fn passive_target(cx: &Context) -> Result<()> {
     }
     cx.barrier()?;
     mem_free(cx, both.memory)
+}
+
+/// The free waits for the kernel, and holds up the process's other calls to the runtime meanwhile.
+fn free_behind_wait(cx: &Context) -> Result<()> {
+    let (comm, len) = (Comm::new(cx)?, MIB);
+    let (calls, both) = (Calls::of(&comm), Exposed::new(&comm, len, SYMMETRIC)?);
+    let other = cx.runtime.alloc(4 * MIB)?;
+    if cx.rank() == 0 {
+        calls.wait(&[(1, 1)])?;
+        drop(other);
+        comm.wait_for(cx.stream())?;
+        expect_bytes(cx, &both.memory, 0, &data(1, 0, len))?;
+    } else if cx.rank() == 1 {
+        both.memory.upload(0, &data(1, 0, len), cx.stream())?;
+        thread::sleep(HEAD_START);
+        calls.put((both.memory.at(0), len), 0, (both.window, 0))?;
+        drop(other);
+    }
+    both.free(&comm)
 }
 
 /// Each rank passes on what the rank after it has put, so they cannot run in the group's order.
@@ -472,6 +499,9 @@ fn abort_all(comm: &Comm) -> Result<()> {
 fn deregistered_target(cx: &Context) -> Result<()> {
     let (comm, len) = (Comm::new(cx)?, 4 * KIB);
     let (calls, both) = (Calls::of(&comm), Exposed::new(&comm, len, SYMMETRIC)?);
+    let (next, before) = neighbours(cx);
+    calls.signal(next).and_then(|()| calls.wait(&[(before, 1)]))?;
+    comm.wait_for(cx.stream())?;
     match cx.rank() {
         1 => deregister_window(&comm, both.window)?,
         _ => both.memory.upload(0, &data(0, 0, len), cx.stream())?,
