@@ -13,7 +13,7 @@ struct OneSidedShared {
     BlockShared common;
     u64 pending_at;       // The latest round of polls that found a wait unfinished.
     u64 copies_asked[2];  // By the round's parity.
-    StagedCopy copy;
+    ProxyCopy copy;
     u32 is_last;
 };
 
@@ -252,8 +252,8 @@ private:
                 thread.store_relaxed(is_copying, 1);
                 thread.fence_all();
                 const Address asked = OX_FIELD(arguments.page, OneSidedPage, copy);
-                const StagedCopy copy = {thread.load_relaxed(asked), thread.load_relaxed(asked + 8),
-                                         thread.load_relaxed(asked + 16)};
+                const ProxyCopy copy = {thread.load_relaxed(asked), thread.load_relaxed(asked + 8),
+                                        thread.load_relaxed(asked + 16)};
                 if (!thread.load_relaxed(arguments.left) && thread.load_relaxed(made) < number) {
                     shared.copy = copy;
                 } else {
@@ -262,7 +262,7 @@ private:
             }
         }
         thread.barrier();
-        const StagedCopy copy = shared.copy;
+        const ProxyCopy copy = shared.copy;
         copy_piece(copy.source, copy.target, u32(copy.bytes));
         thread.barrier();
         if (thread.id() != 0 || !copy.bytes) return;

@@ -64,7 +64,7 @@ impl Copier {
         if self.health.has_left() { Err(Error::usage("the rank has left")) } else { Ok(()) }
     }
 
-    /// Takes a `StagedCopy`. Returns once no kernel is making it, or will.
+    /// Takes a `ProxyCopy`. Returns once no kernel is making it, or will.
     fn ask_kernel(&self, copy: [u64; 3]) -> Result<()> {
         let word = |number| self.health.signals.word(number);
         (SignalArea::COPY..).zip(copy).for_each(|(at, value)| word(at).store(value, Relaxed));
