@@ -71,6 +71,7 @@ struct Thread {
     OX_FN void store_after_reads(Address at, u64 value) const { store_relaxed(at, value); }
     OX_FN void flush_port(Address) const {}
     OX_FN void fence() const { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+    OX_FN void fence_device() const { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
     OX_FN void fence_all() const { asm volatile("fence.sc.sys;" ::: "memory"); }
     OX_FN void fence_launches() const {}
 

@@ -410,7 +410,8 @@ struct OneSidedOp {
     Address target;
     u64 bytes;       // In a wait, the number of signals.
     Address signal;  // The count to raise or to wait for. For the proxy, where it says it is done.
-    Address mark;    // Set while a direct put writes. In a wait, the count of signals taken.
+    Address count;   // On the device: the signals that direct puts have sent, or waits have taken.
+    Address mark;    // In a direct put's target: kWriting, and then kHasWritten.
     Address gone;    // Set once the peer has left. A wait for a direct peer has none.
     u32 source_window;
     u32 target_window;
@@ -425,19 +426,56 @@ constexpr u32 kMaxOneSidedOps = 32;
 // In the signature of such an operation, above its `bytes`.
 constexpr u64 kOneSided = u64(1) << 59, kByProxy = u64(1) << 58, kWaitsForSignals = u64(1) << 57;
 
+constexpr u64 kHasWritten = 1, kWriting = 2;
+
+// A chunk on its way between a window and the proxy's host memory.
+struct ProxyCopy {
+    Address source;
+    Address target;
+    u64 bytes;
+};
+
+// In the status page, between a rank's kernels and its proxy.
+struct OneSidedPage {
+    u64 posted;      // How many `requests` are new. The proxy sets it back to 0.
+    u64 ended;       // The latest OneSidedArguments::number whose waits have ended.
+    u64 is_serving;  // Whether a kernel looks at `copies_asked`.
+    u64 is_copying;
+    u64 copies_made;
+    u64 unused[11];
+    // The proxy writes these two.
+    u64 copies_asked;
+    ProxyCopy copy;
+    u64 also_unused[12];
+    OneSidedOp requests[kMaxOneSidedOps];
+};
+
+// On the device. The words of OneSidedOp::count follow it.
+struct OneSidedState {
+    u64 verdict;  // Block 0 tells the others whether they may write.
+    u64 blocks_ended;
+    u64 copy_lock;
+    u64 copies_made;
+    u64 seen_at[kMaxLinks];  // When each local rank was last seen not to have left.
+};
+
 struct OneSidedArguments {
     Address device_comm;
+    Address state;
     Address status;
-    // Where the proxy finds the puts that are its own, and their number.
-    Address requests;
-    Address posted;
+    Address page;
+    Address left;  // Set once this rank has left.
+    u64 number;    // Counts the eager launches that involve the proxy; 0 in others.
+    // 0 on the host back end, which then never trusts an earlier look.
+    u64 ticks_a_millisecond;
     Geometry geometry;
     u32 blocks;
     u32 piece_bytes;
-    // `ops` holds so many of each, in this order.
+    u16 serves;  // 1 to make the proxy's copies.
+    u16 waits;
+    // `ops` holds these two kinds, in this order, and then the waits.
     u32 direct_puts;
     u32 proxied_puts;
-    u32 waits;
     OneSidedOp ops[kMaxOneSidedOps];
 };
 

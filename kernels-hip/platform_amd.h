@@ -98,6 +98,7 @@ struct Thread {
         write_back();
         __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
     }
+    OX_FN void fence_device() const { fence(); }
     OX_FN void fence_all() const { fence(); }
     // The runtime may order launches for their own device alone.
     OX_FN void fence_launches() const { fence(); }

@@ -107,6 +107,8 @@ struct Thread {
     OX_FN void fence() const { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
     // The same, and it also keeps later loads behind earlier stores.
     OX_FN void fence_all() const { fence(); }
+    // A fence among the blocks of one device.
+    OX_FN void fence_device() const { fence(); }
     // A fence for what earlier launches wrote and later ones read, unless launches imply one.
     OX_FN void fence_launches() const {}
 

@@ -25,7 +25,7 @@ use crate::mem::{RankMemory, RegCache, Role, StagingCache, WindowMapper, gate, r
 use crate::os::PerProcess;
 use crate::settings::Backend;
 use crate::topo::GpuId;
-use crate::transport::net::put::Puts;
+use crate::transport::net::put::{PutPlaces, Puts};
 use crate::transport::net::{FifoKey, NetConfig, NetTransport, RemoteLinks};
 use crate::transport::{self, FifoLayout, LinkConfig, LinkEnd, Linked, SavedFifos};
 
@@ -168,7 +168,7 @@ impl Engine {
         let has_gpus = profiles.iter().any(|profile| profile.device.backend != Backend::Host);
         let status_page = status.address();
         let memory = RankMemory::new(device.clone(), health.clone(), status, has_gpus)?;
-        let (device_comm, spill) =
+        let (device_comm, spill, one_sided) =
             allocate_device_comm(&*device, &memory, &mut agreement.context, first_sequence)?;
         let reg_cache = algo::allows_direct(&agreement.context)
             .then(|| RegCache::open(name, tree.rank, addresses.clone(), memory.clone(), settings))
@@ -183,7 +183,10 @@ impl Engine {
         });
         let network = network.transpose()?;
         let table = windows.table.clone();
-        let puts = Puts::open(name, addresses, &memory, table, network.clone(), settings)?;
+        let geometry = agreement.context.local;
+        let places = PutPlaces { device_comm, state: one_sided, status_page, geometry };
+        let puts =
+            Puts::open((name, addresses), &memory, places, table, network.clone(), settings)?;
         Ok(Self {
             device,
             agreement,
@@ -386,23 +389,24 @@ impl Engine {
     }
 }
 
-/// Allocates the rank's device communicator, and after it the rings that schedules use and the
-/// first spill area. Returns its address and that of the spill area.
+/// Allocates the rank's device communicator, and after it the rings that schedules use, the
+/// first spill area and the state of one-sided calls. Returns its address and those of the last two.
 fn allocate_device_comm(
     device: &dyn Device,
     memory: &RankMemory,
     context: &mut PlanContext,
     first_sequence: u64,
-) -> Result<(Address, Address)> {
+) -> Result<(Address, Address, Address)> {
     let rings = context.order_tables();
     let mut ring_words = vec![0; rings.len().div_ceil(4)];
     ring_words.as_mut_bytes()[..2 * rings.len()].copy_from_slice(rings.as_bytes());
     let rings_at = COUNTERS_AT + 8 * context.local.counter_words() as u64;
     let spill_at = (rings_at + size_of_val(&ring_words[..]) as u64).next_multiple_of(128);
-    let bytes = spill_at + 8 * FIRST_SPILL_WORDS as u64;
+    let one_sided_at = spill_at + 8 * FIRST_SPILL_WORDS as u64;
+    let bytes = one_sided_at + memory.health.signals.device_bytes();
     let device_comm = memory.keep(Role::Private, pool::coherent(device, bytes)?);
     device.write(device_comm + CALL_COUNTS_AT, &kernel_abi::first_counts(first_sequence))?;
     device.write(device_comm + rings_at, &ring_words)?;
     context.rings = device_comm + rings_at;
-    Ok((device_comm, device_comm + spill_at))
+    Ok((device_comm, device_comm + spill_at, device_comm + one_sided_at))
 }

@@ -415,6 +415,7 @@ pub struct OneSidedOp {
     pub target: Address,
     pub bytes: u64,
     pub signal: Address,
+    pub count: Address,
     pub mark: Address,
     pub gone: Address,
     pub source_window: u32,
@@ -429,19 +430,55 @@ pub const MAX_ONE_SIDED_OPS: u32 = 32;
 pub const ONE_SIDED: u64 = 576460752303423488;
 pub const BY_PROXY: u64 = 288230376151711744;
 pub const WAITS_FOR_SIGNALS: u64 = 144115188075855872;
+pub const HAS_WRITTEN: u64 = 1;
+pub const WRITING: u64 = 2;
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct ProxyCopy {
+    pub source: Address,
+    pub target: Address,
+    pub bytes: u64,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct OneSidedPage {
+    pub posted: u64,
+    pub ended: u64,
+    pub is_serving: u64,
+    pub is_copying: u64,
+    pub copies_made: u64,
+    pub unused: [u64; 11],
+    pub copies_asked: u64,
+    pub copy: ProxyCopy,
+    pub also_unused: [u64; 12],
+    pub requests: [OneSidedOp; 32],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
+pub struct OneSidedState {
+    pub verdict: u64,
+    pub blocks_ended: u64,
+    pub copy_lock: u64,
+    pub copies_made: u64,
+    pub seen_at: [u64; 64],
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Immutable, IntoBytes)]
 pub struct OneSidedArguments {
     pub device_comm: Address,
+    pub state: Address,
     pub status: Address,
-    pub requests: Address,
-    pub posted: Address,
+    pub page: Address,
+    pub left: Address,
+    pub number: u64,
+    pub ticks_a_millisecond: u64,
     pub geometry: Geometry,
     pub blocks: u32,
     pub piece_bytes: u32,
+    pub serves: u16,
+    pub waits: u16,
     pub direct_puts: u32,
     pub proxied_puts: u32,
-    pub waits: u32,
     pub ops: [OneSidedOp; 32],
 }
 #[repr(C)]
