@@ -10,6 +10,7 @@ mod communicator;
 mod copy_engines;
 mod copy_setup;
 mod create;
+mod create_dev_comm;
 pub mod dev_comm;
 mod engine;
 pub mod host_call;
@@ -26,6 +27,7 @@ mod windows;
 
 pub use communicator::Comm;
 pub use create::NewComm;
+pub use create_dev_comm::DevCommView;
 pub use engine::Engine;
 pub use host_call::{HostCall, Progress};
 pub use init::{CommConfig, Init};

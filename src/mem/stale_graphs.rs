@@ -105,7 +105,7 @@ fn look_at_all() -> bool {
         let Some(rank) = graph.rank.upgrade().filter(|it| !it.health.has_left()) else { continue };
         let is_freed = |it: &&Allocation| {
             let key = (rank.device.info().ordinal, it.range.start, it.serial);
-            !live.contains(&key) && !(it.is_live(&*rank.device) && live.insert(key))
+            !(live.contains(&key) || it.is_live(&*rank.device) && live.insert(key))
         };
         let address = match graph.freed {
             Some((address, _)) => Some(address),

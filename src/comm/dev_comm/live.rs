@@ -72,7 +72,7 @@ pub struct DevComms(Mutex<Vec<DevComm>>);
 
 impl DevComms {
     /// The table is filled under the lock, so that it misses no window.
-    pub(super) fn add(&self, comm: usize, mut dev_comm: DevComm) -> Result<Address> {
+    pub(in crate::comm) fn add(&self, comm: usize, mut dev_comm: DevComm) -> Result<Address> {
         let mut all = self.0.lock();
         dev_comm.update_table(comm)?;
         let table = dev_comm.table.address();
@@ -80,7 +80,7 @@ impl DevComms {
         Ok(table)
     }
 
-    pub(super) fn remove(&self, resource_window: Address) -> Option<DevComm> {
+    pub(in crate::comm) fn remove(&self, resource_window: Address) -> Option<DevComm> {
         let mut all = self.0.lock();
         let is_it =
             |it: &DevComm| it.resources.as_ref().is_some_and(|it| it.handle == resource_window);
@@ -94,7 +94,7 @@ impl DevComms {
 
     /// A kernel may end before the proxy has sent what it posted, and a peer may be waiting for
     /// that.
-    pub(super) fn await_sent(
+    pub(in crate::comm) fn await_sent(
         &self,
         resource_window: Option<Address>,
         is_worthwhile: impl Fn() -> bool,

@@ -3,7 +3,6 @@
 //! The kernels' code is in the caller's `nccl_device.h`. The library gives it a window of zeroed
 //! buffers for its barriers, and for GIN a proxy that carries its puts.
 
-mod create;
 mod descriptor;
 mod gin_memory;
 mod gin_queues;
@@ -11,9 +10,13 @@ mod live;
 mod requirements;
 mod window_list;
 
-pub use create::DevCommView;
+pub(super) use gin_memory::GinLayout;
+pub(super) use gin_queues::{GinClient, GinQueues};
+pub(super) use live::DevComm;
 pub use live::DevComms;
 pub use requirements::{GinFormat, GinRequest, Requirements, Resource};
+pub(super) use requirements::{ResourcePlace, ResourcePlan};
+pub(super) use window_list::DeviceWindowList;
 
 /// `NCCL_GIN_TYPE_PROXY`.
 pub const GIN_PROXY: u8 = 2;

@@ -6,7 +6,8 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::release::Release;
 use super::requirements::{CallerRequirements, RequirementsPtr};
-use crate::comm::dev_comm::{DevCommView, GIN_PROXY};
+use crate::comm::DevCommView;
+use crate::comm::dev_comm::GIN_PROXY;
 use crate::enqueue::group;
 use crate::ffi::config::API_MAGIC;
 use crate::ffi::handles::CommHandle;

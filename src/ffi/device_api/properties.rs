@@ -67,7 +67,7 @@ unsafe extern "C" fn ncclCommQueryProperties(comm: CommHandle, properties: *mut 
             has_multimem: [0; 3],
             gin_type,
             lsa_teams: lsa_teams as c_int,
-            has_one_sided: 1,
+            has_one_sided: (engine.health.signals.shape.slots() > 0).into(),
             railed_gin_type: gin_type,
             own_header: own_header.unwrap_or(0),
             hash: comm.hash()?,

@@ -50,7 +50,7 @@ void store<u64>(Address at, u64 value) {
 // Each barrier tells the model which function it is in.
 #define barrier() hooks.barrier((void*)__PRETTY_FUNCTION__)
 // It is empty on the CPU, whose lines are ordered.
-#define fence_launches() id(), model_fence_launches()
+#define fence_launches() id() ? model_fence_launches() : model_fence_launches()
 #include "exec/kernels.h"
 #undef barrier
 

@@ -304,7 +304,8 @@ fn abort(job: Job, batch: &Batch) -> Result<()> {
 /// The last rank leaves before the others call, while they wait, or while it waits for them.
 fn a_peer_leaves(cx: &Context) -> Result<()> {
     let (mut generator, leaver) = (cx.generator(), cx.ranks - 1);
-    let ways: [(bool, fn(Handle) -> Result<()>, bool); 3] = [
+    type Ending = fn(Handle) -> Result<()>;
+    let ways: [(bool, Ending, bool); 3] = [
         (true, Handle::destroy, false),
         (false, Handle::abort, false),
         (true, Handle::abort, true),

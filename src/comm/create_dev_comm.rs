@@ -4,13 +4,12 @@ use std::sync::Arc;
 
 use rustix_futex_sync::Mutex;
 
-use super::gin_memory::GinLayout;
-use super::gin_queues::{GinClient, GinQueues};
-use super::live::DevComm;
-use super::requirements::{Requirements, ResourcePlace, ResourcePlan};
-use super::window_list::DeviceWindowList;
-use crate::comm::communicator::Comm;
-use crate::comm::host_call::HostCall;
+use super::communicator::Comm;
+use super::dev_comm::{
+    DevComm, DeviceWindowList, GinClient, GinLayout, GinQueues, Requirements, ResourcePlace,
+    ResourcePlan,
+};
+use super::host_call::HostCall;
 use crate::control::Tree;
 use crate::device::Peering;
 use crate::error::{Error, Result};
