@@ -11,9 +11,7 @@ from jax_job import AXIS, ROWS, mesh, sample, spread, start
 from ranks import Rank
 
 # Each rank sends each rank, itself included, two slices of fewer rows than this. Some are empty.
-SLICES_A_PEER, MOST_ROWS = 2, 40
-# XLA packs its buffers, and NCCL refuses a window that does not start on 4,096 bytes.
-COLUMNS = 1024
+SLICES_A_PEER, MOST_ROWS, COLUMNS = 2, 40, 1024
 UNWRITTEN = 96
 
 

@@ -51,15 +51,22 @@ part_frameworks() {
     fi
 }
 
-# XLA would take another way in silence.
 ragged_test() {
     local -x TF_CPP_MIN_LOG_LEVEL=0 TF_CPP_VMODULE=ragged_all_to_all_thunk=3
-    framework_test jax_ragged --ranks 2 || return
-    ((${#scenarios[@]})) || {
+    # XLA's device kernel takes a block for every SM that it sees, and each waits for its peer's.
+    local -x CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=$((gpus > 1 ? 100 : 40))
+    local ways=(stores_to_windows device_kernel)
+    if ((${#scenarios[@]})); then
+        framework_test jax_ragged --ranks 2
+        return
+    fi
+    # For puts XLA registers a buffer that does not start on 4,096 bytes, which NCCL refuses.
+    $control || ways=(puts "${ways[@]}")
+    # XLA would take another way in silence.
+    framework_test jax_ragged --ranks 2 "${ways[@]}" &&
         logged 2 "stores to windows" -F '(One-Shot NCCL) FINISHED' &&
-            logged 2 puts -F 'using Put+Signal path' &&
-            logged 2 "the device kernel" -F 'Device kernel: lsa_size=2'
-    }
+        logged 2 "the device kernel" -F 'Device kernel: lsa_size=2' &&
+        { $control || logged 2 puts -F 'using Put+Signal path'; }
 }
 
 part_symmetric() {
