@@ -80,7 +80,8 @@ impl RingWalk<'_> {
     /// `step` on the part of the rank so many hops behind, passing it on.
     fn hop(self, step: ScheduleStep, hops: usize) -> ScheduleStep {
         let (position, (from, to)) = (self.behind(hops) as u16, self.links());
-        ScheduleStep { shape: Shape::Fused, position, own_position: 0, from, to, ..step }
+        let step = ScheduleStep { own_position: 0, first_is_last: false, ..step };
+        ScheduleStep { shape: Shape::Fused, position, from, to, ..step }
     }
 
     /// The same for a part that this rank neither reads nor keeps.
