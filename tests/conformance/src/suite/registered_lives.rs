@@ -336,7 +336,8 @@ fn slow_call(cx: &Context) -> Result<()> {
 
 /// Rank 0 aborts a call that its peers have yet to make, and puts its memory to another use.
 fn aborted_rank(cx: &Context) -> Result<()> {
-    let (mut generator, pool, pattern) = (cx.generator(), Pool::new(cx)?, noise(0, 0..2 * MIB));
+    const LARGEST_LL: usize = 2 * MIB;
+    let (mut generator, pool, pattern) = (cx.generator(), Pool::new(cx)?, noise(0, 0..POOL_BYTES));
     for (way, kind) in [
         (Way::Register, Kind::AllReduce),
         (Way::Window, Kind::AllReduce),
@@ -345,7 +346,8 @@ fn aborted_rank(cx: &Context) -> Result<()> {
         let comm = Comm::new(cx)?;
         cx.case(format_args!("{way:?} and {kind:?}"));
         pool.register(&comm, way, 0..POOL_BYTES)?;
-        let count = (THRESHOLD / 4 / kind.blocks(cx.ranks)).next_multiple_of(KIB) + KIB;
+        // Too large for LL on any number of channels, which would stage all of rank 0's input.
+        let count = (LARGEST_LL / 4 / kind.blocks(cx.ranks)).next_multiple_of(KIB) + KIB;
         let op = generator.op(kind, DataType::Int32, count).aligned();
         let (handle, batch) = (comm.handle(), pool.batch(cx, vec![op])?);
         // So that the peers have already mapped the buffers.
