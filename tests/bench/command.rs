@@ -11,13 +11,16 @@ pub const OXCCL: &str = env!("CARGO_BIN_EXE_oxccl");
 /// Few calls, and a limit that turns a hang into a failure. A later flag overrides these.
 pub const BRIEF: &str = "bench -n 2 -w 1 --repeats 1 -T 120";
 
-pub static STUB: LazyLock<PathBuf> = LazyLock::new(|| {
-    let library = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("libbench_stub.so");
+pub static STUB: LazyLock<PathBuf> = LazyLock::new(|| build_stub("libbench_stub.so", &[]));
+
+pub fn build_stub(name: &str, flags: &[&str]) -> PathBuf {
+    let library = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name);
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/bench/stub_library.c");
-    let built = Command::new("cc").args(["-shared", "-fPIC", source, "-o"]).arg(&library).status();
+    let mut cc = Command::new("cc");
+    let built = cc.args(flags).args(["-shared", "-fPIC", source, "-o"]).arg(&library).status();
     assert!(built.expect("cc runs").success());
     library
-});
+}
 
 /// A command that inherits no launcher's or library's variables.
 pub fn clean(program: &str) -> Command {

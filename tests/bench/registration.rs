@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::command::{bench, run, stub};
+use crate::command::{bench, build_stub, run, stub};
 
 #[test]
 fn registered_buffers_are_checked_and_reported() {
@@ -98,5 +98,12 @@ fn registration_is_no_part_of_init() {
 #[test]
 fn a_run_that_gets_no_windows_fails() {
     run(stub("", "--sizes 1K -R 2")).fails(1, "the library has no ncclCommWindowRegister");
-    run(bench("--ranks 2 --hosts 2 --sizes 1K -R 2")).fails(1, "gave no window");
+    let mut command = bench("--sizes 1K -R 2 --library");
+    command.arg(build_stub("libbench_null_windows.so", &["-DNULL_WINDOWS"]));
+    run(command).fails(1, "gave no window");
+}
+
+#[test]
+fn windows_span_hosts() {
+    run(bench("--ranks 2 --hosts 2 --sizes 1K,1M -R 2")).passes();
 }

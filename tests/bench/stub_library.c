@@ -119,6 +119,13 @@ int ncclCommDeregister(void* comm, void* handle) {
     return SUCCESS;
 }
 
+#ifdef NULL_WINDOWS
+int ncclCommWindowRegister(void* comm, void* buffer, size_t bytes, void** window, int flags) {
+    *window = NULL;
+    return SUCCESS;
+}
+#endif
+
 int ncclMemFree(void* buffer) {
     if (has_fault("trace")) printf("memory free %p\n", buffer);
     free(buffer);
