@@ -54,7 +54,7 @@ fn unequal_sizes_fail_the_sender_too() {
 fn a_transfer_against_a_collective_is_a_mismatch() {
     let cases = [
         (Op::Receive(2, 10), "rank 0 waits in a receive of 40 bytes from rank 2"),
-        (Op::Send(2, HUGE), "rank 0 waits in a send of 16777216 bytes to rank 2"),
+        (Op::Send(2, HUGE), "rank 0 waits in a send of 33554432 bytes to rank 2"),
     ];
     for (layout, (transfer, words)) in Layout::BOTH.into_iter().flat_map(|l| cases.map(|c| (l, c)))
     {
@@ -83,7 +83,7 @@ fn long_sends_that_face_each_other_are_a_mismatch() {
         job.request_all(|rank| Request::run(Op::Send(1 - rank, HUGE)));
         job.all_fail(
             INVALID_USAGE,
-            &["deadlock", "waits in a send of 16777216 bytes", "one group"],
+            &["deadlock", "waits in a send of 33554432 bytes", "one group"],
         );
     }
 }

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 pub const MARK: &str = "reply: ";
 /// Elements that take the protocol for large messages.
 pub const LARGE: usize = 300_000;
-/// A few of these are more than links and sockets hold.
-pub const HUGE: usize = 4 << 20;
+/// More than the FIFOs of 64 channels hold, or a socket.
+pub const HUGE: usize = 8 << 20;
 
 /// On 32-bit integers; the last number is the count.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
