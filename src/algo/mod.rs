@@ -48,8 +48,7 @@ pub use hardware::Hardware;
 pub use host_links::{HostRings, MAX_HOST_RINGS};
 pub use one_trip::is_short_message;
 pub use p2p::{
-    P2pCall, Reach, distance, local_copy, p2p_blocks, p2p_op, remote_p2p_blocks, short_p2p_threads,
-    waiting_blocks,
+    P2pCall, Reach, distance, local_copy, p2p_blocks, p2p_op, short_p2p_threads, waiting_blocks,
 };
 pub use placement::Placement;
 pub use plan::{Algorithm, OneTrip, Plan, Schedule, ShortDirect};

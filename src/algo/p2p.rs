@@ -99,15 +99,6 @@ pub fn p2p_blocks(ops: &[P2pOp], context: &PlanContext) -> u32 {
     for_link.min(for_bytes).min(local.channels)
 }
 
-/// The blocks that keep a NIC busy for each of so many remote `ports`. More would fill all their first
-/// slots at once, so that the first byte left later.
-pub fn remote_p2p_blocks(ports: u32, context: &PlanContext) -> u32 {
-    // A port has one direction.
-    let rate = 0.5e-3 / context.costs.network_microseconds_a_byte;
-    let for_nic = context.choices.hardware.blocks_for(rate).max(FEW_BLOCKS);
-    ports * for_nic.min(context.remote[Class::P2p as usize].channels)
-}
-
 /// How many blocks stay for these local operations, sorted by port, if the peer is late. Only receives
 /// from one peer can tell that before they begin.
 pub fn waiting_blocks(ops: &[P2pOp], context: &PlanContext) -> u32 {

@@ -197,11 +197,7 @@ impl Encoder {
                 algo::p2p_blocks(&work.local_p2p, context),
                 local.channels.div_ceil(kernel_abi::MAX_QUEUES / (2 * local.ranks)),
             ),
-            (
-                work.remote_p2p.len(),
-                algo::remote_p2p_blocks(remote_ports, context),
-                fewest_remote_blocks,
-            ),
+            (work.remote_p2p.len(), remote.channels * remote_ports, fewest_remote_blocks),
         ];
         let all_blocks = engine.agreement.blocks.min(share / communicators);
         let pooled = pooled_task(member, all_blocks)?;
