@@ -39,8 +39,8 @@ impl Health {
     /// For an idle rank that will make no more calls. `state` is `Finalized` or `Destroyed`.
     ///
     /// It waits for remote peers to take the data of this rank's collectives, as the call itself
-    /// does on one host, and for its sends and puts to reach their processes. `leftovers` reads the FIFOs,
-    /// and is needed only where graphs send and receive uncounted.
+    /// does on one host, and for its sends and puts to reach their processes. `leftovers` reads
+    /// the FIFOs, and is needed only where graphs send and receive uncounted.
     pub fn finish(
         &self,
         state: RankState,
@@ -166,6 +166,10 @@ fn judge(
     has_stalled: bool,
 ) -> Delivery {
     let (theirs, peer) = (known.flows.unwrap_or_default(), known.snapshot.as_ref());
+    // The monitor stores a snapshot before it fails the rank for it.
+    if let Some(mismatch) = peer.and_then(|peer| cause::divergence(own, peer)) {
+        return Delivery::Lost(mismatch);
+    }
     let sent_here = ours[P2P].landed.max(theirs[P2P].sent);
     if sent_here > ours[P2P].taken && peer.is_none_or(still_counts) {
         return Delivery::Lost(Cause::never_received(rank, own.rank()));
@@ -210,11 +214,8 @@ fn judge(
         return Delivery::Delivered;
     }
     let made_as_many = peer.has_finished() && peer.begun.collectives >= own.begun.collectives;
-    Delivery::Lost(match cause::divergence(own, peer) {
-        Some(mismatch) => mismatch,
-        None if made_as_many && known.are_flows_final && !is_taken(COLLECTIVES) => {
-            Cause::never_received(own.rank(), rank)
-        }
-        None => cause::departure(peer),
+    Delivery::Lost(match made_as_many && known.are_flows_final && !is_taken(COLLECTIVES) {
+        true => Cause::never_received(own.rank(), rank),
+        false => cause::departure(peer),
     })
 }
