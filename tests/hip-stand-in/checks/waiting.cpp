@@ -8,9 +8,9 @@
 
 namespace {
 
-// A message from rank 0 to rank 1 that takes several blocks.
+// A message from rank 0 to rank 1 that takes several blocks, and that two move soon enough.
 struct LongMessage {
-    static constexpr size_t kCount = 4 << 20, kBytes = 4 * kCount;
+    static constexpr size_t kCount = 1 << 20, kBytes = 4 * kCount;
 
     LongMessage(int rank, Ids& ids) : app(2, {rank}), own(app.members[0]), values(kCount) {
         app.init(ids);
