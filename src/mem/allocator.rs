@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustix_futex_sync::Mutex;
 
 use super::owner::Share;
-use super::reaper::Deferred;
+use super::reaper::{self, Deferred};
 use super::{registry, sharing, window_table};
 use crate::device::{self, Device};
 use crate::error::{Error, Result};
@@ -86,6 +86,7 @@ pub fn free(address: Address) -> Result<()> {
     let is_another = sharing::forget(address);
     // The free may wait for the GPU, so it happens after the lock is released.
     let memory = ALLOCATED.get().lock().remove(&address);
+    reaper::free_forbidden();
     if (memory.map(Deferred::release_now).is_some() && !is_another) || address == 0 {
         return Ok(());
     }

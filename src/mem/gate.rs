@@ -57,8 +57,8 @@ pub fn watch(launches: &Arc<Launches>, shares_process: bool) {
     ranks.push(Arc::downgrade(launches));
 }
 
-/// Nothing is freed while the result lives: for the application's kernels that wait for a copy of
-/// ours, which a free may hold up. Nobody tells us when those run.
+/// The reaper frees nothing while the result lives: for the application's kernels that wait for a
+/// copy of ours, which a free may hold up. Nobody tells us when those run.
 pub fn forbid_frees() -> Arc<()> {
     GATE.get().holds.clone()
 }
@@ -97,7 +97,7 @@ pub fn map_if_safe(map: impl FnOnce()) -> bool {
 pub fn free_while_safe(mut free_one: impl FnMut() -> bool) -> bool {
     let gate = GATE.get();
     // Each condition is tried with the gate open first, so that a refusal delays no launch.
-    if gate.may_replay() || forbids_frees() {
+    if gate.may_replay() {
         return false;
     }
     let patience = match gate.is_idle() {

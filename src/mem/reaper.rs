@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 use std::mem::take;
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix_futex_sync::{Condvar, Mutex};
@@ -146,19 +146,31 @@ fn attempt_all(list: fn(&mut ReaperQueue) -> &mut Vec<Attempt>) -> bool {
     had_any
 }
 
+/// Frees on this thread what the reaper is forbidden to. For a free by the application, whose own
+/// kernels that wait for us must have ended by then.
+pub fn free_forbidden() {
+    if gate::forbids_frees() {
+        retire_now();
+        while free_some() && REAPER.get().queue.lock().has_frees() {}
+    }
+}
+
+/// Whether the reaper may free. Says once if much waits because it may not.
+fn may_free() -> bool {
+    let is_forbidden = gate::forbids_frees();
+    if is_forbidden && is_backlogged() && log::first_time("frees are forbidden") {
+        log::warning!(
+            "while a device communicator with GIN exists, the GPU memory of ended windows and \
+             communicators stays in use until the next ncclMemFree; call that, or destroy it"
+        );
+    }
+    !is_forbidden
+}
+
 /// Frees for as long as the gate allows. Returns whether it freed anything.
 fn free_some() -> bool {
     let queue = &REAPER.get().queue;
     let has_frees = queue.lock().has_frees();
-    static HELD: Once = Once::new();
-    if gate::forbids_frees() && is_backlogged() {
-        HELD.call_once(|| {
-            log::warning!(
-                "the GPU memory of ended windows and communicators stays in use while a device \
-                 communicator with GIN exists; destroy that to get the memory back"
-            )
-        });
-    }
     let free_one = || {
         let close = queue.lock().closes.pop_front();
         if let Some(close) = close {
@@ -188,7 +200,8 @@ fn reap() {
         let _busy = reaper.busy.lock();
         attempt_all(|queue| &mut queue.retiring);
         attempt_all(|queue| &mut queue.tasks);
-        pause = if free_some() || has_news { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(2 * pause) };
+        let has_freed = may_free() && free_some();
+        pause = if has_freed || has_news { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(2 * pause) };
     }
 }
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "app.h"
+#include "oxccl/device/host.h"
 
 namespace {
 
@@ -31,6 +32,15 @@ Footprint footprint(const App& app) {
     return held;
 }
 
+void expect_bounded_growth(const App& app, Footprint before, Footprint with_one) {
+    for (const auto& [kind, count] : footprint(app)) {
+        const long growth = count - before[kind], one = with_one[kind] - before[kind];
+        const std::string figures = std::to_string(growth) + " more " + kind + ", at " +
+                                    std::to_string(one) + " for one life";
+        EXPECT(growth <= kMostLivesHeld * std::max(one, 1L), figures);
+    }
+}
+
 // Makes and destroys one communicator after another. Each must work, on memory that is not fresh.
 void expect_bounded_lives(App& app, Ids& ids) {
     Footprint before = footprint(app), with_one;
@@ -40,12 +50,7 @@ void expect_bounded_lives(App& app, Ids& ids) {
         if (life == 0) with_one = footprint(app);
         app.destroy();
     }
-    for (const auto& [kind, count] : footprint(app)) {
-        const long growth = count - before[kind], one = with_one[kind] - before[kind];
-        const std::string figures = std::to_string(growth) + " more " + kind + ", at " +
-                                    std::to_string(one) + " for a live communicator";
-        EXPECT(growth <= kMostLivesHeld * std::max(one, 1L), figures);
-    }
+    expect_bounded_growth(app, before, with_one);
 }
 
 // Rank 1's receive waits all the while.
@@ -223,5 +228,36 @@ CHECK(memory_is_freed_in_a_process_that_is_never_idle) {
         }
         busy.wait();
         busy.destroy();
+    });
+}
+
+CHECK(memory_of_ended_windows_comes_back_beside_a_device_communicator_with_gin) {
+    constexpr size_t kBytes = 2 << 20;
+    use_virtual_memory();
+    Ids ids;
+    run_processes(2, [&](int rank) {
+        App app(2, {rank});
+        app.init(ids);
+        const ncclComm_t comm = app.members[0].comm;
+        ncclDevCommRequirements_t asked = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
+        asked.ginConnectionType = NCCL_GIN_CONNECTION_FULL;
+        asked.ginSignalCount = 1;
+        ncclDevComm_t device_comm;
+        nccl(ncclDevCommCreate(comm, &asked, &device_comm));
+        Footprint before = footprint(app), with_one;
+        for (int life = 0; life < kLives; ++life) {
+            void* buffer;
+            ncclWindow_t window;
+            nccl(ncclMemAlloc(&buffer, kBytes));
+            nccl(ncclCommWindowRegister(comm, buffer, kBytes, &window, NCCL_WIN_COLL_SYMMETRIC));
+            if (life == 0) with_one = footprint(app);
+            nccl(ncclCommWindowDeregister(comm, window));
+            // The peer lets go a moment later.
+            usleep(20'000);
+            nccl(ncclMemFree(buffer));
+        }
+        expect_bounded_growth(app, before, with_one);
+        nccl(ncclDevCommDestroy(comm, &device_comm));
+        app.destroy();
     });
 }
