@@ -127,18 +127,13 @@ void model_link(Rank* rank, u32 number, Address inbox, Address outbox, u64 first
     rank->device_comm.status = Address(&rank->status);
     rank->device_comm.links[1 - number] = {inbox, outbox, 0};
     for (u64& counter : rank->counters) counter = first_sequence;
-    rank->task = {Address(&rank->device_comm),
-                  kGeometry,
-                  kCollectives,
-                  sizeof(Task),
-                  0,
-                  1,
-                  0,
-                  0,
-                  1,
-                  0,
-                  0,
-                  ~u64(0)};
+    rank->task = {.device_comm = Address(&rank->device_comm),
+                  .geometry = kGeometry,
+                  .traffic = kCollectives,
+                  .offset = sizeof(Task),
+                  .blocks = 1,
+                  .blocks_a_channel = 1,
+                  .launch = ~u64(0)};
     rank->task.geometry.rank = number;
 }
 
