@@ -77,7 +77,8 @@ fn allocate_on(
     }
     let (address, memory, shared) = sharing::allocate_plain(device, bytes)?;
     shared.unwrap_or_else(explain);
-    Ok((address, memory))
+    // HIP reuses plain memory, and PyTorch takes a new signal pad for zeros.
+    device.zero(address, bytes).map(|()| (address, memory))
 }
 
 pub fn free(address: Address) -> Result<()> {
