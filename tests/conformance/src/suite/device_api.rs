@@ -86,7 +86,7 @@ fn lsa_barrier(cx: &Context, made: &DevComm, index: usize) -> Result<()> {
 fn every_release(cx: &Context) -> Result<()> {
     let (comm, size) = (Comm::new(cx)?, lsa_size(cx));
     let is_hip = cx.runtime.backend() == Backend::Hip;
-    let has_stride = !is_hip || std::env::var("NCCL_CUMEM_ENABLE").is_ok_and(|it| it == "1");
+    let has_stride = super::windows::has_virtual_memory(cx);
     for release in RELEASES.map(|it| if is_hip && it.version < 22900 { RCCL_2_28 } else { it }) {
         cx.case(format_args!("a device communicator of version {}", release.version));
         // Two nodes: the next, the bytes, the alignment, and where the handle goes.

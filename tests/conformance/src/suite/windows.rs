@@ -127,12 +127,17 @@ pub fn expect_bytes(cx: &Context, buffer: &Buffer, offset: usize, want: &[u8]) -
     compare(DataType::Uint8, &got, want, offset)
 }
 
+/// Whether `ncclMemAlloc` gives that.
+pub fn has_virtual_memory(cx: &Context) -> bool {
+    let is_asked_for = std::env::var("NCCL_CUMEM_ENABLE").is_ok_and(|value| value == "1");
+    cx.runtime.backend() != Backend::Hip || is_asked_for
+}
+
 /// Where a kernel finds the buffer of `rank`. On HIP it can only with `NCCL_CUMEM_ENABLE=1`, and
 /// otherwise the host must tell it.
 fn buffer_of(cx: &Context, window: RawWindow, rank: usize) -> Result<*mut c_void> {
     let head = read_head(cx, window)?;
-    let is_asked_for = std::env::var("NCCL_CUMEM_ENABLE").is_ok_and(|value| value == "1");
-    if cx.runtime.backend() != Backend::Hip || is_asked_for {
+    if has_virtual_memory(cx) {
         return Ok(head.buffer_of(rank));
     }
     ensure!(head.buffer_of(rank).is_null(), "{head:?} has a stride that plain memory cannot have");

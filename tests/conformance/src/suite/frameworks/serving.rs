@@ -12,7 +12,9 @@ use crate::fixture::{Comm, Context, GuardedStruct, Handle, Slot, exported};
 use crate::suite::pools::{Pool, Way};
 use crate::suite::registered::{eligible, run};
 use crate::suite::suspend::{resume, suspend};
-use crate::suite::windows::{deregister_window, mem_alloc, mem_free, register_window, sum_in};
+use crate::suite::windows::{
+    deregister_window, has_virtual_memory, mem_alloc, mem_free, register_window, sum_in,
+};
 use crate::suite::{KIB, MIB};
 
 /// The tokens on each rank. One with none passes a count of 0.
@@ -65,10 +67,9 @@ fn expect_properties(comm: &Comm, version: c_int) -> Result<()> {
     cx.api.check("ncclCommQueryProperties", unsafe { query(comm.handle().raw, room.pointer()) })?;
     let got =
         [16, 20, 36, 48].map(|offset| DataType::Uint32.load(room.bytes(), offset / 4) as usize);
-    ensure!(
-        got == [cx.rank(), cx.ranks, GIN_PROXY, GIN_PROXY],
-        "rank, nRanks and both GIN types are {got:?}"
-    );
+    // RCCL's kernels need virtual memory.
+    let gin = if has_virtual_memory(cx) { GIN_PROXY } else { 0 };
+    ensure!(got == [cx.rank(), cx.ranks, gin, gin], "rank, nRanks and both GIN types are {got:?}");
     Ok(())
 }
 
