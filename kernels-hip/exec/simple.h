@@ -250,7 +250,8 @@ private:
         const ScheduleStep& step = state.steps[index];
         const Slice slice = is_schedule ? Slice(step, blocks.index, blocks.count) : Slice(op);
         if (block.id_from_middle() == 0) {
-            setup.data_op = data_op_of(step, slice.bytes);
+            // A rank may have no steps at all.
+            if (exists) setup.data_op = data_op_of(step, slice.bytes);
             state.step_of[number % 4] = index;
             setup.exists = exists;
             setup.receives = step.from;
