@@ -7,6 +7,7 @@ use rustix::buffer::spare_capacity;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll, eventfd, poll};
 
 use crate::error::{Error, Result};
+use crate::os;
 
 /// Says whether any descriptor is ready.
 pub fn wait(descriptors: &mut [PollFd], longest: Duration) -> bool {
@@ -19,7 +20,7 @@ pub struct Waker(OwnedFd);
 impl Waker {
     pub fn new() -> Result<Self> {
         let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
-        eventfd(0, flags).map(Self).map_err(|cause| Error::system("open an eventfd", cause))
+        os::open_descriptor(|| eventfd(0, flags)).map(Self).map_err(|cause| Error::system("open an eventfd", cause))
     }
 
     pub fn wake(&self) {
@@ -80,7 +81,7 @@ pub struct Poller {
 
 impl Poller {
     pub fn new() -> Result<Self> {
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)
+        let epoll = os::open_descriptor(|| epoll::create(epoll::CreateFlags::CLOEXEC))
             .map_err(|cause| Error::system("open an epoll descriptor", cause))?;
         let poller = Self { epoll, waker: Waker::new()? };
         poller.watch(&poller.waker.0, EventKey::Waker)?;

@@ -159,7 +159,7 @@ fn save(root: &Path, folder: &Path, path: &Path, record: &FlightRecord) -> io::R
     let unfinished = path.with_extension("part");
     let text = serde_json::to_vec_pretty(record)?;
     os::check_file_size(text.len() as u64)?;
-    fs::write(&unfinished, text)?;
+    os::open_descriptor(|| fs::write(&unfinished, &text))?;
     fs::rename(unfinished, path).map(|()| is_new)
 }
 

@@ -12,7 +12,7 @@ use crate::device::{self, Device};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
 use crate::log;
-use crate::os::PerProcess;
+use crate::os::{self, PerProcess};
 use crate::settings::Settings;
 
 static ALLOCATED: PerProcess<Mutex<HashMap<Address, Arc<Deferred>>>> = PerProcess::new();
@@ -22,7 +22,6 @@ pub fn allocate(bytes: u64) -> Result<Address> {
     if bytes == 0 {
         return Ok(0);
     }
-    crate::os::allow_descriptors();
     let settings = Settings::read()?;
     let device = current_device(&settings)?;
     let (address, memory) = allocate_on(&device, bytes, settings.virtual_memory)?;
@@ -57,6 +56,7 @@ fn allocate_on(
     bytes: u64,
     asks_for_virtual: bool,
 ) -> Result<(Address, Arc<Deferred>)> {
+    os::allow_descriptors();
     let explain =
         |reason| log::info!(Alloc, "peers cannot map a buffer of {bytes} bytes: {reason}");
     let virtual_memory = device.virtual_memory();

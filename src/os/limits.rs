@@ -2,16 +2,7 @@
 
 use std::io;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
-/// Raises the soft limit on descriptors to the hard one, as NCCL does where an id is made. The
-/// application may lower it at any time, so every path that opens some calls this.
-pub fn allow_descriptors() {
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    if current != maximum {
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    }
-}
+use rustix::process::{Resource, getrlimit};
 
 /// Fails if a file may not be this long. Trying it would end the process with SIGXFSZ.
 pub fn check_file_size(bytes: u64) -> io::Result<()> {

@@ -11,8 +11,9 @@ mod tcp;
 
 pub use host::{host_identity, host_name, network_identity};
 pub use library::{Library, loaded_path, own_path};
-pub use limits::{allow_descriptors, check_file_size};
+pub use limits::check_file_size;
 pub use liveness::Liveness;
+pub use oxccl_net::{allow_descriptors, open_descriptor};
 #[cfg(test)]
 pub use process::fork_sleeper;
 pub use process::{PerProcess, Token, at_exit, epoch, exit_at_once, is_own_thread, spawn};

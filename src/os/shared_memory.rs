@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
+use oxccl_net::open_descriptor;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::param::page_size;
 
@@ -18,10 +19,10 @@ pub struct SharedFile(pub Arc<OwnedFd>);
 
 impl SharedFile {
     pub fn new(name: &str, bytes: u64) -> Result<Self> {
-        limits::allow_descriptors();
         let create = || {
             limits::check_file_size(bytes)?;
-            let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+            let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+            let file = open_descriptor(|| fs::memfd_create(name, flags))?;
             fs::ftruncate(&file, bytes)?;
             // A file that shrank would turn accesses to its mappings into SIGBUS.
             fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;

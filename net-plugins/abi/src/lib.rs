@@ -4,6 +4,7 @@
 //! `Net`.
 
 pub mod c;
+mod descriptors;
 pub mod export;
 mod host;
 pub mod import;
@@ -11,6 +12,7 @@ mod thread;
 mod transport;
 pub mod variables;
 
+pub use descriptors::{allow_descriptors, open_descriptor};
 pub use host::{Host, Level};
 pub use thread::spawn;
 pub use transport::{

@@ -40,7 +40,8 @@ fn token(stream: &Arc<Stream>) -> u64 {
 
 impl Watch {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { epoll: epoll::create(CreateFlags::CLOEXEC)?, streams: Mutex::default() })
+        let epoll = oxccl_net::open_descriptor(|| epoll::create(CreateFlags::CLOEXEC))?;
+        Ok(Self { epoll, streams: Mutex::default() })
     }
 
     /// Makes every wait end at once while `waker` is readable.

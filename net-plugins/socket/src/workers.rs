@@ -31,7 +31,8 @@ pub struct Workers {
 
 impl Workers {
     pub fn new(wanted: usize, host: Arc<dyn Host>) -> io::Result<Self> {
-        let (watch, waker) = (Watch::new()?, eventfd(0, EventfdFlags::CLOEXEC)?);
+        let watch = Watch::new()?;
+        let waker = oxccl_net::open_descriptor(|| eventfd(0, EventfdFlags::CLOEXEC))?;
         watch.interrupt_on(&waker)?;
         let shared = Arc::new(Shared { watch, stopping: AtomicBool::new(false) });
         let process = std::process::id();

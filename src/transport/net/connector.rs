@@ -27,7 +27,7 @@ use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel_abi::Traffic;
 use crate::mem::{gate, reaper};
-use crate::os::PerProcess;
+use crate::os::{self, PerProcess};
 use crate::settings::Backend;
 use crate::transport::net::plugin::Pipe;
 
@@ -265,6 +265,8 @@ impl Connector {
                 },
                 false => tasks.recv_timeout(pause).ok(),
             };
+            // A vendor's plugin and libibverbs do not raise it themselves.
+            os::allow_descriptors();
             for task in first.into_iter().chain(tasks.try_iter()) {
                 self.take(task);
                 last_task = Instant::now();

@@ -2,13 +2,15 @@
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
-use std::{env, ptr};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+use std::{env, ptr, thread};
 
 use anyhow::{Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::case::{Case, Needs, RankContext, is_full};
-use crate::rank::{API, Comm, call};
+use crate::rank::{API, Comm, Op, call};
 
 pub fn cases() -> Vec<Case> {
     let case = |name: &str, ranks, body| {
@@ -21,6 +23,8 @@ pub fn cases() -> Vec<Case> {
         case("a_full_debug_file", 1, full_debug_file),
     ];
     cases.extend(case("descriptors_lowered_later", 2, lowered_later).both_ways());
+    let [_, linking] = case("descriptors_lowered_while_linking", 2, lowered_while_linking).both_ways();
+    cases.push(linking);
     cases
 }
 
@@ -42,12 +46,14 @@ fn many(cx: &mut RankContext) -> Result<()> {
     comms.into_iter().try_for_each(Comm::destroy)
 }
 
-/// Before each step, the program leaves no descriptor free.
+/// Leaves no descriptor free.
+fn lower() -> Result<()> {
+    let first_free = File::open("/dev/null").map_or(3, |file| file.as_raw_fd());
+    set_soft(Resource::Nofile, first_free as u64)
+}
+
+/// The program lowers the limit before each step.
 fn lowered_later(cx: &mut RankContext) -> Result<()> {
-    let lower = || {
-        let first_free = File::open("/dev/null").map_or(3, |file| file.as_raw_fd());
-        set_soft(Resource::Nofile, first_free as u64)
-    };
     API.version()?;
     lower()?;
     let comm = cx.join()?;
@@ -60,6 +66,31 @@ fn lowered_later(cx: &mut RankContext) -> Result<()> {
     cx.workspace.check_traffic(child)?;
     cx.job.barrier()?;
     child.destroy().and(comm.destroy())
+}
+
+/// Each kind of call has links of its own. The program lowers the limit between two kinds, and
+/// then again and again while the library's threads make the links.
+fn lowered_while_linking(cx: &mut RankContext) -> Result<()> {
+    let comm = cx.join()?;
+    cx.workspace.run(comm, Op::AllReduce(10), 0)?;
+    cx.job.barrier()?;
+    lower()?;
+    cx.job.barrier()?;
+    cx.workspace.run(comm, Op::Shift(10, 1), 1)?;
+    let is_done = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(Relaxed) {
+                lower().expect("a soft limit can be lowered");
+                thread::sleep(Duration::from_micros(50));
+            }
+        });
+        let outcome = cx.workspace.check_traffic(comm);
+        is_done.store(true, Relaxed);
+        outcome
+    })?;
+    cx.job.barrier()?;
+    comm.destroy()
 }
 
 /// A buffer that peers can map holds a descriptor. Without one, it would be ordinary memory.

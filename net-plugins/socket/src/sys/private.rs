@@ -68,10 +68,10 @@ pub struct PrivateSocket(ManuallyDrop<Socket>);
 
 impl PrivateSocket {
     /// `make` must not block, nor make or drop another `PrivateSocket`.
-    pub fn make(make: impl FnOnce() -> io::Result<Socket>) -> io::Result<Self> {
+    pub fn make(make: impl FnMut() -> io::Result<Socket>) -> io::Result<Self> {
         watch_forks();
         let mut open = OPEN.lock();
-        let socket = make()?;
+        let socket = oxccl_net::open_descriptor(make)?;
         open.insert(socket.as_raw_fd());
         Ok(Self(ManuallyDrop::new(socket)))
     }

@@ -38,7 +38,7 @@ pub struct EventThread {
 impl EventThread {
     pub fn start(fabric: Arc<Fabric>) -> Result<Arc<Self>> {
         let start = || -> std::io::Result<_> {
-            let stop = eventfd(0, EventfdFlags::CLOEXEC)?;
+            let stop = oxccl_net::open_descriptor(|| eventfd(0, EventfdFlags::CLOEXEC))?;
             let event_loop = Arc::new(EventLoop { fabric, ends: Mutex::default(), stop });
             let shared = event_loop.clone();
             let thread = oxccl_net::spawn("ib", move || shared.run())?;
