@@ -4,6 +4,7 @@
 //! checkpoint, weighs no more than any other step.
 
 use std::collections::VecDeque;
+use std::mem::replace;
 
 use super::timeline::Stretch;
 
@@ -29,7 +30,7 @@ pub const LEAST_SHARE: f64 = 0.02;
 pub const HYSTERESIS: f64 = 0.7;
 
 /// All ranks' work over the same calls.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct WorkSample {
     calls: f32,
     /// With the stretches whose work could not be compared.
@@ -66,20 +67,29 @@ pub struct LateRank {
     pub observed_ms: u64,
 }
 
-#[derive(Default)]
+/// It takes all its memory at once, so that a running job's heap does not grow.
 pub struct LateRankJudge {
     /// The latest first.
     samples: VecDeque<WorkSample>,
+    /// Empty ones, until as many are kept as can be.
+    spare: Vec<WorkSample>,
     open: WorkSample,
     joined: u32,
     named: Vec<usize>,
 }
 
 impl LateRankJudge {
-    /// `stretches` has one for each of two or more ranks, over so many `calls`.
+    /// For two ranks or more.
+    pub fn new(ranks: usize) -> Self {
+        let kept = (MOST_KEPT_OF_ALL_RANKS / ranks).clamp(JUDGED, MOST_KEPT);
+        let open = WorkSample { own_ns: vec![0.0; ranks], ..WorkSample::default() };
+        let (samples, spare) = (VecDeque::with_capacity(kept), vec![open.clone(); kept]);
+        Self { samples, spare, open, joined: 0, named: Vec::new() }
+    }
+
+    /// `stretches` has one for each rank, over so many `calls`.
     pub fn add(&mut self, calls: u64, stretches: &[Stretch]) {
         let open = &mut self.open;
-        open.own_ns.resize(stretches.len(), 0.0);
         if stretches.iter().all(|it| it.pattern.is_some()) {
             open.with_transfers += u32::from(stretches.iter().any(|it| it.pattern != Some(0)));
             if stretches.iter().all(|it| it.pattern == stretches[0].pattern) {
@@ -101,8 +111,10 @@ impl LateRankJudge {
         sorted.sort_by(f32::total_cmp);
         let half = sorted.len() / 2;
         open.middle = [half - 1, half, half + 1].map(|at| sorted[at.min(sorted.len() - 1)]);
-        self.samples.push_front(std::mem::take(open));
-        self.samples.truncate((MOST_KEPT_OF_ALL_RANKS / sorted.len()).clamp(JUDGED, MOST_KEPT));
+        let reused = self.spare.pop().or_else(|| self.samples.pop_back());
+        let mut own_ns = reused.unwrap_or_default().own_ns;
+        own_ns.fill(0.0);
+        self.samples.push_front(replace(open, WorkSample { own_ns, ..WorkSample::default() }));
         self.joined = 0;
     }
 

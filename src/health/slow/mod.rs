@@ -61,6 +61,10 @@ pub struct SlowMonitor {
 impl SlowMonitor {
     /// Returns when to come again, if that is soon.
     pub fn poll(&mut self, all: &[&Arc<Health>], now: u64) -> Option<u64> {
+        // The watchdog sleeps once no rank is left, so no later look would free their history.
+        if all.is_empty() {
+            self.ranks.clear();
+        }
         let mut messages = Vec::new();
         for health in all {
             let each = health.slow_inbox.take().into_iter().filter(|_| !health.has_left());

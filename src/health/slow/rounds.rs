@@ -47,7 +47,6 @@ pub struct RoundAnswer {
 }
 
 /// Rank 0's part.
-#[derive(Default)]
 struct RoundLeader {
     round: u64,
     asked_at: u64,
@@ -94,7 +93,7 @@ impl Rounds {
         if health.rank != 0 || health.ranks() < 2 || calls < FIRST_CALLS {
             return;
         }
-        let leader = self.leader.get_or_insert_default();
+        let leader = self.leader.get_or_insert_with(|| Box::new(RoundLeader::new(health.ranks())));
         let period = SHORTEST_PERIOD_MS.max(PERIOD_MS_A_RANK * health.ranks() as u64);
         let pause = if leader.answers.is_empty() { period } else { period + PATIENCE_MS };
         let has_news = begun.collectives != leader.begun.collectives
@@ -151,6 +150,12 @@ impl Rounds {
 }
 
 impl RoundLeader {
+    fn new(ranks: usize) -> Self {
+        let (round, asked_at, begun, bounds, answers, answered, slow_links) = Default::default();
+        let late_ranks = LateRankJudge::new(ranks);
+        Self { round, asked_at, begun, bounds, answers, answered, late_ranks, slow_links }
+    }
+
     /// Once all have answered.
     fn conclude(&mut self, health: &Health, now: u64) -> Vec<Slowdown> {
         let answers = Vec::from_iter(std::mem::take(&mut self.answers).into_iter().flatten());

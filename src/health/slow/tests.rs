@@ -11,7 +11,7 @@ use crate::health::snapshot::RankId;
 
 /// The ranks that are ever named in 600 stretches of `work(rank, stretch)` ms, with 5% of jitter.
 fn named(ranks: usize, work: impl Fn(usize, usize) -> f64) -> Vec<usize> {
-    let (mut judge, mut random) = (LateRankJudge::default(), fastrand::Rng::with_seed(1));
+    let (mut judge, mut random) = (LateRankJudge::new(ranks), fastrand::Rng::with_seed(1));
     let mut named = std::collections::BTreeSet::new();
     for at in 0..600 {
         let own =
@@ -58,7 +58,7 @@ const STAGES: [Option<u32>; 2] = [Some(1), Some(2)];
 #[test]
 fn stages_are_not_compared_even_where_they_send_nothing() {
     for stage_ms in [3, 200] {
-        let judge = &mut LateRankJudge::default();
+        let judge = &mut LateRankJudge::new(2);
         for _ in 0..200 {
             add(judge, [stage_ms; 2], STAGES);
             assert!(add(judge, [4, 5], NO_TRANSFERS).is_empty());
@@ -70,7 +70,7 @@ fn stages_are_not_compared_even_where_they_send_nothing() {
 fn time_that_is_not_compared_still_counts() {
     // Calls went unseen; or transfers that are alike came in another order once in ten steps.
     for (patterns, every) in [([Some(1), None], 1), (STAGES, 10)] {
-        let (judge, mut late) = (&mut LateRankJudge::default(), Vec::new());
+        let (judge, mut late) = (&mut LateRankJudge::new(2), Vec::new());
         for step in 0..200 {
             if step % every == 0 {
                 add(judge, [5 * every; 2], patterns);
@@ -86,7 +86,7 @@ fn a_long_pause_neither_hides_a_late_rank_nor_changes_its_cost() {
     for (pause, patterns) in
         [([30_000, 22], NO_TRANSFERS), ([20, 30_000], NO_TRANSFERS), ([30_000, 22], STAGES)]
     {
-        let judge = &mut LateRankJudge::default();
+        let judge = &mut LateRankJudge::new(2);
         for at in 0..300 {
             if at == 100 {
                 add(judge, pause, patterns);

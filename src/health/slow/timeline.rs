@@ -73,6 +73,8 @@ pub struct Marks(VecDeque<Mark>);
 
 impl Marks {
     pub fn push(&mut self, call: &TimedCall, sums: DeviceSums) {
+        // All at once, so that a running job's heap does not grow.
+        self.0.reserve_exact(MARKS_KEPT - self.0.len());
         if self.0.len() == MARKS_KEPT {
             self.0.pop_front();
         }
