@@ -104,6 +104,7 @@ fn find_or_make(
     let Some(fresh) = links.new_fifo(key, when_full)?.map(Arc::new) else { return Ok(None) };
     let known = links.fifos.lock().entry(key).or_insert_with(|| fresh.clone()).clone();
     if Arc::ptr_eq(&known, &fresh) {
+        links.log_path(&fresh);
         links.health.follow(key.peer);
         send(links, ConnectorTask::Open(links.clone(), fresh));
     }

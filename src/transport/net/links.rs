@@ -220,14 +220,14 @@ impl RemoteLinks {
             slots => slots,
         };
         let Some(slots) = slots? else { return Ok(None) };
-        let fifo = NetFifo::new(key, geometry, slots, memory.as_deref(), self.first_sequence)?;
-        self.path_of(key).inspect(|path| self.note_path(key, path, fifo.gpu_slots().is_some()));
-        Ok(Some(fifo))
+        NetFifo::new(key, geometry, slots, memory.as_deref(), self.first_sequence).map(Some)
     }
 
-    fn note_path(&self, FifoKey { peer, class, .. }: FifoKey, path: &SendPath, is_on_gpu: bool) {
+    pub(super) fn log_path(&self, fifo: &NetFifo) {
+        let Some(path) = self.path_of(fifo.key) else { return };
+        let FifoKey { peer, class, .. } = fifo.key;
         let memory = match &path.memory {
-            _ if !is_on_gpu => "host memory".into(),
+            _ if fifo.gpu_slots().is_none() => "host memory".into(),
             SendMemory::Relay(share, access) => format!("{} by {} (PXN)", share.gpu, access.way()),
             _ => "its own GPU".into(),
         };
