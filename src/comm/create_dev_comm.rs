@@ -15,7 +15,7 @@ use crate::device::Peering;
 use crate::error::{Error, Result};
 use crate::health::PeerNeed;
 use crate::kernel_abi::Address;
-use crate::mem::gate;
+use crate::mem::FreeBan;
 use crate::os::SharedFile;
 use crate::settings::Backend;
 
@@ -146,7 +146,7 @@ impl Comm {
             let queues = GinQueues::new(layout, mapping, signals.id, tag, self.rank);
             let queues = Arc::new(Mutex::new(queues));
             dev_comm.queues = Some(queues.clone());
-            dev_comm.no_frees = engine.has_streams().then(gate::forbid_frees);
+            dev_comm.no_frees = engine.has_streams().then(|| FreeBan::new(device.clone()));
             engine.puts.prepare(&engine.memory)?;
             engine
                 .puts

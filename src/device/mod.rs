@@ -219,6 +219,8 @@ pub trait Streams {
     /// A stream that does not wait for the NULL one. The region's address is its handle.
     fn stream(&self) -> Result<Region>;
     fn synchronize(&self, stream: Stream) -> Result<()>;
+    /// Waits for all the device's streams. It spoils any capture that is under way there.
+    fn synchronize_all(&self) -> Result<()>;
 
     /// Makes `later` wait for what `earlier` holds now, by an event that is used for nothing else.
     fn chain(&self, event: &Event, earlier: Stream, later: Stream) -> Result<()>;

@@ -16,6 +16,7 @@ mod delivery;
 mod diagnosis;
 mod failure;
 mod first_cause;
+mod held_proxy;
 mod host_calls;
 pub mod link_meter;
 mod messages;
@@ -157,6 +158,7 @@ impl Health {
             own,
             signals: area,
             signal_flows: Mutex::default(),
+            proxy_copies: AtomicU64::new(0),
             ranks_on_host,
             local,
             endpoint,

@@ -7,6 +7,7 @@ use super::Health;
 use super::cause::{self, consequence};
 use super::deadlock::{self, Findings, Probe, Probed, Prober};
 use super::failure::FailedOp;
+use super::held_proxy::ProxyWatch;
 use super::messages::{HealthMsg, InboxItem};
 use super::relay::TreeRelay;
 use super::snapshot::{Cause, FRESH, SUSPECT, Snapshot, Waiting, is_one_sided};
@@ -44,6 +45,7 @@ pub struct RankMonitor {
     listed: Vec<Waiting>,
     stall: StallDetector,
     prober: Prober,
+    proxy: ProxyWatch,
     damage: Findings,
     /// What holds this rank up, for the process's other communicators, and when that was found.
     first_cause: Option<(Arc<str>, u64)>,
@@ -88,6 +90,7 @@ impl RankMonitor {
             }
             self.ask(health, now);
             self.stall.poll(health, &self.listed, elsewhere, &mut self.relay, now);
+            self.proxy.poll(health, now);
             self.relay.resend(health, now);
             // On a common grid, so that one waking serves all communicators.
             let period = self.period(now);

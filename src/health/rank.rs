@@ -46,6 +46,8 @@ pub struct Health {
     pub signals: SignalArea,
     /// By rank: the signals that the proxy has had from it, and those that it has begun to send.
     pub(super) signal_flows: Mutex<HashMap<usize, [u64; 2]>>,
+    /// Rises as the proxy of puts begins a copy and as it ends it, so it is odd during one.
+    pub(super) proxy_copies: AtomicU64,
     /// The ranks that share memory with this one, itself included, in rising order.
     pub(super) ranks_on_host: Vec<usize>,
     /// All of those but this one.

@@ -7,7 +7,7 @@ use rustix_futex_sync::Mutex;
 
 use super::owner::Share;
 use super::reaper::{self, Deferred};
-use super::{registry, sharing, window_table};
+use super::{free_ban, gate, registry, sharing, window_table};
 use crate::device::{self, Device};
 use crate::error::{Error, Result};
 use crate::kernel_abi::Address;
@@ -15,7 +15,12 @@ use crate::log;
 use crate::os::{self, PerProcess};
 use crate::settings::Settings;
 
-static ALLOCATED: PerProcess<Mutex<HashMap<Address, Arc<Deferred>>>> = PerProcess::new();
+struct AllocatedBuffer {
+    device: Arc<dyn Device>,
+    memory: Arc<Deferred>,
+}
+
+static ALLOCATED: PerProcess<Mutex<HashMap<Address, AllocatedBuffer>>> = PerProcess::new();
 
 /// Allocates on the calling thread's device. An empty buffer is NULL.
 pub fn allocate(bytes: u64) -> Result<Address> {
@@ -25,7 +30,7 @@ pub fn allocate(bytes: u64) -> Result<Address> {
     let settings = Settings::read()?;
     let device = current_device(&settings)?;
     let (address, memory) = allocate_on(&device, bytes, settings.virtual_memory)?;
-    ALLOCATED.get().lock().insert(address, memory);
+    ALLOCATED.get().lock().insert(address, AllocatedBuffer { device, memory });
     Ok(address)
 }
 
@@ -86,16 +91,23 @@ pub fn free(address: Address) -> Result<()> {
     window_table::forget_allocation(address);
     let is_another = sharing::forget(address);
     // The free may wait for the GPU, so it happens after the lock is released.
-    let memory = ALLOCATED.get().lock().remove(&address);
-    reaper::free_forbidden();
-    if (memory.map(Deferred::release_now).is_some() && !is_another) || address == 0 {
+    let own = ALLOCATED.get().lock().remove(&address);
+    let is_done = (own.is_some() && !is_another) || address == 0;
+    if let Some(AllocatedBuffer { device, memory }) = own {
+        free_ban::await_kernels_on(&device);
+        memory.release_now();
+    }
+    if !gate::ranks_share_process() {
+        reaper::free_banned();
+    }
+    if is_done {
         return Ok(());
     }
     // RCCL takes any allocation here, and programs rely on that.
     let device = Settings::read().and_then(|settings| current_device(&settings));
-    device.and_then(|device| device.free_foreign(address)).map_err(|_| {
-        Error::argument(format!("{address:#x} is not a live buffer from ncclMemAlloc"))
-    })
+    device.inspect(free_ban::await_kernels_on).and_then(|it| it.free_foreign(address)).map_err(
+        |_| Error::argument(format!("{address:#x} is not a live buffer from ncclMemAlloc")),
+    )
 }
 
 fn current_device(settings: &Settings) -> Result<Arc<dyn Device>> {

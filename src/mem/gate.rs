@@ -37,8 +37,6 @@ struct Gate {
     /// Ranks of one communicator have shared this process. It stays set, since their threads may go
     /// on waiting for each other through other communicators.
     shares_process: AtomicBool,
-    /// Each other holder is a [`forbid_frees`].
-    holds: Arc<()>,
     /// While frees are overdue: when the busy ranks were last looked at, and what was seen.
     progress: Mutex<Option<(Instant, Vec<RankProgress>)>>,
 }
@@ -57,14 +55,8 @@ pub fn watch(launches: &Arc<Launches>, shares_process: bool) {
     ranks.push(Arc::downgrade(launches));
 }
 
-/// The reaper frees nothing while the result lives: for the application's kernels that wait for a
-/// copy of ours, which a free may hold up. Nobody tells us when those run.
-pub fn forbid_frees() -> Arc<()> {
-    GATE.get().holds.clone()
-}
-
-pub fn forbids_frees() -> bool {
-    Arc::strong_count(&GATE.get().holds) > 1
+pub fn ranks_share_process() -> bool {
+    GATE.get().shares_process.load(Relaxed)
 }
 
 /// To be held over a launch.

@@ -18,6 +18,7 @@
 
 pub mod allocator;
 mod foreign;
+mod free_ban;
 pub mod gate;
 mod gin_handle;
 mod graph_hold;
@@ -35,6 +36,7 @@ mod stale_graphs;
 mod window;
 mod window_table;
 
+pub use free_ban::FreeBan;
 pub use gin_handle::GinTag;
 pub use graph_hold::GraphHold;
 pub use owner::{RankMemory, Role, Share};

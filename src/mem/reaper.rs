@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use rustix_futex_sync::{Condvar, Mutex};
 
-use super::gate;
 use super::pool::{self, Piece};
+use super::{free_ban, gate};
 use crate::device::{Device, Region};
 use crate::log;
 use crate::os::{self, PerProcess};
@@ -146,25 +146,16 @@ fn attempt_all(list: fn(&mut ReaperQueue) -> &mut Vec<Attempt>) -> bool {
     had_any
 }
 
-/// Frees on this thread what the reaper is forbidden to. For a free by the application, whose own
-/// kernels that wait for us must have ended by then.
-pub fn free_forbidden() {
-    if gate::forbids_frees() {
+/// Frees on this thread what a [`free_ban`] keeps from the reaper, if the kernels end soon. No other
+/// thread may launch one meanwhile that waits for this one.
+pub(super) fn free_banned() {
+    let has_frees = || REAPER.get().queue.lock().has_frees();
+    if free_ban::exists() {
         retire_now();
-        while free_some() && REAPER.get().queue.lock().has_frees() {}
+        if (has_frees() || pool::can_free()) && free_ban::have_kernels_ended() {
+            while free_some() && has_frees() {}
+        }
     }
-}
-
-/// Whether the reaper may free. Says once if much waits because it may not.
-fn may_free() -> bool {
-    let is_forbidden = gate::forbids_frees();
-    if is_forbidden && is_backlogged() && log::first_time("frees are forbidden") {
-        log::warning!(
-            "while a device communicator with GIN exists, the GPU memory of ended windows and \
-             communicators stays in use until the next ncclMemFree; call that, or destroy it"
-        );
-    }
-    !is_forbidden
 }
 
 /// Frees for as long as the gate allows. Returns whether it freed anything.
@@ -200,7 +191,7 @@ fn reap() {
         let _busy = reaper.busy.lock();
         attempt_all(|queue| &mut queue.retiring);
         attempt_all(|queue| &mut queue.tasks);
-        let has_freed = may_free() && free_some();
+        let has_freed = !free_ban::exists() && free_some();
         pause = if has_freed || has_news { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(2 * pause) };
     }
 }

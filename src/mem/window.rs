@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use zerocopy::{Immutable, IntoBytes};
 
 use super::owner::{RankMemory, Share, Use};
-use super::reaper::Deferred;
+use super::reaper::{self, Deferred};
 use super::registration::{RegCache, Registration};
 use super::sharing::{self, Export, Fetched};
 use super::window_table::{HostWindow, NicView, OpenWindow, WindowId, WindowMemory, WindowTable};
@@ -347,6 +347,8 @@ impl WindowMapper {
             proposed_id: self.table.propose_id(),
         });
         let parts: Result<Vec<_>> = tree.all_gather(own)?.into_iter().collect();
+        // Every rank is within this call now, and stays until the next gather.
+        reaper::free_banned();
         let differs = |it: &WindowPart| (it.flags.0 ^ flags.0) & WindowFlags::GIN_ONLY != 0;
         if let Some(other) = parts.iter().flatten().position(differs) {
             return Err(Error::usage(format!(

@@ -13,7 +13,7 @@ use crate::device::Region;
 use crate::error::Result;
 use crate::kernel_abi::Address;
 use crate::log;
-use crate::mem::{HostWindow, Window, reaper, registry};
+use crate::mem::{FreeBan, HostWindow, Window, reaper, registry};
 use crate::os::{self, Mapping};
 
 /// Dropping it calls no runtime and never waits.
@@ -25,7 +25,7 @@ pub struct DevComm {
     pub signals: Option<HostWindow>,
     pub queues: Option<Arc<Mutex<GinQueues>>>,
     /// Present with GIN on a GPU, whose kernels wait for the proxy's copies.
-    pub no_frees: Option<Arc<()>>,
+    pub no_frees: Option<Arc<FreeBan>>,
 }
 
 impl DevComm {

@@ -81,6 +81,7 @@ table!(CommonTable {
     create_stream = "hipStreamCreateWithPriority" | "cuStreamCreateWithPriority" (*mut RawHandle, c_uint, c_int);
     destroy_stream = "hipStreamDestroy" | "cuStreamDestroy_v2" (RawHandle);
     synchronize = "hipStreamSynchronize" | "cuStreamSynchronize" (RawHandle);
+    synchronize_all = "hipDeviceSynchronize" | "cuCtxSynchronize" ();
     wait_event = "hipStreamWaitEvent" | "cuStreamWaitEvent" (RawHandle, RawHandle, c_uint);
     create_event = "hipEventCreateWithFlags" | "cuEventCreate" (*mut RawHandle, c_uint);
     destroy_event = "hipEventDestroy" | "cuEventDestroy_v2" (RawHandle);

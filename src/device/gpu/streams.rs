@@ -52,6 +52,11 @@ impl Streams for Gpu {
         self.binding.with_relaxed_here(|api| unsafe { call!(api.synchronize(stream.0)) })
     }
 
+    fn synchronize_all(&self) -> Result<()> {
+        // SAFETY: it takes nothing.
+        self.binding.with_relaxed(|api| unsafe { call!(api.synchronize_all()) })
+    }
+
     fn chain(&self, event: &Event, earlier: Stream, later: Stream) -> Result<()> {
         self.record_foreign(event.handle(), earlier)?;
         self.wait(later, event)

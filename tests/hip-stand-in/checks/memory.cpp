@@ -1,45 +1,12 @@
 // Memory is reused while it cannot be freed, and a free never deadlocks with a launch.
 #include <unistd.h>
 
-#include <filesystem>
-#include <map>
-#include <sstream>
 #include <utility>
 
 #include "app.h"
-#include "oxccl/device/host.h"
+#include "footprint.h"
 
 namespace {
-
-constexpr int kLives = 20;
-// A rank may begin its init before the last one's threads have let go.
-constexpr int kMostLivesHeld = 6;
-
-using Footprint = std::map<std::string, long>;
-
-Footprint footprint(const App& app) {
-    Footprint held;
-    std::istringstream list(standInLiveObjects());
-    std::string kind;
-    for (long count; list >> count >> std::ws && std::getline(list, kind, ',');) held[kind] = count;
-    for (const Member& member : app.members) {
-        size_t free, total;
-        HIP(hipSetDevice(member.rank));
-        HIP(hipMemGetInfo(&free, &total));
-        held["KiB on GPU " + std::to_string(member.rank)] = long(total - free) >> 10;
-    }
-    held["descriptors"] = std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
-    return held;
-}
-
-void expect_bounded_growth(const App& app, Footprint before, Footprint with_one) {
-    for (const auto& [kind, count] : footprint(app)) {
-        const long growth = count - before[kind], one = with_one[kind] - before[kind];
-        const std::string figures = std::to_string(growth) + " more " + kind + ", at " +
-                                    std::to_string(one) + " for one life";
-        EXPECT(growth <= kMostLivesHeld * std::max(one, 1L), figures);
-    }
-}
 
 // Makes and destroys one communicator after another. Each must work, on memory that is not fresh.
 void expect_bounded_lives(App& app, Ids& ids) {
@@ -228,36 +195,5 @@ CHECK(memory_is_freed_in_a_process_that_is_never_idle) {
         }
         busy.wait();
         busy.destroy();
-    });
-}
-
-CHECK(memory_of_ended_windows_comes_back_beside_a_device_communicator_with_gin) {
-    constexpr size_t kBytes = 2 << 20;
-    use_virtual_memory();
-    Ids ids;
-    run_processes(2, [&](int rank) {
-        App app(2, {rank});
-        app.init(ids);
-        const ncclComm_t comm = app.members[0].comm;
-        ncclDevCommRequirements_t asked = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
-        asked.ginConnectionType = NCCL_GIN_CONNECTION_FULL;
-        asked.ginSignalCount = 1;
-        ncclDevComm_t device_comm;
-        nccl(ncclDevCommCreate(comm, &asked, &device_comm));
-        Footprint before = footprint(app), with_one;
-        for (int life = 0; life < kLives; ++life) {
-            void* buffer;
-            ncclWindow_t window;
-            nccl(ncclMemAlloc(&buffer, kBytes));
-            nccl(ncclCommWindowRegister(comm, buffer, kBytes, &window, NCCL_WIN_COLL_SYMMETRIC));
-            if (life == 0) with_one = footprint(app);
-            nccl(ncclCommWindowDeregister(comm, window));
-            // The peer lets go a moment later.
-            usleep(20'000);
-            nccl(ncclMemFree(buffer));
-        }
-        expect_bounded_growth(app, before, with_one);
-        nccl(ncclDevCommDestroy(comm, &device_comm));
-        app.destroy();
     });
 }

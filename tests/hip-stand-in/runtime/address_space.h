@@ -66,7 +66,7 @@ Range& range_at(const void* address, Range::Kind kind);
 // First waits for the devices that may use it, as HIP does.
 void remove_range(Range& range);
 void remove_range_at_once(const Range& range);
-// Every launch begins with this, since a runtime may hold a lock while a free waits.
+// Launches and copies with the host begin with this, since a free may hold a lock while it waits.
 void wait_for_frees();
 
 }  // namespace stand_in

@@ -47,6 +47,7 @@ void copy_within_devices(void* target, const void* source, size_t bytes, hipStre
 // HIP finishes a copy with pageable memory before it returns.
 void copy_with_host(void* target, const void* source, size_t bytes, hipStream_t stream,
                     const void* host) {
+    wait_for_frees();
     const Ticket ticket = copy(target, source, bytes, stream);
     if (!find_range(host)) wait_for(ticket);
 }

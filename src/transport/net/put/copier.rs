@@ -54,12 +54,12 @@ impl Copier {
         let by_kernel = is_serving || self.uses_runtime.get().is_none();
         let staged = self.staging.get().filter(|_| by_kernel).map(|it| it + slot.1.start as u64);
         let bytes = slot.1.len() as u64;
-        match (staged, sending) {
+        self.health.while_copying(|| match (staged, sending) {
             (Some(staged), true) => self.ask_kernel([address, staged, bytes]),
             (Some(staged), false) => self.ask_kernel([staged, address, bytes]),
             (None, true) => staged::copy_out(&*self.device, address, slot),
             (None, false) => staged::copy_in(&*self.device, address, slot),
-        }?;
+        })?;
         // The application may have overwritten the source by now.
         if self.health.has_left() { Err(Error::usage("the rank has left")) } else { Ok(()) }
     }

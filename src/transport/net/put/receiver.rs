@@ -153,7 +153,9 @@ fn add(context: &PutContext, place: WindowPlace, value: u64) -> Result<()> {
         return Ok(());
     }
     let (address, mut word) = (window.start + place.offset, [0; 8]);
-    context.device.download(&mut word, address)?;
-    fence(Release);
-    context.device.upload(address, &u64::from_ne_bytes(word).wrapping_add(value).to_ne_bytes())
+    context.health.while_copying(|| {
+        context.device.download(&mut word, address)?;
+        fence(Release);
+        context.device.upload(address, &u64::from_ne_bytes(word).wrapping_add(value).to_ne_bytes())
+    })
 }
