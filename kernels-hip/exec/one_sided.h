@@ -20,6 +20,8 @@ struct OneSidedShared {
 class OneSided {
     // A block looks this often whether it must stop.
     static constexpr u64 kBytesPerCheck = 4 << 20;
+    // A long put has more blocks than run at once. Of the later ones, one in so many looks too.
+    static constexpr u32 kBlocksPerCheck = 256;
     static constexpr u64 kMayWrite = 1, kMustStop = 2;
 
     Block& block;
@@ -31,7 +33,7 @@ public:
     OX_FN OneSided(Block& block, OneSidedShared& shared, const OneSidedArguments& arguments)
         : block(block), thread(block.thread), shared(shared), arguments(arguments) {}
 
-    // Reads of one word of host memory take turns, so only block 0 makes them.
+    // Reads of one word of host memory take turns, so few blocks make them.
     OX_FN bool enter(u32 index) {
         const Address verdict = OX_FIELD(arguments.state, OneSidedState, verdict);
         if (thread.id() == 0)
@@ -47,6 +49,10 @@ public:
             for (u32 spins = 0; !(word = thread.load_relaxed(verdict)); ++spins)
                 thread.pause(spins);
             block.common.halted[block.parity] = word == kMustStop;
+            if (index >= kBlocksPerCheck && !is_halted() && index % kBlocksPerCheck == 0) {
+                OX_NO_UNROLL
+                for (u32 at = 0; at < arguments.direct_puts && is_there(arguments.ops[at]);) ++at;
+            }
         }
         const bool may_write = block.sync();
         if ((index | thread.id()) == 0 && arguments.blocks > 1)

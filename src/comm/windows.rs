@@ -108,15 +108,18 @@ impl Engine {
 }
 
 impl Comm {
-    /// The most blocks that copy a put into the window of a local `peer`.
-    pub fn put_blocks(&self, engine: &Engine, peer: usize) -> u32 {
+    /// The most blocks that copy a put of so many `bytes` into the window of a local `peer`.
+    pub fn put_blocks(&self, engine: &Engine, peer: usize, bytes: u64) -> u32 {
+        /// Compute units differ in speed, so with longer shares the last would end late.
+        const LONGEST_SHARE: u64 = 256 << 10;
         let is_limited = self.init.settings.max_ctas.or(self.init.config.max_ctas).is_some();
         let gpu = |rank: usize| &engine.profiles[rank].device.identity;
         match () {
             () if !engine.has_streams() => 1,
             // No link bounds a copy within one GPU, and these blocks need not all run at once.
             () if gpu(peer) == gpu(self.rank) && !is_limited => {
-                engine.device.info().resident_blocks
+                let units = engine.device.info().resident_blocks;
+                units * bytes.div_ceil(u64::from(units) * LONGEST_SHARE).max(1) as u32
             }
             () => engine.agreement.blocks,
         }

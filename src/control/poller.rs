@@ -20,7 +20,9 @@ pub struct Waker(OwnedFd);
 impl Waker {
     pub fn new() -> Result<Self> {
         let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
-        os::open_descriptor(|| eventfd(0, flags)).map(Self).map_err(|cause| Error::system("open an eventfd", cause))
+        os::open_descriptor(|| eventfd(0, flags))
+            .map(Self)
+            .map_err(|cause| Error::system("open an eventfd", cause))
     }
 
     pub fn wake(&self) {

@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::os::{self, Token};
 
 /// Changes whenever two builds could no longer share a communicator.
-pub const WIRE_VERSION: u32 = 7;
+pub const WIRE_VERSION: u32 = 8;
 
 /// A process and the oxccl that it runs.
 #[derive(Clone, Debug, derive_more::Display, Serialize, Deserialize)]

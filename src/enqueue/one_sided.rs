@@ -44,7 +44,7 @@ impl Comm {
     ) -> Result<Progress> {
         let engine = self.engine_for(stream)?;
         let mut call = self.one_sided_call(engine, signal, true)?;
-        put.map(|put| self.add_data(&mut call, put)).transpose()?;
+        put.map(|put| self.add_data(engine, &mut call, put)).transpose()?;
         let function = if put.is_some() { "PutSignal" } else { "Signal" };
         self.add_one_sided(engine, function, vec![call], stream)
     }
@@ -100,16 +100,23 @@ impl Comm {
         } else {
             OneSidedKind::ProxiedPut
         };
-        let most_blocks = self.put_blocks(engine, rank);
-        Ok(OneSidedCall { kind, op, most_blocks, windows: [None, None], spans: [None, None] })
+        Ok(OneSidedCall { kind, op, most_blocks: 1, windows: [None, None], spans: [None, None] })
     }
 
-    fn add_data(&self, call: &mut OneSidedCall, put: PutCall) -> Result<()> {
+    fn add_data(&self, engine: &Engine, call: &mut OneSidedCall, put: PutCall) -> Result<()> {
         let PutCall { source, bytes, offset, .. } = put;
         let (op, target) = (&mut call.op, self.window(put.window)?);
         let written = target.span(op.rank.into(), offset, bytes)?;
         if bytes == 0 {
             return Ok(());
+        }
+        // Only a proxy's put could be refused by its target.
+        if engine.health.has_closed(op.rank.into(), target.id) {
+            return Err(Error::argument(format!(
+                "rank {} has deregistered the window; deregister a window only after its puts have \
+                 arrived",
+                op.rank
+            )));
         }
         let end = source.checked_add(bytes).filter(|_| source != 0).ok_or_else(|| {
             Error::argument(format!("{bytes} bytes at {source:#x} are no buffer; pass a real one"))
@@ -138,6 +145,7 @@ impl Comm {
         };
         op.source_window = window.as_ref().map_or(0, |window| window.id);
         (op.bytes, op.target_window) = (bytes, target.id);
+        call.most_blocks = self.put_blocks(engine, op.rank.into(), bytes);
         (call.windows, call.spans) = ([window, Some(target)], [Some(read), written]);
         Ok(())
     }

@@ -82,6 +82,10 @@ fn launch_calls(
     for call in calls {
         let (peer, signature) = (call.op.rank.into(), ONE_SIDED | call.op.bytes);
         engine.health.note_one_sided(peer, call.is_put(), signature, capture.is_some());
+        if !call.is_put() && !call.involves_proxy() {
+            let word = engine.health.signals.arrived(peer, call.op.slot);
+            engine.puts.windows().note_direct_wait(word, call.op.bytes, capture.is_some());
+        }
         if let Some((streams, capture)) = engine.device.streams().zip(*capture) {
             call.windows.iter().flatten().try_for_each(|it| streams.keep(capture, it.clone()))?;
         }
@@ -116,7 +120,8 @@ fn encode(Member { engine, .. }: &Member, calls: &[OneSidedCall]) -> (OneSidedAr
     let serves = engine.puts.stages() && direct().count() < calls.len();
     // Small blocks spread a short copy over more of the GPU.
     let bytes: u64 = direct().map(|call| call.op.bytes).sum();
-    let wanted = bytes.div_ceil((most_blocks * THREAD_BYTES).into()).min(BLOCK_THREADS.into());
+    let wanted =
+        bytes.div_ceil(most_blocks.into()).div_ceil(THREAD_BYTES.into()).min(BLOCK_THREADS.into());
     let threads = if serves {
         BLOCK_THREADS
     } else {

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
 use super::Health;
+use super::rank::LocalPeer;
 use super::remote_ranks::PeerStatus;
 use super::snapshot::RankState;
 use crate::kernel_abi::{Traffic, WRITING};
@@ -42,6 +43,18 @@ impl Health {
         let theirs = remote.final_flows(peer).filter(|_| stays);
         drop(remote);
         theirs.is_some_and(|it| it[Traffic::P2p as usize].signals[1] > self.signal_flow(peer)[0])
+    }
+
+    /// Tells local peers that the window takes no more puts.
+    pub fn note_closed(&self, window: u32) {
+        self.signals.word(self.signals.closed(window)).store(window.into(), Relaxed);
+    }
+
+    /// Whether a local `peer` is known to have closed the window.
+    pub fn has_closed(&self, peer: usize, window: u32) -> bool {
+        let word =
+            |peer: &LocalPeer| peer.page.mapping.words()[self.signals.closed(window)].load(Relaxed);
+        self.local_peer(peer).map(word) == Some(window.into())
     }
 
     /// Of any rank of this host, this one too.

@@ -17,10 +17,13 @@ use crate::os::Mapping;
 /// Each costs 8 bytes of pinned memory and 16 of the device's, for each rank.
 const MOST_SLOTS: u64 = 1024;
 
+const CLOSED_KEPT: usize = 256;
+
 const WRITERS: usize = SignalArea::PAGE + size_of::<OneSidedPage>() / 8;
 const PROXIED: usize = WRITERS + MAX_LINKS;
 const DONE: usize = PROXIED + MAX_LINKS;
-const BROKEN: usize = DONE + MAX_ONE_SIDED_OPS as usize;
+const CLOSED: usize = DONE + MAX_ONE_SIDED_OPS as usize;
+const BROKEN: usize = CLOSED + CLOSED_KEPT;
 
 /// How many signals a rank has for each peer. A slot is one signal of one context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -124,6 +127,11 @@ impl SignalArea {
     /// Set by the proxy once it has finished with a request's source.
     pub fn done(&self, request: usize) -> usize {
         DONE + request
+    }
+
+    /// Holds the window's id once it takes no more puts, until another window takes the word.
+    pub(super) fn closed(&self, window: u32) -> usize {
+        CLOSED + window as usize % CLOSED_KEPT
     }
 
     /// Set by the proxy once no more puts will go to `peer`, or come from it.

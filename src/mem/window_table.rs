@@ -75,8 +75,11 @@ pub struct WindowTable {
     pub gin_tag: GinTag,
     all: RwLock<HashMap<WindowId, Arc<WindowMemory>>>,
     last_id: AtomicU32,
-    /// Of the launches that involve the proxy: how many were eager, and whether any was captured.
+    /// The eager launches that involve the proxy.
     launches: AtomicU64,
+    /// The signals of local peers' kernels that eager waits take, by their word in the status page.
+    awaited: Mutex<HashMap<usize, u64>>,
+    /// Whether a launch of either kind was captured.
     has_graphs: AtomicBool,
 }
 
@@ -98,6 +101,14 @@ impl WindowTable {
     pub fn note_launch(&self, is_captured: bool) -> u64 {
         self.has_graphs.fetch_or(is_captured, Relaxed);
         if is_captured { 0 } else { self.launches.fetch_add(1, Relaxed) + 1 }
+    }
+
+    /// The same for a wait for so many `signals` that a local peer's kernels raise in `word`.
+    pub fn note_direct_wait(&self, word: usize, signals: u64, is_captured: bool) {
+        match is_captured {
+            true => self.has_graphs.store(true, Relaxed),
+            false => *self.awaited.lock().entry(word).or_default() += signals,
+        }
     }
 
     pub(super) fn open(
@@ -128,17 +139,21 @@ impl Drop for OpenWindow {
     fn drop(&mut self) {
         let Some(table) = self.table.upgrade() else { return };
         let (launches, has_graphs) = (table.launches.load(Relaxed), table.has_graphs.load(Relaxed));
+        let awaited = table.awaited.lock().clone();
         let (table, rank, id) = (self.table.clone(), self.rank.clone(), self.memory.id);
         // Only the runtime can tell whether a replay has ended, and only the reaper may ask it.
         let try_close = move |may_ask: bool| {
-            let is_over = rank.upgrade().is_none_or(|rank| {
-                let has_ended =
-                    rank.health.signals.word(SignalArea::ENDED).load(Acquire) >= launches;
-                rank.health.has_left()
-                    || (has_ended && (!has_graphs || (may_ask && rank.is_seen_idle())))
-            });
-            table.upgrade().filter(|_| is_over).map(|table| table.all.write().remove(&id));
-            is_over
+            if let Some(rank) = rank.upgrade().filter(|rank| !rank.health.has_left()) {
+                let reaches = |word, count| rank.health.signals.word(word).load(Acquire) >= count;
+                let has_ended = reaches(SignalArea::ENDED, launches)
+                    && awaited.iter().all(|(&word, &count)| reaches(word, count));
+                if !has_ended || (has_graphs && !(may_ask && rank.is_seen_idle())) {
+                    return false;
+                }
+                rank.health.note_closed(id);
+            }
+            table.upgrade().map(|table| table.all.write().remove(&id));
+            true
         };
         if !try_close(false) {
             reaper::do_later(move || try_close(true));

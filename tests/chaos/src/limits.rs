@@ -23,7 +23,8 @@ pub fn cases() -> Vec<Case> {
         case("a_full_debug_file", 1, full_debug_file),
     ];
     cases.extend(case("descriptors_lowered_later", 2, lowered_later).both_ways());
-    let [_, linking] = case("descriptors_lowered_while_linking", 2, lowered_while_linking).both_ways();
+    let [_, linking] =
+        case("descriptors_lowered_while_linking", 2, lowered_while_linking).both_ways();
     cases.push(linking);
     cases
 }

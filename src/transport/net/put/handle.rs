@@ -135,6 +135,10 @@ impl Puts {
         self.context.copier.staging.get().is_some()
     }
 
+    pub fn windows(&self) -> &WindowTable {
+        &self.context.windows
+    }
+
     /// Just before the launch of calls that involve the proxy. Returns its number.
     pub fn note_launch(&self, is_captured: bool) -> u64 {
         self.wake();

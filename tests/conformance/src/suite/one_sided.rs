@@ -55,6 +55,10 @@ pub fn register(catalog: &mut Catalog) {
             let is_apart = test.hosts.first() != test.hosts.get(1);
             test.requires(is_apart, "needs ranks 0 and 1 on different hosts");
         });
+        add(catalog, Layout::Processes, "a_deregistered_local_target", local_target, |test| {
+            let is_near = test.hosts.first() == test.hosts.get(1);
+            test.requires(is_near, "needs ranks 0 and 1 on one host");
+        });
         add(catalog, Layout::OneThread, "a_relay_in_one_group", relay, |_| {});
     }
     catalog.add_own("one_sided", 1, &[("all_to_all_in_a_group", all_to_all)]);
@@ -519,6 +523,42 @@ fn deregistered_target(cx: &Context) -> Result<()> {
         expect_bytes(cx, &both.memory, 0, &vec![FILL; len])?;
     }
     mem_free(cx, both.memory)
+}
+
+/// On one host the sender can know. A wait from before the deregistration keeps the window open.
+fn local_target(cx: &Context) -> Result<()> {
+    let (comm, len) = (Comm::new(cx)?, 4 * KIB);
+    let (calls, source) = (Calls::of(&comm), Exposed::new(&comm, len, SYMMETRIC)?);
+    let (gone, awaited) = (Exposed::new(&comm, len, 0)?, Exposed::new(&comm, len, 0)?);
+    source.memory.upload(0, &data(0, 0, len), cx.stream())?;
+    let put = |target: &Exposed| calls.put((source.memory.at(0), len), 1, (target.window, 0));
+    // On the host back end a wait has ended when it returns.
+    let waits_early = cx.runtime.is_gpu();
+    if cx.rank() == 1 {
+        deregister_window(&comm, gone.window)?;
+        if waits_early {
+            calls.wait(&[(0, 1)]).and_then(|()| deregister_window(&comm, awaited.window))?;
+        }
+    }
+    cx.barrier()?;
+    if cx.rank() == 0 {
+        refuses_each(cx, &[("a put into a deregistered window", &|| code_of(put(&gone)))])?;
+        let message = comm.handle().last_error();
+        ensure!(
+            message.contains("rank 1 has deregistered"),
+            "{message:?} does not name the target"
+        );
+        put(&awaited).and_then(|()| comm.wait_for(cx.stream()))?;
+    } else if cx.rank() == 1 {
+        if !waits_early {
+            calls.wait(&[(0, 1)])?;
+        }
+        comm.wait_for(cx.stream())?;
+        expect_bytes(cx, &awaited.memory, 0, &data(0, 0, len))?;
+        expect_bytes(cx, &gone.memory, 0, &vec![FILL; len])?;
+    }
+    source.free(&comm)?;
+    [gone, awaited].into_iter().try_for_each(|it| mem_free(cx, it.memory))
 }
 
 /// Rank 1 sends one signal of the two that each other rank waits for, or none.
