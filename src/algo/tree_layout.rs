@@ -61,10 +61,11 @@ impl TreeLayout {
         let may_spare_root = (call.collective, call.root, cuts) == (Collective::Reduce, 0, 1)
             && radices == [placement.ranks()]
             && call.data_type.bytes() >= ACCUMULATOR_BYTES;
-        // It then takes a step for each piece. So pieces are longer, and the steps may cost a trip.
+        // It then takes a step for each piece, so pieces are longer. The steps may take as long as
+        // a root that sends would need for the call.
         let spared = may_spare_root.then(|| split_for(2 * messages)).filter(|&split| {
             let steps = chunks_of(split).saturating_mul(messages) as f64;
-            steps * costs.step_microseconds <= costs.remote(1, bytes, class).transfer
+            steps * costs.step_microseconds <= costs.remote(trips, bytes, class).transfer
         });
         let split @ (chunk, _) = spared.unwrap_or_else(|| split_for(messages));
 

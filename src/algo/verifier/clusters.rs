@@ -88,6 +88,15 @@ fn the_first_host_sends_nothing_in_its_reduce_of_a_wide_type_and_the_bits_stay()
     }
 }
 
+#[test]
+fn the_first_host_sends_nothing_in_a_reduce_of_a_mebibyte_at_real_costs() {
+    for (hosts, channels) in [(6, 4), (8, 4), (12, 2), (16, 2), (16, 4)] {
+        let cluster = Cluster { fifo_bytes: None, ..Cluster::new(0..hosts, channels) };
+        let loads = cluster.verify(&[Case { wide: true, ..Case::new(Reduce, 8192) }]).unwrap();
+        assert!(loads.keys().all(|&(from, _)| from != 0), "{hosts} hosts, {channels} channels");
+    }
+}
+
 /// With trips at full cost these calls cut on no level, and with free trips on all.
 fn verify_at_scale(hosts: Vec<usize>, cells: u64, trip_factor: f64) {
     let cluster = Cluster { trip_factor, ..Cluster::new(hosts, 2) };
