@@ -71,10 +71,10 @@ fn calls_in(source: &str) -> BTreeSet<&str> {
         .collect()
 }
 
-fn compiler([program, language, standard]: [&str; 3]) -> Command {
+fn compiler([program, language, standard]: [&str; 3], headers: &Path) -> Command {
     let mut command = Command::new(program);
     command.args([language, standard, "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-I"]);
-    command.arg(installed("include"));
+    command.arg(headers);
     command
 }
 
@@ -87,10 +87,15 @@ fn on_host(program: &Path) -> Command {
 
 /// Builds a file of the repository against the installed tree. It must then run and exit with 0.
 fn assert_program_passes(language: [&str; 3], source: &str, flags: &[&str]) {
-    let name = format!("{}-{}{}", source.replace('/', "-"), language[0], flags.concat());
+    assert_passes_with_headers(&installed("include"), language, source, flags);
+}
+
+fn assert_passes_with_headers(headers: &Path, language: [&str; 3], source: &str, flags: &[&str]) {
+    let (file, folder) = (source.replace('/', "-"), headers.file_name().unwrap().display());
+    let name = format!("{file}-{folder}-{}{}", language[0], flags.concat());
     let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(source);
-    let mut build = compiler(language);
+    let mut build = compiler(language, headers);
     build.arg(source).args(["-pthread", "-L"]).arg(installed("lib")).args(flags);
     output(build.arg("-o").arg(&program));
     output(on_host(&program).env("LD_LIBRARY_PATH", installed("lib")));
@@ -140,7 +145,8 @@ fn the_libraries_need_only_the_c_runtime_and_stay_loaded() {
 fn every_declared_function_is_exported() {
     let headers = ["include/rccl/rccl.h", "include/nccl.h", "include/nccl_device.h"];
     for (header, soname) in headers.into_iter().zip([SONAMES[0], SONAMES[1], SONAMES[1]]) {
-        let source = output(compiler(C).args(["-E", "-P"]).arg(installed(header)));
+        let source =
+            output(compiler(C, &installed("include")).args(["-E", "-P"]).arg(installed(header)));
         let mut declared = calls_in(&source);
         assert!(declared.contains("pncclAllReduce"), "{header} declares {declared:?}");
         let exported = exported(soname);
@@ -156,6 +162,16 @@ fn c_and_cpp_programs_run_through_each_header() {
         assert_program_passes(language, "tests/c/any_header.c", &["-lnccl"]);
         assert_program_passes(language, "tests/c/any_header.c", &["-lrccl", "-DUSE_RCCL"]);
     }
+}
+
+/// The folder holds that release's headers, unchanged.
+#[test]
+#[ignore = "needs an installed tree: run `make test`"]
+fn programs_built_against_the_first_release_keep_working() {
+    let headers = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/c/release-0.1.0");
+    assert_passes_with_headers(&headers, C, "tests/c/any_header.c", &["-lnccl"]);
+    assert_passes_with_headers(&headers, C, "tests/c/any_header.c", &["-lrccl", "-DUSE_RCCL"]);
+    assert_passes_with_headers(&headers, CPP, "tests/c/rccl_extras.cpp", &["-lrccl"]);
 }
 
 #[test]
