@@ -29,7 +29,7 @@ pub struct Unreceived {
     pub outbound: u64,
 }
 
-enum Delivery {
+pub(super) enum Delivery {
     Delivered,
     Pending,
     Lost(Cause),
@@ -158,7 +158,7 @@ fn still_counts(sender: &Snapshot) -> bool {
 }
 
 /// What has become of the traffic between a rank that has finished and the remote rank `rank`.
-fn judge(
+pub(super) fn judge(
     own: &Snapshot,
     ours: [FlowCounts; 2],
     rank: usize,

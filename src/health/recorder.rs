@@ -39,6 +39,10 @@ const IS_SENDING: u64 = 2;
 const IS_CAPTURED: u64 = 4;
 const FLAG_BITS: u32 = 3;
 
+fn entry_at(number: u64) -> usize {
+    RING + 4 * (number as usize % ENTRIES)
+}
+
 #[derive(Clone, Copy)]
 pub struct Recorder<'a>(pub &'a [AtomicU64]);
 
@@ -109,7 +113,7 @@ impl Recorder<'_> {
 
     fn append(self, words: [u64; 3]) {
         let head = self.get(HEAD);
-        let at = RING + 4 * (head as usize % ENTRIES);
+        let at = entry_at(head);
         self.set(at, 0);
         fence(Release);
         (1..).zip(words).for_each(|(offset, word)| self.set(at + offset, word));
@@ -162,7 +166,7 @@ impl Recorder<'_> {
     }
 
     fn entry(self, index: u64, now: u64) -> Option<RecordedOp> {
-        let at = RING + 4 * (index as usize % ENTRIES);
+        let at = entry_at(index);
         let before = self.0[at].load(Acquire);
         let [stamp, signature, detail] = [1, 2, 3].map(|offset| self.get(at + offset));
         fence(Acquire);

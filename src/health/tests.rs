@@ -9,6 +9,7 @@ use proptest::prelude::*;
 use super::call_log::{CallLog, WaitExpiry};
 use super::cause;
 use super::deadlock::{Probed, Prober};
+use super::delivery::{self, Delivery};
 use super::page::StatusPage;
 use super::recorder::{self, IssuedOp};
 use super::remote_ranks::{FlowCounts, PeerStatus, RemoteRanks};
@@ -69,6 +70,18 @@ fn probe(ranks: &[Snapshot], times: &[u64]) -> (Option<Cause>, usize) {
         }
     }
     (None, sent)
+}
+
+/// All data has been taken, and the monitor has yet to act on the peer's snapshot.
+#[test]
+fn a_rank_that_finishes_names_a_mismatch_that_has_only_just_arrived() {
+    let judge = |peers_call| {
+        let mut remote = RemoteRanks::default();
+        remote.learn(Snapshot { recent: vec![(1, peers_call)], ..idle(1, 1) }, 1, 0);
+        delivery::judge(&idle(0, 1), Default::default(), 1, &remote.get(1), false)
+    };
+    assert!(matches!(judge(SUM), Delivery::Delivered));
+    assert!(matches!(judge(SUM + 1), Delivery::Lost(it) if it.kind == ErrorKind::InvalidUsage));
 }
 
 #[test]
