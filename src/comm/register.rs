@@ -13,7 +13,7 @@ use crate::health::PeerNeed;
 use crate::kernel_abi::Address;
 use crate::log;
 use crate::mem::registry::{self, CallBuffers, RegisteredBuffers};
-use crate::mem::{LsaTeam, RegCache, Window, WindowFlags, WindowRequest};
+use crate::mem::{LsaTeam, RegCache, Window, WindowFlags, WindowRequest, reaper};
 
 impl Comm {
     /// Not collective, though it gives the peers a second to map the buffer. Any buffer gets a
@@ -118,13 +118,16 @@ impl Comm {
         }))
     }
 
-    /// Local, and waits only for what GIN has yet to send: the reaper unmaps later. It takes NULL.
+    /// Local, and waits only where there is GIN: the reaper unmaps later. It takes NULL.
     pub fn deregister_window(&self, handle: Address) -> Result<()> {
         // Held until kernels can no longer find it.
-        let _window = (handle != 0).then(|| self.window(handle)).transpose()?;
+        let window = (handle != 0).then(|| self.window(handle)).transpose()?;
         self.await_gin(None);
         self.deregister(handle)?;
-        self.dev_comms.note_windows(self.identity())
+        self.dev_comms.note_windows(self.identity())?;
+        drop(window);
+        reaper::free_backlog(false);
+        Ok(())
     }
 
     pub fn window_buffer(&self, handle: Address) -> Result<Address> {

@@ -1,4 +1,4 @@
-//! Says when the proxy of puts is held up by the GPU's runtime. A kernel that waits for it then is
+//! Says when the proxy of puts is held up by the GPU or its runtime. A kernel that waits for it then is
 //! often the application's own, which no stall report covers.
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -30,16 +30,15 @@ impl ProxyWatch {
     pub fn poll(&mut self, health: &Health, now: u64) {
         let copies = health.proxy_copies.load(Relaxed);
         if copies != self.copies {
-            *self = Self { copies, since: now, has_warned: false };
+            (self.copies, self.since) = (copies, now);
         }
         let is_late = now - self.since >= PATIENCE_MS.min(health.policy.stall_warning_ms);
         if copies % 2 == 1 && is_late && !self.has_warned {
             self.has_warned = true;
             let text = format!(
-                "rank {}: the GPU's runtime has held up the copy of a put for {}. A free, a copy on \
-                 the NULL stream or a kernel's first launch does that until all kernels have ended, \
-                 so it deadlocks with one that waits for the put; synchronize the device before such \
-                 a call",
+                "rank {}: the copy of a put has waited {} for the GPU. Either other work fills it, or \
+                 the program is in a free, a copy on the NULL stream or a kernel's first launch. \
+                 Those deadlock with a kernel that waits for the put; synchronize the device first",
                 health.rank,
                 name_time(now - self.since)
             );

@@ -29,7 +29,9 @@ pub fn allocate(bytes: u64) -> Result<Address> {
     }
     let settings = Settings::read()?;
     let device = current_device(&settings)?;
-    let (address, memory) = allocate_on(&device, bytes, settings.virtual_memory)?;
+    let attempt = || allocate_on(&device, bytes, settings.virtual_memory);
+    let (address, memory) =
+        attempt().or_else(|error| if reaper::free_banned() { attempt() } else { Err(error) })?;
     ALLOCATED.get().lock().insert(address, AllocatedBuffer { device, memory });
     Ok(address)
 }
@@ -87,27 +89,27 @@ fn allocate_on(
 }
 
 pub fn free(address: Address) -> Result<()> {
+    // The free may wait for the GPU, so it happens after the lock is released.
+    let own = ALLOCATED.get().lock().remove(&address);
+    let current = || Settings::read().and_then(|settings| current_device(&settings));
+    if address != 0 && free_ban::exists() {
+        let device = own.as_ref().map_or_else(current, |it| Ok(it.device.clone()));
+        device.iter().for_each(free_ban::await_kernels_on);
+    }
     registry::forget_allocation(address);
     window_table::forget_allocation(address);
     let is_another = sharing::forget(address);
-    // The free may wait for the GPU, so it happens after the lock is released.
-    let own = ALLOCATED.get().lock().remove(&address);
-    let is_done = (own.is_some() && !is_another) || address == 0;
-    if let Some(AllocatedBuffer { device, memory }) = own {
-        free_ban::await_kernels_on(&device);
-        memory.release_now();
-    }
+    let was_own = own.map(|it| it.memory.release_now()).is_some() && !is_another;
     if !gate::ranks_share_process() {
         reaper::free_banned();
     }
-    if is_done {
+    if was_own || address == 0 {
         return Ok(());
     }
     // RCCL takes any allocation here, and programs rely on that.
-    let device = Settings::read().and_then(|settings| current_device(&settings));
-    device.inspect(free_ban::await_kernels_on).and_then(|it| it.free_foreign(address)).map_err(
-        |_| Error::argument(format!("{address:#x} is not a live buffer from ncclMemAlloc")),
-    )
+    current().and_then(|device| device.free_foreign(address)).map_err(|_| {
+        Error::argument(format!("{address:#x} is not a live buffer from ncclMemAlloc"))
+    })
 }
 
 fn current_device(settings: &Settings) -> Result<Arc<dyn Device>> {

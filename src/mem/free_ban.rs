@@ -2,12 +2,13 @@
 //!
 //! A free waits for running kernels, and may hold that copy up meanwhile. Nobody tells us when such
 //! kernels run, but a wait for the whole device holds up nothing. So frees come right after one,
-//! within a call of the application's.
+//! within a call of the application's. That wait spoils any capture, so only calls that a program
+//! would hardly make during one will do.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix_futex_sync::Mutex;
 
@@ -38,7 +39,11 @@ pub(super) fn exists() -> bool {
 }
 
 fn devices() -> Vec<Arc<dyn Device>> {
-    BANS.get().lock().iter().filter_map(|it| Some(it.upgrade()?.0.clone())).collect()
+    let bans = BANS.get().lock();
+    let mut all = Vec::from_iter(bans.iter().filter_map(|it| Some(it.upgrade()?.0.clone())));
+    all.sort_by_key(|device| device.info().ordinal);
+    all.dedup_by_key(|device| device.info().ordinal);
+    all
 }
 
 fn await_all(device: &Arc<dyn Device>) -> Result<()> {
@@ -58,9 +63,11 @@ pub(super) fn have_kernels_ended() -> bool {
     if IS_WAITING.get().swap(true, Relaxed) {
         return false;
     }
-    let (sender, outcome) = mpsc::channel();
+    let ((sender, outcome), deadline) = (mpsc::channel(), Instant::now() + LONGEST_WAIT);
     let wait = move || {
-        let have_ended = devices().iter().try_for_each(await_all).is_ok();
+        // Once the caller has gone on, a new wait might spoil its capture.
+        let have_ended =
+            devices().iter().all(|it| Instant::now() < deadline && await_all(it).is_ok());
         IS_WAITING.get().store(false, Relaxed);
         let _ = sender.send(have_ended);
     };

@@ -147,15 +147,39 @@ fn attempt_all(list: fn(&mut ReaperQueue) -> &mut Vec<Attempt>) -> bool {
 }
 
 /// Frees on this thread what a [`free_ban`] keeps from the reaper, if the kernels end soon. No other
-/// thread may launch one meanwhile that waits for this one.
-pub(super) fn free_banned() {
-    let has_frees = || REAPER.get().queue.lock().has_frees();
-    if free_ban::exists() {
-        retire_now();
-        if (has_frees() || pool::can_free()) && free_ban::have_kernels_ended() {
-            while free_some() && has_frees() {}
-        }
+/// thread may launch one meanwhile that waits for this one. Returns whether it freed anything.
+pub(super) fn free_banned() -> bool {
+    if !free_ban::exists() {
+        return false;
     }
+    retire_now();
+    let has_frees = || REAPER.get().queue.lock().has_frees();
+    let has_freed =
+        (has_frees() || pool::can_free()) && free_ban::have_kernels_ended() && free_some();
+    while has_freed && has_frees() && free_some() {}
+    has_freed
+}
+
+/// The same once much waits, after a window's deregistration. Where ranks share the process, their
+/// threads may be launching then, so they do it while all are within a registration.
+pub fn free_backlog(is_registering: bool) {
+    if is_registering == gate::ranks_share_process() && is_backlogged() {
+        free_banned();
+    }
+}
+
+/// Whether the reaper may free. Says once if more waits than [`free_backlog`] would leave.
+fn may_free() -> bool {
+    const MOST_BANNED: usize = 128;
+    let is_banned = free_ban::exists();
+    let is_piling_up = is_banned && REAPER.get().queue.lock().regions.len() > MOST_BANNED;
+    if is_piling_up && log::first_time("frees are banned") {
+        log::alert!(
+            "the GPU memory of ended windows and communicators stays in use, since a device \
+             communicator with GIN exists; destroy that, or end a window while the GPU is idle"
+        );
+    }
+    !is_banned
 }
 
 /// Frees for as long as the gate allows. Returns whether it freed anything.
@@ -191,7 +215,7 @@ fn reap() {
         let _busy = reaper.busy.lock();
         attempt_all(|queue| &mut queue.retiring);
         attempt_all(|queue| &mut queue.tasks);
-        let has_freed = !free_ban::exists() && free_some();
+        let has_freed = may_free() && free_some();
         pause = if has_freed || has_news { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(2 * pause) };
     }
 }

@@ -348,7 +348,7 @@ impl WindowMapper {
         });
         let parts: Result<Vec<_>> = tree.all_gather(own)?.into_iter().collect();
         // Every rank is within this call now, and stays until the next gather.
-        reaper::free_banned();
+        reaper::free_backlog(true);
         let differs = |it: &WindowPart| (it.flags.0 ^ flags.0) & WindowFlags::GIN_ONLY != 0;
         if let Some(other) = parts.iter().flatten().position(differs) {
             return Err(Error::usage(format!(

@@ -94,20 +94,24 @@ void expect_bounded_windows(GinApp& job, bool frees_buffers) {
     expect_bounded_growth(job.app, before, with_one);
 }
 
-// Rank 1 calls `behind` while its kernel waits for a put, which comes a moment later.
-std::string run_behind_a_kernel(const std::function<void(GinApp&)>& behind) {
-    use_virtual_memory();
+// Rank 1 calls `behind` while its kernel waits for a put, which comes once that call waits too.
+std::string run_behind_a_kernel(const std::function<void(GinApp&)>& prepare,
+                                const std::function<void()>& behind) {
     Ids ids;
-    const Countdown is_waiting(2), has_ended(2);
+    const Countdown is_waiting(1), has_ended(2);
     return run_processes(2, [&](int rank) {
         GinApp job({rank}, ids);
-        if (rank == 1) job.launch_wait();
-        is_waiting.arrive_and_wait();
+        prepare(job);
         if (rank == 1) {
-            behind(job);
+            job.launch_wait();
+            const std::jthread watcher([&] {
+                await([] { return standInDeviceWaits() > 0; });
+                is_waiting.arrive();
+            });
+            behind();
             job.app.wait();
         } else {
-            usleep(300'000);
+            is_waiting.wait();
             job.put();
         }
         has_ended.arrive_and_wait();
@@ -132,31 +136,61 @@ CHECK(memory_of_ended_windows_comes_back_beside_gin) {
 }
 
 CHECK(a_buffer_can_be_freed_behind_a_kernel_that_waits_for_gin) {
-    run_behind_a_kernel([](GinApp& job) { nccl(ncclMemFree(job.allocate()[1])); });
+    void* buffer;
+    const auto with_peers_pointer = [&](GinApp& job) {
+        const int rank = job.app.members[0].rank;
+        const GinApp::Buffers buffers = job.allocate();
+        const GinApp::Windows windows = job.open(buffers);
+        nccl(ncclGetPeerDevicePointer(windows[rank], 0, 1 - rank, &buffer));
+        job.close(windows);
+        buffer = buffers[rank];
+    };
+    const auto free = [&] { nccl(ncclMemFree(buffer)); };
+    run_behind_a_kernel(with_peers_pointer, free);
+    use_virtual_memory();
+    run_behind_a_kernel(with_peers_pointer, free);
 }
 
-CHECK(a_window_can_be_registered_beside_a_kernel_that_waits_for_a_later_put) {
+CHECK(windows_can_end_beside_a_kernel_that_waits_for_a_later_put) {
     use_virtual_memory();
     Ids ids;
-    const Countdown has_ended(2);
+    const Countdown have_closed(2), has_ended(2);
     run_processes(2, [&](int rank) {
         GinApp job({rank}, ids);
         const GinApp::Buffers buffers = job.allocate();
-        job.close(job.open(buffers));
+        std::vector<GinApp::Windows> all;
+        while (all.size() < kLives) all.push_back(job.open(buffers));
         if (rank == 1) job.launch_wait();
-        job.open(buffers);
+        for (const GinApp::Windows& windows : all) job.close(windows);
+        have_closed.arrive_and_wait();
         rank == 0 ? job.put() : job.app.wait();
         has_ended.arrive_and_wait();
     });
 }
 
+CHECK(a_registration_beside_gin_spoils_no_capture) {
+    use_virtual_memory();
+    Ids ids;
+    run_processes(2, [&](int rank) {
+        GinApp job({rank}, ids);
+        const hipStream_t stream = job.app.members[0].stream;
+        for (int life = 0; life < 4; ++life) {
+            hipGraph_t graph;
+            HIP(hipStreamBeginCapture(stream, hipStreamCaptureModeGlobal));
+            const GinApp::Windows windows = job.open(job.allocate());
+            HIP(hipStreamEndCapture(stream, &graph));
+            job.close(windows);
+        }
+    });
+}
+
 CHECK(a_free_that_deadlocks_with_gin_is_named) {
     set("OXCCL_STALL_WARNING", "1");
-    const std::string output = run_behind_a_kernel([](GinApp&) {
-        void* plain;
-        HIP(hipMalloc(&plain, kBytes));
-        const std::jthread later([] { sleep(4), GinApp::gives_up = true; });
+    void* plain;
+    const auto allocate = [&](GinApp&) { HIP(hipMalloc(&plain, kBytes)); };
+    const std::string output = run_behind_a_kernel(allocate, [&] {
+        const std::jthread later([] { sleep(5), GinApp::gives_up = true; });
         HIP(hipFree(plain));
     });
-    EXPECT(occurrences(output, "rank 1: the GPU's runtime has held up the copy") == 1, output);
+    EXPECT(occurrences(output, "rank 1: the copy of a put has waited") == 1, output);
 }

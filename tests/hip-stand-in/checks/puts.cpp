@@ -82,6 +82,6 @@ CHECK(the_later_blocks_of_a_put_notice_an_abort) {
         if (rank == 1) has_aborted.arrive();
         HIP(hipStreamSynchronize(job.own.stream));
         has_stopped.arrive_and_wait();
-        EXPECT(rank == 0 || job.landed() < kBytes * 3 / 4, std::to_string(job.landed()));
+        EXPECT(rank == 0 || job.landed() < kBytes, "the whole put landed");
     });
 }

@@ -152,6 +152,8 @@ bool standInHasDirtyCaches();
 StandInGraphShape standInGraphShape(hipGraph_t graph);
 // How many blocks of this process are on a compute unit now.
 int standInRunningBlocks();
+// How many calls are waiting for a whole device.
+int standInDeviceWaits();
 StandInEngineWork standInEngineWork();
 // While this is on, no copy on a copy engine begins.
 void standInPauseEngines(bool is_on);

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
 #include <cstdio>
 #include <cstring>
 
@@ -32,10 +33,14 @@ int gpu_number(int ordinal) { return options().gpus[device_at(ordinal).ordinal];
 
 }  // namespace
 
+static std::atomic<int> device_waits = 0;
+
 void Device::synchronize() const {
     std::vector<Ticket> tickets;
     for (const Queue& queue : queues) tickets.push_back(queue.latest);
+    ++device_waits;
     for (const Ticket& ticket : tickets) wait_for(ticket);
+    --device_waits;
 }
 
 Device& device_at(int ordinal) {
@@ -181,3 +186,5 @@ hipError_t hipDeviceSynchronize() {
         current_device().synchronize();
     });
 }
+
+int standInDeviceWaits() { return device_waits; }
