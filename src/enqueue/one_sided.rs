@@ -110,7 +110,7 @@ impl Comm {
         if bytes == 0 {
             return Ok(());
         }
-        // Only a proxy's put could be refused by its target.
+        // A target cannot check what a peer's kernel writes, so the sender does.
         if engine.health.has_closed(op.rank.into(), target.id) {
             return Err(Error::argument(format!(
                 "rank {} has deregistered the window; deregister a window only after its puts have \
@@ -159,6 +159,12 @@ impl Comm {
     ) -> Result<Progress> {
         let proxied = calls.iter().filter(|call| call.involves_proxy());
         engine.puts.link(proxied.map(|call| (call.op.rank.into(), call.is_put())))?;
+        for OneSidedCall { op, .. } in
+            calls.iter().filter(|it| !it.is_put() && !it.involves_proxy())
+        {
+            let word = engine.health.signals.arrived(op.rank.into(), op.slot);
+            engine.puts.windows().note_direct_wait(word, op.bytes);
+        }
         for OneSidedCall { op, .. } in calls.iter().filter(|_| log_lines::is_wanted()) {
             let (buffers, count, root) = ((op.source, op.target), op.bytes, op.rank.into());
             let data_type = DataType::ALL[1];

@@ -82,9 +82,8 @@ fn launch_calls(
     for call in calls {
         let (peer, signature) = (call.op.rank.into(), ONE_SIDED | call.op.bytes);
         engine.health.note_one_sided(peer, call.is_put(), signature, capture.is_some());
-        if !call.is_put() && !call.involves_proxy() {
-            let word = engine.health.signals.arrived(peer, call.op.slot);
-            engine.puts.windows().note_direct_wait(word, call.op.bytes, capture.is_some());
+        if capture.is_some() && !call.is_put() {
+            engine.puts.windows().note_captured_wait();
         }
         if let Some((streams, capture)) = engine.device.streams().zip(*capture) {
             call.windows.iter().flatten().try_for_each(|it| streams.keep(capture, it.clone()))?;

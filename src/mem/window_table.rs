@@ -75,12 +75,13 @@ pub struct WindowTable {
     pub gin_tag: GinTag,
     all: RwLock<HashMap<WindowId, Arc<WindowMemory>>>,
     last_id: AtomicU32,
-    /// The eager launches that involve the proxy.
+    /// Of the launches that involve the proxy: how many were eager, and whether any was captured.
     launches: AtomicU64,
-    /// The signals of local peers' kernels that eager waits take, by their word in the status page.
-    awaited: Mutex<HashMap<usize, u64>>,
-    /// Whether a launch of either kind was captured.
     has_graphs: AtomicBool,
+    /// How many signals of local peers' kernels waits have asked for, by their word in the status
+    /// page. That says nothing once a wait has been captured.
+    awaited: Mutex<HashMap<usize, u64>>,
+    has_captured_waits: AtomicBool,
 }
 
 impl WindowTable {
@@ -103,12 +104,13 @@ impl WindowTable {
         if is_captured { 0 } else { self.launches.fetch_add(1, Relaxed) + 1 }
     }
 
-    /// The same for a wait for so many `signals` that a local peer's kernels raise in `word`.
-    pub fn note_direct_wait(&self, word: usize, signals: u64, is_captured: bool) {
-        match is_captured {
-            true => self.has_graphs.store(true, Relaxed),
-            false => *self.awaited.lock().entry(word).or_default() += signals,
-        }
+    /// A local peer may put into a window that goes until the waits before have their signals.
+    pub fn note_direct_wait(&self, word: usize, signals: u64) {
+        *self.awaited.lock().entry(word).or_default() += signals;
+    }
+
+    pub fn note_captured_wait(&self) {
+        self.has_captured_waits.store(true, Relaxed);
     }
 
     pub(super) fn open(
@@ -143,17 +145,24 @@ impl Drop for OpenWindow {
         let (table, rank, id) = (self.table.clone(), self.rank.clone(), self.memory.id);
         // Only the runtime can tell whether a replay has ended, and only the reaper may ask it.
         let try_close = move |may_ask: bool| {
-            if let Some(rank) = rank.upgrade().filter(|rank| !rank.health.has_left()) {
-                let reaches = |word, count| rank.health.signals.word(word).load(Acquire) >= count;
-                let has_ended = reaches(SignalArea::ENDED, launches)
-                    && awaited.iter().all(|(&word, &count)| reaches(word, count));
-                if !has_ended || (has_graphs && !(may_ask && rank.is_seen_idle())) {
-                    return false;
-                }
-                rank.health.note_closed(id);
+            let Some(table) = table.upgrade() else { return true };
+            let rank = rank.upgrade().filter(|rank| !rank.health.has_left());
+            let reaches = |rank: &RankMemory, word: usize, count: u64| {
+                rank.health.signals.word(word).load(Acquire) >= count
+            };
+            let is_used = |rank: &Arc<RankMemory>| {
+                !reaches(rank, SignalArea::ENDED, launches)
+                    || (has_graphs && !(may_ask && rank.is_seen_idle()))
+            };
+            if table.all.read().contains_key(&id) && rank.as_ref().is_some_and(is_used) {
+                return false;
             }
-            table.upgrade().map(|table| table.all.write().remove(&id));
-            true
+            table.all.write().remove(&id);
+            // Local peers' kernels write through their own mappings, so only their hosts can refuse.
+            rank.filter(|_| !table.has_captured_waits.load(Relaxed)).is_none_or(|rank| {
+                let is_over = awaited.iter().all(|(&word, &count)| reaches(&rank, word, count));
+                is_over.then(|| rank.health.note_closed(id)).is_some()
+            })
         };
         if !try_close(false) {
             reaper::do_later(move || try_close(true));

@@ -532,15 +532,16 @@ fn local_target(cx: &Context) -> Result<()> {
     let (gone, awaited) = (Exposed::new(&comm, len, 0)?, Exposed::new(&comm, len, 0)?);
     source.memory.upload(0, &data(0, 0, len), cx.stream())?;
     let put = |target: &Exposed| calls.put((source.memory.at(0), len), 1, (target.window, 0));
-    // On the host back end a wait has ended when it returns.
-    let waits_early = cx.runtime.is_gpu();
     if cx.rank() == 1 {
         deregister_window(&comm, gone.window)?;
-        if waits_early {
-            calls.wait(&[(0, 1)]).and_then(|()| deregister_window(&comm, awaited.window))?;
-        }
+        group(cx.api, || {
+            calls.wait(&[(0, 1)])?;
+            deregister_window(&comm, awaited.window)?;
+            cx.barrier()
+        })?;
+    } else {
+        cx.barrier()?;
     }
-    cx.barrier()?;
     if cx.rank() == 0 {
         refuses_each(cx, &[("a put into a deregistered window", &|| code_of(put(&gone)))])?;
         let message = comm.handle().last_error();
@@ -550,9 +551,6 @@ fn local_target(cx: &Context) -> Result<()> {
         );
         put(&awaited).and_then(|()| comm.wait_for(cx.stream()))?;
     } else if cx.rank() == 1 {
-        if !waits_early {
-            calls.wait(&[(0, 1)])?;
-        }
         comm.wait_for(cx.stream())?;
         expect_bytes(cx, &awaited.memory, 0, &data(0, 0, len))?;
         expect_bytes(cx, &gone.memory, 0, &vec![FILL; len])?;
