@@ -4,7 +4,7 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use oxccl_net::ErrorKind;
-use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions, getrlimit, setrlimit, waitpid};
+use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions, setrlimit, waitpid};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::fixture::*;
@@ -92,11 +92,12 @@ fn descriptors_close_on_exec_and_nothing_leaks() {
 
 fn running_out_of_descriptors_is_explained() {
     let net = loopback(THREADED);
-    let original = getrlimit(Resource::Nofile);
-    let files = [(); 13].map(|()| std::fs::File::open("/dev/null").unwrap());
-    let free = files.map(|file| file.as_raw_fd() as u64);
+    let open = || std::fs::File::open("/dev/null").unwrap();
+    let room_for_12 = Some([(); 13].map(|()| open())[12].as_raw_fd() as u64);
+    // The transport would raise a soft limit.
+    setrlimit(Resource::Nofile, Rlimit { current: room_for_12, maximum: room_for_12 }).unwrap();
     let attempt = |spare: usize| {
-        setrlimit(Resource::Nofile, Rlimit { current: Some(free[spare]), ..original }).unwrap();
+        let _taken = Vec::from_iter((spare..12).map(|_| open()));
         let (mut receiving, handle) = net.listen(0)?;
         let mut sending = net.connect(0, &handle)?;
         join(|| sending.poll(), || receiving.poll())
