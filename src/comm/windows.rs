@@ -110,7 +110,7 @@ impl Engine {
 impl Comm {
     /// The most blocks that copy a put of so many `bytes` into the window of a local `peer`.
     pub fn put_blocks(&self, engine: &Engine, peer: usize, bytes: u64) -> u32 {
-        /// Compute units differ in speed, so with longer shares the last would end late.
+        /// With one long share for each compute unit, 256 MiB measured about 2% slower.
         const LONGEST_SHARE: u64 = 256 << 10;
         let is_limited = self.init.settings.max_ctas.or(self.init.config.max_ctas).is_some();
         let gpu = |rank: usize| &engine.profiles[rank].device.identity;

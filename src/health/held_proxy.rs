@@ -1,5 +1,5 @@
-//! Says when the proxy of puts is held up by the GPU or its runtime. A kernel that waits for it then is
-//! often the application's own, which no stall report covers.
+//! Says when the proxy of puts is held up by the GPU or its runtime. A kernel that waits for it
+//! then is often the application's own, which no stall report covers.
 
 use std::sync::atomic::Ordering::Relaxed;
 

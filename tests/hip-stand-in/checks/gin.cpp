@@ -155,17 +155,17 @@ CHECK(windows_can_end_beside_a_kernel_that_waits_for_a_later_put) {
     use_virtual_memory();
     Ids ids;
     const Countdown have_closed(2), has_ended(2);
-    run_processes(2, [&](int rank) {
+    const std::string output = run_processes(2, [&](int rank) {
         GinApp job({rank}, ids);
-        const GinApp::Buffers buffers = job.allocate();
         std::vector<GinApp::Windows> all;
-        while (all.size() < kLives) all.push_back(job.open(buffers));
+        while (all.size() < 3 * kLives) all.push_back(job.open(job.allocate()));
         if (rank == 1) job.launch_wait();
         for (const GinApp::Windows& windows : all) job.close(windows);
         have_closed.arrive_and_wait();
         rank == 0 ? job.put() : job.app.wait();
         has_ended.arrive_and_wait();
     });
+    EXPECT(occurrences(output, "ended windows and communicators stays in use") == 1, output);
 }
 
 CHECK(a_registration_beside_gin_spoils_no_capture) {
